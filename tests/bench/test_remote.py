@@ -10,6 +10,7 @@ from paceline.bench.remote import Sweep
 from paceline.bench.remote_setup import CONTENDERS, Latencies
 from paceline.bench.simulator import Scenario, simulate
 from tests.checkpoints import edited_copy
+from tests.released.fixtures import RELEASE, missing_keys, read_json
 
 # Rows are free and the wire is instant, as the paper assumes.
 IDEAL = Latencies(0.05, 1e-7, 0.0, 0.004, 1e-8, 0.0, 0.0, acceptance=0.7)
@@ -23,6 +24,7 @@ def test_every_contender_runs_and_the_result_feeds_the_simulator(cli, tiny, tmp_
     done = cli("bench", "remote", model, *flags, *prices, "--drafter-cores", 1, "--output", tmp_path / "out")
     assert done.status == 0, done.err
     assert os.sched_getaffinity(0) == cores
+    assert missing_keys(read_json(RELEASE / "bench/remote.json"), read_json(tmp_path / "out")) == []
     results = json.loads((tmp_path / "out").read_text())["results"]
     cells = {(cell["contender"], bool(cell["drafter_traffic"])): cell for cell in results["cells"]}
     assert results["same_tokens"]

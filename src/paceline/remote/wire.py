@@ -34,11 +34,14 @@ class Record(msgspec.Struct, array_like=True, frozen=True):
     pass
 
 
-class Message(Record, tag=True, frozen=True):
-    pass
+class Message(Record, frozen=True):
+    """The body of a frame: an array of the message's tag and then its fields, in order.
+
+    Each subclass states its tag as a string. The tags belong to the protocol, so they stay when a class is renamed.
+    """
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, tag="Hello", frozen=True):
     fingerprint: Fingerprint
     vocab: Annotated[int, Meta(ge=1, lt=2**31)]  # the target's embedding, which may be padded
 
@@ -59,7 +62,7 @@ class Sampling(Record, frozen=True):
     logit_bias: dict[Token, float] | None
 
 
-class Open(Message, frozen=True):
+class Open(Message, tag="Open", frozen=True):
     request: Count
     prompt: Annotated[Tokens, Meta(min_length=1)]
     answer: Tokens  # so far
@@ -77,7 +80,7 @@ class Item(Record, frozen=True):
     nodes: Nodes  # ahead: the draft that is being verified. Otherwise hints
 
 
-class Order(Message, frozen=True):
+class Order(Message, tag="Order", frozen=True):
     """It takes the place of the target's last one."""
 
     round: Count
@@ -90,24 +93,24 @@ class Order(Message, frozen=True):
     items: Annotated[list[Item], Meta(min_length=1, max_length=MAX_REQUESTS)]
 
 
-class Close(Message, frozen=True):
+class Close(Message, tag="Close", frozen=True):
     request: Count
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, tag="Welcome", frozen=True):
     model: Text
     load: Count  # requests that the drafter serves for others, its own users included
 
 
-class Refusal(Message, frozen=True):
+class Refusal(Message, tag="Refusal", frozen=True):
     reason: Text
 
 
-class Status(Message, frozen=True):
+class Status(Message, tag="Status", frozen=True):
     load: Count
 
 
-class Declined(Message, frozen=True):
+class Declined(Message, tag="Declined", frozen=True):
     """The drafter holds nothing of this request."""
 
     request: Count
@@ -120,7 +123,7 @@ class Draft(Record, frozen=True):
     branches: Annotated[dict[tuple[Token, ...], Raw], Meta(max_length=MAX_FANOUT)]
 
 
-class Drafts(Message, frozen=True):
+class Drafts(Message, tag="Drafts", frozen=True):
     """A later reply to the same order takes the place of an earlier one."""
 
     round: Count

@@ -1,0 +1,104 @@
+"""The frames of remote drafting. A target and a drafter from different releases must understand each other."""
+
+import inspect
+from typing import get_args
+
+import pytest
+
+from paceline.drafting.tree import ROOT, Node, Source, TokenTree
+from paceline.models.fingerprint import Fingerprint
+from paceline.remote import wire
+from tests.engines import runtime_with
+from tests.released.fixtures import RELEASE, read_json
+
+FRAMES = read_json(RELEASE / "wire.json")
+
+# Fields travel by position. They are given here by name, so that two which change places are noticed.
+FINGERPRINT = Fingerprint(
+    digest="fb3f726eee57277426dc4f4dce929902b9b6abf3d2ab15ee01c9426de7666266",
+    added_tokens={0: "<|end|>", 1: "<|turn|>"},
+)
+TREE = TokenTree(
+    [
+        Node(token=5, parent=ROOT, source=Source.MODEL, confidence=0.75),
+        Node(token=6, parent=ROOT, source=Source.RUNNER_UP, confidence=0.125),
+        Node(token=257, parent=0, source=Source.AGREED, confidence=0.5),
+        Node(token=8, parent=0, source=Source.DISPUTED, confidence=0.25),
+        Node(token=9, parent=2, source=Source.LOOKUP, confidence=0.375),
+        Node(token=10, parent=4, source=Source.PREDICTION, confidence=1.0),
+    ]
+)
+SAMPLING = wire.Sampling(
+    seed=2**64 - 1,
+    end_tokens=[0, 1],
+    min_tokens=2,
+    temperature=0.7,
+    top_k=40,
+    top_p=0.9,
+    min_p=0.05,
+    repetition_penalty=1.1,
+    presence_penalty=0.5,
+    frequency_penalty=-0.25,
+    logit_bias={7: -2.0},
+)
+DEFAULT_SAMPLING = wire.Sampling(-1, [], 0, None, None, None, None, None, 0.0, 0.0, None)
+TO_DRAFTER = {
+    "hello": wire.Hello(fingerprint=FINGERPRINT, vocab=320),
+    "open": wire.Open(
+        request=3, prompt=[1, 2], answer=[200], sampling=SAMPLING, context_ratio=0.5, hidden_seconds=0.125
+    ),
+    "open with defaults": wire.Open(4, [9], [], DEFAULT_SAMPLING, None, 0.0),
+    "order": wire.Order(
+        round=7,
+        is_ahead=True,
+        seconds=0.25,
+        fanout=4,
+        max_tokens_each=6,
+        tokens_per_second=20.0,
+        row_prices=[0.0, 0.5],
+        items=[wire.Item(request=3, start=2, tokens=[200, 11], max_depth=9, weight=1.5, nodes=TREE.nodes)],
+    ),
+    "close": wire.Close(request=3),
+}
+BRANCHES = {(5, 257): wire.encode_tree(TREE), (): wire.encode_tree(TokenTree())}
+TO_TARGET = {
+    "welcome": wire.Welcome(model="org/small", load=1),
+    "refusal": wire.Refusal(reason="the tokenizers differ"),
+    "status": wire.Status(load=2),
+    "declined as overloaded": wire.Declined(request=3, reason="overloaded"),
+    "declined as unknown": wire.Declined(request=4, reason="unknown"),
+    "drafts": wire.Drafts(
+        round=7,
+        seconds=0.5,
+        drafts={3: wire.Draft(is_reading=False, branches=BRANCHES), 4: wire.Draft(is_reading=True, branches={})},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FRAMES["to_drafter"])
+def test_a_frame_to_the_drafter(name):
+    frame = bytes.fromhex(FRAMES["to_drafter"][name])
+    assert wire.decode_for_drafter(frame) == TO_DRAFTER[name]
+    assert wire.encode(TO_DRAFTER[name]) == frame
+
+
+@pytest.mark.parametrize("name", FRAMES["to_target"])
+def test_a_frame_to_the_target(name):
+    frame = bytes.fromhex(FRAMES["to_target"][name])
+    assert wire.decode_for_target(frame) == TO_TARGET[name]
+    assert wire.encode(TO_TARGET[name]) == frame
+
+
+def test_a_tree_in_a_reply_decodes():
+    reply = wire.decode_for_target(bytes.fromhex(FRAMES["to_target"]["drafts"]))
+    assert wire.decode_tree(reply.drafts[3].branches[5, 257], 258) == TREE
+
+
+def test_the_tokenizer_has_its_released_fingerprint():
+    assert runtime_with("model", draft="none", threads=1).intake.tokenizer.fingerprint == FINGERPRINT
+
+
+def test_every_message_class_states_its_tag():
+    """A tag that msgspec derives from a class's name would change with that name."""
+    for kind in {*wire.Message.__subclasses__(), *get_args(wire.ToDrafter), *get_args(wire.ToTarget)}:
+        assert f'tag="{kind.__struct_config__.tag}"' in inspect.getsource(kind)
