@@ -24,7 +24,9 @@ def test_every_contender_runs_and_the_result_feeds_the_simulator(cli, tiny, tmp_
     done = cli("bench", "remote", model, *flags, *prices, "--drafter-cores", 1, "--output", tmp_path / "out")
     assert done.status == 0, done.err
     assert os.sched_getaffinity(0) == cores
-    assert missing_keys(read_json(RELEASE / "bench/remote.json"), read_json(tmp_path / "out")) == []
+    missing = missing_keys(read_json(RELEASE / "bench/remote.json"), read_json(tmp_path / "out"))
+    # The drafter's users arrive at random. If none does in so short a run, their latency is null.
+    assert [path for path in missing if "own_latency_seconds" not in path[:-1]] == []
     results = json.loads((tmp_path / "out").read_text())["results"]
     cells = {(cell["contender"], bool(cell["drafter_traffic"])): cell for cell in results["cells"]}
     assert results["same_tokens"]
