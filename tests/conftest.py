@@ -98,7 +98,7 @@ def no_swallowed_errors(caplog):
 @pytest.fixture
 def patient_target(monkeypatch):
     """For tests that count a remote drafter's guesses: a stall of this machine must not open the breaker."""
-    from paceline.remote import breaker
+    from paceline.spec_decode.remote.client import breaker
 
     monkeypatch.setattr(breaker, "_LEAST_PATIENCE", 30.0)
     monkeypatch.setattr(breaker, "MAX_LOST_SECONDS", 300.0)

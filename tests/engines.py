@@ -6,8 +6,8 @@ from dataclasses import replace
 from paceline import LLM, SamplingParams
 from paceline.build import build
 from paceline.config import EngineOptions
-from paceline.drafting.protocol import Drafter
-from paceline.drafting.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.protocol import Drafter
+from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from paceline.config import EngineOptions
-from paceline.loading import open_target
-from paceline.models.head_checkpoint import HeadCheckpoint
-from paceline.models.source import ModelSource
+from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.loading import open_target
+from paceline.loader.source import ModelSource
 from paceline.training.network import Network
 from tests.checkpoints import VOCAB
 

@@ -10,8 +10,8 @@ import paceline
 import paceline.fleet
 from paceline.cli.main import app
 from paceline.config import EngineOptions
-from tests.remote.fleet import drafter_thread, target_of
 from tests.server.servers import serving
+from tests.spec_decode.remote.fleet import drafter_thread, target_of
 
 
 def parameters(function):

@@ -7,8 +7,8 @@ from paceline.errors import ModelError, OptionError, PacelineError
 from paceline.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
+    from paceline.engine.outputs import PartialMetrics, SpeculationMetrics
     from paceline.engine.results import Completion, Piece, Result
-    from paceline.engine.updates import PartialMetrics, SpeculationMetrics
     from paceline.llm import LLM
     from paceline.sampling.logprobs import TokenLogprob
 
@@ -30,10 +30,10 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "Completion": "engine.results",
-    "PartialMetrics": "engine.updates",
+    "PartialMetrics": "engine.outputs",
     "Piece": "engine.results",
     "Result": "engine.results",
-    "SpeculationMetrics": "engine.updates",
+    "SpeculationMetrics": "engine.outputs",
     "TokenLogprob": "sampling.logprobs",
 }
 

@@ -14,38 +14,38 @@ import torch
 from paceline.backends.protocol import Backend
 from paceline.backends.reference import ReferenceBackend
 from paceline.config import EngineOptions
-from paceline.drafting.cost import PassCost
-from paceline.drafting.head import HeadDrafter
-from paceline.drafting.lookup import LookupDrafter
-from paceline.drafting.merged import MergedDrafter
-from paceline.drafting.model import ModelDrafter
-from paceline.drafting.policy import AdaptivePolicy, FixedPolicy, Policy
-from paceline.drafting.protocol import Drafter
-from paceline.engine.driver import Driver
+from paceline.distributed.rank import Place
+from paceline.distributed.shard import Peers
+from paceline.engine.aux_workload import NoGuest
 from paceline.engine.engine import Engine
-from paceline.engine.guest import NoGuest
-from paceline.engine.intake import Intake
-from paceline.engine.speculator import Speculator
+from paceline.engine.input_processor import Intake
+from paceline.engine.model_runner import PagedModel
+from paceline.engine.sync_engine import Driver
 from paceline.errors import OptionError
-from paceline.loading import Loaded, find, load
-from paceline.models.paged import PagedModel
-from paceline.models.shard import Peers
-from paceline.paging.space import KvSpace
-from paceline.progress import Reporter
-from paceline.ranks.places import Place
-from paceline.resources import usable_cores
-from paceline.verification.full import FullView
-from paceline.verification.offload import Offloader
-from paceline.verification.partial import PartialView
-from paceline.verification.protocol import KvView
+from paceline.kv_cache.manager import KvSpace
+from paceline.kv_cache.offload import Offloader
+from paceline.kv_cache.partial.full import FullView
+from paceline.kv_cache.partial.protocol import KvView
+from paceline.kv_cache.partial.view import PartialView
+from paceline.loader.loading import Loaded, find, load
+from paceline.spec_decode.drafters.draft_model import ModelDrafter
+from paceline.spec_decode.drafters.eagle3 import HeadDrafter
+from paceline.spec_decode.drafters.lookup import LookupDrafter
+from paceline.spec_decode.drafters.merged import MergedDrafter
+from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
+from paceline.spec_decode.protocol import Drafter
+from paceline.spec_decode.speculator import Speculator
+from paceline.utils.progress import Reporter
+from paceline.utils.resources import usable_cores
 
 # What needs Triton, the compiled kernels, ZeroMQ or msgspec is imported where it is used: a machine may lack them.
 if TYPE_CHECKING:
-    from paceline.remote.client import RemoteDrafter
-    from paceline.remote.desk import ServiceOptions
-    from paceline.remote.links import Links
-    from paceline.remote.service import DraftService
-    from paceline.remote.wire import Hello
+    from paceline.spec_decode.remote.client.drafter import RemoteDrafter
+    from paceline.spec_decode.remote.client.links import Links
+    from paceline.spec_decode.remote.server.service import DraftService
+    from paceline.spec_decode.remote.server.sessions import ServiceOptions
+    from paceline.spec_decode.remote.wire import Hello
 
     Connect = Callable[[Hello], Links]
 
@@ -86,7 +86,7 @@ def build(
 ) -> Runtime:
     """A `drafter` takes the place of those that the options name, and `connect` that of their addresses."""
     if options.draft_key:  # a bad file is reported before the long load
-        from paceline.remote.keys import read_keys
+        from paceline.spec_decode.remote.keys import read_keys
 
         read_keys(options.draft_key)
     options = replace(options, device=_device(options), draft=("none",) if drafter else options.draft)
@@ -95,8 +95,8 @@ def build(
     found, peers, kind = find(model, options, backend), Peers(), PagedModel
     with ExitStack() as on_failure:
         if place.size > 1:
-            from paceline.ranks.launch import lead
-            from paceline.ranks.passes import LeadingModel
+            from paceline.distributed.launch import lead
+            from paceline.distributed.model_runner import LeadingModel
 
             peers, kind = lead(model, options, place, backend), LeadingModel
             on_failure.callback(peers.close)
@@ -142,7 +142,7 @@ def assemble(
     speculator = Speculator(drafter, _policy(options, cost or PassCost(1.0, 1.0)), model.vocab)
     guest = None
     if service:
-        from paceline.remote.service import DraftService
+        from paceline.spec_decode.remote.server.service import DraftService
 
         guest = DraftService(service, model, target.source.name, target.tokenizer.fingerprint, _measure_cost(model))
     step_rows = options.max_num_batched_tokens or model.backend.traits.step_rows
@@ -213,10 +213,10 @@ def _drafters(loaded: Loaded, options: EngineOptions, remote: RemoteDrafter | No
 
 
 def _remote_drafter(loaded: Loaded, options: EngineOptions, connect: Connect | None) -> RemoteDrafter:
-    from paceline.remote.client import RemoteDrafter
-    from paceline.remote.keys import read_keys
-    from paceline.remote.links import Links
-    from paceline.remote.wire import Hello
+    from paceline.spec_decode.remote.client.drafter import RemoteDrafter
+    from paceline.spec_decode.remote.client.links import Links
+    from paceline.spec_decode.remote.keys import read_keys
+    from paceline.spec_decode.remote.wire import Hello
 
     vocab, fanout = loaded.models[0].vocab, None if options.draft_fanout == "auto" else int(options.draft_fanout)
     connect = connect or partial(Links, options.draft_addresses, read_keys(options.draft_key))

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from paceline.addresses import check_address
-from paceline.checks import check_choice, check_flag, check_integer, check_known, check_list, check_number, refuse
 from paceline.errors import OptionError
+from paceline.utils.addresses import check_address
+from paceline.utils.checks import check_choice, check_flag, check_integer, check_known, check_list, check_number, refuse
 
 MAX_DRAFT_TOKENS = 64
 MAX_FANOUT = 64

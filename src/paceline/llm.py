@@ -7,14 +7,14 @@ from numbers import Integral
 from typing import Any, Self, cast
 
 from paceline.build import Runtime, build
-from paceline.checks import refuse
 from paceline.config import EngineOptions
+from paceline.engine.outputs import Update
 from paceline.engine.results import Piece, Result, make_piece
-from paceline.engine.updates import Update
 from paceline.errors import OptionError, PacelineError
-from paceline.models.tokenizer import Message
-from paceline.progress import Reporter
+from paceline.loader.tokenizer import Message
 from paceline.sampling.params import SamplingParams
+from paceline.utils.checks import refuse
+from paceline.utils.progress import Reporter
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -31,7 +31,7 @@ class LLM:
             refuse("model", model, "a Hugging Face name or a folder")
         checked = EngineOptions.from_keywords(options)
         if checked.tensor_parallel_size > 1:
-            from paceline.follower import follow_if_not_first
+            from paceline.distributed.worker import follow_if_not_first
 
             follow_if_not_first(checked.tensor_parallel_size)
         self._reporter = Reporter(checked.quiet)

@@ -17,8 +17,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engines import endless, greedy
-from tests.remote.fleet import free_port
 from tests.server.servers import HELLO, events, eventually
+from tests.spec_decode.remote.fleet import free_port
 
 PROMPT = "Once upon a time"
 

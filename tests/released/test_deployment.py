@@ -4,7 +4,7 @@ from pathlib import Path
 
 from paceline.config import EngineOptions
 from paceline.fleet.file import read_fleet
-from paceline.remote.keys import read_keys
+from paceline.spec_decode.remote.keys import read_keys
 from tests.released.fixtures import missing_keys, read_json
 
 

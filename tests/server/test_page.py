@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from playwright.sync_api import expect
 
 from tests.engines import greedy, runtime_with
-from tests.remote.fleet import drafter_thread, free_address, target_of
+from tests.kv_cache.views import SMALL_VIEW
 from tests.server.servers import Turnstile, eventually, serving
-from tests.verification.views import SMALL_VIEW
+from tests.spec_decode.remote.fleet import drafter_thread, free_address, target_of
 
 MARKUP = '<img src=x onerror="window.broken=1"><script>window.broken=1</script>&amp;'
 expect.set_options(timeout=30_000)
@@ -77,7 +77,7 @@ def test_by_keyboard_alone_with_a_key(browser, tiny, plain):
 
 
 def test_the_models_text_is_never_markup(browser, tiny, monkeypatch):
-    monkeypatch.setattr("paceline.sampling.answer.Detokenizer.add", lambda self, token: MARKUP)
+    monkeypatch.setattr("paceline.sampling.output_state.Detokenizer.add", lambda self, token: MARKUP)
     runtime = runtime_with(tiny, draft="lookup")
     runtime.local_drafters[0] = MARKUP
     with serving(runtime) as server, opened(browser, server) as page:

@@ -9,16 +9,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from paceline import PacelineError
-from paceline.models.source import ModelSource
-from paceline.models.tokenizer import Tokenizer
+from paceline.loader.source import ModelSource
+from paceline.loader.tokenizer import Tokenizer
 from paceline.training.dataset import Dataset
 from paceline.training.examples import Example, Preamble
 from paceline.training.own_prompts import OwnPrompts
 from paceline.training.store import FeatureStore, Recording
 from paceline.training.user_data import UserData
 from tests.checkpoints import edited_copy
+from tests.kv_cache.views import PAGE_BYTES
 from tests.training.runs import train
-from tests.verification.views import PAGE_BYTES
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from paceline.training.trainer import Trainer
 from tests.checkpoints import edited_copy, write_checkpoint
 from tests.engines import REAL_MODEL, endless, load, outcome
 from tests.heads import open_head, write_head
-from tests.models.test_head import assert_all_agree, theirs
+from tests.models.test_eagle3 import assert_all_agree, theirs
 from tests.training.runs import flags, train
 
 pytestmark = pytest.mark.usefixtures("no_swallowed_errors")

@@ -7,8 +7,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from paceline.config import EngineOptions
-from paceline.loading import open_target
-from paceline.progress import Reporter
+from paceline.loader.loading import open_target
 from paceline.training import trainer as trainer_module
 from paceline.training.dataset import Dataset, Window
 from paceline.training.draft import TargetTables
@@ -16,6 +15,7 @@ from paceline.training.network import Network
 from paceline.training.optimizer import Optimizer
 from paceline.training.store import FeatureStore
 from paceline.training.trainer import Trainer
+from paceline.utils.progress import Reporter
 from tests.heads import HeadOracle, network_of
 
 

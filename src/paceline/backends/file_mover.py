@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.paging.file import KvFile
+from paceline.backends.kv_file import KvFile
 
 
 class FileMover:

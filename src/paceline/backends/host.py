@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from paceline.backends.file_mover import FileMover
+from paceline.backends.kv_file import KvFile
 from paceline.backends.protocol import Activations, Backend, KvCache, Linear, LinearShape, Runner, Traits
 from paceline.errors import OptionError
-from paceline.paging.file import KvFile
-from paceline.paging.space import KvStore
-from paceline.resources import available_memory
+from paceline.kv_cache.manager import KvStore
+from paceline.utils.resources import available_memory
 
 
 class HostBackend(Backend):

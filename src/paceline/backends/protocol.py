@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
-    from paceline.paging.space import KvStore
+    from paceline.kv_cache.manager import KvStore
 
 # Opaque: only the back end that made one can look inside it.
 Activations: TypeAlias = Any  # [rows, width]

@@ -15,7 +15,7 @@ from paceline.backends.host import HostBackend
 from paceline.backends.noise import gumbel_noise
 from paceline.backends.protocol import Draw, KvShape, LinearShape, Ranking, Retrieval, Rope, Routing, Segment
 from paceline.backends.retrieval import best_blocks
-from paceline.paging.pool import PAGE_TOKENS
+from paceline.kv_cache.pool import PAGE_TOKENS
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from paceline.bench.charts import Chart
+from paceline.bench.preflight import check_concurrency, check_context, check_kv, unshared_tokens
 from paceline.bench.report import Report, Spread, percent
-from paceline.bench.room import check_concurrency, check_context, check_kv, unshared_tokens
 from paceline.bench.timing import Decoded, alternate
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
-from paceline.drafting.compression import LEAST_TOKENS
-from paceline.engine.updates import PartialMetrics
+from paceline.engine.outputs import PartialMetrics
 from paceline.errors import OptionError, PacelineError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
+from paceline.spec_decode.policy.compression import LEAST_TOKENS
+from paceline.utils.progress import Reporter
 
 # Each one's drafter, and how it verifies.
 CONTENDERS = {

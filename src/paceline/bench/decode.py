@@ -8,14 +8,14 @@ from typing import Any
 
 from paceline.bench.charts import Chart
 from paceline.bench.peer import Peer
+from paceline.bench.preflight import check_concurrency
 from paceline.bench.prompts import WARM_UP, Prompt
 from paceline.bench.report import Report, Spread
-from paceline.bench.room import check_concurrency
 from paceline.bench.timing import Arrival, Decoded
 from paceline.build import Runtime
 from paceline.errors import PacelineError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
+from paceline.utils.progress import Reporter
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import FileError
-from paceline.models.tokenizer import Tokenizer
-from paceline.textfiles import read_json_lines
+from paceline.loader.tokenizer import Tokenizer
+from paceline.utils.textfiles import read_json_lines
 
 PLACES = (
     *("boiler room", "bicycle shed", "north gate", "archive", "roof garden", "loading dock", "wine cellar", "pharmacy"),

@@ -19,8 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from paceline.backends.protocol import PageTable, Segment
 from paceline.build import Runtime, build
 from paceline.config import EngineOptions
-from paceline.models.paged import PagedModel
-from paceline.paging.pool import PAGE_TOKENS, pages_for
+from paceline.engine.model_runner import PagedModel
+from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.sampling.params import SamplingParams
 
 _RATE = "plain decoding, tokens/s"

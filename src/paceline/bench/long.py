@@ -8,16 +8,16 @@ from typing import Any
 
 from paceline.bench.long_report import Run, Step, long_report
 from paceline.bench.peer import Peer
+from paceline.bench.preflight import check_context, unshared_tokens
 from paceline.bench.report import Report
-from paceline.bench.room import check_context, unshared_tokens
 from paceline.bench.timing import Decoded, alternate
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
-from paceline.engine.updates import PartialMetrics
+from paceline.engine.outputs import PartialMetrics
 from paceline.errors import OptionError, PacelineError
-from paceline.progress import Reporter
-from paceline.resources import format_bytes
 from paceline.sampling.params import SamplingParams
+from paceline.utils.progress import Reporter
+from paceline.utils.resources import format_bytes
 
 # Each one's changes to the engine options.
 CONTENDERS: dict[str, dict[str, Any]] = {

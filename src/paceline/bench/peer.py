@@ -14,9 +14,9 @@ import httpx
 from paceline.bench.prompts import Prompt
 from paceline.bench.report import without_password
 from paceline.bench.timing import Arrival, Decoded
-from paceline.checks import refuse
 from paceline.errors import OptionError, PacelineError, first_line
 from paceline.sampling.params import SamplingParams
+from paceline.utils.checks import refuse
 
 _KEY_VARIABLE = "PACELINE_PEER_API_KEY"
 

@@ -8,10 +8,10 @@ from paceline.backends.protocol import Segment
 from paceline.bench.charts import Chart
 from paceline.bench.report import Report
 from paceline.build import Runtime
+from paceline.engine.model_runner import PagedModel
 from paceline.errors import OptionError
-from paceline.models.paged import PagedModel
-from paceline.progress import Reporter
 from paceline.sampling.logprobs import log_softmax
+from paceline.utils.progress import Reporter
 
 _CHUNK_ROWS = 96
 

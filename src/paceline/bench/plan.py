@@ -8,11 +8,11 @@ from typing import Any
 from paceline.bench.remote_setup import CONTENDERS, Latencies, mode_charts
 from paceline.bench.report import FORMAT_VERSION, Report, percent
 from paceline.bench.simulator import Outcome, Scenario, simulate
-from paceline.checks import check_choice, check_integer, check_number
 from paceline.errors import FileError, OptionError
-from paceline.progress import Reporter
-from paceline.remote.modes import AUTO_FANOUT
-from paceline.textfiles import read_json_object
+from paceline.spec_decode.remote.client.modes import AUTO_FANOUT
+from paceline.utils.checks import check_choice, check_integer, check_number
+from paceline.utils.progress import Reporter
+from paceline.utils.textfiles import read_json_object
 
 MAX_REQUESTS = 1024
 _COMPARED = ("plain", "local", "serial", "ordinary", "parallel", "hybrid")

@@ -11,8 +11,8 @@ from paceline.bench.peer import Peer
 from paceline.bench.prompts import OWN_PROMPTS
 from paceline.bench.report import Report, Spread
 from paceline.build import Runtime
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
+from paceline.utils.progress import Reporter
 
 
 def measure_prefill(runtime: Runtime, peers: Sequence[Peer], length: int, repeats: int, reporter: Reporter) -> Report:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.errors import FileError
-from paceline.textfiles import read_json_lines
+from paceline.utils.textfiles import read_json_lines
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from paceline.bench.report import Report, percent
 from paceline.bench.rouge import rouge_l
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
+from paceline.engine.outputs import PartialMetrics
 from paceline.engine.results import Result
-from paceline.engine.updates import PartialMetrics
 from paceline.errors import OptionError, PacelineError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
+from paceline.utils.progress import Reporter
 
 _FACT_ANSWER_TOKENS = 32
 

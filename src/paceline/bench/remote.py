@@ -9,18 +9,18 @@ from typing import Any
 
 from paceline.bench.decode import OwnEngine
 from paceline.bench.drafter_process import DrafterProcess
+from paceline.bench.preflight import check_concurrency, check_kv, unshared_tokens
 from paceline.bench.prompts import WARM_UP, Prompt
 from paceline.bench.remote_report import Prices, Turn, remote_report
 from paceline.bench.remote_setup import CONTENDERS, Latencies, has_fixed_length
 from paceline.bench.report import Report
-from paceline.bench.room import check_concurrency, check_kv, unshared_tokens
 from paceline.bench.timing import alternate
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
-from paceline.drafting.cost import PassCost
 from paceline.errors import OptionError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
+from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.utils.progress import Reporter
 
 _READER = "reader"  # an engine apart, so that no contender learns its costs from reading prompts
 

@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 from paceline.bench.charts import Chart
-from paceline.resources import format_bytes, usable_cores
+from paceline.utils.resources import format_bytes, usable_cores
 
 if TYPE_CHECKING:
     from paceline.build import Runtime

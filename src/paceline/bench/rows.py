@@ -11,9 +11,9 @@ from paceline.bench.charts import Chart
 from paceline.bench.report import Report, Spread
 from paceline.build import Runtime
 from paceline.errors import OptionError
-from paceline.paging.pool import PAGE_TOKENS
-from paceline.progress import Reporter
-from paceline.resources import format_bytes
+from paceline.kv_cache.pool import PAGE_TOKENS
+from paceline.utils.progress import Reporter
+from paceline.utils.resources import format_bytes
 
 _ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _PROBE_BYTES = 2**30

@@ -16,8 +16,8 @@ from paceline.bench.peer import Exchange, Peer
 from paceline.bench.prompts import OWN_PROMPTS, WARM_UP, Prompt
 from paceline.bench.report import Report, Spread
 from paceline.errors import PacelineError
-from paceline.progress import Advance, Reporter
 from paceline.sampling.params import SamplingParams
+from paceline.utils.progress import Advance, Reporter
 
 
 @dataclass(frozen=True)

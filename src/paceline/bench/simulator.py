@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 from paceline.backends.protocol import Ranking
 from paceline.bench.remote_setup import Latencies
-from paceline.drafting.acceptance import Acceptance
-from paceline.drafting.ahead import Branches, Outlook
-from paceline.drafting.cost import PassCost
-from paceline.drafting.forecast import Forecast
-from paceline.drafting.open_tree import OpenTree
-from paceline.drafting.policy import AdaptivePolicy, FixedPolicy, Load, Policy, Round, choose_drafts
-from paceline.drafting.protocol import Budget
-from paceline.drafting.tree import TokenTree
-from paceline.remote.agenda import Agenda, Job, rows_of, slots_of
-from paceline.remote.modes import REPAIR_SHARE, ModeController
+from paceline.spec_decode.draft_tree import OpenTree
+from paceline.spec_decode.policy.acceptance import Acceptance
+from paceline.spec_decode.policy.forecast import Forecast
+from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Policy, Round, choose_drafts
+from paceline.spec_decode.policy.predraft import Branches, Outlook
+from paceline.spec_decode.protocol import Budget
+from paceline.spec_decode.remote.client.modes import REPAIR_SHARE, ModeController
+from paceline.spec_decode.remote.server.scheduler import Agenda, Job, rows_of, slots_of
+from paceline.spec_decode.tree import TokenTree
 
 # The shape of the odds. The runners-up share what the first choice leaves as they do for SmolLM2's 135M and 1.7B.
 _RUNNERS_UP = (0.38, 0.17, 0.1)

@@ -12,20 +12,20 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.checks import check_known, refuse
 from paceline.cli.results_file import ResultsFile
 from paceline.cli.terminal import one_line
 from paceline.config import EngineOptions
 from paceline.errors import FileError, OptionError, PacelineError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
-from paceline.textfiles import JsonLine, read_json_lines
+from paceline.utils.checks import check_known, refuse
+from paceline.utils.progress import Reporter
+from paceline.utils.textfiles import JsonLine, read_json_lines
 
 if TYPE_CHECKING:
     from paceline.build import Runtime
-    from paceline.engine.intake import Intake
+    from paceline.engine.input_processor import Intake
+    from paceline.engine.request import Sequence
     from paceline.engine.results import Completion, Result
-    from paceline.engine.sequence import Sequence
 
 _PASSED_ON = ("id", "metadata")
 _SETTINGS = [setting.name for setting in fields(SamplingParams)]
@@ -138,7 +138,7 @@ def _completion_fields(completion: Completion) -> dict[str, Any]:
         "token_ids": completion.token_ids,
     }
     if completion.partial_verification:
-        from paceline.engine.updates import partial_figures
+        from paceline.engine.outputs import partial_figures
 
         record["partial_verification"] = partial_figures(completion.partial_verification)
     if completion.logprobs is not None:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paceline.checks import check_number
 from paceline.cli import bench_long, bench_remote
 from paceline.cli.bench_options import (
     Dataset,
@@ -23,9 +22,10 @@ from paceline.cli.bench_options import (
 )
 from paceline.cli.options import Model, engine_flags
 from paceline.config import EngineOptions
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
-from paceline.textfiles import read_text
+from paceline.utils.checks import check_number
+from paceline.utils.progress import Reporter
+from paceline.utils.textfiles import read_text
 
 if TYPE_CHECKING:
     from paceline.bench.report import Report

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from paceline.checks import check_choice, check_known
 from paceline.cli.bench_options import MaxTokens, Output, Peers, Repeats, output_flags
 from paceline.cli.options import Model, engine_flags
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
-from paceline.textfiles import read_text
+from paceline.utils.checks import check_choice, check_known
+from paceline.utils.progress import Reporter
+from paceline.utils.textfiles import read_text
 
 _SWEPT: tuple[str, ...] = ("kv_budget", "kv_sink", "kv_window", "kv_score", "kv_reduction", "kv_lookahead")
 _SWEPT += ("refresh", "refresh_interval", "temperature")

@@ -13,7 +13,7 @@ import typer
 
 from paceline.cli.options import Flag, gathering
 from paceline.errors import OptionError
-from paceline.textfiles import check_writable, write_atomically
+from paceline.utils.textfiles import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from paceline.bench.report import Report

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paceline.bench.remote_setup import CONTENDERS
-from paceline.checks import check_choice, check_number
 from paceline.cli.bench_long import check_caching
 from paceline.cli.bench_options import (
     Dataset,
@@ -24,9 +23,10 @@ from paceline.cli.bench_options import (
 from paceline.cli.options import Model, engine_flags
 from paceline.config import DRAFT_MAX_REQUESTS, MAX_DRAFT_TOKENS, MAX_FANOUT, EngineOptions
 from paceline.errors import OptionError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
-from paceline.textfiles import read_text
+from paceline.utils.checks import check_choice, check_number
+from paceline.utils.progress import Reporter
+from paceline.utils.textfiles import read_text
 
 if TYPE_CHECKING:
     from paceline.bench.drafter_process import DrafterProcess

@@ -13,9 +13,9 @@ from paceline.cli.options import Model, engine_flags, sampling_flags
 from paceline.cli.terminal import one_line, show_answer
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
-from paceline.textfiles import decode_text
+from paceline.utils.progress import Reporter
+from paceline.utils.textfiles import decode_text
 
 if TYPE_CHECKING:
     from paceline.llm import LLM

@@ -10,9 +10,9 @@ from paceline.cli.options import Model, engine_flags, sampling_flags
 from paceline.cli.terminal import show_answer
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
-from paceline.progress import Reporter
 from paceline.sampling.params import SamplingParams
-from paceline.textfiles import decode_text, read_text
+from paceline.utils.progress import Reporter
+from paceline.utils.textfiles import decode_text, read_text
 
 
 @engine_flags

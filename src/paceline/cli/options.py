@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 import typer
 
-from paceline.checks import refuse
 from paceline.config import EngineOptions
 from paceline.sampling.params import SamplingParams
+from paceline.utils.checks import refuse
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or a local folder.")]
 Command = Callable[..., None]
@@ -94,7 +94,7 @@ def _read_engine_options(given: dict[str, Any]) -> EngineOptions:
             refuse("hf_overrides", given["hf_overrides"], "a JSON object")
     options = EngineOptions.from_keywords(given)
     if options.tensor_parallel_size > 1:  # before the command opens any port or file
-        from paceline.follower import follow_if_not_first
+        from paceline.distributed.worker import follow_if_not_first
 
         follow_if_not_first(options.tensor_parallel_size)
     return options

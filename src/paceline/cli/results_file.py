@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import FileError
-from paceline.textfiles import check_writable, read_json_lines, write_atomically
+from paceline.utils.textfiles import check_writable, read_json_lines, write_atomically
 
 FORMAT_VERSION = 1
 _OPENING = '{"version": '

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from paceline.addresses import check_address, is_loopback
 from paceline.cli.options import Model, engine_flags
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS, EngineOptions
 from paceline.errors import OptionError
-from paceline.progress import Reporter
 from paceline.server.options import ReasoningParserName, ServerOptions, ToolParserName
+from paceline.utils.addresses import check_address, is_loopback
+from paceline.utils.progress import Reporter
 
 _DAY = 86400
 
@@ -78,11 +78,11 @@ def serve(
     )
 
     from paceline.build import build
-    from paceline.remote.desk import ServiceOptions
-    from paceline.remote.keys import read_keys
-    from paceline.remote.sockets import Listener
     from paceline.server.app import Service
     from paceline.server.run import Server, bind, favour_the_engine, listen, url_of
+    from paceline.spec_decode.remote.keys import read_keys
+    from paceline.spec_decode.remote.server.sessions import ServiceOptions
+    from paceline.spec_decode.remote.sockets import Listener
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("paceline").setLevel(logging.WARNING if options.quiet else logging.INFO)

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from paceline.progress import Reporter
+from paceline.utils.progress import Reporter
 
 if TYPE_CHECKING:
     from paceline.engine.results import Piece

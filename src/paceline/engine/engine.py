@@ -6,19 +6,19 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from paceline.backends.protocol import Activations, Draw, Ranking
-from paceline.drafting.policy import Load
-from paceline.drafting.tree import ROOT, TokenTree
+from paceline.engine.aux_workload import Guest, Visit
 from paceline.engine.forward import forward
-from paceline.engine.guest import Guest, Visit
+from paceline.engine.model_runner import PagedModel
+from paceline.engine.outputs import Update
+from paceline.engine.request import Sequence, Work
 from paceline.engine.scheduler import Scheduler
-from paceline.engine.sequence import Sequence, Work
-from paceline.engine.speculator import Speculator
-from paceline.engine.updates import Update
+from paceline.kv_cache.manager import KvSpace
+from paceline.kv_cache.offload import Offloader
 from paceline.models.decoder import Taps
-from paceline.models.paged import PagedModel
-from paceline.paging.space import KvSpace
 from paceline.sampling.logprobs import TokenLogprob, token_logprob
-from paceline.verification.offload import Offloader
+from paceline.spec_decode.policy.policies import Load
+from paceline.spec_decode.speculator import Speculator
+from paceline.spec_decode.tree import ROOT, TokenTree
 
 
 class StepTimes(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.backends.protocol import Activations, Segment
-from paceline.engine.sequence import Work
+from paceline.engine.model_runner import PagedModel
+from paceline.engine.request import Work
+from paceline.kv_cache.offload import Offloader, Streamed
+from paceline.kv_cache.partial.tables import visible_pages
 from paceline.models.decoder import Taps
-from paceline.models.paged import PagedModel
-from paceline.verification.offload import Offloader, Streamed
-from paceline.verification.tables import visible_pages
 
 
 class Forward(NamedTuple):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.engine.updates import PartialMetrics, SpeculationMetrics, Update, join_updates
-from paceline.sampling.answer import FinishReason
+from paceline.engine.outputs import PartialMetrics, SpeculationMetrics, Update, join_updates
 from paceline.sampling.logprobs import TokenLogprob
+from paceline.sampling.output_state import FinishReason
 
 
 @dataclass(frozen=True)

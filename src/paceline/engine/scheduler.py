@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Callable
 
-from paceline.drafting.tree import TokenTree
-from paceline.engine.guest import Demand
-from paceline.engine.sequence import Sequence, Work
+from paceline.engine.aux_workload import Demand
+from paceline.engine.request import Sequence, Work
 from paceline.errors import FileError
-from paceline.paging.space import KvSpace
+from paceline.kv_cache.manager import KvSpace
+from paceline.spec_decode.tree import TokenTree
 
 _HORIZON = 512  # tokens that an answer with a distant limit is expected to run for
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence as SequenceOf
 from queue import SimpleQueue
 
 from paceline.engine.engine import Engine
-from paceline.engine.sequence import Sequence
-from paceline.engine.updates import Update
+from paceline.engine.outputs import Update
+from paceline.engine.request import Sequence
 
 _Change = tuple[Callable[[Sequence], None], SequenceOf[Sequence]]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.checks import check_known, refuse
+from paceline.utils.checks import check_known, refuse
 
 if TYPE_CHECKING:
     from ray.serve import Application

@@ -9,8 +9,8 @@ from ray.serve import Application
 from paceline.fleet.file import Member
 from paceline.fleet.ingress import Ingress
 from paceline.fleet.replica import Replica
-from paceline.remote.keys import new_keys
 from paceline.server.options import ServerOptions
+from paceline.spec_decode.remote.keys import new_keys
 
 # Ray's access log would write out paths, which are the client's text.
 LOGGING = {"log_level": "WARNING", "enable_access_log": False}

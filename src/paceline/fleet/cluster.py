@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from paceline.errors import ModelError, OptionError, PacelineError, first_line
 from paceline.fleet import private_cluster
 from paceline.fleet.file import Member
-from paceline.loading import check_same_tokens, open_target
-from paceline.progress import Reporter
+from paceline.loader.loading import check_same_tokens, open_target
 from paceline.server.run import url_of
+from paceline.utils.progress import Reporter
 
 _APPLICATION = "paceline"
 

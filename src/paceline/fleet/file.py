@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from paceline.checks import check_integer, check_known, check_number, refuse
 from paceline.config import EngineOptions
 from paceline.errors import FileError, OptionError, first_line
-from paceline.textfiles import check_version, read_text
+from paceline.utils.checks import check_integer, check_known, check_number, refuse
+from paceline.utils.textfiles import check_version, read_text
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 2**18

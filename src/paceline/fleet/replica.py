@@ -14,14 +14,14 @@ from paceline.build import build
 from paceline.errors import ModelError
 from paceline.fleet.calls import Replicas, ask_all
 from paceline.fleet.file import Member
-from paceline.remote.client import RemoteDrafter
-from paceline.remote.desk import ServiceOptions
-from paceline.remote.keys import KeyPair
-from paceline.remote.links import Links
-from paceline.remote.sockets import Listener
 from paceline.server.app import Service, create_app
 from paceline.server.options import ServerOptions
 from paceline.server.run import favour_the_engine
+from paceline.spec_decode.remote.client.drafter import RemoteDrafter
+from paceline.spec_decode.remote.client.links import Links
+from paceline.spec_decode.remote.keys import KeyPair
+from paceline.spec_decode.remote.server.sessions import ServiceOptions
+from paceline.spec_decode.remote.sockets import Listener
 
 _DISCOVERY_SECONDS = 2.0
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.protocol import Activations, AttentionPlan, Backend, KvCache, Norm, Rope, Rows, Segment
-from paceline.models.shard import Heads
+from paceline.distributed.shard import Heads
 
 Attend = Callable[[Activations, AttentionPlan, int, Norm | None, Norm | None], Activations]
 

@@ -7,10 +7,10 @@ from typing import Any
 from transformers import AutoConfig
 
 from paceline.backends.protocol import Rope, Routing
-from paceline.checks import check_integer, check_known
 from paceline.errors import ModelError, OptionError
+from paceline.loader.source import ModelSource
 from paceline.models.rope import ROPE_TYPES, make_rope
-from paceline.models.source import ModelSource
+from paceline.utils.checks import check_integer, check_known
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from paceline.backends.protocol import Activations, Backend, Experts, Linear, Norm, Routing
+from paceline.distributed.shard import Peers
+from paceline.loader.weights import Weights
 from paceline.models.config import ModelConfig
 from paceline.models.projections import (
     Projection,
@@ -14,8 +16,6 @@ from paceline.models.projections import (
     mlp_projections,
     router_projection,
 )
-from paceline.models.shard import Peers
-from paceline.models.weights import Weights
 
 
 @dataclass(frozen=True)

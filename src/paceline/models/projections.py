@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from paceline.backends.protocol import LinearShape
+from paceline.distributed.shard import Shard
 from paceline.models.config import ModelConfig
-from paceline.models.shard import Shard
 
 WHOLE = Shard()
 

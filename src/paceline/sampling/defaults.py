@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from paceline.checks import check_integer
 from paceline.errors import ModelError, OptionError
-from paceline.models.source import ModelSource
+from paceline.loader.source import ModelSource
 from paceline.sampling.params import SamplingParams
+from paceline.utils.checks import check_integer
 
 _CONFIG_KEYS = {
     "temperature": "temperature",

@@ -15,7 +15,7 @@ from paceline.errors import OptionError, first_line
 if TYPE_CHECKING:  # llguidance is imported where it is used, so that `make gpu-check` runs without it
     from llguidance import LLMatcher, LLTokenizer
 
-    from paceline.models.tokenizer import Tokenizer
+    from paceline.loader.tokenizer import Tokenizer
 
 # With none, a model is pushed off the tokens that it knows; with any amount, one that is lost writes nothing else.
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}

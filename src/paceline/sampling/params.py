@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.checks import check_flag, check_integer, check_list, check_number, refuse
 from paceline.sampling.schema import checked_schema
+from paceline.utils.checks import check_flag, check_integer, check_list, check_number, refuse
 
 MAX_LOGPROBS = 256
 MAX_CHOICES = 1024

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.checks import refuse
 from paceline.errors import OptionError
+from paceline.utils.checks import refuse
 
 MAX_SCHEMA_DEPTH = 100
 MAX_SCHEMA_BYTES = 2**20

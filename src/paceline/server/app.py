@@ -17,7 +17,16 @@ from starlette.exceptions import HTTPException
 
 from paceline.build import Runtime
 from paceline.errors import OptionError
-from paceline.server.bodies import (
+from paceline.server.chat import prepare_chat
+from paceline.server.chat_format import Dialect
+from paceline.server.completions import prepare_completion
+from paceline.server.dispatch import Dispatcher
+from paceline.server.errors import ApiError
+from paceline.server.metrics import Metrics
+from paceline.server.middleware import SMALL_BODY_BYTES, Gate
+from paceline.server.options import ServerOptions
+from paceline.server.page import Page
+from paceline.server.protocol import (
     AnyBody,
     Body,
     ChatRequest,
@@ -26,15 +35,6 @@ from paceline.server.bodies import (
     TokenizeRequest,
     parse_body,
 )
-from paceline.server.chat import prepare_chat
-from paceline.server.completions import prepare_completion
-from paceline.server.dialect import Dialect
-from paceline.server.dispatch import Dispatcher
-from paceline.server.errors import ApiError
-from paceline.server.gate import SMALL_BODY_BYTES, Gate
-from paceline.server.metrics import Metrics
-from paceline.server.options import ServerOptions
-from paceline.server.page import Page
 from paceline.server.reply import Json, Prepared, Reply
 from paceline.server.tokenizing import detokenize, tokenize
 

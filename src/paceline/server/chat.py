@@ -4,11 +4,10 @@ import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
-from paceline.engine.intake import Intake
-from paceline.engine.updates import Update
+from paceline.engine.input_processor import Intake
+from paceline.engine.outputs import Update
 from paceline.sampling.params import SamplingParams
-from paceline.server.bodies import ChatRequest, Function, Tool
-from paceline.server.dialect import Dialect
+from paceline.server.chat_format import Dialect
 from paceline.server.errors import bad_request
 from paceline.server.generation import (
     check_logprob_volume,
@@ -20,6 +19,7 @@ from paceline.server.generation import (
 )
 from paceline.server.logprobs import LogprobWriter
 from paceline.server.parsers import CallParser, ThinkingParser
+from paceline.server.protocol import ChatRequest, Function, Tool
 from paceline.server.reply import Json, Prepared
 
 

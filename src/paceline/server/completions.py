@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import cast
 
-from paceline.engine.intake import Intake
-from paceline.engine.updates import Update
+from paceline.engine.input_processor import Intake
+from paceline.engine.outputs import Update
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.params import SamplingParams
-from paceline.server.bodies import CompletionRequest
 from paceline.server.errors import bad_request
 from paceline.server.generation import (
     check_logprob_volume,
@@ -18,6 +17,7 @@ from paceline.server.generation import (
     sampling_params,
 )
 from paceline.server.logprobs import Offsets
+from paceline.server.protocol import CompletionRequest
 from paceline.server.reply import Json, Prepared
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from paceline.engine.engine import Engine
-from paceline.engine.sequence import Sequence
+from paceline.engine.outputs import Update, join_updates
+from paceline.engine.request import Sequence
 from paceline.engine.thread import EngineThread
-from paceline.engine.updates import Update, join_updates
 from paceline.errors import PacelineError
 from paceline.server.errors import ApiError, bad_request
 from paceline.server.metrics import AnswerMeter, Metrics

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
-from paceline.drafting.tree import Source
-from paceline.engine.intake import Intake
-from paceline.engine.sequence import Sequence
-from paceline.engine.updates import Update
+from paceline.engine.input_processor import Intake
+from paceline.engine.outputs import Update
+from paceline.engine.request import Sequence
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
-from paceline.server.bodies import Generation, joined_text
 from paceline.server.errors import bad_request
 from paceline.server.logprobs import LogprobWriter
+from paceline.server.protocol import Generation, joined_text
+from paceline.spec_decode.tree import Source
 
 MAX_LOGPROB_ENTRIES = 2**24
 _ORIGINS = {

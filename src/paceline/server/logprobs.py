@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from paceline.engine.updates import Update
+from paceline.engine.outputs import Update
 from paceline.sampling.grammar import ByteVocabulary
 from paceline.sampling.logprobs import TokenLogprob
 

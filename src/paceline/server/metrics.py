@@ -6,8 +6,8 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from paceline.build import Runtime
-from paceline.engine.updates import PartialMetrics, SpeculationMetrics, Update
-from paceline.models.paged import PagedModel
+from paceline.engine.model_runner import PagedModel
+from paceline.engine.outputs import PartialMetrics, SpeculationMetrics, Update
 from paceline.server.remote_metrics import RemoteCollector
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paceline.remote.client import RemoteDrafter
-from paceline.remote.service import DraftService
+from paceline.spec_decode.remote.client.drafter import RemoteDrafter
+from paceline.spec_decode.remote.server.service import DraftService
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 

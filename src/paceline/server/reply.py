@@ -12,11 +12,11 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline.engine.sequence import Sequence
-from paceline.engine.updates import PartialMetrics, PredictionUse, SpeculationMetrics, Update, partial_figures
-from paceline.server.bodies import Generation, StreamOptions
+from paceline.engine.outputs import PartialMetrics, PredictionUse, SpeculationMetrics, Update, partial_figures
+from paceline.engine.request import Sequence
 from paceline.server.dispatch import Dispatcher, Job
 from paceline.server.errors import ApiError
+from paceline.server.protocol import Generation, StreamOptions
 
 Json = dict[str, Any]
 

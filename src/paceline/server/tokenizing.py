@@ -1,10 +1,10 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
-from paceline.engine.intake import Intake
-from paceline.server.bodies import DetokenizeRequest, TokenizeRequest
-from paceline.server.dialect import Dialect
+from paceline.engine.input_processor import Intake
+from paceline.server.chat_format import Dialect
 from paceline.server.errors import bad_request
 from paceline.server.generation import refusing
+from paceline.server.protocol import DetokenizeRequest, TokenizeRequest
 from paceline.server.reply import Json
 
 

@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import Path
 
 from paceline.build import Runtime
-from paceline.progress import Pace, Reporter
-from paceline.resources import format_bytes
 from paceline.training.examples import Example, Preamble
 from paceline.training.recorder import Recorder
 from paceline.training.store import FeatureStore
+from paceline.utils.progress import Pace, Reporter
+from paceline.utils.resources import format_bytes
 
 
 def collect(

@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from paceline.models.checkpoint import Checkpoint
+from paceline.loader.checkpoint import Checkpoint
+from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.weights import StoredWeights
 from paceline.models.config import ModelConfig, parse_config
-from paceline.models.head_checkpoint import HeadCheckpoint
-from paceline.models.head_config import FORMAT_VERSION, NESTED_LAYER, TAPS, HeadConfig, default_taps, parse_head
-from paceline.models.weights import StoredWeights
+from paceline.models.eagle3_config import FORMAT_VERSION, NESTED_LAYER, TAPS, HeadConfig, default_taps, parse_head
 from paceline.training.dataset import Dataset
 from paceline.training.network import initial_tensors
 from paceline.training.trainer import Teacher

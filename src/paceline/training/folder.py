@@ -14,10 +14,10 @@ import msgspec
 from torch import Tensor
 
 from paceline.errors import FileError
-from paceline.models.head_config import HeadConfig
-from paceline.textfiles import read_json_object, write_atomically
+from paceline.models.eagle3_config import HeadConfig
 from paceline.training.draft import Draft
 from paceline.training.tensor_files import open_tensors, write_tensors
+from paceline.utils.textfiles import read_json_object, write_atomically
 
 FORMAT_VERSION = 1
 _ANEW = "give another --output to start anew"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.models.head_config import HeadConfig
+from paceline.models.eagle3_config import HeadConfig
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")  # the target's tables know rare tokens better than a short run can
 # A random start that is small is soon outgrown, where a large one would have to be unlearned.

@@ -9,7 +9,7 @@ from collections import deque
 from functools import partial
 
 from paceline.errors import OptionError
-from paceline.models.tokenizer import Tokenizer
+from paceline.loader.tokenizer import Tokenizer
 from paceline.training.examples import THINKING_SHARE, Example, Preamble
 
 _OPENINGS = (

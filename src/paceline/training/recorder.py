@@ -7,11 +7,11 @@ import torch
 
 from paceline.backends.protocol import Activations, Backend
 from paceline.build import Runtime
-from paceline.drafting.protocol import Budget, Drafter, DraftOrder, FeatureSpan
-from paceline.drafting.tree import TokenTree
-from paceline.engine.sequence import Sequence as Request
+from paceline.engine.request import Sequence as Request
 from paceline.errors import PacelineError
 from paceline.sampling.params import SamplingParams
+from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder, FeatureSpan
+from paceline.spec_decode.tree import TokenTree
 from paceline.training.examples import Example, Preamble
 from paceline.training.store import Recording
 

@@ -13,13 +13,11 @@ import torch
 from paceline.build import build
 from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError, PacelineError
-from paceline.loading import open_target
+from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.loading import open_target
+from paceline.loader.source import ModelSource
 from paceline.models.config import is_head
-from paceline.models.head_checkpoint import HeadCheckpoint
-from paceline.models.head_config import default_taps
-from paceline.models.source import ModelSource
-from paceline.progress import Reporter
-from paceline.resources import format_bytes, usable_cores
+from paceline.models.eagle3_config import default_taps
 from paceline.training.collection import collect
 from paceline.training.dataset import Dataset
 from paceline.training.draft import Draft, TargetTables
@@ -33,6 +31,8 @@ from paceline.training.steps import run_steps
 from paceline.training.store import FeatureStore
 from paceline.training.trainer import Score, Trainer
 from paceline.training.user_data import UserData
+from paceline.utils.progress import Reporter
+from paceline.utils.resources import format_bytes, usable_cores
 
 _RECORDING_SHARE = 0.4  # of the time
 _FINE_TUNING_RATE = 0.3

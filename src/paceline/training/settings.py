@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.checks import check_number
+from paceline.utils.checks import check_number
 
 DEFAULT_CONTEXT = 1024
 

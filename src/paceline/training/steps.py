@@ -5,10 +5,10 @@ from collections.abc import Callable
 from statistics import mean
 from typing import Generic, TypeVar
 
-from paceline.progress import Pace
 from paceline.training.dataset import Dataset, leading
 from paceline.training.folder import Progress
 from paceline.training.trainer import Score, Trainer
+from paceline.utils.progress import Pace
 
 _BATCH_ROWS = 1024
 _WARM_UP_STEPS, _DECAY_SHARE = 10, 0.7

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from paceline.errors import FileError, first_line
-from paceline.textfiles import replacing
+from paceline.utils.textfiles import replacing
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import FileError, OptionError
-from paceline.models.tokenizer import Tokenizer
-from paceline.textfiles import read_json_lines, read_text
+from paceline.loader.tokenizer import Tokenizer
 from paceline.training.examples import THINKING_SHARE, Example
+from paceline.utils.textfiles import read_json_lines, read_text
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _PIECE_CHARACTERS = 2**19  # tokenized at a time

@@ -32,8 +32,8 @@ from paceline.backends.protocol import (
     Traits,
 )
 from paceline.errors import OptionError
-from paceline.paging.pool import PAGE_TOKENS
-from paceline.paging.space import KvStore
+from paceline.kv_cache.manager import KvStore
+from paceline.kv_cache.pool import PAGE_TOKENS
 
 _LEAST_CAPABILITY = (8, 0)  # the first with bfloat16
 _TRAITS = Traits(

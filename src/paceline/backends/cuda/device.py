@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline.resources import available_memory
+from paceline.utils.resources import available_memory
 
 Work = Callable[[], None]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.kernels.kv import copy_memory
 from paceline.errors import FileError
-from paceline.resources import available_memory, format_bytes
+from paceline.utils.resources import available_memory, format_bytes
 
 _CHUNK_BYTES = 2**28  # a power of two, since torch rounds pinned memory up to one
 _SPARE_BYTES = 2**30  # of the host, which can swap none of what is pinned

@@ -7,10 +7,10 @@ from importlib.resources import files
 from fastapi import FastAPI, Request, Response
 
 from paceline.build import Runtime
-from paceline.remote.breaker import State
-from paceline.server.gate import PAGE_FILES
 from paceline.server.metrics import Metrics, kv_usage
+from paceline.server.middleware import PAGE_FILES
 from paceline.server.reply import Json
+from paceline.spec_decode.remote.client.breaker import State
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "

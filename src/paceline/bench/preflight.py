@@ -1,0 +1,42 @@
+"""Checks that a benchmark can run as it will be reported. They come before minutes of measuring."""
+
+from collections.abc import Iterable
+
+from paceline.build import Runtime
+from paceline.errors import OptionError
+from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
+from paceline.sampling.params import SamplingParams
+
+_SPARE_PAGES = 4  # for a draft, and for the prompt's last page, which is not shared
+
+
+def check_context(runtime: Runtime, context: int, params: SamplingParams) -> None:
+    if context + (params.max_tokens or 0) > runtime.intake.max_length:
+        raise OptionError(
+            f"a context of {context:,} and its answer are past the model's {runtime.intake.max_length:,} tokens; "
+            "lower --context, or stretch the model with a YaRN rope_scaling in hf_overrides"
+        )
+
+
+def check_concurrency(runtime: Runtime, concurrency: int) -> None:
+    if concurrency > (most := runtime.engine.scheduler.max_sequences):
+        raise OptionError(
+            f"--concurrency is {concurrency}, but only {most} requests run at once; "
+            "raise --max-num-seqs, and --max-num-batched-tokens with it"
+        )
+
+
+def unshared_tokens(contexts: Iterable[int], params: SamplingParams) -> int:
+    """The KV that requests hold beside their cached prompts, key summaries included, also while they await a turn."""
+    return sum((params.max_tokens or 0) + _SPARE_PAGES * PAGE_TOKENS + pages_for(context) for context in contexts)
+
+
+def check_kv(runtime: Runtime, tokens: int) -> None:
+    model = runtime.models[0]
+    if tokens > model.pager.capacity:
+        wanted = pages_for(tokens) * model.backend.page_bytes(model.kv_shape)
+        raise OptionError(
+            f"the contenders need KV for {tokens:,} tokens together, and the cache holds {model.pager.capacity:,}; "
+            f"raise kv_cache_memory_bytes to {wanted}, or lower --concurrency",
+            "kv_cache_memory_bytes",
+        )

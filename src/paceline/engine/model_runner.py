@@ -1,0 +1,118 @@
+"""A decoder together with its KV cache and the pager that shares the cache out."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.backends.protocol import Activations, Draw, KvMover, KvShape, PageTable, Runner, Segment, shared_table
+from paceline.kv_cache.allocator import KvState, Pager
+from paceline.kv_cache.manager import KvStore
+from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
+from paceline.models.attention import Attend, Attention
+from paceline.models.decoder import Decoder, Taps
+from paceline.models.projections import linear_shapes, vocabulary_projections
+
+
+class Pass(NamedTuple):
+    logits: Activations
+    chosen: dict[int, NDArray[np.int32]]  # for each segment with a retrieval, [layers, kv_heads, count]
+
+
+class PagedModel:
+    def __init__(self, decoder: Decoder, kv_shape: KvShape, pager: Pager, max_length: int) -> None:
+        self.backend = decoder.backend
+        self.vocab = decoder.config.vocab
+        self.kv_shape = kv_shape
+        self.pager = pager
+        self.max_length = max_length
+        shapes = linear_shapes(decoder.config, decoder.weight_format, decoder.peers.shard)
+        self.weight_bytes = sum(map(self.backend.linear_bytes, shapes))
+        self.slot_share = self.backend.page_bytes(kv_shape) / PAGE_TOKENS / self.weight_bytes  # one token's KV
+        self.decoder = decoder
+        self._cache = self.backend.new_cache(kv_shape, pager.pool.size)
+        self._runner = self.backend.new_runner()
+
+    def attention(self, segments: Sequence[Segment]) -> Attention:
+        return self.decoder.attention(self._cache, segments)
+
+    def forward(self, segments: Sequence[Segment]) -> Activations:
+        return self.run(self.attention(segments)).logits
+
+    def run(self, attention: Attention, taps: Taps | None = None, attend: Attend | None = None) -> Pass:
+        decoder, taps, chosen = self.decoder, taps or Taps(), {}
+        program = partial(decoder.forward, taps.layers, attend or self.backend.attend)
+        # Another `attend` has work on the host between the layers, which no recording would repeat.
+        runner = Runner() if attend else self._runner
+        (logits,), taps.states = runner.run(program, attention.rows, variant=taps.layers)
+        for index, segment in enumerate(attention.segments):
+            if segment.retrieval:
+                own = np.stack([attention.chosen_blocks(index, layer) for layer in range(decoder.config.layers)])
+                chosen[index] = decoder.peers.join_tables(own, decoder.config)
+        return Pass(logits, chosen)
+
+    def new_mover(self, store: KvStore) -> KvMover:
+        return self.backend.new_mover(self._cache, store)
+
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.backend.copy_slots(self._cache, sources, targets)
+
+    def compact(self, state: KvState, tree_start: int, path: Sequence[int]) -> None:
+        """Makes a path through the tree that begins at slot `tree_start` a chain from there."""
+
+        def slot(index: int) -> int:
+            page, offset = divmod(tree_start + index, PAGE_TOKENS)
+            return state.page_in_memory(page) * PAGE_TOKENS + offset
+
+        if moves := [(slot(node), slot(depth)) for depth, node in enumerate(path) if node != depth]:
+            self.copy_slots(*zip(*moves, strict=True))
+
+    @contextmanager
+    def borrowed_pages(self, slots: int) -> Iterator[PageTable]:
+        with self.pager.borrowed(slots) as pages:
+            yield shared_table(pages)
+
+    def warm_up(self, tapped: Sequence[int] = ()) -> None:
+        """Compiles and records now what would otherwise stall the first requests."""
+        for rows, count in self.backend.traits.warm_up:
+            with self.borrowed_pages(1) as page:  # every row writes there, and nothing reads the results
+                each, slot = rows // count, int(page[0, 0, 0]) * PAGE_TOKENS
+                table = page.repeat(pages_for(each), axis=-1)
+                segment = Segment([0] * each, range(each), each, table, logit_rows=each)
+                logits = self.run(self.attention([segment] * count), Taps(tapped)).logits
+                self.copy_slots([slot], [slot + 1])
+                self.backend.sample(logits, self.vocab, [Draw(0)])
+
+    def bytes_a_pass(self, context: int) -> int:
+        """That a pass of a dense model reads. An embedding that is not also the output matrix is only looked up in."""
+        decoder = self.decoder
+        unread = vocabulary_projections(decoder.config, decoder.peers.shard)[:-1]
+        weights = self.weight_bytes - sum(self.backend.linear_bytes(one.shape(decoder.weight_format)) for one in unread)
+        return weights + pages_for(context) * self.backend.page_bytes(self.kv_shape)
+
+    def time_pass(self, rows: int, context: int = 0) -> float:
+        """Seconds to compute logits for `rows` tokens after `context` slots, whose contents do not matter."""
+        with self.borrowed_pages(context + rows) as table:
+            started = time.perf_counter()
+            self.forward([Segment([0] * rows, range(context, context + rows), context + rows, table, logit_rows=rows)])
+            self.backend.synchronize()
+            return time.perf_counter() - started
+
+    def time_attending(self) -> float:
+        """Seconds of arithmetic for one row to attend to one token, in all layers."""
+        config, heads, traits = self.decoder.config, self.decoder.heads, self.backend.traits
+        rows, slots = traits.probe_rows, traits.probe_pages * PAGE_TOKENS
+        width = (len(heads.queries) + 2 * len(heads.keys)) * config.head_dim
+        qkv = self.backend.from_host(np.zeros((rows, width), np.float32))
+        with self.borrowed_pages(1) as page:  # read again and again, so that memory plays no part
+            segment = Segment([0] * rows, range(rows), slots, page.repeat(traits.probe_pages, axis=-1))
+            attention = self.attention([segment])
+            self.backend.synchronize()
+            started = time.perf_counter()
+            self.backend.attend(qkv, attention.rows.plan, 0, None, None)
+            self.backend.synchronize()
+            return (time.perf_counter() - started) * config.layers / rows / slots

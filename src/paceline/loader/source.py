@@ -1,0 +1,95 @@
+"""Where a model's files are: a local folder, or a repository on the Hugging Face hub."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from paceline.errors import FileError, ModelError, first_line
+from paceline.utils.textfiles import read_text
+
+_SMALL_FILES = ["config.json", "generation_config.json", "*.index.json", "tokenizer*", "special_tokens_map.json"]
+_SMALL_FILES += ["added_tokens.json", "vocab.json", "merges.txt", "chat_template.*"]
+
+
+class MissingFileError(ModelError):
+    def __init__(self, model: str, filename: str | None) -> None:
+        super().__init__(f"{model} has no {filename}; Paceline needs all the weights, as safetensors")
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path  # holds everything but, for a hub model, weights that were not asked for yet
+    on_hub: bool = False
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> Self:
+        path = Path(name).expanduser()
+        if name and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+            return cls(name, path)
+        if os.path.exists(path) and name:  # noqa: PTH110
+            raise ModelError(f"{name} is a file; give the folder that holds config.json and safetensors weights")
+        with _hub_errors(name):
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar
+            )
+        return cls(name, Path(folder), on_hub=True)
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """None if the model has no such file."""
+        if not (self.folder / filename).exists():
+            return None
+        try:
+            value = json.loads(read_text(self.folder / filename))
+        except (ValueError, FileError) as error:
+            raise ModelError(
+                f"{filename} of {self.name} is damaged ({error}); repair it or download it again"
+            ) from error
+        if not isinstance(value, dict):
+            raise ModelError(f"{filename} of {self.name} is not a JSON object; repair it or download it again")
+        return value
+
+    def weights_file(self, filename: str, *, quiet: bool = False) -> Path:
+        path = self.folder / filename
+        if self.on_hub and not path.exists():
+            with _hub_errors(self.name, filename):
+                # The folder is named after its commit, so the weights belong to the config that was read.
+                bar = _NoBar if quiet else None
+                huggingface_hub.hf_hub_download(self.name, filename, revision=self.folder.name, tqdm_class=bar)
+        if not path.is_file():
+            raise MissingFileError(self.name, filename)
+        return path
+
+
+@contextmanager
+def _hub_errors(name: str, filename: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated; accept its terms on huggingface.co and run `hf auth login`") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name} has no such revision; check the branch, tag or commit") from error
+    except hub_errors.RemoteEntryNotFoundError as error:
+        raise MissingFileError(name, filename) from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise ModelError(
+            f"{name!r} is neither a folder nor a model on the hub; check the name, or run `hf auth login`"
+        ) from error
+    except Exception as error:  # the hub's HTTP client changes between its releases, and so do the errors
+        cause = first_line(error.__cause__ or error)
+        raise ModelError(
+            f"{name!r} is not a folder and could not be downloaded ({cause}); check the name, the network and the disk"
+        ) from error

@@ -1,0 +1,1 @@
+"""The drafters that run in the target's process."""

@@ -1,0 +1,82 @@
+"""One request as a draft model holds it: the text in its window, its guesses, and the KV of both."""
+
+from collections.abc import Sequence
+
+from paceline.backends.protocol import Segment, shared_table
+from paceline.engine.model_runner import PagedModel
+from paceline.kv_cache.allocator import KvState
+from paceline.spec_decode.draft_tree import OpenTree
+from paceline.spec_decode.tree import ROOT, TokenTree
+
+_DRAFT_SLOTS = 16
+
+
+class DraftContext:
+    def __init__(self, model: PagedModel, request_id: int, prompt: Sequence[int]) -> None:
+        self.guesses = OpenTree(request_id, window=min(model.max_length, model.pager.capacity))
+        self._model = model
+        self._tokens: list[int] = []
+        self._kv = KvState()
+        self.extend(prompt)
+
+    @property
+    def pages(self) -> int:
+        return len(self._kv.pages)
+
+    def extend(self, token_ids: Sequence[int]) -> None:
+        """Keeps the KV of the guesses that came true, and of those that still may."""
+        # Ids past the drafter's embedding are padding in the target's; any token will do in their place.
+        tokens = [token if token < self._model.vocab else 0 for token in token_ids]
+        self._tokens += tokens
+        self._model.compact(self._kv, self._kv.computed, self.guesses.advance(tokens))
+        self.mark_read()
+        if len(self._tokens) > self.guesses.window - min(_DRAFT_SLOTS, self.guesses.window // 4):
+            # Half the window is left free, so reading the text again costs a constant time per token.
+            kept = max(1, self.guesses.window // 4)
+            self._tokens = self._tokens[:kept] + self._tokens[-kept:]
+            self.release()
+
+    def add_hints(self, hints: TokenTree) -> list[int]:
+        known: dict[int, None] = {ROOT: None}
+        for index, node in enumerate(hints.nodes):
+            if node.token < self._model.vocab and node.parent in known:
+                known[index] = None
+        return self.guesses.add_hints(hints if len(known) > len(hints) else hints.select(list(known)[1:]))
+
+    def reserve(self, nodes: int = 0) -> bool:
+        """Finds pages for the text, the expanded guesses and `nodes` more. False if there are none."""
+        pager = self._model.pager
+        if not self._kv.pages:
+            if not pager.admit(self._kv, self._tokens):
+                return False
+            self.guesses.unread = len(self._tokens) - self._kv.computed
+        return pager.resize(self._kv, len(self._tokens) + self.guesses.expanded_nodes + nodes)
+
+    def read(self, most_rows: int) -> Segment:
+        """The rows for a chunk of the unread text, short of its last token."""
+        start, end = self._kv.computed, min(self._kv.computed + most_rows, len(self._tokens) - 1)
+        return Segment(self._tokens[start:end], range(start, end), end, shared_table(self._kv.pages), logit_rows=0)
+
+    def feed(self, nodes: Sequence[int]) -> Segment:
+        """The rows that expand `nodes`, each of whose parents is expanded or comes before it."""
+        guesses, start, text_length = self.guesses, self._kv.computed, len(self._tokens)
+        tree, fed = guesses.tree, [node for node in nodes if node != ROOT]
+        parents = guesses.slot_parents(fed)
+        return Segment(
+            token_ids=self._tokens[start:] + [tree.nodes[node].token for node in fed],
+            positions=[*range(start, text_length), *(text_length - 1 + len(tree.path_tokens(node)) for node in fed)],
+            length=text_length + len(parents),
+            pages=shared_table(self._kv.pages),
+            parents=parents,
+            logit_rows=len(nodes),
+        )
+
+    def mark_read(self, rows: int = 0) -> None:
+        """Call after a pass, with the rows that `read` gave for it."""
+        self.guesses.unread -= rows
+        self._kv.computed = self._kv.exact = len(self._tokens) - self.guesses.unread
+        self._model.pager.publish(self._kv, self._tokens)
+
+    def release(self) -> None:
+        self._model.pager.release(self._kv)
+        self.guesses.restart(len(self._tokens), len(self._tokens))

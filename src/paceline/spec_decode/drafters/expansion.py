@@ -1,0 +1,56 @@
+"""The rows that expand chosen guesses, and what becomes of their logits."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from paceline.backends.protocol import Activations, Backend, Draw, Segment
+from paceline.sampling.sampler import RequestSampler
+from paceline.spec_decode.draft_tree import OpenTree
+from paceline.spec_decode.policy.forecast import BRANCHES
+from paceline.spec_decode.tree import Node
+
+# The target's logits are taken to be the drafter's plus noise of this spread. That turns the drafter's lead over
+# its other choices into a confidence, at any temperature.
+_SPREAD = 0.7
+
+
+class Context(Protocol):
+    """One request, as a drafter holds it."""
+
+    guesses: OpenTree
+
+    def reserve(self, nodes: int) -> bool: ...
+
+    def feed(self, nodes: Sequence[int]) -> Segment: ...
+
+    def mark_read(self) -> None: ...
+
+
+Held = TypeVar("Held", bound=Context, covariant=True)
+
+
+class Part(NamedTuple, Generic[Held]):
+    context: Held  # with pages reserved for the nodes
+    sampler: RequestSampler
+    nodes: Sequence[int]
+
+
+class Expansion:
+    def __init__(self, parts: Sequence[Part[Context]], vocab: int, branches: int = BRANCHES) -> None:
+        self.segments = [part.context.feed(part.nodes) for part in parts]
+        self._parts = parts
+        self._vocab = vocab
+        self._branches = min(branches, vocab)
+        self._draws: list[Draw] = []
+        for context, sampler, nodes in parts:
+            for node in nodes:
+                self._draws.append(sampler.draw(len(self._draws), context.guesses.tree.path_tokens(node), vocab))
+
+    def finish(self, backend: Backend, logits: Activations) -> list[tuple[int, list[Node]]]:
+        """The segments' logits are the first rows. Returns the request and the children of each node in turn."""
+        rankings = iter(backend.sample(logits, self._vocab, self._draws, self._branches, _SPREAD))
+        families = []
+        for context, _, nodes in self._parts:
+            families += [(context.guesses.request_id, context.guesses.expand(node, next(rankings))) for node in nodes]
+            context.mark_read()
+        return families

@@ -1,0 +1,1 @@
+"""The drafter's side of remote drafting."""

@@ -1,0 +1,175 @@
+"""The ZeroMQ sockets: a target's connection to one drafter, and a drafter's listener."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils.monitor import recv_monitor_message
+
+from paceline.errors import OptionError
+from paceline.spec_decode.remote.keys import Keys
+from paceline.spec_decode.remote.wire import MAX_MESSAGE_BYTES, Message, encode
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
+Context: TypeAlias = "zmq.Context[zmq.Socket[bytes]]"
+
+_MESSAGES_AT_ONCE = 4096  # so that a flood cannot hold up a step for ever
+_RECEIVE_QUEUE = 64
+_WRONG_KEY = "the keys do not match; give the drafter its drafter.key and the target the target.key made with it"
+_TROUBLES: dict[int, str] = {
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: _WRONG_KEY,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "only one side has a key, or this is no drafter's address",
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed; check the address, and the keys on both sides",
+    zmq.EVENT_DISCONNECTED: "the connection was lost",
+}
+
+logger = logging.getLogger("paceline")
+
+
+class Connection:
+    """Good for one connection. ZeroMQ's own reconnecting gives up after some errors, and replays old messages."""
+
+    def __init__(self, context: Context, address: str, keys: Keys | None) -> None:
+        self._socket = _new_socket(context, zmq.DEALER, address)
+        if keys:
+            self._socket.curve_secretkey, self._socket.curve_publickey = keys.secret, keys.public
+            self._socket.curve_serverkey = keys.peer
+        self._monitor = self._socket.get_monitor_socket(sum(_TROUBLES))
+        self._socket.connect(address)
+        self.pollable = self._socket, self._monitor
+
+    def send(self, message: Message) -> bool:
+        """Never waits. False if the queue is full, or the message too large."""
+        frame = encode(message)
+        try:
+            if len(frame) <= MAX_MESSAGE_BYTES:
+                self._socket.send(frame, zmq.NOBLOCK)
+                return True
+        except zmq.Again:
+            pass
+        return False
+
+    def receive(self) -> Iterator[bytes]:
+        return (frames[0] for frames in _drain(self._socket))
+
+    def trouble(self) -> str | None:
+        return _TROUBLES[recv_monitor_message(self._monitor)["event"]] if _is_readable(self._monitor) else None
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self._socket.close()
+
+
+class Listener:
+    """One thread at a time may use it, apart from `wake`."""
+
+    def __init__(self, address: str, keys: Keys | None) -> None:
+        with ExitStack() as stack:
+            context = stack.enter_context(zmq.Context())
+            self._socket = stack.enter_context(_new_socket(context, zmq.ROUTER, address))
+            self._socket.router_mandatory = True
+            if keys:
+                authenticator = ThreadAuthenticator(context)
+                authenticator.configure_curve_callback(credentials_provider=_KeyCheck(keys.peer))
+                authenticator.start()
+                stack.callback(authenticator.stop)
+                self._socket.curve_server, self._socket.curve_secretkey = True, keys.secret
+            self._bind(address, stack)
+            self._alarm, self._bell = map(stack.enter_context, socket.socketpair())
+            self._bell.setblocking(False)
+            self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            self._resources = stack.pop_all()
+
+    def send(self, peer: bytes, message: Message) -> bool:
+        """Never waits: a peer that does not read loses the message. False if the peer has gone."""
+        try:
+            self._socket.send_multipart([peer, encode(message)], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno == zmq.EAGAIN
+        return True
+
+    def receive(self) -> Iterator[tuple[bytes, bytes]]:
+        return ((frames[0], frames[1]) for frames in _drain(self._socket))
+
+    def wait(self, seconds: float) -> None:
+        """Until a message comes, or `wake` is called."""
+        if self._alarm.fileno() in zmq.select([self._socket, self._alarm.fileno()], [], [], max(seconds, 0.001))[0]:
+            self._alarm.recv(4096)
+
+    def wake(self) -> None:
+        with suppress(OSError):  # already ringing, or closed
+            self._bell.send(b"!")
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _bind(self, address: str, stack: ExitStack) -> None:
+        try:
+            if address.startswith("ipc://") and not address.startswith("ipc://@"):
+                path = Path(address.removeprefix("ipc://"))
+                _check_unused(path)
+                self._socket.bind(address)
+                stack.callback(path.unlink, missing_ok=True)
+            else:
+                self._socket.bind(_resolved(address))
+        except (zmq.ZMQError, OSError) as error:
+            raise OptionError(
+                f"cannot listen on {address} ({error.strerror or error}); choose another --draft-listen"
+            ) from error
+
+
+class _KeyCheck:
+    """Without it, CURVE would admit anyone who knows the drafter's public key."""
+
+    def __init__(self, allowed: bytes) -> None:
+        self._allowed = allowed
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        if key != self._allowed:
+            logger.warning("refused a target: %s", _WRONG_KEY)
+        return key == self._allowed
+
+
+def _new_socket(context: Context, kind: int, address: str) -> Socket:
+    made = context.socket(kind)
+    made.linger, made.maxmsgsize, made.ipv6 = 0, MAX_MESSAGE_BYTES, "[" in address
+    made.rcvhwm, made.sndhwm = _RECEIVE_QUEUE, _MESSAGES_AT_ONCE
+    made.heartbeat_ivl, made.heartbeat_timeout = 1000, 5000  # ms; these find a host that vanished without a word
+    return made
+
+
+def _is_readable(source: Socket) -> bool:
+    return bool(int(source.getsockopt(zmq.EVENTS)) & 1)
+
+
+def _drain(source: Socket) -> Iterator[list[bytes]]:
+    for _ in range(_MESSAGES_AT_ONCE):
+        if not _is_readable(source):
+            return
+        yield source.recv_multipart(zmq.NOBLOCK)
+
+
+def _resolved(address: str) -> str:
+    """ZeroMQ looks up host names only when it connects."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    if address.startswith("ipc://") or host == "*" or host.startswith("["):
+        return address
+    return f"tcp://{socket.gethostbyname(host)}:{port}"
+
+
+def _check_unused(path: Path) -> None:
+    """ZeroMQ would delete whatever is there, be it a user's file or another server's socket."""
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            with suppress(ConnectionRefusedError):  # left by a server that crashed
+                probe.connect(str(path))
+                raise OSError("another server listens there")
+    elif path.exists() or path.is_symlink():
+        raise OSError("a file is in the way")

@@ -1,0 +1,112 @@
+"""Several ranks, each a real process, give the tokens of one."""
+
+import os
+import signal
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from paceline.build import assemble
+from paceline.config import EngineOptions
+from paceline.distributed.shard import Shard
+from tests.checkpoints import MOE, write_checkpoint
+from tests.engines import REAL_MODEL, ScriptedDrafter, assert_idle, complete, endless, random_prompt, runtime_with
+from tests.heads import write_head
+from tests.kv_cache.views import SMALL_VIEW
+from tests.spec_decode.remote.fleet import drafter_thread
+
+PROMPTS = [random_prompt(300), random_prompt(7, 1)]
+PARAMS = [endless(30), endless(30, temperature=1, seed=4)]
+OPTIONS = EngineOptions(draft=("none",), draft_tokens=5, max_num_batched_tokens=100)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """With three ranks, two share a KV head and no matrix divides evenly."""
+    changes = {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 4, "max_position_embeddings": 512}
+    return write_checkpoint(tmp_path_factory.mktemp("biased"), pad_to=260, **changes)
+
+
+@pytest.fixture(scope="module")
+def loaded(model, tmp_path_factory):
+    """On one rank, and on three."""
+    options = {
+        "draft": write_head(tmp_path_factory.mktemp("head"), vocab_size=260, tensors={"t2d": None}),
+        "dtype": "float32",
+        "threads": 1,
+    }
+    with closing(runtime_with(model, tensor_parallel_size=3, **options)) as runtime:
+        assert "on each of 3 ranks" in runtime.description
+        yield runtime_with(model, **options).loaded, runtime.loaded
+
+
+def results_of(loaded, drafter=None, **options):
+    with closing(assemble(loaded, replace(OPTIONS, **options), drafter)) as runtime:
+        results = complete(runtime, PROMPTS, PARAMS)
+        assert_idle(runtime)
+        return results
+
+
+def tokens(results):
+    return [result.token_ids for result in results]
+
+
+def test_with_trees_whose_kv_has_to_move(loaded, no_swallowed_errors):
+    expected = tokens(results_of(loaded[0]))
+    drafter = ScriptedDrafter(dict(enumerate(map(list.__add__, PROMPTS, expected))), ["bushy"])
+    results = results_of(loaded[1], drafter)
+    assert tokens(results) == expected
+    assert results[0].speculation.num_accepted_draft_tokens > 10
+
+
+def test_a_head_drafts_as_it_does_on_one_rank(loaded, no_swallowed_errors):
+    one, three = (results_of(each, draft=("head",)) for each in loaded)
+    assert tokens(three) == tokens(one)
+    assert three[0].speculation == one[0].speculation
+    assert three[0].speculation.num_draft_tokens > 10
+
+
+@pytest.mark.parametrize("score", ["mass", "summary"])
+def test_partial_verification_with_a_remote_drafter(model, loaded, score, no_swallowed_errors, patient_target):
+    with drafter_thread(model) as drafter:
+        options = SMALL_VIEW | {"kv_score": score, "draft": (drafter.address,), "draft_mode": "ordinary"}
+        whole_view = results_of(loaded[1], **options | {"kv_budget": 512})
+        small_view = results_of(loaded[1], **options)
+    assert tokens(whole_view) == tokens(results_of(loaded[0]))
+    assert small_view[0].partial_verification.num_partial_steps > 0
+    assert small_view[1].speculation.num_accepted_draft_tokens > 10
+
+
+def test_ctrl_c_in_a_pass_ends_the_answer_and_not_the_ranks(loaded, monkeypatch):
+    peers = loaded[1].models[0].decoder.peers
+    with monkeypatch.context() as patch:
+        patch.setattr(peers, "add_up", lambda x, usual=peers.add_up: os.kill(os.getpid(), signal.SIGINT) or usual(x))
+        with pytest.raises(KeyboardInterrupt):
+            results_of(loaded[1])
+    assert tokens(results_of(loaded[1])) == tokens(results_of(loaded[0]))
+
+
+def test_experts_and_a_partial_view(tmp_path):
+    model = write_checkpoint(tmp_path, **MOE, norm_topk_prob=True)
+    options, asked = SMALL_VIEW | {"draft": "none", "threads": 1}, ([random_prompt(170)], [endless(12)])
+    (expected,) = complete(runtime_with(model, **options), *asked)
+    with closing(runtime_with(model, tensor_parallel_size=2, **options)) as runtime:
+        (result,) = complete(runtime, *asked)
+    assert (result.token_ids, result.partial_verification) == (expected.token_ids, expected.partial_verification)
+    assert result.partial_verification.num_partial_steps > 0
+
+
+@pytest.mark.real_model
+def test_two_ranks_of_the_real_model_each_hold_under_60_percent():
+    options = {"dtype": "float32", "draft": "lookup", "threads": 1}
+    asked = ["The history of the bicycle", "def fibonacci(n):"], [endless(24), endless(24, temperature=0.8, seed=1)]
+    one = runtime_with(REAL_MODEL, **options)
+    with closing(runtime_with(REAL_MODEL, tensor_parallel_size=2, **options)) as two:
+        assert tokens(complete(two, *asked)) == tokens(complete(one, *asked))
+    whole, backend = one.loaded.checkpoints[0], one.models[0].backend
+    shares = [
+        replace(whole, shard=Shard(rank, 2)).weight_bytes(backend) / whole.weight_bytes(backend) for rank in (0, 1)
+    ]
+    assert max(shares) < 0.6
+    assert two.models[0].weight_bytes / one.models[0].weight_bytes == shares[0]

@@ -1,0 +1,159 @@
+"""Drafting servers on loopback: in threads, in processes, and behind a proxy that tampers with their replies."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import httpx
+import zmq
+
+from paceline.build import build
+from paceline.config import EngineOptions
+from paceline.spec_decode.remote import wire
+from paceline.spec_decode.remote.keys import read_keys
+from paceline.spec_decode.remote.server.sessions import ServiceOptions
+from paceline.spec_decode.remote.sockets import Listener
+from tests.engines import complete, endless, outcome, random_prompt, runtime_with
+from tests.server.servers import eventually, is_idle, read_metrics, serving
+
+# Forked from a process that has imported everything, so that a server starts in a fraction of a second.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["paceline.cli.main", "paceline.server.run", __name__, "transformers.models.llama"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def free_address():
+    return f"tcp://127.0.0.1:{free_port()}"
+
+
+def target_of(model, *addresses, **options):
+    return closing(runtime_with(model, **{"draft": addresses, "draft_tokens": 4, "threads": 1} | options))
+
+
+def drafting_runtime(model, address="tcp://127.0.0.1:0", key=None, fairness=10, max_requests=256, **options):
+    service = ServiceOptions(Listener(address, read_keys(key)), fairness, max_requests)
+    options = EngineOptions(**{"quiet": True, "threads": 1, "draft": "lookup"} | options)
+    return build(str(model), options, service=service), service.listener
+
+
+@contextmanager
+def drafter_thread(model, **options):
+    runtime, listener = drafting_runtime(model, **options)
+    with serving(runtime) as running:
+        running.address, running.desk = listener.address, runtime.service.desk
+        yield running
+
+
+def wait_until_empty(http):
+    eventually(lambda: is_idle(http) and not read_metrics(http).get("draft_service_requests"))
+
+
+def accepted_with_same_tokens(target, plain, variant=0, requests=2, tokens=40, **settings):
+    """Runs a batch, holds it against plain decoding, and returns how many drafts were accepted."""
+    prompts = [random_prompt(10 + 9 * index, variant + index) for index in range(requests)]
+    params = endless(tokens, **settings)
+    results = complete(target, prompts, [params] * requests)
+    assert list(map(outcome, results)) == list(map(outcome, plain.generate(prompts, params)))
+    assert target.engine.model.pager.pool.held == 0
+    return sum(result.speculation.num_accepted_draft_tokens for result in results)
+
+
+def wait_until_drafting(target, plain):
+    eventually(lambda: accepted_with_same_tokens(target, plain) > 10, seconds=60)
+
+
+def _serve(arguments, log):
+    from paceline.cli.main import main
+
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
+    main(arguments)
+
+
+class ServerProcess:
+    def __init__(self, model, log, *flags):
+        port = free_port()
+        self.log = log
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
+        self._arguments = ["serve", *map(str, [model, "--port", port, "--threads", 1, *flags])]
+        self.process = None
+
+    def start(self):
+        self.process = _FORKS.Process(target=_serve, args=[self._arguments, self.log], daemon=True)
+        self.process.start()
+        eventually(self._is_healthy, seconds=120)
+        return self
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def kill(self):
+        if self.process and self.process.is_alive():
+            self.signal(signal.SIGKILL)
+            self.process.join()
+
+    def _is_healthy(self):
+        assert self.process.is_alive(), self.log.read_text()
+        try:
+            return self.http.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+
+class Proxy:
+    """`tamper` takes a frame that holds drafts, and gives the frames to deliver, each with its delay."""
+
+    def __init__(self, drafter_address):
+        self.tamper = None
+        self.tampered = 0
+        self._upstream = drafter_address
+        self._context = zmq.Context()
+        self._context.linger = 0
+        self._front = self._context.socket(zmq.ROUTER)
+        self._front.router_mandatory = True
+        self.address = f"tcp://127.0.0.1:{self._front.bind_to_random_port('tcp://127.0.0.1')}"
+        self._backs, self._due = {}, []
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self):
+        self._closing.set()
+        self._thread.join()
+        self._context.destroy()
+
+    def _run(self):
+        while not self._closing.is_set():
+            readable = zmq.select([self._front, *self._backs.values()], [], [], 0.002)[0]
+            for peer, back in list(self._backs.items()):
+                if back in readable:
+                    self._due += [(time.monotonic() + delay, peer, frame) for delay, frame in self._treat(back.recv())]
+            if self._front in readable:
+                peer, frame = self._front.recv_multipart()
+                if peer not in self._backs:
+                    self._backs[peer] = self._context.socket(zmq.DEALER)
+                    self._backs[peer].connect(self._upstream)
+                self._backs[peer].send(frame)
+            now, due = time.monotonic(), self._due
+            self._due = [entry for entry in due if entry[0] > now]
+            for _, peer, frame in (entry for entry in due if entry[0] <= now):
+                try:
+                    self._front.send_multipart([peer, frame], zmq.NOBLOCK)
+                except zmq.ZMQError:
+                    if back := self._backs.pop(peer, None):
+                        back.close()
+
+    def _treat(self, frame):
+        if (tamper := self.tamper) and isinstance(wire.decode_for_target(frame), wire.Drafts):
+            self.tampered += 1
+            return tamper(frame)
+        return [(0, frame)]

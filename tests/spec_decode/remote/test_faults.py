@@ -1,0 +1,232 @@
+"""Whatever happens to a drafter's process or its replies, the target's tokens are those of plain decoding."""
+
+import json
+import random
+import signal
+from contextlib import closing
+
+import msgspec
+import pytest
+
+from paceline.spec_decode.remote import wire
+from paceline.spec_decode.remote.client.breaker import State
+from paceline.spec_decode.remote.keys import write_keys
+from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from tests.checkpoints import edited_copy
+from tests.engines import endless, random_prompt
+from tests.server.servers import eventually, read_metrics
+from tests.spec_decode.remote.fleet import (
+    Proxy,
+    accepted_with_same_tokens,
+    target_of,
+    wait_until_drafting,
+    wait_until_empty,
+)
+
+
+def only_link(target):
+    (link,) = target.remote.links
+    return link
+
+
+def answer_through(target, plain, fault):
+    """Calls `fault` in the middle of an answer that is being drafted."""
+    prompt, params, tokens = random_prompt(20), endless(200), []
+    for update in target.driver.run(target.intake.sequences(prompt, params)):
+        tokens += update.token_ids
+        if fault and update.speculation.num_accepted_draft_tokens > 5:
+            fault()
+            fault = None
+    assert fault is None
+    assert tokens == plain.generate(prompt, params)[0].token_ids
+
+
+@pytest.mark.parametrize("mode", ["hybrid", "ordinary", "parallel"])
+def test_a_drafter_that_is_killed_and_restarted(tiny, plain, drafter_process, mode):
+    drafter = drafter_process().start()
+    with target_of(tiny, drafter.address, draft_mode=mode) as target:
+        wait_until_drafting(target, plain)
+        answer_through(target, plain, drafter.kill)
+        eventually(lambda: only_link(target).breaker.state is State.OPEN)
+        assert accepted_with_same_tokens(target, plain) == 0
+        drafter.start()
+        wait_until_drafting(target, plain)
+        wait_until_empty(drafter.http)
+
+
+@pytest.mark.parametrize("mode", ["hybrid", "ordinary", "parallel"])
+def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, drafter_process, mode):
+    drafter, waited = drafter_process().start(), []
+    with target_of(tiny, drafter.address, draft_mode=mode) as target:
+        wait_until_drafting(target, plain)
+        answer_through(
+            target, plain, lambda: (drafter.signal(signal.SIGSTOP), waited.append(target.remote.wait_seconds))
+        )
+        assert only_link(target).breaker.state is State.OPEN
+        eventually(lambda: only_link(target).connection)  # a probe is out, and no request waits for it
+        assert accepted_with_same_tokens(target, plain) == 0
+        assert 0 < target.remote.wait_seconds - waited[0] < 1
+        drafter.signal(signal.SIGCONT)
+        wait_until_drafting(target, plain)
+        wait_until_empty(drafter.http)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "ipc"])
+def test_a_drafter_that_starts_after_its_target(tiny, plain, drafter_process, tmp_path_factory, transport, caplog):
+    drafter = drafter_process(address=f"ipc://{tmp_path_factory.mktemp('i')}/s" if transport == "ipc" else None)
+    with target_of(tiny, drafter.address) as target:
+        assert "has not answered" in caplog.text
+        assert accepted_with_same_tokens(target, plain) == target.remote.wait_seconds == 0
+        for _ in range(2):  # the second start finds the socket that the first left behind
+            drafter.start()
+            wait_until_drafting(target, plain)
+            drafter.kill()
+
+
+def test_an_overloaded_drafter_says_so_and_helps_as_many_as_it_can(tiny, plain, drafter_process):
+    drafter = drafter_process("--draft-max-requests", 1).start()
+    with target_of(tiny, drafter.address) as target:
+        wait_until_drafting(target, plain)
+        eventually(lambda: accepted_with_same_tokens(target, plain, requests=6) > 0)
+        assert only_link(target).counts.declined_requests >= 5
+        wait_until_empty(drafter.http)
+    assert read_metrics(drafter.http)["draft_service_ended_requests_total[overloaded]"] >= 5
+
+
+@pytest.mark.usefixtures("patient_target")
+def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, drafter_process):
+    drafters = [drafter_process().start(), drafter_process().start()]
+    with target_of(tiny, *(one.address for one in drafters), draft_mode="ordinary") as target:
+        first, second = target.remote.links
+        eventually(lambda: first.is_up and second.is_up)
+        prompts, params = [random_prompt(12, seed) for seed in range(4)], endless(240)
+        sequences = [target.intake.sequences(prompt, params)[0] for prompt in prompts]
+        spread = []
+        for _ in target.driver.run(sequences):
+            if not spread:
+                drafters[0].kill()
+                spread.append((len(first.placed), len(second.placed)))
+                eventually(lambda: not first.is_up)
+            spread.append((len(first.placed), len(second.placed)))
+        assert (0, 4) in spread
+        assert spread[0][1] == 2
+        assert [one.tokens[12:] for one in sequences] == [one.token_ids for one in plain.generate(prompts, params)]
+        assert min(one.speculation.num_accepted_draft_tokens for one in sequences) > 50
+        wait_until_empty(drafters[1].http)
+
+
+def test_a_killed_target_is_forgotten_and_another_is_served_meanwhile(tiny, plain, drafter_process, server_process):
+    drafter = drafter_process().start()
+    doomed = server_process(tiny, "--draft", drafter.address, "--draft-tokens", 4).start()
+    with target_of(tiny, drafter.address) as target:
+        body = {"prompt": "abc", "n": 300, "max_tokens": 250, "ignore_eos": True, "stream": True}
+        with doomed.http.stream("POST", "/v1/completions", json=body):
+            eventually(lambda: read_metrics(drafter.http)["draft_service_requests"] > 1)
+            doomed.kill()
+        wait_until_drafting(target, plain)
+        wait_until_empty(drafter.http)
+        metrics = read_metrics(drafter.http)
+        assert metrics["draft_service_targets"] == 1
+        assert metrics["draft_service_ended_requests_total[expired]"] > 1
+
+
+def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, drafter_process, server_process):
+    drafter = drafter_process().start()
+    target = server_process(tiny, "--draft", drafter.address, "--draft-tokens", 4).start()
+    body = {"prompt": "abc", "n": 300, "max_tokens": 250, "ignore_eos": True, "stream": True}
+    with target.http.stream("POST", "/v1/completions", json=body):
+        eventually(lambda: read_metrics(drafter.http)["draft_service_requests"] > 1)
+    wait_until_empty(target.http)
+    wait_until_empty(drafter.http)
+    metrics = read_metrics(target.http)
+    assert metrics["request_success_total[abort]"] > 0
+    assert metrics["remote_draft_rounds_total[ordinary]"] + metrics["remote_draft_rounds_total[parallel]"] > 0
+    assert 0 <= metrics["remote_draft_rollback_threshold"] <= 1
+
+
+def with_trees(node):
+    def tamper(frame):
+        reply, tree = wire.decode_for_target(frame), wire.encode_tree(TokenTree([node]))
+        drafts = {key: wire.Draft(False, dict.fromkeys(draft.branches, tree)) for key, draft in reply.drafts.items()}
+        return [(0, wire.encode(msgspec.structs.replace(reply, drafts=drafts)))]
+
+    return tamper
+
+
+def for_other_requests(frame):
+    reply = wire.decode_for_target(frame)
+    drafts = {key + 10**6: draft for key, draft in reply.drafts.items()}
+    return [(0, wire.encode(msgspec.structs.replace(reply, drafts=drafts)))]
+
+
+def reordering():
+    held = []
+
+    def tamper(frame):
+        held.append((0, frame))
+        return [held.pop(), held.pop()] if len(held) == 2 else []
+
+    return tamper
+
+
+# For each: what it does to a reply, and the count in which the target shows it.
+TAMPERINGS = {
+    "late": (lambda frame: [(1.0, frame)], "missed_deadlines"),
+    "lost": (lambda frame: [], "missed_deadlines"),
+    "reordered": (reordering(), "stale_replies"),
+    "duplicated": (lambda frame: [(0, frame), (0, frame), (0.005, frame)], "stale_replies"),
+    "cut off": (lambda frame: [(0, frame[:-3])], "failures"),
+    "noise": (lambda frame: [(0, frame[:1] + random.Random(0).randbytes(99))], "failures"),
+    "of another version": (lambda frame: [(0, b"\x02" + frame[1:])], "failures"),
+    "oversized": (lambda frame: [(0, frame + bytes(wire.MAX_MESSAGE_BYTES))], "failures"),
+    "token out of range": (with_trees(Node(258, ROOT, Source.MODEL, 0.5)), "failures"),
+    "parent out of range": (with_trees(Node(5, 0, Source.MODEL, 0.5)), "failures"),
+    "confidence of NaN": (with_trees(Node(5, ROOT, Source.MODEL, float("nan"))), "failures"),
+    "request out of range": (for_other_requests, None),
+}
+
+
+@pytest.mark.parametrize("kind", TAMPERINGS)
+def test_replies_that_are(tiny, plain, drafter_process, kind, caplog):
+    drafter, (tamper, count) = drafter_process().start(), TAMPERINGS[kind]
+    with closing(Proxy(drafter.address)) as proxy, target_of(tiny, proxy.address, draft_mode="ordinary") as target:
+        wait_until_drafting(target, plain)
+        before = dict(vars(only_link(target).counts))
+        answer_through(target, plain, lambda: setattr(proxy, "tamper", tamper))
+        assert proxy.tampered > 0
+        assert count is None or getattr(only_link(target).counts, count) > before[count]
+        proxy.tamper = None
+        wait_until_drafting(target, plain)
+        wait_until_empty(drafter.http)
+    assert "drafter failed" not in caplog.text  # which would be an error that nothing expected
+
+
+@pytest.mark.parametrize("target_has", ["the right key", "another fleet's key", "only the public key", "no key"])
+def test_only_a_target_with_the_right_key_is_served(tiny, plain, drafter_process, tmp_path, target_has, caplog):
+    (drafter_key, key), (_, other) = write_keys(tmp_path / "ours"), write_keys(tmp_path / "theirs")
+    drafter = drafter_process("--draft-key", drafter_key).start()
+    if target_has == "only the public key":
+        public = json.loads(key.read_text())["peer_public_key"]
+        other.write_text(json.dumps(json.loads(other.read_text()) | {"peer_public_key": public}))
+    key = {"the right key": key, "no key": None}.get(target_has, other)
+    with target_of(tiny, drafter.address, draft_key=key) as target:
+        if target_has == "the right key":
+            wait_until_drafting(target, plain)
+        else:
+            eventually(lambda: "key" in caplog.text.partition(drafter.address)[2])
+            assert accepted_with_same_tokens(target, plain) == 0
+            assert read_metrics(drafter.http)["draft_service_targets"] == 0
+
+
+def test_another_tokenizer_is_refused_with_the_reason(tiny, plain, drafter_process, tmp_path, caplog):
+    tokenizer = json.loads((tiny / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    wrong = drafter_process(model=edited_copy(tiny, tmp_path / "swapped", "tokenizer.json", **tokenizer)).start()
+    with target_of(tiny, wrong.address) as target:
+        eventually(lambda: "tokenizers differ" in caplog.text)
+        assert accepted_with_same_tokens(target, plain) == 0
+        assert "tokenizers differ" in wrong.log.read_text()
+        wrong.kill()
+        drafter_process(address=wrong.address).start()
+        wait_until_drafting(target, plain)

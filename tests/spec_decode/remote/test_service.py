@@ -1,0 +1,234 @@
+"""The drafter's engine, stepped by hand, against a target that is played by the test."""
+
+import random
+import time
+from contextlib import closing
+
+import msgspec
+import pytest
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline.sampling.sampler import RequestSampler
+from paceline.spec_decode.remote import wire
+from paceline.spec_decode.remote.sampling import describe
+from paceline.spec_decode.remote.server import sessions as desk
+from paceline.spec_decode.remote.sockets import Connection
+from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from tests.engines import endless, greedy, random_prompt
+from tests.server.servers import eventually
+from tests.spec_decode.remote.fleet import drafting_runtime
+
+GREEDY = describe(RequestSampler(greedy(9), 0, [], ()), 258)
+PAGE_BYTES = 12288
+
+
+class Bench:
+    def __init__(self, model, free_rows=1, **options):
+        self.runtime, self.listener = drafting_runtime(model, draft="none", **options)
+        self.desk, self.pool = self.runtime.service.desk, self.runtime.engine.model.pager.pool
+        cost = self.runtime.service.cost
+        cost.floor_seconds, cost.row_seconds, cost.slot_share = 1e-3, 1e-3 / free_rows, 0
+        cost.observe = lambda *measured: None
+        self.context = zmq.Context()
+        self.connection = Connection(self.context, self.listener.address, None)
+        self.hello = wire.Hello(self.runtime.intake.tokenizer.fingerprint, 258)
+        self.updates, self.round = [], 0
+        self.ask(self.hello, wire.Welcome)
+
+    def close(self):
+        self.connection.close()
+        self.context.term()
+        self.listener.close()
+
+    def step(self):
+        self.updates += self.runtime.engine.step()
+
+    def expect(self, kind):
+        found = []
+
+        def has_come():
+            for _ in range(20):
+                self.step()
+                for frame in self.connection.receive():
+                    message = wire.decode_for_target(frame)
+                    if isinstance(message, kind) and getattr(message, "round", self.round) == self.round:
+                        found.append(message)
+                        return True
+            return False
+
+        eventually(has_come)
+        return found[0]
+
+    def ask(self, message, kind):
+        self.connection.send(message)
+        return self.expect(kind)
+
+    def open(self, request, prompt):
+        self.connection.send(wire.Open(request, prompt, [], GREEDY, 1.0, 0.0))
+
+    def order(self, start, tokens=(), nodes=(), request=0, is_ahead=False, depth=4):
+        self.round += 1
+        item = wire.Item(request, start, list(tokens), depth, 1.0, list(nodes))
+        return wire.Order(self.round, is_ahead, 60.0, 16, depth, 0.0, [0.0] * (depth + 1), [item])
+
+    def best_path(self, order):
+        tree = wire.decode_tree(self.ask(order, wire.Drafts).drafts[0].branches[()], 258)
+        path = [ROOT]
+        while best := [node for node in tree.children(path[-1]) if tree.nodes[node].source is Source.MODEL]:
+            path += best
+        return tree.path_tokens(path[-1])
+
+
+@pytest.fixture
+def bench(tiny):
+    with closing(Bench(tiny)) as made:
+        yield made
+
+
+def test_after_any_rollback_the_draft_is_the_models_own_continuation(bench, plain):
+    dice, text = random.Random(0), random_prompt(20)
+    bench.open(0, text)
+    new = []
+    for _ in range(40):
+        order = bench.order(len(text), new)
+        text = text + new
+        truth = plain.generate(text, endless(5))[0].token_ids
+        path = bench.best_path(order)
+        assert path
+        assert path == truth[: len(path)]
+        if dice.random() < 0.5:
+            bench.ask(bench.order(len(text), is_ahead=True), wire.Drafts)
+        new = truth[: dice.randrange(5)] + dice.choice([[], [dice.randrange(258)]])
+    assert bench.desk.counts.rollbacks > 5
+    bench.connection.send(wire.Close(0))
+    eventually(lambda: bench.step() or not bench.pool.held)
+
+
+@pytest.mark.parametrize("fairness", [1, 3, 10])
+def test_own_users_get_a_step_after_k_for_drafts(tiny, fairness):
+    with closing(Bench(tiny, fairness=fairness)) as bench:
+        bench.open(0, random_prompt(230))  # read four rows at a time, so there is draft work for every step
+        eventually(lambda: bench.step() or bench.desk.open_requests)
+        bench.runtime.engine.add(bench.runtime.intake.sequences([5], endless(200))[0])
+        bench.runtime.service.cost.rows_within = lambda seconds: 0  # no row is free
+        tokens_by_step = []
+        for _ in range(4 * (fairness + 1)):
+            bench.step()
+            tokens_by_step.append(len(bench.updates))
+        assert tokens_by_step == [step // (fairness + 1) for step in range(1, len(tokens_by_step) + 1)]
+
+
+def test_free_rows_go_to_own_users_whose_tokens_do_not_change(tiny, plain):
+    with closing(Bench(tiny, free_rows=40)) as bench:
+        bench.open(0, [7, 8, 9])
+        bench.connection.send(bench.order(3, depth=16))
+        eventually(lambda: bench.step() or bench.desk.agenda.jobs)
+        bench.runtime.engine.add(bench.runtime.intake.sequences(random_prompt(9), endless(20))[0])
+        bench.step()
+        assert bench.desk.counts.steps["shared"] == len(bench.updates) == 1
+        eventually(lambda: bench.step() or bench.updates[-1].is_last)
+        tokens = [token for update in bench.updates for token in update.token_ids]
+        assert tokens == plain.generate(random_prompt(9), endless(20))[0].token_ids
+
+
+def test_own_prompts_are_read_in_small_chunks_only_while_targets_are_about(tiny, monkeypatch):
+    with closing(Bench(tiny, free_rows=4)) as bench:
+        monkeypatch.setattr("paceline.spec_decode.remote.server.service._LULL_SECONDS", 600)
+        for seed, expected in (0, 200), (1, 9):
+            (sequence,) = bench.runtime.intake.sequences(random_prompt(200, seed), endless(2))
+            bench.runtime.engine.add(sequence)
+            bench.step()
+            assert sequence.kv.computed == expected
+            bench.open(0, [7])
+            bench.best_path(bench.order(1))
+
+
+def test_own_users_come_first_for_memory(tiny, plain):
+    with closing(Bench(tiny, kv_cache_memory_bytes=10 * PAGE_BYTES)) as bench:
+        bench.open(0, random_prompt(100))
+        bench.open(1, random_prompt(100, 1))
+        assert bench.expect(wire.Declined) == wire.Declined(1, "overloaded")
+        bench.runtime.engine.add(bench.runtime.intake.sequences(random_prompt(30, 2), endless(100))[0])
+        assert bench.expect(wire.Declined) == wire.Declined(0, "overloaded")
+        eventually(lambda: bench.step() or bench.updates[-1].is_last)
+        assert (bench.runtime.engine.scheduler.preemptions, bench.pool.held) == (0, 0)
+
+
+def test_lost_state_is_asked_for_again(bench, monkeypatch):
+    assert bench.ask(bench.order(5), wire.Declined) == wire.Declined(0, "unknown")
+    bench.open(0, [7, 8])
+    assert bench.ask(bench.order(3, [9]), wire.Declined) == wire.Declined(0, "unknown")  # a delta went missing
+    bench.open(0, [7, 8])
+    bench.best_path(bench.order(2))
+    monkeypatch.setattr(desk, "_IDLE_SECONDS", 0)
+    eventually(lambda: bench.step() or not bench.pool.held)
+    assert bench.desk.counts.ended["expired"] == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda bench: wire.Open(1, [258], [], GREEDY, None, 0.0), "out of range"),
+        (lambda bench: wire.Open(1, [], [], GREEDY, None, 0.0), "malformed"),
+        (lambda bench: wire.Open(1, [1], [], msgspec.structs.replace(GREEDY, top_p=7.0), None, 0.0), "top_p"),
+        (lambda bench: bench.order(1, [300]), "out of range"),
+        (lambda bench: bench.order(1, nodes=[Node(1, 4, Source.MODEL, 0.5)]), "token tree"),
+        (lambda bench: msgspec.structs.replace(bench.order(1), items=bench.order(1).items * 2), "twice"),
+        (lambda bench: msgspec.structs.replace(bench.order(1), seconds=float("nan")), "malformed"),
+        (lambda bench: wire.Status(1), "malformed"),
+    ],
+)
+def test_a_target_that_breaks_the_protocol_is_told_why_and_forgotten(bench, make, reason):
+    bench.open(0, [7])
+    assert reason in bench.ask(make(bench), wire.Refusal).reason
+    assert (bench.desk.targets, bench.pool.held) == ({}, 0)
+    assert "before the handshake" in bench.ask(wire.Close(0), wire.Refusal).reason
+
+
+def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
+    tokens, amounts = st.lists(st.integers(0, 299), max_size=70), st.sampled_from([0.0, 1e-9, 0.3, 1.0, 1e9])
+    requests = st.integers(0, 2)
+
+    @st.composite
+    def trees(draw):
+        parents = draw(st.lists(st.integers(0, 99), max_size=12))
+        sources, confidences = st.sampled_from(Source), st.sampled_from([0.0, 0.5, 1.0])
+        return [
+            Node(250 + 4 * index, parent % (index + 1) - 1, draw(sources), draw(confidences))
+            for index, parent in enumerate(parents)
+        ]
+
+    @settings(max_examples=120)
+    @given(st.data())
+    def check(data):
+        def item(request):
+            held = bench.desk.targets[peer].requests.get(request)
+            tree = held.context.guesses.tree if held else TokenTree()
+            guessed = tree.path_tokens(data.draw(st.integers(0, 99)) % (len(tree) + 1) - 1)
+            new = st.tuples(st.booleans(), tokens).map(lambda pair: guessed if pair[0] else pair[1])
+            parts = st.just(request), st.just(held.length if held else 0), new, st.integers(0, 99), amounts, trees()
+            return data.draw(st.builds(wire.Item, *parts))
+
+        bench.desk._take(peer, msgspec.structs.replace(bench.hello, vocab=300), 0.0)
+        for _ in range(data.draw(st.integers(1, 10))):
+            if data.draw(st.integers(0, 2)) == 0:
+                ratios = st.sampled_from([None, 1e-9, 1.0])
+                parts = requests, tokens.filter(bool), tokens, st.just(GREEDY), ratios, amounts
+                message = data.draw(st.one_of(st.builds(wire.Open, *parts), st.builds(wire.Close, requests)))
+            else:
+                items = st.just([item(request) for request in data.draw(st.sets(requests, min_size=1))])
+                parts = st.booleans(), amounts, st.integers(0, 64), st.integers(1, 64), amounts
+                message = data.draw(st.builds(wire.Order, st.just(1), *parts, st.lists(amounts, min_size=1), items))
+            bench.desk._take(peer, wire.decode_for_drafter(wire.encode(message)), time.monotonic())
+            for _ in range(data.draw(st.integers(0, 12))):
+                bench.step()
+        bench.desk._take(peer, bench.hello, 0.0)
+        assert (bench.pool.held, bench.desk.open_requests) == (0, 0)
+        for frame in bench.connection.receive():
+            assert not isinstance(wire.decode_for_target(frame), wire.Refusal)
+
+    with closing(Bench(tiny, free_rows=8, kv_cache_memory_bytes=14 * PAGE_BYTES)) as bench:
+        (peer,) = bench.desk.targets
+        check()

@@ -1,0 +1,115 @@
+"""The decoder takes any bytes, and gives a message or a WireError."""
+
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline.loader.fingerprint import Fingerprint
+from paceline.sampling.params import SamplingParams
+from paceline.sampling.sampler import RequestSampler
+from paceline.spec_decode.remote import wire
+from paceline.spec_decode.remote.sampling import describe, rebuild
+from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+
+TREE = TokenTree([Node(5, ROOT, Source.MODEL, 0.75), Node(9, 0, Source.LOOKUP, 0.5)])
+SAMPLING = wire.Sampling(-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0})
+TO_DRAFTER = [
+    wire.Hello(Fingerprint("ab", {1: "<s>"}), 258),
+    wire.Open(3, [1, 2], [300], SAMPLING, 0.5, 0.125),
+    wire.Order(7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [wire.Item(3, 3, [4], 9, 1.0, TREE.nodes)]),
+    wire.Close(3),
+]
+TO_TARGET = [
+    wire.Welcome("m", 1),
+    wire.Refusal("no"),
+    wire.Status(2),
+    wire.Declined(3, "overloaded"),
+    wire.Drafts(7, 0.5, {3: wire.Draft(False, {(5, 9): wire.encode_tree(TREE)})}),
+]
+FRAMES = [wire.encode(message) for message in TO_DRAFTER + TO_TARGET]
+
+
+def decode_every_way(frame):
+    with suppress(wire.WireError):
+        message = wire.decode_for_drafter(frame)
+        if isinstance(message, wire.Open):
+            rebuild(message.sampling, message.prompt).draw(0, [], 258)
+    with suppress(wire.WireError):
+        message = wire.decode_for_target(frame)
+        for draft in message.drafts.values() if isinstance(message, wire.Drafts) else ():
+            assert all(wire.decode_tree(raw, 258).is_valid(258) for raw in draft.branches.values())
+
+
+def test_messages_come_back_as_they_were():
+    assert [wire.decode_for_drafter(wire.encode(message)) for message in TO_DRAFTER] == TO_DRAFTER
+    assert [wire.decode_for_target(wire.encode(message)) for message in TO_TARGET] == TO_TARGET
+
+
+def test_numpy_scalars_travel_as_numbers():
+    assert wire.encode(wire.Drafts(np.int64(3), np.float64(0.5), {})) == wire.encode(wire.Drafts(3, 0.5, {}))
+
+
+def test_the_layout_of_version_1_stays():
+    nodes = [[5, -1, 3, 0.75], [9, 0, 1, 0.5]]
+    assert {frame[0] for frame in FRAMES} == {1}
+    assert [msgspec.msgpack.decode(frame[1:]) for frame in FRAMES] == [
+        ["Hello", {"digest": "ab", "added_tokens": {1: "<s>"}}, 258],
+        ["Open", 3, [1, 2], [300], [-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0}], 0.5, 0.125],
+        ["Order", 7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [[3, 3, [4], 9, 1.0, nodes]]],
+        ["Close", 3],
+        ["Welcome", "m", 1],
+        ["Refusal", "no"],
+        ["Status", 2],
+        ["Declined", 3, "overloaded"],
+        ["Drafts", 7, 0.5, {3: [False, {(5, 9): nodes}]}],
+    ]
+
+
+@pytest.mark.parametrize("frame", FRAMES, ids=range(len(FRAMES)))
+def test_every_cut_and_every_change_of_one_byte(frame):
+    for place in range(len(frame)):
+        for decode in wire.decode_for_drafter, wire.decode_for_target:
+            with pytest.raises(wire.WireError):
+                decode(frame[:place])
+        for byte in range(256):
+            decode_every_way(frame[:place] + bytes([byte]) + frame[place + 1 :])
+
+
+@settings(max_examples=1500)
+@given(st.sampled_from(FRAMES), st.lists(st.tuples(st.integers(1, 120), st.integers(0, 9), st.binary(max_size=9))))
+def test_spliced_frames(frame, splices):
+    for start, length, insert in splices:
+        frame = frame[:start] + insert + frame[start + length :]
+    decode_every_way(frame)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        FRAMES[-1][1 : FRAMES[-1].index(bytes(wire.encode_tree(TREE)))] + b"\x91" * 10**6,
+        b"\x95\xa4Open\x01\xdd\xff\xff\xff\xff",
+        b"\x92\xa7Refusal\xdb\xff\xff\xff\xff",
+        b"\x92\xa7Refusal\xa2\xff\xfe",
+        bytes(wire.MAX_MESSAGE_BYTES),
+    ],
+    ids=["deep", "endless list", "endless text", "not UTF-8", "oversized"],
+)
+def test_frames_that_claim_too_much(body):
+    for decode in wire.decode_for_drafter, wire.decode_for_target:
+        with pytest.raises(wire.WireError):
+            decode(b"\x01" + body)
+
+
+@pytest.mark.parametrize("seed", [0, -(2**63), 2**63, 2**64 - 1])
+def test_the_drafter_draws_as_the_target_does(seed):
+    params = SamplingParams(
+        temperature=0.7, top_k=10**30, top_p=0.9, min_p=0.1, min_tokens=10**30, logit_bias={3: 1.5},
+        repetition_penalty=1.2, presence_penalty=0.5, frequency_penalty=-1,
+    )  # fmt: skip
+    original = RequestSampler(params, seed, [1, 2], {0})
+    opened = wire.decode_for_drafter(wire.encode(wire.Open(0, [1, 2], [], describe(original, 258), None, 0.0)))
+    assert rebuild(opened.sampling, opened.prompt).draw(0, [4, 4], 258) == original.draw(0, [4, 4], 258)

@@ -1,0 +1,111 @@
+"""What every drafter must do."""
+
+import math
+import time
+
+import numpy as np
+import pytest
+
+from paceline.sampling.sampler import RequestSampler
+from paceline.spec_decode.drafters.draft_model import ModelDrafter
+from paceline.spec_decode.drafters.eagle3 import HeadDrafter
+from paceline.spec_decode.drafters.lookup import LookupDrafter
+from paceline.spec_decode.drafters.merged import MergedDrafter
+from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.policies import FixedPolicy, Load
+from paceline.spec_decode.protocol import DraftOrder, FeatureSpan
+from tests.engines import greedy, runtime_with
+from tests.heads import write_head
+from tests.server.servers import eventually
+from tests.spec_decode.remote.fleet import drafter_thread, target_of
+
+TEXT = [5, 6, 7, 8, 9] * 4
+
+
+class FedHead(HeadDrafter):
+    """Stands in for the target's passes: a token's features are a function of the token."""
+
+    def __init__(self, head):
+        super().__init__(head, PassCost(1e-3, 1e-4), None, 4)
+        self.texts = {}
+
+    def observe(self, request_id, token_ids):
+        text = self.texts.setdefault(request_id, [])
+        start = max(len(text) - 1, 0)
+        text += token_ids
+        features = self._head.backend.from_host(np.sin(np.outer(text[start:-1], range(64)), dtype=np.float32))
+        self.observe_features([features] * 3, [FeatureSpan(request_id, text, start, len(text) - 1 - start, len(text))])
+
+
+@pytest.fixture
+def model(request, tiny, tmp_path):
+    loaded = runtime_with(tiny, draft=write_head(tmp_path)).loaded
+    return loaded.head if request.node.callspec.params["drafter"] == "head" else loaded.models[0]
+
+
+@pytest.fixture(params=["lookup", "model", "merged", "remote", "head"])
+def drafter(request, model, tiny, patient_target):
+    if request.param == "remote":
+        with drafter_thread(tiny) as server, target_of(tiny, server.address, draft_mode="ordinary") as target:
+            eventually(lambda: all(link.is_up for link in target.remote.links))
+            yield target.remote
+        return
+    if request.param == "head":
+        yield FedHead(model)
+        return
+    small = ModelDrafter(model, 258, PassCost(1e-3, 1e-4))
+    yield {"lookup": LookupDrafter(), "model": small, "merged": MergedDrafter(LookupDrafter(), small)}[request.param]
+
+
+def submit(drafter, request_ids, depth=4):
+    """As the engine does, it first tells of the pass that reads the prompts."""
+    sampler = RequestSampler(greedy(9), 0, TEXT, ())
+    budget = FixedPolicy(6, PassCost(1e-3, 1e-4)).plan(Load(len(request_ids), len(request_ids), 100))
+    orders = [DraftOrder(request_id, sampler, depth) for request_id in request_ids]
+    drafter.work_ahead(orders, {}, budget)
+    drafter.submit(orders, budget)
+
+
+def paths(drafter, request_id):
+    submit(drafter, [request_id])
+    tree = drafter.collect(math.inf)[request_id]
+    return [tree.path_tokens(node) for node in range(len(tree))]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_ordered_requests_get_valid_trees_once(drafter, depth):
+    for request_id in 1, 2, 3:
+        drafter.observe(request_id, TEXT)
+    submit(drafter, [2])
+    submit(drafter, [1, 3], depth)
+    trees = drafter.collect(math.inf)
+    assert set(trees) == {1, 3}
+    assert all(tree.is_valid(258) and 1 <= max(tree.depths()) <= depth for tree in trees.values())
+    assert drafter.collect(math.inf) == {}
+
+
+def test_a_draft_depends_on_the_text_and_not_on_how_it_came(drafter):
+    drafter.observe(1, TEXT)
+    accepted = max(paths(drafter, 1), key=len)[:2]
+    drafter.observe(1, [*accepted, 5])
+    drafter.observe(2, [*TEXT, *accepted, 5])
+    expected = [path for path in paths(drafter, 2) if len(path) == 1]
+    for _ in range(2):
+        assert [path for path in paths(drafter, 1) if len(path) == 1] == expected
+
+
+def test_no_pass_begins_after_the_deadline(drafter, model, monkeypatch):
+    drafter.observe(1, TEXT)
+    monkeypatch.setattr(model, "forward", lambda *arguments: pytest.fail("the model ran"))
+    submit(drafter, [1])
+    assert set(drafter.collect(time.monotonic())) <= {1}
+
+
+def test_release_frees_everything_even_with_an_order_open(drafter, model):
+    drafter.observe(1, TEXT)
+    paths(drafter, 1)
+    submit(drafter, [1])
+    for request_id in 1, 1, 99:
+        drafter.release(request_id)
+    assert drafter.collect(math.inf) == {}
+    assert model.pager.pool.held == 0

@@ -1,0 +1,226 @@
+"""An EAGLE-3 head, through the engine."""
+
+from itertools import count
+
+import pytest
+import torch
+
+from paceline import SamplingParams
+from paceline.backends.noise import gumbel_noise
+from paceline.backends.protocol import Segment
+from paceline.engine.aux_workload import Visit
+from paceline.spec_decode.drafters.eagle3 import HeadDrafter
+from paceline.spec_decode.tree import ROOT, Source
+from tests.checkpoints import VOCAB
+from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
+from tests.heads import HeadOracle, write_head
+from tests.kv_cache.views import PAGE_BYTES, SMALL_VIEW
+
+# With so few likely tokens, even a random head's tree holds the truth, and often not on its first branch.
+FEW_TOKENS = {"logit_bias": {5: 30, 6: 30, 8: 30}}
+SAMPLED = {"temperature": 1.5, "seed": 7}
+
+pytestmark = pytest.mark.usefixtures("no_swallowed_errors")
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    return write_head(tmp_path_factory.mktemp("head"))
+
+
+@pytest.fixture(scope="module")
+def oracle(head, deep):
+    return HeadOracle(head, deep)
+
+
+@pytest.fixture(scope="module")
+def undrafted(deep):
+    return load(deep, draft="none")
+
+
+@pytest.fixture
+def drafts(monkeypatch):
+    """Each tree that a head proposes, with its text and a draw for each node."""
+    seen, collect = [], HeadDrafter.collect
+
+    def spy(self, deadline):
+        samplers = {order.request_id: order.sampler for order in self._pending[0]}
+        trees = collect(self, deadline)
+        for key, tree in trees.items():
+            draws = {node: samplers[key].draw(0, tree.path_tokens(node), VOCAB) for node in range(ROOT, len(tree))}
+            seen.append((list(self._contexts[key]._tokens), tree.select(range(len(tree))), draws))
+        return trees
+
+    monkeypatch.setattr(HeadDrafter, "collect", spy)
+    return seen
+
+
+def engine(deep, head, *more, **options):
+    return runtime_with(deep, **{"draft": (head, *more), "draft_tokens": 7, "draft_quantization": "none"} | options)
+
+
+def worst_error(drafts, oracle, rounds=8):
+    """Of a confidence, in a sample of the trees. Any wrong feature, KV, position or noise would show in it."""
+    errors = []
+    for text, tree, draws in drafts[:: max(1, len(drafts) // rounds)]:
+        features = oracle.features(text)
+        own = [node for node in tree.nodes if node.source in (Source.MODEL, Source.RUNNER_UP)]
+        for parent in {node.parent for node in own}:
+            scores, draw = oracle.logits(features, text, tree.path_tokens(parent)), draws[parent]
+            scores[list(draw.bias)] += torch.tensor(list(draw.bias.values()))
+            shares = (
+                (scores + draw.temperature * torch.from_numpy(gumbel_noise(draw.noise_key, VOCAB))) / 0.7
+            ).softmax(0)
+            errors += [abs(node.confidence - float(shares[node.token])) for node in own if node.parent == parent]
+    return max(errors)
+
+
+@pytest.mark.parametrize("settings", [{}, SAMPLED])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"backend": "reference"},
+        {"max_num_batched_tokens": 16},
+        {"kv_cache_memory_bytes": 9 * PAGE_BYTES},
+        {"more": ["lookup"]},
+    ],
+    ids=str,
+)
+def test_the_tokens_are_plain_decodings_and_the_drafts_the_oracles(
+    deep, head, oracle, undrafted, drafts, options, settings
+):
+    options = dict(options)
+    runtime = engine(deep, head, *options.pop("more", ()), **options)
+    prompts = [random_prompt(length, length) for length in (1, 17, 33, 50)]
+    params = endless(40, **FEW_TOKENS, **settings)
+    results = complete(runtime, prompts, [params] * 4)
+    assert list(map(outcome, results)) == list(map(outcome, undrafted.generate(prompts, params)))
+    assert min(result.speculation.mean_acceptance_length for result in results) > 1.5
+    assert worst_error(drafts, oracle) < 1e-3
+    assert max(max(tree.depths()) for _, tree, _ in drafts) >= 3
+    assert bool(runtime.engine.scheduler.preemptions) == ("kv_cache_memory_bytes" in options)
+    assert_idle(runtime)
+
+
+def test_under_the_adaptive_policy_with_int8_a_grammar_and_penalties(deep, head, undrafted):
+    params = [endless(60, **FEW_TOKENS, frequency_penalty=0.5), endless(30, speculative=False), endless(50, **SAMPLED)]
+    params.append(SamplingParams(max_tokens=30, seed=1, json_schema={"type": "array"}))
+    prompts = [random_prompt(20, seed) for seed in range(4)]
+    runtime = runtime_with(deep, draft=(head, "lookup"))
+    assert "the EAGLE-3 head" in runtime.description
+    results = complete(runtime, prompts, params)
+    assert list(map(outcome, results)) == list(map(outcome, undrafted.generate(prompts, params)))
+    assert_idle(runtime)
+
+
+@pytest.mark.parametrize("first", [endless(1), endless(40, speculative=False), endless(40, **FEW_TOKENS)], ids=range(3))
+def test_a_prefix_cache_hit_leaves_the_drafts_as_they_were(deep, head, oracle, drafts, first):
+    runtime, prompt = engine(deep, head), random_prompt(100)
+    (earlier,) = complete(runtime, [prompt], [first])
+    drafts.clear()
+    text = prompt + (earlier.token_ids if first.speculative else []) + [9, 9]
+    (result,) = complete(runtime, [text], [endless(20, **FEW_TOKENS)])
+    assert result.num_cached_tokens == (128 if len(text) > 128 else 96)
+    assert worst_error(drafts, oracle) < 1e-3
+    assert_idle(runtime)
+
+
+@pytest.mark.parametrize("length", [40, 70, 77])
+def test_choices_that_find_a_prompt_while_it_is_being_read_miss_no_page(deep, head, oracle, drafts, length):
+    runtime = engine(deep, head, max_num_batched_tokens=32)
+    complete(runtime, [random_prompt(length)], [endless(9, n=3, **FEW_TOKENS, **SAMPLED)])
+    assert worst_error(drafts, oracle, rounds=99) < 1e-3
+
+
+def test_a_pass_that_failed_leaves_nothing_in_the_cache(deep, head, caplog):
+    runtime = engine(deep, head)
+    runtime.loaded.head.forward = lambda segments, states: 1 / 0
+    complete(runtime, [random_prompt(70)], [endless(2)])
+    assert runtime.loaded.head.pager.pool.free_evictable() == []
+    assert_idle(runtime)
+    caplog.clear()
+
+
+def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_it_are_found(deep, head, drafts):
+    runtime, shared = engine(deep, head), random_prompt(48)
+    complete(runtime, [[*shared, 2]], [endless(2)])
+    lengths, forward = [], runtime.loaded.head.forward
+    runtime.loaded.head.forward = lambda parts, states: lengths.append(parts[0].length) or forward(parts, states)
+    confidences = []
+    for cached in 48, 80:
+        drafts.clear(), lengths.clear()
+        assert complete(runtime, [shared + [3] * 40], [endless(3)])[0].num_cached_tokens == cached
+        assert 88 - 16 in lengths
+        confidences.append([node.confidence for node in drafts[0][1].nodes])
+    assert confidences[0] == confidences[1]
+
+
+def test_after_a_failure_it_drafts_again_from_the_next_page(deep, head, undrafted, drafts, caplog):
+    runtime, params = engine(deep, head), endless(120, **FEW_TOKENS)
+    fuse, calls = runtime.loaded.head.fuse, count()
+    runtime.loaded.head.fuse = lambda features: 1 / 0 if next(calls) == 3 else fuse(features)
+    (result,) = complete(runtime, [random_prompt(40)], [params])
+    assert outcome(result) == outcome(undrafted.generate(random_prompt(40), params)[0])
+    assert "ZeroDivisionError" in caplog.text
+    assert len(drafts[-1][0]) > 150
+    assert_idle(runtime)
+    caplog.clear()
+
+
+def test_with_no_pages_for_the_head_the_target_goes_on(deep, head, undrafted):
+    runtime, params = engine(deep, head), endless(60, **FEW_TOKENS)
+    pager = runtime.loaded.head.pager
+    with pager.borrowed(pager.capacity - 48):
+        (result,) = complete(runtime, [random_prompt(30)], [params])
+    assert outcome(result) == outcome(undrafted.generate(random_prompt(30), params)[0])
+    assert result.speculation.num_accepted_draft_tokens > 0
+    assert_idle(runtime)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "most"),
+    [({"max_position_embeddings": 64}, {}, 64), ({}, {"draft_context_ratio": 0.25}, 180)],
+)
+def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undrafted, changes, options, most):
+    runtime = engine(deep, write_head(tmp_path, **changes), **options)
+    segments, forward = [], runtime.loaded.head.forward
+    runtime.loaded.head.forward = lambda parts, states: segments.extend(parts) or forward(parts, states)
+    (result,) = complete(runtime, [random_prompt(400)], [params := endless(50, **FEW_TOKENS)])
+    assert outcome(result) == outcome(undrafted.generate(random_prompt(400), params)[0])
+    assert most - 16 < max(one.length - len(one.parents) for one in segments if one.logit_rows) <= most
+    assert max(one.positions[-1] for one in segments) > 440
+
+
+def test_in_passes_that_begin_with_a_guests_rows(deep, head, oracle, drafts):
+    runtime, steps = engine(deep, head), count()
+    with runtime.engine.model.borrowed_pages(3) as page:
+        visits = [Visit(), Visit([Segment([1, 2, 3], range(3), 3, page)])]
+        runtime.engine.guest.begin = lambda demand: visits[next(steps) % 2]
+        complete(runtime, [random_prompt(30)], [endless(30, **FEW_TOKENS)])
+    assert worst_error(drafts, oracle) < 1e-3
+
+
+def test_one_branch_makes_a_chain(deep, head, drafts):
+    complete(engine(deep, head, draft_branches=1), [random_prompt(20)], [endless(30, **FEW_TOKENS)])
+    assert all(tree.depths() == list(range(1, len(tree) + 1)) for _, tree, _ in drafts)
+    assert max(len(tree) for _, tree, _ in drafts) > 2
+
+
+@pytest.mark.parametrize("refresh", ["rectify", "reselect"])
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_partial_verification_leaves_only_exact_pages_in_the_heads_cache(
+    deep, head, oracle, drafts, tmp_path, refresh, offloaded
+):
+    options = {"kv_offload": tmp_path, "kv_cache_memory_bytes": 36 * PAGE_BYTES, "max_num_batched_tokens": 64}
+    runtime = engine(deep, head, **SMALL_VIEW, refresh=refresh, **options if offloaded else {})
+    prompt = random_prompt(600 if offloaded else 200)
+    (result,) = complete(runtime, [prompt], [endless(100, **FEW_TOKENS)])
+    assert result.partial_verification.num_refreshes > 3
+    assert result.speculation.mean_acceptance_length > 1.5
+    assert len(drafts) >= result.partial_verification.num_partial_steps - 1
+    drafts.clear()
+    (again,) = complete(runtime, [prompt + result.token_ids], [endless(5, verify="full", **FEW_TOKENS)])
+    assert (again.num_cached_tokens > len(prompt) + 40) == (refresh == "rectify")
+    assert worst_error(drafts, oracle) < 1e-3
+    assert_idle(runtime)
