@@ -44,8 +44,10 @@ def outcome(result):
 
 
 def complete(runtime, prompts, params):
-    requests = [runtime.intake.sequences(prompt, one) for prompt, one in zip(prompts, params, strict=True)]
-    return [result for _, result in sorted(runtime.driver.complete(requests), key=lambda pair: pair[0])]
+    requests = [
+        runtime.input_processor.create_requests(prompt, one) for prompt, one in zip(prompts, params, strict=True)
+    ]
+    return [result for _, result in sorted(runtime.sync_engine.complete(requests), key=lambda pair: pair[0])]
 
 
 def alone(llm, prompts, params):

@@ -16,11 +16,11 @@ from paceline.backends.reference import ReferenceBackend
 from paceline.config import EngineOptions
 from paceline.distributed.rank import Place
 from paceline.distributed.shard import Peers
-from paceline.engine.aux_workload import NoGuest
+from paceline.engine.aux_workload import NoAuxWorkload
 from paceline.engine.engine import Engine
-from paceline.engine.input_processor import Intake
-from paceline.engine.model_runner import PagedModel
-from paceline.engine.sync_engine import Driver
+from paceline.engine.input_processor import InputProcessor
+from paceline.engine.model_runner import ModelRunner
+from paceline.engine.sync_engine import SyncEngine
 from paceline.errors import OptionError
 from paceline.kv_cache.manager import KvSpace
 from paceline.kv_cache.offload import Offloader
@@ -53,8 +53,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Runtime:
     engine: Engine
-    driver: Driver
-    intake: Intake
+    sync_engine: SyncEngine
+    input_processor: InputProcessor
     loaded: Loaded
     description: str
     local_drafters: list[str]
@@ -64,12 +64,12 @@ class Runtime:
     peers: Peers = field(default_factory=Peers)  # only of the engine that started them
 
     @property
-    def models(self) -> list[PagedModel]:
+    def models(self) -> list[ModelRunner]:
         """The target, then any draft model."""
         return self.loaded.models
 
     def close(self) -> None:
-        self.driver.close()
+        self.sync_engine.close()
         if self.remote:
             self.remote.close()
         if self.loaded.spill:
@@ -92,13 +92,13 @@ def build(
     options = replace(options, device=_device(options), draft=("none",) if drafter else options.draft)
     place = Place.find(options.tensor_parallel_size)
     backend = new_backend(options, place)
-    found, peers, kind = find(model, options, backend), Peers(), PagedModel
+    found, peers, kind = find(model, options, backend), Peers(), ModelRunner
     with ExitStack() as on_failure:
         if place.size > 1:
             from paceline.distributed.launch import lead
-            from paceline.distributed.model_runner import LeadingModel
+            from paceline.distributed.model_runner import DriverModelRunner
 
-            peers, kind = lead(model, options, place, backend), LeadingModel
+            peers, kind = lead(model, options, place, backend), DriverModelRunner
             on_failure.callback(peers.close)
         loaded = load(found, options, backend, peers, kind)
         runtime = replace(assemble(loaded, options, drafter, service, connect), peers=peers)
@@ -140,11 +140,13 @@ def assemble(
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
     cost = _measure_cost(model, min(model.time_attending() for _ in range(3))) if drafter else None
     speculator = Speculator(drafter, _policy(options, cost or PassCost(1.0, 1.0)), model.vocab)
-    guest = None
+    aux_workload = None
     if service:
         from paceline.spec_decode.remote.server.service import DraftService
 
-        guest = DraftService(service, model, target.source.name, target.tokenizer.fingerprint, _measure_cost(model))
+        aux_workload = DraftService(
+            service, model, target.source.name, target.tokenizer.fingerprint, _measure_cost(model)
+        )
     step_rows = options.max_num_batched_tokens or model.backend.traits.step_rows
     space = KvSpace(model.pager, loaded.spill, step_rows)
     engine = Engine(
@@ -152,13 +154,15 @@ def assemble(
         space,
         Offloader(model, loaded.spill) if loaded.spill else None,
         speculator,
-        guest or NoGuest(),
-        max_sequences=options.max_num_seqs,
-        max_rows=step_rows,
+        aux_workload or NoAuxWorkload(),
+        max_num_seqs=options.max_num_seqs,
+        max_num_batched_tokens=step_rows,
     )
     new_view = partial(_view, options)
     max_length, kv_tokens = model.max_length, space.most_tokens(new_view(None).footprint)
-    intake = Intake(target.tokenizer, loaded.defaults, new_view, space, vocab=model.vocab, max_length=max_length)
+    input_processor = InputProcessor(
+        target.tokenizer, loaded.defaults, new_view, space, vocab=model.vocab, max_length=max_length
+    )
 
     description = f"{target.source.name}: {target.weight_format}, {_describe_hardware(model, options)}, "
     description += f"drafting with {' and '.join(drafters)}" if drafters else "no drafter"
@@ -167,7 +171,7 @@ def assemble(
     if kv_tokens < max_length:
         description += f"; the KV cache holds {kv_tokens:,} tokens of the context's {max_length:,}"
     local = [name for name, one in drafters.items() if one is not remote]
-    return Runtime(engine, Driver(engine), intake, loaded, description, local, cost, remote, guest)
+    return Runtime(engine, SyncEngine(engine), input_processor, loaded, description, local, cost, remote, aux_workload)
 
 
 def _device(options: EngineOptions) -> str:
@@ -180,7 +184,7 @@ def _threads(options: EngineOptions, local_ranks: int) -> int:
     return options.threads or max(1, usable_cores() // local_ranks)
 
 
-def _describe_hardware(model: PagedModel, options: EngineOptions) -> str:
+def _describe_hardware(model: ModelRunner, options: EngineOptions) -> str:
     peers, words = model.decoder.peers, f"{model.backend.name} kernels"
     if model.backend.device.type == "cpu":
         threads = _threads(options, peers.local_ranks)
@@ -229,5 +233,5 @@ def _context_ratio(options: EngineOptions) -> float | None:
     return None if options.draft_context_ratio == "auto" else float(options.draft_context_ratio)
 
 
-def _measure_cost(model: PagedModel, slot_row_seconds: float = 0.0) -> PassCost:
+def _measure_cost(model: ModelRunner, slot_row_seconds: float = 0.0) -> PassCost:
     return PassCost.measure(model.time_pass, model.slot_share, slot_row_seconds)

@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 
 from paceline.build import Runtime, build
 from paceline.config import EngineOptions
-from paceline.engine.outputs import Update
+from paceline.engine.outputs import RequestOutput
 from paceline.engine.results import Piece, Result, make_piece
 from paceline.errors import OptionError, PacelineError
 from paceline.loader.tokenizer import Message
@@ -47,11 +47,12 @@ class LLM:
             raise OptionError(f"there are {len(batch)} prompts but {len(each)} sampling_params; give one, or one each")
         runtime = self._runtime
         requests = [
-            runtime.intake.sequences(_prompt(one), _params(params)) for one, params in zip(batch, each, strict=True)
+            runtime.input_processor.create_requests(_prompt(one), _params(params))
+            for one, params in zip(batch, each, strict=True)
         ]
         reporter = self._reporter if len(requests) > 1 else Reporter(quiet=True)
         with reporter.task("Generating", len(requests)) as advance:
-            return runtime.driver.results(requests, lambda: advance(1))
+            return runtime.sync_engine.results(requests, lambda: advance(1))
 
     def chat(
         self,
@@ -64,8 +65,10 @@ class LLM:
         conversations = cast(
             Sequence[Sequence[Message]], messages if _starts_with(messages, list | tuple) else [messages]
         )
-        intake = self._runtime.intake
-        return self.generate([intake.encode_chat(one, chat_template_kwargs) for one in conversations], sampling_params)
+        input_processor = self._runtime.input_processor
+        return self.generate(
+            [input_processor.encode_chat(one, chat_template_kwargs) for one in conversations], sampling_params
+        )
 
     def stream(
         self,
@@ -79,8 +82,8 @@ class LLM:
         if params.n != 1:
             refuse("n", params.n, "1 when streaming")
         if _starts_with(prompt, Mapping):
-            prompt = runtime.intake.encode_chat(cast(Sequence[Message], prompt), chat_template_kwargs)
-        return _pieces(runtime.driver.run(runtime.intake.sequences(_prompt(prompt), params)))
+            prompt = runtime.input_processor.encode_chat(cast(Sequence[Message], prompt), chat_template_kwargs)
+        return _pieces(runtime.sync_engine.run(runtime.input_processor.create_requests(_prompt(prompt), params)))
 
     def close(self) -> None:
         """Lets go of the weights, the KV cache, the threads and any other ranks."""
@@ -101,7 +104,7 @@ class LLM:
         return self._loaded
 
 
-def _pieces(updates: Generator[Update, None, None]) -> Generator[Piece, None, None]:
+def _pieces(updates: Generator[RequestOutput, None, None]) -> Generator[Piece, None, None]:
     with closing(updates):
         for update in updates:
             if update.error:

@@ -49,7 +49,7 @@ def test_rouge(candidate, reference, expected):
 
 
 def test_documents_are_cut_to_fit_and_facts_planted_by_depth(dataset, tiny):
-    tokenizer = runtime_with(tiny, draft="none").intake.tokenizer
+    tokenizer = runtime_with(tiny, draft="none").input_processor.tokenizer
     meeting, task = (document.fitted(tokenizer, 260) for document in read_documents(dataset))
     assert (len(meeting.lines), [question.text for question in meeting.questions]) == (10, ["Summarize.", "Early?"])
     assert (task.lines[0][:5], len(task.lines[0]), task.lines[0][-3:]) == ("start", 260, "end")

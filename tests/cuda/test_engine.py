@@ -55,7 +55,7 @@ def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expecte
     truths = dict(enumerate(prompt + answer for prompt, answer in zip(PROMPTS, expected, strict=True)))
     runtime = runtime_with(tiny, ScriptedDrafter(truths, ["bushy"]), device="cuda", draft_tokens=4)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
-        runtime.engine.add(*runtime.intake.sequences(prompt, params))
+        runtime.engine.add(*runtime.input_processor.create_requests(prompt, params))
     answers, steps = [[], []], 0
     syncs.clear()
     while runtime.engine.scheduler.concurrency:

@@ -23,9 +23,9 @@ def with_pages(model, pages, drafter=None, **options):
 
 
 def start(runtime, prompt, params):
-    (sequence,) = runtime.intake.sequences(prompt, params)
-    runtime.engine.add(sequence)
-    return sequence
+    (request,) = runtime.input_processor.create_requests(prompt, params)
+    runtime.engine.add(request)
+    return request
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -49,7 +49,7 @@ def test_prompts_around_the_chunk_size_beside_a_running_request(tiny, plain, len
     late = start(runtime, random_prompt(length), endless(10))
     while runtime.engine.scheduler.concurrency:
         told = [update.request_id for update in runtime.engine.step()]
-        assert running.request_id in told or running.answer.finish_reason
+        assert running.request_id in told or running.output_state.finish_reason
     assert running.tokens[1:] == plain.generate([5], endless(60))[0].token_ids
     assert late.tokens[length:] == plain.generate(random_prompt(length), endless(10))[0].token_ids
 
@@ -58,7 +58,7 @@ def test_a_request_too_large_for_the_pool_is_refused_at_once(tiny):
     runtime = with_pages(tiny, 4)
     for prompt, params, field in [(65, endless(None), "prompt"), (40, endless(26), "max_tokens")]:
         with pytest.raises(OptionError, match="KV cache holds 64; raise kv_cache_memory_bytes") as caught:
-            runtime.intake.sequences(random_prompt(prompt), params)
+            runtime.input_processor.create_requests(random_prompt(prompt), params)
         assert caught.value.field == field
     results = complete(runtime, [random_prompt(40), random_prompt(40, 1)], [endless(25), endless(None)])
     assert [len(result.token_ids) for result in results] == [25, 25]
@@ -82,8 +82,8 @@ def test_every_ending_returns_the_pools_to_idle(tiny):
     assert len(decoding.tokens) > 5
     assert 0 < reading.kv.computed < 150
     assert queued.kv.pages == []
-    for sequence in decoding, reading, queued:
-        runtime.engine.remove(sequence)
+    for request in decoding, reading, queued:
+        runtime.engine.remove(request)
     assert_idle(runtime)
     assert runtime.engine.step() == []
 

@@ -71,7 +71,7 @@ def test_partial_steps_do_not_touch_the_file_and_a_refresh_reads_it_once(deep, t
     read = runtime.loaded.spill.store.read
     monkeypatch.setattr(runtime.loaded.spill.store, "read", lambda *where: reads.append(read(*where)))
     counts = []
-    for _ in runtime.driver.run(runtime.intake.sequences(LONG, endless(12))):
+    for _ in runtime.sync_engine.run(runtime.input_processor.create_requests(LONG, endless(12))):
         counts.append(len(reads))
         reads.clear()
     assert counts[1:] == [0] * 9 + [7 * 50, 0]

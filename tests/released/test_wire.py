@@ -95,7 +95,7 @@ def test_a_tree_in_a_reply_decodes():
 
 
 def test_the_tokenizer_has_its_released_fingerprint():
-    assert runtime_with("model", draft="none", threads=1).intake.tokenizer.fingerprint == FINGERPRINT
+    assert runtime_with("model", draft="none", threads=1).input_processor.tokenizer.fingerprint == FINGERPRINT
 
 
 def test_every_message_class_states_its_tag():

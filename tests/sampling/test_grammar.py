@@ -31,10 +31,10 @@ def test_any_drafter_gives_the_same_valid_json(tiny, plain, moods):
 
 
 def test_masks_do_not_depend_on_the_paths_that_were_tried(plain):
-    intake, dice = plain._runtime.intake, random.Random(0)
-    wanderer = intake.grammar(SamplingParams(json_schema=SCHEMA))
+    input_processor, dice = plain._runtime.input_processor, random.Random(0)
+    wanderer = input_processor.grammar(SamplingParams(json_schema=SCHEMA))
     steady = wanderer.fresh()
-    answer = intake.tokenizer.encode('{"n": 77, "s": "é"}')
+    answer = input_processor.tokenizer.encode('{"n": 77, "s": "é"}')
     for position, token in enumerate([*answer, EOS]):
         for _ in range(5):
             wanderer.mask([*answer[position : position + dice.randrange(30)], dice.choice([EOS, *answer])])
@@ -55,10 +55,10 @@ def test_forced_text_that_spells_a_special_token_stays_text(plain, text):
 
 
 def test_white_space_is_bounded(plain):
-    intake = plain._runtime.intake
-    grammar = intake.grammar(SamplingParams(json_schema={"type": "object"}))
+    input_processor = plain._runtime.input_processor
+    grammar = input_processor.grammar(SamplingParams(json_schema={"type": "object"}))
     texts = '{\n    "a": 1\n}', "{\n\n", "{\n" + " " * 33
-    assert [grammar.allows(intake.tokenizer.encode(text)) for text in texts] == [True, False, False]
+    assert [grammar.allows(input_processor.tokenizer.encode(text)) for text in texts] == [True, False, False]
 
 
 def test_a_finished_grammar_ends_the_answer_before_min_tokens(plain):

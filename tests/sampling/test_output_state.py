@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from paceline.sampling.output_state import Answer, Detokenizer
+from paceline.sampling.output_state import Detokenizer, OutputState
 
 
 def answer_of(decode, max_tokens, stops=(), min_tokens=0, prompt=()):
-    return Answer(
+    return OutputState(
         Detokenizer(decode, prompt), stops=stops, end_tokens={-1}, min_tokens=min_tokens, max_tokens=max_tokens
     )
 

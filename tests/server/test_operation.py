@@ -60,7 +60,7 @@ def test_a_full_queue_answers_429_while_the_engine_is_stuck(tiny):
 
 def test_a_slow_tokenizer_holds_up_no_other_request(tiny, monkeypatch):
     runtime, entered, release = runtime_with(tiny), threading.Event(), threading.Event()
-    encode = runtime.intake.tokenizer.encode
+    encode = runtime.input_processor.tokenizer.encode
 
     def slow_encode(text, **settings):
         if text == "slow":
@@ -68,7 +68,7 @@ def test_a_slow_tokenizer_holds_up_no_other_request(tiny, monkeypatch):
             assert release.wait(60)
         return encode(text, **settings)
 
-    monkeypatch.setattr(runtime.intake.tokenizer, "encode", slow_encode)
+    monkeypatch.setattr(runtime.input_processor.tokenizer, "encode", slow_encode)
     with serving(runtime) as server, ThreadPoolExecutor() as pool:
         slow = pool.submit(server.complete, "slow")
         assert entered.wait(60)

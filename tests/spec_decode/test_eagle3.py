@@ -8,7 +8,7 @@ import torch
 from paceline import SamplingParams
 from paceline.backends.noise import gumbel_noise
 from paceline.backends.protocol import Segment
-from paceline.engine.aux_workload import Visit
+from paceline.engine.aux_workload import AuxBatch
 from paceline.spec_decode.drafters.eagle3 import HeadDrafter
 from paceline.spec_decode.tree import ROOT, Source
 from tests.checkpoints import VOCAB
@@ -195,8 +195,8 @@ def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undr
 def test_in_passes_that_begin_with_a_guests_rows(deep, head, oracle, drafts):
     runtime, steps = engine(deep, head), count()
     with runtime.engine.model.borrowed_pages(3) as page:
-        visits = [Visit(), Visit([Segment([1, 2, 3], range(3), 3, page)])]
-        runtime.engine.guest.begin = lambda demand: visits[next(steps) % 2]
+        visits = [AuxBatch(), AuxBatch([Segment([1, 2, 3], range(3), 3, page)])]
+        runtime.engine.aux_workload.begin = lambda demand: visits[next(steps) % 2]
         complete(runtime, [random_prompt(30)], [endless(30, **FEW_TOKENS)])
     assert worst_error(drafts, oracle) < 1e-3
 

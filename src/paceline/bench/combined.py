@@ -36,7 +36,7 @@ class _Run:
 
 
 def cut_documents(runtime: Runtime, text: str, context: int, count: int) -> list[list[int]]:
-    tokens = runtime.intake.tokenizer.encode(text)
+    tokens = runtime.input_processor.tokenizer.encode(text)
     if len(tokens) < count * context:
         raise OptionError(f"the text has {len(tokens):,} tokens, too few for {count} documents of {context:,}")
     return [tokens[index * context : (index + 1) * context] for index in range(count)]
@@ -92,7 +92,7 @@ def _decode(runtime: Runtime, prompts: Sequence[list[int]], params: SamplingPara
     """Fills in `run`, and yields its count of tokens after each step. The clock starts once every prompt is read."""
     engine, begun = runtime.engine, set[int]()
     for prompt in prompts:
-        engine.add(*runtime.intake.sequences(prompt, params))
+        engine.add(*runtime.input_processor.create_requests(prompt, params))
     while engine.scheduler.concurrency:
         counts, started = len(begun) == len(prompts), time.perf_counter()
         updates = engine.step()

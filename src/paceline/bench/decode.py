@@ -39,15 +39,21 @@ class OwnEngine:
 
     def updates(self, prompts: Sequence[Prompt], params: SamplingParams, *, speculative: bool) -> Iterator[int]:
         """Yields the count of tokens so far. The clock stops while the caller has the turn."""
-        intake, driver = self.runtime.intake, self.runtime.driver
-        encoded = [intake.encode_chat(prompt.messages) for prompt in prompts]
+        input_processor, sync_engine = self.runtime.input_processor, self.runtime.sync_engine
+        encoded = [input_processor.encode_chat(prompt.messages) for prompt in prompts]
         if len(prompts) > 1:  # fills the prefix cache, so that no prompt is read while others decode
-            list(driver.complete([intake.sequences(tokens, SamplingParams(max_tokens=1)) for tokens in encoded]))
-        sequences = [intake.sequences(tokens, replace(params, speculative=speculative))[0] for tokens in encoded]
+            list(
+                sync_engine.complete(
+                    [input_processor.create_requests(tokens, SamplingParams(max_tokens=1)) for tokens in encoded]
+                )
+            )
+        sequences = [
+            input_processor.create_requests(tokens, replace(params, speculative=speculative))[0] for tokens in encoded
+        ]
         times: dict[int, list[float]] = {sequence.request_id: [] for sequence in sequences}
         steps: dict[int, list[list[int]]] = {request_id: [] for request_id in times}
         paused, count = 0.0, 0
-        for update in driver.run(sequences):
+        for update in sync_engine.run(sequences):
             if update.error:
                 raise PacelineError(update.error)
             now = time.perf_counter()
@@ -84,7 +90,7 @@ def measure_decode(
         **{peer.name: peer.decode for peer in peers},
     }
     for prompt in prompts:  # a prompt that cannot run is refused now, not after minutes of measuring
-        runtime.intake.sequences(runtime.intake.encode_chat(prompt.messages), params)
+        runtime.input_processor.create_requests(runtime.input_processor.encode_chat(prompt.messages), params)
     for decode in contenders.values():
         decode([WARM_UP], replace(params, max_tokens=16, min_tokens=16, seed=0))
 

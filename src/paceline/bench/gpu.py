@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from paceline.backends.protocol import PageTable, Segment
 from paceline.build import Runtime, build
 from paceline.config import EngineOptions
-from paceline.engine.model_runner import PagedModel
+from paceline.engine.model_runner import ModelRunner
 from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.sampling.params import SamplingParams
 
@@ -79,11 +79,14 @@ def _write_model(folder: Path, shape: Mapping[str, Any]) -> None:
 def _decoding_rate(runtime: Runtime, sizes: Sizes) -> float:
     params = SamplingParams(max_tokens=sizes.answer, temperature=0, ignore_eos=True)
     for _ in range(2):  # the first compiles the sampler
-        times = [time.perf_counter() for _ in runtime.driver.run(runtime.intake.sequences([0] * sizes.prompt, params))]
+        times = [
+            time.perf_counter()
+            for _ in runtime.sync_engine.run(runtime.input_processor.create_requests([0] * sizes.prompt, params))
+        ]
     return (sizes.answer - 1) / (times[-1] - times[0])
 
 
-def _partial_over_full(model: PagedModel, sizes: Sizes) -> float:
+def _partial_over_full(model: ModelRunner, sizes: Sizes) -> float:
     parents, shape = [(node - 1) // 2 for node in range(sizes.tree)], model.kv_shape
     rows, tail = sizes.tree + 1, pages_for(sizes.tree + 1)
 

@@ -41,7 +41,7 @@ def measure_long(
     repeats: int,
 ) -> Report:
     """The prompts are starts of one text, so the longest is read once and the prefix cache has the rest."""
-    tokens, longest, reporter = runtime.intake.tokenizer.encode(text), max(contexts), Reporter(options.quiet)
+    tokens, longest, reporter = runtime.input_processor.tokenizer.encode(text), max(contexts), Reporter(options.quiet)
     if len(tokens) < longest:
         raise OptionError(f"the text has {len(tokens):,} tokens, too few for a context of {longest:,}")
     check_context(runtime, longest, params)
@@ -54,9 +54,13 @@ def measure_long(
             for name in contenders
         }
         for (context, _), engine in engines.items():  # refused now, not after minutes of reading
-            engine.intake.sequences(tokens[:context], params)
+            engine.input_processor.create_requests(tokens[:context], params)
         reporter.notice(f"Reading {longest:,} tokens, once.")
-        list(runtime.driver.run(runtime.intake.sequences(tokens[:longest], SamplingParams(max_tokens=1))))
+        list(
+            runtime.sync_engine.run(
+                runtime.input_processor.create_requests(tokens[:longest], SamplingParams(max_tokens=1))
+            )
+        )
 
         needed = longest + unshared_tokens((context for context, _ in engines), params)
         together = needed <= runtime.models[0].pager.capacity
@@ -90,7 +94,7 @@ def _decode(runtime: Runtime, prompt: Sequence[int], params: SamplingParams, run
     """Fills in `run`, and yields its count of tokens after each step. The first, which ends the prompt, is left out."""
     before: PartialMetrics | None = None
     started = 0.0
-    for update in runtime.driver.run(runtime.intake.sequences(prompt, params)):
+    for update in runtime.sync_engine.run(runtime.input_processor.create_requests(prompt, params)):
         if update.error:
             raise PacelineError(update.error)
         now = update.partial or PartialMetrics()

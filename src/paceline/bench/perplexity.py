@@ -8,7 +8,7 @@ from paceline.backends.protocol import Segment
 from paceline.bench.charts import Chart
 from paceline.bench.report import Report
 from paceline.build import Runtime
-from paceline.engine.model_runner import PagedModel
+from paceline.engine.model_runner import ModelRunner
 from paceline.errors import OptionError
 from paceline.sampling.logprobs import log_softmax
 from paceline.utils.progress import Reporter
@@ -18,7 +18,7 @@ _CHUNK_ROWS = 96
 
 def measure_perplexity(runtime: Runtime, text: str, windows: int, length: int, reporter: Reporter) -> Report:
     model = runtime.engine.model
-    tokens = runtime.intake.tokenizer.encode(text, add_special_tokens=False)
+    tokens = runtime.input_processor.tokenizer.encode(text, add_special_tokens=False)
     if length > (most := min(model.max_length, model.pager.capacity, len(tokens))):
         raise OptionError(f"--window-tokens must be at most {most:,} for this model and text")
     windows = min(windows, len(tokens) // length)
@@ -36,7 +36,7 @@ def measure_perplexity(runtime: Runtime, text: str, windows: int, length: int, r
     return Report("perplexity", {"windows": windows, "window_tokens": length}, results, table, charts=[chart])
 
 
-def _mean_loss(model: PagedModel, tokens: list[int]) -> float:
+def _mean_loss(model: ModelRunner, tokens: list[int]) -> float:
     total = 0.0
     with model.borrowed_pages(len(tokens)) as table:
         for start in range(0, len(tokens) - 1, _CHUNK_ROWS):

@@ -18,14 +18,20 @@ from paceline.utils.progress import Reporter
 def measure_prefill(runtime: Runtime, peers: Sequence[Peer], length: int, repeats: int, reporter: Reporter) -> Report:
     def ours(token_ids: Sequence[int]) -> float:
         started = time.perf_counter()
-        list(runtime.driver.run(runtime.intake.sequences(token_ids, SamplingParams(max_tokens=1, temperature=0))))
+        list(
+            runtime.sync_engine.run(
+                runtime.input_processor.create_requests(token_ids, SamplingParams(max_tokens=1, temperature=0))
+            )
+        )
         return time.perf_counter() - started
 
     contenders: dict[str, Callable[[Sequence[int]], float]] = {
         "paceline": ours,
         **{peer.name: peer.prefill for peer in peers},
     }
-    words = runtime.intake.tokenizer.encode(" ".join(prompt.text for prompt in OWN_PROMPTS), add_special_tokens=False)
+    words = runtime.input_processor.tokenizer.encode(
+        " ".join(prompt.text for prompt in OWN_PROMPTS), add_special_tokens=False
+    )
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     with reporter.task("Measuring", repeats * len(contenders)) as advance:
         # Unseeded, since a peer's prefix cache outlives this run.

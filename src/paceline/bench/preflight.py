@@ -11,15 +11,15 @@ _SPARE_PAGES = 4  # for a draft, and for the prompt's last page, which is not sh
 
 
 def check_context(runtime: Runtime, context: int, params: SamplingParams) -> None:
-    if context + (params.max_tokens or 0) > runtime.intake.max_length:
+    if context + (params.max_tokens or 0) > runtime.input_processor.max_length:
         raise OptionError(
-            f"a context of {context:,} and its answer are past the model's {runtime.intake.max_length:,} tokens; "
+            f"a context of {context:,} and its answer are past the model's {runtime.input_processor.max_length:,} tokens; "
             "lower --context, or stretch the model with a YaRN rope_scaling in hf_overrides"
         )
 
 
 def check_concurrency(runtime: Runtime, concurrency: int) -> None:
-    if concurrency > (most := runtime.engine.scheduler.max_sequences):
+    if concurrency > (most := runtime.engine.scheduler.max_num_seqs):
         raise OptionError(
             f"--concurrency is {concurrency}, but only {most} requests run at once; "
             "raise --max-num-seqs, and --max-num-batched-tokens with it"

@@ -58,14 +58,16 @@ def measure_quality(
         engines = [(one, runtime) for one in fulls.values()]
         engines += [(one, stack.enter_context(closing(assemble(runtime.loaded, one.options)))) for one in settings]
         for prompts, questions, facts in cases:
-            runtime.driver.results([runtime.intake.sequences(prompts[0], SamplingParams(max_tokens=1))])
+            runtime.sync_engine.results(
+                [runtime.input_processor.create_requests(prompts[0], SamplingParams(max_tokens=1))]
+            )
             for setting, engine in engines:
                 limits = [sample.max_tokens] * len(questions) + [_FACT_ANSWER_TOKENS] * len(facts)
                 params = [
                     SamplingParams(max_tokens=limit, temperature=setting.temperature, seed=seed)
                     for seed, limit in enumerate(limits)
                 ]
-                results = engine.driver.results(list(map(engine.intake.sequences, prompts, params)))
+                results = engine.sync_engine.results(list(map(engine.input_processor.sequences, prompts, params)))
                 own, summaries = answers[setting.name], results[: len(questions)]
                 for question, result in zip(questions, summaries, strict=True):
                     own.summaries.append(result.text)
@@ -94,12 +96,12 @@ def recheck(runtime: Runtime, results: Sequence[Result], params: Sequence[Sampli
     """Has a full pass draw each token of the answers again, with the same noise."""
     total = PartialMetrics()
     for result, own in zip(results, params, strict=False):
-        (sequence,) = runtime.intake.sequences(result.prompt_token_ids, own)
+        (sequence,) = runtime.input_processor.create_requests(result.prompt_token_ids, own)
         sequence.partial = PartialMetrics()
         for token in result.token_ids[:-1]:
             sequence.unchecked[len(sequence.tokens) - 1] = sequence.sampler.draw(0, (), runtime.models[0].vocab)
             sequence.commit([token])
-        with closing(runtime.driver.run([sequence])) as updates:
+        with closing(runtime.sync_engine.run([sequence])) as updates:
             update = next(updates)
         if update.error or not update.partial:
             raise PacelineError(update.error)
@@ -115,13 +117,13 @@ def _full(setting: Setting) -> Setting:
 def _case(
     runtime: Runtime, document: Document, sample: Sample, number: int
 ) -> tuple[list[list[int]], list[Question], list[Question]]:
-    fitted = document.fitted(runtime.intake.tokenizer, sample.context)
+    fitted = document.fitted(runtime.input_processor.tokenizer, sample.context)
     text, facts = fitted.with_facts(sample.facts, random.Random(number))
     questions = fitted.questions[: sample.questions]
     if not questions:
         raise OptionError(f"document {number + 1} has no question about its first {sample.context:,} tokens")
     prompts = [
-        runtime.intake.encode_chat([{"role": "user", "content": f"{text}\n\n{question.text}"}])
+        runtime.input_processor.encode_chat([{"role": "user", "content": f"{text}\n\n{question.text}"}])
         for question in questions + facts
     ]
     return prompts, questions, facts

@@ -93,9 +93,9 @@ def measure_remote(
 
 
 def _check_room(runtime: Runtime, options: EngineOptions, batch: Sequence[Prompt], sweep: Sweep) -> None:
-    prompts = [runtime.intake.encode_chat(prompt.messages) for prompt in batch]
+    prompts = [runtime.input_processor.encode_chat(prompt.messages) for prompt in batch]
     for prompt in prompts:
-        runtime.intake.sequences(prompt, sweep.params)
+        runtime.input_processor.create_requests(prompt, sweep.params)
     check_concurrency(runtime, len(batch))
     engines, lengths = len(sweep.runs(len(batch), 0.0)), [len(prompt) for prompt in prompts]
     copies = 1 if options.enable_prefix_caching else engines
@@ -122,7 +122,9 @@ def _race(
     for name, engine in engines.items():
         runtime, steps = engine.runtime, engine.steps[True]
         tokens = [[token for step in answer for token in step] for answer in steps]
-        context = mean(len(runtime.intake.encode_chat(prompt.messages)) for prompt in batch) + len(tokens[0]) / 2
+        context = (
+            mean(len(runtime.input_processor.encode_chat(prompt.messages)) for prompt in batch) + len(tokens[0]) / 2
+        )
         yield Turn(
             contender=name,
             concurrency=len(batch),

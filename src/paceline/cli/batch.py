@@ -23,8 +23,8 @@ from paceline.utils.textfiles import JsonLine, read_json_lines
 
 if TYPE_CHECKING:
     from paceline.build import Runtime
-    from paceline.engine.input_processor import Intake
-    from paceline.engine.request import Sequence
+    from paceline.engine.input_processor import InputProcessor
+    from paceline.engine.request import Request
     from paceline.engine.results import Completion, Result
 
 _PASSED_ON = ("id", "metadata")
@@ -67,10 +67,10 @@ class _Batch:
 
     def run(self, runtime: Runtime, lines: list[JsonLine], params: SamplingParams, *, raw: bool) -> None:
         good: list[JsonLine] = []
-        requests: list[list[Sequence]] = []
+        requests: list[list[Request]] = []
         for line in lines:
             try:
-                requests.append(_request(line, runtime.intake, params, raw=raw))
+                requests.append(_request(line, runtime.input_processor, params, raw=raw))
                 good.append(line)
             except PacelineError as error:
                 self._fail(line, error)
@@ -78,7 +78,7 @@ class _Batch:
         started, tokens, answered = time.perf_counter(), 0, 0
         with (
             self.reporter.task("Generating", len(good)) as advance,
-            closing(runtime.driver.complete(requests)) as outcomes,
+            closing(runtime.sync_engine.complete(requests)) as outcomes,
         ):
             for index, outcome in outcomes:
                 if isinstance(outcome, PacelineError):
@@ -106,7 +106,7 @@ def _key(request: object) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _request(line: JsonLine, intake: Intake, params: SamplingParams, *, raw: bool) -> list[Sequence]:
+def _request(line: JsonLine, input_processor: InputProcessor, params: SamplingParams, *, raw: bool) -> list[Request]:
     if line.error:
         raise FileError(line.error)
     given = {name: value for name, value in line.fields.items() if value is not None}
@@ -114,12 +114,12 @@ def _request(line: JsonLine, intake: Intake, params: SamplingParams, *, raw: boo
     if ("prompt" in given) == ("messages" in given):
         raise OptionError('give either "prompt" or "messages"')
     params = replace(params, **{name: given[name] for name in _SETTINGS if name in given})
-    prompt = intake.encode_chat(given["messages"]) if "messages" in given else given["prompt"]
+    prompt = input_processor.encode_chat(given["messages"]) if "messages" in given else given["prompt"]
     if not isinstance(prompt, str | list) or not prompt:
         refuse("prompt", prompt, "some text or a list of token ids")
     if isinstance(prompt, str) and not raw:
-        prompt = intake.encode_chat([{"role": "user", "content": prompt}])
-    return intake.sequences(prompt, params)
+        prompt = input_processor.encode_chat([{"role": "user", "content": prompt}])
+    return input_processor.create_requests(prompt, params)
 
 
 def _result_fields(result: Result) -> dict[str, Any]:

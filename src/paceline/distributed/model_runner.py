@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.backends.protocol import KvShape, Retrieval, Segment
 from paceline.distributed.group import Group, Leader
-from paceline.engine.model_runner import PagedModel, Pass
+from paceline.engine.model_runner import ModelRunner, Pass
 from paceline.errors import first_line
 from paceline.kv_cache.allocator import Pager
 from paceline.models.attention import Attend, Attention
@@ -20,7 +20,7 @@ from paceline.models.decoder import Decoder, Taps
 _RANGE, _TABLE = 1, 2
 
 
-class LeadingModel(PagedModel):
+class DriverModelRunner(ModelRunner):
     def __init__(self, decoder: Decoder, kv_shape: KvShape, pager: Pager, max_length: int) -> None:
         super().__init__(decoder, kv_shape, pager, max_length)
         assert isinstance(decoder.peers, Leader)
@@ -47,7 +47,7 @@ class LeadingModel(PagedModel):
         self._sources, self._targets = [*self._sources, *sources], [*self._targets, *targets]
 
 
-def repeat_passes(model: PagedModel, group: Group) -> NoReturn:
+def repeat_passes(model: ModelRunner, group: Group) -> NoReturn:
     group.least(0)
     while True:
         sources, targets, taps, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)

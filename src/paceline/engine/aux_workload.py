@@ -19,15 +19,15 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Visit:
+class AuxBatch:
     segments: Sequence[Segment] = ()
     own_rows: int = sys.maxsize  # the most that the engine's own requests may add
 
 
-class Guest(Protocol):
+class AuxWorkload(Protocol):
     """It shares the engine's pages, and must leave those that are in demand."""
 
-    def begin(self, demand: Demand) -> Visit: ...
+    def begin(self, demand: Demand) -> AuxBatch: ...
 
     def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
         """After a pass over `segments`, of which the visit's are the first."""
@@ -41,12 +41,12 @@ class Guest(Protocol):
     def close(self) -> None: ...
 
 
-class NoGuest:
+class NoAuxWorkload:
     def __init__(self) -> None:
         self._woken = threading.Event()
 
-    def begin(self, demand: Demand) -> Visit:
-        return Visit()
+    def begin(self, demand: Demand) -> AuxBatch:
+        return AuxBatch()
 
     def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
         """There were no rows."""

@@ -1,16 +1,16 @@
 """The step loop. Plain decoding is a step with an empty draft, and prefill is a step with more rows."""
 
 import time
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Request as Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
 from paceline.backends.protocol import Activations, Draw, Ranking
-from paceline.engine.aux_workload import Guest, Visit
+from paceline.engine.aux_workload import AuxBatch, AuxWorkload
 from paceline.engine.forward import forward
-from paceline.engine.model_runner import PagedModel
-from paceline.engine.outputs import Update
-from paceline.engine.request import Sequence, Work
+from paceline.engine.model_runner import ModelRunner
+from paceline.engine.outputs import RequestOutput
+from paceline.engine.request import Request, ScheduledRequest
 from paceline.engine.scheduler import Scheduler
 from paceline.kv_cache.manager import KvSpace
 from paceline.kv_cache.offload import Offloader
@@ -31,60 +31,60 @@ class Engine:
 
     def __init__(
         self,
-        model: PagedModel,
+        model: ModelRunner,
         space: KvSpace,
         offloader: Offloader | None,
         speculator: Speculator,
-        guest: Guest,
+        aux_workload: AuxWorkload,
         *,
-        max_sequences: int,
-        max_rows: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
     ) -> None:
         self.model = model
-        self.guest = guest
+        self.aux_workload = aux_workload
         self.scheduler = Scheduler(
             space,
-            max_sequences=max_sequences,
-            max_rows=max_rows,
-            on_preempt=lambda sequence: speculator.release(sequence.request_id),
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            on_preempt=lambda request: speculator.release(request.request_id),
         )
         self.last_step = StepTimes(0.0, 0.0)
         self._offloader = offloader
         self.speculator = speculator
 
-    def add(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, request: Request) -> None:
         """Ends a request at any stage, finished or not, and frees all that it holds."""
-        self.scheduler.remove(sequence)
-        self.speculator.release(sequence.request_id)
+        self.scheduler.remove(request)
+        self.speculator.release(request.request_id)
 
-    def step(self) -> list[Update]:
-        visit = self.guest.begin(self.scheduler.demand)
-        most_rows = min(self.scheduler.max_rows, visit.own_rows)
+    def step(self) -> list[RequestOutput]:
+        aux_batch = self.aux_workload.begin(self.scheduler.demand)
+        most_rows = min(self.scheduler.max_num_batched_tokens, aux_batch.own_rows)
         batch = self.scheduler.schedule(most_rows)
         failures, self.scheduler.failures = self.scheduler.failures, []
-        for sequence, _ in failures:
-            self.remove(sequence)
-        updates = [sequence.fault(reason) for sequence, reason in failures]
-        return updates + self._run(visit, batch, most_rows) if batch or visit.segments else updates
+        for request, _ in failures:
+            self.remove(request)
+        updates = [request.fault(reason) for request, reason in failures]
+        return updates + self._run(aux_batch, batch, most_rows) if batch or aux_batch.segments else updates
 
-    def _run(self, visit: Visit, batch: list[Work], most_rows: int) -> list[Update]:
+    def _run(self, aux_batch: AuxBatch, batch: list[ScheduledRequest], most_rows: int) -> list[RequestOutput]:
         began, rows = time.perf_counter(), sum(work.end - work.start for work in batch)
         slots, usual_slots = sum(work.visible_slots for work in batch), sum(work.usual_slots for work in batch)
         load = Load(self.scheduler.concurrency, rows, most_rows - rows, slots, max(slots - usual_slots, 0))
         # Rows that ride along in a guest's pass must not hold it up with drafts of their own.
-        self.speculator.draft([] if visit.segments else batch, load, self.scheduler.attach_draft)
+        self.speculator.draft([] if aux_batch.segments else batch, load, self.scheduler.attach_draft)
 
         started, taps = time.perf_counter(), Taps(self.speculator.taps)
-        logits, segments = forward(self.model, self._offloader, visit.segments, batch, taps)
-        ends = list(accumulate(segment.logit_rows for segment in segments))[len(visit.segments) :]
+        logits, segments = forward(self.model, self._offloader, aux_batch.segments, batch, taps)
+        ends = list(accumulate(segment.logit_rows for segment in segments))[len(aux_batch.segments) :]
         placed = [(work, end - work.sampled_rows) for work, end in zip(batch, ends, strict=True)]
         draws = [work.checking_draws(row) + work.draws(row, self.model.vocab) for work, row in placed]
         samples = iter(self.model.backend.sample(logits, self.model.vocab, [draw for own in draws for draw in own]))
         self.last_step = StepTimes(started - began, time.perf_counter() - started)
-        self.guest.finish(logits, segments)
+        self.aux_workload.finish(logits, segments)
 
         updates = [
             (work, self._commit(work, logits, first_row, own, list(islice(samples, len(own)))))
@@ -92,49 +92,49 @@ class Engine:
         ]
         self.speculator.learn(batch, load, self.last_step.verifying)
         if taps.layers:
-            first_row = sum(len(segment.token_ids) for segment in visit.segments)
+            first_row = sum(len(segment.token_ids) for segment in aux_batch.segments)
             self.speculator.hand_over(self.model.backend, taps.states, first_row, batch)
         for work, update in updates:
             if update and update.is_last:
-                self.remove(work.sequence)
+                self.remove(work.request)
         return [update for _, update in updates if update]
 
     def _commit(
-        self, work: Work, logits: Activations, first_row: int, draws: list[Draw], samples: list[Ranking]
-    ) -> Update | None:
-        sequence, checked = work.sequence, len(work.checked)
-        if sequence.kv.failure:
-            return sequence.fault(sequence.kv.failure)
+        self, work: ScheduledRequest, logits: Activations, first_row: int, draws: list[Draw], samples: list[Ranking]
+    ) -> RequestOutput | None:
+        request, checked = work.request, len(work.checked)
+        if request.kv.failure:
+            return request.fault(request.kv.failure)
         if work.scored:
             self._score_prompt(work, logits, first_row)
-        if sequence.partial:
+        if request.partial:
             work.count_drift(samples[:checked])
         if not work.samples:
             self.scheduler.settle(work, work.end)
             return None
         tokens, path = _follow_samples(work.draft, samples[checked:])
-        texts = sequence.commit(tokens)
+        texts = request.commit(tokens)
         committed, path = tokens[: len(texts)], path[: len(texts)]
         work.keep_unchecked(draws, [ROOT, *path][: len(committed)])
-        self.model.compact(sequence.kv, work.end, path)
+        self.model.compact(request.kv, work.end, path)
         self.scheduler.settle(work, work.end + len(path))
         if work.draft:
-            sequence.count_draft(work.draft, path)
+            request.count_draft(work.draft, path)
         rows = [first_row + node - ROOT for node in (ROOT, *path)]
-        failed = len(tokens) == len(path) and not sequence.answer.finish_reason
-        alternatives = sequence.sampler.params.logprobs
+        failed = len(tokens) == len(path) and not request.output_state.finish_reason
+        alternatives = request.sampler.params.logprobs
         logprobs = None if alternatives is None else self._logprobs(logits, rows, committed, alternatives)
-        return sequence.update(work.origins(texts, path), logprobs, _why_no_token(sequence) if failed else None)
+        return request.update(work.origins(texts, path), logprobs, _why_no_token(request) if failed else None)
 
-    def _score_prompt(self, work: Work, logits: Activations, end_row: int) -> None:
-        sequence = work.sequence
-        assert sequence.prompt_logprobs is not None
-        missing = sequence.unscored(work.end)  # fewer than planned if another choice was in this step
-        rows, tokens = range(end_row - len(missing), end_row), [sequence.tokens[position + 1] for position in missing]
-        sequence.prompt_logprobs += self._logprobs(logits, rows, tokens, sequence.sampler.params.prompt_logprobs or 0)
+    def _score_prompt(self, work: ScheduledRequest, logits: Activations, end_row: int) -> None:
+        request = work.request
+        assert request.prompt_logprobs is not None
+        missing = request.unscored(work.end)  # fewer than planned if another choice was in this step
+        rows, tokens = range(end_row - len(missing), end_row), [request.tokens[position + 1] for position in missing]
+        request.prompt_logprobs += self._logprobs(logits, rows, tokens, request.sampler.params.prompt_logprobs or 0)
 
     def _logprobs(
-        self, logits: Activations, rows: SequenceOf[int], tokens: list[int], alternatives: int
+        self, logits: Activations, rows: Sequence[int], tokens: list[int], alternatives: int
     ) -> list[TokenLogprob]:
         backend = self.model.backend
         return [
@@ -143,8 +143,8 @@ class Engine:
         ]
 
 
-def _why_no_token(sequence: Sequence) -> str:
-    if (grammar := sequence.sampler.grammar) and grammar.error:
+def _why_no_token(request: Request) -> str:
+    if (grammar := request.sampler.grammar) and grammar.error:
         return f"the schema is too complex to enforce ({grammar.error}); simplify it"
     return "the model gave no token a finite logit; check its weights, and that the request leaves some token allowed"
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.backends.protocol import Activations, Segment
-from paceline.engine.model_runner import PagedModel
-from paceline.engine.request import Work
+from paceline.engine.model_runner import ModelRunner
+from paceline.engine.request import ScheduledRequest
 from paceline.kv_cache.offload import Offloader, Streamed
 from paceline.kv_cache.partial.tables import visible_pages
 from paceline.models.decoder import Taps
@@ -17,15 +17,19 @@ class Forward(NamedTuple):
 
 
 def forward(
-    model: PagedModel, offloader: Offloader | None, first: Sequence[Segment], batch: Sequence[Work], taps: Taps
+    model: ModelRunner,
+    offloader: Offloader | None,
+    first: Sequence[Segment],
+    batch: Sequence[ScheduledRequest],
+    taps: Taps,
 ) -> Forward:
     """The batch's rows follow those of `first`. Each refresh gets the blocks that it chose."""
     layers = model.kv_shape.layers
-    tables = (visible_pages(work.sequence.kv, work.sight, work.end + len(work.draft), layers) for work in batch)
-    segments = [*first, *map(Work.segment, batch, tables)]
+    tables = (visible_pages(work.request.kv, work.sight, work.end + len(work.draft), layers) for work in batch)
+    segments = [*first, *map(ScheduledRequest.segment, batch, tables)]
     attention, placed = model.attention(segments), list(enumerate(batch, len(first)))
     streamed = [
-        Streamed(index, work.sequence.kv, work.sight, work.end, segments[index].pages, homes)
+        Streamed(index, work.request.kv, work.sight, work.end, segments[index].pages, homes)
         for index, work in placed
         if (homes := segments[index].homes) is not None
     ]

@@ -3,12 +3,12 @@
 import itertools
 import secrets
 from collections.abc import Callable, Mapping
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Request as Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
 from paceline.backends.noise import noise_key
-from paceline.engine.request import Sequence
+from paceline.engine.request import Request
 from paceline.errors import OptionError
 from paceline.kv_cache.manager import KvSpace
 from paceline.kv_cache.partial.protocol import KvView
@@ -16,7 +16,7 @@ from paceline.loader.tokenizer import Message, Tokenizer
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.sampling.grammar import ByteVocabulary, Grammar, json_rule
 from paceline.sampling.logprobs import TokenLogprob
-from paceline.sampling.output_state import Answer, Detokenizer
+from paceline.sampling.output_state import Detokenizer, OutputState
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
 from paceline.utils.checks import check_integer
@@ -24,7 +24,7 @@ from paceline.utils.checks import check_integer
 _PREDICTION_LEAD = 4  # of the prompt's last tokens, by which lookup finds the prediction's start
 
 
-class Intake:
+class InputProcessor:
     """Touches no engine state, so a request can be refused before anything is queued."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Intake:
         return ByteVocabulary(self.tokenizer, self._vocab, self._defaults.eos_token_ids)
 
     def encode_chat(
-        self, messages: SequenceOf[Message], template_arguments: Mapping[str, Any] | None = None
+        self, messages: Sequence[Message], template_arguments: Mapping[str, Any] | None = None
     ) -> list[int]:
         return self.tokenizer.encode_chat(messages, template_arguments, limit=self.max_length)
 
@@ -60,9 +60,9 @@ class Intake:
             return None
         return self.byte_vocabulary.compile(f"start: {json_rule(params.json_schema)}", "json_schema")
 
-    def sequences(
-        self, prompt: str | SequenceOf[int], asked: SamplingParams, grammar: Grammar | None = None
-    ) -> list[Sequence]:
+    def create_requests(
+        self, prompt: str | Sequence[int], asked: SamplingParams, grammar: Grammar | None = None
+    ) -> list[Request]:
         """One for each of the request's `n` choices. A `grammar` takes the place of its JSON schema."""
         tokens = self.tokenizer.encode(prompt, limit=self.max_length) if isinstance(prompt, str) else prompt
         params = self._defaults.fill(asked)
@@ -85,7 +85,7 @@ class Intake:
         decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         return [
-            Sequence(
+            Request(
                 next(self._ids),
                 list(tokens),
                 # Hashed, so that the second choice of one seed is not the first of the next.
@@ -96,7 +96,7 @@ class Intake:
                     end_tokens,
                     grammar and grammar.fresh(),
                 ),
-                Answer(
+                OutputState(
                     Detokenizer(decode, tokens),
                     stops=params.stop or (),
                     end_tokens=end_tokens,
@@ -136,7 +136,7 @@ class Intake:
             )
         return min(limit, kv_tokens + 1 - prompt_length)
 
-    def checked_ids(self, field: str, token_ids: SequenceOf[int]) -> list[int]:
+    def checked_ids(self, field: str, token_ids: Sequence[int]) -> list[int]:
         if set(map(type, token_ids)) == {int} and min(token_ids) >= 0 and max(token_ids) < self._vocab:
             return list(token_ids)
         try:

@@ -23,7 +23,7 @@ class Pass(NamedTuple):
     chosen: dict[int, NDArray[np.int32]]  # for each segment with a retrieval, [layers, kv_heads, count]
 
 
-class PagedModel:
+class ModelRunner:
     def __init__(self, decoder: Decoder, kv_shape: KvShape, pager: Pager, max_length: int) -> None:
         self.backend = decoder.backend
         self.vocab = decoder.config.vocab

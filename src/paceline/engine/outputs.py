@@ -75,7 +75,7 @@ class TokenOrigin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Update:
+class RequestOutput:
     """One request's news from one step."""
 
     request_id: int
@@ -98,7 +98,7 @@ class Update:
         return self.finish_reason is not None or self.error is not None
 
 
-def join_updates(updates: Sequence[Update]) -> Update:
+def join_outputs(updates: Sequence[RequestOutput]) -> RequestOutput:
     """One request's consecutive updates, as if from one step."""
     last = updates[-1]
     return replace(

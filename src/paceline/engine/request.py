@@ -1,28 +1,28 @@
 """A request inside the engine, and its part in one step."""
 
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Request as Sequence
 from dataclasses import dataclass, field, replace
 
 from paceline.backends.protocol import Draw, Ranking, Segment
-from paceline.engine.outputs import PartialMetrics, PredictionUse, SpeculationMetrics, TokenOrigin, Update
+from paceline.engine.outputs import PartialMetrics, PredictionUse, RequestOutput, SpeculationMetrics, TokenOrigin
 from paceline.kv_cache.manager import RequestKv
 from paceline.kv_cache.partial.protocol import Blocks, KvView, Sight
 from paceline.kv_cache.partial.tables import VisiblePages
 from paceline.kv_cache.pool import PAGE_TOKENS
 from paceline.sampling.logprobs import TokenLogprob
-from paceline.sampling.output_state import Answer
+from paceline.sampling.output_state import OutputState
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.tree import ROOT, Source, TokenTree
 
 
 @dataclass(eq=False)
-class Sequence:
+class Request:
     request_id: int
     tokens: list[int]  # the prompt, then what was committed
     sampler: RequestSampler
-    answer: Answer
+    output_state: OutputState
     view: KvView
-    prediction: SequenceOf[int] = ()  # the prompt's last tokens, then the answer that the caller expects
+    prediction: Sequence[int] = ()  # the prompt's last tokens, then the answer that the caller expects
     # Of the prompt's tokens after the first. The choices of a request share the list, and whichever is first fills it.
     prompt_logprobs: list[TokenLogprob] | None = None
     # How the token after each of these positions was drawn, from logits that a partial step gave. They end the text.
@@ -59,37 +59,39 @@ class Sequence:
             return range(0)
         return range(len(self.prompt_logprobs), min(end, self.prompt_length - 1))
 
-    def count_draft(self, draft: TokenTree, accepted: SequenceOf[int]) -> None:
+    def count_draft(self, draft: TokenTree, accepted: Sequence[int]) -> None:
         self.speculation += SpeculationMetrics(1, len(draft), len(accepted))
         if self.prediction:
             hits = [index in accepted for index, node in enumerate(draft.nodes) if node.source is Source.PREDICTION]
             self.prediction_use += PredictionUse(hits.count(True), hits.count(False))
 
-    def commit(self, tokens: SequenceOf[int]) -> list[str]:
+    def commit(self, tokens: Sequence[int]) -> list[str]:
         """Takes tokens until the answer ends, and returns the text of each that it took."""
         texts = []
         for token in tokens:
-            if self.answer.finish_reason:
+            if self.output_state.finish_reason:
                 break
             self.tokens.append(token)
             self.sampler.commit(token)
-            texts.append(self.answer.add(token))
+            texts.append(self.output_state.add(token))
         return texts
 
-    def fault(self, reason: str) -> Update:
+    def fault(self, reason: str) -> RequestOutput:
         return replace(self.update([], None, reason), is_engines_fault=True)
 
-    def update(self, origins: list[TokenOrigin], logprobs: list[TokenLogprob] | None, error: str | None) -> Update:
+    def update(
+        self, origins: list[TokenOrigin], logprobs: list[TokenLogprob] | None, error: str | None
+    ) -> RequestOutput:
         """For the last tokens, which have these origins."""
-        answer, start = self.answer, len(self.tokens) - len(origins)
-        return Update(
+        output_state, start = self.output_state, len(self.tokens) - len(origins)
+        return RequestOutput(
             self.request_id,
-            answer.take_text(),
+            output_state.take_text(),
             self.tokens[start:],
             origins,
             logprobs,
-            answer.finish_reason,
-            answer.stop_reason,
+            output_state.finish_reason,
+            output_state.stop_reason,
             self.cached_tokens or 0,
             self.speculation,
             self.partial,
@@ -100,10 +102,10 @@ class Sequence:
 
 
 @dataclass(eq=False)
-class Work:
+class ScheduledRequest:
     """Rows for tokens[start:end], then for the draft. Prefill, decoding and verifying differ only in these."""
 
-    sequence: Sequence
+    request: Request
     start: int
     end: int
     samples: bool  # the rows reach the last known token
@@ -122,7 +124,7 @@ class Work:
     @property
     def usual_slots(self) -> int:
         """What the steps after a refresh will see."""
-        return self.sequence.view.footprint.kept_blocks * PAGE_TOKENS if self.sight.retrieval else self.visible_slots
+        return self.request.view.footprint.kept_blocks * PAGE_TOKENS if self.sight.retrieval else self.visible_slots
 
     @property
     def sampled_rows(self) -> int:
@@ -130,17 +132,17 @@ class Work:
 
     def committed_rows(self) -> list[int]:
         """After the step: its rows for the tokens from `start` on, as far as the token after each is known."""
-        tokens, text_rows = self.sequence.tokens, self.end - self.start
+        tokens, text_rows = self.request.tokens, self.end - self.start
         rows = [*range(text_rows), *(text_rows + node for node in self.draft.follow(tokens[self.end :]))]
         return rows[: len(tokens) - 1 - self.start]
 
-    def origins(self, texts: SequenceOf[str], path: SequenceOf[int]) -> list[TokenOrigin]:
+    def origins(self, texts: Sequence[str], path: Sequence[int]) -> list[TokenOrigin]:
         sources = [*(self.draft.nodes[node].source for node in path), None]
         return [TokenOrigin(*pair, self.sight.kind == "partial") for pair in zip(texts, sources, strict=False)]
 
     def segment(self, visible: VisiblePages) -> Segment:
         return Segment(
-            token_ids=self.sequence.tokens[self.start : self.end] + [node.token for node in self.draft.nodes],
+            token_ids=self.request.tokens[self.start : self.end] + [node.token for node in self.draft.nodes],
             positions=[*range(self.start, self.end), *(self.end - 1 + depth for depth in self.draft.depths())],
             length=self.visible_slots + len(self.draft),
             pages=visible.table,
@@ -151,25 +153,25 @@ class Work:
         )
 
     def checking_draws(self, end_row: int) -> list[Draw]:
-        unchecked, offset = self.sequence.unchecked, end_row - self.checked.stop
+        unchecked, offset = self.request.unchecked, end_row - self.checked.stop
         return [replace(unchecked[position], row=offset + position) for position in self.checked]
 
-    def keep_unchecked(self, draws: SequenceOf[Draw], nodes: SequenceOf[int]) -> None:
+    def keep_unchecked(self, draws: Sequence[Draw], nodes: Sequence[int]) -> None:
         """The draws after `nodes` gave a partial step's tokens. A later step repeats them on exact logits."""
-        if self.sight.kind == "partial" and self.sequence.view.rectifies:
+        if self.sight.kind == "partial" and self.request.view.rectifies:
             for position, node in enumerate(nodes, self.end - 1):
-                self.sequence.unchecked[position] = draws[node - ROOT]
+                self.request.unchecked[position] = draws[node - ROOT]
 
-    def count_drift(self, exact_samples: SequenceOf[Ranking]) -> None:
-        sequence, kind, drifted = self.sequence, self.sight.kind, 0
+    def count_drift(self, exact_samples: Sequence[Ranking]) -> None:
+        request, kind, drifted = self.request, self.sight.kind, 0
         for position, ranking in zip(self.checked, exact_samples, strict=True):
-            del sequence.unchecked[position]
-            drifted += not ranking or ranking[0][0] != sequence.tokens[position + 1]
+            del request.unchecked[position]
+            drifted += not ranking or ranking[0][0] != request.tokens[position + 1]
         counts = PartialMetrics(int(kind == "partial"), int(kind == "refresh"), len(self.checked), drifted)
-        sequence.count_partial(counts)
+        request.count_partial(counts)
 
     def draws(self, first_row: int, vocab: int) -> list[Draw]:
         """One after the last known token, and one after each draft token."""
-        sampler = self.sequence.sampler
+        sampler = self.request.sampler
         nodes = range(ROOT, ROOT + self.sampled_rows)
         return [sampler.draw(first_row + row, self.draft.path_tokens(node), vocab) for row, node in enumerate(nodes)]

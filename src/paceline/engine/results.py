@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.engine.outputs import PartialMetrics, SpeculationMetrics, Update, join_updates
+from paceline.engine.outputs import PartialMetrics, RequestOutput, SpeculationMetrics, join_outputs
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.output_state import FinishReason
 
@@ -48,7 +48,7 @@ class Piece(str):
         return str(self)
 
 
-def make_piece(update: Update) -> Piece:
+def make_piece(update: RequestOutput) -> Piece:
     piece = Piece(update.text)
     piece.token_ids, piece.logprobs = update.token_ids, update.logprobs
     piece.finish_reason, piece.speculation = update.finish_reason, update.speculation
@@ -56,8 +56,8 @@ def make_piece(update: Update) -> Piece:
     return piece
 
 
-def join_result(prompt_token_ids: list[int], choices: Sequence[Sequence[Update]]) -> Result:
-    wholes = [join_updates(updates) for updates in choices]
+def join_result(prompt_token_ids: list[int], choices: Sequence[Sequence[RequestOutput]]) -> Result:
+    wholes = [join_outputs(updates) for updates in choices]
     outputs = [_completion(whole) for whole in wholes]
     scored = wholes[0].prompt_logprobs
     return Result(
@@ -69,7 +69,7 @@ def join_result(prompt_token_ids: list[int], choices: Sequence[Sequence[Update]]
     )
 
 
-def _completion(whole: Update) -> Completion:
+def _completion(whole: RequestOutput) -> Completion:
     assert whole.finish_reason is not None
     return Completion(
         whole.text,

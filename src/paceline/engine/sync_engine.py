@@ -6,26 +6,26 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Update
-from paceline.engine.request import Sequence
+from paceline.engine.outputs import RequestOutput
+from paceline.engine.request import Request
 from paceline.engine.results import Result, join_result
 from paceline.errors import PacelineError
 
 _INTERRUPTED = "the engine was interrupted in the middle of a step; send the request again"
 
 
-class Driver:
+class SyncEngine:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
         self._is_closed = False
-        self._open: dict[int, tuple[Sequence, deque[Update]]] = {}
-        self._arrivals: deque[tuple[Sequence, deque[Update]]] = deque()
-        self._departures: deque[Sequence] = deque()
+        self._open: dict[int, tuple[Request, deque[RequestOutput]]] = {}
+        self._arrivals: deque[tuple[Request, deque[RequestOutput]]] = deque()
+        self._departures: deque[Request] = deque()
 
-    def run(self, sequences: Iterable[Sequence]) -> Generator[Update, None, None]:
+    def run(self, sequences: Iterable[Request]) -> Generator[RequestOutput, None, None]:
         """Yields the sequences' updates as they come. Closing the generator aborts what is unfinished."""
-        inbox: deque[Update] = deque()
+        inbox: deque[RequestOutput] = deque()
         unfinished = {sequence.request_id: sequence for sequence in sequences}
         self._arrivals.extend((sequence, inbox) for sequence in unfinished.values())
         try:
@@ -50,11 +50,11 @@ class Driver:
                 finally:
                     self._lock.release()
 
-    def complete(self, requests: list[list[Sequence]]) -> Generator[tuple[int, Result | PacelineError], None, None]:
+    def complete(self, requests: list[list[Request]]) -> Generator[tuple[int, Result | PacelineError], None, None]:
         """Runs requests, each a list of choices, and yields each one's index and outcome as soon as it has one."""
         prompts = [list(choices[0].tokens) for choices in requests]
         places = {sequence.request_id: index for index, choices in enumerate(requests) for sequence in choices}
-        news: dict[int, list[Update]] = {request_id: [] for request_id in places}
+        news: dict[int, list[RequestOutput]] = {request_id: [] for request_id in places}
         unfinished = [len(choices) for choices in requests]
         with closing(self.run(sequence for choices in requests for sequence in choices)) as updates:
             for update in updates:
@@ -66,7 +66,7 @@ class Driver:
                     error = next((choice[-1].error for choice in told if choice[-1].error), None)
                     yield index, PacelineError(error) if error else join_result(prompts[index], told)
 
-    def results(self, requests: list[list[Sequence]], on_result: Callable[[], object] = lambda: None) -> list[Result]:
+    def results(self, requests: list[list[Request]], on_result: Callable[[], object] = lambda: None) -> list[Result]:
         """In the order of the requests. The first failure is raised, and aborts the rest."""
         results: dict[int, Result] = {}
         with closing(self.complete(requests)) as outcomes:

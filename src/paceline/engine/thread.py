@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Request as Sequence
 from queue import SimpleQueue
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Update
-from paceline.engine.request import Sequence
+from paceline.engine.outputs import RequestOutput
+from paceline.engine.request import Request
 
-_Change = tuple[Callable[[Sequence], None], SequenceOf[Sequence]]
+_Change = tuple[Callable[[Request], None], Sequence[Request]]
 
 
 class EngineThread:
@@ -18,7 +18,7 @@ class EngineThread:
     def __init__(
         self,
         engine: Engine,
-        on_updates: Callable[[list[Update]], object],
+        on_updates: Callable[[list[RequestOutput]], object],
         on_failure: Callable[[BaseException], object],
     ) -> None:
         self._engine = engine
@@ -28,11 +28,11 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="paceline-engine", daemon=True)
         self._thread.start()
 
-    def add(self, sequences: SequenceOf[Sequence]) -> None:
-        self._put((self._engine.add, sequences))
+    def add(self, requests: Sequence[Request]) -> None:
+        self._put((self._engine.add, requests))
 
-    def remove(self, sequences: SequenceOf[Sequence]) -> None:
-        self._put((self._engine.remove, sequences))
+    def remove(self, requests: Sequence[Request]) -> None:
+        self._put((self._engine.remove, requests))
 
     def stop(self) -> None:
         """Waits for the current step."""
@@ -41,7 +41,7 @@ class EngineThread:
 
     def _put(self, change: _Change | None) -> None:
         self._changes.put(change)
-        self._engine.guest.wake()
+        self._engine.aux_workload.wake()
 
     def _run(self) -> None:
         try:
@@ -51,7 +51,7 @@ class EngineThread:
         except BaseException as error:  # a panic in a Rust library is no Exception
             self._on_failure(error)
         finally:
-            self._engine.guest.close()
+            self._engine.aux_workload.close()
 
     def _take_changes(self) -> bool:
         """Sleeps while there is no work. False when told to stop."""
@@ -60,8 +60,8 @@ class EngineThread:
             while not self._changes.empty():
                 if (change := self._changes.get()) is None:
                     return False
-                apply, sequences = change
-                for sequence in sequences:
-                    apply(sequence)
-            if scheduler.running or scheduler.waiting or self._engine.guest.wait():
+                apply, requests = change
+                for request in requests:
+                    apply(request)
+            if scheduler.running or scheduler.waiting or self._engine.aux_workload.wait():
                 return True

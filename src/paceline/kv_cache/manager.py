@@ -89,11 +89,11 @@ class Spill:
 class KvSpace:
     """Only a request that does not fit in memory is offloaded. `admit` and `reserve` raise FileError if it fails."""
 
-    def __init__(self, memory: Pager, spill: Spill | None, max_rows: int) -> None:
+    def __init__(self, memory: Pager, spill: Spill | None, max_num_batched_tokens: int) -> None:
         self.memory = memory
         self.offloads = spill is not None
         self._spill = spill
-        self._max_rows = max_rows
+        self._max_num_batched_tokens = max_num_batched_tokens
 
     def pager_of(self, state: RequestKv) -> Pager:
         return self._spill.pager if self._spill and state.is_offloaded else self.memory
@@ -175,7 +175,7 @@ class KvSpace:
         if not (self._spill and offloaded):
             return [summaries, 0, 0, 0]
         # Beside a buffer lie three drafts: the last refresh's, that of the step that overflowed it, and the next one.
-        unstored = max(self._max_rows, footprint.buffer_tokens + 3 * _STEP_TOKENS) + PAGE_TOKENS
+        unstored = max(self._max_num_batched_tokens, footprint.buffer_tokens + 3 * _STEP_TOKENS) + PAGE_TOKENS
         return [
             summaries,
             pages_for(unstored),

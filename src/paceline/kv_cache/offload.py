@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from paceline.backends.protocol import Activations, AttentionPlan, Norm, PageTable
-from paceline.engine.model_runner import PagedModel, Pass
+from paceline.engine.model_runner import ModelRunner, Pass
 from paceline.errors import FileError
 from paceline.kv_cache.manager import RequestKv, Spill
 from paceline.kv_cache.partial.protocol import Sight
@@ -26,7 +26,7 @@ class Streamed(NamedTuple):
 class Offloader:
     """A fault of the store is left in `state.failure`, so that the rest of the batch goes on."""
 
-    def __init__(self, model: PagedModel, spill: Spill) -> None:
+    def __init__(self, model: ModelRunner, spill: Spill) -> None:
         self._model = model
         self._mover = model.new_mover(spill.store)
         self._spill = spill

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from paceline.backends.protocol import Backend
 from paceline.config import EngineOptions
 from paceline.distributed.shard import Peers, Shard
-from paceline.engine.model_runner import PagedModel
+from paceline.engine.model_runner import ModelRunner
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.allocator import Pager
 from paceline.kv_cache.manager import KvStore, Spill
@@ -42,13 +42,13 @@ class Found:
 @dataclass(frozen=True)
 class Loaded:
     checkpoints: list[Checkpoint]  # the target, then any draft model
-    models: list[PagedModel]
+    models: list[ModelRunner]
     defaults: GenerationDefaults
     spill: Spill | None
     head: Head | None
 
     @property
-    def paged(self) -> list[PagedModel | Head]:
+    def paged(self) -> list[ModelRunner | Head]:
         """All that has weights and a KV cache."""
         return [*self.models, self.head] if self.head else [*self.models]
 
@@ -64,13 +64,13 @@ def find(model: str, options: EngineOptions, backend: Backend, rank: int = 0) ->
 
 
 def load(
-    found: Found, options: EngineOptions, backend: Backend, peers: Peers, kind: type[PagedModel] = PagedModel
+    found: Found, options: EngineOptions, backend: Backend, peers: Peers, kind: type[ModelRunner] = ModelRunner
 ) -> Loaded:
     """Only the target is shared with `peers`, and only it is of that `kind`."""
     target, small, reporter = found.target, found.small, Reporter(options.quiet)
     pages = peers.least(_kv_pages(found, options, backend, backend.free_bytes(peers.local_ranks)))
 
-    def paged(kind: type[PagedModel], checkpoint: Checkpoint, peers: Peers, max_length: int) -> PagedModel:
+    def paged(kind: type[ModelRunner], checkpoint: Checkpoint, peers: Peers, max_length: int) -> ModelRunner:
         decoder = checkpoint.load(backend, reporter, peers, dummy=options.load_format == "dummy")
         return kind(decoder, checkpoint.kv_shape, new_pager(pages), max_length)
 
@@ -86,7 +86,7 @@ def load(
         head = Head(small, models[0].decoder, new_pager(_HEAD_PAGES * pages + file_pages))
     elif small:
         checkpoints.append(small)
-        models.append(paged(PagedModel, small, Peers(), small.config.max_length))
+        models.append(paged(ModelRunner, small, Peers(), small.config.max_length))
     return Loaded(checkpoints, models, found.defaults, spill, head)
 
 

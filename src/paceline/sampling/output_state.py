@@ -40,7 +40,7 @@ class Detokenizer:
         return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
 
 
-class Answer:
+class OutputState:
     def __init__(
         self,
         detokenizer: Detokenizer,

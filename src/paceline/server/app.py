@@ -47,24 +47,26 @@ logger = logging.getLogger("paceline")
 class Service:
     def __init__(self, runtime: Runtime, model: str, options: ServerOptions) -> None:
         self.peers = runtime.peers
-        self._intake = runtime.intake
+        self._input_processor = runtime.input_processor
         self._root = model
         self._names = options.model_names
         self._created = int(time.time())
-        self._dialect = Dialect(runtime.intake, options)
+        self._dialect = Dialect(runtime.input_processor, options)
         self._metrics = Metrics(runtime, options.model_names[0])
         self.page = Page(runtime, self._metrics)
         self._large_body_lane = asyncio.Lock()  # so that they cannot take every worker thread
         self.dispatcher = Dispatcher(runtime.engine, self._metrics, options.max_num_queued_reqs)
         try:
-            runtime.intake.byte_vocabulary.token_bytes(0)  # built now, since building it holds the GIL
+            runtime.input_processor.byte_vocabulary.token_bytes(0)  # built now, since building it holds the GIL
         except OptionError as error:
             logger.warning("structured output and logprobs will be refused: %s", error)
 
     async def create_completion(self, request: Request) -> Response:
         """Continue one or more prompts."""
         return await self._generate(
-            request, CompletionRequest, lambda body: prepare_completion(body, self._intake, self.dispatcher.check_room)
+            request,
+            CompletionRequest,
+            lambda body: prepare_completion(body, self._input_processor, self.dispatcher.check_room),
         )
 
     async def create_chat_completion(self, request: Request) -> Response:
@@ -72,18 +74,20 @@ class Service:
         return await self._generate(
             request,
             ChatRequest,
-            lambda body: prepare_chat(body, self._intake, self._dialect, self.dispatcher.check_room),
+            lambda body: prepare_chat(body, self._input_processor, self._dialect, self.dispatcher.check_room),
         )
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
         return await self._work(
-            request, TokenizeRequest, lambda body: JSONResponse(tokenize(body, self._intake, self._dialect))
+            request, TokenizeRequest, lambda body: JSONResponse(tokenize(body, self._input_processor, self._dialect))
         )
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
-        return await self._work(request, DetokenizeRequest, lambda body: JSONResponse(detokenize(body, self._intake)))
+        return await self._work(
+            request, DetokenizeRequest, lambda body: JSONResponse(detokenize(body, self._input_processor))
+        )
 
     async def list_models(self) -> Json:
         """The names that this server answers to."""
@@ -93,7 +97,7 @@ class Service:
         """One of them."""
         self._check_model(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "paceline"}
-        return card | {"root": self._root, "max_model_len": self._intake.max_length}
+        return card | {"root": self._root, "max_model_len": self._input_processor.max_length}
 
     async def health(self) -> Json:
         """503 while the server shuts down, or once its engine has failed."""

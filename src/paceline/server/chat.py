@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
-from paceline.engine.input_processor import Intake
-from paceline.engine.outputs import Update
+from paceline.engine.input_processor import InputProcessor
+from paceline.engine.outputs import RequestOutput
 from paceline.sampling.params import SamplingParams
 from paceline.server.chat_format import Dialect
 from paceline.server.errors import bad_request
@@ -24,7 +24,7 @@ from paceline.server.reply import Json, Prepared
 
 
 def prepare_chat(
-    body: ChatRequest, intake: Intake, dialect: Dialect, check_room: Callable[[int, str], None]
+    body: ChatRequest, input_processor: InputProcessor, dialect: Dialect, check_room: Callable[[int, str], None]
 ) -> Prepared:
     offered = [] if body.tool_choice == "none" else [tool.function for tool in body.tools or ()]
     required = _required_functions(body, offered)
@@ -40,20 +40,20 @@ def prepare_chat(
             if body.continue_final_message:
                 raise bad_request("continue_final_message", "a grammar cannot begin in the middle of a message")
             if offered and not required:
-                intake.grammar(params)  # alone first, so that its faults are not blamed on the tools
+                input_processor.grammar(params)  # alone first, so that its faults are not blamed on the tools
             several = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
             lark = dialect.grammar(
                 prompt, required or offered, None if required else params.json_schema, several=several
             )
-            grammar = intake.byte_vocabulary.compile(lark, "tools" if offered else "response_format")
-        sequences = intake.sequences(prompt, params, grammar)
+            grammar = input_processor.byte_vocabulary.compile(lark, "tools" if offered else "response_format")
+        sequences = input_processor.create_requests(prompt, params, grammar)
     check_logprob_volume(sequences)
-    logprobs = logprob_writer(intake, params)
+    logprobs = logprob_writer(input_processor, params)
     choices = [
         _Choice(body, logprobs, dialect.thinking_parser(prompt), dialect.call_parser(offered)) for _ in sequences
     ]
 
-    def write_prompt(first: Update) -> Json:
+    def write_prompt(first: RequestOutput) -> Json:
         fields: Json = {"prompt_token_ids": prompt} if body.return_token_ids else {}
         if body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = logprobs.for_prompt(first.prompt_logprobs or [], body.prompt_logprobs)
@@ -89,7 +89,7 @@ class _Choice:
     calls: int = 0
     begun: bool = False
 
-    def write(self, index: int, update: Update) -> Json | None:
+    def write(self, index: int, update: RequestOutput) -> Json | None:
         body, parts = self.body, self._parse(update)
         if self.begun and not parts and not has_news(body, update):
             return None
@@ -105,7 +105,7 @@ class _Choice:
         self.begun = True
         return choice
 
-    def _parse(self, update: Update) -> Json:
+    def _parse(self, update: RequestOutput) -> Json:
         parts: Json = {}
         text, final = update.text, update.is_last
         if self.thinking_parser:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from paceline.engine.input_processor import Intake
+from paceline.engine.input_processor import InputProcessor
 from paceline.sampling.grammar import json_rule
 from paceline.sampling.schema import checked_schema
 from paceline.server.errors import bad_request
@@ -29,16 +29,16 @@ _PROMPT_END_TOKENS = 32
 
 
 class Dialect:
-    def __init__(self, intake: Intake, options: ServerOptions) -> None:
-        self._intake = intake
-        self._template = template = intake.tokenizer.chat_template
+    def __init__(self, input_processor: InputProcessor, options: ServerOptions) -> None:
+        self._input_processor = input_processor
+        self._template = template = input_processor.tokenizer.chat_template
         self._is_tagged = options.tool_call_parser == "hermes" or (
             options.tool_call_parser == "auto" and (CALL_OPEN in template or "ipython" not in template)
         )
         self._thinks = options.reasoning_parser == "qwen3" or (
             options.reasoning_parser == "auto" and THINK_CLOSE in template
         )
-        special = {intake.tokenizer.vocabulary[token] for token in intake.tokenizer.special_token_ids}
+        special = {input_processor.tokenizer.vocabulary[token] for token in input_processor.tokenizer.special_token_ids}
         self.has_special_markers = not special.isdisjoint([CALL_OPEN, THINK_CLOSE])
 
     def encode(self, body: Conversation, functions: Sequence[Function]) -> list[int]:
@@ -55,11 +55,11 @@ class Dialect:
             turns = self._spell_out(turns, tools)
         elif tools:
             arguments["tools"] = tools
-        return self._intake.encode_chat(turns, arguments)
+        return self._input_processor.encode_chat(turns, arguments)
 
     def thinking_is_open(self, prompt: Sequence[int]) -> bool | None:
         """Whether the prompt has begun the thinking; None if the answer will have none."""
-        end = self._intake.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False).rstrip()
+        end = self._input_processor.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False).rstrip()
         return None if not self._thinks or end.endswith(THINK_CLOSE) else end.endswith(THINK_OPEN)
 
     def thinking_parser(self, prompt: Sequence[int]) -> ThinkingParser | None:
@@ -89,7 +89,7 @@ class Dialect:
             rules[f"call{number}"] = f'{json.dumps(opening, ensure_ascii=False)} arguments{number} "}}"'
             rules[f"arguments{number}"] = json_rule(_parameters(function), one_line=True, lenient=not function.strict)
         if (is_open := self.thinking_is_open(prompt)) is not None:
-            vocabulary = self._intake.byte_vocabulary
+            vocabulary = self._input_processor.byte_vocabulary
             if vocabulary.reserved_token(THINK_CLOSE) is None:
                 rules["thought[lazy]"] = r"/(?s:.*)<\/think>/"
             else:
@@ -101,7 +101,7 @@ class Dialect:
     def _calls_rule(self, count: int, *, several: bool) -> str:
         call, between = f"({' | '.join(f'call{number}' for number in range(count))})", '"; "'
         if self._is_tagged:
-            literal = self._intake.byte_vocabulary.literal
+            literal = self._input_processor.byte_vocabulary.literal
             call, between = rf'{literal(CALL_OPEN)} "\n" {call} "\n" {literal(CALL_CLOSE)}', r'"\n"'
         return f"{call} ({between} {call})*" if several else call
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import cast
 
-from paceline.engine.input_processor import Intake
-from paceline.engine.outputs import Update
+from paceline.engine.input_processor import InputProcessor
+from paceline.engine.outputs import RequestOutput
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.params import SamplingParams
 from paceline.server.errors import bad_request
@@ -21,7 +21,9 @@ from paceline.server.protocol import CompletionRequest
 from paceline.server.reply import Json, Prepared
 
 
-def prepare_completion(body: CompletionRequest, intake: Intake, check_room: Callable[[int, str], None]) -> Prepared:
+def prepare_completion(
+    body: CompletionRequest, input_processor: InputProcessor, check_room: Callable[[int, str], None]
+) -> Prepared:
     if not body.prompt:
         raise bad_request("prompt", "the prompt is empty; give some text or token ids")
     is_single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
@@ -33,41 +35,48 @@ def prepare_completion(body: CompletionRequest, intake: Intake, check_room: Call
         )  # so that errors name the right one
         params = sampling_params(body, logprobs=body.logprobs, prompt_logprobs=max(scored, default=None))
         check_room(len(prompts) * params.n, "n" if is_single else "prompt")
-        grammar = intake.grammar(params)
+        grammar = input_processor.grammar(params)
         sequences, choices = [], []
         for prompt in prompts:
-            tokens = _encode(prompt, intake, add_special_tokens=body.add_special_tokens is not False)
-            sequences += intake.sequences(tokens, params, grammar)
-            echoed = _prompt_text(prompt, intake, params) if body.echo else ""
-            choices += [_Choice(body, intake, params, tokens, echoed) for _ in range(params.n)]
+            tokens = _encode(prompt, input_processor, add_special_tokens=body.add_special_tokens is not False)
+            sequences += input_processor.create_requests(tokens, params, grammar)
+            echoed = _prompt_text(prompt, input_processor, params) if body.echo else ""
+            choices += [_Choice(body, input_processor, params, tokens, echoed) for _ in range(params.n)]
     check_logprob_volume(sequences)
     return Prepared(body, sequences, "cmpl", "text_completion", lambda index, news: choices[index].write(index, news))
 
 
-def _encode(prompt: str | list[int], intake: Intake, *, add_special_tokens: bool) -> list[int]:
+def _encode(prompt: str | list[int], input_processor: InputProcessor, *, add_special_tokens: bool) -> list[int]:
     if isinstance(prompt, list):
         return prompt
-    return intake.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=intake.max_length)
+    return input_processor.tokenizer.encode(
+        prompt, add_special_tokens=add_special_tokens, limit=input_processor.max_length
+    )
 
 
-def _prompt_text(prompt: str | list[int], intake: Intake, params: SamplingParams) -> str:
+def _prompt_text(prompt: str | list[int], input_processor: InputProcessor, params: SamplingParams) -> str:
     if isinstance(prompt, str):
         return prompt
-    return intake.tokenizer.decode(prompt, skip_special_tokens=params.skip_special_tokens)
+    return input_processor.tokenizer.decode(prompt, skip_special_tokens=params.skip_special_tokens)
 
 
 class _Choice:
     def __init__(
-        self, body: CompletionRequest, intake: Intake, params: SamplingParams, prompt: list[int], echoed: str
+        self,
+        body: CompletionRequest,
+        input_processor: InputProcessor,
+        params: SamplingParams,
+        prompt: list[int],
+        echoed: str,
     ) -> None:
         self._body = body
-        self._logprobs = logprob_writer(intake, params)
+        self._logprobs = logprob_writer(input_processor, params)
         self._prompt = prompt
         self._echoed = echoed
         self._offsets = Offsets(len(echoed))
         self._begun = False
 
-    def write(self, index: int, update: Update) -> Json | None:
+    def write(self, index: int, update: RequestOutput) -> Json | None:
         body, is_first = self._body, not self._begun
         if not (is_first or update.text or has_news(body, update)):
             return None
@@ -81,7 +90,7 @@ class _Choice:
             choice["prompt_token_ids"] = self._prompt
         return choice
 
-    def _write_logprobs(self, update: Update, alternatives: int, *, echo: bool) -> Json:
+    def _write_logprobs(self, update: RequestOutput, alternatives: int, *, echo: bool) -> Json:
         tokens = update.token_ids
         scores: list[TokenLogprob | None] = list(update.logprobs or ())
         offsets = [self._offsets.advance(piece) for piece in self._logprobs.text_bytes(update)]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from paceline.engine.engine import Engine
-from paceline.engine.outputs import Update, join_updates
-from paceline.engine.request import Sequence
+from paceline.engine.outputs import RequestOutput, join_outputs
+from paceline.engine.request import Request
 from paceline.engine.thread import EngineThread
 from paceline.errors import PacelineError
 from paceline.server.errors import ApiError, bad_request
@@ -22,11 +22,11 @@ class Job:
     def __init__(self, answers: int) -> None:
         self.unfinished = answers
         self.tokens = 0
-        self._unread: dict[int, list[Update]] = {}
+        self._unread: dict[int, list[RequestOutput]] = {}
         self._error: ApiError | None = None
         self._news = asyncio.Event()
 
-    def add(self, index: int, update: Update) -> None:
+    def add(self, index: int, update: RequestOutput) -> None:
         if update.error:
             self.fail(ApiError(503, update.error) if update.is_engines_fault else bad_request(None, update.error))
         self._unread.setdefault(index, []).append(update)
@@ -38,7 +38,7 @@ class Job:
         self._error = self._error or error
         self._news.set()
 
-    async def take(self, *, to_the_end: bool) -> tuple[dict[int, Update], bool]:
+    async def take(self, *, to_the_end: bool) -> tuple[dict[int, RequestOutput], bool]:
         """Waits for news: what each answer has gained since the last call, and whether all have ended."""
         while not self._error and (not self._unread or (to_the_end and self.unfinished)):
             self._news.clear()
@@ -46,7 +46,7 @@ class Job:
         if self._error:
             raise self._error
         unread, self._unread = self._unread, {}
-        return {index: join_updates(unread[index]) for index in sorted(unread)}, not self.unfinished
+        return {index: join_outputs(unread[index]) for index in sorted(unread)}, not self.unfinished
 
 
 class Dispatcher:
@@ -76,7 +76,7 @@ class Dispatcher:
             raise ApiError(429, "the queue is full; try again shortly")
 
     @contextmanager
-    def open(self, sequences: list[Sequence], arrived: float) -> Iterator[Job]:
+    def open(self, sequences: list[Request], arrived: float) -> Iterator[Job]:
         """Leaving the block aborts what is unfinished."""
         self.check_room(len(sequences), "n")
         job = Job(len(sequences))
@@ -97,7 +97,7 @@ class Dispatcher:
         for job, _, _ in self._routes.values():
             job.fail(ApiError(503, reason))
 
-    def _deliver(self, updates: list[Update]) -> None:
+    def _deliver(self, updates: list[RequestOutput]) -> None:
         for update in updates:
             if route := self._routes.get(update.request_id):
                 job, index, meter = route

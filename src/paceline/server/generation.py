@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
-from paceline.engine.input_processor import Intake
-from paceline.engine.outputs import Update
-from paceline.engine.request import Sequence
+from paceline.engine.input_processor import InputProcessor
+from paceline.engine.outputs import RequestOutput
+from paceline.engine.request import Request
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
 from paceline.server.errors import bad_request
@@ -58,10 +58,10 @@ def sampling_params(body: Generation, **overrides: Any) -> SamplingParams:
     return SamplingParams(**settings, json_schema=_answer_schema(body))
 
 
-def check_logprob_volume(sequences: list[Sequence]) -> None:
+def check_logprob_volume(sequences: list[Request]) -> None:
     """Each limit alone is generous, and together they could exhaust memory."""
     params = sequences[0].sampler.params
-    answers = sum(sequence.answer.remaining for sequence in sequences)
+    answers = sum(sequence.output_state.remaining for sequence in sequences)
     prompts = sum(sequence.prompt_length for sequence in sequences)
     asked = (params.logprobs, answers), (params.prompt_logprobs, prompts)
     entries = sum((alternatives + 1) * tokens for alternatives, tokens in asked if alternatives is not None)
@@ -73,13 +73,14 @@ def check_logprob_volume(sequences: list[Sequence]) -> None:
         )
 
 
-def logprob_writer(intake: Intake, params: SamplingParams) -> LogprobWriter:
+def logprob_writer(input_processor: InputProcessor, params: SamplingParams) -> LogprobWriter:
     return LogprobWriter(
-        intake.byte_vocabulary, intake.tokenizer.special_token_ids if params.skip_special_tokens else ()
+        input_processor.byte_vocabulary,
+        input_processor.tokenizer.special_token_ids if params.skip_special_tokens else (),
     )
 
 
-def choice_fields(body: Generation, index: int, update: Update) -> dict[str, Any]:
+def choice_fields(body: Generation, index: int, update: RequestOutput) -> dict[str, Any]:
     choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": update.finish_reason}
     if update.finish_reason:
         was_asked_for = isinstance(update.stop_reason, str) or update.stop_reason in (body.stop_token_ids or ())
@@ -94,7 +95,7 @@ def choice_fields(body: Generation, index: int, update: Update) -> dict[str, Any
     return choice
 
 
-def has_news(body: Generation, update: Update) -> bool:
+def has_news(body: Generation, update: RequestOutput) -> bool:
     """Whether an update is worth an event even if it has no text."""
     return bool(update.finish_reason or update.logprobs or body.return_token_ids or body.return_token_origins)
 

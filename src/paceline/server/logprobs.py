@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from paceline.engine.outputs import Update
+from paceline.engine.outputs import RequestOutput
 from paceline.sampling.grammar import ByteVocabulary
 from paceline.sampling.logprobs import TokenLogprob
 
@@ -21,12 +21,12 @@ class LogprobWriter:
         """Part of a character is escaped, which keeps different tokens apart."""
         return self._vocabulary.token_bytes(token).decode(errors="backslashreplace")
 
-    def text_bytes(self, update: Update) -> list[bytes]:
+    def text_bytes(self, update: RequestOutput) -> list[bytes]:
         """What each of the update's tokens adds to the text."""
         pieces = [b"" if token in self._skipped else self._vocabulary.token_bytes(token) for token in update.token_ids]
         return [*pieces[:-1], b""] if isinstance(update.stop_reason, int) else pieces
 
-    def for_chat(self, update: Update) -> dict[str, Any]:
+    def for_chat(self, update: RequestOutput) -> dict[str, Any]:
         def entry(token: int, logprob: float, piece: bytes | None = None) -> dict[str, Any]:
             piece = self._vocabulary.token_bytes(token) if piece is None else piece
             return {"token": self.name(token), "logprob": _finite(logprob), "bytes": list(piece)}

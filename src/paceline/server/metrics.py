@@ -6,8 +6,8 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from paceline.build import Runtime
-from paceline.engine.model_runner import PagedModel
-from paceline.engine.outputs import PartialMetrics, SpeculationMetrics, Update
+from paceline.engine.model_runner import ModelRunner
+from paceline.engine.outputs import PartialMetrics, RequestOutput, SpeculationMetrics
 from paceline.server.remote_metrics import RemoteCollector
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
@@ -92,7 +92,7 @@ class AnswerMeter:
         self._speculation = SpeculationMetrics()
         self._partial = PartialMetrics()
 
-    def observe(self, update: Update) -> None:
+    def observe(self, update: RequestOutput) -> None:
         metrics, now = self._metrics, time.monotonic()
         if self._first:
             metrics.between_steps.observe(now - self._last)
@@ -125,5 +125,5 @@ class AnswerMeter:
                 metrics.each_token.observe((now - self._first) / (self._tokens - 1))
 
 
-def kv_usage(model: PagedModel) -> float:
+def kv_usage(model: ModelRunner) -> float:
     return model.pager.pool.held / model.pager.pool.size

@@ -12,8 +12,8 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline.engine.outputs import PartialMetrics, PredictionUse, SpeculationMetrics, Update, partial_figures
-from paceline.engine.request import Sequence
+from paceline.engine.outputs import PartialMetrics, PredictionUse, RequestOutput, SpeculationMetrics, partial_figures
+from paceline.engine.request import Request
 from paceline.server.dispatch import Dispatcher, Job
 from paceline.server.errors import ApiError
 from paceline.server.protocol import Generation, StreamOptions
@@ -35,11 +35,11 @@ class Prepared:
     """A checked request, and how its endpoint words the answers."""
 
     body: Generation
-    sequences: list[Sequence]  # each prompt's `n` choices in turn
+    sequences: list[Request]  # each prompt's `n` choices in turn
     id_prefix: str
     object_name: str
-    write_choice: Callable[[int, Update], Json | None]  # None if a stream has nothing to say yet
-    write_prompt: Callable[[Update], Json] = field(default=lambda first: {})  # fields of the first event
+    write_choice: Callable[[int, RequestOutput], Json | None]  # None if a stream has nothing to say yet
+    write_prompt: Callable[[RequestOutput], Json] = field(default=lambda first: {})  # fields of the first event
 
 
 class Reply(Response):
@@ -51,7 +51,7 @@ class Reply(Response):
         self._head: Json = {"id": f"{prepared.id_prefix}-{uuid.uuid4().hex}", "object": prepared.object_name}
         self._head |= {"created": int(time.time()), "model": model_name}
         self._prompt_fields: Json | None = None
-        self._latest: dict[int, Update] = {}
+        self._latest: dict[int, RequestOutput] = {}
         self._tokens = 0
         self._prompt_tokens = sum(sequence.prompt_length for sequence in prepared.sequences[:: prepared.body.n or 1])
 
@@ -88,17 +88,19 @@ class Reply(Response):
     def _stream_options(self) -> StreamOptions:
         return self._prepared.body.stream_options or StreamOptions()
 
-    async def _write(self, writer: Callable[[dict[int, Update]], bytes], updates: dict[int, Update]) -> bytes:
+    async def _write(
+        self, writer: Callable[[dict[int, RequestOutput]], bytes], updates: dict[int, RequestOutput]
+    ) -> bytes:
         scored = [part for update in updates.values() for part in (update.logprobs, update.prompt_logprobs) if part]
         if sum(len(part) * (1 + len(part[0].top)) for part in scored) > _MOST_INLINE_ENTRIES:
             return await asyncio.to_thread(writer, updates)
         return writer(updates)
 
-    def _whole(self, updates: dict[int, Update]) -> bytes:
+    def _whole(self, updates: dict[int, RequestOutput]) -> bytes:
         choices = [self._choice(index, update) for index, update in updates.items()]
         return _encode({**self._head, "choices": choices, **self._totals(), **(self._prompt_fields or {})})
 
-    def _events(self, updates: dict[int, Update]) -> bytes:
+    def _events(self, updates: dict[int, RequestOutput]) -> bytes:
         events = []
         for index, update in updates.items():
             if choice := self._choice(index, update):
@@ -109,7 +111,7 @@ class Reply(Response):
                 events.append(_event(chunk))
         return b"".join(events)
 
-    def _choice(self, index: int, update: Update) -> Json | None:
+    def _choice(self, index: int, update: RequestOutput) -> Json | None:
         if self._prompt_fields is None:
             self._prompt_fields = self._prepared.write_prompt(update)
         self._latest[index] = update

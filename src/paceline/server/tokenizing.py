@@ -1,6 +1,6 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
-from paceline.engine.input_processor import Intake
+from paceline.engine.input_processor import InputProcessor
 from paceline.server.chat_format import Dialect
 from paceline.server.errors import bad_request
 from paceline.server.generation import refusing
@@ -8,7 +8,7 @@ from paceline.server.protocol import DetokenizeRequest, TokenizeRequest
 from paceline.server.reply import Json
 
 
-def tokenize(body: TokenizeRequest, intake: Intake, dialect: Dialect) -> Json:
+def tokenize(body: TokenizeRequest, input_processor: InputProcessor, dialect: Dialect) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise bad_request("prompt", "give either prompt or messages")
     with refusing({} if body.messages is None else {"prompt": "messages"}):
@@ -16,13 +16,19 @@ def tokenize(body: TokenizeRequest, intake: Intake, dialect: Dialect) -> Json:
             tokens = dialect.encode(body, [tool.function for tool in body.tools or ()])
         else:
             special = body.add_special_tokens is not False
-            tokens = intake.tokenizer.encode(body.prompt, add_special_tokens=special, limit=intake.max_length)
-    names = [intake.tokenizer.vocabulary[token] for token in tokens] if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": intake.max_length, "tokens": tokens, "token_strs": names}
+            tokens = input_processor.tokenizer.encode(
+                body.prompt, add_special_tokens=special, limit=input_processor.max_length
+            )
+    names = [input_processor.tokenizer.vocabulary[token] for token in tokens] if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": input_processor.max_length, "tokens": tokens, "token_strs": names}
 
 
-def detokenize(body: DetokenizeRequest, intake: Intake) -> Json:
-    if len(body.tokens) > (most := 16 * intake.max_length):
+def detokenize(body: DetokenizeRequest, input_processor: InputProcessor) -> Json:
+    if len(body.tokens) > (most := 16 * input_processor.max_length):
         raise bad_request("tokens", f"tokens must have at most {most:,} ids")
     with refusing({}):
-        return {"prompt": intake.tokenizer.decode(intake.checked_ids("tokens", body.tokens), skip_special_tokens=False)}
+        return {
+            "prompt": input_processor.tokenizer.decode(
+                input_processor.checked_ids("tokens", body.tokens), skip_special_tokens=False
+            )
+        }

@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Request as Sequence
 
 from paceline.backends.protocol import Activations, Backend
-from paceline.engine.request import Sequence, Work
+from paceline.engine.request import Request, ScheduledRequest
 from paceline.spec_decode.policy.policies import Load, Policy, Round, choose_drafts
 from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder, FeatureSpan
 from paceline.spec_decode.tree import TokenTree
@@ -29,7 +29,7 @@ class Speculator:
         self._next_rest = 1
 
     @property
-    def taps(self) -> SequenceOf[int]:
+    def taps(self) -> Sequence[int]:
         return self._drafter.taps if self._drafter else ()
 
     @property
@@ -37,20 +37,22 @@ class Speculator:
         """After the drafter failed."""
         return self._rest_rounds > 0
 
-    def draft(self, batch: SequenceOf[Work], load: Load, attach: Callable[[Work, TokenTree], None]) -> None:
+    def draft(
+        self, batch: Sequence[ScheduledRequest], load: Load, attach: Callable[[ScheduledRequest, TokenTree], None]
+    ) -> None:
         """Attaches the trees that are worth verifying in this step."""
         started = time.monotonic()
         self._proposed, self._draft_seconds = {}, 0.0
         self._rest_rounds -= 1
-        works = {work.sequence.request_id: work for work in batch if _wants_draft(work.sequence)}
+        works = {work.request.request_id: work for work in batch if _wants_draft(work.request)}
         if self._drafter is None or not works or self._rest_rounds >= 0:
             return
         budget = self._policy.plan(load)
-        orders = [_order(work.sequence) for work in works.values()]
+        orders = [_order(work.request) for work in works.values()]
         due = [order for order in orders if works[order.request_id].samples]
         try:
             for work in works.values():
-                self._observe(self._drafter, work.sequence)
+                self._observe(self._drafter, work.request)
             if due:
                 self._proposed = self._propose(self._drafter, due, budget, started + budget.wait_seconds)
             depths = {order.request_id: order.max_depth for order in due}
@@ -61,14 +63,14 @@ class Speculator:
             self._rest_after(error)
         self._draft_seconds = time.monotonic() - started if due else 0.0
 
-    def learn(self, batch: SequenceOf[Work], load: Load, verify_seconds: float) -> None:
+    def learn(self, batch: Sequence[ScheduledRequest], load: Load, verify_seconds: float) -> None:
         """Call once the step's tokens are committed."""
         if not self._draft_seconds:
             return
         accepted = {}
         for work in batch:
-            request_id, committed = work.sequence.request_id, work.sequence.tokens[work.end :]
-            if _wants_draft(work.sequence) or work.draft:
+            request_id, committed = work.request.request_id, work.request.tokens[work.end :]
+            if _wants_draft(work.request) or work.draft:
                 accepted[request_id] = len(work.draft.follow(committed))
             if request_id in self._proposed:
                 self._policy.acceptance.observe(request_id, self._proposed[request_id], committed)
@@ -76,7 +78,7 @@ class Speculator:
         self._policy.observe(Round(load, draft_rows, accepted, self._draft_seconds, verify_seconds))
 
     def hand_over(
-        self, backend: Backend, tapped: SequenceOf[Activations], first_row: int, batch: SequenceOf[Work]
+        self, backend: Backend, tapped: Sequence[Activations], first_row: int, batch: Sequence[ScheduledRequest]
     ) -> None:
         """Gives the drafter the features of the step's committed tokens. The batch's rows begin at `first_row`."""
         if self._drafter is None or self._rest_rounds >= 0:
@@ -84,12 +86,12 @@ class Speculator:
         rows: list[int] = []
         spans = []
         for work in batch:
-            sequence = work.sequence
+            request = work.request
             # Even a prompt that wants no drafts enters the prefix cache, where a later one may find it.
-            wanted = sequence.sampler.params.speculative or work.start < sequence.prompt_length
-            if wanted and not sequence.kv.failure and (own := work.committed_rows()):
-                self._observed.setdefault(sequence.request_id, 0)
-                spans.append(FeatureSpan(sequence.request_id, sequence.tokens, work.start, len(own), sequence.kv.exact))
+            wanted = request.sampler.params.speculative or work.start < request.prompt_length
+            if wanted and not request.kv.failure and (own := work.committed_rows()):
+                self._observed.setdefault(request.request_id, 0)
+                spans.append(FeatureSpan(request.request_id, request.tokens, work.start, len(own), request.kv.exact))
                 rows += [first_row + row for row in own]
             first_row += work.end - work.start + len(work.draft)
         try:
@@ -106,10 +108,10 @@ class Speculator:
             except Exception as error:
                 logger.warning("the drafter failed to release a request: %r", error)
 
-    def _observe(self, drafter: Drafter, sequence: Sequence) -> None:
-        known = self._observed.get(sequence.request_id, 0)
-        self._observed[sequence.request_id] = len(sequence.tokens)
-        drafter.observe(sequence.request_id, sequence.tokens[known:])
+    def _observe(self, drafter: Drafter, request: Request) -> None:
+        known = self._observed.get(request.request_id, 0)
+        self._observed[request.request_id] = len(request.tokens)
+        drafter.observe(request.request_id, request.tokens[known:])
 
     def _propose(
         self, drafter: Drafter, orders: list[DraftOrder], budget: Budget, deadline: float
@@ -134,10 +136,10 @@ class Speculator:
             self.release(request_id)
 
 
-def _wants_draft(sequence: Sequence) -> bool:
-    return sequence.sampler.params.speculative and sequence.answer.remaining > 1
+def _wants_draft(request: Request) -> bool:
+    return request.sampler.params.speculative and request.output_state.remaining > 1
 
 
-def _order(sequence: Sequence) -> DraftOrder:
+def _order(request: Request) -> DraftOrder:
     # The token after the draft comes free, so a draft stops one short of the answer's end.
-    return DraftOrder(sequence.request_id, sequence.sampler, sequence.answer.remaining - 1, sequence.prediction)
+    return DraftOrder(request.request_id, request.sampler, request.output_state.remaining - 1, request.prediction)

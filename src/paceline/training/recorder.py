@@ -7,7 +7,7 @@ import torch
 
 from paceline.backends.protocol import Activations, Backend
 from paceline.build import Runtime
-from paceline.engine.request import Sequence as Request
+from paceline.engine.request import Request
 from paceline.errors import PacelineError
 from paceline.sampling.params import SamplingParams
 from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder, FeatureSpan
@@ -43,7 +43,7 @@ class Recorder(Drafter):
     def start(self, runtime: Runtime, number: int, asked: Example | Preamble) -> None:
         seed = (self._seed << 32) + 2 * number + isinstance(asked, Preamble)
         params = SamplingParams(max_tokens=asked.new_tokens, temperature=asked.temperature, seed=seed)
-        (request,) = runtime.intake.sequences(list(asked.tokens), params)
+        (request,) = runtime.input_processor.create_requests(list(asked.tokens), params)
         self._backend = runtime.engine.model.backend
         self._jobs[request.request_id] = _Job(number, asked, request)
         runtime.engine.add(request)

@@ -111,8 +111,8 @@ def test_compression_keeps_both_ends_of_the_prompt_and_all_of_the_answer(tiny, t
     with target_of(tiny, twin.address, draft_context_ratio=0.1) as target:
         verify_until_the_drafter_is_done(target, twin)
         prompt = random_prompt(200)
-        (sequence,) = target.intake.sequences(prompt, endless(40))
-        for _ in target.driver.run([sequence]):
+        (sequence,) = target.input_processor.create_requests(prompt, endless(40))
+        for _ in target.sync_engine.run([sequence]):
             if 220 < len(sequence.tokens) < 235:
                 ((_, held),) = twin.desk.requests()
                 assert held.length > 200

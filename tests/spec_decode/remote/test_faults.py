@@ -32,7 +32,7 @@ def only_link(target):
 def answer_through(target, plain, fault):
     """Calls `fault` in the middle of an answer that is being drafted."""
     prompt, params, tokens = random_prompt(20), endless(200), []
-    for update in target.driver.run(target.intake.sequences(prompt, params)):
+    for update in target.sync_engine.run(target.input_processor.create_requests(prompt, params)):
         tokens += update.token_ids
         if fault and update.speculation.num_accepted_draft_tokens > 5:
             fault()
@@ -100,9 +100,9 @@ def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, dr
         first, second = target.remote.links
         eventually(lambda: first.is_up and second.is_up)
         prompts, params = [random_prompt(12, seed) for seed in range(4)], endless(240)
-        sequences = [target.intake.sequences(prompt, params)[0] for prompt in prompts]
+        sequences = [target.input_processor.create_requests(prompt, params)[0] for prompt in prompts]
         spread = []
-        for _ in target.driver.run(sequences):
+        for _ in target.sync_engine.run(sequences):
             if not spread:
                 drafters[0].kill()
                 spread.append((len(first.placed), len(second.placed)))

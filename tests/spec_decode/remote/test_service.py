@@ -33,7 +33,7 @@ class Bench:
         cost.observe = lambda *measured: None
         self.context = zmq.Context()
         self.connection = Connection(self.context, self.listener.address, None)
-        self.hello = wire.Hello(self.runtime.intake.tokenizer.fingerprint, 258)
+        self.hello = wire.Hello(self.runtime.input_processor.tokenizer.fingerprint, 258)
         self.updates, self.round = [], 0
         self.ask(self.hello, wire.Welcome)
 
@@ -111,7 +111,7 @@ def test_own_users_get_a_step_after_k_for_drafts(tiny, fairness):
     with closing(Bench(tiny, fairness=fairness)) as bench:
         bench.open(0, random_prompt(230))  # read four rows at a time, so there is draft work for every step
         eventually(lambda: bench.step() or bench.desk.open_requests)
-        bench.runtime.engine.add(bench.runtime.intake.sequences([5], endless(200))[0])
+        bench.runtime.engine.add(bench.runtime.input_processor.create_requests([5], endless(200))[0])
         bench.runtime.service.cost.rows_within = lambda seconds: 0  # no row is free
         tokens_by_step = []
         for _ in range(4 * (fairness + 1)):
@@ -125,7 +125,7 @@ def test_free_rows_go_to_own_users_whose_tokens_do_not_change(tiny, plain):
         bench.open(0, [7, 8, 9])
         bench.connection.send(bench.order(3, depth=16))
         eventually(lambda: bench.step() or bench.desk.agenda.jobs)
-        bench.runtime.engine.add(bench.runtime.intake.sequences(random_prompt(9), endless(20))[0])
+        bench.runtime.engine.add(bench.runtime.input_processor.create_requests(random_prompt(9), endless(20))[0])
         bench.step()
         assert bench.desk.counts.steps["shared"] == len(bench.updates) == 1
         eventually(lambda: bench.step() or bench.updates[-1].is_last)
@@ -137,7 +137,7 @@ def test_own_prompts_are_read_in_small_chunks_only_while_targets_are_about(tiny,
     with closing(Bench(tiny, free_rows=4)) as bench:
         monkeypatch.setattr("paceline.spec_decode.remote.server.service._LULL_SECONDS", 600)
         for seed, expected in (0, 200), (1, 9):
-            (sequence,) = bench.runtime.intake.sequences(random_prompt(200, seed), endless(2))
+            (sequence,) = bench.runtime.input_processor.create_requests(random_prompt(200, seed), endless(2))
             bench.runtime.engine.add(sequence)
             bench.step()
             assert sequence.kv.computed == expected
@@ -150,7 +150,7 @@ def test_own_users_come_first_for_memory(tiny, plain):
         bench.open(0, random_prompt(100))
         bench.open(1, random_prompt(100, 1))
         assert bench.expect(wire.Declined) == wire.Declined(1, "overloaded")
-        bench.runtime.engine.add(bench.runtime.intake.sequences(random_prompt(30, 2), endless(100))[0])
+        bench.runtime.engine.add(bench.runtime.input_processor.create_requests(random_prompt(30, 2), endless(100))[0])
         assert bench.expect(wire.Declined) == wire.Declined(0, "overloaded")
         eventually(lambda: bench.step() or bench.updates[-1].is_last)
         assert (bench.runtime.engine.scheduler.preemptions, bench.pool.held) == (0, 0)

@@ -43,7 +43,7 @@ class Page:
             drafters.append({"name": link.address, "health": _HEALTH[link.breaker.state], "problem": link.problem})
         return {
             "engine": runtime.description,
-            "has_chat_template": bool(runtime.intake.tokenizer.chat_template),
+            "has_chat_template": bool(runtime.input_processor.tokenizer.chat_template),
             "seconds": time.monotonic(),
             "tokens": total("generation_tokens"),
             "drafts": total("spec_decode_num_drafts"),

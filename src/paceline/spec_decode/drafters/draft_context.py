@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from paceline.backends.protocol import Segment, shared_table
-from paceline.engine.model_runner import PagedModel
+from paceline.engine.model_runner import ModelRunner
 from paceline.kv_cache.allocator import KvState
 from paceline.spec_decode.draft_tree import OpenTree
 from paceline.spec_decode.tree import ROOT, TokenTree
@@ -12,7 +12,7 @@ _DRAFT_SLOTS = 16
 
 
 class DraftContext:
-    def __init__(self, model: PagedModel, request_id: int, prompt: Sequence[int]) -> None:
+    def __init__(self, model: ModelRunner, request_id: int, prompt: Sequence[int]) -> None:
         self.guesses = OpenTree(request_id, window=min(model.max_length, model.pager.capacity))
         self._model = model
         self._tokens: list[int] = []

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from paceline.engine.model_runner import PagedModel
+from paceline.engine.model_runner import ModelRunner
 from paceline.spec_decode.draft_tree import OpenTree
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.drafters.expansion import Expansion
@@ -23,7 +23,7 @@ _HORIZON = 256  # tokens that an answer with a distant limit is expected to run 
 class ModelDrafter(LocalDrafter):
     def __init__(
         self,
-        model: PagedModel,
+        model: ModelRunner,
         target_vocab: int,
         cost: PassCost,
         context_ratio: float | None = None,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.backends.protocol import Activations, Segment
-from paceline.engine.aux_workload import Demand, Visit
-from paceline.engine.model_runner import PagedModel
+from paceline.engine.aux_workload import AuxBatch, Demand
+from paceline.engine.model_runner import ModelRunner
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.drafters.expansion import Expansion, Part
@@ -14,7 +14,7 @@ from paceline.spec_decode.policy.latency_model import PassCost
 from paceline.spec_decode.remote.server.fairness import Valve
 from paceline.spec_decode.remote.server.scheduler import Plan, is_reading, rows_of
 from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, Desk, ServiceOptions
-from paceline.spec_decode.remote.server.targets import Request
+from paceline.spec_decode.remote.server.targets import DraftSession
 
 _LULL_SECONDS = 2.0  # after this long with no order, own prompts are read in full chunks again
 
@@ -29,7 +29,7 @@ class _Pass:
 
 class DraftService:
     def __init__(
-        self, options: ServiceOptions, model: PagedModel, name: str, fingerprint: Fingerprint, cost: PassCost
+        self, options: ServiceOptions, model: ModelRunner, name: str, fingerprint: Fingerprint, cost: PassCost
     ) -> None:
         self.desk = Desk(options, model, name, fingerprint, cost)
         self.cost = cost
@@ -38,7 +38,7 @@ class DraftService:
         self._valve = Valve(cost, options.fairness)
         self._pass: _Pass | None = None
 
-    def begin(self, demand: Demand) -> Visit:
+    def begin(self, demand: Demand) -> AuxBatch:
         desk, started = self.desk, time.monotonic()
         desk.attend(demand, started)
         plan = desk.agenda.plan(time.monotonic())
@@ -64,11 +64,11 @@ class DraftService:
         if turn.drafts or has_own:
             desk.counts.steps["own" if not turn.drafts else "shared" if has_own else "drafts"] += 1
         if not turn.drafts:
-            return Visit([], turn.own_rows)
+            return AuxBatch([], turn.own_rows)
         vocab = min([self._model.vocab, *(desk.targets[peer].vocab for peer, _ in parts)])
         self._pass = _Pass(started, parts, Expansion([part for _, part in parts], vocab), reading)
         desk.counts.rows += rows
-        return Visit(self._pass.expansion.segments + ([reading[1]] if reading else []), turn.own_rows)
+        return AuxBatch(self._pass.expansion.segments + ([reading[1]] if reading else []), turn.own_rows)
 
     def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
         done, self._pass = self._pass, None
@@ -111,7 +111,7 @@ class DraftService:
                 self.desk.decline(peer, request_id, "overloaded")
         return parts
 
-    def _next_reader(self) -> Request | None:
+    def _next_reader(self) -> DraftSession | None:
         """The prompt that is nearest to being read."""
         readers = [(peer, request) for peer, request in self.desk.requests() if is_reading(request.context.guesses)]
         if not readers:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS
 from paceline.engine.aux_workload import Demand
-from paceline.engine.model_runner import PagedModel
+from paceline.engine.model_runner import ModelRunner
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.policy.compression import compressed
@@ -15,7 +15,7 @@ from paceline.spec_decode.policy.latency_model import PassCost
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import rebuild
 from paceline.spec_decode.remote.server.scheduler import Agenda, Job, is_reading
-from paceline.spec_decode.remote.server.targets import Request, ServiceCounts, Target
+from paceline.spec_decode.remote.server.targets import DraftSession, ServiceCounts, Target
 from paceline.spec_decode.remote.sockets import Listener
 
 MAX_TARGETS = 1024
@@ -35,7 +35,7 @@ class ServiceOptions:
 
 class Desk:
     def __init__(
-        self, options: ServiceOptions, model: PagedModel, name: str, fingerprint: Fingerprint, cost: PassCost
+        self, options: ServiceOptions, model: ModelRunner, name: str, fingerprint: Fingerprint, cost: PassCost
     ) -> None:
         self.targets: dict[bytes, Target] = {}
         self.agenda: Agenda[bytes] = Agenda(cost)
@@ -50,7 +50,7 @@ class Desk:
         self._cost = cost
         self._demand = Demand()
 
-    def requests(self) -> Iterator[tuple[bytes, Request]]:
+    def requests(self) -> Iterator[tuple[bytes, DraftSession]]:
         return ((peer, request) for peer, target in self.targets.items() for request in target.requests.values())
 
     def attend(self, demand: Demand, now: float) -> None:
@@ -128,7 +128,9 @@ class Desk:
             sampler.commit(token)
         prompt = compressed(message.prompt, message.context_ratio, self._cost, message.hidden_seconds)
         context = DraftContext(self._model, message.request, prompt + message.answer)
-        target.requests[message.request] = Request(context, sampler, len(message.prompt) + len(message.answer), now)
+        target.requests[message.request] = DraftSession(
+            context, sampler, len(message.prompt) + len(message.answer), now
+        )
         self.open_requests += 1
         if not context.reserve() or self._model.pager.pool.available < self._demand.pages:
             self.decline(peer, message.request, "overloaded")

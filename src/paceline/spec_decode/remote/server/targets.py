@@ -29,7 +29,7 @@ class ServiceCounts:
 
 
 @dataclass(eq=False)
-class Request:
+class DraftSession:
     context: DraftContext
     sampler: RequestSampler
     length: int  # of the target's text, of which the context may hold less
@@ -40,7 +40,7 @@ class Request:
 class Target:
     vocab: int
     counts: ServiceCounts
-    requests: dict[int, Request] = field(default_factory=dict)
+    requests: dict[int, DraftSession] = field(default_factory=dict)
     acceptance: Acceptance = field(default_factory=Acceptance)
     forecast: Forecast = field(default_factory=Forecast)
 
@@ -69,7 +69,7 @@ class Target:
         budget = Budget(prices, order.max_tokens_each, order.tokens_per_second, order.seconds, self.acceptance, weights)
         return Job(order.round, trees, budget, self.forecast, now, order.seconds, outlooks if order.is_ahead else None)
 
-    def _extend(self, request: Request, tokens: list[int]) -> None:
+    def _extend(self, request: DraftSession, tokens: list[int]) -> None:
         if not tokens:
             return
         guesses = request.context.guesses
