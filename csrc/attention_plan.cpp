@@ -16,7 +16,7 @@ AttentionPlan::AttentionPlan(std::shared_ptr<KvCache> kv_cache, int heads, const
   for (size_t index = 0; index < segments_.size(); ++index) {
     Segment& segment = segments_[index];
     check(segment);
-    if (!segment.homes.empty()) apply_homes(segment);
+    if (!segment.source_layers.empty()) apply_source_layers(segment);
     add_rows(int(index), rope);
     if (segment.retrieval.count != 0) {
       check_retrieval(segment);
@@ -63,14 +63,14 @@ void AttentionPlan::check_retrieval(const Segment& segment) const {
 }
 
 // Makes each page relative to the layer that reads it.
-void AttentionPlan::apply_homes(Segment& segment) const {
-  require(segment.table_layers == cache->layers && segment.homes.size() == segment.pages.size(),
-          "homes need a page table per layer, of their own shape");
-  require(int64_t{cache->layers} * cache->pages <= INT32_MAX, "the cache is too large for homes");
+void AttentionPlan::apply_source_layers(Segment& segment) const {
+  require(segment.table_layers == cache->layers && segment.source_layers.size() == segment.pages.size(),
+          "source_layers need a page table per layer, of their own shape");
+  require(int64_t{cache->layers} * cache->pages <= INT32_MAX, "the cache is too large for source_layers");
   const size_t each = segment.pages.size() / cache->layers;
   for (size_t i = 0; i < segment.pages.size(); ++i) {
-    require_index(segment.homes[i], cache->layers, "layer");
-    segment.pages[i] += (segment.homes[i] - int(i / each)) * cache->pages;
+    require_index(segment.source_layers[i], cache->layers, "layer");
+    segment.pages[i] += (segment.source_layers[i] - int(i / each)) * cache->pages;
   }
 }
 

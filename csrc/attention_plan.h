@@ -17,7 +17,7 @@ struct Segment {
   std::vector<int32_t> parents;
   std::vector<int32_t> pages;  // [table_layers][table_heads][pages]; an extent of one is shared by all
   int table_layers, table_heads;
-  std::vector<int32_t> homes;  // empty, or for each page the layer whose part of it is meant
+  std::vector<int32_t> source_layers;  // empty, or for each page the layer whose part of it is meant
   Retrieval retrieval;
 };
 
@@ -56,7 +56,7 @@ class AttentionPlan {
  private:
   void check(const Segment& segment) const;
   void check_retrieval(const Segment& segment) const;
-  void apply_homes(Segment& segment) const;
+  void apply_source_layers(Segment& segment) const;
   void add_rows(int index, const Rope& rope);
   void add_tasks(int threads);
 

@@ -314,11 +314,11 @@ void Device::copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sou
   });
 }
 
-Samples Device::sample(Matrix& logits, int vocab, const std::vector<Draw>& draws, int count, double spread) {
+Samples Device::sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& draws, int count, double spread) {
   require(vocab > 0 && vocab <= logits.columns, "the vocabulary is wider than the logits");
   require(count > 0 && count <= vocab && spread >= 0,
           "count must be 1 to the vocabulary's size, and spread not negative");
-  for (const Draw& draw : draws) {
+  for (const SampleSpec& draw : draws) {
     require_index(draw.row, logits.rows, "row");
     require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p > 0 && draw.min_p >= 0 && draw.min_p <= 1,
             "a sampling setting is out of range");

@@ -49,7 +49,7 @@ class Device {
   void pack(Weight& weight, int first_output, const void* source, int rows, int columns, Format source_format);
   std::vector<float> download(Matrix& matrix);
   std::vector<int32_t> chosen_blocks(AttentionPlan& plan, int segment, int layer);
-  Samples sample(Matrix& logits, int vocab, const std::vector<Draw>& draws, int count, double spread);
+  Samples sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& draws, int count, double spread);
 
   static MatrixPtr upload(const float* source, int rows, int columns);
 

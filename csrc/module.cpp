@@ -108,8 +108,8 @@ void bind_descriptions(nb::module_& module) {
                                 {},
                                 {}};
            })
-      .def("set_homes",
-           [](Segment& self, Input<int32_t, 3> homes) { self.homes.assign(homes.data(), homes.data() + homes.size()); })
+      .def("set_source_layers",
+           [](Segment& self, Input<int32_t, 3> source_layers) { self.source_layers.assign(source_layers.data(), source_layers.data() + source_layers.size()); })
       .def("retrieve", [](Segment& self, int first_block, int end_block, int count, int chain_rows, Reduction reduction,
                           std::vector<int32_t> summary_pages, int summarized, int lookahead) {
         self.retrieval = {first_block, end_block, count, chain_rows, reduction, std::move(summary_pages),
@@ -118,10 +118,10 @@ void bind_descriptions(nb::module_& module) {
 
   nb::class_<Handle<AttentionPlan>>(module, "AttentionPlan");
 
-  nb::class_<Draw>(module, "Draw")
+  nb::class_<SampleSpec>(module, "SampleSpec")
       .def(nb::init<int, uint64_t, double, int, double, double, std::map<int, float>, std::vector<int>, float,
                     std::map<int, float>>())
-      .def("allow_only", [](Draw& self, const nb::bytes& mask) {
+      .def("allow_only", [](SampleSpec& self, const nb::bytes& mask) {
         const auto* bits = static_cast<const uint8_t*>(mask.data());
         self.allowed.assign(bits, bits + mask.size());
       });
@@ -207,7 +207,7 @@ void bind_device(nb::module_& module) {
                                                   owner);
            })
       .def("sample",
-           [](Device& self, MatrixHandle& logits, int vocab, const std::vector<Draw>& draws, int count, double spread) {
+           [](Device& self, MatrixHandle& logits, int vocab, const std::vector<SampleSpec>& draws, int count, double spread) {
              Samples samples;
              {
                const nb::gil_scoped_release release;

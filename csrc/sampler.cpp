@@ -46,7 +46,7 @@ void for_each_passing(int vocab, Test test, Visit visit) {
   }
 }
 
-const float* apply_edits(const float* logits, int vocab, const Draw& draw, std::vector<float>& edited) {
+const float* apply_edits(const float* logits, int vocab, const SampleSpec& draw, std::vector<float>& edited) {
   if (draw.bias.empty() && draw.repeated.empty() && draw.penalties.empty() && draw.allowed.empty()) return logits;
   edited.assign(logits, logits + vocab);
   for (auto [token, bias] : draw.bias) edited[token] += bias;
@@ -65,7 +65,7 @@ const float* apply_edits(const float* logits, int vocab, const Draw& draw, std::
 }
 
 // The least logit that min-p, then top-k, then top-p keep. Ties are kept together.
-double least_kept(std::span<const float> logits, double peak, const Draw& draw, std::vector<float>& kept) {
+double least_kept(std::span<const float> logits, double peak, const SampleSpec& draw, std::vector<float>& kept) {
   double least = kLeastLogit;
   if (draw.min_p > 0) least = std::max(least, peak + draw.temperature * std::log(draw.min_p));
   if (draw.top_k > 0 && size_t(draw.top_k) < logits.size()) {
@@ -102,7 +102,7 @@ double least_kept(std::span<const float> logits, double peak, const Draw& draw, 
 
 }  // namespace
 
-void sample(const float* raw_logits, int vocab, const Draw& draw, int count, double spread, SamplerScratch& scratch,
+void sample(const float* raw_logits, int vocab, const SampleSpec& draw, int count, double spread, SamplerScratch& scratch,
             int32_t* tokens, float* shares) {
   std::fill_n(tokens, count, -1);
   std::fill_n(shares, count, 0.f);

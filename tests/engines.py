@@ -59,8 +59,8 @@ def alone(llm, prompts, params):
 
 def assert_idle(runtime):
     for model in runtime.loaded.paged:
-        assert model.pager.pool.held == 0
-        assert model.pager.pool.available == model.pager.pool.size
+        assert model.allocator.pool.held == 0
+        assert model.allocator.pool.available == model.allocator.pool.size
     assert runtime.engine.scheduler.concurrency == 0
 
 

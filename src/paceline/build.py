@@ -14,15 +14,15 @@ import torch
 from paceline.backends.protocol import Backend
 from paceline.backends.reference import ReferenceBackend
 from paceline.config import EngineOptions
-from paceline.distributed.rank import Place
-from paceline.distributed.shard import Peers
+from paceline.distributed.rank import RankInfo
+from paceline.distributed.shard import TensorParallelGroup
 from paceline.engine.aux_workload import NoAuxWorkload
 from paceline.engine.engine import Engine
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.model_runner import ModelRunner
 from paceline.engine.sync_engine import SyncEngine
 from paceline.errors import OptionError
-from paceline.kv_cache.manager import KvSpace
+from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.offload import Offloader
 from paceline.kv_cache.partial.full import FullView
 from paceline.kv_cache.partial.protocol import KvView
@@ -61,7 +61,7 @@ class Runtime:
     cost: PassCost | None  # of the target's passes; kept only where there is a drafter
     remote: RemoteDrafter | None
     service: DraftService | None
-    peers: Peers = field(default_factory=Peers)  # only of the engine that started them
+    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)  # only of the engine that started them
 
     @property
     def models(self) -> list[ModelRunner]:
@@ -72,9 +72,9 @@ class Runtime:
         self.sync_engine.close()
         if self.remote:
             self.remote.close()
-        if self.loaded.spill:
-            self.loaded.spill.store.close()
-        self.peers.close()
+        if self.loaded.offload_pool:
+            self.loaded.offload_pool.store.close()
+        self.tp_group.close()
 
 
 def build(
@@ -90,18 +90,18 @@ def build(
 
         read_keys(options.draft_key)
     options = replace(options, device=_device(options), draft=("none",) if drafter else options.draft)
-    place = Place.find(options.tensor_parallel_size)
-    backend = new_backend(options, place)
-    found, peers, kind = find(model, options, backend), Peers(), ModelRunner
+    rank_info = RankInfo.find(options.tensor_parallel_size)
+    backend = new_backend(options, rank_info)
+    found, tp_group, kind = find(model, options, backend), TensorParallelGroup(), ModelRunner
     with ExitStack() as on_failure:
-        if place.size > 1:
+        if rank_info.size > 1:
             from paceline.distributed.launch import lead
             from paceline.distributed.model_runner import DriverModelRunner
 
-            peers, kind = lead(model, options, place, backend), DriverModelRunner
-            on_failure.callback(peers.close)
-        loaded = load(found, options, backend, peers, kind)
-        runtime = replace(assemble(loaded, options, drafter, service, connect), peers=peers)
+            tp_group, kind = lead(model, options, rank_info, backend), DriverModelRunner
+            on_failure.callback(tp_group.close)
+        loaded = load(found, options, backend, tp_group, kind)
+        runtime = replace(assemble(loaded, options, drafter, service, connect), tp_group=tp_group)
         loaded.models[0].warm_up(runtime.engine.speculator.taps)
         for small in loaded.models[1:]:
             small.warm_up()
@@ -110,18 +110,18 @@ def build(
     return runtime
 
 
-def new_backend(options: EngineOptions, place: Place) -> Backend:
+def new_backend(options: EngineOptions, rank_info: RankInfo) -> Backend:
     if options.device == "cuda":
         if not find_spec("triton"):
             raise OptionError("a GPU needs Triton; pip install 'paceline[cuda]', or use device cpu", "device")
         from paceline.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(place.local_rank)
+        return CudaBackend(rank_info.local_rank)
     if options.backend == "reference":
         return ReferenceBackend()
     from paceline.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(_threads(options, place.local_size), options.backend)
+    return CpuBackend(_threads(options, rank_info.local_size), options.backend)
 
 
 def assemble(
@@ -148,20 +148,20 @@ def assemble(
             service, model, target.source.name, target.tokenizer.fingerprint, _measure_cost(model)
         )
     step_rows = options.max_num_batched_tokens or model.backend.traits.step_rows
-    space = KvSpace(model.pager, loaded.spill, step_rows)
+    kv_manager = KvCacheManager(model.allocator, loaded.offload_pool, step_rows)
     engine = Engine(
         model,
-        space,
-        Offloader(model, loaded.spill) if loaded.spill else None,
+        kv_manager,
+        Offloader(model, loaded.offload_pool) if loaded.offload_pool else None,
         speculator,
         aux_workload or NoAuxWorkload(),
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=step_rows,
     )
     new_view = partial(_view, options)
-    max_length, kv_tokens = model.max_length, space.most_tokens(new_view(None).footprint)
+    max_length, kv_tokens = model.max_length, kv_manager.most_tokens(new_view(None).footprint)
     input_processor = InputProcessor(
-        target.tokenizer, loaded.defaults, new_view, space, vocab=model.vocab, max_length=max_length
+        target.tokenizer, loaded.defaults, new_view, kv_manager, vocab=model.vocab, max_length=max_length
     )
 
     description = f"{target.source.name}: {target.weight_format}, {_describe_hardware(model, options)}, "
@@ -185,11 +185,11 @@ def _threads(options: EngineOptions, local_ranks: int) -> int:
 
 
 def _describe_hardware(model: ModelRunner, options: EngineOptions) -> str:
-    peers, words = model.decoder.peers, f"{model.backend.name} kernels"
+    tp_group, words = model.decoder.tp_group, f"{model.backend.name} kernels"
     if model.backend.device.type == "cpu":
-        threads = _threads(options, peers.local_ranks)
+        threads = _threads(options, tp_group.local_ranks)
         words += f", {threads} thread{'s' * (threads > 1)}"
-    return words + f" on each of {peers.shard.size} ranks" * (peers.shard.size > 1)
+    return words + f" on each of {tp_group.shard.size} ranks" * (tp_group.shard.size > 1)
 
 
 def _view(options: EngineOptions, verify: str | None) -> KvView:

@@ -31,9 +31,9 @@ class LLM:
             refuse("model", model, "a Hugging Face name or a folder")
         checked = EngineOptions.from_keywords(options)
         if checked.tensor_parallel_size > 1:
-            from paceline.distributed.worker import follow_if_not_first
+            from paceline.distributed.worker import run_if_worker
 
-            follow_if_not_first(checked.tensor_parallel_size)
+            run_if_worker(checked.tensor_parallel_size)
         self._reporter = Reporter(checked.quiet)
         self._loaded: Runtime | None = build(os.fspath(model), checked)
 

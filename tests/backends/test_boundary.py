@@ -9,7 +9,7 @@ import torch
 
 from paceline.backends.cpu._kernels import Device
 from paceline.backends.cpu.backend import CpuBackend
-from paceline.backends.protocol import Draw, KvShape, LinearShape, Retrieval, Rope, Segment, shared_table
+from paceline.backends.protocol import KvShape, LinearShape, Retrieval, Rope, SampleSpec, Segment, shared_table
 
 
 def ones(rows, columns):
@@ -74,8 +74,8 @@ BAD_CALLS = {
     "one per KV head": lambda k: k.plan(pages=np.zeros((1, 0, 1), np.int32)),
     "multiple of KV heads": lambda k: k.plan(heads=3),
     "one frequency": lambda k: k.plan(pairs=5),
-    "homes need": lambda k: k.plan(homes=shared_table([0])),
-    "layer 7": lambda k: k.plan(pages=np.zeros((2, 1, 1), np.int32), homes=np.full((2, 1, 1), 7, np.int32)),
+    "homes need": lambda k: k.plan(source_layers=shared_table([0])),
+    "layer 7": lambda k: k.plan(pages=np.zeros((2, 1, 1), np.int32), source_layers=np.full((2, 1, 1), 7, np.int32)),
     "whole ones": lambda k: k.plan(retrieval=Retrieval(range(1), 1, 1)),
     "too few blocks": lambda k: k.plan(length=16, retrieval=Retrieval(range(1), 2, 1)),
     "rows that judge": lambda k: k.plan(length=16, retrieval=Retrieval(range(1), 1, 3)),
@@ -89,14 +89,14 @@ BAD_CALLS = {
     "slot 48": lambda k: k.ops.copy_slots(k.cache, [0], [48]),
     "slot -1": lambda k: k.ops.copy_slots(k.cache, [-1], [0]),
     "one target": lambda k: k.ops.copy_slots(k.cache, [0, 1], [0]),
-    "wider": lambda k: k.ops.sample(k.x(), 9, [Draw(0)]),
-    "count must": lambda k: k.ops.sample(k.x(), 8, [Draw(0)], 0),
-    "mask is shorter": lambda k: k.ops.sample(k.ops.from_host(np.ones((1, 9), "f")), 9, [Draw(0, allowed=b"a")]),
-    "row 5": lambda k: k.ops.sample(k.x(), 8, [Draw(5)]),
-    "token id 8": lambda k: k.ops.sample(k.x(), 8, [Draw(0, bias={8: 1.0})]),
-    "token id 9": lambda k: k.ops.sample(k.x(), 8, [Draw(0, repeated=[9])]),
-    "token id -2": lambda k: k.ops.sample(k.x(), 8, [Draw(0, penalties={-2: 1.0})]),
-    "out of range": lambda k: k.ops.sample(k.x(), 8, [Draw(0, temperature=math.nan)]),
+    "wider": lambda k: k.ops.sample(k.x(), 9, [SampleSpec(0)]),
+    "count must": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0)], 0),
+    "mask is shorter": lambda k: k.ops.sample(k.ops.from_host(np.ones((1, 9), "f")), 9, [SampleSpec(0, allowed=b"a")]),
+    "row 5": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(5)]),
+    "token id 8": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, bias={8: 1.0})]),
+    "token id 9": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, repeated=[9])]),
+    "token id -2": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, penalties={-2: 1.0})]),
+    "out of range": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, temperature=math.nan)]),
 }
 
 

@@ -8,7 +8,7 @@ from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.protocol import KvShape, Rope, Routing, Segment, shared_table
 from paceline.models.config import ModelConfig, MoeConfig
 from paceline.models.decoder import Decoder
-from paceline.models.layers import Packer
+from paceline.models.layers import WeightLoader
 
 ROPE = Rope(tuple(np.logspace(0, -3, 12).tolist()))
 MOE = MoeConfig(layers=frozenset({1}), experts=5, intermediate=40, routing=Routing(3, True))
@@ -32,7 +32,7 @@ class RandomWeights:
 class Model:
     def __init__(self, backend, weight_format):
         self.backend = backend
-        self.decoder = Decoder(Packer(CONFIG, backend, RandomWeights(), weight_format))
+        self.decoder = Decoder(WeightLoader(CONFIG, backend, RandomWeights(), weight_format))
         self.cache = backend.new_cache(KvShape(2, 2, 24, "float16" if weight_format == "int8" else weight_format), 16)
 
     def bits(self, *segments):

@@ -86,6 +86,6 @@ def test_kv_that_was_stored_and_fetched_into_another_layers_part_reads_the_same(
             mover.store(PAGES[index], index * size)
         attend(backend, cache, [rows(0, 32)], 0 * QKV[:32], layer)
         mover.fetch([layer * size // 2, size + layer * size // 2], [0, 1], [2, 2])()
-    table, homes = np.array([[[2, 2, PAGES[2]]]] * 2, np.int32), np.array([[[0, 1, 0]], [[0, 1, 1]]], np.int32)
-    _, actual = attend(backend, cache, [rows(35, 40, pages=table, homes=homes)], QKV[35:40], layer)
+    table, source_layers = np.array([[[2, 2, PAGES[2]]]] * 2, np.int32), np.array([[[0, 1, 0]], [[0, 1, 1]]], np.int32)
+    _, actual = attend(backend, cache, [rows(35, 40, pages=table, source_layers=source_layers)], QKV[35:40], layer)
     np.testing.assert_allclose(actual, expected[35:], atol=1e-5)

@@ -8,29 +8,33 @@ import torch
 from transformers.generation import logits_process as oracle
 
 from paceline.backends.noise import gumbel_noise, noise_key
-from paceline.backends.protocol import Draw
+from paceline.backends.protocol import SampleSpec
 
 VOCAB = 500
 
 
-def oracle_scores(logits, draw):
+def oracle_scores(logits, sample_spec):
     scores = torch.tensor(logits[None, :VOCAB])
-    for token, bias in draw.bias.items():
+    for token, bias in sample_spec.bias.items():
         scores[0, token] += bias
-    history = torch.tensor([list(draw.repeated)], dtype=torch.long)
-    scores = oracle.RepetitionPenaltyLogitsProcessor(draw.repetition_penalty)(history, scores)
-    for token, penalty in draw.penalties.items():
+    history = torch.tensor([list(sample_spec.repeated)], dtype=torch.long)
+    scores = oracle.RepetitionPenaltyLogitsProcessor(sample_spec.repetition_penalty)(history, scores)
+    for token, penalty in sample_spec.penalties.items():
         scores[0, token] -= penalty
     scores = scores.double()
-    if draw.allowed:
-        bits = int.from_bytes(draw.allowed, "little")
+    if sample_spec.allowed:
+        bits = int.from_bytes(sample_spec.allowed, "little")
         scores[0, [token for token in range(VOCAB) if not bits >> token & 1]] = -math.inf
-    if draw.temperature == 0:
+    if sample_spec.temperature == 0:
         return scores[0].numpy()
-    warpers = [oracle.TemperatureLogitsWarper(draw.temperature), oracle.MinPLogitsWarper(draw.min_p)]
-    for warper in [*warpers, oracle.TopKLogitsWarper(draw.top_k or VOCAB), oracle.TopPLogitsWarper(draw.top_p)]:
+    warpers = [oracle.TemperatureLogitsWarper(sample_spec.temperature), oracle.MinPLogitsWarper(sample_spec.min_p)]
+    for warper in [
+        *warpers,
+        oracle.TopKLogitsWarper(sample_spec.top_k or VOCAB),
+        oracle.TopPLogitsWarper(sample_spec.top_p),
+    ]:
         scores = warper(history, scores)
-    return (scores[0].numpy() + gumbel_noise(draw.noise_key, VOCAB)) * draw.temperature
+    return (scores[0].numpy() + gumbel_noise(sample_spec.noise_key, VOCAB)) * sample_spec.temperature
 
 
 def random_draws(random, count):
@@ -38,7 +42,7 @@ def random_draws(random, count):
         return random.choice(VOCAB, random.choice([0, 100]), replace=False).tolist()
 
     return [
-        Draw(
+        SampleSpec(
             row=row,
             noise_key=noise_key(row, 5),
             temperature=float(random.choice([0, 0.3, 1, 2.5])),
@@ -59,11 +63,11 @@ def test_tokens_and_shares_match_the_oracle(backend):
     random = np.random.default_rng(0)
     logits = (random.standard_normal((300, VOCAB + 12)) * 3).astype(np.float32)
     logits[:, VOCAB:] = 100  # padding, never to be chosen
-    draws = random_draws(random, len(logits))
-    winners = backend.sample(backend.from_host(logits), VOCAB, draws)
-    rankings = backend.sample(backend.from_host(logits), VOCAB, draws, 3, 0.7)
-    for draw, winner, ranking in zip(draws, winners, rankings, strict=True):
-        scores = oracle_scores(logits[draw.row], draw)
+    sample_specs = random_draws(random, len(logits))
+    winners = backend.sample(backend.from_host(logits), VOCAB, sample_specs)
+    rankings = backend.sample(backend.from_host(logits), VOCAB, sample_specs, 3, 0.7)
+    for sample_spec, winner, ranking in zip(sample_specs, winners, rankings, strict=True):
+        scores = oracle_scores(logits[sample_spec.row], sample_spec)
         best = [token for token in np.argsort(-scores)[:3] if scores[token] > scores.max() - 7]
         shares = np.exp((scores - scores.max()) / 0.7)
         assert winner == [(best[0], 1.0)]
@@ -74,10 +78,10 @@ def test_tokens_and_shares_match_the_oracle(backend):
 @pytest.mark.parametrize("keys", [lambda n: noise_key(n, 9), lambda n: noise_key(9, n)], ids=["seeds", "positions"])
 def test_samples_follow_the_softmax(backend, keys):
     logits = np.linspace(0, 3, 20, dtype=np.float32)[None]
-    draws = [Draw(0, keys(n), temperature=0.8) for n in range(4000)]
-    counts = np.bincount([ranking[0][0] for ranking in backend.sample(backend.from_host(logits), 20, draws)])
+    sample_specs = [SampleSpec(0, keys(n), temperature=0.8) for n in range(4000)]
+    counts = np.bincount([ranking[0][0] for ranking in backend.sample(backend.from_host(logits), 20, sample_specs)])
     expected = np.exp(logits[0].astype(np.float64) / 0.8)
-    expected *= len(draws) / expected.sum()
+    expected *= len(sample_specs) / expected.sum()
     assert ((counts - expected) ** 2 / expected).sum() < 43.8  # chi-square with 19 degrees of freedom, at p = 0.001
 
 
@@ -98,5 +102,5 @@ def test_the_noise_stays_as_released():
 @pytest.mark.parametrize("temperature", [0.0, 1e-30, 5e-324, 1.0])
 def test_extreme_rows(backend, temperature):
     logits = np.array([[0, 90, np.nan], [np.nan] * 3, [-np.inf] * 3, [0, np.inf, 1]], dtype=np.float32)
-    draws = [Draw(row, 1, temperature, top_k=2, top_p=0.9, min_p=0.01) for row in range(4)]
-    assert backend.sample(backend.from_host(logits), 3, draws) == [[(1, 1.0)], [], [], []]
+    sample_specs = [SampleSpec(row, 1, temperature, top_k=2, top_p=0.9, min_p=0.01) for row in range(4)]
+    assert backend.sample(backend.from_host(logits), 3, sample_specs) == [[(1, 1.0)], [], [], []]

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
-from paceline.backends.protocol import Draw, KvShape, LinearShape, Retrieval, Rope, Routing, Segment, shared_table
+from paceline.backends.protocol import KvShape, LinearShape, Retrieval, Rope, Routing, SampleSpec, Segment, shared_table
 
 HIDDEN, HEADS, KV_HEADS, DIM = 4096, 32, 8, 128
 
@@ -39,7 +39,7 @@ def launch_everything(ops):
         ops.attend(rows(count, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, head_norm, head_norm)
     ops.copy_slots(cache, [1], [0])
     ops.new_mover(cache, ops.new_store("cpu")).gather(0, [1], *np.zeros((2, KV_HEADS, 1), np.int32))
-    ops.sample(rows(1, 4096), 4096, [Draw(0, temperature=1.0, top_k=5)])
+    ops.sample(rows(1, 4096), 4096, [SampleSpec(0, temperature=1.0, top_k=5)])
 
 
 def main(capability):

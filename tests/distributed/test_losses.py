@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from paceline import ModelError
-from paceline.distributed import heartbeat as pulse
+from paceline.distributed import heartbeat as heartbeat
 from tests.engines import endless, load
 from tests.spec_decode.remote.fleet import free_port
 
@@ -46,7 +46,7 @@ def test_a_rank_is_lost_in_the_middle_of_an_answer(tiny, monkeypatch, fate):
     before = followers()
     with load(tiny, tensor_parallel_size=2, draft="none") as llm:
         (follower,) = set(followers()) - set(before)
-        monkeypatch.setattr(pulse, "SILENT_SECONDS", 3.0)
+        monkeypatch.setattr(heartbeat, "SILENT_SECONDS", 3.0)
         pieces = llm.stream("abc", endless(200))
         next(pieces)
         follower.send_signal(fate)

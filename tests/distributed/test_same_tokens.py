@@ -79,9 +79,11 @@ def test_partial_verification_with_a_remote_drafter(model, loaded, score, no_swa
 
 
 def test_ctrl_c_in_a_pass_ends_the_answer_and_not_the_ranks(loaded, monkeypatch):
-    peers = loaded[1].models[0].decoder.peers
+    tp_group = loaded[1].models[0].decoder.tp_group
     with monkeypatch.context() as patch:
-        patch.setattr(peers, "add_up", lambda x, usual=peers.add_up: os.kill(os.getpid(), signal.SIGINT) or usual(x))
+        patch.setattr(
+            tp_group, "all_reduce", lambda x, usual=tp_group.all_reduce: os.kill(os.getpid(), signal.SIGINT) or usual(x)
+        )
         with pytest.raises(KeyboardInterrupt):
             results_of(loaded[1])
     assert tokens(results_of(loaded[1])) == tokens(results_of(loaded[0]))

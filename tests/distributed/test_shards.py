@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from paceline import OptionError
-from paceline.distributed.rank import Place
+from paceline.distributed.rank import RankInfo
 from paceline.distributed.shard import Shard
 
 
@@ -29,6 +29,6 @@ def test_the_size_must_be_torchruns(monkeypatch):
     for name, value in {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    assert (Place.find(4), Place.find(1)) == (Place(3, 4, 1, 2, by_torchrun=True), Place())
+    assert (RankInfo.find(4), RankInfo.find(1)) == (RankInfo(3, 4, 1, 2, by_torchrun=True), RankInfo())
     with pytest.raises(OptionError, match="must be 4, the number of processes that torchrun started"):
-        Place.find(2)
+        RankInfo.find(2)

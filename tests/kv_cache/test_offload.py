@@ -47,13 +47,13 @@ def test_a_context_larger_than_memory_gives_the_same_answer_and_is_cached(deep, 
     options = view | {"backend": backend, "max_num_batched_tokens": 70, "draft": "lookup", "draft_tokens": 6}
     memory = {"kv_cache_memory_bytes": MEMORY_PAGES * PAGE_BYTES * 2 // 3} if backend == "reference" else {}
     runtime, resident = offloading(deep, tmp_path, **options, **memory), engine(deep, **options)
-    assert runtime.engine.model.pager.capacity == MEMORY_PAGES * 16 < len(LONG)
+    assert runtime.engine.model.allocator.capacity == MEMORY_PAGES * 16 < len(LONG)
     for cached in 0, 768 if view else 784:
         result, expected = run(runtime, LONG, PARAMS), run(resident, LONG, PARAMS)
         assert outcome(result) == outcome(expected)
         assert (result.num_cached_tokens, result.partial_verification) == (cached, expected.partial_verification)
     assert_idle(runtime)
-    assert runtime.loaded.spill.pager.pool.held == 0
+    assert runtime.loaded.offload_pool.allocator.pool.held == 0
 
 
 @pytest.mark.parametrize(("refresh", "rows", "interval"), [("reselect", 128, 20), ("rectify", 200, 66)])
@@ -68,8 +68,8 @@ def test_long_drafts_that_are_accepted_stay_within_the_ring(deep, tmp_path, refr
 
 def test_partial_steps_do_not_touch_the_file_and_a_refresh_reads_it_once(deep, tmp_path, monkeypatch):
     runtime, reads = offloading(deep, tmp_path, **SMALL_VIEW, max_num_batched_tokens=64), []
-    read = runtime.loaded.spill.store.read
-    monkeypatch.setattr(runtime.loaded.spill.store, "read", lambda *where: reads.append(read(*where)))
+    read = runtime.loaded.offload_pool.store.read
+    monkeypatch.setattr(runtime.loaded.offload_pool.store, "read", lambda *where: reads.append(read(*where)))
     counts = []
     for _ in runtime.sync_engine.run(runtime.input_processor.create_requests(LONG, endless(12))):
         counts.append(len(reads))
@@ -80,7 +80,7 @@ def test_partial_steps_do_not_touch_the_file_and_a_refresh_reads_it_once(deep, t
 def test_short_requests_stay_in_memory_beside_long_ones_and_one_that_outgrows_it_moves(deep, tmp_path):
     runtime = offloading(deep, tmp_path, max_num_batched_tokens=64)
     run(runtime, SHORT, PARAMS)
-    assert runtime.loaded.spill.pager.pool.touched == 0
+    assert runtime.loaded.offload_pool.allocator.pool.touched == 0
     prompts, params = [LONG, SHORT, LONG[::-1], SHORT[::-1]], [PARAMS, PARAMS, PARAMS, endless(700)]
     assert list(map(outcome, complete(runtime, prompts, params))) == list(
         map(outcome, complete(engine(deep), prompts, params))

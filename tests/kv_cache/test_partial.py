@@ -28,9 +28,9 @@ def steps(monkeypatch):
     """Each step's sight, and the positions that it left KV for."""
     seen, advance = [], PartialView.advance
 
-    def noting(view, state, sight, computed, chosen):
-        seen.append((sight, range(state.computed, computed), chosen))
-        advance(view, state, sight, computed, chosen)
+    def noting(view, state, selection, computed, chosen):
+        seen.append((selection, range(state.computed, computed), chosen))
+        advance(view, state, selection, computed, chosen)
 
     monkeypatch.setattr(PartialView, "advance", noting)
     return seen
@@ -41,9 +41,9 @@ def masked_logprobs(oracle, tokens, partial_steps):
     size, hooks = len(tokens), []
     for index, layer in enumerate(oracle.model.layers):
         seen = torch.ones(2, size, size, dtype=torch.bool).tril()
-        for sight, positions, _ in partial_steps:
-            for head, kept in enumerate(sight.kept[index].tolist()):
-                for block in set(range(sight.tail)) - set(kept):
+        for selection, positions, _ in partial_steps:
+            for head, kept in enumerate(selection.kept[index].tolist()):
+                for block in set(range(selection.tail)) - set(kept):
                     seen[head, positions.start : positions.stop, 16 * block : 16 * block + 16] = False
         mask = torch.where(seen, 0.0, -torch.inf).repeat_interleave(2, 0)[None]
         hooks.append(
@@ -65,16 +65,16 @@ def test_logprobs_are_those_of_attention_over_the_view(deep, oracle, steps, back
     runtime = engine(deep, **SMALL_VIEW, **drafting, backend=backend, refresh=refresh, kv_score=score)
     result = run(runtime, PROMPT, endless(40, logprobs=0))
     tokens, inexact = PROMPT + result.token_ids, []
-    for sight, positions, _ in steps:
-        if sight.kind == "partial":
-            inexact.append((sight, positions, None))
+    for selection, positions, _ in steps:
+        if selection.kind == "partial":
+            inexact.append((selection, positions, None))
         elif refresh == "rectify":  # the step's first rows only computed the buffer again
             positions, inexact = range(inexact[-1][1].stop if inexact else positions.start, positions.stop), []
         expected = masked_logprobs(oracle, tokens, inexact)
         for position in range(max(positions.start, 299), min(positions.stop, 339)):
             actual = result.logprobs[position - 299].logprob
             assert actual == pytest.approx(expected[position, tokens[position + 1]].item(), abs=2e-3)
-    counts, kinds = result.partial_verification, [sight.kind for sight, _, _ in steps]
+    counts, kinds = result.partial_verification, [selection.kind for selection, _, _ in steps]
     assert (counts.num_partial_steps, counts.num_refreshes) == (kinds.count("partial"), kinds.count("refresh"))
     assert counts.num_refreshes >= 3
     assert (counts.drift is None) == (refresh == "reselect")
@@ -88,9 +88,9 @@ def test_a_refresh_keeps_the_sink_the_window_and_the_blocks_with_most_attention(
         attention = torch.cat(oracle(torch.tensor([PROMPT]), output_attentions=True).attentions)
     mass = attention[:, :, -32:, 16:272].reshape(7, 2, 2 * 32, 16, 16).sum((2, 4))
     best = (1 + mass.topk(3).indices).sort().values.tolist()
-    sight = steps[-1][0]
-    assert sight.kept.tolist() == [[[0, *blocks, 17] for blocks in layer] for layer in best]
-    assert sight.tail == 18
+    selection = steps[-1][0]
+    assert selection.kept.tolist() == [[[0, *blocks, 17] for blocks in layer] for layer in best]
+    assert selection.tail == 18
 
 
 @pytest.mark.parametrize("rows", [256, 4])
@@ -108,14 +108,14 @@ def test_drift_counts_the_buffered_tokens_that_the_full_model_would_not_choose(d
 
 def test_drift_is_judged_with_each_tokens_own_noise_and_penalties(deep, monkeypatch):
     """The view is made to keep every block, so nothing may drift."""
-    sight = PartialView.sight
+    selection = PartialView.selection
 
     def keeping_all(view, state, end, *, samples):
-        usual = sight(view, state, end, samples=samples)
+        usual = selection(view, state, end, samples=samples)
         asked = usual.retrieval
         return replace(usual, retrieval=replace(asked, count=len(asked.blocks))) if asked else usual
 
-    monkeypatch.setattr(PartialView, "sight", keeping_all)
+    monkeypatch.setattr(PartialView, "selection", keeping_all)
     params = endless(60, temperature=1, seed=3, frequency_penalty=1.5, repetition_penalty=1.3, logprobs=1)
     result = run(engine(deep, **SMALL_VIEW, draft=deep, draft_tokens=5), PROMPT, params)
     assert outcome(result) == outcome(run(engine(deep), PROMPT, params))

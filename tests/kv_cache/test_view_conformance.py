@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from paceline.config import EngineOptions
-from paceline.kv_cache.allocator import Pager
-from paceline.kv_cache.manager import KvSpace, RequestKv
+from paceline.kv_cache.allocator import PageAllocator
+from paceline.kv_cache.manager import KvCacheManager, RequestKv
 from paceline.kv_cache.partial.full import FullView
 from paceline.kv_cache.partial.tables import visible_pages
 from paceline.kv_cache.partial.view import PartialView
@@ -28,22 +28,22 @@ VIEWS = {
 
 @pytest.mark.parametrize("make", VIEWS.values(), ids=VIEWS)
 def test_counters_stay_ordered_and_new_rows_land_in_their_own_pages(make):
-    view, dice, space = make(), random.Random(0), KvSpace(Pager(60, prefix_caching=False), None, 64)
+    view, dice, kv_manager = make(), random.Random(0), KvCacheManager(PageAllocator(60, prefix_caching=False), None, 64)
     state, end, kinds = RequestKv(footprint=view.footprint), 30, set()
-    assert space.admit(state, [1] * end, None, 0)
+    assert kv_manager.admit(state, [1] * end, None, 0)
     while end < 600:
-        assert space.reserve(state, end)
-        sight, exact = view.sight(state, end, samples=True), state.exact
-        table = visible_pages(state, sight, end, layers=2).table
+        assert kv_manager.reserve(state, end)
+        selection, exact = view.select(state, end, samples=True), state.exact
+        table = visible_pages(state, selection, end, layers=2).table
         assert all(len(set(pages)) == len(pages) for pages in table.reshape(-1, table.shape[-1]))
         assert (table[..., state.computed // 16 - len(state.pages) :] == state.pages[state.computed // 16 :]).all()
-        assert sight.kept is None or sight.kept.shape[-1] <= view.footprint.kept_blocks
+        assert selection.kept is None or selection.kept.shape[-1] <= view.footprint.kept_blocks
         chosen = None
-        if asked := sight.retrieval:
+        if asked := selection.retrieval:
             chosen = np.array([sorted(dice.sample(asked.blocks, asked.count)) for _ in range(6)]).reshape(2, 3, -1)
-        view.advance(state, sight, end, chosen)
+        view.advance(state, selection, end, chosen)
         assert state.exact <= state.computed <= end
-        assert sight.kind != "partial" or state.exact == exact
-        kinds.add(sight.kind)
+        assert selection.kind != "partial" or state.exact == exact
+        kinds.add(selection.kind)
         end += dice.randint(1, 9)
     assert kinds == ({"full"} if view.is_exact else {"full", "refresh", "partial"})

@@ -108,4 +108,4 @@ def test_release_frees_everything_even_with_an_order_open(drafter, model):
     for request_id in 1, 1, 99:
         drafter.release(request_id)
     assert drafter.collect(math.inf) == {}
-    assert model.pager.pool.held == 0
+    assert model.allocator.pool.held == 0

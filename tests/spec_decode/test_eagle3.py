@@ -47,8 +47,10 @@ def drafts(monkeypatch):
         samplers = {order.request_id: order.sampler for order in self._pending[0]}
         trees = collect(self, deadline)
         for key, tree in trees.items():
-            draws = {node: samplers[key].draw(0, tree.path_tokens(node), VOCAB) for node in range(ROOT, len(tree))}
-            seen.append((list(self._contexts[key]._tokens), tree.select(range(len(tree))), draws))
+            sample_specs = {
+                node: samplers[key].sample_spec(0, tree.path_tokens(node), VOCAB) for node in range(ROOT, len(tree))
+            }
+            seen.append((list(self._contexts[key]._tokens), tree.select(range(len(tree))), sample_specs))
         return trees
 
     monkeypatch.setattr(HeadDrafter, "collect", spy)
@@ -62,14 +64,14 @@ def engine(deep, head, *more, **options):
 def worst_error(drafts, oracle, rounds=8):
     """Of a confidence, in a sample of the trees. Any wrong feature, KV, position or noise would show in it."""
     errors = []
-    for text, tree, draws in drafts[:: max(1, len(drafts) // rounds)]:
+    for text, tree, sample_specs in drafts[:: max(1, len(drafts) // rounds)]:
         features = oracle.features(text)
         own = [node for node in tree.nodes if node.source in (Source.MODEL, Source.RUNNER_UP)]
         for parent in {node.parent for node in own}:
-            scores, draw = oracle.logits(features, text, tree.path_tokens(parent)), draws[parent]
-            scores[list(draw.bias)] += torch.tensor(list(draw.bias.values()))
+            scores, sample_spec = oracle.logits(features, text, tree.path_tokens(parent)), sample_specs[parent]
+            scores[list(sample_spec.bias)] += torch.tensor(list(sample_spec.bias.values()))
             shares = (
-                (scores + draw.temperature * torch.from_numpy(gumbel_noise(draw.noise_key, VOCAB))) / 0.7
+                (scores + sample_spec.temperature * torch.from_numpy(gumbel_noise(sample_spec.noise_key, VOCAB))) / 0.7
             ).softmax(0)
             errors += [abs(node.confidence - float(shares[node.token])) for node in own if node.parent == parent]
     return max(errors)
@@ -137,7 +139,7 @@ def test_a_pass_that_failed_leaves_nothing_in_the_cache(deep, head, caplog):
     runtime = engine(deep, head)
     runtime.loaded.head.forward = lambda segments, states: 1 / 0
     complete(runtime, [random_prompt(70)], [endless(2)])
-    assert runtime.loaded.head.pager.pool.free_evictable() == []
+    assert runtime.loaded.head.allocator.pool.free_evictable() == []
     assert_idle(runtime)
     caplog.clear()
 
@@ -170,8 +172,8 @@ def test_after_a_failure_it_drafts_again_from_the_next_page(deep, head, undrafte
 
 def test_with_no_pages_for_the_head_the_target_goes_on(deep, head, undrafted):
     runtime, params = engine(deep, head), endless(60, **FEW_TOKENS)
-    pager = runtime.loaded.head.pager
-    with pager.borrowed(pager.capacity - 48):
+    allocator = runtime.loaded.head.allocator
+    with allocator.borrowed(allocator.capacity - 48):
         (result,) = complete(runtime, [random_prompt(30)], [params])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(30), params)[0])
     assert result.speculation.num_accepted_draft_tokens > 0

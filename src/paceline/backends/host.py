@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from paceline.backends.file_mover import FileMover
 from paceline.backends.kv_file import KvFile
-from paceline.backends.protocol import Activations, Backend, KvCache, Linear, LinearShape, Runner, Traits
+from paceline.backends.protocol import Activations, Backend, KvCache, Linear, LinearShape, ProgramRunner, Traits
 from paceline.errors import OptionError
 from paceline.kv_cache.manager import KvStore
 from paceline.utils.resources import available_memory
@@ -42,8 +42,8 @@ class HostBackend(Backend):
         assert isinstance(store, KvFile)
         return FileMover(self.cache_bytes(cache), store, self.synchronize)
 
-    def new_runner(self) -> Runner:
-        return Runner()
+    def new_runner(self) -> ProgramRunner:
+        return ProgramRunner()
 
     def embed_part(self, table: Linear, token_ids: Sequence[int], own: range) -> Activations:
         places = np.array(token_ids) - own.start

@@ -115,7 +115,7 @@ class Segment:
     parents: Sequence[int] = ()
     logit_rows: int = 1  # how many of the last rows need logits
     # For each entry of a table by layer, the layer whose part of that page is meant, if not the reader's own.
-    homes: PageTable | None = None
+    source_layers: PageTable | None = None
     retrieval: Retrieval | None = None
 
 
@@ -145,7 +145,7 @@ Program: TypeAlias = Callable[..., Outputs]  # of the rows, then any inputs
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleSpec:
     """How to pick a token from one row of logits: the best logit + temperature * noise(key, token id)."""
 
     row: int
@@ -165,7 +165,7 @@ class Draw:
 Ranking: TypeAlias = list[tuple[int, float]]
 
 
-class Runner:
+class ProgramRunner:
     """Runs one model's passes over one cache. A back end may have its own, which records and replays them."""
 
     def run(self, program: Program, rows: Rows, inputs: Sequence[Activations] = (), variant: Hashable = ()) -> Outputs:
@@ -213,7 +213,7 @@ class Backend(Protocol):
 
     def new_indices(self, values: NDArray[np.int32]) -> Indices: ...
 
-    def new_runner(self) -> Runner: ...
+    def new_runner(self) -> ProgramRunner: ...
 
     def new_store(self, place: str) -> KvStore:
         """For offloaded KV, from the option kv_offload."""
@@ -268,7 +268,7 @@ class Backend(Protocol):
         """Copies KV in every layer, pair by pair. A slot is page * 16 + offset."""
 
     def sample(
-        self, logits: Activations, vocab: int, draws: Sequence[Draw], count: int = 1, spread: float = 0.0
+        self, logits: Activations, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
         """Ranks the first `vocab` tokens by noisy score.
 

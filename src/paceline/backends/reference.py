@@ -13,7 +13,7 @@ from torch.nn import functional
 from paceline.backends import int8
 from paceline.backends.host import HostBackend
 from paceline.backends.noise import gumbel_noise
-from paceline.backends.protocol import Draw, KvShape, LinearShape, Ranking, Retrieval, Rope, Routing, Segment
+from paceline.backends.protocol import KvShape, LinearShape, Ranking, Retrieval, Rope, Routing, SampleSpec, Segment
 from paceline.backends.retrieval import best_blocks
 from paceline.kv_cache.pool import PAGE_TOKENS
 
@@ -127,10 +127,13 @@ class ReferenceBackend(HostBackend):
         new = torch.stack([k, v], dim=2).clamp(-largest, largest).to(cache.dtype)
         outputs, start = [], 0
         for index, (segment, mask) in enumerate(zip(plan.segments, plan.masks, strict=True)):
-            rows, (homes, pages, head, offsets) = slice(start, start + len(mask)), _places(segment, cache, layer)
+            rows, (source_layers, pages, head, offsets) = (
+                slice(start, start + len(mask)),
+                _places(segment, cache, layer),
+            )
             own = slice(-len(mask), None)
-            cache[homes[:, own], pages[:, own], head, :, offsets[own]] = new[rows].transpose(0, 1)
-            keys, values = cache[homes, pages, head, :, offsets].float().unbind(2)
+            cache[source_layers[:, own], pages[:, own], head, :, offsets[own]] = new[rows].transpose(0, 1)
+            keys, values = cache[source_layers, pages, head, :, offsets].float().unbind(2)
             queries = q[rows].transpose(0, 1)
             output = functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
             outputs.append(output.transpose(0, 1).flatten(1))
@@ -150,9 +153,12 @@ class ReferenceBackend(HostBackend):
             cache[:, target // PAGE_TOKENS, :, :, target % PAGE_TOKENS] = moved
 
     def sample(
-        self, logits: Tensor, vocab: int, draws: Sequence[Draw], count: int = 1, spread: float = 0.0
+        self, logits: Tensor, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
-        return [_rank(_noisy_scores(logits[draw.row, :vocab], draw), count, spread) for draw in draws]
+        return [
+            _rank(_noisy_scores(logits[sample_spec.row, :vocab], sample_spec), count, spread)
+            for sample_spec in sample_specs
+        ]
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return torch.tensor(values)
@@ -181,11 +187,11 @@ def _places(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor, Tensor
     """Indices into the cache that broadcast to [kv_heads, length]."""
     layers, kv_heads, slots = cache.shape[0], cache.shape[2], torch.arange(segment.length)
     own_layer = np.full_like(segment.pages, layer)
-    homes, pages = (
+    source_layers, pages = (
         torch.from_numpy(table).long().expand(layers, kv_heads, -1)[layer][:, slots // PAGE_TOKENS]
-        for table in (own_layer if segment.homes is None else segment.homes, segment.pages)
+        for table in (own_layer if segment.source_layers is None else segment.source_layers, segment.pages)
     )
-    return homes, pages, torch.arange(kv_heads)[:, None], slots % PAGE_TOKENS
+    return source_layers, pages, torch.arange(kv_heads)[:, None], slots % PAGE_TOKENS
 
 
 def _block_scores(asked: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor, layer_cache: Tensor) -> Tensor:
@@ -220,29 +226,29 @@ def _mask(segment: Segment) -> Tensor:
     return mask
 
 
-def _noisy_scores(raw_logits: Tensor, draw: Draw) -> Tensor:
+def _noisy_scores(raw_logits: Tensor, sample_spec: SampleSpec) -> Tensor:
     logits = raw_logits.clone()
-    logits[list(draw.bias)] += torch.tensor(list(draw.bias.values()))
-    repeated = logits[list(draw.repeated)]
-    penalty = draw.repetition_penalty
-    logits[list(draw.repeated)] = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
-    logits[list(draw.penalties)] -= torch.tensor(list(draw.penalties.values()))
-    if draw.allowed:
-        allowed = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(logits), bitorder="little")
+    logits[list(sample_spec.bias)] += torch.tensor(list(sample_spec.bias.values()))
+    repeated = logits[list(sample_spec.repeated)]
+    penalty = sample_spec.repetition_penalty
+    logits[list(sample_spec.repeated)] = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
+    logits[list(sample_spec.penalties)] -= torch.tensor(list(sample_spec.penalties.values()))
+    if sample_spec.allowed:
+        allowed = np.unpackbits(np.frombuffer(sample_spec.allowed, np.uint8), count=len(logits), bitorder="little")
         logits[torch.from_numpy(allowed == 0)] = -math.inf
     logits = logits.double().masked_fill(logits.isnan(), -math.inf)
-    if draw.temperature == 0 or not logits.max().isfinite():
+    if sample_spec.temperature == 0 or not logits.max().isfinite():
         return logits
 
-    mass = ((logits - logits.max()) / draw.temperature).exp()
-    logits[mass < draw.min_p] = -math.inf
-    if 0 < draw.top_k < len(logits):
-        logits[logits < logits.topk(draw.top_k).values[-1]] = -math.inf
-    if draw.top_p < 1:
+    mass = ((logits - logits.max()) / sample_spec.temperature).exp()
+    logits[mass < sample_spec.min_p] = -math.inf
+    if 0 < sample_spec.top_k < len(logits):
+        logits[logits < logits.topk(sample_spec.top_k).values[-1]] = -math.inf
+    if sample_spec.top_p < 1:
         ordered, order = logits.sort(descending=True)
         cumulative = (mass[order] * ordered.isfinite()).cumsum(0)
-        logits[logits < ordered[torch.searchsorted(cumulative, draw.top_p * cumulative[-1])]] = -math.inf
-    return logits + draw.temperature * torch.from_numpy(gumbel_noise(draw.noise_key, len(logits)))
+        logits[logits < ordered[torch.searchsorted(cumulative, sample_spec.top_p * cumulative[-1])]] = -math.inf
+    return logits + sample_spec.temperature * torch.from_numpy(gumbel_noise(sample_spec.noise_key, len(logits)))
 
 
 def _rank(scores: Tensor, count: int, spread: float) -> Ranking:

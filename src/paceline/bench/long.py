@@ -63,7 +63,7 @@ def measure_long(
         )
 
         needed = longest + unshared_tokens((context for context, _ in engines), params)
-        together = needed <= runtime.models[0].pager.capacity
+        together = needed <= runtime.models[0].allocator.capacity
         runs: list[Run] = []
         with reporter.task("Measuring", repeats) as advance:
             for number in range(repeats):
@@ -82,12 +82,14 @@ def measure_long(
     settings = {name: getattr(options, name) for name in names}
     settings |= {"max_tokens": params.max_tokens, "temperature": params.temperature, "repeats": repeats}
     notes = [f"The contenders alternated every {'second' if together else 'answer'}."]
-    if spill := runtime.loaded.spill:
-        pool = runtime.models[0].pager.pool
-        used, limit = pool.touched * spill.page_bytes, pool.size * spill.page_bytes
+    if offload_pool := runtime.loaded.offload_pool:
+        pool = runtime.models[0].allocator.pool
+        used, limit = pool.touched * offload_pool.page_bytes, pool.size * offload_pool.page_bytes
         notes.append(f"The target's KV took {format_bytes(used)} of memory, under a limit of {format_bytes(limit)}.")
-        notes.append(f"The offload file reached {format_bytes(spill.pager.pool.touched * spill.page_bytes)}.")
-    return long_report(runs, settings | {"offloaded": bool(spill), "alternated_every_second": together}, notes)
+        notes.append(
+            f"The offload file reached {format_bytes(offload_pool.allocator.pool.touched * offload_pool.page_bytes)}."
+        )
+    return long_report(runs, settings | {"offloaded": bool(offload_pool), "alternated_every_second": together}, notes)
 
 
 def _decode(runtime: Runtime, prompt: Sequence[int], params: SamplingParams, run: Run) -> Iterator[int]:

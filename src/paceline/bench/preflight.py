@@ -33,10 +33,10 @@ def unshared_tokens(contexts: Iterable[int], params: SamplingParams) -> int:
 
 def check_kv(runtime: Runtime, tokens: int) -> None:
     model = runtime.models[0]
-    if tokens > model.pager.capacity:
+    if tokens > model.allocator.capacity:
         wanted = pages_for(tokens) * model.backend.page_bytes(model.kv_shape)
         raise OptionError(
-            f"the contenders need KV for {tokens:,} tokens together, and the cache holds {model.pager.capacity:,}; "
+            f"the contenders need KV for {tokens:,} tokens together, and the cache holds {model.allocator.capacity:,}; "
             f"raise kv_cache_memory_bytes to {wanted}, or lower --concurrency",
             "kv_cache_memory_bytes",
         )

@@ -99,7 +99,7 @@ def recheck(runtime: Runtime, results: Sequence[Result], params: Sequence[Sampli
         (sequence,) = runtime.input_processor.create_requests(result.prompt_token_ids, own)
         sequence.partial = PartialMetrics()
         for token in result.token_ids[:-1]:
-            sequence.unchecked[len(sequence.tokens) - 1] = sequence.sampler.draw(0, (), runtime.models[0].vocab)
+            sequence.unchecked[len(sequence.tokens) - 1] = sequence.sampler.sample_spec(0, (), runtime.models[0].vocab)
             sequence.commit([token])
         with closing(runtime.sync_engine.run([sequence])) as updates:
             update = next(updates)

@@ -96,7 +96,7 @@ def _memory(runtime: Runtime) -> dict[str, int]:
         "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
         "weight_bytes": sum(model.weight_bytes for model in runtime.loaded.paged),
         "kv_bytes": sum(
-            model.pager.pool.touched * model.backend.page_bytes(model.kv_shape) for model in runtime.loaded.paged
+            model.allocator.pool.touched * model.backend.page_bytes(model.kv_shape) for model in runtime.loaded.paged
         ),
     }
 

@@ -15,9 +15,9 @@ from paceline.cli.bench_options import (
     MaxTokens,
     NumPrompts,
     Output,
-    Peers,
     Quiet,
     Repeats,
+    TensorParallelGroup,
     output_flags,
 )
 from paceline.cli.options import Model, engine_flags
@@ -49,7 +49,7 @@ def decode(
     temperature: float = 0.0,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests at once.")] = 1,
     repeats: Repeats = 3,
-    peers: Peers = None,
+    peers: TensorParallelGroup = None,
     output: Output,
     options: EngineOptions,
 ) -> None:
@@ -77,7 +77,7 @@ def prefill(
     *,
     prompt_tokens: Annotated[int, typer.Option(min=2, help="The prompt's length.")] = 512,
     repeats: Repeats = 3,
-    peers: Peers = None,
+    peers: TensorParallelGroup = None,
     output: Output,
     options: EngineOptions,
 ) -> None:

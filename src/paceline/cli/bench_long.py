@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from paceline.cli.bench_options import MaxTokens, Output, Peers, Repeats, output_flags
+from paceline.cli.bench_options import MaxTokens, Output, Repeats, TensorParallelGroup, output_flags
 from paceline.cli.options import Model, engine_flags
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
@@ -46,7 +46,7 @@ def long(
     max_tokens: MaxTokens = 128,
     temperature: Annotated[float, typer.Option(help="At 0 a text soon loops, which flatters drafting.")] = 0.8,
     repeats: Repeats = 3,
-    peers: Peers = None,
+    peers: TensorParallelGroup = None,
     output: Output,
     options: EngineOptions,
 ) -> None:

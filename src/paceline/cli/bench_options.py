@@ -24,7 +24,7 @@ Repeats = Annotated[int, typer.Option(min=1, help="How often to measure everythi
 Dataset = Annotated[Path | None, typer.Option(help="Prompts in Spec-Bench's JSONL format. Default: a few of our own.")]
 NumPrompts = Annotated[int | None, typer.Option(min=1, help="Taken from the categories in turn. Default: one of each.")]
 MaxTokens = Annotated[int, typer.Option(min=2, help="Tokens in each answer.")]
-Peers = Annotated[
+TensorParallelGroup = Annotated[
     list[str] | None,
     typer.Option(
         "--peer",

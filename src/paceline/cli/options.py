@@ -94,9 +94,9 @@ def _read_engine_options(given: dict[str, Any]) -> EngineOptions:
             refuse("hf_overrides", given["hf_overrides"], "a JSON object")
     options = EngineOptions.from_keywords(given)
     if options.tensor_parallel_size > 1:  # before the command opens any port or file
-        from paceline.distributed.worker import follow_if_not_first
+        from paceline.distributed.worker import run_if_worker
 
-        follow_if_not_first(options.tensor_parallel_size)
+        run_if_worker(options.tensor_parallel_size)
     return options
 
 

@@ -100,7 +100,7 @@ def serve(
         warn_if_open(listener.getsockname()[0], settings.api_keys)
         Reporter(options.quiet).notice(f"Serving at {url_of(*listener.getsockname()[:2])}")
         server.run([listener])
-        runtime.peers.check()
+        runtime.tp_group.check()
 
 
 def check_api_keys(keys: list[str] | None) -> tuple[str, ...]:

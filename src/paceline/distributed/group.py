@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch.distributed.distributed_c10d import AllgatherOptions
 
 from paceline.backends.protocol import Activations, Backend
-from paceline.distributed.heartbeat import Gloo, LeaderPulse, start_follower_pulse
-from paceline.distributed.rank import Place
-from paceline.distributed.shard import Peers, Shard
+from paceline.distributed.heartbeat import DriverHeartbeat, Gloo, start_worker_heartbeat
+from paceline.distributed.rank import RankInfo
+from paceline.distributed.shard import Shard, TensorParallelGroup
 from paceline.errors import ModelError, first_line
 from paceline.models.config import ModelConfig
 
@@ -27,28 +27,28 @@ _FIRST_FRAME = 4096  # bytes; most commands then need no second broadcast
 _LENGTH_BYTES = 8
 
 
-class Group(Peers):
-    def __init__(self, store: dist.Store, place: Place, backend: Backend) -> None:
-        self.shard, self.local_ranks = Shard(place.rank, place.size), place.local_size
-        self._store, self._place, self._backend = store, place, backend
-        self._control = self._gloo("control", place.rank, place.size)
+class DistributedGroup(TensorParallelGroup):
+    def __init__(self, store: dist.Store, rank_info: RankInfo, backend: Backend) -> None:
+        self.shard, self.local_ranks = Shard(rank_info.rank, rank_info.size), rank_info.local_size
+        self._store, self._rank_info, self._backend = store, rank_info, backend
+        self._control = self._gloo("control", rank_info.rank, rank_info.size)
         self._data = self._control
         if backend.device.type == "cuda":
             # Or NCCL's monitor polls the store for ever, and holds up the exit once the store is gone.
             os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
             options = dist.ProcessGroupNCCL.Options()
-            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("data", store), place.rank, place.size, options)
+            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("data", store), rank_info.rank, rank_info.size, options)
         self._sum, self._min = _patient(dist.AllreduceOptions()), _patient(dist.AllreduceOptions())
         self._min.reduceOp = dist.ReduceOp.MIN
         self._gather, self._from_first = _patient(AllgatherOptions()), _patient(dist.BroadcastOptions())
 
-    def add_up(self, x: Activations) -> Activations:
+    def all_reduce(self, x: Activations) -> Activations:
         values = self._backend.to_tensor(x)
         if values.numel():
             self._wait(self._data.allreduce([values], self._sum))
         return self._backend.from_tensor(values)
 
-    def join_columns(self, x: Activations, total: int) -> Activations:
+    def all_gather(self, x: Activations, total: int) -> Activations:
         own, size = self._backend.to_tensor(x), self.shard.size
         widths = [len(Shard(rank, size).part(total)) for rank in range(size)]
         parts = list(own.new_empty((size, len(own), max(widths))))
@@ -59,14 +59,14 @@ class Group(Peers):
             torch.cat([one[:, :width] for one, width in zip(parts, widths, strict=True)], 1)
         )
 
-    def join_tables(self, own: NDArray[np.int32], config: ModelConfig) -> NDArray[np.int32]:
+    def all_gather_blocks(self, own: NDArray[np.int32], config: ModelConfig) -> NDArray[np.int32]:
         tables = self.shard.heads(config).tables
         joined = np.zeros((len(own), max(config.kv_heads, self.shard.size), own.shape[2]), np.int32)
         joined[:, tables.start : tables.stop] = own
         self._wait(self._control.allreduce([torch.from_numpy(joined)], self._sum))
         return joined
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         found = torch.tensor([value])
         self._wait(self._control.allreduce([found], self._min))
         return int(found)
@@ -101,35 +101,35 @@ class Group(Peers):
     def _gloo(self, name: str, rank: int, size: int) -> Gloo:
         gloo: Gloo = dist.ProcessGroupGloo
         store = dist.PrefixStore(name, self._store)
-        if self._place.by_torchrun:
+        if self._rank_info.by_torchrun:
             return gloo(store, rank, size, JOIN_TIME)
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], JOIN_TIME
         return gloo(store, rank, size, options)
 
 
-class Follower(Group):
-    def __init__(self, store: dist.Store, place: Place, backend: Backend) -> None:
-        super().__init__(store, place, backend)
-        start_follower_pulse(place, self._new_pair)
+class WorkerGroup(DistributedGroup):
+    def __init__(self, store: dist.Store, rank_info: RankInfo, backend: Backend) -> None:
+        super().__init__(store, rank_info, backend)
+        start_worker_heartbeat(rank_info, self._new_pair)
 
 
-class Leader(Group):
+class DriverGroup(DistributedGroup):
     def __init__(
         self,
         store: dist.Store,
-        place: Place,
+        rank_info: RankInfo,
         backend: Backend,
         on_loss: Callable[[str], None],
         on_end: Callable[[], None],
     ) -> None:
-        super().__init__(store, place, backend)
+        super().__init__(store, rank_info, backend)
         self._fault: str | None = None
-        self._pulse = LeaderPulse(store, place.size, self._new_pair, on_loss)
-        self._end = weakref.finalize(self, _end, self._pulse, on_end)
+        self._heartbeat = DriverHeartbeat(store, rank_info.size, self._new_pair, on_loss)
+        self._end = weakref.finalize(self, _end, self._heartbeat, on_end)
 
     def check(self) -> None:
-        if fault := self._pulse.loss or self._fault:
+        if fault := self._heartbeat.loss or self._fault:
             raise ModelError(fault)
 
     def close(self, reason: str = "the model's ranks have ended") -> None:
@@ -137,12 +137,12 @@ class Leader(Group):
         self._end()
 
     def _await_verdict(self) -> None:
-        self._pulse.decided.wait(_VERDICT_SECONDS)
+        self._heartbeat.decided.wait(_VERDICT_SECONDS)
         self.check()
 
 
-def _end(pulse: LeaderPulse, on_end: Callable[[], None]) -> None:
-    pulse.end()
+def _end(heartbeat: DriverHeartbeat, on_end: Callable[[], None]) -> None:
+    heartbeat.end()
     on_end()
 
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 import torch.distributed as dist
 
-from paceline.distributed.rank import Place
+from paceline.distributed.rank import RankInfo
 
 SILENT_SECONDS = 60.0
 _BEAT_SECONDS = 1.0
@@ -21,7 +21,7 @@ Gloo: TypeAlias = Any  # a ProcessGroupGloo, whose methods have no types
 NewPair = Callable[[str, int], Gloo]  # of a name and this side's rank in it
 
 
-class LeaderPulse:
+class DriverHeartbeat:
     """Rank 0 has a thread and a connection for each other rank, so that it knows which one is missing."""
 
     def __init__(self, store: dist.Store, size: int, new_pair: NewPair, on_loss: Callable[[str], None]) -> None:
@@ -58,9 +58,9 @@ class LeaderPulse:
             return is_first
 
 
-def start_follower_pulse(place: Place, new_pair: NewPair) -> None:
+def start_worker_heartbeat(rank_info: RankInfo, new_pair: NewPair) -> None:
     """Its thread ends the process, since the main one may be in a wait that nothing interrupts."""
-    pair = new_pair(f"pulse{place.rank}", 1)
+    pair = new_pair(f"pulse{rank_info.rank}", 1)
 
     def watch() -> None:
         try:
@@ -70,7 +70,7 @@ def start_follower_pulse(place: Place, new_pair: NewPair) -> None:
             leave(1, describe_loss(0))
         if verdict == _ENDED:
             leave(0)
-        leave(1, describe_loss(verdict) if place.by_torchrun else None)  # otherwise it shares rank 0's terminal
+        leave(1, describe_loss(verdict) if rank_info.by_torchrun else None)  # otherwise it shares rank 0's terminal
 
     threading.Thread(target=watch, daemon=True).start()
 

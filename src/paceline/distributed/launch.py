@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from paceline.backends.protocol import Backend
 from paceline.config import EngineOptions
-from paceline.distributed.group import JOIN_TIME, Leader
+from paceline.distributed.group import JOIN_TIME, DriverGroup
 from paceline.distributed.heartbeat import last_words, leave
-from paceline.distributed.rank import Place
+from paceline.distributed.rank import RankInfo
 from paceline.errors import ModelError, first_line
 
 _GRACE_SECONDS = 10.0  # for open requests to be told of a loss
@@ -27,22 +27,22 @@ _RANK_0_ALONE = {"draft": ["none"], "draft_key": None, "quiet": True}
 _Children = Sequence["subprocess.Popen[bytes]"]
 
 
-def lead(model: str, options: EngineOptions, place: Place, backend: Backend) -> Leader:
+def lead(model: str, options: EngineOptions, rank_info: RankInfo, backend: Backend) -> DriverGroup:
     with ExitStack() as stack:
         children: list[subprocess.Popen[bytes]] = []
-        if place.by_torchrun:
+        if rank_info.by_torchrun:
             store = torchrun_store()
         else:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-ranks-"))) / "store"
             store = file_store(str(path))
             stack.callback(_stop, children)
-            children.extend(_start(path, rank, place.size) for rank in range(1, place.size))
+            children.extend(_start(path, rank, rank_info.size) for rank in range(1, rank_info.size))
         shared = {one.name: getattr(options, one.name) for one in fields(options)} | _RANK_0_ALONE
         store.set("job", json.dumps({"model": model, "options": shared}, default=dict))
-        _wait_until_ready(store, place, children)
+        _wait_until_ready(store, rank_info, children)
         can_wake = bool(children) and backend.device.type == "cpu"
         on_loss, on_end = partial(_on_loss, children, can_wake), stack.pop_all().close
-        return Leader(store, place, backend, on_loss, on_end)
+        return DriverGroup(store, rank_info, backend, on_loss, on_end)
 
 
 def read_job(store: dist.Store) -> tuple[str, EngineOptions]:
@@ -81,10 +81,10 @@ def _start(store: Path, rank: int, size: int) -> "subprocess.Popen[bytes]":
     )
 
 
-def _wait_until_ready(store: dist.Store, place: Place, children: _Children) -> None:
+def _wait_until_ready(store: dist.Store, rank_info: RankInfo, children: _Children) -> None:
     """Making a group would wait out its whole time for a rank that has already failed."""
     deadline = time.monotonic() + JOIN_TIME.total_seconds()
-    for rank in range(1, place.size):
+    for rank in range(1, rank_info.size):
         while not store.check([f"ready/{rank}"]):
             has_ended = bool(children) and children[rank - 1].poll() is not None
             if (words := last_words(store, rank)) or has_ended or time.monotonic() > deadline:

@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from paceline.backends.protocol import KvShape, Retrieval, Segment
-from paceline.distributed.group import Group, Leader
+from paceline.distributed.group import DistributedGroup, DriverGroup
 from paceline.engine.model_runner import ModelRunner, Pass
 from paceline.errors import first_line
-from paceline.kv_cache.allocator import Pager
+from paceline.kv_cache.allocator import PageAllocator
 from paceline.models.attention import Attend, Attention
 from paceline.models.decoder import Decoder, Taps
 
@@ -21,13 +21,13 @@ _RANGE, _TABLE = 1, 2
 
 
 class DriverModelRunner(ModelRunner):
-    def __init__(self, decoder: Decoder, kv_shape: KvShape, pager: Pager, max_length: int) -> None:
-        super().__init__(decoder, kv_shape, pager, max_length)
-        assert isinstance(decoder.peers, Leader)
-        self._group = decoder.peers
+    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_length: int) -> None:
+        super().__init__(decoder, kv_shape, allocator, max_length)
+        assert isinstance(decoder.tp_group, DriverGroup)
+        self._group = decoder.tp_group
         self._sources: list[int] = []  # of copies that the others make before their next pass
         self._targets: list[int] = []
-        self._group.least(0)  # waits until all have loaded, which NCCL would not
+        self._group.all_reduce_min(0)  # waits until all have loaded, which NCCL would not
 
     def run(self, attention: Attention, taps: Taps | None = None, attend: Attend | None = None) -> Pass:
         self._group.check()
@@ -47,8 +47,8 @@ class DriverModelRunner(ModelRunner):
         self._sources, self._targets = [*self._sources, *sources], [*self._targets, *targets]
 
 
-def repeat_passes(model: ModelRunner, group: Group) -> NoReturn:
-    group.least(0)
+def repeat_passes(model: ModelRunner, group: DistributedGroup) -> NoReturn:
+    group.all_reduce_min(0)
     while True:
         sources, targets, taps, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)
         if sources:

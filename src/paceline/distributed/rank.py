@@ -8,7 +8,7 @@ from paceline.errors import OptionError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # on this host

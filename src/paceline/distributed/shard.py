@@ -50,24 +50,24 @@ class Shard:
         return Heads(queries, range(key, key + 1), range(self.rank, self.rank + 1))
 
 
-class Peers:
+class TensorParallelGroup:
     """All ranks of a model, which make the same calls in the same order. This class is a rank that is alone."""
 
     shard = Shard()
     local_ranks = 1  # on this host
 
-    def add_up(self, x: Activations) -> Activations:
+    def all_reduce(self, x: Activations) -> Activations:
         return x
 
-    def join_columns(self, x: Activations, total: int) -> Activations:
+    def all_gather(self, x: Activations, total: int) -> Activations:
         """Each rank has its `part` of the columns."""
         return x
 
-    def join_tables(self, own: NDArray[np.int32], config: ModelConfig) -> NDArray[np.int32]:
+    def all_gather_blocks(self, own: NDArray[np.int32], config: ModelConfig) -> NDArray[np.int32]:
         """Along the second axis, of which each rank has its `Heads.tables`."""
         return own
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         return value
 
     def check(self) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Request as Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from paceline.backends.protocol import Activations, Draw, Ranking
+from paceline.backends.protocol import Activations, Ranking, SampleSpec
 from paceline.engine.aux_workload import AuxBatch, AuxWorkload
 from paceline.engine.forward import forward
 from paceline.engine.model_runner import ModelRunner
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request, ScheduledRequest
 from paceline.engine.scheduler import Scheduler
-from paceline.kv_cache.manager import KvSpace
+from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.offload import Offloader
 from paceline.models.decoder import Taps
 from paceline.sampling.logprobs import TokenLogprob, token_logprob
@@ -32,7 +32,7 @@ class Engine:
     def __init__(
         self,
         model: ModelRunner,
-        space: KvSpace,
+        kv_manager: KvCacheManager,
         offloader: Offloader | None,
         speculator: Speculator,
         aux_workload: AuxWorkload,
@@ -43,7 +43,7 @@ class Engine:
         self.model = model
         self.aux_workload = aux_workload
         self.scheduler = Scheduler(
-            space,
+            kv_manager,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             on_preempt=lambda request: speculator.release(request.request_id),
@@ -81,14 +81,18 @@ class Engine:
         logits, segments = forward(self.model, self._offloader, aux_batch.segments, batch, taps)
         ends = list(accumulate(segment.logit_rows for segment in segments))[len(aux_batch.segments) :]
         placed = [(work, end - work.sampled_rows) for work, end in zip(batch, ends, strict=True)]
-        draws = [work.checking_draws(row) + work.draws(row, self.model.vocab) for work, row in placed]
-        samples = iter(self.model.backend.sample(logits, self.model.vocab, [draw for own in draws for draw in own]))
+        sample_specs = [work.checking_draws(row) + work.sample_specs(row, self.model.vocab) for work, row in placed]
+        samples = iter(
+            self.model.backend.sample(
+                logits, self.model.vocab, [sample_spec for own in sample_specs for sample_spec in own]
+            )
+        )
         self.last_step = StepTimes(started - began, time.perf_counter() - started)
         self.aux_workload.finish(logits, segments)
 
         updates = [
             (work, self._commit(work, logits, first_row, own, list(islice(samples, len(own)))))
-            for (work, first_row), own in zip(placed, draws, strict=True)
+            for (work, first_row), own in zip(placed, sample_specs, strict=True)
         ]
         self.speculator.learn(batch, load, self.last_step.verifying)
         if taps.layers:
@@ -100,7 +104,12 @@ class Engine:
         return [update for _, update in updates if update]
 
     def _commit(
-        self, work: ScheduledRequest, logits: Activations, first_row: int, draws: list[Draw], samples: list[Ranking]
+        self,
+        work: ScheduledRequest,
+        logits: Activations,
+        first_row: int,
+        sample_specs: list[SampleSpec],
+        samples: list[Ranking],
     ) -> RequestOutput | None:
         request, checked = work.request, len(work.checked)
         if request.kv.failure:
@@ -115,7 +124,7 @@ class Engine:
         tokens, path = _follow_samples(work.draft, samples[checked:])
         texts = request.commit(tokens)
         committed, path = tokens[: len(texts)], path[: len(texts)]
-        work.keep_unchecked(draws, [ROOT, *path][: len(committed)])
+        work.keep_unchecked(sample_specs, [ROOT, *path][: len(committed)])
         self.model.compact(request.kv, work.end, path)
         self.scheduler.settle(work, work.end + len(path))
         if work.draft:

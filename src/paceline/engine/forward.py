@@ -25,13 +25,13 @@ def forward(
 ) -> Forward:
     """The batch's rows follow those of `first`. Each refresh gets the blocks that it chose."""
     layers = model.kv_shape.layers
-    tables = (visible_pages(work.request.kv, work.sight, work.end + len(work.draft), layers) for work in batch)
+    tables = (visible_pages(work.request.kv, work.selection, work.end + len(work.draft), layers) for work in batch)
     segments = [*first, *map(ScheduledRequest.segment, batch, tables)]
     attention, placed = model.attention(segments), list(enumerate(batch, len(first)))
     streamed = [
-        Streamed(index, work.request.kv, work.sight, work.end, segments[index].pages, homes)
+        Streamed(index, work.request.kv, work.selection, work.end, segments[index].pages, source_layers)
         for index, work in placed
-        if (homes := segments[index].homes) is not None
+        if (source_layers := segments[index].source_layers) is not None
     ]
     logits, chosen = offloader.run(attention, taps, streamed) if offloader and streamed else model.run(attention, taps)
     for index, work in placed:

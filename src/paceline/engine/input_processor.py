@@ -10,7 +10,7 @@ from typing import Any
 from paceline.backends.noise import noise_key
 from paceline.engine.request import Request
 from paceline.errors import OptionError
-from paceline.kv_cache.manager import KvSpace
+from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.partial.protocol import KvView
 from paceline.loader.tokenizer import Message, Tokenizer
 from paceline.sampling.defaults import GenerationDefaults
@@ -32,7 +32,7 @@ class InputProcessor:
         tokenizer: Tokenizer,
         defaults: GenerationDefaults,
         new_view: Callable[[str | None], KvView],
-        space: KvSpace,
+        kv_manager: KvCacheManager,
         *,
         vocab: int,
         max_length: int,
@@ -42,8 +42,8 @@ class InputProcessor:
         self._defaults = defaults
         self._vocab = vocab
         self._new_view = new_view
-        self._offloads = space.offloads
-        self._most_tokens = cache(space.most_tokens)
+        self._offloads = kv_manager.offloads
+        self._most_tokens = cache(kv_manager.most_tokens)
         self._ids = itertools.count()
 
     @cached_property

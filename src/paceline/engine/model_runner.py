@@ -9,8 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activations, Draw, KvMover, KvShape, PageTable, Runner, Segment, shared_table
-from paceline.kv_cache.allocator import KvState, Pager
+from paceline.backends.protocol import (
+    Activations,
+    KvMover,
+    KvShape,
+    PageTable,
+    ProgramRunner,
+    SampleSpec,
+    Segment,
+    shared_table,
+)
+from paceline.kv_cache.allocator import KvState, PageAllocator
 from paceline.kv_cache.manager import KvStore
 from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.models.attention import Attend, Attention
@@ -24,17 +33,17 @@ class Pass(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, kv_shape: KvShape, pager: Pager, max_length: int) -> None:
+    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_length: int) -> None:
         self.backend = decoder.backend
         self.vocab = decoder.config.vocab
         self.kv_shape = kv_shape
-        self.pager = pager
+        self.allocator = allocator
         self.max_length = max_length
-        shapes = linear_shapes(decoder.config, decoder.weight_format, decoder.peers.shard)
+        shapes = linear_shapes(decoder.config, decoder.weight_format, decoder.tp_group.shard)
         self.weight_bytes = sum(map(self.backend.linear_bytes, shapes))
         self.slot_share = self.backend.page_bytes(kv_shape) / PAGE_TOKENS / self.weight_bytes  # one token's KV
         self.decoder = decoder
-        self._cache = self.backend.new_cache(kv_shape, pager.pool.size)
+        self._cache = self.backend.new_cache(kv_shape, allocator.pool.size)
         self._runner = self.backend.new_runner()
 
     def attention(self, segments: Sequence[Segment]) -> Attention:
@@ -47,12 +56,12 @@ class ModelRunner:
         decoder, taps, chosen = self.decoder, taps or Taps(), {}
         program = partial(decoder.forward, taps.layers, attend or self.backend.attend)
         # Another `attend` has work on the host between the layers, which no recording would repeat.
-        runner = Runner() if attend else self._runner
+        runner = ProgramRunner() if attend else self._runner
         (logits,), taps.states = runner.run(program, attention.rows, variant=taps.layers)
         for index, segment in enumerate(attention.segments):
             if segment.retrieval:
                 own = np.stack([attention.chosen_blocks(index, layer) for layer in range(decoder.config.layers)])
-                chosen[index] = decoder.peers.join_tables(own, decoder.config)
+                chosen[index] = decoder.tp_group.all_gather_blocks(own, decoder.config)
         return Pass(logits, chosen)
 
     def new_mover(self, store: KvStore) -> KvMover:
@@ -73,7 +82,7 @@ class ModelRunner:
 
     @contextmanager
     def borrowed_pages(self, slots: int) -> Iterator[PageTable]:
-        with self.pager.borrowed(slots) as pages:
+        with self.allocator.borrowed(slots) as pages:
             yield shared_table(pages)
 
     def warm_up(self, tapped: Sequence[int] = ()) -> None:
@@ -85,12 +94,12 @@ class ModelRunner:
                 segment = Segment([0] * each, range(each), each, table, logit_rows=each)
                 logits = self.run(self.attention([segment] * count), Taps(tapped)).logits
                 self.copy_slots([slot], [slot + 1])
-                self.backend.sample(logits, self.vocab, [Draw(0)])
+                self.backend.sample(logits, self.vocab, [SampleSpec(0)])
 
     def bytes_a_pass(self, context: int) -> int:
         """That a pass of a dense model reads. An embedding that is not also the output matrix is only looked up in."""
         decoder = self.decoder
-        unread = vocabulary_projections(decoder.config, decoder.peers.shard)[:-1]
+        unread = vocabulary_projections(decoder.config, decoder.tp_group.shard)[:-1]
         weights = self.weight_bytes - sum(self.backend.linear_bytes(one.shape(decoder.weight_format)) for one in unread)
         return weights + pages_for(context) * self.backend.page_bytes(self.kv_shape)
 

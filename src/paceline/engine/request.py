@@ -3,10 +3,10 @@
 from collections.abc import Request as Sequence
 from dataclasses import dataclass, field, replace
 
-from paceline.backends.protocol import Draw, Ranking, Segment
+from paceline.backends.protocol import Ranking, SampleSpec, Segment
 from paceline.engine.outputs import PartialMetrics, PredictionUse, RequestOutput, SpeculationMetrics, TokenOrigin
 from paceline.kv_cache.manager import RequestKv
-from paceline.kv_cache.partial.protocol import Blocks, KvView, Sight
+from paceline.kv_cache.partial.protocol import Blocks, KvSelection, KvView
 from paceline.kv_cache.partial.tables import VisiblePages
 from paceline.kv_cache.pool import PAGE_TOKENS
 from paceline.sampling.logprobs import TokenLogprob
@@ -26,7 +26,7 @@ class Request:
     # Of the prompt's tokens after the first. The choices of a request share the list, and whichever is first fills it.
     prompt_logprobs: list[TokenLogprob] | None = None
     # How the token after each of these positions was drawn, from logits that a partial step gave. They end the text.
-    unchecked: dict[int, Draw] = field(default_factory=dict)
+    unchecked: dict[int, SampleSpec] = field(default_factory=dict)
     cached_tokens: int | None = None  # of the prompt, when first admitted
     speculation: SpeculationMetrics = field(default_factory=SpeculationMetrics)
     prediction_use: PredictionUse = field(default_factory=PredictionUse)
@@ -109,7 +109,7 @@ class ScheduledRequest:
     start: int
     end: int
     samples: bool  # the rows reach the last known token
-    sight: Sight
+    selection: KvSelection
     # Positions whose logits give prompt logprobs, or show drift. Either kind reaches up to the sampled rows.
     scored: range = range(0)
     checked: range = range(0)
@@ -118,13 +118,13 @@ class ScheduledRequest:
 
     @property
     def visible_slots(self) -> int:
-        kept = self.sight.kept
-        return self.end - (0 if kept is None else (self.sight.tail - kept.shape[-1]) * PAGE_TOKENS)
+        kept = self.selection.kept
+        return self.end - (0 if kept is None else (self.selection.tail - kept.shape[-1]) * PAGE_TOKENS)
 
     @property
     def usual_slots(self) -> int:
         """What the steps after a refresh will see."""
-        return self.request.view.footprint.kept_blocks * PAGE_TOKENS if self.sight.retrieval else self.visible_slots
+        return self.request.view.footprint.kept_blocks * PAGE_TOKENS if self.selection.retrieval else self.visible_slots
 
     @property
     def sampled_rows(self) -> int:
@@ -138,7 +138,7 @@ class ScheduledRequest:
 
     def origins(self, texts: Sequence[str], path: Sequence[int]) -> list[TokenOrigin]:
         sources = [*(self.draft.nodes[node].source for node in path), None]
-        return [TokenOrigin(*pair, self.sight.kind == "partial") for pair in zip(texts, sources, strict=False)]
+        return [TokenOrigin(*pair, self.selection.kind == "partial") for pair in zip(texts, sources, strict=False)]
 
     def segment(self, visible: VisiblePages) -> Segment:
         return Segment(
@@ -148,30 +148,32 @@ class ScheduledRequest:
             pages=visible.table,
             parents=[node.parent for node in self.draft.nodes],
             logit_rows=len(self.scored) + len(self.checked) + self.sampled_rows,
-            homes=visible.homes,
-            retrieval=self.sight.retrieval,
+            source_layers=visible.source_layers,
+            retrieval=self.selection.retrieval,
         )
 
-    def checking_draws(self, end_row: int) -> list[Draw]:
+    def checking_draws(self, end_row: int) -> list[SampleSpec]:
         unchecked, offset = self.request.unchecked, end_row - self.checked.stop
         return [replace(unchecked[position], row=offset + position) for position in self.checked]
 
-    def keep_unchecked(self, draws: Sequence[Draw], nodes: Sequence[int]) -> None:
+    def keep_unchecked(self, sample_specs: Sequence[SampleSpec], nodes: Sequence[int]) -> None:
         """The draws after `nodes` gave a partial step's tokens. A later step repeats them on exact logits."""
-        if self.sight.kind == "partial" and self.request.view.rectifies:
+        if self.selection.kind == "partial" and self.request.view.rectifies:
             for position, node in enumerate(nodes, self.end - 1):
-                self.request.unchecked[position] = draws[node - ROOT]
+                self.request.unchecked[position] = sample_specs[node - ROOT]
 
     def count_drift(self, exact_samples: Sequence[Ranking]) -> None:
-        request, kind, drifted = self.request, self.sight.kind, 0
+        request, kind, drifted = self.request, self.selection.kind, 0
         for position, ranking in zip(self.checked, exact_samples, strict=True):
             del request.unchecked[position]
             drifted += not ranking or ranking[0][0] != request.tokens[position + 1]
         counts = PartialMetrics(int(kind == "partial"), int(kind == "refresh"), len(self.checked), drifted)
         request.count_partial(counts)
 
-    def draws(self, first_row: int, vocab: int) -> list[Draw]:
+    def sample_specs(self, first_row: int, vocab: int) -> list[SampleSpec]:
         """One after the last known token, and one after each draft token."""
         sampler = self.request.sampler
         nodes = range(ROOT, ROOT + self.sampled_rows)
-        return [sampler.draw(first_row + row, self.draft.path_tokens(node), vocab) for row, node in enumerate(nodes)]
+        return [
+            sampler.sample_spec(first_row + row, self.draft.path_tokens(node), vocab) for row, node in enumerate(nodes)
+        ]

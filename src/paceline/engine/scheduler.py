@@ -6,7 +6,7 @@ from collections.abc import Callable
 from paceline.engine.aux_workload import Demand
 from paceline.engine.request import Request, ScheduledRequest
 from paceline.errors import FileError
-from paceline.kv_cache.manager import KvSpace
+from paceline.kv_cache.manager import KvCacheManager
 from paceline.spec_decode.tree import TokenTree
 
 _HORIZON = 512  # tokens that an answer with a distant limit is expected to run for
@@ -14,12 +14,17 @@ _HORIZON = 512  # tokens that an answer with a distant limit is expected to run 
 
 class Scheduler:
     def __init__(
-        self, space: KvSpace, *, max_num_seqs: int, max_num_batched_tokens: int, on_preempt: Callable[[Request], None]
+        self,
+        kv_manager: KvCacheManager,
+        *,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        on_preempt: Callable[[Request], None],
     ) -> None:
         self.max_num_batched_tokens = max_num_batched_tokens
         self.preemptions = 0
         self.failures: list[tuple[Request, str]] = []  # taken out of the queue, and not yet told
-        self._space = space
+        self._kv_manager = kv_manager
         self.max_num_seqs = min(max_num_seqs, max_num_batched_tokens)
         self._on_preempt = on_preempt
         self._waiting: deque[Request] = deque()
@@ -36,7 +41,7 @@ class Scheduler:
     @property
     def concurrency(self) -> int:
         """How many requests will decode together once their prompts are read."""
-        if self._waiting and self._missing_pages(self._waiting[0]) <= self._space.memory.pool.available:
+        if self._waiting and self._missing_pages(self._waiting[0]) <= self._kv_manager.memory.pool.available:
             return min(len(self._running) + len(self._waiting), self.max_num_seqs)
         return len(self._running)
 
@@ -58,7 +63,7 @@ class Scheduler:
             self._running.remove(request)
         elif request in self._waiting:
             self._waiting.remove(request)
-        self._space.release(request.kv)
+        self._kv_manager.release(request.kv)
 
     def schedule(self, rows: int) -> list[ScheduledRequest]:
         batch: list[ScheduledRequest] = []
@@ -72,24 +77,24 @@ class Scheduler:
                 continue
             start, end = request.kv.computed, request.chunk_end(rows)
             samples = end == len(request.tokens)
-            sight = request.view.sight(request.kv, end, samples=samples)
-            checked = range(0) if sight.kind == "partial" else request.checkable(end)
-            batch.append(ScheduledRequest(request, start, end, samples, sight, request.unscored(end), checked))
+            selection = request.view.select(request.kv, end, samples=samples)
+            checked = range(0) if selection.kind == "partial" else request.checkable(end)
+            batch.append(ScheduledRequest(request, start, end, samples, selection, request.unscored(end), checked))
             rows -= end - start
         return batch
 
     def attach_draft(self, work: ScheduledRequest, draft: TokenTree) -> None:
         """Cuts the draft to the pages that are to be had: nothing is preempted for a guess."""
-        kv, pager = work.request.kv, self._space.pager_of(work.request.kv)
-        work.draft = TokenTree(draft.nodes[: pager.room(kv) - work.end])
-        pager.resize(kv, work.end + len(work.draft))
+        kv, allocator = work.request.kv, self._kv_manager.allocator_of(work.request.kv)
+        work.draft = TokenTree(draft.nodes[: allocator.room(kv) - work.end])
+        allocator.resize(kv, work.end + len(work.draft))
 
     def settle(self, work: ScheduledRequest, computed: int) -> None:
         """After a step: returns the pages of rejected drafts, and shares the full ones."""
         request, kv = work.request, work.request.kv
-        request.view.advance(kv, work.sight, computed, work.chosen)
-        self._space.pager_of(kv).resize(kv, max(computed, len(request.tokens) - 1))
-        self._space.publish(kv, request.tokens)
+        request.view.advance(kv, work.selection, computed, work.chosen)
+        self._kv_manager.allocator_of(kv).resize(kv, max(computed, len(request.tokens) - 1))
+        self._kv_manager.publish(kv, request.tokens)
 
     def _next_in_line(self, scheduled: int) -> Request | None:
         if scheduled < len(self._running):
@@ -97,10 +102,10 @@ class Scheduler:
         return self._waiting[0] if self._waiting and len(self._running) < self.max_num_seqs else None
 
     def _missing_pages(self, request: Request) -> int:
-        return self._space.missing_pages(request.kv, len(request.tokens), _expected_tokens(request))
+        return self._kv_manager.missing_pages(request.kv, len(request.tokens), _expected_tokens(request))
 
     def _admit(self, request: Request) -> bool:
-        if not self._space.admit(request.kv, request.tokens, request.first_needed, _expected_tokens(request)):
+        if not self._kv_manager.admit(request.kv, request.tokens, request.first_needed, _expected_tokens(request)):
             return False
         request.view.restart()
         if request.cached_tokens is None:
@@ -110,9 +115,9 @@ class Scheduler:
 
     def _make_room(self, request: Request) -> bool:
         """Preempts the youngest until the sequence's tokens fit. False if that was the sequence itself."""
-        while not self._space.reserve(request.kv, len(request.tokens)):
+        while not self._kv_manager.reserve(request.kv, len(request.tokens)):
             youngest = self._running.pop()
-            self._space.release(youngest.kv)
+            self._kv_manager.release(youngest.kv)
             self._waiting.appendleft(youngest)
             self.preemptions += 1
             self._on_preempt(youngest)

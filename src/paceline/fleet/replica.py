@@ -83,7 +83,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        self._service.peers.check()
+        self._service.tp_group.check()
         if refusal := self._service.dispatcher.refusal:
             raise ModelError(refusal)
 

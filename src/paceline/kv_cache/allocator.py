@@ -21,7 +21,7 @@ class KvState:
         return self.pages[block]
 
 
-class Pager:
+class PageAllocator:
     def __init__(self, pages: int, *, prefix_caching: bool) -> None:
         self.pool = PagePool(pages)
         self._index = PrefixIndex()

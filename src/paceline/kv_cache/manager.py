@@ -7,7 +7,7 @@ from typing import Protocol
 
 from paceline.config import MAX_DRAFT_TOKENS
 from paceline.errors import FileError
-from paceline.kv_cache.allocator import KvState, Pager
+from paceline.kv_cache.allocator import KvState, PageAllocator
 from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 
 _STEP_TOKENS = MAX_DRAFT_TOKENS + 1
@@ -60,11 +60,11 @@ class KvStore(Protocol):
 
 
 @dataclass(frozen=True)
-class Spill:
+class OffloadPool:
     """The store as a second pool, with a prefix cache of its own. A page's layers lie together."""
 
     store: KvStore
-    pager: Pager
+    allocator: PageAllocator
     layers: int
     page_bytes: int
 
@@ -76,27 +76,27 @@ class Spill:
         try:
             self.store.grow((max(state.pages) + 1) * self.page_bytes)
         except FileError:
-            self.pager.resize(state, state.computed)
-            self.pager.drop_cache()
+            self.allocator.resize(state, state.computed)
+            self.allocator.drop_cache()
             self.trim()
-            self.pager.resize(state, slots)
+            self.allocator.resize(state, slots)
             self.store.grow((max(state.pages) + 1) * self.page_bytes)
 
     def trim(self) -> None:
-        self.store.shrink(self.pager.pool.tidy() * self.page_bytes)
+        self.store.shrink(self.allocator.pool.tidy() * self.page_bytes)
 
 
-class KvSpace:
+class KvCacheManager:
     """Only a request that does not fit in memory is offloaded. `admit` and `reserve` raise FileError if it fails."""
 
-    def __init__(self, memory: Pager, spill: Spill | None, max_num_batched_tokens: int) -> None:
+    def __init__(self, memory: PageAllocator, offload_pool: OffloadPool | None, max_num_batched_tokens: int) -> None:
         self.memory = memory
-        self.offloads = spill is not None
-        self._spill = spill
+        self.offloads = offload_pool is not None
+        self._offload_pool = offload_pool
         self._max_num_batched_tokens = max_num_batched_tokens
 
-    def pager_of(self, state: RequestKv) -> Pager:
-        return self._spill.pager if self._spill and state.is_offloaded else self.memory
+    def allocator_of(self, state: RequestKv) -> PageAllocator:
+        return self._offload_pool.allocator if self._offload_pool and state.is_offloaded else self.memory
 
     def most_tokens(self, footprint: Footprint) -> int:
         """That one request could have, were it alone."""
@@ -105,7 +105,7 @@ class KvSpace:
             lengths, size = range(1, capacity + 1), self.memory.pool.size
             return bisect_right(lengths, size, key=lambda tokens: self._needs(footprint, tokens, offloaded))
 
-        in_store = most(self._spill.pager.capacity, offloaded=True) if self._spill else 0
+        in_store = most(self._offload_pool.allocator.capacity, offloaded=True) if self._offload_pool else 0
         return max(most(self.memory.capacity, offloaded=False), in_store)
 
     def missing_pages(self, state: RequestKv, tokens: int, more_tokens: int = 0) -> int:
@@ -115,11 +115,13 @@ class KvSpace:
         return self._needs(state.footprint, tokens, offloaded) - held
 
     def admit(self, state: RequestKv, tokens: Sequence[int], first_needed: int | None, more_tokens: int) -> bool:
-        """As `Pager.admit`."""
-        spill = self._spill if self._must_offload(state.footprint, len(tokens), more_tokens) else None
-        extras = self._extras(state.footprint, len(tokens), bool(spill))
-        if spill:
-            if sum(extras) > self.memory.pool.available or not spill.pager.admit(state, tokens, first_needed):
+        """As `PageAllocator.admit`."""
+        offload_pool = self._offload_pool if self._must_offload(state.footprint, len(tokens), more_tokens) else None
+        extras = self._extras(state.footprint, len(tokens), bool(offload_pool))
+        if offload_pool:
+            if sum(extras) > self.memory.pool.available or not offload_pool.allocator.admit(
+                state, tokens, first_needed
+            ):
                 return False
             state.stored = state.computed // PAGE_TOKENS
         elif not self.memory.admit(state, tokens, first_needed, spare_pages=sum(extras)):
@@ -132,17 +134,17 @@ class KvSpace:
         """Makes room for an admitted request's `tokens`, if there is any."""
         if self.missing_pages(state, tokens) > self.memory.pool.available:
             return False
-        if not self.pager_of(state).resize(state, tokens):
+        if not self.allocator_of(state).resize(state, tokens):
             return False
         return self._take(state, self._extras(state.footprint, tokens, state.is_offloaded), tokens)
 
     def publish(self, state: RequestKv, tokens: Sequence[int]) -> None:
-        self.pager_of(state).publish(state, tokens, state.stored if state.is_offloaded else None)
+        self.allocator_of(state).publish(state, tokens, state.stored if state.is_offloaded else None)
 
     def release(self, state: RequestKv) -> None:
-        self.pager_of(state).release(state)
-        if self._spill and state.is_offloaded:
-            self._spill.trim()
+        self.allocator_of(state).release(state)
+        if self._offload_pool and state.is_offloaded:
+            self._offload_pool.trim()
         for pages in state.extras:
             self.memory.fit(pages, 0)
         state.stored = 0
@@ -150,17 +152,17 @@ class KvSpace:
     def _take(self, state: RequestKv, extras: Sequence[int], tokens: int) -> bool:
         for pages, count in zip(state.extras, extras, strict=True):
             self.memory.fit(pages, count)
-        if self._spill and state.is_offloaded:
+        if self._offload_pool and state.is_offloaded:
             try:
-                self._spill.back(state, tokens)
+                self._offload_pool.back(state, tokens)
             except FileError:
-                if self._spill.pager.pool.held > len(state.pages):  # the others will give their space back
+                if self._offload_pool.allocator.pool.held > len(state.pages):  # the others will give their space back
                     return False
                 raise
         return True
 
     def _must_offload(self, footprint: Footprint, tokens: int, more_tokens: int) -> bool:
-        if not self._spill:
+        if not self._offload_pool:
             return False
         size = self.memory.pool.size
         return self._needs(footprint, tokens + more_tokens, False) > size >= self._needs(footprint, tokens, True)
@@ -172,7 +174,7 @@ class KvSpace:
         """In the order of `RequestKv.extras`."""
         blocks = pages_for(tokens)
         summaries = pages_for(blocks) if footprint.has_summaries else 0
-        if not (self._spill and offloaded):
+        if not (self._offload_pool and offloaded):
             return [summaries, 0, 0, 0]
         # Beside a buffer lie three drafts: the last refresh's, that of the step that overflowed it, and the next one.
         unstored = max(self._max_num_batched_tokens, footprint.buffer_tokens + 3 * _STEP_TOKENS) + PAGE_TOKENS
@@ -180,5 +182,5 @@ class KvSpace:
             summaries,
             pages_for(unstored),
             min(footprint.kept_blocks, blocks),
-            2 * -(-blocks // self._spill.layers),
+            2 * -(-blocks // self._offload_pool.layers),
         ]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from paceline.backends.protocol import Backend, KvShape
-from paceline.distributed.shard import Peers, Shard
+from paceline.distributed.shard import Shard, TensorParallelGroup
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.loader.weights import DummyWeights, SafetensorsWeights
 from paceline.models.config import ModelConfig, read_config
 from paceline.models.decoder import Decoder
-from paceline.models.layers import Packer
+from paceline.models.layers import WeightLoader
 from paceline.models.projections import WHOLE, linear_shapes
 from paceline.utils.progress import Reporter
 
@@ -53,7 +53,7 @@ class Checkpoint:
         """Downloads what is missing, and checks that every file is whole."""
         return SafetensorsWeights(self.source, quiet=reporter.quiet)
 
-    def load(self, backend: Backend, reporter: Reporter, peers: Peers, *, dummy: bool) -> Decoder:
+    def load(self, backend: Backend, reporter: Reporter, tp_group: TensorParallelGroup, *, dummy: bool) -> Decoder:
         weights = DummyWeights() if dummy else self.weights(reporter)
         with reporter.task(f"Loading {self.source.name}", self.weight_bytes(backend)) as advance:
-            return Decoder(Packer(self.config, backend, weights, self.weight_format, advance, peers))
+            return Decoder(WeightLoader(self.config, backend, weights, self.weight_format, advance, tp_group))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from paceline.backends.protocol import Backend
 from paceline.config import EngineOptions
-from paceline.distributed.shard import Peers, Shard
+from paceline.distributed.shard import Shard, TensorParallelGroup
 from paceline.engine.model_runner import ModelRunner
 from paceline.errors import ModelError, OptionError
-from paceline.kv_cache.allocator import Pager
-from paceline.kv_cache.manager import KvStore, Spill
+from paceline.kv_cache.allocator import PageAllocator
+from paceline.kv_cache.manager import KvStore, OffloadPool
 from paceline.kv_cache.pool import pages_for
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.eagle3_checkpoint import HeadCheckpoint
@@ -44,7 +44,7 @@ class Loaded:
     checkpoints: list[Checkpoint]  # the target, then any draft model
     models: list[ModelRunner]
     defaults: GenerationDefaults
-    spill: Spill | None
+    offload_pool: OffloadPool | None
     head: Head | None
 
     @property
@@ -64,30 +64,38 @@ def find(model: str, options: EngineOptions, backend: Backend, rank: int = 0) ->
 
 
 def load(
-    found: Found, options: EngineOptions, backend: Backend, peers: Peers, kind: type[ModelRunner] = ModelRunner
+    found: Found,
+    options: EngineOptions,
+    backend: Backend,
+    tp_group: TensorParallelGroup,
+    kind: type[ModelRunner] = ModelRunner,
 ) -> Loaded:
-    """Only the target is shared with `peers`, and only it is of that `kind`."""
+    """Only the target is shared with `tp_group`, and only it is of that `kind`."""
     target, small, reporter = found.target, found.small, Reporter(options.quiet)
-    pages = peers.least(_kv_pages(found, options, backend, backend.free_bytes(peers.local_ranks)))
+    pages = tp_group.all_reduce_min(_kv_pages(found, options, backend, backend.free_bytes(tp_group.local_ranks)))
 
-    def paged(kind: type[ModelRunner], checkpoint: Checkpoint, peers: Peers, max_length: int) -> ModelRunner:
-        decoder = checkpoint.load(backend, reporter, peers, dummy=options.load_format == "dummy")
-        return kind(decoder, checkpoint.kv_shape, new_pager(pages), max_length)
+    def paged(
+        kind: type[ModelRunner], checkpoint: Checkpoint, tp_group: TensorParallelGroup, max_length: int
+    ) -> ModelRunner:
+        decoder = checkpoint.load(backend, reporter, tp_group, dummy=options.load_format == "dummy")
+        return kind(decoder, checkpoint.kv_shape, new_allocator(pages), max_length)
 
-    def new_pager(pages: int) -> Pager:
-        return Pager(min(pages, _MOST_PAGES), prefix_caching=options.enable_prefix_caching)
+    def new_allocator(pages: int) -> PageAllocator:
+        return PageAllocator(min(pages, _MOST_PAGES), prefix_caching=options.enable_prefix_caching)
 
-    checkpoints, models = [target], [paged(kind, target, peers, found.max_length)]
-    spill, head, file_pages = None, None, 0
+    checkpoints, models = [target], [paged(kind, target, tp_group, found.max_length)]
+    offload_pool, head, file_pages = None, None, 0
     if found.store:
         file_pages = min(_OFFLOADED_CONTEXTS, options.max_num_seqs) * (pages_for(found.max_length) + _DRAFT_PAGES)
-        spill = Spill(found.store, new_pager(file_pages), target.kv_shape.layers, backend.page_bytes(target.kv_shape))
+        offload_pool = OffloadPool(
+            found.store, new_allocator(file_pages), target.kv_shape.layers, backend.page_bytes(target.kv_shape)
+        )
     if isinstance(small, HeadCheckpoint):
-        head = Head(small, models[0].decoder, new_pager(_HEAD_PAGES * pages + file_pages))
+        head = Head(small, models[0].decoder, new_allocator(_HEAD_PAGES * pages + file_pages))
     elif small:
         checkpoints.append(small)
-        models.append(paged(ModelRunner, small, Peers(), small.config.max_length))
-    return Loaded(checkpoints, models, found.defaults, spill, head)
+        models.append(paged(ModelRunner, small, TensorParallelGroup(), small.config.max_length))
+    return Loaded(checkpoints, models, found.defaults, offload_pool, head)
 
 
 def open_target(

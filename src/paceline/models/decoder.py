@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from paceline.backends.protocol import Activations, Indices, KvCache, Linear, Outputs, Rows, Segment
 from paceline.models.attention import Attend, Attention
-from paceline.models.layers import Packer
+from paceline.models.layers import WeightLoader
 from paceline.models.projections import vocabulary_projections
 
 
@@ -17,24 +17,24 @@ class Taps:
 
 
 class Decoder:
-    def __init__(self, packer: Packer) -> None:
-        config, shard = packer.config, packer.peers.shard
+    def __init__(self, loader: WeightLoader) -> None:
+        config, shard = loader.config, loader.tp_group.shard
         self.config = config
-        self.backend = packer.backend
-        self.weight_format = packer.weight_format
-        self.peers = packer.peers
+        self.backend = loader.backend
+        self.weight_format = loader.weight_format
+        self.tp_group = loader.tp_group
         self.heads = shard.heads(config)
         sparse = config.moe.layers if config.moe else ()
-        self._packer = packer if shard.size > 1 else None
-        self._layers = [packer.layer(f"model.layers.{at}.", is_sparse=at in sparse) for at in range(config.layers)]
-        self._final_norm = packer.norm("model.norm")
-        self._tables = [packer.linear(projection) for projection in vocabulary_projections(config, shard)]
+        self._loader = loader if shard.size > 1 else None
+        self._layers = [loader.layer(f"model.layers.{at}.", is_sparse=at in sparse) for at in range(config.layers)]
+        self._final_norm = loader.norm("model.norm")
+        self._tables = [loader.linear(projection) for projection in vocabulary_projections(config, shard)]
 
     def whole_table(self, index: int) -> Linear:
         """The embedding for 0 and the output matrix for -1, with the tokens of all ranks."""
-        if self._packer is None:
+        if self._loader is None:
             return self._tables[index]
-        return self._packer.linear(vocabulary_projections(self.config)[index])
+        return self._loader.linear(vocabulary_projections(self.config)[index])
 
     def attention(self, cache: KvCache, segments: Sequence[Segment]) -> Attention:
         return Attention(self.backend, self.heads, self.config.rope, cache, segments)
@@ -53,11 +53,13 @@ class Decoder:
             hidden = layer.finish(ops, attended, hidden)
         states[len(self._layers)] = hidden
         last = ops.take_rows(hidden, rows.logit_rows) if taps_output else hidden
-        logits = self.peers.join_columns(ops.linear(last, self._tables[-1], self._final_norm), self.config.vocab)
+        logits = self.tp_group.all_gather(ops.linear(last, self._tables[-1], self._final_norm), self.config.vocab)
         return Outputs([logits], [states[index] for index in tapped])
 
     def _embed(self, token_ids: Indices) -> Activations:
-        shard = self.peers.shard
+        shard = self.tp_group.shard
         if shard.size == 1:
             return self.backend.embed(self._tables[0], token_ids)
-        return self.peers.add_up(self.backend.embed_part(self._tables[0], token_ids, shard.part(self.config.vocab)))
+        return self.tp_group.all_reduce(
+            self.backend.embed_part(self._tables[0], token_ids, shard.part(self.config.vocab))
+        )

@@ -9,41 +9,41 @@ from collections.abc import Sequence
 import numpy as np
 
 from paceline.backends.protocol import Activations, Outputs, Rows, Segment, shared_table
-from paceline.kv_cache.allocator import Pager
+from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.pool import PAGE_TOKENS
 from paceline.loader.eagle3_checkpoint import HeadCheckpoint
 from paceline.models.attention import Attention
 from paceline.models.decoder import Decoder
-from paceline.models.layers import Packer
+from paceline.models.layers import WeightLoader
 from paceline.models.projections import WHOLE
 
 
 class Head:
-    def __init__(self, checkpoint: HeadCheckpoint, target: Decoder, pager: Pager) -> None:
+    def __init__(self, checkpoint: HeadCheckpoint, target: Decoder, allocator: PageAllocator) -> None:
         config, backend = checkpoint.config, target.backend
-        packer = Packer(config.layer, backend, checkpoint.weights, checkpoint.weight_format)
-        tables = {name: packer.linear(table) for name, table in config.tables.items()}
+        loader = WeightLoader(config.layer, backend, checkpoint.weights, checkpoint.weight_format)
+        tables = {name: loader.linear(table) for name, table in config.tables.items()}
         self.name = f"the EAGLE-3 head {checkpoint.source.name} ({checkpoint.weight_format})"
         self.config = config
         self.backend = backend
-        self.pager = pager
+        self.allocator = allocator
         self.kv_shape = checkpoint.kv_shape
         self.weight_bytes = checkpoint.weight_bytes(backend)
         self.slot_share = backend.page_bytes(self.kv_shape) / PAGE_TOKENS / self.weight_bytes
         self._token_ids = backend.new_indices(checkpoint.token_ids)
         self._heads = WHOLE.heads(config.layer)
-        self._cache = backend.new_cache(checkpoint.kv_shape, pager.pool.size)
+        self._cache = backend.new_cache(checkpoint.kv_shape, allocator.pool.size)
         self._runner = backend.new_runner()
         self._feature_norms = [
-            packer.norm(f"fc_norm.{index}", config.target_hidden) if config.fc_norm else None
+            loader.norm(f"fc_norm.{index}", config.target_hidden) if config.fc_norm else None
             for index in range(len(config.taps))
         ]
-        self._input_norm = packer.norm("input_norm", config.feature_width) if config.norm_before_fc else None
+        self._input_norm = loader.norm("input_norm", config.feature_width) if config.norm_before_fc else None
         self._fc = tables["fc"]
         self._embedding = tables["embed_tokens"] if "embed_tokens" in tables else target.whole_table(0)
-        self._hidden_norm = packer.norm(config.prefix + "hidden_norm")
-        self._layer = packer.layer(config.prefix, 2 * config.layer.hidden)
-        self._final_norm = packer.norm("norm")
+        self._hidden_norm = loader.norm(config.prefix + "hidden_norm")
+        self._layer = loader.layer(config.prefix, 2 * config.layer.hidden)
+        self._final_norm = loader.norm("norm")
         self._lm_head = tables["lm_head"] if "lm_head" in tables else target.whole_table(-1)
 
     def fuse(self, features: Sequence[Activations]) -> Activations:
@@ -75,7 +75,7 @@ class Head:
     def time_pass(self, rows: int) -> float:
         """Seconds to compute logits for at most a page of rows."""
         states = self.backend.from_host(np.zeros((rows, self.config.layer.hidden), np.float32))
-        with self.pager.borrowed(rows) as pages:
+        with self.allocator.borrowed(rows) as pages:
             started = time.perf_counter()
             self.forward([Segment([0] * rows, range(rows), rows, shared_table(pages), logit_rows=rows)], states)
             self.backend.synchronize()

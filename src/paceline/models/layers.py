@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from paceline.backends.protocol import Activations, Backend, Experts, Linear, Norm, Routing
-from paceline.distributed.shard import Peers
+from paceline.distributed.shard import TensorParallelGroup
 from paceline.loader.weights import Weights
 from paceline.models.config import ModelConfig
 from paceline.models.projections import (
@@ -49,23 +49,23 @@ class Layer:
     key_norm: Norm | None
     output: Linear
     mlp: DenseMlp | SparseMlp
-    peers: Peers
+    tp_group: TensorParallelGroup
 
     def finish(self, ops: Backend, attended: Activations, residual: Activations) -> Activations:
         """All that follows attention. The ranks' results are added up, so only the first adds the residual."""
-        add_up, is_first = self.peers.add_up, self.peers.shard.rank == 0
-        hidden = add_up(ops.linear(attended, self.output, residual=residual if is_first else None))
-        return add_up(self.mlp.apply(ops, hidden, hidden if is_first else None))
+        all_reduce, is_first = self.tp_group.all_reduce, self.tp_group.shard.rank == 0
+        hidden = all_reduce(ops.linear(attended, self.output, residual=residual if is_first else None))
+        return all_reduce(self.mlp.apply(ops, hidden, hidden if is_first else None))
 
 
 @dataclass(frozen=True)
-class Packer:
+class WeightLoader:
     config: ModelConfig
     backend: Backend
     weights: Weights
     weight_format: str
     on_packed: Callable[[float], None] = lambda _: None
-    peers: Peers = field(default_factory=Peers)
+    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
 
     def linear(self, projection: Projection, prefix: str = "") -> Linear:
         bias = self._bias(projection, prefix) if projection.bias else None
@@ -77,7 +77,7 @@ class Packer:
 
     def layer(self, prefix: str, attention_inputs: int | None = None, *, is_sparse: bool = False) -> Layer:
         config = self.config
-        qkv, output = attention_projections(config, self.peers.shard, attention_inputs)
+        qkv, output = attention_projections(config, self.tp_group.shard, attention_inputs)
         return Layer(
             attention_norm=self.norm(prefix + "input_layernorm"),
             qkv=self.linear(qkv, prefix),
@@ -85,11 +85,11 @@ class Packer:
             key_norm=self.norm(prefix + "self_attn.k_norm", config.head_dim) if config.qk_norm else None,
             output=self.linear(output, prefix),
             mlp=self._mlp(prefix, is_sparse),
-            peers=self.peers,
+            tp_group=self.tp_group,
         )
 
     def _mlp(self, prefix: str, is_sparse: bool) -> DenseMlp | SparseMlp:
-        config, shard, norm = self.config, self.peers.shard, self.norm(prefix + "post_attention_layernorm")
+        config, shard, norm = self.config, self.tp_group.shard, self.norm(prefix + "post_attention_layernorm")
         if not (is_sparse and config.moe):
             return DenseMlp(norm, *(self.linear(one, prefix) for one in mlp_projections(config, shard)))
         prefixes = [f"{prefix}mlp.experts.{expert}." for expert in range(config.moe.experts)]

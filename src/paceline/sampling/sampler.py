@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from paceline.backends.noise import noise_key
-from paceline.backends.protocol import Draw
+from paceline.backends.protocol import SampleSpec
 from paceline.sampling.grammar import Grammar
 from paceline.sampling.params import SamplingParams
 
@@ -37,7 +37,7 @@ class RequestSampler:
         if self.grammar:
             self.grammar.commit(token)
 
-    def draw(self, row: int, path: Sequence[int], vocab: int) -> Draw:
+    def sample_spec(self, row: int, path: Sequence[int], vocab: int) -> SampleSpec:
         """The draw that plain decoding would make had it committed `path`, on logits for `vocab` tokens."""
         params = self.params
         generated = self._generated + len(path)
@@ -46,7 +46,7 @@ class RequestSampler:
             bias.update(dict.fromkeys(self.end_tokens, _LAST_RESORT if self.grammar else -math.inf))
         repeated = () if self._prompt_tokens is None else self._prompt_tokens.union(self._counts, path)
         counts = self._counts + Counter(path) if params.presence_penalty or params.frequency_penalty else {}
-        return Draw(
+        return SampleSpec(
             row=row,
             noise_key=noise_key(self.seed, self.prompt_length + generated),
             temperature=1.0 if params.temperature is None else params.temperature,

@@ -46,7 +46,7 @@ logger = logging.getLogger("paceline")
 
 class Service:
     def __init__(self, runtime: Runtime, model: str, options: ServerOptions) -> None:
-        self.peers = runtime.peers
+        self.tp_group = runtime.tp_group
         self._input_processor = runtime.input_processor
         self._root = model
         self._names = options.model_names

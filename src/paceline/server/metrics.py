@@ -38,8 +38,12 @@ class Metrics:
         gauge("num_requests_waiting", "Answers waiting for the batch.", lambda: scheduler.waiting)
         gauge("kv_cache_usage_perc", "The share of KV pages held, from 0 to 1.", lambda: kv_usage(target))
         gauge("draft_kv_cache_usage_perc", "The same for the draft model.", lambda: sum(map(kv_usage, small)))
-        spill = runtime.loaded.spill
-        gauge("kv_offload_bytes", "The size of the offloaded KV cache.", lambda: spill.store.size if spill else 0)
+        offload_pool = runtime.loaded.offload_pool
+        gauge(
+            "kv_offload_bytes",
+            "The size of the offloaded KV cache.",
+            lambda: offload_pool.store.size if offload_pool else 0,
+        )
         self._preemptions = counter("num_preemptions", "Answers paused for lack of KV pages.")
         self._preemptions_counted = 0
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
@@ -126,4 +130,4 @@ class AnswerMeter:
 
 
 def kv_usage(model: ModelRunner) -> float:
-    return model.pager.pool.held / model.pager.pool.size
+    return model.allocator.pool.held / model.allocator.pool.size

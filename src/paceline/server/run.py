@@ -70,7 +70,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._dispatcher = service.dispatcher
-        self._peers = service.peers
+        self._peers = service.tp_group
         self._shutdown_timeout = options.shutdown_timeout
         self._is_hurried = False
 

@@ -27,7 +27,7 @@ PAGE_BYTES = 12288
 class Bench:
     def __init__(self, model, free_rows=1, **options):
         self.runtime, self.listener = drafting_runtime(model, draft="none", **options)
-        self.desk, self.pool = self.runtime.service.desk, self.runtime.engine.model.pager.pool
+        self.desk, self.pool = self.runtime.service.desk, self.runtime.engine.model.allocator.pool
         cost = self.runtime.service.cost
         cost.floor_seconds, cost.row_seconds, cost.slot_share = 1e-3, 1e-3 / free_rows, 0
         cost.observe = lambda *measured: None

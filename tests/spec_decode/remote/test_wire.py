@@ -37,7 +37,7 @@ def decode_every_way(frame):
     with suppress(wire.WireError):
         message = wire.decode_for_drafter(frame)
         if isinstance(message, wire.Open):
-            rebuild(message.sampling, message.prompt).draw(0, [], 258)
+            rebuild(message.sampling, message.prompt).sample_spec(0, [], 258)
     with suppress(wire.WireError):
         message = wire.decode_for_target(frame)
         for draft in message.drafts.values() if isinstance(message, wire.Drafts) else ():
@@ -112,4 +112,4 @@ def test_the_drafter_draws_as_the_target_does(seed):
     )  # fmt: skip
     original = RequestSampler(params, seed, [1, 2], {0})
     opened = wire.decode_for_drafter(wire.encode(wire.Open(0, [1, 2], [], describe(original, 258), None, 0.0)))
-    assert rebuild(opened.sampling, opened.prompt).draw(0, [4, 4], 258) == original.draw(0, [4, 4], 258)
+    assert rebuild(opened.sampling, opened.prompt).sample_spec(0, [4, 4], 258) == original.sample_spec(0, [4, 4], 258)

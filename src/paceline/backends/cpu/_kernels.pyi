@@ -44,7 +44,7 @@ class Segment:
     def __init__(
         self, positions: Sequence[int], length: int, parents: Sequence[int], pages: NDArray[np.int32], /
     ) -> None: ...
-    def set_homes(self, homes: NDArray[np.int32], /) -> None: ...
+    def set_source_layers(self, source_layers: NDArray[np.int32], /) -> None: ...
     def retrieve(
         self,
         first_block: int,
@@ -60,7 +60,7 @@ class Segment:
 
 class AttentionPlan: ...
 
-class Draw:
+class SampleSpec:
     def __init__(
         self,
         row: int,
@@ -98,5 +98,5 @@ class Device:
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int, /) -> list[int]: ...
     def download(self, matrix: Matrix, /) -> NDArray[np.float32]: ...
     def sample(
-        self, logits: Matrix, vocab: int, draws: Sequence[Draw], count: int, spread: float, /
+        self, logits: Matrix, vocab: int, sample_specs: Sequence[SampleSpec], count: int, spread: float, /
     ) -> tuple[list[int], list[float]]: ...

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paceline.backends.cpu import _kernels
 from paceline.backends.cpu._kernels import AttentionPlan, Format, KvCache, Matrix, Norm, Weight
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import NO_TOKEN, Draw, KvShape, LinearShape, Ranking, Rope, Routing, Segment
+from paceline.backends.protocol import NO_TOKEN, KvShape, LinearShape, Ranking, Rope, Routing, SampleSpec, Segment
 from paceline.errors import OptionError
 
 _SOURCE_FORMATS = {torch.float32: Format.float32, torch.float16: Format.float16, torch.bfloat16: Format.bfloat16}
@@ -118,9 +118,11 @@ class CpuBackend(HostBackend):
         self._device.copy_slots(cache, sources, targets)
 
     def sample(
-        self, logits: Matrix, vocab: int, draws: Sequence[Draw], count: int = 1, spread: float = 0.0
+        self, logits: Matrix, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
-        tokens, shares = self._device.sample(logits, vocab, [_native_draw(draw) for draw in draws], count, spread)
+        tokens, shares = self._device.sample(
+            logits, vocab, [_native_sample_spec(sample_spec) for sample_spec in sample_specs], count, spread
+        )
         places = list(zip(tokens, shares, strict=True))
         return [
             [place for place in places[i : i + count] if place[0] != NO_TOKEN] for i in range(0, len(places), count)
@@ -146,8 +148,8 @@ def _route(logits: NDArray[np.float32], routing: Routing) -> tuple[NDArray[np.in
 
 def _native_segment(segment: Segment) -> _kernels.Segment:
     native = _kernels.Segment(segment.positions, segment.length, segment.parents, segment.pages)
-    if segment.homes is not None:
-        native.set_homes(segment.homes)
+    if segment.source_layers is not None:
+        native.set_source_layers(segment.source_layers)
     if asked := segment.retrieval:
         first, end, reduction = asked.blocks.start, asked.blocks.stop, _kernels.Reduction[asked.reduction]
         native.retrieve(
@@ -156,19 +158,19 @@ def _native_segment(segment: Segment) -> _kernels.Segment:
     return native
 
 
-def _native_draw(draw: Draw) -> _kernels.Draw:
-    native = _kernels.Draw(
-        draw.row,
-        draw.noise_key,
-        draw.temperature,
-        draw.top_k,
-        draw.top_p,
-        draw.min_p,
-        draw.bias,
-        draw.repeated,
-        draw.repetition_penalty,
-        draw.penalties,
+def _native_sample_spec(sample_spec: SampleSpec) -> _kernels.SampleSpec:
+    native = _kernels.SampleSpec(
+        sample_spec.row,
+        sample_spec.noise_key,
+        sample_spec.temperature,
+        sample_spec.top_k,
+        sample_spec.top_p,
+        sample_spec.min_p,
+        sample_spec.bias,
+        sample_spec.repeated,
+        sample_spec.repetition_penalty,
+        sample_spec.penalties,
     )
-    if draw.allowed:
-        native.allow_only(draw.allowed)
+    if sample_spec.allowed:
+        native.allow_only(sample_spec.allowed)
     return native

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.backends.cuda import sampler, weights
 from paceline.backends.cuda.device import Device, InterpretedDevice
-from paceline.backends.cuda.graphs import Graphs
+from paceline.backends.cuda.graphs import CudaGraphRunner
 from paceline.backends.cuda.kernels import kv
 from paceline.backends.cuda.kernels.common import INTERPRETED
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, rms_norm
@@ -21,13 +21,13 @@ from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import DTYPES, Weight
 from paceline.backends.protocol import (
     Backend,
-    Draw,
     Indices,
     KvShape,
     LinearShape,
     Ranking,
     Rope,
     Routing,
+    SampleSpec,
     Segment,
     Traits,
 )
@@ -98,8 +98,8 @@ class CudaBackend(Backend):
             frequencies = self._frequencies[rope] = self._device.upload(np.array(rope.frequencies, np.float32))
         return Plan(self._device, cache, heads, frequencies, float(rope.scale), segments)
 
-    def new_runner(self) -> Graphs:
-        return Graphs(self._device)
+    def new_runner(self) -> CudaGraphRunner:
+        return CudaGraphRunner(self._device)
 
     def embed(self, table: Weight, token_ids: Indices) -> Tensor:
         return weights.look_up(table, self._indices(token_ids))
@@ -151,9 +151,9 @@ class CudaBackend(Backend):
         kv.copy_slots(cache, self._device.upload(np.stack([sources, targets], axis=1)))
 
     def sample(
-        self, logits: Tensor, vocab: int, draws: Sequence[Draw], count: int = 1, spread: float = 0.0
+        self, logits: Tensor, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
-        return sampler.sample(self._device, logits, vocab, draws, count, spread) if draws else []
+        return sampler.sample(self._device, logits, vocab, sample_specs, count, spread) if sample_specs else []
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return self._device.upload(np.ascontiguousarray(values))

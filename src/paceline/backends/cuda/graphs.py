@@ -11,7 +11,7 @@ from torch import Tensor
 from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.layout import Layout, Size
 from paceline.backends.cuda.plan import Plan
-from paceline.backends.protocol import Outputs, Program, Rows, Runner
+from paceline.backends.protocol import Outputs, Program, ProgramRunner, Rows
 
 _MOST_ROWS = 512  # past these, the GPU keeps ahead of the launches
 
@@ -22,7 +22,7 @@ class _Recording:
     replay: Work
 
 
-class Graphs(Runner):
+class CudaGraphRunner(ProgramRunner):
     """All sizes of a program share the buffers that it reads and writes."""
 
     def __init__(self, device: Device) -> None:

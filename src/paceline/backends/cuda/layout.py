@@ -75,7 +75,11 @@ class Layout:
         for index, segment in enumerate(segments):
             layers, kv_heads, width = pieces[2 * index].shape
             records += segment.length, len(positions), len(segment.positions), segment.length - len(segment.parents)
-            records += self._pages * (segment.homes is None), kv_heads * width * (layers > 1), width * (kv_heads > 1)
+            records += (
+                self._pages * (segment.source_layers is None),
+                kv_heads * width * (layers > 1),
+                width * (kv_heads > 1),
+            )
             records += addresses[2 * index : 2 * index + 2]
             positions += segment.positions
         counts = [*(len(segment.positions) for segment in segments), self.size.rows - len(positions)]
@@ -96,7 +100,7 @@ class Layout:
         self._device.upload(staged, into=self._buffer)
 
     def _table(self, segment: Segment) -> NDArray[np.int32]:
-        return segment.pages if segment.homes is None else segment.homes * self._pages + segment.pages
+        return segment.pages if segment.source_layers is None else segment.source_layers * self._pages + segment.pages
 
 
 def _spans(parents: Sequence[int]) -> NDArray[np.int32]:

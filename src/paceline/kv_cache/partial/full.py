@@ -1,7 +1,7 @@
 """Full verification: every row sees all of its sequence, so all KV is exact."""
 
 from paceline.kv_cache.manager import Footprint, RequestKv
-from paceline.kv_cache.partial.protocol import Blocks, Sight
+from paceline.kv_cache.partial.protocol import Blocks, KvSelection
 
 
 class FullView:
@@ -13,8 +13,8 @@ class FullView:
     def restart(self) -> None:
         """It remembers nothing."""
 
-    def sight(self, state: RequestKv, end: int, *, samples: bool) -> Sight:
-        return Sight()
+    def select(self, state: RequestKv, end: int, *, samples: bool) -> KvSelection:
+        return KvSelection()
 
-    def advance(self, state: RequestKv, sight: Sight, computed: int, chosen: Blocks | None) -> None:
+    def advance(self, state: RequestKv, selection: KvSelection, computed: int, chosen: Blocks | None) -> None:
         state.computed = state.exact = computed

@@ -13,7 +13,7 @@ Blocks = NDArray[np.int32]  # [..., kv_heads, count], rising
 
 
 @dataclass(frozen=True)
-class Sight:
+class KvSelection:
     """One step. A partial one sees `kept` and all from `tail` on. A refresh sees all, and chooses what to keep."""
 
     tail: int = 0
@@ -45,8 +45,8 @@ class KvView(Protocol):
     def restart(self) -> None:
         """The request has new pages."""
 
-    def sight(self, state: RequestKv, end: int, *, samples: bool) -> Sight:
+    def select(self, state: RequestKv, end: int, *, samples: bool) -> KvSelection:
         """For the rows from `state.computed` to `end`, and any draft."""
 
-    def advance(self, state: RequestKv, sight: Sight, computed: int, chosen: Blocks | None) -> None:
+    def advance(self, state: RequestKv, selection: KvSelection, computed: int, chosen: Blocks | None) -> None:
         """The step left KV for `computed` tokens. Sets `state.exact`, and `state.computed` to where to resume."""

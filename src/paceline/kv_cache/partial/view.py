@@ -3,7 +3,7 @@
 from paceline.backends.protocol import Retrieval
 from paceline.config import EngineOptions
 from paceline.kv_cache.manager import Footprint, RequestKv
-from paceline.kv_cache.partial.protocol import Blocks, Sight
+from paceline.kv_cache.partial.protocol import Blocks, KvSelection
 from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 
 _JUDGING_ROWS = 32  # of the text's last rows in a refresh, beside the draft's
@@ -22,28 +22,28 @@ class PartialView:
         self.restart()
 
     def restart(self) -> None:
-        self._partial: Sight | None = None
+        self._partial: KvSelection | None = None
         self._refreshed_at = self._summarized = 0
 
-    def sight(self, state: RequestKv, end: int, *, samples: bool) -> Sight:
+    def select(self, state: RequestKv, end: int, *, samples: bool) -> KvSelection:
         if self._partial:
             return self._partial
         blocks = range(self._sink, (end - self._options.kv_window) // PAGE_TOKENS)
         if not samples or len(blocks) <= self._budget:
-            return Sight()
+            return KvSelection()
         rows, options = min(end - state.computed, _JUDGING_ROWS), self._options
         retrieval = Retrieval(
             blocks, self._budget, rows, options.kv_reduction, state.summaries, self._summarized, options.kv_lookahead
         )
-        return Sight(end // PAGE_TOKENS, retrieval=retrieval)
+        return KvSelection(end // PAGE_TOKENS, retrieval=retrieval)
 
-    def advance(self, state: RequestKv, sight: Sight, computed: int, chosen: Blocks | None) -> None:
-        if sight.kind != "partial" and state.exact == state.computed:
+    def advance(self, state: RequestKv, selection: KvSelection, computed: int, chosen: Blocks | None) -> None:
+        if selection.kind != "partial" and state.exact == state.computed:
             state.exact = computed
         state.computed = computed
-        if sight.retrieval and chosen is not None:
-            self._partial = Sight(sight.tail, sight.around(chosen))
-            self._refreshed_at, self._summarized = computed, sight.retrieval.blocks.stop
+        if selection.retrieval and chosen is not None:
+            self._partial = KvSelection(selection.tail, selection.around(chosen))
+            self._refreshed_at, self._summarized = computed, selection.retrieval.blocks.stop
         elif self._partial and computed - self._refreshed_at >= self._options.refresh_interval:
             self._partial = None
             if self.rectifies:

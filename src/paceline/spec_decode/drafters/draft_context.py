@@ -13,7 +13,7 @@ _DRAFT_SLOTS = 16
 
 class DraftContext:
     def __init__(self, model: ModelRunner, request_id: int, prompt: Sequence[int]) -> None:
-        self.guesses = OpenTree(request_id, window=min(model.max_length, model.pager.capacity))
+        self.guesses = OpenTree(request_id, window=min(model.max_length, model.allocator.capacity))
         self._model = model
         self._tokens: list[int] = []
         self._kv = KvState()
@@ -45,12 +45,12 @@ class DraftContext:
 
     def reserve(self, nodes: int = 0) -> bool:
         """Finds pages for the text, the expanded guesses and `nodes` more. False if there are none."""
-        pager = self._model.pager
+        allocator = self._model.allocator
         if not self._kv.pages:
-            if not pager.admit(self._kv, self._tokens):
+            if not allocator.admit(self._kv, self._tokens):
                 return False
             self.guesses.unread = len(self._tokens) - self._kv.computed
-        return pager.resize(self._kv, len(self._tokens) + self.guesses.expanded_nodes + nodes)
+        return allocator.resize(self._kv, len(self._tokens) + self.guesses.expanded_nodes + nodes)
 
     def read(self, most_rows: int) -> Segment:
         """The rows for a chunk of the unread text, short of its last token."""
@@ -75,8 +75,8 @@ class DraftContext:
         """Call after a pass, with the rows that `read` gave for it."""
         self.guesses.unread -= rows
         self._kv.computed = self._kv.exact = len(self._tokens) - self.guesses.unread
-        self._model.pager.publish(self._kv, self._tokens)
+        self._model.allocator.publish(self._kv, self._tokens)
 
     def release(self) -> None:
-        self._model.pager.release(self._kv)
+        self._model.allocator.release(self._kv)
         self.guesses.restart(len(self._tokens), len(self._tokens))

@@ -36,7 +36,7 @@ class HeadDrafter(LocalDrafter):
         fused = head.fuse(features)
         for span in spans:
             if not (context := self._contexts.get(span.request_id)):
-                context = HeadContext(head.pager, span, head.config.layer.max_length, self._context_ratio)
+                context = HeadContext(head.allocator, span, head.config.layer.max_length, self._context_ratio)
                 self._contexts[span.request_id] = context
             context.add(span, [State(fused, next(rows)) for _ in range(span.rows)])
             if not context.reserve():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.backends.protocol import Activations, Segment, shared_table
-from paceline.kv_cache.allocator import Pager
+from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.kv_cache.prefix_cache import page_digest
 from paceline.spec_decode.draft_tree import OpenTree
@@ -27,13 +27,13 @@ class HeadContext:
     The head has one layer, so a page of its KV depends on no other. One that is missing is simply not attended to.
     """
 
-    def __init__(self, pager: Pager, span: FeatureSpan, window: int, ratio: float | None) -> None:
+    def __init__(self, allocator: PageAllocator, span: FeatureSpan, window: int, ratio: float | None) -> None:
         self.guesses = OpenTree(span.request_id, window=sys.maxsize, is_stepwise=True)
         self.outputs: dict[int, State] = {}  # of expanded nodes, for their children
-        self._pager = pager
+        self._allocator = allocator
         self._tokens = list(span.tokens)
         self._digests = [b""]
-        found = (pager.share(self._digest(block)) for block in range(span.start // PAGE_TOKENS))
+        found = (allocator.share(self._digest(block)) for block in range(span.start // PAGE_TOKENS))
         self._pages = [page for page in found if page is not None]
         self._offered = pages_for(span.start)  # blocks before this one are never written again
         self._missing = self._offered - len(self._pages)
@@ -67,8 +67,8 @@ class HeadContext:
     def reserve(self, nodes: int = 0) -> bool:
         """Finds pages for the text, the expanded guesses and `nodes` more. False if there are none."""
         count = pages_for(self._end + self.guesses.expanded_nodes + nodes) - self._missing
-        if has_room := count - len(self._pages) <= self._pager.pool.available:
-            self._pager.fit(self._pages, count)
+        if has_room := count - len(self._pages) <= self._allocator.pool.available:
+            self._allocator.fit(self._pages, count)
         return has_room
 
     def read(self, rows: int) -> tuple[Segment, list[State]]:
@@ -101,11 +101,11 @@ class HeadContext:
         if rows is not None:
             self._begin_round()
         while self._offered < min(self._read, self._exact) // PAGE_TOKENS:
-            self._pager.offer(self._digest(self._offered), self._pages[self._offered - self._missing])
+            self._allocator.offer(self._digest(self._offered), self._pages[self._offered - self._missing])
             self._offered += 1
 
     def release(self) -> None:
-        self._pager.fit(self._pages, 0)
+        self._allocator.fit(self._pages, 0)
 
     @property
     def _end(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from paceline.backends.protocol import Activations, Backend, Draw, Segment
+from paceline.backends.protocol import Activations, Backend, SampleSpec, Segment
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.draft_tree import OpenTree
 from paceline.spec_decode.policy.forecast import BRANCHES
@@ -41,14 +41,16 @@ class Expansion:
         self._parts = parts
         self._vocab = vocab
         self._branches = min(branches, vocab)
-        self._draws: list[Draw] = []
+        self._sample_specs: list[SampleSpec] = []
         for context, sampler, nodes in parts:
             for node in nodes:
-                self._draws.append(sampler.draw(len(self._draws), context.guesses.tree.path_tokens(node), vocab))
+                self._sample_specs.append(
+                    sampler.sample_spec(len(self._sample_specs), context.guesses.tree.path_tokens(node), vocab)
+                )
 
     def finish(self, backend: Backend, logits: Activations) -> list[tuple[int, list[Node]]]:
         """The segments' logits are the first rows. Returns the request and the children of each node in turn."""
-        rankings = iter(backend.sample(logits, self._vocab, self._draws, self._branches, _SPREAD))
+        rankings = iter(backend.sample(logits, self._vocab, self._sample_specs, self._branches, _SPREAD))
         families = []
         for context, _, nodes in self._parts:
             families += [(context.guesses.request_id, context.guesses.expand(node, next(rankings))) for node in nodes]

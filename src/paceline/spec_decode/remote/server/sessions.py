@@ -79,7 +79,7 @@ class Desk:
 
     def leave_pages_for_own_users(self) -> None:
         """Drafts come first for time, but the server's own users come first for memory."""
-        while self._model.pager.pool.available < self._demand.pages and self.open_requests:
+        while self._model.allocator.pool.available < self._demand.pages and self.open_requests:
             peer, request = max(self.requests(), key=lambda pair: pair[1].context.pages)
             self.decline(peer, request.context.guesses.request_id, "overloaded")
 
@@ -132,7 +132,7 @@ class Desk:
             context, sampler, len(message.prompt) + len(message.answer), now
         )
         self.open_requests += 1
-        if not context.reserve() or self._model.pager.pool.available < self._demand.pages:
+        if not context.reserve() or self._model.allocator.pool.available < self._demand.pages:
             self.decline(peer, message.request, "overloaded")
 
     def _close(self, peer: bytes, request_id: int) -> bool:
