@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from paceline.config import EngineOptions
-from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.loading import open_target
 from paceline.loader.source import ModelSource
 from paceline.training.network import Network
@@ -45,7 +45,7 @@ def write_head(folder, *, tensors=(), pickled=False, **changes):
 
 def open_head(folder, model):
     target = open_target(str(model), EngineOptions())
-    return HeadCheckpoint.open(ModelSource.find(str(folder)), target, quantization="none", dtype="float32")
+    return Eagle3Checkpoint.open(ModelSource.find(str(folder)), target, quantization="none", dtype="float32")
 
 
 def network_of(folder, model):
@@ -66,7 +66,7 @@ class HeadOracle:
     @torch.no_grad()
     def features(self, text):
         states = self._target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
-        return torch.cat([states[layer][0] for layer in self._network.config.taps], dim=1)
+        return torch.cat([states[layer][0] for layer in self._network.config.aux_layers], dim=1)
 
     @torch.no_grad()
     def logits(self, features, text, path):

@@ -29,10 +29,10 @@ from paceline.kv_cache.partial.protocol import KvView
 from paceline.kv_cache.partial.view import PartialView
 from paceline.loader.loading import Loaded, find, load
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
-from paceline.spec_decode.drafters.eagle3 import HeadDrafter
+from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
 from paceline.spec_decode.protocol import Drafter
 from paceline.spec_decode.speculator import Speculator
@@ -58,7 +58,7 @@ class Runtime:
     loaded: Loaded
     description: str
     local_drafters: list[str]
-    cost: PassCost | None  # of the target's passes; kept only where there is a drafter
+    latency_model: LatencyModel | None  # of the target's passes; kept only where there is a drafter
     remote: RemoteDrafter | None
     service: DraftService | None
     tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)  # only of the engine that started them
@@ -102,7 +102,7 @@ def build(
             on_failure.callback(tp_group.close)
         loaded = load(found, options, backend, tp_group, kind)
         runtime = replace(assemble(loaded, options, drafter, service, connect), tp_group=tp_group)
-        loaded.models[0].warm_up(runtime.engine.speculator.taps)
+        loaded.models[0].warm_up(runtime.engine.speculator.aux_layers)
         for small in loaded.models[1:]:
             small.warm_up()
         on_failure.pop_all()
@@ -138,14 +138,14 @@ def assemble(
     drafters = _drafters(loaded, options, remote) if drafts else {}
     if drafters:
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
-    cost = _measure_cost(model, min(model.time_attending() for _ in range(3))) if drafter else None
-    speculator = Speculator(drafter, _policy(options, cost or PassCost(1.0, 1.0)), model.vocab)
+    latency_model = _measure_latency(model, min(model.time_attending() for _ in range(3))) if drafter else None
+    speculator = Speculator(drafter, _policy(options, latency_model or LatencyModel(1.0, 1.0)), model.vocab)
     aux_workload = None
     if service:
         from paceline.spec_decode.remote.server.service import DraftService
 
         aux_workload = DraftService(
-            service, model, target.source.name, target.tokenizer.fingerprint, _measure_cost(model)
+            service, model, target.source.name, target.tokenizer.fingerprint, _measure_latency(model)
         )
     step_rows = options.max_num_batched_tokens or model.backend.traits.step_rows
     kv_manager = KvCacheManager(model.allocator, loaded.offload_pool, step_rows)
@@ -171,7 +171,9 @@ def assemble(
     if kv_tokens < max_length:
         description += f"; the KV cache holds {kv_tokens:,} tokens of the context's {max_length:,}"
     local = [name for name, one in drafters.items() if one is not remote]
-    return Runtime(engine, SyncEngine(engine), input_processor, loaded, description, local, cost, remote, aux_workload)
+    return Runtime(
+        engine, SyncEngine(engine), input_processor, loaded, description, local, latency_model, remote, aux_workload
+    )
 
 
 def _device(options: EngineOptions) -> str:
@@ -196,8 +198,12 @@ def _view(options: EngineOptions, verify: str | None) -> KvView:
     return PartialView(options) if (verify or options.verify) == "partial" else FullView()
 
 
-def _policy(options: EngineOptions, cost: PassCost) -> Policy:
-    return AdaptivePolicy(cost) if options.draft_tokens == "auto" else FixedPolicy(int(options.draft_tokens), cost)
+def _policy(options: EngineOptions, latency_model: LatencyModel) -> Policy:
+    return (
+        AdaptivePolicy(latency_model)
+        if options.draft_tokens == "auto"
+        else FixedPolicy(int(options.draft_tokens), latency_model)
+    )
 
 
 def _drafters(loaded: Loaded, options: EngineOptions, remote: RemoteDrafter | None) -> dict[str, Drafter]:
@@ -209,10 +215,10 @@ def _drafters(loaded: Loaded, options: EngineOptions, remote: RemoteDrafter | No
     elif len(loaded.models) > 1 and (options.draft_model or "auto" in options.draft):
         small, model = loaded.checkpoints[1], loaded.models[1]
         name = f"{small.source.name} ({small.weight_format})"
-        drafters[name] = ModelDrafter(model, vocab, _measure_cost(model), ratio, options.draft_branches)
+        drafters[name] = ModelDrafter(model, vocab, _measure_latency(model), ratio, options.draft_branches)
     elif (head := loaded.head) and options.draft_model:
-        cost = PassCost.measure(head.time_pass, head.slot_share)
-        drafters[head.name] = HeadDrafter(head, cost, ratio, options.draft_branches)
+        latency_model = LatencyModel.measure(head.time_pass, head.slot_share)
+        drafters[head.name] = Eagle3Drafter(head, latency_model, ratio, options.draft_branches)
     return drafters
 
 
@@ -233,5 +239,5 @@ def _context_ratio(options: EngineOptions) -> float | None:
     return None if options.draft_context_ratio == "auto" else float(options.draft_context_ratio)
 
 
-def _measure_cost(model: ModelRunner, slot_row_seconds: float = 0.0) -> PassCost:
-    return PassCost.measure(model.time_pass, model.slot_share, slot_row_seconds)
+def _measure_latency(model: ModelRunner, slot_row_seconds: float = 0.0) -> LatencyModel:
+    return LatencyModel.measure(model.time_pass, model.slot_share, slot_row_seconds)

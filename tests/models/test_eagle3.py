@@ -118,7 +118,7 @@ def test_the_authors_layout_means_what_speculators_converts_it_to(speculators, d
     ],
 )
 def test_the_layers_that_a_config_names(deep, tmp_path, changes, taps):
-    assert open_head(write_head(tmp_path, **changes), deep).config.taps == taps
+    assert open_head(write_head(tmp_path, **changes), deep).config.aux_layers == taps
 
 
 @pytest.mark.parametrize(("spelling", "base"), [("type", 1e4), ("rope_type", 1e6)])

@@ -8,12 +8,12 @@ import pytest
 
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
-from paceline.spec_decode.drafters.eagle3 import HeadDrafter
+from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
-from paceline.spec_decode.protocol import DraftOrder, FeatureSpan
+from paceline.spec_decode.protocol import DraftRequest, HiddenStateSpan
 from tests.engines import greedy, runtime_with
 from tests.heads import write_head
 from tests.server.servers import eventually
@@ -22,11 +22,11 @@ from tests.spec_decode.remote.fleet import drafter_thread, target_of
 TEXT = [5, 6, 7, 8, 9] * 4
 
 
-class FedHead(HeadDrafter):
+class FedHead(Eagle3Drafter):
     """Stands in for the target's passes: a token's features are a function of the token."""
 
     def __init__(self, head):
-        super().__init__(head, PassCost(1e-3, 1e-4), None, 4)
+        super().__init__(head, LatencyModel(1e-3, 1e-4), None, 4)
         self.texts = {}
 
     def observe(self, request_id, token_ids):
@@ -34,7 +34,9 @@ class FedHead(HeadDrafter):
         start = max(len(text) - 1, 0)
         text += token_ids
         features = self._head.backend.from_host(np.sin(np.outer(text[start:-1], range(64)), dtype=np.float32))
-        self.observe_features([features] * 3, [FeatureSpan(request_id, text, start, len(text) - 1 - start, len(text))])
+        self.observe_hidden_states(
+            [features] * 3, [HiddenStateSpan(request_id, text, start, len(text) - 1 - start, len(text))]
+        )
 
 
 @pytest.fixture
@@ -53,16 +55,16 @@ def drafter(request, model, tiny, patient_target):
     if request.param == "head":
         yield FedHead(model)
         return
-    small = ModelDrafter(model, 258, PassCost(1e-3, 1e-4))
+    small = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4))
     yield {"lookup": LookupDrafter(), "model": small, "merged": MergedDrafter(LookupDrafter(), small)}[request.param]
 
 
 def submit(drafter, request_ids, depth=4):
     """As the engine does, it first tells of the pass that reads the prompts."""
     sampler = RequestSampler(greedy(9), 0, TEXT, ())
-    budget = FixedPolicy(6, PassCost(1e-3, 1e-4)).plan(Load(len(request_ids), len(request_ids), 100))
-    orders = [DraftOrder(request_id, sampler, depth) for request_id in request_ids]
-    drafter.work_ahead(orders, {}, budget)
+    budget = FixedPolicy(6, LatencyModel(1e-3, 1e-4)).plan(Load(len(request_ids), len(request_ids), 100))
+    orders = [DraftRequest(request_id, sampler, depth) for request_id in request_ids]
+    drafter.predraft(orders, {}, budget)
     drafter.submit(orders, budget)
 
 

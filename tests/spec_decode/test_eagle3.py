@@ -9,7 +9,7 @@ from paceline import SamplingParams
 from paceline.backends.noise import gumbel_noise
 from paceline.backends.protocol import Segment
 from paceline.engine.aux_workload import AuxBatch
-from paceline.spec_decode.drafters.eagle3 import HeadDrafter
+from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.tree import ROOT, Source
 from tests.checkpoints import VOCAB
 from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
@@ -41,7 +41,7 @@ def undrafted(deep):
 @pytest.fixture
 def drafts(monkeypatch):
     """Each tree that a head proposes, with its text and a draw for each node."""
-    seen, collect = [], HeadDrafter.collect
+    seen, collect = [], Eagle3Drafter.collect
 
     def spy(self, deadline):
         samplers = {order.request_id: order.sampler for order in self._pending[0]}
@@ -53,7 +53,7 @@ def drafts(monkeypatch):
             seen.append((list(self._contexts[key]._tokens), tree.select(range(len(tree))), sample_specs))
         return trees
 
-    monkeypatch.setattr(HeadDrafter, "collect", spy)
+    monkeypatch.setattr(Eagle3Drafter, "collect", spy)
     return seen
 
 

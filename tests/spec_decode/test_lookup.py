@@ -3,9 +3,9 @@ import math
 import pytest
 
 from paceline.spec_decode.drafters.lookup import LookupDrafter
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
-from paceline.spec_decode.protocol import DraftOrder
+from paceline.spec_decode.protocol import DraftRequest
 from paceline.spec_decode.tree import TokenTree
 
 
@@ -23,7 +23,7 @@ from paceline.spec_decode.tree import TokenTree
 def test_continuations(text, branches):
     drafter = LookupDrafter()
     drafter.observe(0, list(text.encode()))
-    drafter.submit([DraftOrder(0, None, 4)], FixedPolicy(8, PassCost(1, 1)).plan(Load(1, 1, 99)))
+    drafter.submit([DraftRequest(0, None, 4)], FixedPolicy(8, LatencyModel(1, 1)).plan(Load(1, 1, 99)))
     tree = drafter.collect(math.inf).get(0, TokenTree())
     found = [bytes(tree.path_tokens(node)).decode() for node in range(len(tree)) if not list(tree.children(node))]
     assert len(found) == len(branches)

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from paceline.spec_decode.policy.acceptance import Acceptance
+from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.forecast import Forecast
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, Load, Round, choose_drafts
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
@@ -22,7 +22,7 @@ def chain(length, confidence=0.7):
 
 def simulate(requests, acceptance, draft_seconds=0.0, policy=None, rounds=400):
     """The speed over plain decoding, and the draft rows in the last round. The drafter always claims 0.7."""
-    policy, dice = policy or AdaptivePolicy(PassCost.measure(machine)), random.Random(0)
+    policy, dice = policy or AdaptivePolicy(LatencyModel.measure(machine)), random.Random(0)
     load, tokens, seconds = Load(requests, requests, 200), 0, 0.0
     for _ in range(rounds):
         budget = policy.plan(load)
@@ -59,14 +59,14 @@ def test_a_full_batch_gets_no_drafts():
 
 @pytest.mark.parametrize("draft_seconds", [0.03, 0.1, 1000])
 def test_a_slow_and_useless_drafter_costs_little_and_is_forgiven(draft_seconds):
-    policy = AdaptivePolicy(PassCost.measure(machine))
+    policy = AdaptivePolicy(LatencyModel.measure(machine))
     assert simulate(1, 0.0, draft_seconds, policy)[0] > 0.95
     simulate(1, 0.9, 0.01, policy)
     assert simulate(1, 0.9, 0.01, policy)[0] > 3
 
 
 def test_a_drafter_is_tried_again_even_if_planning_takes_more_than_the_allowance():
-    policy, load, waits = AdaptivePolicy(PassCost.measure(machine)), Load(1, 1, 200), []
+    policy, load, waits = AdaptivePolicy(LatencyModel.measure(machine)), Load(1, 1, 200), []
     for _ in range(400):
         waits.append(policy.plan(load).wait_seconds)
         policy.observe(Round(load, 0, {0: 0}, waits[-1] or 0.03 * machine(1), machine(1)))
@@ -74,13 +74,13 @@ def test_a_drafter_is_tried_again_even_if_planning_takes_more_than_the_allowance
 
 
 def test_rows_go_to_the_likeliest_nodes_within_each_depth_limit():
-    budget = AdaptivePolicy(PassCost.measure(machine)).plan(Load(3, 3, 3))
+    budget = AdaptivePolicy(LatencyModel.measure(machine)).plan(Load(3, 3, 3))
     chosen = choose_drafts({0: chain(5, 0.3), 1: chain(5, 0.95), 2: chain(5, 0.9)}, {0: 9, 1: 2, 2: 9}, budget)
     assert {request_id: len(tree) for request_id, tree in chosen.items()} == {1: 2, 2: 1}
 
 
 def test_a_request_that_lags_gets_the_rows():
-    policy, load = AdaptivePolicy(PassCost.measure(machine)), Load(2, 2, 3)
+    policy, load = AdaptivePolicy(LatencyModel.measure(machine)), Load(2, 2, 3)
     for _ in range(10):
         policy.observe(Round(load, 3, {0: 2, 1: 0}, 0.0, machine(5)))
     chosen = choose_drafts({0: chain(5, 0.9), 1: chain(5, 0.8)}, {0: 9, 1: 9}, policy.plan(load))
@@ -88,7 +88,7 @@ def test_a_request_that_lags_gets_the_rows():
 
 
 def test_the_cost_follows_memory_and_arithmetic_apart():
-    cost = PassCost.measure(machine)
+    cost = LatencyModel.measure(machine)
     for _ in range(40):
         cost.observe(1, 0.030)
         cost.observe(16, 0.320)
@@ -96,14 +96,14 @@ def test_the_cost_follows_memory_and_arithmetic_apart():
 
 
 def test_long_contexts_do_not_make_rows_seem_dear():
-    cost = PassCost.measure(machine, slot_share=1e-4)
+    cost = LatencyModel.measure(machine, slot_share=1e-4)
     for _ in range(100):
         cost.observe(16, machine(16) + 0.120, slots=20_000)
     assert cost.seconds(17, 20_000) - cost.seconds(16, 20_000) == pytest.approx(0.010, rel=0.05)
 
 
 def test_attention_makes_rows_dear_only_at_long_context_and_its_time_is_learnt():
-    cost = PassCost(0.05, 0.005, slot_share=1e-4, slot_row_seconds=1.1e-6)
+    cost = LatencyModel(0.05, 0.005, slot_share=1e-4, slot_row_seconds=1.1e-6)
     for rows in [1, 4, 8] * 100:
         cost.observe(rows, 0.05 + 32_000 * max(5e-6, rows * 1.5e-6), 32_000)
     assert cost.seconds(9, 32_000) - cost.seconds(8, 32_000) == pytest.approx(32_000 * 1.5e-6, rel=0.15)
@@ -112,13 +112,13 @@ def test_attention_makes_rows_dear_only_at_long_context_and_its_time_is_learnt()
 
 def test_a_refresh_prices_its_rows_at_the_rate_of_the_partial_steps():
     def budget(refresh_slots):
-        return AdaptivePolicy(PassCost(0.05, 0.005, 1e-4, 1.5e-6)).plan(Load(1, 1, 99, 32_000, refresh_slots))
+        return AdaptivePolicy(LatencyModel(0.05, 0.005, 1e-4, 1.5e-6)).plan(Load(1, 1, 99, 32_000, refresh_slots))
 
     assert budget(30_000).row_prices[6] > 3 * budget(0).row_prices[6]
 
 
 def test_acceptance_corrects_a_drafter_and_tells_requests_apart():
-    acceptance, node = Acceptance(), Node(1, ROOT, Source.LOOKUP, 0.2)
+    acceptance, node = AcceptanceEstimator(), Node(1, ROOT, Source.LOOKUP, 0.2)
     for _ in range(100):
         acceptance.observe(0, TokenTree([node]), [1])
         acceptance.observe(1, TokenTree([node]), [2])
@@ -127,9 +127,9 @@ def test_acceptance_corrects_a_drafter_and_tells_requests_apart():
 
 
 def test_a_draft_model_that_was_given_up_on_is_probed_again():
-    forecast, budget = Forecast(), AdaptivePolicy(PassCost.measure(machine)).plan(Load(1, 1, 99))
+    forecast, budget = Forecast(), AdaptivePolicy(LatencyModel.measure(machine)).plan(Load(1, 1, 99))
     for _ in range(100):
-        forecast.record(Acceptance(), 0, chain(1, 0.01).nodes)
+        forecast.record(AcceptanceEstimator(), 0, chain(1, 0.01).nodes)
     gains = []
     for _ in range(20):
         forecast.begin_round()

@@ -19,7 +19,7 @@ from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.utils.progress import Reporter
 
 _READER = "reader"  # an engine apart, so that no contender learns its costs from reading prompts
@@ -111,12 +111,12 @@ def _race(
 ) -> Iterator[Turn]:
     before, drafter_before = {name: _counts(one.runtime) for name, one in engines.items()}, drafter.metrics()
     running = {name: one.updates(batch, params, speculative=True) for name, one in engines.items()}
-    costs: list[tuple[PassCost, PassCost]] = []
+    costs: list[tuple[LatencyModel, LatencyModel]] = []
     with drafter.traffic(share, params.seed or 0) as traffic:
         for name in alternate(running):
-            if name == "hybrid" and (cost := engines[name].runtime.cost):
+            if name == "hybrid" and (cost := engines[name].runtime.latency_model):
                 now = drafter.metrics()
-                costs.append((replace(cost), PassCost(now["pass_seconds"], now["row_seconds"])))
+                costs.append((replace(cost), LatencyModel(now["pass_seconds"], now["row_seconds"])))
     drafter_counts = {key: value - drafter_before.get(key, 0) for key, value in drafter.metrics().items()}
 
     for name, engine in engines.items():
@@ -148,7 +148,10 @@ def _counts(runtime: Runtime) -> dict[str, Any]:
 
 
 def _latencies(
-    runtime: Runtime, costs: Sequence[tuple[PassCost, PassCost]], drafter_counts: dict[str, float], context: float
+    runtime: Runtime,
+    costs: Sequence[tuple[LatencyModel, LatencyModel]],
+    drafter_counts: dict[str, float],
+    context: float,
 ) -> Latencies | None:
     """`costs` are what the target and the drafter had learnt of their passes, from time to time."""
     right, wrong = (drafter_counts[f"first_choices_total{outcome}"] for outcome in ("right", "wrong"))

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from paceline.backends.protocol import Ranking
 from paceline.bench.remote_setup import Latencies
-from paceline.spec_decode.draft_tree import OpenTree
-from paceline.spec_decode.policy.acceptance import Acceptance
+from paceline.spec_decode.draft_tree import DraftTree
+from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.forecast import Forecast
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Policy, Round, choose_drafts
 from paceline.spec_decode.policy.predraft import Branches, Outlook
 from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.remote.client.modes import REPAIR_SHARE, ModeController
-from paceline.spec_decode.remote.server.scheduler import Agenda, Job, rows_of, slots_of
+from paceline.spec_decode.remote.server.scheduler import DraftScheduler, Job, rows_of, slots_of
 from paceline.spec_decode.tree import TokenTree
 
 # The shape of the odds. The runners-up share what the first choice leaves as they do for SmolLM2's 135M and 1.7B.
@@ -121,8 +121,8 @@ class _Drafter(_Actor):
         self._scenario = scenario
         given = scenario.latencies
         self._cost = _cost(given.draft_seconds, given.draft_row_seconds, given.draft_kv_seconds)
-        self._agenda: Agenda[_Target] = Agenda(self._cost)
-        self._held: dict[_Target, tuple[list[OpenTree], Acceptance, Forecast]] = {}
+        self._agenda: DraftScheduler[_Target] = DraftScheduler(self._cost)
+        self._held: dict[_Target, tuple[list[DraftTree], AcceptanceEstimator, Forecast]] = {}
 
     def run(self) -> Iterator[_Sleep]:
         while True:
@@ -141,22 +141,22 @@ class _Drafter(_Actor):
             for target, leaves in plan.leaves.items():
                 job = self._agenda.jobs[target]
                 job.passes += 1
-                for _, guesses, node in leaves:
-                    position = guesses.length - _CONTEXT + len(guesses.tree.path_tokens(node))
-                    children = guesses.expand(node, target.texts[guesses.request_id].at(position)[0])
-                    job.forecast.record(job.budget.acceptance, guesses.request_id, children)
+                for _, draft_tree, node in leaves:
+                    position = draft_tree.length - _CONTEXT + len(draft_tree.tree.path_tokens(node))
+                    children = draft_tree.expand(node, target.texts[draft_tree.request_id].at(position)[0])
+                    job.forecast.record(job.budget.acceptance, draft_tree.request_id, children)
 
     def _take(self, order: _Order) -> Job:
         if order.target not in self._held:
-            trees = [OpenTree(key, 2 * _CONTEXT, _CONTEXT, 1, _CONTEXT) for key in range(self._scenario.requests)]
-            self._held[order.target] = trees, Acceptance(), Forecast()
+            trees = [DraftTree(key, 2 * _CONTEXT, _CONTEXT, 1, _CONTEXT) for key in range(self._scenario.requests)]
+            self._held[order.target] = trees, AcceptanceEstimator(), Forecast()
         trees, acceptance, forecast = self._held[order.target]
-        for guesses, tokens in zip(trees, order.new_tokens, strict=True):
-            acceptance.observe(guesses.request_id, guesses.tree, tokens)
-            guesses.advance(tokens)
+        for draft_tree, tokens in zip(trees, order.new_tokens, strict=True):
+            acceptance.observe(draft_tree.request_id, draft_tree.tree, tokens)
+            draft_tree.advance(tokens)
         outlooks, fanout = None, self._scenario.fanout
         if (verifying := order.verifying) is not None:
-            places = [guesses.add_hints(verifying.get(guesses.request_id, TokenTree())) for guesses in trees]
+            places = [draft_tree.add_hints(verifying.get(draft_tree.request_id, TokenTree())) for draft_tree in trees]
             outlooks = [Outlook(*pair, acceptance, fanout) for pair in zip(trees, places, strict=True) if fanout]
         budget = replace(order.budget, acceptance=acceptance)
         return Job(order.round, trees, budget, forecast, self.now, order.seconds, outlooks)
@@ -273,5 +273,5 @@ def simulate(scenario: Scenario, rounds: int, seed: int = 0) -> Outcome:
     )
 
 
-def _cost(seconds: float, row_seconds: float, kv_seconds: float) -> PassCost:
-    return PassCost(seconds, row_seconds, kv_seconds / seconds / _CONTEXT)
+def _cost(seconds: float, row_seconds: float, kv_seconds: float) -> LatencyModel:
+    return LatencyModel(seconds, row_seconds, kv_seconds / seconds / _CONTEXT)

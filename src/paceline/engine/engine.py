@@ -77,7 +77,7 @@ class Engine:
         # Rows that ride along in a guest's pass must not hold it up with drafts of their own.
         self.speculator.draft([] if aux_batch.segments else batch, load, self.scheduler.attach_draft)
 
-        started, taps = time.perf_counter(), Taps(self.speculator.taps)
+        started, taps = time.perf_counter(), Taps(self.speculator.aux_layers)
         logits, segments = forward(self.model, self._offloader, aux_batch.segments, batch, taps)
         ends = list(accumulate(segment.logit_rows for segment in segments))[len(aux_batch.segments) :]
         placed = [(work, end - work.sampled_rows) for work, end in zip(batch, ends, strict=True)]
@@ -97,7 +97,7 @@ class Engine:
         self.speculator.learn(batch, load, self.last_step.verifying)
         if taps.layers:
             first_row = sum(len(segment.token_ids) for segment in aux_batch.segments)
-            self.speculator.hand_over(self.model.backend, taps.states, first_row, batch)
+            self.speculator.update_hidden_states(self.model.backend, taps.states, first_row, batch)
         for work, update in updates:
             if update and update.is_last:
                 self.remove(work.request)

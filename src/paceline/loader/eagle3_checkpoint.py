@@ -12,14 +12,14 @@ from paceline.errors import ModelError
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.source import ModelSource
 from paceline.loader.weights import StoredWeights, open_any_weights
-from paceline.models.eagle3_config import HeadConfig, check_kind, parse_head, with_trained_rope_base
+from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_head, with_trained_rope_base
 
 
 @dataclass(frozen=True)
-class HeadCheckpoint:
+class Eagle3Checkpoint:
     source: ModelSource
     stated: dict[str, Any]  # config.json
-    config: HeadConfig
+    config: Eagle3Config
     weights: StoredWeights
     token_ids: NDArray[np.int32]  # the target's, for each of the head's logits
     weight_format: str
@@ -42,7 +42,7 @@ class HeadCheckpoint:
         return sum(backend.linear_bytes(one.shape(self.weight_format)) for _, one in self.config.projections)
 
 
-def _token_ids(name: str, config: HeadConfig, weights: StoredWeights) -> NDArray[np.int32]:
+def _token_ids(name: str, config: Eagle3Config, weights: StoredWeights) -> NDArray[np.int32]:
     ids = torch.arange(config.draft_vocab)
     if config.draft_vocab != config.layer.vocab:
         ids += weights.whole("d2t").long()

@@ -12,11 +12,11 @@ from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.manager import KvStore, OffloadPool
 from paceline.kv_cache.pool import pages_for
 from paceline.loader.checkpoint import Checkpoint
-from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.siblings import known_siblings
 from paceline.loader.source import ModelSource
 from paceline.models.config import is_head
-from paceline.models.eagle3 import Head
+from paceline.models.eagle3 import Eagle3Model
 from paceline.models.projections import WHOLE
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.utils.progress import Reporter
@@ -33,7 +33,7 @@ class Found:
     """Checked against each other and the options, with no weights read yet."""
 
     target: Checkpoint
-    small: Checkpoint | HeadCheckpoint | None
+    small: Checkpoint | Eagle3Checkpoint | None
     defaults: GenerationDefaults
     max_length: int
     store: KvStore | None
@@ -45,10 +45,10 @@ class Loaded:
     models: list[ModelRunner]
     defaults: GenerationDefaults
     offload_pool: OffloadPool | None
-    head: Head | None
+    head: Eagle3Model | None
 
     @property
-    def paged(self) -> list[ModelRunner | Head]:
+    def paged(self) -> list[ModelRunner | Eagle3Model]:
         """All that has weights and a KV cache."""
         return [*self.models, self.head] if self.head else [*self.models]
 
@@ -90,8 +90,8 @@ def load(
         offload_pool = OffloadPool(
             found.store, new_allocator(file_pages), target.kv_shape.layers, backend.page_bytes(target.kv_shape)
         )
-    if isinstance(small, HeadCheckpoint):
-        head = Head(small, models[0].decoder, new_allocator(_HEAD_PAGES * pages + file_pages))
+    if isinstance(small, Eagle3Checkpoint):
+        head = Eagle3Model(small, models[0].decoder, new_allocator(_HEAD_PAGES * pages + file_pages))
     elif small:
         checkpoints.append(small)
         models.append(paged(ModelRunner, small, TensorParallelGroup(), small.config.max_length))
@@ -133,7 +133,7 @@ def _max_length(target: Checkpoint, options: EngineOptions) -> int:
 
 def _find_draft_model(
     target: Checkpoint, options: EngineOptions, backend: Backend
-) -> Checkpoint | HeadCheckpoint | None:
+) -> Checkpoint | Eagle3Checkpoint | None:
     reporter = Reporter(options.quiet)
 
     def open_matching(source: ModelSource) -> Checkpoint:
@@ -155,7 +155,7 @@ def _find_draft_model(
                     f"{source.name} looks like an EAGLE-1 or EAGLE-2 head; give an EAGLE-3 head or a model"
                 )
             return open_matching(source)
-        return HeadCheckpoint.open(
+        return Eagle3Checkpoint.open(
             source, target, quantization=options.draft_quantization, dtype=options.dtype, quiet=options.quiet
         )
     if options.draft == ("auto",) and options.load_format != "dummy":
@@ -174,7 +174,7 @@ def _kv_pages(found: Found, options: EngineOptions, backend: Backend, available:
     checkpoints, traits = [one for one in (found.target, found.small) if one], backend.traits
     needed = sum(checkpoint.weight_bytes(backend) for checkpoint in checkpoints) + traits.working_bytes
     page_bytes = sum(
-        backend.page_bytes(one.kv_shape) * (_HEAD_PAGES if isinstance(one, HeadCheckpoint) else 1)
+        backend.page_bytes(one.kv_shape) * (_HEAD_PAGES if isinstance(one, Eagle3Checkpoint) else 1)
         for one in checkpoints
     )
     spare = available - needed

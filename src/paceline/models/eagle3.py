@@ -11,15 +11,15 @@ import numpy as np
 from paceline.backends.protocol import Activations, Outputs, Rows, Segment, shared_table
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.pool import PAGE_TOKENS
-from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.models.attention import Attention
 from paceline.models.decoder import Decoder
 from paceline.models.layers import WeightLoader
 from paceline.models.projections import WHOLE
 
 
-class Head:
-    def __init__(self, checkpoint: HeadCheckpoint, target: Decoder, allocator: PageAllocator) -> None:
+class Eagle3Model:
+    def __init__(self, checkpoint: Eagle3Checkpoint, target: Decoder, allocator: PageAllocator) -> None:
         config, backend = checkpoint.config, target.backend
         loader = WeightLoader(config.layer, backend, checkpoint.weights, checkpoint.weight_format)
         tables = {name: loader.linear(table) for name, table in config.tables.items()}
@@ -36,7 +36,7 @@ class Head:
         self._runner = backend.new_runner()
         self._feature_norms = [
             loader.norm(f"fc_norm.{index}", config.target_hidden) if config.fc_norm else None
-            for index in range(len(config.taps))
+            for index in range(len(config.aux_layers))
         ]
         self._input_norm = loader.norm("input_norm", config.feature_width) if config.norm_before_fc else None
         self._fc = tables["fc"]

@@ -10,7 +10,7 @@ from paceline.models.projections import Projection, attention_projections, mlp_p
 
 FORMAT_VERSION = 1
 NESTED_LAYER = "transformer_layer_config"  # where `speculators` keeps what the authors have at the top
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _LAYER_KEYS = ["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
 _LAYER_KEYS += ["hidden_act", "rms_norm_eps", "max_position_embeddings", "partial_rotary_factor", "dtype"]
 _LAYER_KEYS += ["torch_dtype", "rope_theta", "rope_scaling", "rope_parameters"]
@@ -22,10 +22,10 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
-class HeadConfig:
+class Eagle3Config:
     layer: ModelConfig  # its `max_length` is how many tokens the head attends to
     prefix: str  # of the layer's tensors
-    taps: tuple[int, ...]  # the target's layers whose inputs are the features
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs are the features
     target_hidden: int
     draft_vocab: int
     # Where a head has no table of its own, it uses the target's.
@@ -38,7 +38,7 @@ class HeadConfig:
 
     @property
     def feature_width(self) -> int:
-        return len(self.taps) * self.target_hidden
+        return len(self.aux_layers) * self.target_hidden
 
     @property
     def tables(self) -> dict[str, Projection]:
@@ -72,11 +72,11 @@ class HeadConfig:
         if self.norm_before_fc:
             norms["input_norm"] = self.feature_width
         if self.fc_norm:
-            norms |= {f"fc_norm.{index}": self.target_hidden for index in range(len(self.taps))}
+            norms |= {f"fc_norm.{index}": self.target_hidden for index in range(len(self.aux_layers))}
         return shapes | {f"{name}.weight": [size] for name, size in norms.items()}
 
 
-def default_taps(layers: int) -> tuple[int, ...]:
+def default_aux_layers(layers: int) -> tuple[int, ...]:
     return tuple(sorted((min(2, layers), layers // 2, max(layers - 3, 0))))
 
 
@@ -99,14 +99,14 @@ def with_trained_rope_base(stated: dict[str, Any]) -> dict[str, Any]:
     return stated | {"rope_theta": 10_000.0} if is_theirs else stated
 
 
-def parse_head(name: str, stated: Mapping[str, Any], shapes: Shapes, target: ModelConfig) -> HeadConfig:
+def parse_head(name: str, stated: Mapping[str, Any], shapes: Shapes, target: ModelConfig) -> Eagle3Config:
     """The tensors decide wherever they can, since published configs leave much out."""
     prefix = "midlayer." if any(tensor.startswith("midlayer.") for tensor in shapes) else "layers.0."
     layer = _parse_layer(name, stated.get(NESTED_LAYER, stated), shapes, prefix)
-    config = HeadConfig(
+    config = Eagle3Config(
         layer,
         prefix,
-        _parse_taps(name, stated, target),
+        _parse_aux_layers(name, stated, target),
         target.hidden,
         _rows(shapes, "lm_head.weight") or layer.vocab,
         "embed_tokens.weight" in shapes,
@@ -146,25 +146,28 @@ def _parse_layer(name: str, stated: object, shapes: Shapes, prefix: str) -> Mode
     )
 
 
-def _parse_taps(name: str, stated: Mapping[str, Any], target: ModelConfig) -> tuple[int, ...]:
+def _parse_aux_layers(name: str, stated: Mapping[str, Any], target: ModelConfig) -> tuple[int, ...]:
     """At the top of a config the numbers name layers' inputs, as vLLM reads them; in SGLang's section, outputs."""
     section = stated.get("eagle_config")
-    for numbers, shift in (stated.get(TAPS), 0), (section.get(TAPS) if isinstance(section, dict) else None, 1):
+    for numbers, shift in (
+        (stated.get(AUX_LAYERS_KEY), 0),
+        (section.get(AUX_LAYERS_KEY) if isinstance(section, dict) else None, 1),
+    ):
         if numbers:
             if not (isinstance(numbers, list) and all(type(one) is int and one + shift >= 0 for one in numbers)):
-                raise ModelError(f"{TAPS} of {name} is not a list of layers' numbers; correct config.json")
+                raise ModelError(f"{AUX_LAYERS_KEY} of {name} is not a list of layers' numbers; correct config.json")
             return tuple(sorted(number + shift for number in numbers))
-    return default_taps(target.layers)
+    return default_aux_layers(target.layers)
 
 
-def _misfit(config: HeadConfig, stated: Mapping[str, Any], target: ModelConfig) -> str | None:
+def _misfit(config: Eagle3Config, stated: Mapping[str, Any], target: ModelConfig) -> str | None:
     layer = config.layer
     if (width := stated.get("target_hidden_size") or layer.hidden) != target.hidden:
         return f"it reads features of width {width!r}, and the model's are {target.hidden}"
     if layer.vocab != target.vocab:
         return f"it is for a vocabulary of {layer.vocab:,}, and the model's has {target.vocab:,}"
-    if config.taps[-1] > target.layers:
-        return f"it reads layer {config.taps[-1]}, and the model has {target.layers}"
+    if config.aux_layers[-1] > target.layers:
+        return f"it reads layer {config.aux_layers[-1]}, and the model has {target.layers}"
     if layer.hidden != target.hidden and not (config.has_embedding and config.has_lm_head):
         return f"it borrows the model's tables, whose width is not its own {layer.hidden}"
     return None

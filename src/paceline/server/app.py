@@ -18,12 +18,12 @@ from starlette.exceptions import HTTPException
 from paceline.build import Runtime
 from paceline.errors import OptionError
 from paceline.server.chat import prepare_chat
-from paceline.server.chat_format import Dialect
+from paceline.server.chat_format import ChatFormat
 from paceline.server.completions import prepare_completion
 from paceline.server.dispatch import Dispatcher
 from paceline.server.errors import ApiError
 from paceline.server.metrics import Metrics
-from paceline.server.middleware import SMALL_BODY_BYTES, Gate
+from paceline.server.middleware import SMALL_BODY_BYTES, AuthAndLimitsMiddleware
 from paceline.server.options import ServerOptions
 from paceline.server.page import Page
 from paceline.server.protocol import (
@@ -51,7 +51,7 @@ class Service:
         self._root = model
         self._names = options.model_names
         self._created = int(time.time())
-        self._dialect = Dialect(runtime.input_processor, options)
+        self._chat_format = ChatFormat(runtime.input_processor, options)
         self._metrics = Metrics(runtime, options.model_names[0])
         self.page = Page(runtime, self._metrics)
         self._large_body_lane = asyncio.Lock()  # so that they cannot take every worker thread
@@ -74,13 +74,15 @@ class Service:
         return await self._generate(
             request,
             ChatRequest,
-            lambda body: prepare_chat(body, self._input_processor, self._dialect, self.dispatcher.check_room),
+            lambda body: prepare_chat(body, self._input_processor, self._chat_format, self.dispatcher.check_room),
         )
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
         return await self._work(
-            request, TokenizeRequest, lambda body: JSONResponse(tokenize(body, self._input_processor, self._dialect))
+            request,
+            TokenizeRequest,
+            lambda body: JSONResponse(tokenize(body, self._input_processor, self._chat_format)),
         )
 
     async def detokenize(self, request: Request) -> Response:
@@ -185,6 +187,6 @@ def guard(app: FastAPI, options: ServerOptions) -> None:
     async def fail(request: Request, error: Exception) -> Response:
         return ApiError(500, "the server failed; its log has the cause").response()
 
-    app.add_middleware(Gate, options)
+    app.add_middleware(AuthAndLimitsMiddleware, options)
     if options.allowed_origins:
         app.add_middleware(CORSMiddleware, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])

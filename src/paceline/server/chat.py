@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.outputs import RequestOutput
 from paceline.sampling.params import SamplingParams
-from paceline.server.chat_format import Dialect
+from paceline.server.chat_format import ChatFormat
 from paceline.server.errors import bad_request
 from paceline.server.generation import (
     check_logprob_volume,
@@ -24,7 +24,7 @@ from paceline.server.reply import Json, Prepared
 
 
 def prepare_chat(
-    body: ChatRequest, input_processor: InputProcessor, dialect: Dialect, check_room: Callable[[int, str], None]
+    body: ChatRequest, input_processor: InputProcessor, chat_format: ChatFormat, check_room: Callable[[int, str], None]
 ) -> Prepared:
     offered = [] if body.tool_choice == "none" else [tool.function for tool in body.tools or ()]
     required = _required_functions(body, offered)
@@ -32,8 +32,8 @@ def prepare_chat(
     with refusing({"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": length_field}):
         params = _params(body, getattr(body, length_field))
         check_room(params.n, "n")
-        prompt = dialect.encode(body, offered)
-        if dialect.has_special_markers:
+        prompt = chat_format.encode(body, offered)
+        if chat_format.has_special_markers:
             params = replace(params, skip_special_tokens=False)
         grammar = None
         if required or params.json_schema is not None:
@@ -42,7 +42,7 @@ def prepare_chat(
             if offered and not required:
                 input_processor.grammar(params)  # alone first, so that its faults are not blamed on the tools
             several = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
-            lark = dialect.grammar(
+            lark = chat_format.grammar(
                 prompt, required or offered, None if required else params.json_schema, several=several
             )
             grammar = input_processor.byte_vocabulary.compile(lark, "tools" if offered else "response_format")
@@ -50,7 +50,8 @@ def prepare_chat(
     check_logprob_volume(sequences)
     logprobs = logprob_writer(input_processor, params)
     choices = [
-        _Choice(body, logprobs, dialect.thinking_parser(prompt), dialect.call_parser(offered)) for _ in sequences
+        _Choice(body, logprobs, chat_format.thinking_parser(prompt), chat_format.call_parser(offered))
+        for _ in sequences
     ]
 
     def write_prompt(first: RequestOutput) -> Json:

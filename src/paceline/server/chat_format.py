@@ -28,7 +28,7 @@ _DESCRIPTIVE = {"type", "title", "description", "$schema"}
 _PROMPT_END_TOKENS = 32
 
 
-class Dialect:
+class ChatFormat:
     def __init__(self, input_processor: InputProcessor, options: ServerOptions) -> None:
         self._input_processor = input_processor
         self._template = template = input_processor.tokenizer.chat_template

@@ -24,7 +24,7 @@ class _ClientGoneError(Exception):
     pass
 
 
-class Gate:
+class AuthAndLimitsMiddleware:
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app = app
         self._options = options

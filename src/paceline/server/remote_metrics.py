@@ -57,19 +57,24 @@ class RemoteCollector(Collector):
         ) -> Metric:
             return self._series(kind, f"draft_service_{name}", meaning, values, label)
 
-        counter, gauge, desk, counts = CounterMetricFamily, GaugeMetricFamily, service.desk, service.desk.counts
-        yield series(gauge, "targets", "Targets that are connected.", len(desk.targets))
-        yield series(gauge, "requests", "Their requests that are held.", desk.open_requests)
+        counter, gauge, sessions, counts = (
+            CounterMetricFamily,
+            GaugeMetricFamily,
+            service.sessions,
+            service.sessions.counts,
+        )
+        yield series(gauge, "targets", "Targets that are connected.", len(sessions.targets))
+        yield series(gauge, "requests", "Their requests that are held.", sessions.open_requests)
         yield series(counter, "orders", "Orders: repairs that a target waits for, or ahead.", counts.orders, "kind")
         yield series(counter, "steps", "Steps, by whose rows they had.", counts.steps, "kind")
         yield series(counter, "rows", "Rows computed for targets.", counts.rows)
         yield series(counter, "busy_seconds", "Time in steps that had such rows.", counts.busy_seconds)
         yield series(counter, "rollbacks", "Times that a text left all the guesses.", counts.rollbacks)
-        yield series(counter, "first_choices", "The drafter's first choices.", counts.guesses, "outcome")
+        yield series(counter, "first_choices", "The drafter's first choices.", counts.draft_tree, "outcome")
         yield series(counter, "ended_requests", "Requests that were let go or turned away.", counts.ended, "reason")
         yield series(counter, "refusals", "Handshakes and messages that were refused.", counts.refusals)
-        yield series(gauge, "pass_seconds", "What the shortest pass takes.", service.cost.floor_seconds)
-        yield series(gauge, "row_seconds", "What each row takes in a wide pass.", service.cost.row_seconds)
+        yield series(gauge, "pass_seconds", "What the shortest pass takes.", service.latency_model.floor_seconds)
+        yield series(gauge, "row_seconds", "What each row takes in a wide pass.", service.latency_model.row_seconds)
 
     def _series(
         self, kind: _Family, name: str, meaning: str, values: float | Mapping[str, float], label: str

@@ -1,19 +1,19 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
 from paceline.engine.input_processor import InputProcessor
-from paceline.server.chat_format import Dialect
+from paceline.server.chat_format import ChatFormat
 from paceline.server.errors import bad_request
 from paceline.server.generation import refusing
 from paceline.server.protocol import DetokenizeRequest, TokenizeRequest
 from paceline.server.reply import Json
 
 
-def tokenize(body: TokenizeRequest, input_processor: InputProcessor, dialect: Dialect) -> Json:
+def tokenize(body: TokenizeRequest, input_processor: InputProcessor, chat_format: ChatFormat) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise bad_request("prompt", "give either prompt or messages")
     with refusing({} if body.messages is None else {"prompt": "messages"}):
         if body.prompt is None:
-            tokens = dialect.encode(body, [tool.function for tool in body.tools or ()])
+            tokens = chat_format.encode(body, [tool.function for tool in body.tools or ()])
         else:
             special = body.add_special_tokens is not False
             tokens = input_processor.tokenizer.encode(

@@ -11,13 +11,13 @@ _MOST_NODES = 768
 
 
 @dataclass(eq=False)
-class OpenTree:
+class DraftTree:
     """A node is expanded once the model has read it, and so given it children."""
 
     request_id: int
     window: int  # the most slots that the text and the expanded nodes may take
     length: int = 0  # of the text
-    unread: int = 0  # tokens of the text that the model has yet to read
+    num_uncomputed: int = 0  # tokens of the text that the model has yet to read
     max_depth: int = 0
     is_stepwise: bool = False  # a node's row needs the output of its parent's, and so a later pass
     tree: TokenTree = field(default_factory=TokenTree)
@@ -47,7 +47,7 @@ class OpenTree:
         kept = [self.slots[node] for node in path]
         self.length += len(tokens)
         if len(path) < len(tokens):
-            self.restart(self.length, self.unread + len(tokens) - len(path))
+            self.restart(self.length, self.num_uncomputed + len(tokens) - len(path))
         elif path:
             self.tree, places = self.tree.below(path[-1])
             staying = sorted((slot, places[node]) for node, slot in self.slots.items() if node in places)
@@ -55,8 +55,8 @@ class OpenTree:
             kept += [slot for slot, _ in staying[1:]]
         return kept
 
-    def restart(self, length: int, unread: int) -> None:
-        self.length, self.unread, self.tree, self.slots = length, unread, TokenTree(), {}
+    def restart(self, length: int, num_uncomputed: int) -> None:
+        self.length, self.num_uncomputed, self.tree, self.slots = length, num_uncomputed, TokenTree(), {}
 
     def add_hints(self, hints: TokenTree) -> list[int]:
         """Their places in the tree, or none if it is full."""
@@ -65,7 +65,7 @@ class OpenTree:
     def expand(self, parent: int, ranking: Ranking) -> list[Node]:
         """Adds the model's choices under `parent`, weighs hints that are there against them, and returns them all."""
         self.slots[parent] = -1 if parent == ROOT else self.expanded_nodes
-        self.unread = 0
+        self.num_uncomputed = 0
         tree, shares, best = self.tree, dict(ranking), ranking[0][0] if ranking else None
         children = list(tree.children(parent))
         for index in children:

@@ -8,7 +8,7 @@ from collections.abc import Request as Sequence
 from paceline.backends.protocol import Activations, Backend
 from paceline.engine.request import Request, ScheduledRequest
 from paceline.spec_decode.policy.policies import Load, Policy, Round, choose_drafts
-from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder, FeatureSpan
+from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
 
 _MAX_PROPOSED_NODES = 4096
@@ -29,8 +29,8 @@ class Speculator:
         self._next_rest = 1
 
     @property
-    def taps(self) -> Sequence[int]:
-        return self._drafter.taps if self._drafter else ()
+    def aux_layers(self) -> Sequence[int]:
+        return self._drafter.aux_layers if self._drafter else ()
 
     @property
     def is_resting(self) -> bool:
@@ -58,7 +58,7 @@ class Speculator:
             depths = {order.request_id: order.max_depth for order in due}
             for request_id, tree in choose_drafts(self._proposed, depths, budget).items():
                 attach(works[request_id], tree)
-            self._drafter.work_ahead(orders, {key: work.draft for key, work in works.items()}, budget)
+            self._drafter.predraft(orders, {key: work.draft for key, work in works.items()}, budget)
         except Exception as error:
             self._rest_after(error)
         self._draft_seconds = time.monotonic() - started if due else 0.0
@@ -77,7 +77,7 @@ class Speculator:
         draft_rows = sum(len(work.draft) for work in batch)
         self._policy.observe(Round(load, draft_rows, accepted, self._draft_seconds, verify_seconds))
 
-    def hand_over(
+    def update_hidden_states(
         self, backend: Backend, tapped: Sequence[Activations], first_row: int, batch: Sequence[ScheduledRequest]
     ) -> None:
         """Gives the drafter the features of the step's committed tokens. The batch's rows begin at `first_row`."""
@@ -91,12 +91,14 @@ class Speculator:
             wanted = request.sampler.params.speculative or work.start < request.prompt_length
             if wanted and not request.kv.failure and (own := work.committed_rows()):
                 self._observed.setdefault(request.request_id, 0)
-                spans.append(FeatureSpan(request.request_id, request.tokens, work.start, len(own), request.kv.exact))
+                spans.append(
+                    HiddenStateSpan(request.request_id, request.tokens, work.start, len(own), request.kv.exact)
+                )
                 rows += [first_row + row for row in own]
             first_row += work.end - work.start + len(work.draft)
         try:
             if spans:
-                self._drafter.observe_features([backend.take_rows(states, rows) for states in tapped], spans)
+                self._drafter.observe_hidden_states([backend.take_rows(states, rows) for states in tapped], spans)
         except Exception as error:
             self._rest_after(error)
 
@@ -114,7 +116,7 @@ class Speculator:
         drafter.observe(request.request_id, request.tokens[known:])
 
     def _propose(
-        self, drafter: Drafter, orders: list[DraftOrder], budget: Budget, deadline: float
+        self, drafter: Drafter, orders: list[DraftRequest], budget: Budget, deadline: float
     ) -> dict[int, TokenTree]:
         drafter.submit(orders, budget)
         collected = drafter.collect(deadline)
@@ -140,6 +142,6 @@ def _wants_draft(request: Request) -> bool:
     return request.sampler.params.speculative and request.output_state.remaining > 1
 
 
-def _order(request: Request) -> DraftOrder:
+def _order(request: Request) -> DraftRequest:
     # The token after the draft comes free, so a draft stops one short of the answer's end.
-    return DraftOrder(request.request_id, request.sampler, request.output_state.remaining - 1, request.prediction)
+    return DraftRequest(request.request_id, request.sampler, request.output_state.remaining - 1, request.prediction)

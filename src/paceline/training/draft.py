@@ -8,10 +8,17 @@ import torch
 from torch import Tensor
 
 from paceline.loader.checkpoint import Checkpoint
-from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.weights import StoredWeights
 from paceline.models.config import ModelConfig, parse_config
-from paceline.models.eagle3_config import FORMAT_VERSION, NESTED_LAYER, TAPS, HeadConfig, default_taps, parse_head
+from paceline.models.eagle3_config import (
+    AUX_LAYERS_KEY,
+    FORMAT_VERSION,
+    NESTED_LAYER,
+    Eagle3Config,
+    default_aux_layers,
+    parse_head,
+)
 from paceline.training.dataset import Dataset
 from paceline.training.network import initial_tensors
 from paceline.training.trainer import Teacher
@@ -50,12 +57,14 @@ class Draft:
         token_ids = dataset.frequent_tokens(target.config.vocab, vocab_size)
         stated = _new_config(target.config, len(token_ids), context) | _mark(target)
         layer = parse_config("the new head", stated | {"architectures": None})
-        config = HeadConfig(layer, "midlayer.", tuple(stated[TAPS]), layer.hidden, len(token_ids), False, True)
+        config = Eagle3Config(
+            layer, "midlayer.", tuple(stated[AUX_LAYERS_KEY]), layer.hidden, len(token_ids), False, True
+        )
         tensors = initial_tensors(config, teacher.norm, seed) | {"lm_head.weight": teacher.lm_head[token_ids]}
         return cls(stated, tensors, token_ids, _feature_scale(config, dataset))
 
     @classmethod
-    def from_head(cls, head: HeadCheckpoint, target: Checkpoint, dataset: Dataset, context: int) -> Self:
+    def from_head(cls, head: Eagle3Checkpoint, target: Checkpoint, dataset: Dataset, context: int) -> Self:
         tensors = {name: head.weights.whole(name).float() for name in head.config.shapes}
         scale = _feature_scale(head.config, dataset)
         tensors["fc.weight"] /= scale
@@ -66,11 +75,11 @@ class Draft:
         tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
         return Draft(self.stated, tensors, self.token_ids, self.feature_scale.to(device))
 
-    def config(self, target: ModelConfig) -> HeadConfig:
+    def config(self, target: ModelConfig) -> Eagle3Config:
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
         return parse_head("in training", self.stated, shapes | {"d2t": [len(self.token_ids)]}, target)
 
-    def published(self, config: HeadConfig) -> dict[str, Tensor]:
+    def published(self, config: Eagle3Config) -> dict[str, Tensor]:
         tensors = self.tensors | {"fc.weight": self.tensors["fc.weight"] * self.feature_scale}
         tensors = {name: tensor.detach().to(getattr(torch, config.layer.dtype)) for name, tensor in tensors.items()}
         in_draft = torch.zeros(config.layer.vocab, dtype=torch.bool).index_fill_(0, self.token_ids, True)
@@ -102,7 +111,7 @@ def _new_config(target: ModelConfig, draft_vocab: int, context: int) -> dict[str
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
-    return stated | {TAPS: list(default_taps(target.layers))}
+    return stated | {AUX_LAYERS_KEY: list(default_aux_layers(target.layers))}
 
 
 def _stretched(stated: dict[str, Any], layer: ModelConfig, context: int) -> dict[str, Any]:
@@ -122,7 +131,7 @@ def _stretched(stated: dict[str, Any], layer: ModelConfig, context: int) -> dict
     return stated
 
 
-def _feature_scale(config: HeadConfig, dataset: Dataset) -> Tensor:
+def _feature_scale(config: Eagle3Config, dataset: Dataset) -> Tensor:
     if config.fc_norm or config.norm_before_fc:
         return torch.ones(config.feature_width)
     sizes = dataset.feature_sizes()[: config.feature_width]

@@ -14,7 +14,7 @@ import msgspec
 from torch import Tensor
 
 from paceline.errors import FileError
-from paceline.models.eagle3_config import HeadConfig
+from paceline.models.eagle3_config import Eagle3Config
 from paceline.training.draft import Draft
 from paceline.training.tensor_files import open_tensors, write_tensors
 from paceline.utils.textfiles import read_json_object, write_atomically
@@ -84,7 +84,7 @@ class RunFolder:
         metadata = {"config": json.dumps(draft.stated), "progress": json.dumps(asdict(saved.progress))}
         write_tensors(self._checkpoint, tensors, metadata)
 
-    def publish(self, draft: Draft, config: HeadConfig) -> None:
+    def publish(self, draft: Draft, config: Eagle3Config) -> None:
         write_tensors(self.output / "model.safetensors", draft.published(config), {})
         write_atomically(self.output / "config.json", json.dumps(draft.stated, indent=2) + "\n")
 

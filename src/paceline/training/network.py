@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.models.eagle3_config import HeadConfig
+from paceline.models.eagle3_config import Eagle3Config
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")  # the target's tables know rare tokens better than a short run can
 # A random start that is small is soon outgrown, where a large one would have to be unlearned.
@@ -17,7 +17,7 @@ _INITIAL_GAINS = {"fc": 0.1, "o_proj": 0.4, "down_proj": 0.0, "norm": 0.3}
 
 @dataclass
 class Network:
-    config: HeadConfig
+    config: Eagle3Config
     tensors: dict[str, Tensor]  # by their published names, with both tables
     # Features differ in size by orders of magnitude, so `fc` is trained on scaled ones. The scale is folded in later.
     feature_scale: Tensor
@@ -54,7 +54,7 @@ class Network:
 
     def _fuse(self, features: Tensor) -> Tensor:
         if self.config.fc_norm:
-            parts = features.chunk(len(self.config.taps), dim=1)
+            parts = features.chunk(len(self.config.aux_layers), dim=1)
             features = torch.cat([self._norm(part, f"fc_norm.{index}") for index, part in enumerate(parts)], dim=1)
         if self.config.norm_before_fc:
             features = self._norm(features, "input_norm")
@@ -84,7 +84,7 @@ class Network:
         return angles.cos() * rope.scale, angles.sin() * rope.scale
 
 
-def initial_tensors(config: HeadConfig, target_norm: Tensor, seed: int) -> dict[str, Tensor]:
+def initial_tensors(config: Eagle3Config, target_norm: Tensor, seed: int) -> dict[str, Tensor]:
     """All but the tables."""
     chance, layer, tensors = torch.Generator().manual_seed(seed), config.layer, {}
     for name, shape in config.shapes.items():

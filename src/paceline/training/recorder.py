@@ -10,7 +10,7 @@ from paceline.build import Runtime
 from paceline.engine.request import Request
 from paceline.errors import PacelineError
 from paceline.sampling.params import SamplingParams
-from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder, FeatureSpan
+from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
 from paceline.training.examples import Example, Preamble
 from paceline.training.store import Recording
@@ -30,8 +30,8 @@ class _Job:
 class Recorder(Drafter):
     """A drafter that never drafts. Its engine must have no prefix cache, since a hit gives no features."""
 
-    def __init__(self, taps: Sequence[int], seed: int) -> None:
-        self.taps = taps
+    def __init__(self, aux_layers: Sequence[int], seed: int) -> None:
+        self.aux_layers = aux_layers
         self._seed = seed
         self._jobs: dict[int, _Job] = {}
         self._backend: Backend | None = None
@@ -71,7 +71,7 @@ class Recorder(Drafter):
             runtime.engine.remove(job.request)
             yield from _recording(job)
 
-    def observe_features(self, features: Sequence[Activations], spans: Sequence[FeatureSpan]) -> None:
+    def observe_hidden_states(self, features: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
         assert self._backend is not None
         rows = torch.from_numpy(self._backend.to_host(self._backend.join_columns(features)))
         for span, own in zip(spans, torch.split(rows, [span.rows for span in spans]), strict=True):
@@ -81,7 +81,7 @@ class Recorder(Drafter):
     def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
         """The job has them."""
 
-    def submit(self, orders: Sequence[DraftOrder], budget: Budget) -> None:
+    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
         """It has no guesses."""
 
     def collect(self, deadline: float) -> dict[int, TokenTree]:

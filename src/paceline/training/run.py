@@ -13,11 +13,11 @@ import torch
 from paceline.build import build
 from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError, PacelineError
-from paceline.loader.eagle3_checkpoint import HeadCheckpoint
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.loading import open_target
 from paceline.loader.source import ModelSource
 from paceline.models.config import is_head
-from paceline.models.eagle3_config import default_taps
+from paceline.models.eagle3_config import default_aux_layers
 from paceline.training.collection import collect
 from paceline.training.dataset import Dataset
 from paceline.training.draft import Draft, TargetTables
@@ -109,7 +109,9 @@ class _Run:
             self._save_ledger(folder)
 
         layers = self._target.config.layers
-        recorder = Recorder((*(self._head.config.taps if self._head else default_taps(layers)), layers), settings.seed)
+        recorder = Recorder(
+            (*(self._head.config.aux_layers if self._head else default_aux_layers(layers)), layers), settings.seed
+        )
         options = replace(self._options, enable_prefix_caching=False, verify="full")
         with closing(build(self._model, options, recorder)) as runtime:
             folder.save_ledger()
@@ -178,11 +180,11 @@ class _Run:
         folder.ledger.seconds = self._seconds_spent
         folder.save_ledger()
 
-    def _open_head(self, name: str) -> HeadCheckpoint:
+    def _open_head(self, name: str) -> Eagle3Checkpoint:
         source = ModelSource.find(name)
         if not is_head(source.read_json("config.json") or {}):
             raise ModelError(f"{name} is not an EAGLE-3 head, which --from must be")
-        return HeadCheckpoint.open(source, self._target, quantization="none", dtype="auto", quiet=self._options.quiet)
+        return Eagle3Checkpoint.open(source, self._target, quantization="none", dtype="auto", quiet=self._options.quiet)
 
     def _examples(self) -> Iterable[Example | Preamble | None]:
         arguments = self._target.tokenizer, self._context, self._settings.seed

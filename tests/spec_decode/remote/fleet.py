@@ -50,7 +50,7 @@ def drafting_runtime(model, address="tcp://127.0.0.1:0", key=None, fairness=10, 
 def drafter_thread(model, **options):
     runtime, listener = drafting_runtime(model, **options)
     with serving(runtime) as running:
-        running.address, running.desk = listener.address, runtime.service.desk
+        running.address, running.sessions = listener.address, runtime.service.sessions
         yield running
 
 

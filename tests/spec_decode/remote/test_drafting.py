@@ -27,7 +27,7 @@ def verify_until_the_drafter_is_done(target, drafter):
     forward, (link,) = target.engine.model.run, target.remote.links
 
     def slow_forward(*arguments):
-        eventually(lambda: link.pump() or not (link.owes_reply or drafter.desk.agenda.jobs))
+        eventually(lambda: link.pump() or not (link.owes_reply or drafter.sessions.draft_scheduler.jobs))
         link.pump()
         return forward(*arguments)
 
@@ -96,7 +96,7 @@ def test_more_outcomes_survive_more_often(tiny, plain, tmp_path):
 
 def test_the_drafter_works_while_the_target_verifies(tiny, twin):
     with target_of(tiny, twin.address) as target:
-        forward, counts, passes = target.engine.model.run, twin.desk.counts, []
+        forward, counts, passes = target.engine.model.run, twin.sessions.counts, []
 
         def forward_once_the_drafter_has_run(*arguments):
             eventually(lambda: passes and counts.rows > passes[0])
@@ -114,7 +114,7 @@ def test_compression_keeps_both_ends_of_the_prompt_and_all_of_the_answer(tiny, t
         (sequence,) = target.input_processor.create_requests(prompt, endless(40))
         for _ in target.sync_engine.run([sequence]):
             if 220 < len(sequence.tokens) < 235:
-                ((_, held),) = twin.desk.requests()
+                ((_, held),) = twin.sessions.requests()
                 assert held.length > 200
                 assert held.context._tokens == prompt[:10] + prompt[-10:] + sequence.tokens[200 : held.length]
 
@@ -137,8 +137,8 @@ def test_an_embedding_padded_to_another_size(tiny, tmp_path, padded, caplog):
     with drafter_thread(small) as drafter, target_of(large, drafter.address, "lookup") as target:
         (result,) = complete(target, [prompt], [params])
         assert outcome(result) == outcome(load(large, draft="none").generate(prompt, params)[0])
-        assert drafter.desk.counts.guesses["right"] > 0
-        assert drafter.desk.counts.refusals == 0
+        assert drafter.sessions.counts.draft_tree["right"] > 0
+        assert drafter.sessions.counts.refusals == 0
     assert "drafter failed" not in caplog.text
 
 
@@ -155,11 +155,11 @@ def test_several_targets_and_the_drafters_own_users_all_get_their_own_tokens(tin
             while not done.is_set():
                 accepted_with_same_tokens(target, plain, seed, tokens=100)
 
-    done, shared = threading.Event(), twin.desk.counts.steps["shared"]
+    done, shared = threading.Event(), twin.sessions.counts.steps["shared"]
     with ThreadPoolExecutor(4) as pool:
         targets = [pool.submit(keep_drafting, seed) for seed in range(2)]
         try:
-            while twin.desk.counts.steps["shared"] < shared + 10 and not any(one.done() for one in targets):
+            while twin.sessions.counts.steps["shared"] < shared + 10 and not any(one.done() for one in targets):
                 assert list(pool.map(own_user, prompts)) == expected
         finally:
             done.set()
@@ -169,11 +169,11 @@ def test_several_targets_and_the_drafters_own_users_all_get_their_own_tokens(tin
 
 
 def test_closing_an_llm_hangs_up(tiny, twin):
-    eventually(lambda: not twin.desk.targets)
+    eventually(lambda: not twin.sessions.targets)
     llm = LLM(tiny, draft=twin.address, quiet=True)
-    eventually(lambda: len(twin.desk.targets) == 1)
+    eventually(lambda: len(twin.sessions.targets) == 1)
     llm.close()
-    eventually(lambda: not twin.desk.targets)
+    eventually(lambda: not twin.sessions.targets)
 
 
 @pytest.mark.real_model

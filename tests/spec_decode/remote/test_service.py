@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import describe
-from paceline.spec_decode.remote.server import sessions as desk
+from paceline.spec_decode.remote.server import sessions as sessions
 from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 from tests.engines import endless, greedy, random_prompt
@@ -27,8 +27,8 @@ PAGE_BYTES = 12288
 class Bench:
     def __init__(self, model, free_rows=1, **options):
         self.runtime, self.listener = drafting_runtime(model, draft="none", **options)
-        self.desk, self.pool = self.runtime.service.desk, self.runtime.engine.model.allocator.pool
-        cost = self.runtime.service.cost
+        self.sessions, self.pool = self.runtime.service.sessions, self.runtime.engine.model.allocator.pool
+        cost = self.runtime.service.latency_model
         cost.floor_seconds, cost.row_seconds, cost.slot_share = 1e-3, 1e-3 / free_rows, 0
         cost.observe = lambda *measured: None
         self.context = zmq.Context()
@@ -101,7 +101,7 @@ def test_after_any_rollback_the_draft_is_the_models_own_continuation(bench, plai
         if dice.random() < 0.5:
             bench.ask(bench.order(len(text), is_ahead=True), wire.Drafts)
         new = truth[: dice.randrange(5)] + dice.choice([[], [dice.randrange(258)]])
-    assert bench.desk.counts.rollbacks > 5
+    assert bench.sessions.counts.rollbacks > 5
     bench.connection.send(wire.Close(0))
     eventually(lambda: bench.step() or not bench.pool.held)
 
@@ -110,9 +110,9 @@ def test_after_any_rollback_the_draft_is_the_models_own_continuation(bench, plai
 def test_own_users_get_a_step_after_k_for_drafts(tiny, fairness):
     with closing(Bench(tiny, fairness=fairness)) as bench:
         bench.open(0, random_prompt(230))  # read four rows at a time, so there is draft work for every step
-        eventually(lambda: bench.step() or bench.desk.open_requests)
+        eventually(lambda: bench.step() or bench.sessions.open_requests)
         bench.runtime.engine.add(bench.runtime.input_processor.create_requests([5], endless(200))[0])
-        bench.runtime.service.cost.rows_within = lambda seconds: 0  # no row is free
+        bench.runtime.service.latency_model.rows_within = lambda seconds: 0  # no row is free
         tokens_by_step = []
         for _ in range(4 * (fairness + 1)):
             bench.step()
@@ -124,10 +124,10 @@ def test_free_rows_go_to_own_users_whose_tokens_do_not_change(tiny, plain):
     with closing(Bench(tiny, free_rows=40)) as bench:
         bench.open(0, [7, 8, 9])
         bench.connection.send(bench.order(3, depth=16))
-        eventually(lambda: bench.step() or bench.desk.agenda.jobs)
+        eventually(lambda: bench.step() or bench.sessions.draft_scheduler.jobs)
         bench.runtime.engine.add(bench.runtime.input_processor.create_requests(random_prompt(9), endless(20))[0])
         bench.step()
-        assert bench.desk.counts.steps["shared"] == len(bench.updates) == 1
+        assert bench.sessions.counts.steps["shared"] == len(bench.updates) == 1
         eventually(lambda: bench.step() or bench.updates[-1].is_last)
         tokens = [token for update in bench.updates for token in update.token_ids]
         assert tokens == plain.generate(random_prompt(9), endless(20))[0].token_ids
@@ -162,9 +162,9 @@ def test_lost_state_is_asked_for_again(bench, monkeypatch):
     assert bench.ask(bench.order(3, [9]), wire.Declined) == wire.Declined(0, "unknown")  # a delta went missing
     bench.open(0, [7, 8])
     bench.best_path(bench.order(2))
-    monkeypatch.setattr(desk, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(sessions, "_IDLE_SECONDS", 0)
     eventually(lambda: bench.step() or not bench.pool.held)
-    assert bench.desk.counts.ended["expired"] == 1
+    assert bench.sessions.counts.ended["expired"] == 1
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_lost_state_is_asked_for_again(bench, monkeypatch):
 def test_a_target_that_breaks_the_protocol_is_told_why_and_forgotten(bench, make, reason):
     bench.open(0, [7])
     assert reason in bench.ask(make(bench), wire.Refusal).reason
-    assert (bench.desk.targets, bench.pool.held) == ({}, 0)
+    assert (bench.sessions.targets, bench.pool.held) == ({}, 0)
     assert "before the handshake" in bench.ask(wire.Close(0), wire.Refusal).reason
 
 
@@ -204,14 +204,14 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
     @given(st.data())
     def check(data):
         def item(request):
-            held = bench.desk.targets[peer].requests.get(request)
-            tree = held.context.guesses.tree if held else TokenTree()
+            held = bench.sessions.targets[peer].requests.get(request)
+            tree = held.context.draft_tree.tree if held else TokenTree()
             guessed = tree.path_tokens(data.draw(st.integers(0, 99)) % (len(tree) + 1) - 1)
             new = st.tuples(st.booleans(), tokens).map(lambda pair: guessed if pair[0] else pair[1])
             parts = st.just(request), st.just(held.length if held else 0), new, st.integers(0, 99), amounts, trees()
             return data.draw(st.builds(wire.Item, *parts))
 
-        bench.desk._take(peer, msgspec.structs.replace(bench.hello, vocab=300), 0.0)
+        bench.sessions._take(peer, msgspec.structs.replace(bench.hello, vocab=300), 0.0)
         for _ in range(data.draw(st.integers(1, 10))):
             if data.draw(st.integers(0, 2)) == 0:
                 ratios = st.sampled_from([None, 1e-9, 1.0])
@@ -221,14 +221,14 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
                 items = st.just([item(request) for request in data.draw(st.sets(requests, min_size=1))])
                 parts = st.booleans(), amounts, st.integers(0, 64), st.integers(1, 64), amounts
                 message = data.draw(st.builds(wire.Order, st.just(1), *parts, st.lists(amounts, min_size=1), items))
-            bench.desk._take(peer, wire.decode_for_drafter(wire.encode(message)), time.monotonic())
+            bench.sessions._take(peer, wire.decode_for_drafter(wire.encode(message)), time.monotonic())
             for _ in range(data.draw(st.integers(0, 12))):
                 bench.step()
-        bench.desk._take(peer, bench.hello, 0.0)
-        assert (bench.pool.held, bench.desk.open_requests) == (0, 0)
+        bench.sessions._take(peer, bench.hello, 0.0)
+        assert (bench.pool.held, bench.sessions.open_requests) == (0, 0)
         for frame in bench.connection.receive():
             assert not isinstance(wire.decode_for_target(frame), wire.Refusal)
 
     with closing(Bench(tiny, free_rows=8, kv_cache_memory_bytes=14 * PAGE_BYTES)) as bench:
-        (peer,) = bench.desk.targets
+        (peer,) = bench.sessions.targets
         check()

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from paceline.backends.protocol import Activations, Backend, SampleSpec, Segment
 from paceline.sampling.sampler import RequestSampler
-from paceline.spec_decode.draft_tree import OpenTree
+from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.forecast import BRANCHES
 from paceline.spec_decode.tree import Node
 
@@ -17,7 +17,7 @@ _SPREAD = 0.7
 class Context(Protocol):
     """One request, as a drafter holds it."""
 
-    guesses: OpenTree
+    draft_tree: DraftTree
 
     def reserve(self, nodes: int) -> bool: ...
 
@@ -45,7 +45,7 @@ class Expansion:
         for context, sampler, nodes in parts:
             for node in nodes:
                 self._sample_specs.append(
-                    sampler.sample_spec(len(self._sample_specs), context.guesses.tree.path_tokens(node), vocab)
+                    sampler.sample_spec(len(self._sample_specs), context.draft_tree.tree.path_tokens(node), vocab)
                 )
 
     def finish(self, backend: Backend, logits: Activations) -> list[tuple[int, list[Node]]]:
@@ -53,6 +53,8 @@ class Expansion:
         rankings = iter(backend.sample(logits, self._vocab, self._sample_specs, self._branches, _SPREAD))
         families = []
         for context, _, nodes in self._parts:
-            families += [(context.guesses.request_id, context.guesses.expand(node, next(rankings))) for node in nodes]
+            families += [
+                (context.draft_tree.request_id, context.draft_tree.expand(node, next(rankings))) for node in nodes
+            ]
             context.mark_read()
         return families

@@ -4,24 +4,24 @@ import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
-from paceline.spec_decode.draft_tree import OpenTree
+from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.drafters.expansion import Held, Part
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.growth import leaves_that_pay, may_pay
-from paceline.spec_decode.policy.latency_model import PassCost
-from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder
+from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest
 from paceline.spec_decode.tree import ROOT, Node, TokenTree
 
-Orders = Mapping[int, DraftOrder]
+Orders = Mapping[int, DraftRequest]
 
 
 class LocalDrafter(Drafter):
-    def __init__(self, cost: PassCost) -> None:
-        self._cost = cost
+    def __init__(self, latency_model: LatencyModel) -> None:
+        self._latency_model = latency_model
         self._forecast = Forecast()
-        self._pending: tuple[Sequence[DraftOrder], Budget] | None = None
+        self._pending: tuple[Sequence[DraftRequest], Budget] | None = None
 
-    def submit(self, orders: Sequence[DraftOrder], budget: Budget) -> None:
+    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
         self._pending = orders, budget
 
     def collect(self, deadline: float) -> dict[int, TokenTree]:
@@ -29,29 +29,35 @@ class LocalDrafter(Drafter):
         if pending is None or time.monotonic() >= deadline:
             return {}
         orders, budget = {order.request_id: order for order in pending[0]}, pending[1]
-        trees = [guesses for request_id in orders if (guesses := self._guesses(request_id))]
+        trees = [draft_tree for request_id in orders if (draft_tree := self._draft_tree(request_id))]
         self._forecast.begin_round()
-        if not may_pay(trees, budget, self._cost, self._forecast):
+        if not may_pay(trees, budget, self._latency_model, self._forecast):
             return {}
-        for guesses in trees:
-            guesses.max_depth = orders[guesses.request_id].max_depth
+        for draft_tree in trees:
+            draft_tree.max_depth = orders[draft_tree.request_id].max_depth
         trees = self._begin(trees, orders, budget)
-        while time.monotonic() < deadline and (leaves := leaves_that_pay(trees, budget, self._cost, self._forecast)[0]):
+        while time.monotonic() < deadline and (
+            leaves := leaves_that_pay(trees, budget, self._latency_model, self._forecast)[0]
+        ):
             nodes_of: dict[int, list[int]] = {}
             for leaf in leaves:
-                nodes_of.setdefault(leaf.guesses.request_id, []).append(leaf.node)
+                nodes_of.setdefault(leaf.draft_tree.request_id, []).append(leaf.node)
             if not (families := self._expand(nodes_of, orders)):
                 break
             for request_id, children in families:
                 self._forecast.record(budget.acceptance, request_id, children)
-        return {guesses.request_id: TokenTree(list(guesses.tree.nodes)) for guesses in trees if ROOT in guesses.slots}
+        return {
+            draft_tree.request_id: TokenTree(list(draft_tree.tree.nodes))
+            for draft_tree in trees
+            if ROOT in draft_tree.slots
+        }
 
     @abstractmethod
-    def _guesses(self, request_id: int) -> OpenTree | None:
+    def _draft_tree(self, request_id: int) -> DraftTree | None:
         """None if the request cannot be drafted for now."""
 
     @abstractmethod
-    def _begin(self, trees: list[OpenTree], orders: Orders, budget: Budget) -> list[OpenTree]:
+    def _begin(self, trees: list[DraftTree], orders: Orders, budget: Budget) -> list[DraftTree]:
         """Adds the hints, and returns the trees to grow in this round."""
 
     @abstractmethod

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder
+from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
 _LONGEST_MATCH = 24
@@ -24,7 +24,7 @@ class LookupDrafter(Drafter):
     def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
         self._texts[request_id] = self._texts.get(request_id, "") + _as_text(token_ids)
 
-    def submit(self, orders: Sequence[DraftOrder], budget: Budget) -> None:
+    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
         self._drafts = {}
         for order in orders:
             # The margin is for measured acceptance, which may be well above a first guess.
@@ -64,12 +64,12 @@ def _continue(ending: str, text: str, source: Source, depth: int, least_chance: 
         best[text[start]] = max(best.get(text[start], (0, 0)), (length, start))
     tree = TokenTree()
     for length, start in sorted(best.values(), reverse=True)[:_BRANCHES]:
-        parent, chance, share = ROOT, 1.0, votes[text[start]] / sum(votes.values())
+        parent, accept_prob, share = ROOT, 1.0, votes[text[start]] / sum(votes.values())
         following = text[start : start + depth]
         # A continuation that reaches the end of the request's own text has a period, and repeats.
         for step, token in enumerate(islice(cycle(following), depth) if source is Source.LOOKUP else following):
             confidence = _confidence(length + step, source) * (share if step == 0 else 1)
-            if (chance := chance * confidence) < least_chance:
+            if (accept_prob := accept_prob * confidence) < least_chance:
                 break
             parent = tree.add(Node(ord(token), parent, source, confidence))
     return tree

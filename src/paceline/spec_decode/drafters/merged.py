@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from paceline.backends.protocol import Activations
 from paceline.spec_decode.hints import UNWEIGHED_SOURCES, add_hints
-from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder, FeatureSpan
+from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
 
 
@@ -14,7 +14,7 @@ class MergedDrafter(Drafter):
     """The quick drafter's guesses go to the careful one as hints, which it can score and extend in one pass."""
 
     def __init__(self, quick: Drafter, careful: Drafter) -> None:
-        self.taps = careful.taps
+        self.aux_layers = careful.aux_layers
         self._quick = quick
         self._careful = careful
         self._hints: dict[int, TokenTree] = {}
@@ -23,10 +23,10 @@ class MergedDrafter(Drafter):
         self._quick.observe(request_id, token_ids)
         self._careful.observe(request_id, token_ids)
 
-    def observe_features(self, features: Sequence[Activations], spans: Sequence[FeatureSpan]) -> None:
-        self._careful.observe_features(features, spans)
+    def observe_hidden_states(self, features: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
+        self._careful.observe_hidden_states(features, spans)
 
-    def submit(self, orders: Sequence[DraftOrder], budget: Budget) -> None:
+    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
         self._quick.submit(orders, budget)
         self._hints = self._quick.collect(time.monotonic())
         self._careful.submit(
@@ -41,8 +41,8 @@ class MergedDrafter(Drafter):
             drafts[request_id] = tree
         return drafts
 
-    def work_ahead(self, orders: Sequence[DraftOrder], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
-        self._careful.work_ahead(orders, verifying, budget)
+    def predraft(self, orders: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
+        self._careful.predraft(orders, verifying, budget)
 
     def release(self, request_id: int) -> None:
         self._quick.release(request_id)

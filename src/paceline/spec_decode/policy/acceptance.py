@@ -21,7 +21,7 @@ class _Record:
     trials: float = 0.0
 
 
-class Acceptance:
+class AcceptanceEstimator:
     """A record for each source and level of confidence, and a quicker one for how easy each request is."""
 
     def __init__(self) -> None:
@@ -31,16 +31,18 @@ class Acceptance:
     def estimate(self, request_id: int, node: Node) -> float:
         """The chance that the node is accepted if its parent is."""
         record = self._record(node)
-        chance = min(max(node.confidence + record.surprise / (record.trials + _PRIOR_TRIALS), _LEAST), _MOST)
-        odds = chance / (1 - chance) * math.exp(self._log_odds.get(request_id, {}).get(node.source, 0.0))
+        accept_prob = min(max(node.confidence + record.surprise / (record.trials + _PRIOR_TRIALS), _LEAST), _MOST)
+        odds = accept_prob / (1 - accept_prob) * math.exp(self._log_odds.get(request_id, {}).get(node.source, 0.0))
         return min(odds / (1 + odds), _MOST)
 
-    def chances(self, request_id: int, tree: TokenTree) -> list[float]:
+    def accept_probs(self, request_id: int, tree: TokenTree) -> list[float]:
         """Each node's chance of being accepted, always below its parent's."""
-        chances: list[float] = []
+        accept_probs: list[float] = []
         for node in tree.nodes:
-            chances.append(self.estimate(request_id, node) * (1 if node.parent == ROOT else chances[node.parent]))
-        return chances
+            accept_probs.append(
+                self.estimate(request_id, node) * (1 if node.parent == ROOT else accept_probs[node.parent])
+            )
+        return accept_probs
 
     def observe(self, request_id: int, proposed: TokenTree, committed: Sequence[int]) -> None:
         """Learns from every node whose parent was accepted, verified or not: so what is left out is still probed."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.spec_decode.policy.acceptance import Acceptance
+from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import Node
 
@@ -45,7 +45,7 @@ class Forecast:
     def begin_round(self) -> None:
         self._idle_rounds += 1
 
-    def record(self, acceptance: Acceptance, request_id: int, children: Sequence[Node]) -> None:
+    def record(self, acceptance: AcceptanceEstimator, request_id: int, children: Sequence[Node]) -> None:
         best = sorted((acceptance.estimate(request_id, child) for child in children), reverse=True)[:BRANCHES]
         self._recent[self._recorded % _SCENARIOS] = best + [0.0] * (BRANCHES - len(best))
         self._recorded += 1
@@ -61,13 +61,13 @@ class Forecast:
         Nodes are given by their chances.
         """
         picks = (_SCENARIO_NUMBERS + np.arange(0, 7 * len(leaves), 7)) % _SCENARIOS
-        chances = np.empty((_SCENARIOS, len(drafted) + BRANCHES * len(leaves)))
-        chances[:, : len(drafted)] = drafted
-        chances[:, len(drafted) :] = (self._samples[picks] * np.array(leaves)[:, None]).reshape(_SCENARIOS, -1)
-        before = float(budget.gains(chances[0, : len(drafted)]).max()) if drafted else 0.0
+        accept_probs = np.empty((_SCENARIOS, len(drafted) + BRANCHES * len(leaves)))
+        accept_probs[:, : len(drafted)] = drafted
+        accept_probs[:, len(drafted) :] = (self._samples[picks] * np.array(leaves)[:, None]).reshape(_SCENARIOS, -1)
+        before = float(budget.gains(accept_probs[0, : len(drafted)]).max()) if drafted else 0.0
 
         def gain(count: int) -> float:
-            best = budget.gains(chances[:, : len(drafted) + BRANCHES * count]).max(axis=1)
+            best = budget.gains(accept_probs[:, : len(drafted) + BRANCHES * count]).max(axis=1)
             return float(best.sum()) / _SCENARIOS - before
 
         return gain

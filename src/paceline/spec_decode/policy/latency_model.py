@@ -19,7 +19,7 @@ _Rows = TypeVar("_Rows", float, NDArray[np.float64])
 
 
 @dataclass
-class PassCost:
+class LatencyModel:
     """A roofline: a pass takes about the longer of reading the weights and of multiplying every row by them.
 
     Attention comes on top, with a roofline of its own: a request's KV is read once for all its rows, so it makes

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from paceline.spec_decode.policy.acceptance import Acceptance
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import TokenTree
 
@@ -50,7 +50,7 @@ class Round:
 
 
 class Policy(Protocol):
-    acceptance: Acceptance
+    acceptance: AcceptanceEstimator
 
     def plan(self, load: Load) -> Budget: ...
 
@@ -60,20 +60,20 @@ class Policy(Protocol):
 class FixedPolicy:
     """Verifies each request's likeliest `tokens`, whatever they cost."""
 
-    def __init__(self, tokens: int, cost: PassCost) -> None:
-        self.acceptance = Acceptance()
+    def __init__(self, tokens: int, latency_model: LatencyModel) -> None:
+        self.acceptance = AcceptanceEstimator()
         self._tokens = tokens
-        self._cost = cost
+        self._latency_model = latency_model
 
     def plan(self, load: Load) -> Budget:
         most_rows = min(self._tokens * load.requests, load.spare_rows)
-        seconds = self._cost.curve(load.rows, most_rows, load.slots, load.requests)
-        plain = self._cost.seconds(load.requests, load.slots - load.refresh_slots, load.requests)
+        seconds = self._latency_model.curve(load.rows, most_rows, load.slots, load.requests)
+        plain = self._latency_model.seconds(load.requests, load.slots - load.refresh_slots, load.requests)
         return Budget(np.zeros(len(seconds)), self._tokens, 0.0, math.inf, self.acceptance, {}, seconds, plain)
 
     def observe(self, round_: Round) -> None:
         load = round_.load
-        self._cost.observe(load.rows + round_.draft_rows, round_.verify_seconds, load.slots, load.requests)
+        self._latency_model.observe(load.rows + round_.draft_rows, round_.verify_seconds, load.slots, load.requests)
 
 
 @dataclass
@@ -89,9 +89,9 @@ class AdaptivePolicy:
     draft token is worth its chance of acceptance.
     """
 
-    def __init__(self, cost: PassCost) -> None:
-        self.acceptance = Acceptance()
-        self._cost = cost
+    def __init__(self, latency_model: LatencyModel) -> None:
+        self.acceptance = AcceptanceEstimator()
+        self._latency_model = latency_model
         self._yields: dict[int, _Yield] = {}
         self._credit = _OPENING_CREDIT
         self._rounds = 0
@@ -99,8 +99,10 @@ class AdaptivePolicy:
 
     def plan(self, load: Load) -> Budget:
         most_rows = min(_MAX_TOKENS_EACH * load.requests, load.spare_rows)
-        seconds = self._cost.curve(load.requests, most_rows, load.slots - load.refresh_slots, load.requests)
-        this_step = seconds if load.is_usual else self._cost.curve(load.rows, most_rows, load.slots, load.requests)
+        seconds = self._latency_model.curve(load.requests, most_rows, load.slots - load.refresh_slots, load.requests)
+        this_step = (
+            seconds if load.is_usual else self._latency_model.curve(load.rows, most_rows, load.slots, load.requests)
+        )
         recent = self._yields.get(load.requests, _Yield())
         rate = load.requests / seconds[0] * max(1.0, recent.tokens / recent.passes)
         self._rounds += 1
@@ -113,14 +115,16 @@ class AdaptivePolicy:
 
     def observe(self, round_: Round) -> None:
         load = round_.load
-        self._cost.observe(load.rows + round_.draft_rows, round_.verify_seconds, load.slots, load.requests)
+        self._latency_model.observe(load.rows + round_.draft_rows, round_.verify_seconds, load.slots, load.requests)
         if not load.is_usual:
             return
-        plain = self._cost.seconds(load.rows, load.slots, load.requests)
+        plain = self._latency_model.seconds(load.rows, load.slots, load.requests)
         # Far past the deadline, a drafter was catching up on a prompt: an investment, not this round's cost.
         # With no credit nothing was waited for, and on a fast model the planning alone would eat the allowance.
         drafting = min(round_.draft_seconds / plain, 2 * _PATIENCE_PASSES) if self._credit > 0 else 0.0
-        passes = self._cost.seconds(load.rows + round_.draft_rows, load.slots, load.requests) / plain + drafting
+        passes = (
+            self._latency_model.seconds(load.rows + round_.draft_rows, load.slots, load.requests) / plain + drafting
+        )
         gained = sum(round_.accepted.values()) / load.requests
         self._leads = {
             request_id: self._leads.get(request_id, 0.0) * _LEAD_MEMORY + accepted - gained
@@ -143,9 +147,11 @@ def choose_drafts(proposed: Mapping[int, TokenTree], depths: Mapping[int, int], 
     """Spends the batch's rows on the likeliest nodes of all requests, as far as they pay."""
     candidates: list[tuple[float, int, int]] = []
     for request_id, tree in proposed.items():
-        nodes = zip(budget.worth(request_id, tree), tree.depths(), strict=True)
+        nodes = zip(budget.expected_gain(request_id, tree), tree.depths(), strict=True)
         allowed = [
-            (-chance, request_id, index) for index, (chance, depth) in enumerate(nodes) if depth <= depths[request_id]
+            (-accept_prob, request_id, index)
+            for index, (accept_prob, depth) in enumerate(nodes)
+            if depth <= depths[request_id]
         ]
         candidates += sorted(allowed)[: budget.max_tokens_each]
     candidates.sort()

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from paceline.spec_decode.protocol import Budget, Drafter, DraftOrder
+from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.link import Link
 from paceline.spec_decode.remote.client.links import Links
@@ -34,7 +34,7 @@ class RemoteDrafter(Drafter):
         self._fanout = AUTO_FANOUT if fanout is None else fanout
         self._context_ratio = context_ratio
         self._texts: dict[int, list[int]] = {}
-        self._pending: tuple[Sequence[DraftOrder], Budget] | None = None
+        self._pending: tuple[Sequence[DraftRequest], Budget] | None = None
         self._prices: Budget | None = None  # of the last step that could verify a draft
         self._offered: dict[int, int] = {}  # for each request that had a valid draft, the length of its text then
         self._verified_rows = 0
@@ -42,7 +42,7 @@ class RemoteDrafter(Drafter):
     def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
         self._texts.setdefault(request_id, []).extend(token_ids)
 
-    def submit(self, orders: Sequence[DraftOrder], budget: Budget) -> None:
+    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
         self._pending = orders, budget
 
     def collect(self, deadline: float) -> dict[int, TokenTree]:
@@ -62,7 +62,7 @@ class RemoteDrafter(Drafter):
         self._offered = {request_id: len(self._texts[request_id]) for request_id in drafts}
         return drafts
 
-    def work_ahead(self, orders: Sequence[DraftOrder], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
+    def predraft(self, orders: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
         self._verified_rows = sum(len(verifying.get(request_id, ())) for request_id in self._offered)
         if len(budget.row_prices) > 1 or self._prices is None:
             self._prices = budget
@@ -85,7 +85,7 @@ class RemoteDrafter(Drafter):
             for link in self.links:
                 link.release(request_id)
 
-    def _gather(self, orders: Sequence[DraftOrder], budget: Budget, deadline: float) -> dict[int, TokenTree]:
+    def _gather(self, orders: Sequence[DraftRequest], budget: Budget, deadline: float) -> dict[int, TokenTree]:
         if self._fanout:
             self._take_predrafts(list(self._by_link(orders, ready=True)), deadline)
         ready = self._by_link(orders, ready=True)
@@ -124,7 +124,7 @@ class RemoteDrafter(Drafter):
         self.wait_seconds += (waited := time.monotonic() - started)
         return waited
 
-    def _drafts(self, orders_by_link: Mapping[Link, Sequence[DraftOrder]]) -> dict[int, TokenTree]:
+    def _drafts(self, orders_by_link: Mapping[Link, Sequence[DraftRequest]]) -> dict[int, TokenTree]:
         return {
             order.request_id: tree
             for link, own in orders_by_link.items()
@@ -138,7 +138,7 @@ class RemoteDrafter(Drafter):
             gained = sum(len(self._texts[request_id]) - length for request_id, length in offered.items())
             self.modes.observe_gain(gained / len(offered), self._verified_rows / len(offered))
 
-    def _place(self, order: DraftOrder, hidden_seconds: float) -> None:
+    def _place(self, order: DraftRequest, hidden_seconds: float) -> None:
         """A request stays with its drafter. A new one, or one whose drafter was lost, goes to the least loaded."""
         tokens, split = self._texts[order.request_id], order.sampler.prompt_length
         if self.links.holder_of(order.request_id) or len(tokens) > wire.MAX_TEXT_TOKENS:
@@ -151,8 +151,8 @@ class RemoteDrafter(Drafter):
                 )
             )
 
-    def _by_link(self, orders: Sequence[DraftOrder], *, ready: bool = False) -> dict[Link, list[DraftOrder]]:
-        grouped: dict[Link, list[DraftOrder]] = {}
+    def _by_link(self, orders: Sequence[DraftRequest], *, ready: bool = False) -> dict[Link, list[DraftRequest]]:
+        grouped: dict[Link, list[DraftRequest]] = {}
         for order in orders:
             link = self.links.holder_of(order.request_id)
             if link and not (ready and link.placed[order.request_id].is_reading):
@@ -162,7 +162,7 @@ class RemoteDrafter(Drafter):
     def _order(
         self,
         link: Link,
-        orders: Sequence[DraftOrder],
+        orders: Sequence[DraftRequest],
         trees: Sequence[TokenTree],
         budget: Budget,
         share: float,

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from paceline.spec_decode.draft_tree import OpenTree
+from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.growth import Leaf, leaves_that_pay, may_pay
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.predraft import Branches, Outlook, row_prices_each
 from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import ROOT
@@ -19,16 +19,16 @@ _PASSES_AHEAD = 10  # a long wait is split into this many passes
 _Target = TypeVar("_Target")
 
 
-def is_reading(guesses: OpenTree) -> bool:
-    return guesses.unread > _SHORT_BACKLOG
+def is_reading(draft_tree: DraftTree) -> bool:
+    return draft_tree.num_uncomputed > _SHORT_BACKLOG
 
 
 def rows_of(leaves: Sequence[Leaf]) -> int:
-    return sum(leaf.guesses.unread if leaf.node == ROOT else 1 for leaf in leaves)
+    return sum(leaf.draft_tree.num_uncomputed if leaf.node == ROOT else 1 for leaf in leaves)
 
 
 def slots_of(leaves: Sequence[Leaf]) -> int:
-    return sum(guesses.length for guesses in {leaf.guesses for leaf in leaves})
+    return sum(draft_tree.length for draft_tree in {leaf.draft_tree for leaf in leaves})
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Job:
     """One order. A repair has a target waiting for it; a job ahead has `outlooks` instead."""
 
     round: int
-    trees: list[OpenTree]
+    trees: list[DraftTree]
     budget: Budget
     forecast: Forecast
     started: float
@@ -51,21 +51,21 @@ class Job:
         if self.outlooks is None:
             self.forecast.begin_round()
 
-    def drop(self, guesses: OpenTree) -> None:
-        self.trees = [other for other in self.trees if other is not guesses]
-        self.outlooks = self.outlooks and [other for other in self.outlooks if other.guesses is not guesses]
+    def drop(self, draft_tree: DraftTree) -> None:
+        self.trees = [other for other in self.trees if other is not draft_tree]
+        self.outlooks = self.outlooks and [other for other in self.outlooks if other.draft_tree is not draft_tree]
 
     def branches(self) -> dict[int, Branches]:
         limit = self.budget.max_tokens_each
         if self.outlooks is not None:
-            return {outlook.guesses.request_id: outlook.branches(limit) for outlook in self.outlooks}
+            return {outlook.draft_tree.request_id: outlook.branches(limit) for outlook in self.outlooks}
         drafts: dict[int, Branches] = {}
-        for guesses in self.trees:
-            if ROOT in guesses.slots:
-                chances = self.budget.worth(guesses.request_id, guesses.tree)
+        for draft_tree in self.trees:
+            if ROOT in draft_tree.slots:
+                accept_probs = self.budget.expected_gain(draft_tree.request_id, draft_tree.tree)
                 # Twice what may be verified, since the target's own record of acceptance has the last word.
-                best = sorted(range(len(chances)), key=chances.__getitem__, reverse=True)[: 2 * limit]
-                drafts[guesses.request_id] = {(): guesses.tree.select(best)}
+                best = sorted(range(len(accept_probs)), key=accept_probs.__getitem__, reverse=True)[: 2 * limit]
+                drafts[draft_tree.request_id] = {(): draft_tree.tree.select(best)}
         return drafts
 
 
@@ -80,10 +80,10 @@ class Plan(Generic[_Target]):
         return [leaf for leaves in self.leaves.values() for leaf in leaves]
 
 
-class Agenda(Generic[_Target]):
-    def __init__(self, cost: PassCost) -> None:
+class DraftScheduler(Generic[_Target]):
+    def __init__(self, latency_model: LatencyModel) -> None:
         self.jobs: dict[_Target, Job] = {}
-        self._cost = cost
+        self._latency_model = latency_model
 
     def plan(self, now: float) -> Plan[_Target]:
         """Repairs go first, and work ahead gets the rows that they leave free."""
@@ -100,10 +100,12 @@ class Agenda(Generic[_Target]):
 
         ahead = [(leaf, target) for target, job in self.jobs.items() if job.outlooks for leaf in wanted[target]]
         if ahead:
-            ahead.sort(key=lambda pair: -pair[0].worth)
+            ahead.sort(key=lambda pair: -pair[0].expected_gain)
             shortest = min(job.seconds for job in self.jobs.values() if job.outlooks)
-            seconds = max(_NEARLY_FREE * self._cost.floor_seconds, 0 if plan.is_urgent else shortest / _PASSES_AHEAD)
-            spare = max(1, self._cost.rows_within(seconds)) - rows_of(plan.all_leaves)
+            seconds = max(
+                _NEARLY_FREE * self._latency_model.floor_seconds, 0 if plan.is_urgent else shortest / _PASSES_AHEAD
+            )
+            spare = max(1, self._latency_model.rows_within(seconds)) - rows_of(plan.all_leaves)
             for leaf, target in ahead:
                 if spare <= 0:
                     break
@@ -115,14 +117,14 @@ class Agenda(Generic[_Target]):
         """No pass may end after the reply is due, unless there is nothing to send without it."""
         left = job.started + job.seconds - now
         if job.outlooks is not None:
-            if left < _NEARLY_FREE * self._cost.floor_seconds and _has_drafts(job):
+            if left < _NEARLY_FREE * self._latency_model.floor_seconds and _has_drafts(job):
                 return []
-            return [leaf for one in job.outlooks if not is_reading(one.guesses) for leaf in one.leaves(job.prices)]
-        trees = [guesses for guesses in job.trees if not is_reading(guesses)]
-        if not job.passes and not may_pay(trees, job.budget, self._cost, job.forecast):
+            return [leaf for one in job.outlooks if not is_reading(one.draft_tree) for leaf in one.leaves(job.prices)]
+        trees = [draft_tree for draft_tree in job.trees if not is_reading(draft_tree)]
+        if not job.passes and not may_pay(trees, job.budget, self._latency_model, job.forecast):
             return []
-        leaves, _ = leaves_that_pay(trees, job.budget, self._cost, job.forecast)
-        return [] if job.passes and self._cost.seconds(rows_of(leaves), slots_of(leaves)) > left else leaves
+        leaves, _ = leaves_that_pay(trees, job.budget, self._latency_model, job.forecast)
+        return [] if job.passes and self._latency_model.seconds(rows_of(leaves), slots_of(leaves)) > left else leaves
 
 
 def _has_drafts(job: Job) -> bool:

@@ -10,10 +10,10 @@ from paceline.engine.model_runner import ModelRunner
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.drafters.expansion import Expansion, Part
-from paceline.spec_decode.policy.latency_model import PassCost
-from paceline.spec_decode.remote.server.fairness import Valve
+from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.spec_decode.remote.server.fairness import FairnessPolicy
 from paceline.spec_decode.remote.server.scheduler import Plan, is_reading, rows_of
-from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, Desk, ServiceOptions
+from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, ServiceOptions, SessionManager
 from paceline.spec_decode.remote.server.targets import DraftSession
 
 _LULL_SECONDS = 2.0  # after this long with no order, own prompts are read in full chunks again
@@ -29,45 +29,52 @@ class _Pass:
 
 class DraftService:
     def __init__(
-        self, options: ServiceOptions, model: ModelRunner, name: str, fingerprint: Fingerprint, cost: PassCost
+        self,
+        options: ServiceOptions,
+        model: ModelRunner,
+        name: str,
+        fingerprint: Fingerprint,
+        latency_model: LatencyModel,
     ) -> None:
-        self.desk = Desk(options, model, name, fingerprint, cost)
-        self.cost = cost
+        self.sessions = SessionManager(options, model, name, fingerprint, latency_model)
+        self.latency_model = latency_model
         self._listener = options.listener
         self._model = model
-        self._valve = Valve(cost, options.fairness)
+        self._fairness_policy = FairnessPolicy(latency_model, options.fairness)
         self._pass: _Pass | None = None
 
     def begin(self, demand: Demand) -> AuxBatch:
-        desk, started = self.desk, time.monotonic()
-        desk.attend(demand, started)
-        plan = desk.agenda.plan(time.monotonic())
+        sessions, started = self.sessions, time.monotonic()
+        sessions.attend(demand, started)
+        plan = sessions.draft_scheduler.plan(time.monotonic())
         for peer, job in plan.replies.items():
-            desk.reply(peer, job, time.monotonic())
+            sessions.reply(peer, job, time.monotonic())
 
         parts, reader = self._reserve(plan), self._next_reader()
-        desk.leave_pages_for_own_users()
+        sessions.leave_pages_for_own_users()
         parts = [(peer, part) for peer, part in parts if part.context.pages]
         rows = rows_of(plan.all_leaves) if parts else 0
         # A prompt is read in what a repair leaves of a short pass, and in whole chunks at other times.
         chunk_rows = (
-            self.cost.rows_within(1.1 * self.cost.floor_seconds) - rows if plan.is_urgent else self._valve.chunk_rows
+            self.latency_model.rows_within(1.1 * self.latency_model.floor_seconds) - rows
+            if plan.is_urgent
+            else self._fairness_policy.chunk_rows
         )
         reading = None
         if reader and reader.context.pages and chunk_rows > 0:
             reading = reader.context, reader.context.read(chunk_rows)
             rows += len(reading[1].token_ids)
 
-        expects_orders = bool(desk.open_requests) and started - desk.ordered_at < _LULL_SECONDS
-        turn = self._valve.turn(demand, rows, is_urgent=plan.is_urgent, expects_orders=expects_orders)
+        expects_orders = bool(sessions.open_requests) and started - sessions.ordered_at < _LULL_SECONDS
+        turn = self._fairness_policy.turn(demand, rows, is_urgent=plan.is_urgent, expects_orders=expects_orders)
         has_own = bool(turn.own_rows and (demand.decoding or demand.has_prompts))
         if turn.drafts or has_own:
-            desk.counts.steps["own" if not turn.drafts else "shared" if has_own else "drafts"] += 1
+            sessions.counts.steps["own" if not turn.drafts else "shared" if has_own else "drafts"] += 1
         if not turn.drafts:
             return AuxBatch([], turn.own_rows)
-        vocab = min([self._model.vocab, *(desk.targets[peer].vocab for peer, _ in parts)])
+        vocab = min([self._model.vocab, *(sessions.targets[peer].vocab for peer, _ in parts)])
         self._pass = _Pass(started, parts, Expansion([part for _, part in parts], vocab), reading)
-        desk.counts.rows += rows
+        sessions.counts.rows += rows
         return AuxBatch(self._pass.expansion.segments + ([reading[1]] if reading else []), turn.own_rows)
 
     def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
@@ -76,19 +83,21 @@ class DraftService:
             return
         peers = [peer for peer, part in done.parts for _ in part.nodes]
         for peer, family in zip(peers, done.expansion.finish(self._model.backend, logits), strict=True):
-            job = self.desk.agenda.jobs[peer]
+            job = self.sessions.draft_scheduler.jobs[peer]
             job.forecast.record(job.budget.acceptance, *family)
         for peer in {peer for peer, _ in done.parts}:
-            self.desk.agenda.jobs[peer].passes += 1
+            self.sessions.draft_scheduler.jobs[peer].passes += 1
         if done.reading:
             done.reading[0].mark_read(len(done.reading[1].token_ids))
         seconds = time.monotonic() - done.started
-        self.cost.observe_pass(segments, seconds)
-        self.desk.counts.busy_seconds += seconds
+        self.latency_model.observe_pass(segments, seconds)
+        self.sessions.counts.busy_seconds += seconds
 
     def wait(self) -> bool:
-        if not self.desk.agenda.jobs and not any(is_reading(one.context.guesses) for _, one in self.desk.requests()):
-            self._listener.wait(self.desk.swept_at + SWEEP_SECONDS - time.monotonic())
+        if not self.sessions.draft_scheduler.jobs and not any(
+            is_reading(one.context.draft_tree) for _, one in self.sessions.requests()
+        ):
+            self._listener.wait(self.sessions.swept_at + SWEEP_SECONDS - time.monotonic())
         return True
 
     def wake(self) -> None:
@@ -101,22 +110,24 @@ class DraftService:
         nodes_of: dict[tuple[bytes, int], list[int]] = {}
         for peer, leaves in plan.leaves.items():
             for leaf in leaves:
-                nodes_of.setdefault((peer, leaf.guesses.request_id), []).append(leaf.node)
+                nodes_of.setdefault((peer, leaf.draft_tree.request_id), []).append(leaf.node)
         parts = []
         for (peer, request_id), nodes in nodes_of.items():
-            request = self.desk.targets[peer].requests[request_id]
+            request = self.sessions.targets[peer].requests[request_id]
             if request.context.reserve(len(nodes)):
                 parts.append((peer, Part(request.context, request.sampler, nodes)))
             else:
-                self.desk.decline(peer, request_id, "overloaded")
+                self.sessions.decline(peer, request_id, "overloaded")
         return parts
 
     def _next_reader(self) -> DraftSession | None:
         """The prompt that is nearest to being read."""
-        readers = [(peer, request) for peer, request in self.desk.requests() if is_reading(request.context.guesses)]
+        readers = [
+            (peer, request) for peer, request in self.sessions.requests() if is_reading(request.context.draft_tree)
+        ]
         if not readers:
             return None
-        peer, request = min(readers, key=lambda pair: pair[1].context.guesses.unread)
+        peer, request = min(readers, key=lambda pair: pair[1].context.draft_tree.num_uncomputed)
         if not request.context.reserve():
-            self.desk.decline(peer, request.context.guesses.request_id, "overloaded")
-        return request if is_reading(request.context.guesses) else None  # the prefix cache may have had it
+            self.sessions.decline(peer, request.context.draft_tree.request_id, "overloaded")
+        return request if is_reading(request.context.draft_tree) else None  # the prefix cache may have had it

@@ -11,10 +11,10 @@ from paceline.engine.model_runner import ModelRunner
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.policy.compression import compressed
-from paceline.spec_decode.policy.latency_model import PassCost
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import rebuild
-from paceline.spec_decode.remote.server.scheduler import Agenda, Job, is_reading
+from paceline.spec_decode.remote.server.scheduler import DraftScheduler, Job, is_reading
 from paceline.spec_decode.remote.server.targets import DraftSession, ServiceCounts, Target
 from paceline.spec_decode.remote.sockets import Listener
 
@@ -33,12 +33,17 @@ class ServiceOptions:
     max_requests: int = DRAFT_MAX_REQUESTS
 
 
-class Desk:
+class SessionManager:
     def __init__(
-        self, options: ServiceOptions, model: ModelRunner, name: str, fingerprint: Fingerprint, cost: PassCost
+        self,
+        options: ServiceOptions,
+        model: ModelRunner,
+        name: str,
+        fingerprint: Fingerprint,
+        latency_model: LatencyModel,
     ) -> None:
         self.targets: dict[bytes, Target] = {}
-        self.agenda: Agenda[bytes] = Agenda(cost)
+        self.draft_scheduler: DraftScheduler[bytes] = DraftScheduler(latency_model)
         self.counts = ServiceCounts()
         self.open_requests = 0
         self.swept_at = self.ordered_at = -float("inf")
@@ -47,7 +52,7 @@ class Desk:
         self._model = model
         self._name = name[-200:]
         self._fingerprint = fingerprint
-        self._cost = cost
+        self._latency_model = latency_model
         self._demand = Demand()
 
     def requests(self) -> Iterator[tuple[bytes, DraftSession]]:
@@ -69,11 +74,11 @@ class Desk:
     def reply(self, peer: bytes, job: Job, now: float) -> None:
         branches = job.branches()
         drafts = {
-            guesses.request_id: wire.Draft(
-                is_reading(guesses),
-                {after: wire.encode_tree(tree) for after, tree in branches.get(guesses.request_id, {}).items()},
+            draft_tree.request_id: wire.Draft(
+                is_reading(draft_tree),
+                {after: wire.encode_tree(tree) for after, tree in branches.get(draft_tree.request_id, {}).items()},
             )
-            for guesses in job.trees
+            for draft_tree in job.trees
         }
         self._listener.send(peer, wire.Drafts(job.round, now - job.started, drafts))
 
@@ -81,7 +86,7 @@ class Desk:
         """Drafts come first for time, but the server's own users come first for memory."""
         while self._model.allocator.pool.available < self._demand.pages and self.open_requests:
             peer, request = max(self.requests(), key=lambda pair: pair[1].context.pages)
-            self.decline(peer, request.context.guesses.request_id, "overloaded")
+            self.decline(peer, request.context.draft_tree.request_id, "overloaded")
 
     def decline(self, peer: bytes, request_id: int, reason: Literal["overloaded", "unknown"]) -> None:
         self._close(peer, request_id)
@@ -103,7 +108,7 @@ class Desk:
             for item in message.items:
                 if item.request not in target.requests or target.requests[item.request].length != item.start:
                     self.decline(peer, item.request, "unknown")
-            self.agenda.jobs[peer], self.ordered_at = target.take(message, now), now
+            self.draft_scheduler.jobs[peer], self.ordered_at = target.take(message, now), now
 
     def _greet(self, peer: bytes, hello: wire.Hello) -> None:
         if difference := self._fingerprint.difference_from(hello.fingerprint):
@@ -120,13 +125,16 @@ class Desk:
         wire.check_tokens(message.answer, target.vocab)
         sampler = rebuild(message.sampling, message.prompt)
         self._close(peer, message.request)
-        unread = sum(request.context.guesses.unread for _, request in self.requests())
-        if self.open_requests >= self._max_requests or unread * self._cost.row_seconds > _MOST_READING_SECONDS:
+        num_uncomputed = sum(request.context.draft_tree.num_uncomputed for _, request in self.requests())
+        if (
+            self.open_requests >= self._max_requests
+            or num_uncomputed * self._latency_model.row_seconds > _MOST_READING_SECONDS
+        ):
             self.decline(peer, message.request, "overloaded")
             return
         for token in message.answer:
             sampler.commit(token)
-        prompt = compressed(message.prompt, message.context_ratio, self._cost, message.hidden_seconds)
+        prompt = compressed(message.prompt, message.context_ratio, self._latency_model, message.hidden_seconds)
         context = DraftContext(self._model, message.request, prompt + message.answer)
         target.requests[message.request] = DraftSession(
             context, sampler, len(message.prompt) + len(message.answer), now
@@ -141,15 +149,15 @@ class Desk:
             self.open_requests -= 1
             request.context.release()
             target.acceptance.release(request_id)
-            if job := self.agenda.jobs.get(peer):
-                job.drop(request.context.guesses)
+            if job := self.draft_scheduler.jobs.get(peer):
+                job.drop(request.context.draft_tree)
         return request is not None
 
     def _forget(self, peer: bytes) -> None:
         if target := self.targets.get(peer):
             self.counts.ended["expired"] += sum(self._close(peer, request_id) for request_id in list(target.requests))
             del self.targets[peer]
-            self.agenda.jobs.pop(peer, None)
+            self.draft_scheduler.jobs.pop(peer, None)
 
     def _sweep(self, now: float) -> None:
         self.swept_at = now

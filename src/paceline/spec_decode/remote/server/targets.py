@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_context import DraftContext
-from paceline.spec_decode.policy.acceptance import Acceptance
+from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.predraft import Outlook
 from paceline.spec_decode.protocol import Budget
@@ -21,7 +21,7 @@ class ServiceCounts:
     orders: Counter[str] = field(default_factory=lambda: Counter(repair=0, ahead=0))
     steps: Counter[str] = field(default_factory=lambda: Counter(drafts=0, shared=0, own=0))
     ended: Counter[str] = field(default_factory=lambda: Counter(closed=0, expired=0, overloaded=0, unknown=0))
-    guesses: Counter[str] = field(default_factory=lambda: Counter(right=0, wrong=0))  # first choices
+    draft_tree: Counter[str] = field(default_factory=lambda: Counter(right=0, wrong=0))  # first choices
     rollbacks: int = 0
     refusals: int = 0
     rows: int = 0
@@ -41,7 +41,7 @@ class Target:
     vocab: int
     counts: ServiceCounts
     requests: dict[int, DraftSession] = field(default_factory=dict)
-    acceptance: Acceptance = field(default_factory=Acceptance)
+    acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     forecast: Forecast = field(default_factory=Forecast)
 
     def check(self, order: wire.Order) -> None:
@@ -58,12 +58,12 @@ class Target:
         for item in items:
             request = self.requests[item.request]
             self._extend(request, item.tokens)
-            request.used_at, guesses = now, request.context.guesses
-            guesses.max_depth = item.max_depth
+            request.used_at, draft_tree = now, request.context.draft_tree
+            draft_tree.max_depth = item.max_depth
             places = request.context.add_hints(TokenTree(item.nodes))
-            trees.append(guesses)
+            trees.append(draft_tree)
             if order.is_ahead and order.fanout:
-                outlooks.append(Outlook(guesses, places, self.acceptance, order.fanout))
+                outlooks.append(Outlook(draft_tree, places, self.acceptance, order.fanout))
         self.counts.orders["ahead" if order.is_ahead else "repair"] += 1
         prices, weights = np.array(order.row_prices), {item.request: item.weight for item in items}
         budget = Budget(prices, order.max_tokens_each, order.tokens_per_second, order.seconds, self.acceptance, weights)
@@ -72,15 +72,15 @@ class Target:
     def _extend(self, request: DraftSession, tokens: list[int]) -> None:
         if not tokens:
             return
-        guesses = request.context.guesses
-        tree = guesses.tree
-        self.acceptance.observe(guesses.request_id, tree, tokens)
+        draft_tree = request.context.draft_tree
+        tree = draft_tree.tree
+        self.acceptance.observe(draft_tree.request_id, tree, tokens)
         for parent, token in zip([ROOT, *tree.follow(tokens)], tokens, strict=False):
             for node in (tree.nodes[index] for index in tree.children(parent)):
                 if node.source in (Source.MODEL, Source.AGREED):
-                    self.counts.guesses["right" if node.token == token else "wrong"] += 1
+                    self.counts.draft_tree["right" if node.token == token else "wrong"] += 1
         for token in tokens:
             request.sampler.commit(token)
         request.length += len(tokens)
         request.context.extend(tokens)
-        self.counts.rollbacks += bool(tree) and guesses.unread > 0
+        self.counts.rollbacks += bool(tree) and draft_tree.num_uncomputed > 0
