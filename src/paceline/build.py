@@ -139,7 +139,7 @@ def assemble(
     if drafters:
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
     latency_model = _measure_latency(model, min(model.time_attending() for _ in range(3))) if drafter else None
-    speculator = Speculator(drafter, _policy(options, latency_model or LatencyModel(1.0, 1.0)), model.vocab)
+    speculator = Speculator(drafter, _policy(options, latency_model or LatencyModel(1.0, 1.0)), model.vocab_size)
     aux_workload = None
     if service:
         from paceline.spec_decode.remote.server.service import DraftService
@@ -159,17 +159,22 @@ def assemble(
         max_num_batched_tokens=step_rows,
     )
     new_view = partial(_view, options)
-    max_length, kv_tokens = model.max_length, kv_manager.most_tokens(new_view(None).footprint)
+    max_model_len, kv_tokens = model.max_model_len, kv_manager.most_tokens(new_view(None).footprint)
     input_processor = InputProcessor(
-        target.tokenizer, loaded.defaults, new_view, kv_manager, vocab=model.vocab, max_length=max_length
+        target.tokenizer,
+        loaded.defaults,
+        new_view,
+        kv_manager,
+        vocab_size=model.vocab_size,
+        max_model_len=max_model_len,
     )
 
     description = f"{target.source.name}: {target.weight_format}, {_describe_hardware(model, options)}, "
     description += f"drafting with {' and '.join(drafters)}" if drafters else "no drafter"
     if options.verify == "partial":
         description += f", partial verification with a budget of {options.kv_budget:,}"
-    if kv_tokens < max_length:
-        description += f"; the KV cache holds {kv_tokens:,} tokens of the context's {max_length:,}"
+    if kv_tokens < max_model_len:
+        description += f"; the KV cache holds {kv_tokens:,} tokens of the context's {max_model_len:,}"
     local = [name for name, one in drafters.items() if one is not remote]
     return Runtime(
         engine, SyncEngine(engine), input_processor, loaded, description, local, latency_model, remote, aux_workload
@@ -209,13 +214,13 @@ def _policy(options: EngineOptions, latency_model: LatencyModel) -> Policy:
 def _drafters(loaded: Loaded, options: EngineOptions, remote: RemoteDrafter | None) -> dict[str, Drafter]:
     """By name, the quick one first."""
     drafters: dict[str, Drafter] = {"prompt lookup": LookupDrafter()} if {"auto", "lookup"} & set(options.draft) else {}
-    vocab, ratio = loaded.models[0].vocab, _context_ratio(options)
+    vocab_size, ratio = loaded.models[0].vocab_size, _context_ratio(options)
     if remote:
         drafters[", ".join(options.draft_addresses) or "remote drafters"] = remote
     elif len(loaded.models) > 1 and (options.draft_model or "auto" in options.draft):
         small, model = loaded.checkpoints[1], loaded.models[1]
         name = f"{small.source.name} ({small.weight_format})"
-        drafters[name] = ModelDrafter(model, vocab, _measure_latency(model), ratio, options.draft_branches)
+        drafters[name] = ModelDrafter(model, vocab_size, _measure_latency(model), ratio, options.draft_branches)
     elif (head := loaded.head) and options.draft_model:
         latency_model = LatencyModel.measure(head.time_pass, head.slot_share)
         drafters[head.name] = Eagle3Drafter(head, latency_model, ratio, options.draft_branches)
@@ -228,11 +233,14 @@ def _remote_drafter(loaded: Loaded, options: EngineOptions, connect: Connect | N
     from paceline.spec_decode.remote.keys import read_keys
     from paceline.spec_decode.remote.wire import Hello
 
-    vocab, fanout = loaded.models[0].vocab, None if options.draft_fanout == "auto" else int(options.draft_fanout)
+    vocab_size, fanout = (
+        loaded.models[0].vocab_size,
+        None if options.draft_fanout == "auto" else int(options.draft_fanout),
+    )
     connect = connect or partial(Links, options.draft_addresses, read_keys(options.draft_key))
-    links = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab))
+    links = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab_size))
     links.greet()
-    return RemoteDrafter(links, vocab, options.draft_mode, fanout, _context_ratio(options))
+    return RemoteDrafter(links, vocab_size, options.draft_mode, fanout, _context_ratio(options))
 
 
 def _context_ratio(options: EngineOptions) -> float | None:

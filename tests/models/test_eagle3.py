@@ -22,12 +22,12 @@ TOKENS = random_prompt(LENGTH + STEPS)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 500.0}
 
 
-def theirs(speculators, model, family="llama", draft_vocab=172, layer=(), **switches):
+def theirs(speculators, model, family="llama", draft_vocab_size=172, layer=(), **switches):
     sizes = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 1, "head_dim": 24}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
     config = speculators.Eagle3SpeculatorConfig(
         transformer_layer_config=AutoConfig.for_model(family, **sizes | dict(layer)),
-        draft_vocab_size=draft_vocab,
+        draft_vocab_size=draft_vocab_size,
         speculators_config={
             "algorithm": "eagle3",
             "proposal_methods": [{"proposal_type": "greedy"}],
@@ -126,7 +126,7 @@ def test_yarn_as_specpv_spells_it_has_the_base_of_specpvs_code(deep, tmp_path, s
     yarn = {spelling: "yarn", "factor": 32.0, "original_max_position_embeddings": 2048}
     layer = open_head(write_head(tmp_path, rope_theta=1e6, rope_scaling=yarn), deep).config.layer
     assert layer.rope.frequencies[1] == pytest.approx(base ** (-2 / 24))
-    assert layer.max_length == 65536
+    assert layer.max_model_len == 65536
 
 
 @pytest.mark.parametrize("pickled", [False, True])
@@ -220,7 +220,7 @@ def test_weights_that_are_cut_off_or_missing(deep, tmp_path, pickled):
 
 def test_a_sliding_window_limits_what_the_head_sees(deep, tmp_path):
     folder = write_head(tmp_path, sliding_window=48, layer_types=["sliding_attention"])
-    assert open_head(folder, deep).config.layer.max_length == 48
+    assert open_head(folder, deep).config.layer.max_model_len == 48
     assert (
         load(deep, draft=folder, draft_tokens=2).generate(random_prompt(99), endless(9))[0].speculation.num_spec_steps
     )

@@ -85,7 +85,7 @@ def test_a_rope_override_in_the_old_spelling_keeps_the_base(tmp_path):
 
 def test_yarn_lengthens_the_context(tiny):
     overrides = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}}
-    assert runtime_with(tiny, hf_overrides=overrides).input_processor.max_length == 1024
+    assert runtime_with(tiny, hf_overrides=overrides).input_processor.max_model_len == 1024
 
 
 @pytest.mark.real_model

@@ -25,7 +25,7 @@ WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
 class Pet(pydantic.BaseModel):
     kind: Literal["cat", "dog"]
     age: int = pydantic.Field(ge=1, le=20)
-    tags: list[pydantic.constr(max_length=8)] = pydantic.Field(max_length=2)
+    tags: list[pydantic.constr(max_model_len=8)] = pydantic.Field(max_model_len=2)
 
 
 def test_whole_and_streamed_answers_match_the_python_api(real, real_pair):

@@ -13,8 +13,8 @@ def noise_key(seed: int, position: int) -> int:
     return _split_mix(_split_mix(seed) + position)
 
 
-def gumbel_noise(key: int, vocab: int) -> NDArray[np.float64]:
-    tokens = np.arange(vocab, dtype=np.uint32)
+def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
+    tokens = np.arange(vocab_size, dtype=np.uint32)
     bits = _mix(_mix(tokens ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
     noise: NDArray[np.float64] = -np.log(-np.log((bits + 0.5) / 2**32))
     return noise

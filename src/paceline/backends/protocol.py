@@ -103,14 +103,14 @@ class Retrieval:
 class Segment:
     """One sequence's rows in a ragged batch.
 
-    The rows take the last of the `length` slots that `pages` hold. The last len(parents) slots form a tree, in
+    The rows take the last of the `seq_len` slots that `pages` hold. The last len(parents) slots form a tree, in
     which -1 is the slot before it; the tree may begin among slots that earlier passes wrote. A row sees every
     slot before the tree, up to its own, and its ancestors.
     """
 
     token_ids: Sequence[int]
     positions: Sequence[int]
-    length: int
+    seq_len: int
     pages: PageTable
     parents: Sequence[int] = ()
     logit_rows: int = 1  # how many of the last rows need logits
@@ -268,9 +268,14 @@ class Backend(Protocol):
         """Copies KV in every layer, pair by pair. A slot is page * 16 + offset."""
 
     def sample(
-        self, logits: Activations, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
+        self,
+        logits: Activations,
+        vocab_size: int,
+        sample_specs: Sequence[SampleSpec],
+        count: int = 1,
+        spread: float = 0.0,
     ) -> list[Ranking]:
-        """Ranks the first `vocab` tokens by noisy score.
+        """Ranks the first `vocab_size` tokens by noisy score.
 
         Gives up to `count` for each draw, with their shares of softmax(score / spread), leaving out any that
         are more than ten spreads behind. With no spread there is only the winner, an exact sample.

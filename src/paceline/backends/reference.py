@@ -153,10 +153,10 @@ class ReferenceBackend(HostBackend):
             cache[:, target // PAGE_TOKENS, :, :, target % PAGE_TOKENS] = moved
 
     def sample(
-        self, logits: Tensor, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
+        self, logits: Tensor, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
         return [
-            _rank(_noisy_scores(logits[sample_spec.row, :vocab], sample_spec), count, spread)
+            _rank(_noisy_scores(logits[sample_spec.row, :vocab_size], sample_spec), count, spread)
             for sample_spec in sample_specs
         ]
 
@@ -185,7 +185,7 @@ def _rotate(x: Tensor, plan: _Plan) -> Tensor:
 
 def _places(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Indices into the cache that broadcast to [kv_heads, length]."""
-    layers, kv_heads, slots = cache.shape[0], cache.shape[2], torch.arange(segment.length)
+    layers, kv_heads, slots = cache.shape[0], cache.shape[2], torch.arange(segment.seq_len)
     own_layer = np.full_like(segment.pages, layer)
     source_layers, pages = (
         torch.from_numpy(table).long().expand(layers, kv_heads, -1)[layer][:, slots // PAGE_TOKENS]
@@ -215,9 +215,9 @@ def _best_blocks(asked: Retrieval, scores: Tensor) -> Tensor:
 
 
 def _mask(segment: Segment) -> Tensor:
-    first_slot, tree_start = segment.length - len(segment.positions), segment.length - len(segment.parents)
-    own_slots = torch.arange(first_slot, segment.length)[:, None]
-    mask = torch.arange(segment.length) <= own_slots.clamp(max=tree_start - 1)
+    first_slot, tree_start = segment.seq_len - len(segment.positions), segment.seq_len - len(segment.parents)
+    own_slots = torch.arange(first_slot, segment.seq_len)[:, None]
+    mask = torch.arange(segment.seq_len) <= own_slots.clamp(max=tree_start - 1)
     for row in range(len(mask)):
         node = first_slot + row - tree_start
         while node >= 0:

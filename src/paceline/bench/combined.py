@@ -15,7 +15,7 @@ from paceline.config import EngineOptions
 from paceline.engine.outputs import PartialMetrics
 from paceline.errors import OptionError, PacelineError
 from paceline.sampling.params import SamplingParams
-from paceline.spec_decode.policy.compression import LEAST_TOKENS
+from paceline.spec_decode.policy.compression import MIN_TOKENS
 from paceline.utils.progress import Reporter
 
 # Each one's drafter, and how it verifies.
@@ -57,7 +57,7 @@ def measure_combined(
     check_concurrency(runtime, len(documents))
     check_kv(runtime, len(documents) * (context + unshared_tokens([context] * len(CONTENDERS), params)))
     if options.draft_context_ratio == "auto":  # which would cut each contender's prompt in another place
-        options = replace(options, draft_context_ratio=min(1.0, LEAST_TOKENS / context))
+        options = replace(options, draft_context_ratio=min(1.0, MIN_TOKENS / context))
     drafts = {"none": ("none",), "local": options.draft, "remote": (address, *{"lookup"} & set(options.draft))}
     runs: dict[tuple[int, str], list[_Run]] = {(size, name): [] for size in sizes for name in CONTENDERS}
     with ExitStack() as stack:

@@ -23,7 +23,7 @@ from paceline.errors import OptionError, PacelineError
 
 _OWN_ANSWER_TOKENS = 64
 _SATURATING_USERS = 8
-_MOST_USERS = 256
+_MAX_USERS = 256
 
 
 @contextmanager
@@ -80,7 +80,7 @@ class DrafterProcess:
         rate = share and share * self.capacity
         asked: list[Future[float]] = []
         started = time.perf_counter()
-        with self._users(_MOST_USERS) as pool:
+        with self._users(_MAX_USERS) as pool:
 
             def arrive() -> None:
                 while rate and not done.wait(dice.expovariate(rate)):

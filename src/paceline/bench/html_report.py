@@ -26,7 +26,7 @@ _STYLE: Any = {
 }
 # So that colour is never the only sign.
 _MARKERS, _HATCHES = "os^Dv<>P", ("", "//", "..", "xx", "\\\\", "oo")
-_LONGEST_LABEL = 40
+_MAX_LABEL = 40
 
 
 def html_report(report: Report, document: dict[str, Any], arguments: Sequence[str]) -> str:
@@ -82,4 +82,4 @@ def _draw_lines(axes: Axes, chart: Chart, places: list[float | str], names: list
 
 def _label(text: str) -> str:
     """SVG cannot hold control characters, and a legend leaves out a label that begins with an underscore."""
-    return "".join(one if one.isprintable() else " " for one in text[:_LONGEST_LABEL]).lstrip("_")
+    return "".join(one if one.isprintable() else " " for one in text[:_MAX_LABEL]).lstrip("_")

@@ -16,7 +16,7 @@ from paceline.utils.textfiles import read_json_object
 
 MAX_REQUESTS = 1024
 _COMPARED = ("plain", "local", "serial", "ordinary", "parallel", "hybrid")
-_REQUEST_ROUNDS, _LEAST_ROUNDS = 1500, 24
+_REQUEST_ROUNDS, _MIN_ROUNDS = 1500, 24
 _WORTHWHILE = 1.05
 _GAIN_KEPT = 0.8
 
@@ -124,7 +124,7 @@ def _simulate(case: Case, contender: str, targets: int, settings: dict[str, Any]
         AUTO_FANOUT if settings["draft_fanout"] is None else settings["draft_fanout"],
         0 if contender == "plain" else settings["draft_tokens"],
     )
-    rounds = 1 if contender == "plain" else max(_LEAST_ROUNDS, _REQUEST_ROUNDS // (case.requests * targets))
+    rounds = 1 if contender == "plain" else max(_MIN_ROUNDS, _REQUEST_ROUNDS // (case.requests * targets))
     return simulate(scenario, rounds)
 
 

@@ -11,9 +11,10 @@ _SPARE_PAGES = 4  # for a draft, and for the prompt's last page, which is not sh
 
 
 def check_context(runtime: Runtime, context: int, params: SamplingParams) -> None:
-    if context + (params.max_tokens or 0) > runtime.input_processor.max_length:
+    max_model_len = runtime.input_processor.max_model_len
+    if context + (params.max_tokens or 0) > max_model_len:
         raise OptionError(
-            f"a context of {context:,} and its answer are past the model's {runtime.input_processor.max_length:,} tokens; "
+            f"a context of {context:,} and its answer are past the model's {max_model_len:,} tokens; "
             "lower --context, or stretch the model with a YaRN rope_scaling in hf_overrides"
         )
 

@@ -67,7 +67,7 @@ def measure_quality(
                     SamplingParams(max_tokens=limit, temperature=setting.temperature, seed=seed)
                     for seed, limit in enumerate(limits)
                 ]
-                results = engine.sync_engine.results(list(map(engine.input_processor.sequences, prompts, params)))
+                results = engine.sync_engine.results(list(map(engine.input_processor.create_requests, prompts, params)))
                 own, summaries = answers[setting.name], results[: len(questions)]
                 for question, result in zip(questions, summaries, strict=True):
                     own.summaries.append(result.text)
@@ -99,7 +99,9 @@ def recheck(runtime: Runtime, results: Sequence[Result], params: Sequence[Sampli
         (sequence,) = runtime.input_processor.create_requests(result.prompt_token_ids, own)
         sequence.partial = PartialMetrics()
         for token in result.token_ids[:-1]:
-            sequence.unchecked[len(sequence.tokens) - 1] = sequence.sampler.sample_spec(0, (), runtime.models[0].vocab)
+            sequence.unchecked[len(sequence.tokens) - 1] = sequence.sampler.sample_spec(
+                0, (), runtime.models[0].vocab_size
+            )
             sequence.commit([token])
         with closing(runtime.sync_engine.run([sequence])) as updates:
             update = next(updates)

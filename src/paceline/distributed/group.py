@@ -84,7 +84,7 @@ class DistributedGroup(TensorParallelGroup):
         self._wait(self._control.broadcast([torch.frombuffer(frame, dtype=torch.uint8)], self._from_first))
         return bytes(frame)
 
-    def _wait(self, work: dist.ScheduledRequest) -> None:
+    def _wait(self, work: dist.Work) -> None:
         try:
             work.wait()
         except RuntimeError as error:

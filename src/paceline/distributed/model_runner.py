@@ -21,8 +21,8 @@ _RANGE, _TABLE = 1, 2
 
 
 class DriverModelRunner(ModelRunner):
-    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_length: int) -> None:
-        super().__init__(decoder, kv_shape, allocator, max_length)
+    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_model_len: int) -> None:
+        super().__init__(decoder, kv_shape, allocator, max_model_len)
         assert isinstance(decoder.tp_group, DriverGroup)
         self._group = decoder.tp_group
         self._sources: list[int] = []  # of copies that the others make before their next pass

@@ -27,7 +27,9 @@ class Shard:
     size: int = 1
 
     def check(self, name: str, config: ModelConfig) -> None:
-        most = min(config.heads, config.vocab, config.intermediate, config.moe.intermediate if config.moe else 2**23)
+        most = min(
+            config.heads, config.vocab_size, config.intermediate, config.moe.intermediate if config.moe else 2**23
+        )
         if self.size > most:
             raise OptionError(
                 f"tensor_parallel_size must be at most {most} for {name}, not {self.size}", "tensor_parallel_size"

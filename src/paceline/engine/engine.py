@@ -1,7 +1,7 @@
 """The step loop. Plain decoding is a step with an empty draft, and prefill is a step with more rows."""
 
 import time
-from collections.abc import Request as Sequence
+from collections.abc import Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
@@ -81,10 +81,12 @@ class Engine:
         logits, segments = forward(self.model, self._offloader, aux_batch.segments, batch, taps)
         ends = list(accumulate(segment.logit_rows for segment in segments))[len(aux_batch.segments) :]
         placed = [(work, end - work.sampled_rows) for work, end in zip(batch, ends, strict=True)]
-        sample_specs = [work.checking_draws(row) + work.sample_specs(row, self.model.vocab) for work, row in placed]
+        sample_specs = [
+            work.checking_draws(row) + work.sample_specs(row, self.model.vocab_size) for work, row in placed
+        ]
         samples = iter(
             self.model.backend.sample(
-                logits, self.model.vocab, [sample_spec for own in sample_specs for sample_spec in own]
+                logits, self.model.vocab_size, [sample_spec for own in sample_specs for sample_spec in own]
             )
         )
         self.last_step = StepTimes(started - began, time.perf_counter() - started)

@@ -2,8 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Mapping
-from collections.abc import Request as Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -34,13 +33,13 @@ class InputProcessor:
         new_view: Callable[[str | None], KvView],
         kv_manager: KvCacheManager,
         *,
-        vocab: int,
-        max_length: int,
+        vocab_size: int,
+        max_model_len: int,
     ) -> None:
         self.tokenizer = tokenizer
-        self.max_length = max_length
+        self.max_model_len = max_model_len
         self._defaults = defaults
-        self._vocab = vocab
+        self._vocab_size = vocab_size
         self._new_view = new_view
         self._offloads = kv_manager.offloads
         self._most_tokens = cache(kv_manager.most_tokens)
@@ -48,12 +47,12 @@ class InputProcessor:
 
     @cached_property
     def byte_vocabulary(self) -> ByteVocabulary:
-        return ByteVocabulary(self.tokenizer, self._vocab, self._defaults.eos_token_ids)
+        return ByteVocabulary(self.tokenizer, self._vocab_size, self._defaults.eos_token_ids)
 
     def encode_chat(
         self, messages: Sequence[Message], template_arguments: Mapping[str, Any] | None = None
     ) -> list[int]:
-        return self.tokenizer.encode_chat(messages, template_arguments, limit=self.max_length)
+        return self.tokenizer.encode_chat(messages, template_arguments, limit=self.max_model_len)
 
     def grammar(self, params: SamplingParams) -> Grammar | None:
         if params.json_schema is None:
@@ -64,7 +63,7 @@ class InputProcessor:
         self, prompt: str | Sequence[int], asked: SamplingParams, grammar: Grammar | None = None
     ) -> list[Request]:
         """One for each of the request's `n` choices. A `grammar` takes the place of its JSON schema."""
-        tokens = self.tokenizer.encode(prompt, limit=self.max_length) if isinstance(prompt, str) else prompt
+        tokens = self.tokenizer.encode(prompt, limit=self.max_model_len) if isinstance(prompt, str) else prompt
         params = self._defaults.fill(asked)
         kv_tokens = self._most_tokens(self._new_view(params.verify).footprint)
         max_tokens = self._answer_limit(
@@ -113,19 +112,19 @@ class InputProcessor:
     def _prediction(self, prompt: list[int], text: str | None) -> list[int]:
         if not text:
             return []
-        expected = self.tokenizer.encode(text, add_special_tokens=False, limit=self.max_length, field="prediction")
-        return prompt[-_PREDICTION_LEAD:] + [token for token in expected if token < self._vocab]
+        expected = self.tokenizer.encode(text, add_special_tokens=False, limit=self.max_model_len, field="prediction")
+        return prompt[-_PREDICTION_LEAD:] + [token for token in expected if token < self._vocab_size]
 
     def _answer_limit(self, prompt_length: int, max_tokens: int | None, kv_tokens: int, *, must_fit: bool) -> int:
         if prompt_length == 0:
             raise OptionError("the prompt is empty; give at least one token", "prompt")
-        if prompt_length + (max_tokens != 0) > self.max_length:
+        if prompt_length + (max_tokens != 0) > self.max_model_len:
             raise OptionError(
-                f"the prompt's {prompt_length:,} tokens leave no room in the context of {self.max_length:,}; "
+                f"the prompt's {prompt_length:,} tokens leave no room in the context of {self.max_model_len:,}; "
                 "shorten it, or raise max_model_len if the model allows",
                 "prompt",
             )
-        limit = min(self.max_length - prompt_length, self.max_length if max_tokens is None else max_tokens)
+        limit = min(self.max_model_len - prompt_length, self.max_model_len if max_tokens is None else max_tokens)
         needed = prompt_length + (limit if must_fit else 1)
         if needed - 1 > kv_tokens:  # the last token needs no KV
             remedy = "lower kv_budget or max_num_batched_tokens" if self._offloads else "set kv_offload"
@@ -137,9 +136,9 @@ class InputProcessor:
         return min(limit, kv_tokens + 1 - prompt_length)
 
     def checked_ids(self, field: str, token_ids: Sequence[int]) -> list[int]:
-        if set(map(type, token_ids)) == {int} and min(token_ids) >= 0 and max(token_ids) < self._vocab:
+        if set(map(type, token_ids)) == {int} and min(token_ids) >= 0 and max(token_ids) < self._vocab_size:
             return list(token_ids)
         try:
-            return [check_integer(f"a token id in {field}", token, 0, self._vocab - 1) for token in token_ids]
+            return [check_integer(f"a token id in {field}", token, 0, self._vocab_size - 1) for token in token_ids]
         except OptionError as error:
             raise OptionError(str(error), field) from None

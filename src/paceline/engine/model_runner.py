@@ -33,12 +33,12 @@ class Pass(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_length: int) -> None:
+    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_model_len: int) -> None:
         self.backend = decoder.backend
-        self.vocab = decoder.config.vocab
+        self.vocab_size = decoder.config.vocab_size
         self.kv_shape = kv_shape
         self.allocator = allocator
-        self.max_length = max_length
+        self.max_model_len = max_model_len
         shapes = linear_shapes(decoder.config, decoder.weight_format, decoder.tp_group.shard)
         self.weight_bytes = sum(map(self.backend.linear_bytes, shapes))
         self.slot_share = self.backend.page_bytes(kv_shape) / PAGE_TOKENS / self.weight_bytes  # one token's KV
@@ -94,7 +94,7 @@ class ModelRunner:
                 segment = Segment([0] * each, range(each), each, table, logit_rows=each)
                 logits = self.run(self.attention([segment] * count), Taps(tapped)).logits
                 self.copy_slots([slot], [slot + 1])
-                self.backend.sample(logits, self.vocab, [SampleSpec(0)])
+                self.backend.sample(logits, self.vocab_size, [SampleSpec(0)])
 
     def bytes_a_pass(self, context: int) -> int:
         """That a pass of a dense model reads. An embedding that is not also the output matrix is only looked up in."""

@@ -1,6 +1,6 @@
 """A request inside the engine, and its part in one step."""
 
-from collections.abc import Request as Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from paceline.backends.protocol import Ranking, SampleSpec, Segment
@@ -144,7 +144,7 @@ class ScheduledRequest:
         return Segment(
             token_ids=self.request.tokens[self.start : self.end] + [node.token for node in self.draft.nodes],
             positions=[*range(self.start, self.end), *(self.end - 1 + depth for depth in self.draft.depths())],
-            length=self.visible_slots + len(self.draft),
+            seq_len=self.visible_slots + len(self.draft),
             pages=visible.table,
             parents=[node.parent for node in self.draft.nodes],
             logit_rows=len(self.scored) + len(self.checked) + self.sampled_rows,
@@ -170,10 +170,11 @@ class ScheduledRequest:
         counts = PartialMetrics(int(kind == "partial"), int(kind == "refresh"), len(self.checked), drifted)
         request.count_partial(counts)
 
-    def sample_specs(self, first_row: int, vocab: int) -> list[SampleSpec]:
+    def sample_specs(self, first_row: int, vocab_size: int) -> list[SampleSpec]:
         """One after the last known token, and one after each draft token."""
         sampler = self.request.sampler
         nodes = range(ROOT, ROOT + self.sampled_rows)
         return [
-            sampler.sample_spec(first_row + row, self.draft.path_tokens(node), vocab) for row, node in enumerate(nodes)
+            sampler.sample_spec(first_row + row, self.draft.path_tokens(node), vocab_size)
+            for row, node in enumerate(nodes)
         ]

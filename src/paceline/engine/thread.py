@@ -1,8 +1,7 @@
 """Steps an engine on a thread of its own, for callers that must never wait for it."""
 
 import threading
-from collections.abc import Callable
-from collections.abc import Request as Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from paceline.engine.engine import Engine

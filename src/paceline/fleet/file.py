@@ -14,8 +14,8 @@ from paceline.utils.checks import check_integer, check_known, check_number, refu
 from paceline.utils.textfiles import check_version, read_text
 
 FORMAT_VERSION = 1
-_MOST_BYTES = 2**18
-_MOST_VALUES = 10_000  # once aliases are spelled out
+_MAX_BYTES = 2**18
+_MAX_VALUES = 10_000  # once aliases are spelled out
 _TEXT = "tag:yaml.org,2002:str"
 _FIELDS = ("model", "replicas", "cpus", "gpus", "drafted_by", "options")
 _SET_BY_FLEET = {"device": "gpus", "draft_key": "drafted_by", "draft_insecure": "drafted_by"}
@@ -117,12 +117,12 @@ class _Loader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         unread = [node]
-        for _ in range(_MOST_VALUES):
+        for _ in range(_MAX_VALUES):
             if not unread:
                 return super().construct_document(node)
             if isinstance(one := unread.pop(), yaml.CollectionNode):
                 unread += [value for _, value in one.value] if isinstance(one, yaml.MappingNode) else one.value
-        raise _problem_at(node, f"it has over {_MOST_VALUES:,} values")
+        raise _problem_at(node, f"it has over {_MAX_VALUES:,} values")
 
 
 def _problem_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
@@ -130,7 +130,7 @@ def _problem_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 
 
 def _parse(path: Path) -> object:
-    text = read_text(path, most_bytes=_MOST_BYTES)
+    text = read_text(path, most_bytes=_MAX_BYTES)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -43,9 +43,9 @@ class Eagle3Checkpoint:
 
 
 def _token_ids(name: str, config: Eagle3Config, weights: StoredWeights) -> NDArray[np.int32]:
-    ids = torch.arange(config.draft_vocab)
-    if config.draft_vocab != config.layer.vocab:
+    ids = torch.arange(config.draft_vocab_size)
+    if config.draft_vocab_size != config.layer.vocab_size:
         ids += weights.whole("d2t").long()
-    if ids.min() < 0 or ids.max() >= config.layer.vocab or len(set(ids.tolist())) < len(ids):
+    if ids.min() < 0 or ids.max() >= config.layer.vocab_size or len(set(ids.tolist())) < len(ids):
         raise ModelError(f"d2t of the head {name} does not map its tokens to distinct ones of the model; it is damaged")
     return ids.int().numpy()

@@ -22,7 +22,7 @@ from paceline.sampling.defaults import GenerationDefaults
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import format_bytes
 
-_MOST_PAGES = 2**24
+_MAX_PAGES = 2**24
 _DRAFT_PAGES = 4  # beyond a request's tokens
 _OFFLOADED_CONTEXTS = 2  # the file's limit, which cached prefixes would otherwise never reach
 _HEAD_PAGES = 2  # for each of the target's, so that what the target has cached, the head has too
@@ -35,7 +35,7 @@ class Found:
     target: Checkpoint
     small: Checkpoint | Eagle3Checkpoint | None
     defaults: GenerationDefaults
-    max_length: int
+    max_model_len: int
     store: KvStore | None
 
 
@@ -58,9 +58,9 @@ def find(model: str, options: EngineOptions, backend: Backend, rank: int = 0) ->
     shard = Shard(rank, options.tensor_parallel_size)
     target = open_target(model, options, shard, kv_follows_weights=backend.traits.kv_follows_weights)
     defaults = GenerationDefaults.read(target.source, target.tokenizer.eos_token_id)
-    max_length = _max_length(target, options)
+    max_model_len = _max_model_len(target, options)
     small = _find_draft_model(target, options, backend) if options.draft_tokens != 0 else None
-    return Found(target, small, defaults, max_length, store)
+    return Found(target, small, defaults, max_model_len, store)
 
 
 def load(
@@ -75,18 +75,18 @@ def load(
     pages = tp_group.all_reduce_min(_kv_pages(found, options, backend, backend.free_bytes(tp_group.local_ranks)))
 
     def paged(
-        kind: type[ModelRunner], checkpoint: Checkpoint, tp_group: TensorParallelGroup, max_length: int
+        kind: type[ModelRunner], checkpoint: Checkpoint, tp_group: TensorParallelGroup, max_model_len: int
     ) -> ModelRunner:
         decoder = checkpoint.load(backend, reporter, tp_group, dummy=options.load_format == "dummy")
-        return kind(decoder, checkpoint.kv_shape, new_allocator(pages), max_length)
+        return kind(decoder, checkpoint.kv_shape, new_allocator(pages), max_model_len)
 
     def new_allocator(pages: int) -> PageAllocator:
-        return PageAllocator(min(pages, _MOST_PAGES), prefix_caching=options.enable_prefix_caching)
+        return PageAllocator(min(pages, _MAX_PAGES), prefix_caching=options.enable_prefix_caching)
 
-    checkpoints, models = [target], [paged(kind, target, tp_group, found.max_length)]
+    checkpoints, models = [target], [paged(kind, target, tp_group, found.max_model_len)]
     offload_pool, head, file_pages = None, None, 0
     if found.store:
-        file_pages = min(_OFFLOADED_CONTEXTS, options.max_num_seqs) * (pages_for(found.max_length) + _DRAFT_PAGES)
+        file_pages = min(_OFFLOADED_CONTEXTS, options.max_num_seqs) * (pages_for(found.max_model_len) + _DRAFT_PAGES)
         offload_pool = OffloadPool(
             found.store, new_allocator(file_pages), target.kv_shape.layers, backend.page_bytes(target.kv_shape)
         )
@@ -94,7 +94,7 @@ def load(
         head = Eagle3Model(small, models[0].decoder, new_allocator(_HEAD_PAGES * pages + file_pages))
     elif small:
         checkpoints.append(small)
-        models.append(paged(ModelRunner, small, TensorParallelGroup(), small.config.max_length))
+        models.append(paged(ModelRunner, small, TensorParallelGroup(), small.config.max_model_len))
     return Loaded(checkpoints, models, found.defaults, offload_pool, head)
 
 
@@ -120,8 +120,8 @@ def check_same_tokens(small: Checkpoint, target: Checkpoint) -> None:
         )
 
 
-def _max_length(target: Checkpoint, options: EngineOptions) -> int:
-    limit = target.config.max_length
+def _max_model_len(target: Checkpoint, options: EngineOptions) -> int:
+    limit = target.config.max_model_len
     if (options.max_model_len or limit) > limit:
         raise OptionError(
             f"max_model_len {options.max_model_len:,} is past the model's limit of {limit:,}; "
@@ -186,7 +186,7 @@ def _kv_pages(found: Found, options: EngineOptions, backend: Backend, available:
             f"and {format_bytes(available)} is free; try {remedy}, or {more}"
         )
     if options.kv_cache_memory_bytes is None:
-        context = pages_for(found.max_length) + _DRAFT_PAGES
+        context = pages_for(found.max_model_len) + _DRAFT_PAGES
         wanted = min(max(context, traits.most_kv_bytes // page_bytes), context * options.max_num_seqs)
         return max(1, min(wanted, int(0.9 * spare) // page_bytes))
     target_page = backend.page_bytes(found.target.kv_shape)

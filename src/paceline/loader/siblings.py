@@ -3,7 +3,7 @@
 from paceline.models.config import ModelConfig
 from paceline.models.projections import linear_shapes
 
-_LEAST_SIZE_RATIO = 4  # a drafter nearer the target's size rarely pays
+_MIN_SIZE_RATIO = 4  # a drafter nearer the target's size rarely pays
 
 # (family, vocabulary sizes, sibling, its parameters). Matching by config rather than by name also serves
 # fine-tunes and local copies; the tokenizers are compared before a sibling is used.
@@ -22,5 +22,5 @@ def known_siblings(config: ModelConfig) -> list[str]:
     return [
         name
         for family, vocabs, name, size in _SIBLINGS
-        if family == config.family and config.vocab in vocabs and parameters >= _LEAST_SIZE_RATIO * size
+        if family == config.family and config.vocab_size in vocabs and parameters >= _MIN_SIZE_RATIO * size
     ]

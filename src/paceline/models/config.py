@@ -33,14 +33,14 @@ class MoeConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
-    vocab: int
-    hidden: int
+    vocab_size: int
+    hidden_size: int
     intermediate: int
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    max_length: int
+    max_model_len: int
     norm_epsilon: float
     rope: Rope
     dtype: str
@@ -129,22 +129,22 @@ def _reduce(parsed: Any) -> ModelConfig:
     if heads % kv_heads or head_dim % 2:
         raise OptionError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim even")
     rope = parsed.rope_parameters
-    max_length = size("max_position_embeddings", 2**27)
+    max_model_len = size("max_position_embeddings", 2**27)
     if rope["rope_type"] == "yarn":
-        rope["factor"] = rope.get("factor") or max_length / rope["original_max_position_embeddings"]
-        max_length = max(max_length, int(rope["original_max_position_embeddings"] * rope["factor"]))
+        rope["factor"] = rope.get("factor") or max_model_len / rope["original_max_position_embeddings"]
+        max_model_len = max(max_model_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
     attention_bias = parsed.model_type != "qwen2" and parsed.attention_bias
     dtype = str(parsed.dtype).removeprefix("torch.")
     return ModelConfig(
         family=parsed.model_type,
-        vocab=size("vocab_size"),
-        hidden=size("hidden_size"),
+        vocab_size=size("vocab_size"),
+        hidden_size=size("hidden_size"),
         intermediate=size("intermediate_size"),
         layers=size("num_hidden_layers", 1024),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        max_length=max_length,
+        max_model_len=max_model_len,
         norm_epsilon=parsed.rms_norm_eps,
         rope=make_rope(head_dim, rope),
         dtype=dtype if dtype in ("bfloat16", "float16") else "float32",

@@ -41,19 +41,22 @@ class Decoder:
 
     def forward(self, tapped: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
         """Writes the rows' KV. Returns the logits, and the residual stream where it enters the tapped layers."""
-        ops, hidden, states = self.backend, self._embed(rows.token_ids), {}
+        ops, hidden_states, states = self.backend, self._embed(rows.token_ids), {}
         taps_output = len(self._layers) in tapped
         for index, layer in enumerate(self._layers):
             if index in tapped:
-                states[index] = hidden
-            qkv = ops.linear(hidden, layer.qkv, layer.attention_norm)
+                states[index] = hidden_states
+            qkv = ops.linear(hidden_states, layer.qkv, layer.attention_norm)
             attended = attend(qkv, rows.plan, index, layer.query_norm, layer.key_norm)
             if layer is self._layers[-1] and not taps_output:  # the other rows have left all that they will: their KV
-                hidden, attended = ops.take_rows(hidden, rows.logit_rows), ops.take_rows(attended, rows.logit_rows)
-            hidden = layer.finish(ops, attended, hidden)
-        states[len(self._layers)] = hidden
-        last = ops.take_rows(hidden, rows.logit_rows) if taps_output else hidden
-        logits = self.tp_group.all_gather(ops.linear(last, self._tables[-1], self._final_norm), self.config.vocab)
+                hidden_states, attended = (
+                    ops.take_rows(hidden_states, rows.logit_rows),
+                    ops.take_rows(attended, rows.logit_rows),
+                )
+            hidden_states = layer.finish(ops, attended, hidden_states)
+        states[len(self._layers)] = hidden_states
+        last = ops.take_rows(hidden_states, rows.logit_rows) if taps_output else hidden_states
+        logits = self.tp_group.all_gather(ops.linear(last, self._tables[-1], self._final_norm), self.config.vocab_size)
         return Outputs([logits], [states[index] for index in tapped])
 
     def _embed(self, token_ids: Indices) -> Activations:
@@ -61,5 +64,5 @@ class Decoder:
         if shard.size == 1:
             return self.backend.embed(self._tables[0], token_ids)
         return self.tp_group.all_reduce(
-            self.backend.embed_part(self._tables[0], token_ids, shard.part(self.config.vocab))
+            self.backend.embed_part(self._tables[0], token_ids, shard.part(self.config.vocab_size))
         )

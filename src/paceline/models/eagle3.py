@@ -35,14 +35,14 @@ class Eagle3Model:
         self._cache = backend.new_cache(checkpoint.kv_shape, allocator.pool.size)
         self._runner = backend.new_runner()
         self._feature_norms = [
-            loader.norm(f"fc_norm.{index}", config.target_hidden) if config.fc_norm else None
+            loader.norm(f"fc_norm.{index}", config.target_hidden_size) if config.fc_norm else None
             for index in range(len(config.aux_layers))
         ]
         self._input_norm = loader.norm("input_norm", config.feature_width) if config.norm_before_fc else None
         self._fc = tables["fc"]
         self._embedding = tables["embed_tokens"] if "embed_tokens" in tables else target.whole_table(0)
         self._hidden_norm = loader.norm(config.prefix + "hidden_norm")
-        self._layer = loader.layer(config.prefix, 2 * config.layer.hidden)
+        self._layer = loader.layer(config.prefix, 2 * config.layer.hidden_size)
         self._final_norm = loader.norm("norm")
         self._lm_head = tables["lm_head"] if "lm_head" in tables else target.whole_table(-1)
 
@@ -65,16 +65,18 @@ class Eagle3Model:
         qkv = ops.linear(ops.join_columns([ops.normalize(embedded, layer.attention_norm), normed]), layer.qkv)
         attended = ops.attend(qkv, rows.plan, 0, layer.query_norm, layer.key_norm)
         residual = normed if config.norm_before_residual else states
-        hidden = layer.finish(ops, ops.take_rows(attended, rows.logit_rows), ops.take_rows(residual, rows.logit_rows))
-        output = ops.normalize(hidden, self._final_norm)
+        hidden_states = layer.finish(
+            ops, ops.take_rows(attended, rows.logit_rows), ops.take_rows(residual, rows.logit_rows)
+        )
+        output = ops.normalize(hidden_states, self._final_norm)
         logits = ops.linear(output, self._lm_head)
-        if config.draft_vocab != config.layer.vocab:
-            logits = ops.scatter_columns(logits, self._token_ids, config.layer.vocab)
-        return Outputs([logits, output if config.norm_output else hidden])
+        if config.draft_vocab_size != config.layer.vocab_size:
+            logits = ops.scatter_columns(logits, self._token_ids, config.layer.vocab_size)
+        return Outputs([logits, output if config.norm_output else hidden_states])
 
     def time_pass(self, rows: int) -> float:
         """Seconds to compute logits for at most a page of rows."""
-        states = self.backend.from_host(np.zeros((rows, self.config.layer.hidden), np.float32))
+        states = self.backend.from_host(np.zeros((rows, self.config.layer.hidden_size), np.float32))
         with self.allocator.borrowed(rows) as pages:
             started = time.perf_counter()
             self.forward([Segment([0] * rows, range(rows), rows, shared_table(pages), logit_rows=rows)], states)

@@ -23,11 +23,11 @@ Shapes = Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class Eagle3Config:
-    layer: ModelConfig  # its `max_length` is how many tokens the head attends to
+    layer: ModelConfig  # its `max_model_len` is how many tokens the head attends to
     prefix: str  # of the layer's tensors
     aux_layers: tuple[int, ...]  # the target's layers whose inputs are the features
-    target_hidden: int
-    draft_vocab: int
+    target_hidden_size: int
+    draft_vocab_size: int
     # Where a head has no table of its own, it uses the target's.
     has_embedding: bool
     has_lm_head: bool
@@ -38,23 +38,23 @@ class Eagle3Config:
 
     @property
     def feature_width(self) -> int:
-        return len(self.aux_layers) * self.target_hidden
+        return len(self.aux_layers) * self.target_hidden_size
 
     @property
     def tables(self) -> dict[str, Projection]:
         """The matrices outside the layer."""
-        hidden = self.layer.hidden
-        tables = {"fc": Projection({"fc": hidden}, self.feature_width)}
+        hidden_size = self.layer.hidden_size
+        tables = {"fc": Projection({"fc": hidden_size}, self.feature_width)}
         if self.has_embedding:
-            tables["embed_tokens"] = Projection({"embed_tokens": self.layer.vocab}, hidden)
+            tables["embed_tokens"] = Projection({"embed_tokens": self.layer.vocab_size}, hidden_size)
         if self.has_lm_head:
-            tables["lm_head"] = Projection({"lm_head": self.draft_vocab}, hidden)
+            tables["lm_head"] = Projection({"lm_head": self.draft_vocab_size}, hidden_size)
         return tables
 
     @property
     def projections(self) -> list[tuple[str, Projection]]:
         """Every matrix, after the prefix of its tensors."""
-        in_layer = attention_projections(self.layer, inputs=2 * self.layer.hidden) + mlp_projections(self.layer)
+        in_layer = attention_projections(self.layer, inputs=2 * self.layer.hidden_size) + mlp_projections(self.layer)
         return [("", table) for table in self.tables.values()] + [(self.prefix, one) for one in in_layer]
 
     @property
@@ -66,13 +66,13 @@ class Eagle3Config:
                 shapes[f"{prefix}{name}.weight"] = [rows, projection.inputs]
                 shapes |= {f"{prefix}{name}.bias": [rows]} if projection.bias else {}
         in_layer = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-        norms = dict.fromkeys(["norm", *(self.prefix + name for name in in_layer)], layer.hidden)
+        norms = dict.fromkeys(["norm", *(self.prefix + name for name in in_layer)], layer.hidden_size)
         if layer.qk_norm:
             norms |= {f"{self.prefix}self_attn.{name}": layer.head_dim for name in ("q_norm", "k_norm")}
         if self.norm_before_fc:
             norms["input_norm"] = self.feature_width
         if self.fc_norm:
-            norms |= {f"fc_norm.{index}": self.target_hidden for index in range(len(self.aux_layers))}
+            norms |= {f"fc_norm.{index}": self.target_hidden_size for index in range(len(self.aux_layers))}
         return shapes | {f"{name}.weight": [size] for name, size in norms.items()}
 
 
@@ -107,15 +107,15 @@ def parse_head(name: str, stated: Mapping[str, Any], shapes: Shapes, target: Mod
         layer,
         prefix,
         _parse_aux_layers(name, stated, target),
-        target.hidden,
-        _rows(shapes, "lm_head.weight") or layer.vocab,
+        target.hidden_size,
+        _rows(shapes, "lm_head.weight") or layer.vocab_size,
         "embed_tokens.weight" in shapes,
         "lm_head.weight" in shapes,
         **{switch: stated.get(switch) is True for switch in _SWITCHES},
     )
     if reason := _misfit(config, stated, target):
         raise ModelError(f"the head {name} does not fit this model: {reason}; give a head that was trained for it")
-    needed = config.shapes | ({"d2t": [config.draft_vocab]} if config.draft_vocab != layer.vocab else {})
+    needed = config.shapes | ({"d2t": [config.draft_vocab_size]} if config.draft_vocab_size != layer.vocab_size else {})
     for tensor, shape in needed.items():
         if list(shapes.get(tensor, ())) != shape:
             found = f"has {tensor} in the shape {list(shapes[tensor])}" if tensor in shapes else f"lacks {tensor}"
@@ -138,7 +138,7 @@ def _parse_layer(name: str, stated: object, shapes: Shapes, prefix: str) -> Mode
     slides = type(window) is int and window > 0 and isinstance(kinds, list) and "sliding_attention" in kinds
     return replace(
         layer,
-        max_length=min(layer.max_length, stated["sliding_window"]) if slides else layer.max_length,
+        max_model_len=min(layer.max_model_len, stated["sliding_window"]) if slides else layer.max_model_len,
         qkv_bias=f"{prefix}self_attn.q_proj.bias" in shapes,
         output_bias=f"{prefix}self_attn.o_proj.bias" in shapes,
         mlp_bias=f"{prefix}mlp.up_proj.bias" in shapes,
@@ -162,14 +162,14 @@ def _parse_aux_layers(name: str, stated: Mapping[str, Any], target: ModelConfig)
 
 def _misfit(config: Eagle3Config, stated: Mapping[str, Any], target: ModelConfig) -> str | None:
     layer = config.layer
-    if (width := stated.get("target_hidden_size") or layer.hidden) != target.hidden:
-        return f"it reads features of width {width!r}, and the model's are {target.hidden}"
-    if layer.vocab != target.vocab:
-        return f"it is for a vocabulary of {layer.vocab:,}, and the model's has {target.vocab:,}"
+    if (width := stated.get("target_hidden_size") or layer.hidden_size) != target.hidden_size:
+        return f"it reads features of width {width!r}, and the model's are {target.hidden_size}"
+    if layer.vocab_size != target.vocab_size:
+        return f"it is for a vocabulary of {layer.vocab_size:,}, and the model's has {target.vocab_size:,}"
     if config.aux_layers[-1] > target.layers:
         return f"it reads layer {config.aux_layers[-1]}, and the model has {target.layers}"
-    if layer.hidden != target.hidden and not (config.has_embedding and config.has_lm_head):
-        return f"it borrows the model's tables, whose width is not its own {layer.hidden}"
+    if layer.hidden_size != target.hidden_size and not (config.has_embedding and config.has_lm_head):
+        return f"it borrows the model's tables, whose width is not its own {layer.hidden_size}"
     return None
 
 

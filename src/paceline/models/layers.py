@@ -24,8 +24,8 @@ class DenseMlp:
     gate_up: Linear
     down: Linear
 
-    def apply(self, ops: Backend, hidden: Activations, residual: Activations | None) -> Activations:
-        return ops.linear(ops.linear(hidden, self.gate_up, self.norm), self.down, residual=residual)
+    def apply(self, ops: Backend, hidden_states: Activations, residual: Activations | None) -> Activations:
+        return ops.linear(ops.linear(hidden_states, self.gate_up, self.norm), self.down, residual=residual)
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class SparseMlp:
     gate_up: Experts
     down: Experts
 
-    def apply(self, ops: Backend, hidden: Activations, residual: Activations | None) -> Activations:
-        normed = ops.normalize(hidden, self.norm)
+    def apply(self, ops: Backend, hidden_states: Activations, residual: Activations | None) -> Activations:
+        normed = ops.normalize(hidden_states, self.norm)
         return ops.mix_experts(normed, ops.linear(normed, self.router), self.routing, self.gate_up, self.down, residual)
 
 
@@ -54,8 +54,8 @@ class Layer:
     def finish(self, ops: Backend, attended: Activations, residual: Activations) -> Activations:
         """All that follows attention. The ranks' results are added up, so only the first adds the residual."""
         all_reduce, is_first = self.tp_group.all_reduce, self.tp_group.shard.rank == 0
-        hidden = all_reduce(ops.linear(attended, self.output, residual=residual if is_first else None))
-        return all_reduce(self.mlp.apply(ops, hidden, hidden if is_first else None))
+        hidden_states = all_reduce(ops.linear(attended, self.output, residual=residual if is_first else None))
+        return all_reduce(self.mlp.apply(ops, hidden_states, hidden_states if is_first else None))
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class WeightLoader:
         return self.backend.new_linear(projection.shape(self.weight_format), self._blocks(projection, prefix), bias)
 
     def norm(self, name: str, size: int | None = None) -> Norm:
-        weight = self.weights.vector(f"{name}.weight", size or self.config.hidden)
+        weight = self.weights.vector(f"{name}.weight", size or self.config.hidden_size)
         return self.backend.new_norm(weight, self.config.norm_epsilon)
 
     def layer(self, prefix: str, attention_inputs: int | None = None, *, is_sparse: bool = False) -> Layer:

@@ -44,31 +44,31 @@ def attention_projections(config: ModelConfig, shard: Shard = WHOLE, inputs: int
     cuts = dict(zip(qkv, (own_queries, own_keys, own_keys), strict=True))
     has_bias = config.output_bias and shard.rank == 0  # the ranks' results are added up
     return [
-        Projection(qkv, inputs or config.hidden, config.qkv_bias, output_cuts=cuts),
-        Projection({"self_attn.o_proj": config.hidden}, queries, has_bias, input_cut=own_queries),
+        Projection(qkv, inputs or config.hidden_size, config.qkv_bias, output_cuts=cuts),
+        Projection({"self_attn.o_proj": config.hidden_size}, queries, has_bias, input_cut=own_queries),
     ]
 
 
 def mlp_projections(config: ModelConfig, shard: Shard = WHOLE) -> list[Projection]:
-    return _up_and_down("mlp.", config.hidden, config.intermediate, config.mlp_bias, shard)
+    return _up_and_down("mlp.", config.hidden_size, config.intermediate, config.mlp_bias, shard)
 
 
 def expert_projections(config: ModelConfig, shard: Shard) -> list[Projection]:
     """Of one expert. Every rank has a part of each, so that their work is even wherever the tokens go."""
     assert config.moe is not None
-    return _up_and_down("", config.hidden, config.moe.intermediate, False, shard)
+    return _up_and_down("", config.hidden_size, config.moe.intermediate, False, shard)
 
 
 def router_projection(config: ModelConfig) -> Projection:
     assert config.moe is not None
-    return Projection({"mlp.gate": config.moe.experts}, config.hidden, is_precise=True)
+    return Projection({"mlp.gate": config.moe.experts}, config.hidden_size, is_precise=True)
 
 
 def vocabulary_projections(config: ModelConfig, shard: Shard = WHOLE) -> list[Projection]:
     """The embedding, then the output matrix if that is another."""
     names = ["model.embed_tokens"] if config.tied_embeddings else ["model.embed_tokens", "lm_head"]
-    own = shard.part(config.vocab)
-    return [Projection({name: config.vocab}, config.hidden, output_cuts={name: own}) for name in names]
+    own = shard.part(config.vocab_size)
+    return [Projection({name: config.vocab_size}, config.hidden_size, output_cuts={name: own}) for name in names]
 
 
 def linear_shapes(config: ModelConfig, weight_format: str, shard: Shard = WHOLE) -> list[LinearShape]:
@@ -86,9 +86,9 @@ def linear_shapes(config: ModelConfig, weight_format: str, shard: Shard = WHOLE)
     return found
 
 
-def _up_and_down(prefix: str, hidden: int, width: int, bias: bool, shard: Shard) -> list[Projection]:
+def _up_and_down(prefix: str, hidden_size: int, width: int, bias: bool, shard: Shard) -> list[Projection]:
     names, own = (prefix + "gate_proj", prefix + "up_proj"), shard.part(width)
     return [
-        Projection(dict.fromkeys(names, width), hidden, bias, gated=True, output_cuts=dict.fromkeys(names, own)),
-        Projection({prefix + "down_proj": hidden}, width, bias and shard.rank == 0, input_cut=own),
+        Projection(dict.fromkeys(names, width), hidden_size, bias, gated=True, output_cuts=dict.fromkeys(names, own)),
+        Projection({prefix + "down_proj": hidden_size}, width, bias and shard.rank == 0, input_cut=own),
     ]

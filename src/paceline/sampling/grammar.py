@@ -24,7 +24,7 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 _COMPILER_STACK_BYTES = 2**30
 _stack_size_lock = threading.Lock()
 _IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
-_LONGEST_ERROR = 300
+_MAX_ERROR = 300
 _PLAINER = {"coerce_one_of": "oneOf has overlapping members; use anyOf", "NoExtension": "no JSON value fits it"}
 
 
@@ -46,11 +46,11 @@ def _drop_irregular(node: dict[str, Any]) -> dict[str, Any]:
 class Grammar:
     """One answer's place in a grammar. Masks have a bit for each token, and are shared by the drafter and target."""
 
-    def __init__(self, matcher: LLMatcher, end_tokens: Collection[int], vocab: int) -> None:
+    def __init__(self, matcher: LLMatcher, end_tokens: Collection[int], vocab_size: int) -> None:
         self.error: str | None = None  # why the last empty mask was empty
         self._start = matcher  # never changed, so that the choices of a request can share it
         self._end_tokens = end_tokens
-        self._nothing = bytes(-(-vocab // 8))
+        self._nothing = bytes(-(-vocab_size // 8))
         self._matcher: LLMatcher | None = None
         self._committed: list[int] = []
         self._ahead: tuple[int, ...] = ()  # what the matcher has read beyond the committed tokens
@@ -107,17 +107,17 @@ class Grammar:
 class ByteVocabulary:
     """A model's tokens as bytes, and grammars over them. Built on first use, which takes about a second."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._vocab = max(vocab, max(tokenizer.vocabulary) + 1)
-        self._end_tokens = sorted(token for token in end_tokens if token < vocab)
+        self._vocab_size = max(vocab_size, max(tokenizer.vocabulary) + 1)
+        self._end_tokens = sorted(token for token in end_tokens if token < vocab_size)
 
     @cached_property
     def _tokens(self) -> LLTokenizer:
         from llguidance import LLTokenizer
 
         try:
-            return LLTokenizer(self._tokenizer.serialize(), self._vocab, self._end_tokens or None)
+            return LLTokenizer(self._tokenizer.serialize(), self._vocab_size, self._end_tokens or None)
         except ValueError as error:
             raise OptionError(f"this model's tokens cannot be read as bytes ({first_line(error)})") from error
 
@@ -153,10 +153,10 @@ class ByteVocabulary:
         matcher.compute_bitmask()
         if matcher.is_error():
             raise OptionError(f"{field} cannot be enforced: {_short(matcher.get_error())}", field)
-        return Grammar(matcher, self._end_tokens, self._vocab)
+        return Grammar(matcher, self._end_tokens, self._vocab_size)
 
 
 def _short(error: str) -> str:
     first, *later = re.sub(r"^at \d+\(\d+\): ", "", error.strip()).split("\n")
     cause = " ".join([first, *(line.removeprefix("error: ") for line in later if line.startswith("error: "))])
-    return next((plain for word, plain in _PLAINER.items() if word in cause), cause[:_LONGEST_ERROR])
+    return next((plain for word, plain in _PLAINER.items() if word in cause), cause[:_MAX_ERROR])

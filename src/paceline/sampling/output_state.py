@@ -7,7 +7,7 @@ FinishReason = Literal["stop", "length"]
 Decode = Callable[[Sequence[int]], str]
 
 _CONTEXT_TOKENS = 4
-_LONGEST_UNFINISHED = 16  # bytes that make no character by then never will
+_MAX_UNFINISHED = 16  # bytes that make no character by then never will
 
 
 class Detokenizer:
@@ -23,7 +23,7 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self._pending.append(token)
         text = self._pending_text()
-        if text.endswith("\ufffd") and len(self._pending) < _LONGEST_UNFINISHED:
+        if text.endswith("\ufffd") and len(self._pending) < _MAX_UNFINISHED:
             return ""
         # A token with no text, such as a special one, is no context for the next.
         self._context = self._pending if text and self._decode(self._pending) else [*self._context[-8:], *self._pending]

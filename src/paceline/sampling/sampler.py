@@ -37,8 +37,8 @@ class RequestSampler:
         if self.grammar:
             self.grammar.commit(token)
 
-    def sample_spec(self, row: int, path: Sequence[int], vocab: int) -> SampleSpec:
-        """The draw that plain decoding would make had it committed `path`, on logits for `vocab` tokens."""
+    def sample_spec(self, row: int, path: Sequence[int], vocab_size: int) -> SampleSpec:
+        """The draw that plain decoding would make had it committed `path`, on logits for `vocab_size` tokens."""
         params = self.params
         generated = self._generated + len(path)
         bias = dict(params.logit_bias or {})
@@ -50,16 +50,16 @@ class RequestSampler:
             row=row,
             noise_key=noise_key(self.seed, self.prompt_length + generated),
             temperature=1.0 if params.temperature is None else params.temperature,
-            top_k=min(max(params.top_k or 0, 0), vocab),
+            top_k=min(max(params.top_k or 0, 0), vocab_size),
             top_p=params.top_p or 1.0,
             min_p=params.min_p or 0.0,
-            bias={token: value for token, value in bias.items() if token < vocab},
-            repeated=[token for token in repeated if token < vocab],
+            bias={token: value for token, value in bias.items() if token < vocab_size},
+            repeated=[token for token in repeated if token < vocab_size],
             repetition_penalty=params.repetition_penalty or 1.0,
             penalties={
                 token: params.presence_penalty + params.frequency_penalty * count
                 for token, count in counts.items()
-                if token < vocab
+                if token < vocab_size
             },
             allowed=self.grammar.mask(path) if self.grammar else b"",
         )

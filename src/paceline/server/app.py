@@ -99,7 +99,7 @@ class Service:
         """One of them."""
         self._check_model(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "paceline"}
-        return card | {"root": self._root, "max_model_len": self._input_processor.max_length}
+        return card | {"root": self._root, "max_model_len": self._input_processor.max_model_len}
 
     async def health(self) -> Json:
         """503 while the server shuts down, or once its engine has failed."""

@@ -50,7 +50,7 @@ def _encode(prompt: str | list[int], input_processor: InputProcessor, *, add_spe
     if isinstance(prompt, list):
         return prompt
     return input_processor.tokenizer.encode(
-        prompt, add_special_tokens=add_special_tokens, limit=input_processor.max_length
+        prompt, add_special_tokens=add_special_tokens, limit=input_processor.max_model_len
     )
 
 

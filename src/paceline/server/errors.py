@@ -8,14 +8,14 @@ from starlette.responses import Response
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "service_unavailable"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
-_LONGEST_QUOTE = 1000  # a message or a field's name may quote the request
+_MAX_QUOTE = 1000  # a message or a field's name may quote the request
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message[:_LONGEST_QUOTE])
+        super().__init__(message[:_MAX_QUOTE])
         self.status = status
-        self.param = param and param[:_LONGEST_QUOTE]
+        self.param = param and param[:_MAX_QUOTE]
         self.code = code
 
     def body(self) -> dict[str, Any]:

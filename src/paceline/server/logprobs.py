@@ -8,7 +8,7 @@ from paceline.engine.outputs import RequestOutput
 from paceline.sampling.grammar import ByteVocabulary
 from paceline.sampling.logprobs import TokenLogprob
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class LogprobWriter:
@@ -91,4 +91,4 @@ class Offsets:
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB

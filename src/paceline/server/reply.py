@@ -25,7 +25,7 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_MOST_INLINE_ENTRIES = 512  # more logprobs than these are written on a worker thread
+_MAX_INLINE_ENTRIES = 512  # more logprobs than these are written on a worker thread
 
 logger = logging.getLogger("paceline")
 
@@ -92,7 +92,7 @@ class Reply(Response):
         self, writer: Callable[[dict[int, RequestOutput]], bytes], updates: dict[int, RequestOutput]
     ) -> bytes:
         scored = [part for update in updates.values() for part in (update.logprobs, update.prompt_logprobs) if part]
-        if sum(len(part) * (1 + len(part[0].top)) for part in scored) > _MOST_INLINE_ENTRIES:
+        if sum(len(part) * (1 + len(part[0].top)) for part in scored) > _MAX_INLINE_ENTRIES:
             return await asyncio.to_thread(writer, updates)
         return writer(updates)
 

@@ -17,14 +17,14 @@ def tokenize(body: TokenizeRequest, input_processor: InputProcessor, chat_format
         else:
             special = body.add_special_tokens is not False
             tokens = input_processor.tokenizer.encode(
-                body.prompt, add_special_tokens=special, limit=input_processor.max_length
+                body.prompt, add_special_tokens=special, limit=input_processor.max_model_len
             )
     names = [input_processor.tokenizer.vocabulary[token] for token in tokens] if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": input_processor.max_length, "tokens": tokens, "token_strs": names}
+    return {"count": len(tokens), "max_model_len": input_processor.max_model_len, "tokens": tokens, "token_strs": names}
 
 
 def detokenize(body: DetokenizeRequest, input_processor: InputProcessor) -> Json:
-    if len(body.tokens) > (most := 16 * input_processor.max_length):
+    if len(body.tokens) > (most := 16 * input_processor.max_model_len):
         raise bad_request("tokens", f"tokens must have at most {most:,} ids")
     with refusing({}):
         return {

@@ -7,7 +7,7 @@ from paceline.backends.protocol import Ranking
 from paceline.spec_decode.hints import UNWEIGHED_SOURCES, add_hints, weighed
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
-_MOST_NODES = 768
+_MAX_NODES = 768
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class DraftTree:
     @property
     def room(self) -> int:
         """How many more nodes may be expanded."""
-        return max(0, min(self.window - self.length - self.expanded_nodes, (_MOST_NODES - len(self.tree)) // 4))
+        return max(0, min(self.window - self.length - self.expanded_nodes, (_MAX_NODES - len(self.tree)) // 4))
 
     def is_open(self, node: int) -> bool:
         """The next pass could expand it."""
@@ -60,7 +60,7 @@ class DraftTree:
 
     def add_hints(self, hints: TokenTree) -> list[int]:
         """Their places in the tree, or none if it is full."""
-        return add_hints(self.tree, hints, self.slots) if len(self.tree) + len(hints) <= _MOST_NODES else []
+        return add_hints(self.tree, hints, self.slots) if len(self.tree) + len(hints) <= _MAX_NODES else []
 
     def expand(self, parent: int, ranking: Ranking) -> list[Node]:
         """Adds the model's choices under `parent`, weighs hints that are there against them, and returns them all."""

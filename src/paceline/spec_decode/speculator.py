@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
-from collections.abc import Request as Sequence
+from collections.abc import Callable, Sequence
 
 from paceline.backends.protocol import Activations, Backend
 from paceline.engine.request import Request, ScheduledRequest
@@ -12,16 +11,16 @@ from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest, HiddenS
 from paceline.spec_decode.tree import TokenTree
 
 _MAX_PROPOSED_NODES = 4096
-_LONGEST_REST = 1024
+_MAX_REST = 1024
 
 logger = logging.getLogger("paceline")
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter | None, policy: Policy, vocab: int) -> None:
+    def __init__(self, drafter: Drafter | None, policy: Policy, vocab_size: int) -> None:
         self._drafter = drafter
         self._policy = policy
-        self._vocab = vocab
+        self._vocab_size = vocab_size
         self._observed: dict[int, int] = {}  # how many of each request's tokens the drafter has
         self._proposed: dict[int, TokenTree] = {}
         self._draft_seconds = 0.0
@@ -121,7 +120,7 @@ class Speculator:
         drafter.submit(orders, budget)
         collected = drafter.collect(deadline)
         trees = {order.request_id: collected[order.request_id] for order in orders if order.request_id in collected}
-        if not all(len(tree) <= _MAX_PROPOSED_NODES and tree.is_valid(self._vocab) for tree in trees.values()):
+        if not all(len(tree) <= _MAX_PROPOSED_NODES and tree.is_valid(self._vocab_size) for tree in trees.values()):
             raise ValueError("a draft is not a valid token tree")
         for order in orders:
             if (grammar := order.sampler.grammar) and (tree := trees.get(order.request_id)):
@@ -133,7 +132,7 @@ class Speculator:
     def _rest_after(self, error: Exception) -> None:
         """The drafter's state is in doubt, so it starts afresh, after a pause that doubles while it keeps failing."""
         logger.warning("the drafter failed (%r); decoding without it for %d steps", error, self._next_rest)
-        self._rest_rounds, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _LONGEST_REST)
+        self._rest_rounds, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _MAX_REST)
         for request_id in list(self._observed):
             self.release(request_id)
 

@@ -90,11 +90,11 @@ class TokenTree:
             places[index] = result.add(node._replace(parent=places[node.parent])) if twin is None else twin
         return result
 
-    def is_valid(self, vocab: int) -> bool:
+    def is_valid(self, vocab_size: int) -> bool:
         return len({(node.parent, node.token) for node in self.nodes}) == len(self.nodes) and all(
             type(node.token) is int
             and type(node.parent) is int
-            and 0 <= node.token < vocab
+            and 0 <= node.token < vocab_size
             and ROOT <= node.parent < index
             and 0 <= node.confidence <= 1
             for index, node in enumerate(self.nodes)

@@ -47,9 +47,9 @@ class Dataset:
             yield from random.Random(f"{self._seed} {epoch}").sample(self.windows, len(self.windows))[start:]
             start = 0
 
-    def frequent_tokens(self, vocab: int, size: int | None) -> Tensor:
+    def frequent_tokens(self, vocab_size: int, size: int | None) -> Tensor:
         """Rising. With no `size`, as many as cover nearly all of the text."""
-        counts = torch.zeros(vocab, dtype=torch.long)
+        counts = torch.zeros(vocab_size, dtype=torch.long)
         for document in self._documents:
             tokens = self.store.read(document, "tokens")[document.first_trained :].long()
             counts.index_add_(0, tokens, torch.ones_like(tokens))

@@ -35,10 +35,10 @@ class TargetTables:
     @classmethod
     def read(cls, config: ModelConfig, weights: StoredWeights, device: torch.device) -> Self:
         def table(name: str) -> Tensor:
-            return torch.cat(list(weights.matrix(f"{name}.weight", config.vocab, config.hidden))).to(device)
+            return torch.cat(list(weights.matrix(f"{name}.weight", config.vocab_size, config.hidden_size))).to(device)
 
         embedding = table("model.embed_tokens")
-        norm = weights.vector("model.norm.weight", config.hidden).float().to(device)
+        norm = weights.vector("model.norm.weight", config.hidden_size).float().to(device)
         lm_head = embedding if config.tied_embeddings else table("lm_head")
         return cls(embedding, Teacher(norm, config.norm_epsilon, lm_head))
 
@@ -54,11 +54,11 @@ class Draft:
     def new(
         cls, target: Checkpoint, teacher: Teacher, dataset: Dataset, context: int, vocab_size: int | None, seed: int
     ) -> Self:
-        token_ids = dataset.frequent_tokens(target.config.vocab, vocab_size)
+        token_ids = dataset.frequent_tokens(target.config.vocab_size, vocab_size)
         stated = _new_config(target.config, len(token_ids), context) | _mark(target)
         layer = parse_config("the new head", stated | {"architectures": None})
         config = Eagle3Config(
-            layer, "midlayer.", tuple(stated[AUX_LAYERS_KEY]), layer.hidden, len(token_ids), False, True
+            layer, "midlayer.", tuple(stated[AUX_LAYERS_KEY]), layer.hidden_size, len(token_ids), False, True
         )
         tensors = initial_tensors(config, teacher.norm, seed) | {"lm_head.weight": teacher.lm_head[token_ids]}
         return cls(stated, tensors, token_ids, _feature_scale(config, dataset))
@@ -82,7 +82,7 @@ class Draft:
     def published(self, config: Eagle3Config) -> dict[str, Tensor]:
         tensors = self.tensors | {"fc.weight": self.tensors["fc.weight"] * self.feature_scale}
         tensors = {name: tensor.detach().to(getattr(torch, config.layer.dtype)) for name, tensor in tensors.items()}
-        in_draft = torch.zeros(config.layer.vocab, dtype=torch.bool).index_fill_(0, self.token_ids, True)
+        in_draft = torch.zeros(config.layer.vocab_size, dtype=torch.bool).index_fill_(0, self.token_ids, True)
         return tensors | {"d2t": self.token_ids - torch.arange(len(self.token_ids)), "t2d": in_draft}
 
 
@@ -91,13 +91,13 @@ def _mark(target: Checkpoint) -> dict[str, Any]:
     return {"paceline": {"version": FORMAT_VERSION, "target": target.source.name if target.source.on_hub else None}}
 
 
-def _new_config(target: ModelConfig, draft_vocab: int, context: int) -> dict[str, Any]:
+def _new_config(target: ModelConfig, draft_vocab_size: int, context: int) -> dict[str, Any]:
     least = min(target.heads, -(-_KV_WIDTH // target.head_dim))
     stated = {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
-        "hidden_size": target.hidden,
+        "hidden_size": target.hidden_size,
         "intermediate_size": target.intermediate,
         "num_attention_heads": target.heads,
         "num_key_value_heads": next(count for count in range(least, target.heads + 1) if target.heads % count == 0),
@@ -106,8 +106,8 @@ def _new_config(target: ModelConfig, draft_vocab: int, context: int) -> dict[str
         "rms_norm_eps": target.norm_epsilon,
         "rope_theta": _ROPE_BASE,
         "max_position_embeddings": context,
-        "vocab_size": target.vocab,
-        "draft_vocab_size": draft_vocab,
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": draft_vocab_size,
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
@@ -117,12 +117,12 @@ def _new_config(target: ModelConfig, draft_vocab: int, context: int) -> dict[str
 def _stretched(stated: dict[str, Any], layer: ModelConfig, context: int) -> dict[str, Any]:
     """With YaRN over the length that the head was first trained for, unless its rope is stretched in another way."""
     stated = copy.deepcopy(stated)
-    if context > layer.max_length:
+    if context > layer.max_model_len:
         section = stated.get(NESTED_LAYER, stated)
         key = "rope_parameters" if section.get("rope_parameters") else "rope_scaling"
         rope = section.get(key) or {}
         if rope.get("rope_type", rope.get("type", "default")) in ("default", "yarn"):
-            original = rope.get("original_max_position_embeddings") or layer.max_length
+            original = rope.get("original_max_position_embeddings") or layer.max_model_len
             yarn = {"rope_type": "yarn", "factor": context / original, "original_max_position_embeddings": original}
             section[key] = yarn | ({"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {})
         section["max_position_embeddings"] = context

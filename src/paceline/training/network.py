@@ -93,10 +93,10 @@ def initial_tensors(config: Eagle3Config, target_norm: Tensor, seed: int) -> dic
             tensors[name] = start * _INITIAL_GAINS.get(name.split(".")[-2], 1.0)
     tensors["norm.weight"] *= target_norm.cpu()
     # The new token reaches the state only through attention, so most heads start out passing on their own row's.
-    by_kv_head, selfish = (layer.kv_heads, -1, layer.head_dim, 2 * layer.hidden), math.ceil(layer.kv_heads * 2 / 3)
+    by_kv_head, selfish = (layer.kv_heads, -1, layer.head_dim, 2 * layer.hidden_size), math.ceil(layer.kv_heads * 2 / 3)
     queries, keys, values = (tensors[f"{config.prefix}self_attn.{one}_proj.weight"].view(by_kv_head) for one in "qkv")
     queries[:selfish] = keys[:selfish]
-    values[:selfish, ..., layer.hidden :] = 0
+    values[:selfish, ..., layer.hidden_size :] = 0
     return tensors
 
 

@@ -15,7 +15,7 @@ from paceline.spec_decode.tree import TokenTree
 from paceline.training.examples import Example, Preamble
 from paceline.training.store import Recording
 
-_LEAST_TRAINED_TOKENS = 3
+_MIN_TRAINED_TOKENS = 3
 
 
 @dataclass
@@ -96,6 +96,6 @@ def _recording(job: _Job) -> Iterator[Recording]:
     while length in job.features:
         parts.append(job.features[length])
         length += len(parts[-1])
-    if isinstance(job.asked, Example) and length >= job.asked.first_trained + _LEAST_TRAINED_TOKENS:
+    if isinstance(job.asked, Example) and length >= job.asked.first_trained + _MIN_TRAINED_TOKENS:
         tokens = torch.tensor(job.request.tokens[:length])
         yield Recording(job.number, job.asked.first_trained, tokens, torch.cat(parts))

@@ -66,8 +66,8 @@ class _Run:
             self._data.check(self._target.tokenizer)
         self._weights = self._target.weights(self._reporter)
         self._head = self._open_head(settings.start_from) if settings.start_from is not None else None
-        limit = min(self._target.config.max_length, options.max_model_len or 2**31)
-        own_length = self._head.config.layer.max_length if self._head else limit
+        limit = min(self._target.config.max_model_len, options.max_model_len or 2**31)
+        own_length = self._head.config.layer.max_model_len if self._head else limit
         self._context = settings.context or min(DEFAULT_CONTEXT, own_length, limit)
         if self._context > limit:
             raise OptionError(

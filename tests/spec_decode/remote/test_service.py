@@ -211,7 +211,7 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
             parts = st.just(request), st.just(held.length if held else 0), new, st.integers(0, 99), amounts, trees()
             return data.draw(st.builds(wire.Item, *parts))
 
-        bench.sessions._take(peer, msgspec.structs.replace(bench.hello, vocab=300), 0.0)
+        bench.sessions._take(peer, msgspec.structs.replace(bench.hello, vocab_size=300), 0.0)
         for _ in range(data.draw(st.integers(1, 10))):
             if data.draw(st.integers(0, 2)) == 0:
                 ratios = st.sampled_from([None, 1e-9, 1.0])

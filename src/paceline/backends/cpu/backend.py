@@ -118,10 +118,10 @@ class CpuBackend(HostBackend):
         self._device.copy_slots(cache, sources, targets)
 
     def sample(
-        self, logits: Matrix, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
+        self, logits: Matrix, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
         tokens, shares = self._device.sample(
-            logits, vocab, [_native_sample_spec(sample_spec) for sample_spec in sample_specs], count, spread
+            logits, vocab_size, [_native_sample_spec(sample_spec) for sample_spec in sample_specs], count, spread
         )
         places = list(zip(tokens, shares, strict=True))
         return [
@@ -147,7 +147,7 @@ def _route(logits: NDArray[np.float32], routing: Routing) -> tuple[NDArray[np.in
 
 
 def _native_segment(segment: Segment) -> _kernels.Segment:
-    native = _kernels.Segment(segment.positions, segment.length, segment.parents, segment.pages)
+    native = _kernels.Segment(segment.positions, segment.seq_len, segment.parents, segment.pages)
     if segment.source_layers is not None:
         native.set_source_layers(segment.source_layers)
     if asked := segment.retrieval:

@@ -35,7 +35,7 @@ from paceline.errors import OptionError
 from paceline.kv_cache.manager import KvStore
 from paceline.kv_cache.pool import PAGE_TOKENS
 
-_LEAST_CAPABILITY = (8, 0)  # the first with bfloat16
+_MIN_CAPABILITY = (8, 0)  # the first with bfloat16
 _TRAITS = Traits(
     step_rows=2048,
     most_kv_bytes=sys.maxsize,
@@ -151,9 +151,9 @@ class CudaBackend(Backend):
         kv.copy_slots(cache, self._device.upload(np.stack([sources, targets], axis=1)))
 
     def sample(
-        self, logits: Tensor, vocab: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
+        self, logits: Tensor, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
-        return sampler.sample(self._device, logits, vocab, sample_specs, count, spread) if sample_specs else []
+        return sampler.sample(self._device, logits, vocab_size, sample_specs, count, spread) if sample_specs else []
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return self._device.upload(np.ascontiguousarray(values))
@@ -182,6 +182,6 @@ def _open_gpu(index: int) -> Device:
             else "torch finds no CUDA device; install a CUDA build of it, or use device cpu",
             "device",
         )
-    if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
+    if torch.cuda.get_device_capability(index) < _MIN_CAPABILITY:
         raise OptionError(f"{torch.cuda.get_device_name(index)} is older than Ampere; use device cpu", "device")
     return Device(index)

@@ -13,7 +13,7 @@ from paceline.backends.cuda.layout import Layout, Size
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.protocol import Outputs, Program, ProgramRunner, Rows
 
-_MOST_ROWS = 512  # past these, the GPU keeps ahead of the launches
+_MAX_ROWS = 512  # past these, the GPU keeps ahead of the launches
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CudaGraphRunner(ProgramRunner):
     def run(self, program: Program, rows: Rows, inputs: Sequence[Tensor] = (), variant: Hashable = ()) -> Outputs:
         plan: Plan = rows.plan
         exact = Size.of(plan.segments)
-        if exact.rows > _MOST_ROWS or any(segment.retrieval for segment in plan.segments):
+        if exact.rows > _MAX_ROWS or any(segment.retrieval for segment in plan.segments):
             return program(rows, *inputs)
         size = padded(exact)
         if variant not in self._inputs:
@@ -80,7 +80,7 @@ def _power_of_two(count: int) -> int:
 
 
 def _buffers(examples: Sequence[Tensor]) -> list[Tensor]:
-    return [one.new_zeros((_MOST_ROWS, one.shape[1])) for one in examples]
+    return [one.new_zeros((_MAX_ROWS, one.shape[1])) for one in examples]
 
 
 def _keep(values: Sequence[Tensor], buffers: Sequence[Tensor]) -> None:

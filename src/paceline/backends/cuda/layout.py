@@ -13,7 +13,7 @@ from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels import common
 from paceline.backends.protocol import Rows, Segment
 
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _PROGRAMS_EACH = 2  # for each multiprocessor
 
 
@@ -45,7 +45,7 @@ class Tiling:
         pairs = min(common.block_of(-(-all_pairs // size.segments)), most)
         full_tiles = -(-all_pairs // pairs)
         wanted = _PROGRAMS_EACH * multiprocessors // (max(full_tiles, size.segments) * kv_heads)
-        splits = min(1 << max(wanted.bit_length() - 1, 0), _MOST_SPLITS)
+        splits = min(1 << max(wanted.bit_length() - 1, 0), _MAX_SPLITS)
         return cls(pairs, full_tiles + size.segments, splits)
 
 
@@ -74,7 +74,7 @@ class Layout:
         records: list[int] = []
         for index, segment in enumerate(segments):
             layers, kv_heads, width = pieces[2 * index].shape
-            records += segment.length, len(positions), len(segment.positions), segment.length - len(segment.parents)
+            records += segment.seq_len, len(positions), len(segment.positions), segment.seq_len - len(segment.parents)
             records += (
                 self._pages * (segment.source_layers is None),
                 kv_heads * width * (layers > 1),

@@ -16,7 +16,7 @@ _SPREADS = 10  # how far behind the winner a token may be
 
 
 def sample(
-    device: Device, logits: Tensor, vocab: int, sample_specs: Sequence[SampleSpec], count: int, spread: float
+    device: Device, logits: Tensor, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int, spread: float
 ) -> list[Ranking]:
     rows: Sequence[int] = [sample_spec.row for sample_spec in sample_specs]
     floors, is_filtered = None, any(map(_is_filtered, sample_specs))
@@ -25,7 +25,7 @@ def sample(
         for sample_spec in sample_specs
     ):
         logits, rows = (
-            _edited(device, logits[:, :vocab][device.upload(np.array(rows))], sample_specs),
+            _edited(device, logits[:, :vocab_size][device.upload(np.array(rows))], sample_specs),
             range(len(sample_specs)),
         )
         floors = _floors(device, logits, sample_specs) if is_filtered else None
@@ -33,12 +33,12 @@ def sample(
         (row, sample_spec.temperature, sample_spec.noise_key % 2**32, sample_spec.noise_key >> 32)
         for row, sample_spec in zip(rows, sample_specs, strict=True)
     ]
-    scores = noisy_scores(logits, vocab, device.upload(np.array(settings, np.float64)), floors)
+    scores = noisy_scores(logits, vocab_size, device.upload(np.array(settings, np.float64)), floors)
     if spread == 0:
         best, tokens = scores.max(1, keepdim=True)
         shares = best - best + 1  # NaN where the winner is not finite
     else:
-        best, tokens = scores.topk(min(count, vocab))
+        best, tokens = scores.topk(min(count, vocab_size))
         mass = torch.nn.functional.threshold((scores - best[:, :1]) / spread, -_SPREADS, -math.inf).exp_()
         shares = mass.gather(1, tokens) / mass.sum(1, keepdim=True)
     found = device.download(torch.stack([tokens, shares], dim=2)).tolist()  # a token is exact in float32
@@ -51,10 +51,10 @@ def _is_filtered(sample_spec: SampleSpec) -> bool:
 
 def _edited(device: Device, logits: Tensor, sample_specs: Sequence[SampleSpec]) -> Tensor:
     """Changes `logits`, which has a row for each draw."""
-    flat, vocab = logits.view(-1), logits.shape[1]
+    flat, vocab_size = logits.view(-1), logits.shape[1]
 
     def places(tokens: Sequence[Iterable[int]]) -> Tensor:
-        parts = [np.fromiter(own, np.int64) + row * vocab for row, own in enumerate(tokens)]
+        parts = [np.fromiter(own, np.int64) + row * vocab_size for row, own in enumerate(tokens)]
         return device.upload(np.concatenate(parts))
 
     def values(numbers: Iterable[Iterable[float]]) -> Tensor:
@@ -77,13 +77,13 @@ def _edited(device: Device, logits: Tensor, sample_specs: Sequence[SampleSpec]) 
         penalties = values(sample_spec.penalties.values() for sample_spec in sample_specs)
         flat.index_add_(0, places([sample_spec.penalties for sample_spec in sample_specs]), penalties, alpha=-1)
     if any(sample_spec.allowed for sample_spec in sample_specs):
-        size = -(-vocab // 8)
+        size = -(-vocab_size // 8)
         masks = bytearray().join(
             (sample_spec.allowed or b"\xff" * size)[:size].ljust(size, b"\0") for sample_spec in sample_specs
         )
         packed = device.upload(np.frombuffer(masks, np.uint8)).view(len(sample_specs), size, 1)
         bits = (packed >> torch.arange(8, dtype=torch.uint8, device=device.torch)) & 1
-        logits.masked_fill_(bits.flatten(1)[:, :vocab] == 0, -math.inf)
+        logits.masked_fill_(bits.flatten(1)[:, :vocab_size] == 0, -math.inf)
     return logits.nan_to_num_(-math.inf, math.inf, -math.inf)
 
 
@@ -96,15 +96,15 @@ def _floors(device: Device, logits: Tensor, sample_specs: Sequence[SampleSpec]) 
             places = device.upload(rows)
             floors.index_copy_(0, places, _floors(device, logits[places], [sample_specs[row] for row in rows.tolist()]))
         return floors
-    vocab = logits.shape[1]
+    vocab_size = logits.shape[1]
     settings = [
-        (max(one.temperature, 1e-30), one.min_p, min(one.top_k, vocab), one.top_p)
+        (max(one.temperature, 1e-30), one.min_p, min(one.top_k, vocab_size), one.top_p)
         if _is_filtered(one)
         else (1, 0, 0, 1)
         for one in sample_specs
     ]
     temperature, min_p, top_k, top_p = device.upload(np.array(settings, np.float32)).split(1, dim=1)  # type: ignore[no-untyped-call]
-    ordered = logits.topk(max(k or (vocab if p < 1 else 1) for _, _, k, p in settings)).values
+    ordered = logits.topk(max(k or (vocab_size if p < 1 else 1) for _, _, k, p in settings)).values
     by_rank = torch.where(top_k > 0, ordered.gather(1, (top_k.long() - 1).clamp(min=0)), -math.inf)
     floors = torch.maximum(ordered[:, :1] + temperature * min_p.log(), by_rank)
     cumulative = (((ordered - ordered[:, :1]) / temperature).exp() * (ordered >= floors)).cumsum(1)

@@ -13,7 +13,7 @@ _DRAFT_SLOTS = 16
 
 class DraftContext:
     def __init__(self, model: ModelRunner, request_id: int, prompt: Sequence[int]) -> None:
-        self.draft_tree = DraftTree(request_id, window=min(model.max_length, model.allocator.capacity))
+        self.draft_tree = DraftTree(request_id, window=min(model.max_model_len, model.allocator.capacity))
         self._model = model
         self._tokens: list[int] = []
         self._kv = KvState()
@@ -26,7 +26,7 @@ class DraftContext:
     def extend(self, token_ids: Sequence[int]) -> None:
         """Keeps the KV of the guesses that came true, and of those that still may."""
         # Ids past the drafter's embedding are padding in the target's; any token will do in their place.
-        tokens = [token if token < self._model.vocab else 0 for token in token_ids]
+        tokens = [token if token < self._model.vocab_size else 0 for token in token_ids]
         self._tokens += tokens
         self._model.compact(self._kv, self._kv.computed, self.draft_tree.advance(tokens))
         self.mark_read()
@@ -39,7 +39,7 @@ class DraftContext:
     def add_hints(self, hints: TokenTree) -> list[int]:
         known: dict[int, None] = {ROOT: None}
         for index, node in enumerate(hints.nodes):
-            if node.token < self._model.vocab and node.parent in known:
+            if node.token < self._model.vocab_size and node.parent in known:
                 known[index] = None
         return self.draft_tree.add_hints(hints if len(known) > len(hints) else hints.select(list(known)[1:]))
 
@@ -65,7 +65,7 @@ class DraftContext:
         return Segment(
             token_ids=self._tokens[start:] + [tree.nodes[node].token for node in fed],
             positions=[*range(start, text_length), *(text_length - 1 + len(tree.path_tokens(node)) for node in fed)],
-            length=text_length + len(parents),
+            seq_len=text_length + len(parents),
             pages=shared_table(self._kv.pages),
             parents=parents,
             logit_rows=len(nodes),

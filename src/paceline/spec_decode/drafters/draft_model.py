@@ -24,14 +24,14 @@ class ModelDrafter(LocalDrafter):
     def __init__(
         self,
         model: ModelRunner,
-        target_vocab: int,
+        target_vocab_size: int,
         latency_model: LatencyModel,
         context_ratio: float | None = None,
         branches: int = BRANCHES,
     ) -> None:
         super().__init__(latency_model)
         self._model = model
-        self._vocab = min(model.vocab, target_vocab)
+        self._vocab_size = min(model.vocab_size, target_vocab_size)
         self._context_ratio = context_ratio
         self._branches = branches
         self._contexts: dict[int, DraftContext] = {}
@@ -78,7 +78,7 @@ class ModelDrafter(LocalDrafter):
                 self._model.forward([chunk := context.read(chunk_rows)])
                 context.mark_read(len(chunk.token_ids))
 
-        expansion = Expansion(parts, self._vocab, self._branches)
+        expansion = Expansion(parts, self._vocab_size, self._branches)
         self._model.backend.synchronize()
         started = time.perf_counter()
         families = expansion.finish(self._model.backend, self._model.forward(expansion.segments))

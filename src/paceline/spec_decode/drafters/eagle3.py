@@ -14,7 +14,7 @@ from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.protocol import Budget, HiddenStateSpan
 from paceline.spec_decode.tree import Node
 
-_MOST_UNREAD = 16  # up to this many features wait, to share the pass that begins the next draft
+_MAX_UNREAD = 16  # up to this many features wait, to share the pass that begins the next draft
 
 
 class Eagle3Drafter(LocalDrafter):
@@ -38,12 +38,12 @@ class Eagle3Drafter(LocalDrafter):
         fused = head.fuse(features)
         for span in spans:
             if not (context := self._contexts.get(span.request_id)):
-                context = Eagle3Context(head.allocator, span, head.config.layer.max_length, self._context_ratio)
+                context = Eagle3Context(head.allocator, span, head.config.layer.max_model_len, self._context_ratio)
                 self._contexts[span.request_id] = context
             context.add(span, [State(fused, next(rows)) for _ in range(span.rows)])
             if not context.reserve():
                 self._contexts.pop(span.request_id).release()
-            elif context.draft_tree.num_uncomputed > _MOST_UNREAD:
+            elif context.draft_tree.num_uncomputed > _MAX_UNREAD:
                 behind.append(context)
         self._read(behind, keep=1)
 
@@ -68,7 +68,7 @@ class Eagle3Drafter(LocalDrafter):
             return []
         head.backend.synchronize()
         started = time.perf_counter()
-        expansion = Expansion(parts, head.config.layer.vocab, self._branches)
+        expansion = Expansion(parts, head.config.layer.vocab_size, self._branches)
         states = self._gather([state for context, _, nodes in parts for state in context.inputs(nodes)])
         logits, outputs = head.forward(expansion.segments, states)
         rows = count()

@@ -36,21 +36,21 @@ class Part(NamedTuple, Generic[Held]):
 
 
 class Expansion:
-    def __init__(self, parts: Sequence[Part[Context]], vocab: int, branches: int = BRANCHES) -> None:
+    def __init__(self, parts: Sequence[Part[Context]], vocab_size: int, branches: int = BRANCHES) -> None:
         self.segments = [part.context.feed(part.nodes) for part in parts]
         self._parts = parts
-        self._vocab = vocab
-        self._branches = min(branches, vocab)
+        self._vocab_size = vocab_size
+        self._branches = min(branches, vocab_size)
         self._sample_specs: list[SampleSpec] = []
         for context, sampler, nodes in parts:
             for node in nodes:
                 self._sample_specs.append(
-                    sampler.sample_spec(len(self._sample_specs), context.draft_tree.tree.path_tokens(node), vocab)
+                    sampler.sample_spec(len(self._sample_specs), context.draft_tree.tree.path_tokens(node), vocab_size)
                 )
 
     def finish(self, backend: Backend, logits: Activations) -> list[tuple[int, list[Node]]]:
         """The segments' logits are the first rows. Returns the request and the children of each node in turn."""
-        rankings = iter(backend.sample(logits, self._vocab, self._sample_specs, self._branches, _SPREAD))
+        rankings = iter(backend.sample(logits, self._vocab_size, self._sample_specs, self._branches, _SPREAD))
         families = []
         for context, _, nodes in self._parts:
             families += [

@@ -7,10 +7,10 @@ from itertools import cycle, islice
 from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
-_LONGEST_MATCH = 24
+_MAX_MATCH = 24
 _MATCHES_EACH = 6  # of one length, the latest
 _BRANCHES = 2
-_LEAST_CHANCE = 0.04
+_MIN_CHANCE = 0.04
 
 
 class LookupDrafter(Drafter):
@@ -28,7 +28,7 @@ class LookupDrafter(Drafter):
         self._drafts = {}
         for order in orders:
             # The margin is for measured acceptance, which may be well above a first guess.
-            least_chance = max(_LEAST_CHANCE, budget.first_row_price / 2 / budget.weights.get(order.request_id, 1.0))
+            least_chance = max(_MIN_CHANCE, budget.first_row_price / 2 / budget.weights.get(order.request_id, 1.0))
             depth = min(order.max_depth, budget.max_tokens_each)
             text = self._texts[order.request_id]
             tree = _continue(text, text, Source.LOOKUP, depth, least_chance)
@@ -78,7 +78,7 @@ def _continue(ending: str, text: str, source: Source, depth: int, least_chance: 
 def _matches(ending: str, text: str) -> dict[int, int]:
     """Places in `text` just after a use of the end of `ending`, and how many tokens match there."""
     found: dict[int, int] = {}
-    least, limit, longest = 1, len(text) - 1, min(_LONGEST_MATCH, len(ending))
+    least, limit, longest = 1, len(text) - 1, min(_MAX_MATCH, len(ending))
     while least <= longest:
         for _ in range(_MATCHES_EACH):
             if (begin := text.rfind(ending[-least:], 0, limit)) < 0:

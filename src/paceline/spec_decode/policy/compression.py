@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from paceline.spec_decode.policy.latency_model import LatencyModel
 
-LEAST_TOKENS = 1024  # for `auto`
+MIN_TOKENS = 1024  # for `auto`
 _TOLERATED_SHARE = 0.25  # of a pass, for reading KV while the target waits
 _PASSES_A_DRAFT = 6
 
@@ -22,5 +22,5 @@ def compressed(
         kept = max(2, math.ceil(ratio * len(prompt)))
     else:
         spare_passes = max(hidden_seconds / _PASSES_A_DRAFT / latency_model.floor_seconds - 1, _TOLERATED_SHARE)
-        kept = max(LEAST_TOKENS, int(spare_passes / max(latency_model.slot_share, 1e-9)))
+        kept = max(MIN_TOKENS, int(spare_passes / max(latency_model.slot_share, 1e-9)))
     return list(prompt) if kept >= len(prompt) else [*prompt[: kept // 2], *prompt[kept // 2 - kept :]]

@@ -9,8 +9,8 @@ from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import ROOT
 
-LEAST_CHANCE = 0.03
-_LEAST_GAIN = 0.01
+MIN_CHANCE = 0.03
+_MIN_GAIN = 0.01
 
 
 class Leaf(NamedTuple):
@@ -49,7 +49,7 @@ def leaves_that_pay(
         slots = sum(draft_tree.length for draft_tree in {leaf.draft_tree for leaf in tried})
         price = latency_model.seconds(backlog + len(tried), slots) * budget.tokens_per_second
         net = gain(len(tried)) - price
-        if net > best[1] + _LEAST_GAIN:
+        if net > best[1] + _MIN_GAIN:
             best = tried, net
         if count >= len(leaves):
             return best
@@ -62,7 +62,7 @@ def _open_leaves(draft_tree: DraftTree, accept_probs: Sequence[float], budget: B
     leaves = [
         Leaf(accept_prob, draft_tree, node)
         for node, (accept_prob, depth) in enumerate(zip(accept_probs, draft_tree.tree.depths(), strict=True))
-        if accept_prob > LEAST_CHANCE and depth < depth_limit and draft_tree.is_open(node)
+        if accept_prob > MIN_CHANCE and depth < depth_limit and draft_tree.is_open(node)
     ]
     leaves = sorted(leaves, key=lambda leaf: -leaf.expected_gain)[: min(budget.max_tokens_each, draft_tree.room)]
     return (

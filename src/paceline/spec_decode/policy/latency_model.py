@@ -65,7 +65,7 @@ class LatencyModel:
         self.slot_row_seconds *= math.exp(step * slot_row_share)
 
     def observe_pass(self, segments: Sequence[Segment], seconds: float) -> None:
-        rows, slots = sum(len(part.token_ids) for part in segments), sum(part.length for part in segments)
+        rows, slots = sum(len(part.token_ids) for part in segments), sum(part.seq_len for part in segments)
         self.observe(rows, seconds, slots, len(segments))
 
     def _weights(self, rows: _Rows) -> _Rows:

@@ -17,12 +17,12 @@ _MEMORY = 0.95
 _PATIENCE_PASSES = 2
 # One request's drafts slow the whole batch, and a batch ends with its slowest. So tokens count for more the further
 # a request lags, and drafts that would only break even are left out.
-_LEAD_SCALE, _LEAD_MEMORY, _LEAST_WEIGHT = 5.0, 0.98, 0.4
+_LEAD_SCALE, _LEAD_MEMORY, _MIN_WEIGHT = 5.0, 0.98, 0.4
 _BATCH_MARGIN = 0.2
 # Passes of one width cannot tell what a narrower one would cost, so a batch that gains little runs plain now and then.
 _DOUBTFUL_GAIN, _PLAIN_INTERVAL = 1.3, 6
 # Waiting for drafts is paid from an account of the time that drafts have saved, counted in plain passes.
-_OPENING_CREDIT, _MOST_CREDIT = 4.0, 8.0
+_OPENING_CREDIT, _MAX_CREDIT = 4.0, 8.0
 _ALLOWANCE = 0.02  # added each round: the most that a useless drafter costs in the long run
 
 
@@ -134,13 +134,13 @@ class AdaptivePolicy:
         recent = self._yields.setdefault(load.requests, _Yield())
         recent.tokens = recent.tokens * _MEMORY + tokens
         recent.passes = recent.passes * _MEMORY + passes
-        self._credit = min(max(self._credit + tokens - passes + _ALLOWANCE, -_MOST_CREDIT), _MOST_CREDIT)
+        self._credit = min(max(self._credit + tokens - passes + _ALLOWANCE, -_MAX_CREDIT), _MAX_CREDIT)
 
     def _weights(self) -> dict[int, float]:
         last = min(self._leads.values(), default=0.0)
         needs = {request_id: math.exp((last - lead) / _LEAD_SCALE) for request_id, lead in self._leads.items()}
-        spare = (1 - _LEAST_WEIGHT) * len(needs) / max(sum(needs.values()), 1.0)  # so that the mean is 1
-        return {request_id: _LEAST_WEIGHT + need * spare for request_id, need in needs.items()}
+        spare = (1 - _MIN_WEIGHT) * len(needs) / max(sum(needs.values()), 1.0)  # so that the mean is 1
+        return {request_id: _MIN_WEIGHT + need * spare for request_id, need in needs.items()}
 
 
 def choose_drafts(proposed: Mapping[int, TokenTree], depths: Mapping[int, int], budget: Budget) -> dict[int, TokenTree]:

@@ -10,14 +10,14 @@ import numpy as np
 
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
-from paceline.spec_decode.policy.growth import LEAST_CHANCE, Leaf
+from paceline.spec_decode.policy.growth import MIN_CHANCE, Leaf
 from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import ROOT, TokenTree
 
 # About what a waiting target pays for a draft pass, in tokens. Work that gains more would be done in any case, so
 # doing it ahead saves just this. The cap finishes one outcome's draft before it starts an unlikelier one's.
 _PASS_WORTH = 0.25
-_LEAST_WORTH = 0.002
+_MIN_WORTH = 0.002
 
 Branches = dict[tuple[int, ...], TokenTree]  # by the tokens that the step commits
 
@@ -25,7 +25,7 @@ Branches = dict[tuple[int, ...], TokenTree]  # by the tokens that the step commi
 def row_prices_each(budget: Budget, requests: int) -> list[float]:
     """[k]: the price of one more row for a request that has k, if the others have as many."""
     marginal = np.maximum.accumulate(np.diff(budget.row_prices))
-    prices: list[float] = np.maximum(marginal[::requests], LEAST_CHANCE).tolist()
+    prices: list[float] = np.maximum(marginal[::requests], MIN_CHANCE).tolist()
     return prices[: budget.max_tokens_each]
 
 
@@ -63,9 +63,7 @@ class Outlook:
         wanted = sorted(
             (-expected_gain, node)
             for node, expected_gain in expected_gains.items()
-            if node not in draft_tree.slots
-            and expected_gain > _LEAST_WORTH
-            and self._depths[node] < draft_tree.max_depth
+            if node not in draft_tree.slots and expected_gain > _MIN_WORTH and self._depths[node] < draft_tree.max_depth
         )
         return [
             Leaf(-expected_gain, draft_tree, node)

@@ -10,14 +10,14 @@ from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote.wire import MAX_TEXT_TOKENS, Sampling, WireError
 
 
-def describe(sampler: RequestSampler, vocab: int) -> Sampling:
+def describe(sampler: RequestSampler, vocab_size: int) -> Sampling:
     params = sampler.params
     return Sampling(
         seed=(sampler.seed + 2**63) % 2**64 - 2**63,  # the noise reads it modulo 2**64
         end_tokens=list(sampler.end_tokens),
         min_tokens=min(params.min_tokens, MAX_TEXT_TOKENS),
         temperature=params.temperature,
-        top_k=params.top_k and min(params.top_k, vocab),
+        top_k=params.top_k and min(params.top_k, vocab_size),
         top_p=params.top_p,
         min_p=params.min_p,
         repetition_penalty=params.repetition_penalty,

@@ -43,7 +43,7 @@ class Message(Record, frozen=True):
 
 class Hello(Message, tag="Hello", frozen=True):
     fingerprint: Fingerprint
-    vocab: Annotated[int, Meta(ge=1, lt=2**31)]  # the target's embedding, which may be padded
+    vocab_size: Annotated[int, Meta(ge=1, lt=2**31)]  # the target's embedding, which may be padded
 
 
 class Sampling(Record, frozen=True):
@@ -157,18 +157,18 @@ def encode_tree(tree: TokenTree) -> Raw:
     return Raw(_ENCODER.encode(tree.nodes))
 
 
-def decode_tree(raw: Raw, vocab: int) -> TokenTree:
-    return checked_tree(_decode(_NODES, raw), vocab)
+def decode_tree(raw: Raw, vocab_size: int) -> TokenTree:
+    return checked_tree(_decode(_NODES, raw), vocab_size)
 
 
-def checked_tree(nodes: list[Node], vocab: int) -> TokenTree:
-    if not (tree := TokenTree(nodes)).is_valid(vocab):
+def checked_tree(nodes: list[Node], vocab_size: int) -> TokenTree:
+    if not (tree := TokenTree(nodes)).is_valid(vocab_size):
         raise WireError("a draft is not a valid token tree")
     return tree
 
 
-def check_tokens(tokens: list[int], vocab: int) -> None:
-    if max(tokens, default=0) >= vocab:
+def check_tokens(tokens: list[int], vocab_size: int) -> None:
+    if max(tokens, default=0) >= vocab_size:
         raise WireError("a token id is out of range")
 
 

@@ -7,22 +7,24 @@ from torch import Tensor
 _TILE = 1024
 
 
-def noisy_scores(logits: Tensor, vocab: int, sample_specs: Tensor, floors: Tensor | None) -> Tensor:
+def noisy_scores(logits: Tensor, vocab_size: int, sample_specs: Tensor, floors: Tensor | None) -> Tensor:
     """A draw is its row, its temperature and the halves of its key, in float64. Logits under its floor are left out."""
-    out = logits.new_empty((len(sample_specs), vocab))
-    tokens = min(triton.next_power_of_2(vocab), _TILE)
-    grid = triton.cdiv(len(sample_specs), _TILE // tokens), triton.cdiv(vocab, tokens)
+    out = logits.new_empty((len(sample_specs), vocab_size))
+    tokens = min(triton.next_power_of_2(vocab_size), _TILE)
+    grid = triton.cdiv(len(sample_specs), _TILE // tokens), triton.cdiv(vocab_size, tokens)
     _noisy_scores[grid](
-        logits, sample_specs, floors, out, len(sample_specs), logits.stride(0), vocab, _TILE // tokens, tokens
+        logits, sample_specs, floors, out, len(sample_specs), logits.stride(0), vocab_size, _TILE // tokens, tokens
     )
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
-def _noisy_scores(logits, sample_specs, floors, out, count, stride, vocab, DRAWS: tl.constexpr, TOKENS: tl.constexpr):
+def _noisy_scores(
+    logits, sample_specs, floors, out, count, stride, vocab_size, DRAWS: tl.constexpr, TOKENS: tl.constexpr
+):
     index = tl.minimum(tl.program_id(0).to(tl.int64) * DRAWS + tl.arange(0, DRAWS)[:, None], count - 1)
     sample_spec, token = sample_specs + 4 * index, tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[None, :]
-    scores = tl.load(logits + tl.load(sample_spec).to(tl.int64) * stride + token, token < vocab, 0.0)
+    scores = tl.load(logits + tl.load(sample_spec).to(tl.int64) * stride + token, token < vocab_size, 0.0)
     floor = -float("inf") if floors is None else tl.load(floors + index)
     scores = tl.where(scores >= floor, scores, -float("inf"))  # which NaN is not
     temperature = tl.load(sample_spec + 1)
@@ -34,7 +36,7 @@ def _noisy_scores(logits, sample_specs, floors, out, count, stride, vocab, DRAWS
         bits = _mix(_mix(token.to(tl.uint32) ^ low) + high)
         noise = -tl.log(-tl.log((bits.to(tl.float64) + 0.5) / 4294967296.0))
         scores = (scores.to(tl.float64) + temperature * noise).to(tl.float32)
-    tl.store(out + index * vocab + token, scores, token < vocab)
+    tl.store(out + index * vocab_size + token, scores, token < vocab_size)
 
 
 @triton.jit

@@ -4,8 +4,8 @@ from enum import IntEnum
 
 MAX_MISSES = 3
 MAX_LOST_SECONDS = 0.8  # in waiting for nothing, over misses in a row
-_FIRST_PATIENCE, _LEAST_PATIENCE = 0.25, 0.05
-_FIRST_REST, _LONGEST_REST = 0.25, 8.0
+_FIRST_PATIENCE, _MIN_PATIENCE = 0.25, 0.05
+_FIRST_REST, _MAX_REST = 0.25, 8.0
 _ANSWERS_TO_FORGIVE = 32
 _RATE = 0.125
 
@@ -29,7 +29,7 @@ class Breaker:
     @property
     def patience(self) -> float:
         """Seconds to wait for a reply: well past the usual, and twice as long after each miss."""
-        usual = max(2 * self._latency + 4 * self._deviation, _LEAST_PATIENCE)
+        usual = max(2 * self._latency + 4 * self._deviation, _MIN_PATIENCE)
         return float(min(usual * 2**self._misses, MAX_LOST_SECONDS - self._lost_seconds))
 
     def greeted(self) -> None:
@@ -51,10 +51,10 @@ class Breaker:
         self._misses += timed_out
         self._lost_seconds += waited
         limit = 1 if self.state is State.HALF_OPEN else MAX_MISSES
-        self._was_late = self._misses >= limit or self._lost_seconds >= MAX_LOST_SECONDS - _LEAST_PATIENCE
+        self._was_late = self._misses >= limit or self._lost_seconds >= MAX_LOST_SECONDS - _MIN_PATIENCE
         return self._was_late
 
     def open(self, now: float) -> None:
         """The rest doubles for as long as the drafter keeps failing."""
-        self.state, self.rest_until, self._rest = State.OPEN, now + self._rest, min(2 * self._rest, _LONGEST_REST)
+        self.state, self.rest_until, self._rest = State.OPEN, now + self._rest, min(2 * self._rest, _MAX_REST)
         self._misses, self._answers, self._lost_seconds = 0, 0, 0.0

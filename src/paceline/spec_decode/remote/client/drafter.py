@@ -24,13 +24,15 @@ class PredraftCounts:
 
 
 class RemoteDrafter(Drafter):
-    def __init__(self, links: Links, vocab: int, mode: str, fanout: int | None, context_ratio: float | None) -> None:
+    def __init__(
+        self, links: Links, vocab_size: int, mode: str, fanout: int | None, context_ratio: float | None
+    ) -> None:
         self.links = links
         self.modes = ModeController(mode)
         self.predrafts = PredraftCounts()
         self.wait_seconds = 0.0
         self.close = weakref.finalize(self, links.close)
-        self._vocab = vocab
+        self._vocab_size = vocab_size
         self._fanout = AUTO_FANOUT if fanout is None else fanout
         self._context_ratio = context_ratio
         self._texts: dict[int, list[int]] = {}
@@ -144,7 +146,7 @@ class RemoteDrafter(Drafter):
         if self.links.holder_of(order.request_id) or len(tokens) > wire.MAX_TEXT_TOKENS:
             return
         if link := self.links.least_loaded():
-            sampling = describe(order.sampler, self._vocab)
+            sampling = describe(order.sampler, self._vocab_size)
             link.open(
                 wire.Open(
                     order.request_id, tokens[:split], tokens[split:], sampling, self._context_ratio, hidden_seconds

@@ -132,7 +132,7 @@ class Link:
             return None
         raw = draft.branches.get(tuple(tokens[self.placed[request_id].sent :]))
         try:
-            return None if raw is None else wire.decode_tree(raw, self._hello.vocab)
+            return None if raw is None else wire.decode_tree(raw, self._hello.vocab_size)
         except wire.WireError as error:
             self.fail(str(error))
             return None

@@ -12,7 +12,7 @@ REPAIR_SHARE = 0.75  # of the time that the target would wait, so that a reply h
 
 _RATE = 0.12
 _REMEMBERED_ROUNDS = 60
-_LEAST_GAIN = 1.02  # tokens for a request with a valid draft; below it, drafting cannot pay
+_MIN_GAIN = 1.02  # tokens for a request with a valid draft; below it, drafting cannot pay
 _PROBE_INTERVAL, _PROBE_ROUNDS = 32, 4
 
 
@@ -90,7 +90,7 @@ class ModeController:
         """`step_seconds` gives the time of this round's pass by its draft tokens, which an adaptive policy chooses."""
         self._requests, self._step_seconds, self._is_adaptive = requests, step_seconds, is_adaptive
         self._record = self._records.setdefault(requests.bit_length(), _Record())
-        self._idle_rounds = self._idle_rounds + 1 if is_adaptive and self.tokens_each < _LEAST_GAIN else 0
+        self._idle_rounds = self._idle_rounds + 1 if is_adaptive and self.tokens_each < _MIN_GAIN else 0
 
     def awaits_late_predrafts(self) -> bool:
         """If the round will probably need repairs anyway, it is quicker to ask for them now."""

@@ -9,7 +9,7 @@ from paceline.spec_decode.policy.latency_model import LatencyModel
 # How much longer a draft pass may get for the rows that ride along.
 _URGENT_SLACK, _AHEAD_SLACK = 1.15, 1.4
 _CHUNK_PASSES = 2.5  # the longest that a prompt may hold up a draft, in shortest passes
-_LEAST_CHUNK = 4
+_MIN_CHUNK = 4
 
 
 class Turn(NamedTuple):
@@ -25,7 +25,7 @@ class FairnessPolicy:
 
     @property
     def chunk_rows(self) -> int:
-        return max(_LEAST_CHUNK, self._latency_model.rows_within(_CHUNK_PASSES * self._latency_model.floor_seconds))
+        return max(_MIN_CHUNK, self._latency_model.rows_within(_CHUNK_PASSES * self._latency_model.floor_seconds))
 
     def turn(self, demand: Demand, draft_rows: int, *, is_urgent: bool, expects_orders: bool) -> Turn:
         if draft_rows and self._steps_passed_over < self._fairness:

@@ -72,8 +72,8 @@ class DraftService:
             sessions.counts.steps["own" if not turn.drafts else "shared" if has_own else "drafts"] += 1
         if not turn.drafts:
             return AuxBatch([], turn.own_rows)
-        vocab = min([self._model.vocab, *(sessions.targets[peer].vocab for peer, _ in parts)])
-        self._pass = _Pass(started, parts, Expansion([part for _, part in parts], vocab), reading)
+        vocab_size = min([self._model.vocab_size, *(sessions.targets[peer].vocab_size for peer, _ in parts)])
+        self._pass = _Pass(started, parts, Expansion([part for _, part in parts], vocab_size), reading)
         sessions.counts.rows += rows
         return AuxBatch(self._pass.expansion.segments + ([reading[1]] if reading else []), turn.own_rows)
 

@@ -21,7 +21,7 @@ from paceline.spec_decode.remote.sockets import Listener
 MAX_TARGETS = 1024
 SWEEP_SECONDS = 1.0
 _IDLE_SECONDS = 60.0
-_MOST_READING_SECONDS = 20.0  # of prompts that wait to be read
+_MAX_READING_SECONDS = 20.0  # of prompts that wait to be read
 
 logger = logging.getLogger("paceline")
 
@@ -116,19 +116,19 @@ class SessionManager:
         self._forget(peer)
         if len(self.targets) >= MAX_TARGETS:
             raise wire.WireError(f"the drafter already has {MAX_TARGETS:,} targets")
-        self.targets[peer] = Target(hello.vocab, self.counts)
+        self.targets[peer] = Target(hello.vocab_size, self.counts)
         self._listener.send(peer, wire.Welcome(self._name, self._load_beside(peer)))
 
     def _open(self, peer: bytes, message: wire.Open, now: float) -> None:
         target = self.targets[peer]
-        wire.check_tokens(message.prompt, target.vocab)
-        wire.check_tokens(message.answer, target.vocab)
+        wire.check_tokens(message.prompt, target.vocab_size)
+        wire.check_tokens(message.answer, target.vocab_size)
         sampler = rebuild(message.sampling, message.prompt)
         self._close(peer, message.request)
         num_uncomputed = sum(request.context.draft_tree.num_uncomputed for _, request in self.requests())
         if (
             self.open_requests >= self._max_requests
-            or num_uncomputed * self._latency_model.row_seconds > _MOST_READING_SECONDS
+            or num_uncomputed * self._latency_model.row_seconds > _MAX_READING_SECONDS
         ):
             self.decline(peer, message.request, "overloaded")
             return

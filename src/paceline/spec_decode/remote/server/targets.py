@@ -38,7 +38,7 @@ class DraftSession:
 
 @dataclass(eq=False)
 class Target:
-    vocab: int
+    vocab_size: int
     counts: ServiceCounts
     requests: dict[int, DraftSession] = field(default_factory=dict)
     acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
@@ -48,8 +48,8 @@ class Target:
         if len({item.request for item in order.items}) < len(order.items):
             raise wire.WireError("an order names a request twice")
         for item in order.items:
-            wire.check_tokens(item.tokens, self.vocab)
-            wire.checked_tree(item.nodes, self.vocab)
+            wire.check_tokens(item.tokens, self.vocab_size)
+            wire.checked_tree(item.nodes, self.vocab_size)
 
     def take(self, order: wire.Order, now: float) -> Job:
         """Brings the requests that it knows up to date, which rolls back the guesses that the text did not follow."""
