@@ -148,7 +148,7 @@ def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_i
     runtime, shared = engine(deep, head), random_prompt(48)
     complete(runtime, [[*shared, 2]], [endless(2)])
     lengths, forward = [], runtime.loaded.head.forward
-    runtime.loaded.head.forward = lambda parts, states: lengths.append(parts[0].length) or forward(parts, states)
+    runtime.loaded.head.forward = lambda parts, states: lengths.append(parts[0].seq_len) or forward(parts, states)
     confidences = []
     for cached in 48, 80:
         drafts.clear(), lengths.clear()
@@ -190,7 +190,7 @@ def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undr
     runtime.loaded.head.forward = lambda parts, states: segments.extend(parts) or forward(parts, states)
     (result,) = complete(runtime, [random_prompt(400)], [params := endless(50, **FEW_TOKENS)])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(400), params)[0])
-    assert most - 16 < max(one.length - len(one.parents) for one in segments if one.logit_rows) <= most
+    assert most - 16 < max(one.seq_len - len(one.parents) for one in segments if one.logit_rows) <= most
     assert max(one.positions[-1] for one in segments) > 440
 
 

@@ -10,9 +10,17 @@ from numpy.typing import NDArray
 
 from paceline.backends.file_mover import FileMover
 from paceline.backends.kv_file import KvFile
-from paceline.backends.protocol import Activations, Backend, KvCache, Linear, LinearShape, ProgramRunner, Traits
+from paceline.backends.protocol import (
+    Activations,
+    Backend,
+    KvCache,
+    KvStore,
+    Linear,
+    LinearShape,
+    ProgramRunner,
+    Traits,
+)
 from paceline.errors import OptionError
-from paceline.kv_cache.manager import KvStore
 from paceline.utils.resources import available_memory
 
 

@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
-    from paceline.kv_cache.manager import KvStore
-
 # Opaque: only the back end that made one can look inside it.
 Activations: TypeAlias = Any  # [rows, width]
 Linear: TypeAlias = Any
@@ -26,6 +24,11 @@ Indices: TypeAlias = Any  # a sequence of integers, or a back end's copy of one
 PageTable: TypeAlias = NDArray[np.int32]  # [1 or layers, 1 or kv_heads, pages]
 
 NO_TOKEN = -1
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
 def shared_table(pages: Sequence[int]) -> PageTable:
@@ -174,6 +177,19 @@ class ProgramRunner:
         A variant's operations must always be the same, and none may take anything from the host or give it anything.
         """
         return program(rows, *inputs)
+
+
+class KvStore(Protocol):
+    """Bytes for offloaded KV: a file beside a CPU, or the host's memory beside a GPU."""
+
+    size: int
+
+    def grow(self, size: int) -> None:
+        """Raises FileError if there is no room."""
+
+    def shrink(self, size: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class KvMover(Protocol):

@@ -13,9 +13,18 @@ from torch.nn import functional
 from paceline.backends import int8
 from paceline.backends.host import HostBackend
 from paceline.backends.noise import gumbel_noise
-from paceline.backends.protocol import KvShape, LinearShape, Ranking, Retrieval, Rope, Routing, SampleSpec, Segment
+from paceline.backends.protocol import (
+    PAGE_TOKENS,
+    KvShape,
+    LinearShape,
+    Ranking,
+    Retrieval,
+    Rope,
+    Routing,
+    SampleSpec,
+    Segment,
+)
 from paceline.backends.retrieval import best_blocks
-from paceline.kv_cache.pool import PAGE_TOKENS
 
 
 @dataclass(frozen=True)

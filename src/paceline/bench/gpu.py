@@ -16,11 +16,10 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from paceline.backends.protocol import PageTable, Segment
+from paceline.backends.protocol import PAGE_TOKENS, PageTable, Segment, pages_for
 from paceline.build import Runtime, build
 from paceline.config import EngineOptions
 from paceline.engine.model_runner import ModelRunner
-from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.sampling.params import SamplingParams
 
 _RATE = "plain decoding, tokens/s"

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from paceline.backends.protocol import PAGE_TOKENS, pages_for
 from paceline.build import Runtime
 from paceline.errors import OptionError
-from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.sampling.params import SamplingParams
 
 _SPARE_PAGES = 4  # for a draft, and for the prompt's last page, which is not shared

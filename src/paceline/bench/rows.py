@@ -7,11 +7,11 @@ from dataclasses import asdict
 
 import torch
 
+from paceline.backends.protocol import PAGE_TOKENS
 from paceline.bench.charts import Chart
 from paceline.bench.report import Report, Spread
 from paceline.build import Runtime
 from paceline.errors import OptionError
-from paceline.kv_cache.pool import PAGE_TOKENS
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import format_bytes
 

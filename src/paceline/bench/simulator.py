@@ -15,11 +15,11 @@ from paceline.backends.protocol import Ranking
 from paceline.bench.remote_setup import Latencies
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Policy, Round, choose_drafts
 from paceline.spec_decode.policy.predraft import Branches, Outlook
-from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.remote.client.modes import REPAIR_SHARE, ModeController
 from paceline.spec_decode.remote.server.scheduler import DraftScheduler, Job, rows_of, slots_of
 from paceline.spec_decode.tree import TokenTree

@@ -1,4 +1,4 @@
-"""The life of a rank other than 0, which ends with its process. Rank 0 starts one as `python -m paceline.distributed.worker`."""
+"""The main loop of a rank other than 0, which ends with its process. Rank 0 starts one by running this module."""
 
 import signal
 import sys

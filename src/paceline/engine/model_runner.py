@@ -10,18 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.protocol import (
+    PAGE_TOKENS,
     Activations,
     KvMover,
     KvShape,
+    KvStore,
     PageTable,
     ProgramRunner,
     SampleSpec,
     Segment,
+    pages_for,
     shared_table,
 )
 from paceline.kv_cache.allocator import KvState, PageAllocator
-from paceline.kv_cache.manager import KvStore
-from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.models.attention import Attend, Attention
 from paceline.models.decoder import Decoder, Taps
 from paceline.models.projections import linear_shapes, vocabulary_projections

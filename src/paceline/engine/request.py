@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from paceline.backends.protocol import Ranking, SampleSpec, Segment
+from paceline.backends.protocol import PAGE_TOKENS, Ranking, SampleSpec, Segment
 from paceline.engine.outputs import PartialMetrics, PredictionUse, RequestOutput, SpeculationMetrics, TokenOrigin
 from paceline.kv_cache.manager import RequestKv
 from paceline.kv_cache.partial.protocol import Blocks, KvSelection, KvView
 from paceline.kv_cache.partial.tables import VisiblePages
-from paceline.kv_cache.pool import PAGE_TOKENS
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.output_state import OutputState
 from paceline.sampling.sampler import RequestSampler

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from paceline.kv_cache.pool import PAGE_TOKENS, PagePool, pages_for
+from paceline.backends.protocol import PAGE_TOKENS, pages_for
+from paceline.kv_cache.pool import PagePool
 from paceline.kv_cache.prefix_cache import PrefixIndex, page_digest
 
 

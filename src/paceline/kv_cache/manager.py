@@ -3,12 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from paceline.backends.protocol import PAGE_TOKENS, KvStore, pages_for
 from paceline.config import MAX_DRAFT_TOKENS
 from paceline.errors import FileError
 from paceline.kv_cache.allocator import KvState, PageAllocator
-from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 
 _STEP_TOKENS = MAX_DRAFT_TOKENS + 1
 
@@ -44,19 +43,6 @@ class RequestKv(KvState):
 
     def page_in_memory(self, block: int) -> int:
         return self.ring[block % len(self.ring)] if self.ring else self.pages[block]
-
-
-class KvStore(Protocol):
-    """Bytes for offloaded KV: a file beside a CPU, or the host's memory beside a GPU."""
-
-    size: int
-
-    def grow(self, size: int) -> None:
-        """Raises FileError if there is no room."""
-
-    def shrink(self, size: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from paceline.backends.protocol import Activations, AttentionPlan, Norm, PageTable
+from paceline.backends.protocol import PAGE_TOKENS, Activations, AttentionPlan, Norm, PageTable
 from paceline.engine.model_runner import ModelRunner, Pass
 from paceline.errors import FileError
 from paceline.kv_cache.manager import OffloadPool, RequestKv
 from paceline.kv_cache.partial.protocol import KvSelection
-from paceline.kv_cache.pool import PAGE_TOKENS
 from paceline.models.attention import Attention
 from paceline.models.decoder import Taps
 

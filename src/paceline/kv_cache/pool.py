@@ -2,12 +2,6 @@
 
 from collections import OrderedDict
 
-PAGE_TOKENS = 16
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
 
 class PagePool:
     """Each page is held, free, or evictable: held by no one, but worth keeping until its memory is needed."""

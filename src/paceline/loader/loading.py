@@ -3,14 +3,13 @@
 import os
 from dataclasses import dataclass
 
-from paceline.backends.protocol import Backend
+from paceline.backends.protocol import Backend, KvStore, pages_for
 from paceline.config import EngineOptions
 from paceline.distributed.shard import Shard, TensorParallelGroup
 from paceline.engine.model_runner import ModelRunner
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.allocator import PageAllocator
-from paceline.kv_cache.manager import KvStore, OffloadPool
-from paceline.kv_cache.pool import pages_for
+from paceline.kv_cache.manager import OffloadPool
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.siblings import known_siblings

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paceline.backends.protocol import Activations, Outputs, Rows, Segment, shared_table
+from paceline.backends.protocol import PAGE_TOKENS, Activations, Outputs, Rows, Segment, shared_table
 from paceline.kv_cache.allocator import PageAllocator
-from paceline.kv_cache.pool import PAGE_TOKENS
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.models.attention import Attention
 from paceline.models.decoder import Decoder

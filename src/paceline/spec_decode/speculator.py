@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from paceline.backends.protocol import Activations, Backend
 from paceline.engine.request import Request, ScheduledRequest
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.policies import Load, Policy, Round, choose_drafts
-from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest, HiddenStateSpan
+from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
 
 _MAX_PROPOSED_NODES = 4096

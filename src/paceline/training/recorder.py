@@ -10,7 +10,8 @@ from paceline.build import Runtime
 from paceline.engine.request import Request
 from paceline.errors import PacelineError
 from paceline.sampling.params import SamplingParams
-from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest, HiddenStateSpan
+from paceline.spec_decode.policy.budget import Budget
+from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
 from paceline.training.examples import Example, Preamble
 from paceline.training.store import Recording

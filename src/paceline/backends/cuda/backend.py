@@ -20,9 +20,11 @@ from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import DTYPES, Weight
 from paceline.backends.protocol import (
+    PAGE_TOKENS,
     Backend,
     Indices,
     KvShape,
+    KvStore,
     LinearShape,
     Ranking,
     Rope,
@@ -32,8 +34,6 @@ from paceline.backends.protocol import (
     Traits,
 )
 from paceline.errors import OptionError
-from paceline.kv_cache.manager import KvStore
-from paceline.kv_cache.pool import PAGE_TOKENS
 
 _MIN_CAPABILITY = (8, 0)  # the first with bfloat16
 _TRAITS = Traits(

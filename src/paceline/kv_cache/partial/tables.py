@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.backends.protocol import PageTable, shared_table
+from paceline.backends.protocol import PageTable, pages_for, shared_table
 from paceline.kv_cache.manager import RequestKv
 from paceline.kv_cache.partial.protocol import KvSelection
-from paceline.kv_cache.pool import pages_for
 
 
 class VisiblePages(NamedTuple):

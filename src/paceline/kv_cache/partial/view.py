@@ -1,10 +1,9 @@
 """Partial verification, after SpecPV: between refreshes, rows see a sink, retrieved blocks, a window and a buffer."""
 
-from paceline.backends.protocol import Retrieval
+from paceline.backends.protocol import PAGE_TOKENS, Retrieval, pages_for
 from paceline.config import EngineOptions
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.protocol import Blocks, KvSelection
-from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 
 _JUDGING_ROWS = 32  # of the text's last rows in a refresh, beside the draft's
 

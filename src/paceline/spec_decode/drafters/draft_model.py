@@ -8,11 +8,11 @@ from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.drafters.expansion import Expansion
 from paceline.spec_decode.drafters.local import LocalDrafter, Orders, reserved_parts
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.compression import compressed
 from paceline.spec_decode.policy.forecast import BRANCHES
 from paceline.spec_decode.policy.growth import leaves_that_pay
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import Node
 
 _CHUNK_ROWS = 192

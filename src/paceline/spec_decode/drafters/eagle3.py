@@ -10,8 +10,9 @@ from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.drafters.eagle3_context import Eagle3Context, State
 from paceline.spec_decode.drafters.expansion import Expansion
 from paceline.spec_decode.drafters.local import LocalDrafter, Orders, reserved_parts
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.protocol import Budget, HiddenStateSpan
+from paceline.spec_decode.protocol import HiddenStateSpan
 from paceline.spec_decode.tree import Node
 
 _MAX_UNREAD = 16  # up to this many features wait, to share the pass that begins the next draft

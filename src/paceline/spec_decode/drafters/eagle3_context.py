@@ -5,9 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paceline.backends.protocol import Activations, Segment, shared_table
+from paceline.backends.protocol import PAGE_TOKENS, Activations, Segment, pages_for, shared_table
 from paceline.kv_cache.allocator import PageAllocator
-from paceline.kv_cache.pool import PAGE_TOKENS, pages_for
 from paceline.kv_cache.prefix_cache import page_digest
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.protocol import HiddenStateSpan

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.drafters.expansion import Held, Part
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.growth import leaves_that_pay, may_pay
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest
+from paceline.spec_decode.protocol import Drafter, DraftRequest
 from paceline.spec_decode.tree import ROOT, Node, TokenTree
 
 Orders = Mapping[int, DraftRequest]

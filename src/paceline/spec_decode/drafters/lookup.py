@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest
+from paceline.spec_decode.policy.budget import Budget
+from paceline.spec_decode.protocol import Drafter, DraftRequest
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
 _MAX_MATCH = 24

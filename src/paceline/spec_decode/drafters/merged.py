@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from paceline.backends.protocol import Activations
 from paceline.spec_decode.hints import UNWEIGHED_SOURCES, add_hints
-from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest, HiddenStateSpan
+from paceline.spec_decode.policy.budget import Budget
+from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
 
 

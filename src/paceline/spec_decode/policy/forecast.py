@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
-from paceline.spec_decode.protocol import Budget
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.tree import Node
 
 BRANCHES = 4

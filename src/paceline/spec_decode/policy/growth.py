@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.spec_decode.draft_tree import DraftTree
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import ROOT
 
 MIN_CHANCE = 0.03

@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import TokenTree
 
 _MAX_TOKENS_EACH = 16

@@ -10,8 +10,8 @@ import numpy as np
 
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.growth import MIN_CHANCE, Leaf
-from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import ROOT, TokenTree
 
 # About what a waiting target pays for a draft pass, in tokens. Work that gains more would be done in any case, so

@@ -7,7 +7,7 @@ parts once its layer's first is added.
 import triton
 import triton.language as tl
 
-from paceline.kv_cache.pool import PAGE_TOKENS
+from paceline.backends.protocol import PAGE_TOKENS
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 PAGE = tl.constexpr(PAGE_TOKENS)

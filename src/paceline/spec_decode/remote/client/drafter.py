@@ -8,7 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from paceline.spec_decode.protocol import Budget, Drafter, DraftRequest
+from paceline.spec_decode.policy.budget import Budget
+from paceline.spec_decode.protocol import Drafter, DraftRequest
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.link import Link
 from paceline.spec_decode.remote.client.links import Links

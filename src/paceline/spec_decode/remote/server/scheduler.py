@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from paceline.spec_decode.draft_tree import DraftTree
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.growth import Leaf, leaves_that_pay, may_pay
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.predraft import Branches, Outlook, row_prices_each
-from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.tree import ROOT
 
 _SHORT_BACKLOG = 32  # more than this is read apart, in chunks

@@ -8,9 +8,9 @@ import numpy as np
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.predraft import Outlook
-from paceline.spec_decode.protocol import Budget
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.server.scheduler import Job
 from paceline.spec_decode.tree import ROOT, Source, TokenTree
