@@ -42,12 +42,12 @@ from paceline.utils.resources import usable_cores
 # What needs Triton, the compiled kernels, ZeroMQ or msgspec is imported where it is used: a machine may lack them.
 if TYPE_CHECKING:
     from paceline.spec_decode.remote.client.drafter import RemoteDrafter
-    from paceline.spec_decode.remote.client.links import Links
+    from paceline.spec_decode.remote.client.pool import DrafterPool
     from paceline.spec_decode.remote.server.service import DraftService
     from paceline.spec_decode.remote.server.sessions import ServiceOptions
     from paceline.spec_decode.remote.wire import Hello
 
-    Connect = Callable[[Hello], Links]
+    Connect = Callable[[Hello], DrafterPool]
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ def _drafters(loaded: Loaded, options: EngineOptions, remote: RemoteDrafter | No
 
 def _remote_drafter(loaded: Loaded, options: EngineOptions, connect: Connect | None) -> RemoteDrafter:
     from paceline.spec_decode.remote.client.drafter import RemoteDrafter
-    from paceline.spec_decode.remote.client.links import Links
+    from paceline.spec_decode.remote.client.pool import DrafterPool
     from paceline.spec_decode.remote.keys import read_keys
     from paceline.spec_decode.remote.wire import Hello
 
@@ -237,7 +237,7 @@ def _remote_drafter(loaded: Loaded, options: EngineOptions, connect: Connect | N
         loaded.models[0].vocab_size,
         None if options.draft_fanout == "auto" else int(options.draft_fanout),
     )
-    connect = connect or partial(Links, options.draft_addresses, read_keys(options.draft_key))
+    connect = connect or partial(DrafterPool, options.draft_addresses, read_keys(options.draft_key))
     links = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab_size))
     links.greet()
     return RemoteDrafter(links, vocab_size, options.draft_mode, fanout, _context_ratio(options))

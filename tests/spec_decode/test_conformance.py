@@ -49,7 +49,7 @@ def model(request, tiny, tmp_path):
 def drafter(request, model, tiny, patient_target):
     if request.param == "remote":
         with drafter_thread(tiny) as server, target_of(tiny, server.address, draft_mode="ordinary") as target:
-            eventually(lambda: all(link.is_up for link in target.remote.links))
+            eventually(lambda: all(link.is_up for link in target.remote.clients))
             yield target.remote
         return
     if request.param == "head":

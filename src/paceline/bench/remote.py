@@ -142,7 +142,7 @@ def _race(
 def _counts(runtime: Runtime) -> dict[str, Any]:
     if not (remote := runtime.remote):
         return {}
-    missed = sum(link.counts.missed_deadlines for link in remote.links)
+    missed = sum(link.counts.missed_deadlines for link in remote.clients)
     rounds = {f"{mode}_rounds": count for mode, count in remote.modes.rounds.items()}
     return {**rounds, **vars(remote.predrafts), "wait_seconds": remote.wait_seconds, "missed_deadlines": missed}
 
@@ -165,6 +165,6 @@ def _latencies(
         draft_seconds=draft_seconds,
         draft_row_seconds=mean(small.row_seconds for _, small in costs),
         draft_kv_seconds=draft_seconds * runtime.models[1].slot_share * context,
-        round_trip_seconds=next(iter(runtime.remote.links)).round_trip,
+        round_trip_seconds=next(iter(runtime.remote.clients)).round_trip,
         acceptance=right / (right + wrong),
     )

@@ -18,7 +18,7 @@ from paceline.server.app import Service, create_app
 from paceline.server.options import ServerOptions
 from paceline.server.run import favour_the_engine
 from paceline.spec_decode.remote.client.drafter import RemoteDrafter
-from paceline.spec_decode.remote.client.links import Links
+from paceline.spec_decode.remote.client.pool import DrafterPool
 from paceline.spec_decode.remote.keys import KeyPair
 from paceline.spec_decode.remote.server.sessions import ServiceOptions
 from paceline.spec_decode.remote.sockets import Listener
@@ -36,7 +36,7 @@ class Replica:
                 host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
                 door = Listener(f"tcp://{f'[{host}]' if ':' in host else host}:0", keys.drafter)
                 service, self._address = ServiceOptions(stack.enter_context(closing(door))), door.address
-            connect = partial(Links, (), keys.target) if drafters else None
+            connect = partial(DrafterPool, (), keys.target) if drafters else None
             runtime = stack.enter_context(closing(build(member.model, member.options, None, service, connect)))
             options = ServerOptions(model_names=(member.name,))
             self._service = Service(runtime, member.model, options)
@@ -95,5 +95,5 @@ class Replica:
 async def _follow_drafters(remote: RemoteDrafter, drafters: Replicas) -> None:
     while True:
         # The engine holds the links' lock while it waits for a draft.
-        await asyncio.to_thread(remote.links.keep_to, await ask_all(drafters, "draft_address"))
+        await asyncio.to_thread(remote.clients.update_addresses, await ask_all(drafters, "draft_address"))
         await asyncio.sleep(_DISCOVERY_SECONDS)

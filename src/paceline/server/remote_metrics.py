@@ -33,10 +33,10 @@ class RemoteCollector(Collector):
         yield series(counter, "rounds", "Rounds, by mode.", {str(k): n for k, n in modes.rounds.items()}, "mode")
         yield series(gauge, "rollback_ratio", "r: the share of the batch that rolls back.", modes.rollback_ratio)
         yield series(gauge, "rollback_threshold", "r*: above it, hybrid mode waits for repairs.", modes.threshold)
-        yield series(gauge, "tokens_per_draft", "L: tokens gained with a valid draft.", modes.tokens_each)
+        yield series(gauge, "tokens_per_draft", "L: tokens gained with a valid draft.", modes.tokens_per_draft)
         yield series(counter, "predrafts", "Drafts made ahead.", vars(remote.predrafts), "outcome")
         yield series(counter, "wait_seconds", "Time spent waiting for drafters.", remote.wait_seconds)
-        links = {link.address: link for link in remote.links}
+        links = {link.address: link for link in remote.clients}
         for name, meaning in (
             ("stale_replies", "Replies to a round that was over."),
             ("missed_deadlines", "Waits that ended with no reply."),
@@ -70,7 +70,7 @@ class RemoteCollector(Collector):
         yield series(counter, "rows", "Rows computed for targets.", counts.rows)
         yield series(counter, "busy_seconds", "Time in steps that had such rows.", counts.busy_seconds)
         yield series(counter, "rollbacks", "Times that a text left all the guesses.", counts.rollbacks)
-        yield series(counter, "first_choices", "The drafter's first choices.", counts.draft_tree, "outcome")
+        yield series(counter, "first_choices", "The drafter's first choices.", counts.first_choices, "outcome")
         yield series(counter, "ended_requests", "Requests that were let go or turned away.", counts.ended, "reason")
         yield series(counter, "refusals", "Handshakes and messages that were refused.", counts.refusals)
         yield series(gauge, "pass_seconds", "What the shortest pass takes.", service.latency_model.floor_seconds)

@@ -24,7 +24,7 @@ SAMPLED = {"temperature": 1.2, "top_p": 0.9, "frequency_penalty": 1.0, "repetiti
 
 def verify_until_the_drafter_is_done(target, drafter):
     """Makes the target's pass the slower side, as a large model's is, however fast this machine runs."""
-    forward, (link,) = target.engine.model.run, target.remote.links
+    forward, (link,) = target.engine.model.run, target.remote.clients
 
     def slow_forward(*arguments):
         eventually(lambda: link.pump() or not (link.owes_reply or drafter.sessions.draft_scheduler.jobs))
@@ -32,7 +32,7 @@ def verify_until_the_drafter_is_done(target, drafter):
         return forward(*arguments)
 
     def locked(*arguments):
-        with target.remote.links.lock:
+        with target.remote.clients.lock:
             return slow_forward(*arguments)
 
     target.engine.model.run = locked
@@ -137,7 +137,7 @@ def test_an_embedding_padded_to_another_size(tiny, tmp_path, padded, caplog):
     with drafter_thread(small) as drafter, target_of(large, drafter.address, "lookup") as target:
         (result,) = complete(target, [prompt], [params])
         assert outcome(result) == outcome(load(large, draft="none").generate(prompt, params)[0])
-        assert drafter.sessions.counts.draft_tree["right"] > 0
+        assert drafter.sessions.counts.first_choices["right"] > 0
         assert drafter.sessions.counts.refusals == 0
     assert "drafter failed" not in caplog.text
 

@@ -25,7 +25,7 @@ from tests.spec_decode.remote.fleet import (
 
 
 def only_link(target):
-    (link,) = target.remote.links
+    (link,) = target.remote.clients
     return link
 
 
@@ -97,7 +97,7 @@ def test_an_overloaded_drafter_says_so_and_helps_as_many_as_it_can(tiny, plain, 
 def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, drafter_process):
     drafters = [drafter_process().start(), drafter_process().start()]
     with target_of(tiny, *(one.address for one in drafters), draft_mode="ordinary") as target:
-        first, second = target.remote.links
+        first, second = target.remote.clients
         eventually(lambda: first.is_up and second.is_up)
         prompts, params = [random_prompt(12, seed) for seed in range(4)], endless(240)
         sequences = [target.input_processor.create_requests(prompt, params)[0] for prompt in prompts]

@@ -10,7 +10,7 @@ import zmq
 from paceline import OptionError
 from paceline.config import EngineOptions
 from paceline.errors import FileError
-from paceline.spec_decode.remote.client.link import Link
+from paceline.spec_decode.remote.client.drafter_client import DrafterClient
 from paceline.spec_decode.remote.keys import read_keys
 from paceline.spec_decode.remote.sockets import Listener
 
@@ -103,7 +103,7 @@ def test_a_socket_that_cannot_be_opened_is_tried_again_later():
     def connect():
         raise zmq.ZMQError(errno.EMFILE)
 
-    link = Link("tcp://127.0.0.1:1", connect, None)
+    link = DrafterClient("tcp://127.0.0.1:1", connect, None)
     link.pump()
     assert "Too many open files" in link.problem
     assert link.breaker.rest_until > 0

@@ -39,7 +39,7 @@ class Page:
         runtime, remote, total = self._runtime, self._runtime.remote, self._metrics.total
         health = "down" if runtime.engine.speculator.is_resting else "in use"
         drafters = [{"name": name, "health": health, "problem": None} for name in runtime.local_drafters]
-        for link in remote.links if remote else ():
+        for link in remote.clients if remote else ():
             drafters.append({"name": link.address, "health": _HEALTH[link.breaker.state], "problem": link.problem})
         return {
             "engine": runtime.description,

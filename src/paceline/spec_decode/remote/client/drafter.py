@@ -11,9 +11,9 @@ import numpy as np
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.protocol import Drafter, DraftRequest
 from paceline.spec_decode.remote import wire
-from paceline.spec_decode.remote.client.link import Link
-from paceline.spec_decode.remote.client.links import Links
+from paceline.spec_decode.remote.client.drafter_client import DrafterClient
 from paceline.spec_decode.remote.client.modes import AUTO_FANOUT, REPAIR_SHARE, ModeController
+from paceline.spec_decode.remote.client.pool import DrafterPool
 from paceline.spec_decode.remote.sampling import describe
 from paceline.spec_decode.tree import TokenTree
 
@@ -26,9 +26,9 @@ class PredraftCounts:
 
 class RemoteDrafter(Drafter):
     def __init__(
-        self, links: Links, vocab_size: int, mode: str, fanout: int | None, context_ratio: float | None
+        self, links: DrafterPool, vocab_size: int, mode: str, fanout: int | None, context_ratio: float | None
     ) -> None:
-        self.links = links
+        self.clients = links
         self.modes = ModeController(mode)
         self.predrafts = PredraftCounts()
         self.wait_seconds = 0.0
@@ -57,10 +57,10 @@ class RemoteDrafter(Drafter):
         self.modes.begin_round(len(orders), budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
         if len(budget.row_prices) == 1 or not self.modes.is_drafting:
             return {}
-        with self.links.lock:
-            self.links.pump()
+        with self.clients.lock:
+            self.clients.pump()
             drafts = self._gather(orders, budget, deadline)
-            for link in self.links:
+            for link in self.clients:
                 link.settle()
         self._offered = {request_id: len(self._texts[request_id]) for request_id in drafts}
         return drafts
@@ -70,8 +70,8 @@ class RemoteDrafter(Drafter):
         if len(budget.row_prices) > 1 or self._prices is None:
             self._prices = budget
         seconds = budget.step_seconds(sum(map(len, verifying.values())))
-        with self.links.lock:
-            for link in self.links:
+        with self.clients.lock:
+            for link in self.clients:
                 link.settle()
             if not self.modes.is_drafting:
                 return
@@ -84,8 +84,8 @@ class RemoteDrafter(Drafter):
     def release(self, request_id: int) -> None:
         self._texts.pop(request_id, None)
         self._offered.pop(request_id, None)
-        with self.links.lock:
-            for link in self.links:
+        with self.clients.lock:
+            for link in self.clients:
                 link.release(request_id)
 
     def _gather(self, orders: Sequence[DraftRequest], budget: Budget, deadline: float) -> dict[int, TokenTree]:
@@ -111,7 +111,7 @@ class RemoteDrafter(Drafter):
             self.modes.observe_repair(self._wait(list(needy), deadline))
         return drafts | self._drafts(needy)
 
-    def _take_predrafts(self, links: Sequence[Link], deadline: float) -> None:
+    def _take_predrafts(self, links: Sequence[DrafterClient], deadline: float) -> None:
         for link in links:
             if link.reply:
                 link.breaker.answered()
@@ -121,13 +121,13 @@ class RemoteDrafter(Drafter):
         if times := [link.first_reply_seconds for link in links if link.reply]:
             self.modes.observe_ahead(max(times))
 
-    def _wait(self, links: Sequence[Link], deadline: float) -> float:
+    def _wait(self, links: Sequence[DrafterClient], deadline: float) -> float:
         started = time.monotonic()
-        self.links.wait_for_replies(links, deadline)
+        self.clients.wait_for_replies(links, deadline)
         self.wait_seconds += (waited := time.monotonic() - started)
         return waited
 
-    def _drafts(self, orders_by_link: Mapping[Link, Sequence[DraftRequest]]) -> dict[int, TokenTree]:
+    def _drafts(self, orders_by_link: Mapping[DrafterClient, Sequence[DraftRequest]]) -> dict[int, TokenTree]:
         return {
             order.request_id: tree
             for link, own in orders_by_link.items()
@@ -144,9 +144,9 @@ class RemoteDrafter(Drafter):
     def _place(self, order: DraftRequest, hidden_seconds: float) -> None:
         """A request stays with its drafter. A new one, or one whose drafter was lost, goes to the least loaded."""
         tokens, split = self._texts[order.request_id], order.sampler.prompt_length
-        if self.links.holder_of(order.request_id) or len(tokens) > wire.MAX_TEXT_TOKENS:
+        if self.clients.holder_of(order.request_id) or len(tokens) > wire.MAX_TEXT_TOKENS:
             return
-        if link := self.links.least_loaded():
+        if link := self.clients.least_loaded():
             sampling = describe(order.sampler, self._vocab_size)
             link.open(
                 wire.Open(
@@ -154,17 +154,19 @@ class RemoteDrafter(Drafter):
                 )
             )
 
-    def _by_link(self, orders: Sequence[DraftRequest], *, ready: bool = False) -> dict[Link, list[DraftRequest]]:
-        grouped: dict[Link, list[DraftRequest]] = {}
+    def _by_link(
+        self, orders: Sequence[DraftRequest], *, ready: bool = False
+    ) -> dict[DrafterClient, list[DraftRequest]]:
+        grouped: dict[DrafterClient, list[DraftRequest]] = {}
         for order in orders:
-            link = self.links.holder_of(order.request_id)
+            link = self.clients.holder_of(order.request_id)
             if link and not (ready and link.placed[order.request_id].is_reading):
                 grouped.setdefault(link, []).append(order)
         return grouped
 
     def _order(
         self,
-        link: Link,
+        link: DrafterClient,
         orders: Sequence[DraftRequest],
         trees: Sequence[TokenTree],
         budget: Budget,

@@ -78,7 +78,7 @@ class ModeController:
         return self._record.rollback_ratio.value
 
     @property
-    def tokens_each(self) -> float:
+    def tokens_per_draft(self) -> float:
         return self._record.tokens_each.value
 
     @property
@@ -90,7 +90,7 @@ class ModeController:
         """`step_seconds` gives the time of this round's pass by its draft tokens, which an adaptive policy chooses."""
         self._requests, self._step_seconds, self._is_adaptive = requests, step_seconds, is_adaptive
         self._record = self._records.setdefault(requests.bit_length(), _Record())
-        self._idle_rounds = self._idle_rounds + 1 if is_adaptive and self.tokens_each < _MIN_GAIN else 0
+        self._idle_rounds = self._idle_rounds + 1 if is_adaptive and self.tokens_per_draft < _MIN_GAIN else 0
 
     def awaits_late_predrafts(self) -> bool:
         """If the round will probably need repairs anyway, it is quicker to ask for them now."""
@@ -127,7 +127,7 @@ class ModeController:
             respent = everyone - (everyone - self._step_seconds(max(rows - 1, 0))) * rows * rollback_ratio
             survivors += (1 - rollback_ratio) * (min(respent, survivors) - survivors)
         threshold = rollback_threshold(
-            self.tokens_each,
+            self.tokens_per_draft,
             verify_all=everyone,
             verify_survivors=survivors,
             repair=self._record.repair_seconds.value,

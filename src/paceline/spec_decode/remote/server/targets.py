@@ -21,7 +21,7 @@ class ServiceCounts:
     orders: Counter[str] = field(default_factory=lambda: Counter(repair=0, ahead=0))
     steps: Counter[str] = field(default_factory=lambda: Counter(drafts=0, shared=0, own=0))
     ended: Counter[str] = field(default_factory=lambda: Counter(closed=0, expired=0, overloaded=0, unknown=0))
-    draft_tree: Counter[str] = field(default_factory=lambda: Counter(right=0, wrong=0))  # first choices
+    first_choices: Counter[str] = field(default_factory=lambda: Counter(right=0, wrong=0))  # first choices
     rollbacks: int = 0
     refusals: int = 0
     rows: int = 0
@@ -78,7 +78,7 @@ class Target:
         for parent, token in zip([ROOT, *tree.follow(tokens)], tokens, strict=False):
             for node in (tree.nodes[index] for index in tree.children(parent)):
                 if node.source in (Source.MODEL, Source.AGREED):
-                    self.counts.draft_tree["right" if node.token == token else "wrong"] += 1
+                    self.counts.first_choices["right" if node.token == token else "wrong"] += 1
         for token in tokens:
             request.sampler.commit(token)
         request.length += len(tokens)

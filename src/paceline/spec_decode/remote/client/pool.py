@@ -8,7 +8,7 @@ from functools import partial
 
 import zmq
 
-from paceline.spec_decode.remote.client.link import Link
+from paceline.spec_decode.remote.client.drafter_client import DrafterClient
 from paceline.spec_decode.remote.keys import Keys
 from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.remote.wire import Hello
@@ -19,7 +19,7 @@ _HANDSHAKE_SECONDS = 1.0
 logger = logging.getLogger("paceline")
 
 
-class Links:
+class DrafterPool:
     """Hold `lock` to use a link."""
 
     def __init__(self, addresses: Sequence[str], keys: Keys | None, hello: Hello) -> None:
@@ -32,10 +32,10 @@ class Links:
         self._keeper = threading.Thread(target=self._keep, name="paceline-drafters", daemon=True)
         self._keeper.start()
 
-    def __iter__(self) -> Iterator[Link]:
+    def __iter__(self) -> Iterator[DrafterClient]:
         return iter(self._links)
 
-    def keep_to(self, addresses: Sequence[str]) -> None:
+    def update_addresses(self, addresses: Sequence[str]) -> None:
         """Takes up those that are new. Others are dropped once they are down, since the list may be incomplete."""
         with self.lock:
             kept = [link for link in self._links if link.is_up or link.address in addresses]
@@ -44,10 +44,10 @@ class Links:
             known = {link.address for link in kept}
             self._links = kept + [self._new_link(address) for address in addresses if address not in known]
 
-    def holder_of(self, request_id: int) -> Link | None:
+    def holder_of(self, request_id: int) -> DrafterClient | None:
         return next((link for link in self._links if request_id in link.placed), None)
 
-    def least_loaded(self) -> Link | None:
+    def least_loaded(self) -> DrafterClient | None:
         return min((link for link in self._links if link.has_room), key=lambda link: link.load, default=None)
 
     def pump(self) -> None:
@@ -56,7 +56,7 @@ class Links:
                 for link in self._links:
                     link.pump()
 
-    def wait_for_replies(self, links: Sequence[Link], deadline: float) -> None:
+    def wait_for_replies(self, links: Sequence[DrafterClient], deadline: float) -> None:
         """Waits for all at once, and for none past its own patience."""
         started = time.monotonic()
         ends = {link: min(deadline, started + link.breaker.patience) for link in links if link.owes_reply}
@@ -86,8 +86,8 @@ class Links:
         if threading.current_thread() is not self._keeper:
             self._keeper.join()
 
-    def _new_link(self, address: str) -> Link:
-        return Link(address, partial(Connection, self._context, address, self._keys), self._hello)
+    def _new_link(self, address: str) -> DrafterClient:
+        return DrafterClient(address, partial(Connection, self._context, address, self._keys), self._hello)
 
     def _keep(self) -> None:
         while not self._closing.wait(_KEEPER_SECONDS):
@@ -98,6 +98,6 @@ class Links:
             self._context.term()
 
 
-def _poll(links: Sequence[Link], deadline: float) -> None:
+def _poll(links: Sequence[DrafterClient], deadline: float) -> None:
     sockets = [(one, zmq.POLLIN) for link in links if link.connection for one in link.connection.pollable]
     zmq.zmq_poll(sockets, max(1, int(1000 * (deadline - time.monotonic()))))

@@ -33,7 +33,7 @@ class LinkCounts:
     failures: int = 0
 
 
-class Link:
+class DrafterClient:
     def __init__(self, address: str, connect: Callable[[], Connection], hello: wire.Hello) -> None:
         self.address = address
         self.breaker = Breaker()
