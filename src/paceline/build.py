@@ -95,10 +95,10 @@ def build(
     found, tp_group, kind = find(model, options, backend), TensorParallelGroup(), ModelRunner
     with ExitStack() as on_failure:
         if rank_info.size > 1:
-            from paceline.distributed.launch import lead
+            from paceline.distributed.launch import start_driver
             from paceline.distributed.model_runner import DriverModelRunner
 
-            tp_group, kind = lead(model, options, rank_info, backend), DriverModelRunner
+            tp_group, kind = start_driver(model, options, rank_info, backend), DriverModelRunner
             on_failure.callback(tp_group.close)
         loaded = load(found, options, backend, tp_group, kind)
         runtime = replace(assemble(loaded, options, drafter, service, connect), tp_group=tp_group)

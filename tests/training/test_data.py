@@ -12,9 +12,9 @@ from paceline import PacelineError
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.training.dataset import Dataset
-from paceline.training.examples import Example, Preamble
-from paceline.training.own_prompts import OwnPrompts
-from paceline.training.store import FeatureStore, Recording
+from paceline.training.examples import Example, PromptStub
+from paceline.training.store import HiddenStateStore, Recording
+from paceline.training.synthetic_prompts import SyntheticPrompts
 from paceline.training.user_data import UserData
 from tests.checkpoints import edited_copy
 from tests.kv_cache.views import PAGE_BYTES
@@ -31,16 +31,16 @@ def examples_of(tmp_path, tokenizer, *lines):
     return list(UserData([tmp_path / "data.jsonl"]).examples(tokenizer, 64, 0))
 
 
-def test_the_recorded_features_are_those_of_transformers_even_after_preemptions(deep, tmp_path):
+def test_the_recorded_hidden_states_are_those_of_transformers_even_after_preemptions(deep, tmp_path):
     train(deep, tmp_path, {"kv_cache_memory_bytes": 30 * PAGE_BYTES}, data_tokens=2000, epochs=1)
-    store, oracle = FeatureStore(tmp_path / "training"), AutoModelForCausalLM.from_pretrained(deep)
+    store, oracle = HiddenStateStore(tmp_path / "training"), AutoModelForCausalLM.from_pretrained(deep)
     oracle.model.norm = torch.nn.Identity()
     assert len(store.documents) > 12
     for document in store.documents:
         with torch.no_grad():
-            states = oracle(store.read(document, "tokens")[None].long(), output_hidden_states=True).hidden_states
+            states = oracle(store.read_tokens(document)[None].long(), output_hidden_states=True).hidden_states
         expected = torch.cat([states[layer][0] for layer in (2, 3, 4, 7)], dim=1)
-        torch.testing.assert_close(store.read(document, "features").float(), expected, rtol=0.01, atol=0.01)
+        torch.testing.assert_close(store.read_hidden_states(document).float(), expected, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_a_bad_line_is_named_before_any_work(tmp_path, line):
         UserData([tmp_path / "data.jsonl"])
 
 
-def test_own_prompts_differ_and_leave_the_users_turn_open(tokenizer):
-    preambles = list(map(OwnPrompts(tokenizer, 256, 0), range(50)))
-    assert all(isinstance(one, Preamble) for one in preambles)
-    assert len({tuple(one.tokens) for one in preambles}) > 30
-    opening, example = tokenizer.decode(preambles[0].tokens), preambles[0].then(" and so on")
+def test_synthetic_prompts_differ_and_leave_the_users_turn_open(tokenizer):
+    stubs = list(map(SyntheticPrompts(tokenizer, 256, 0), range(50)))
+    assert all(isinstance(one, PromptStub) for one in stubs)
+    assert len({tuple(one.tokens) for one in stubs}) > 30
+    opening, example = tokenizer.decode(stubs[0].tokens), stubs[0].make_example(" and so on")
     assert tokenizer.decode(example.tokens) == f"{opening} and so onassistant:"
     assert example.first_trained == len(example.tokens)
 
@@ -96,15 +96,15 @@ def test_a_model_that_can_think_does_so_in_some_answers(tiny, tmp_path):
     thinker = edited_copy(tiny, tmp_path / "thinker")
     (thinker / "chat_template.jinja").write_text("{{ messages[0].content }}{{ enable_thinking }}")
     tokenizer = Tokenizer(ModelSource.find(str(thinker)))
-    own = [preamble.then("") for preamble in map(OwnPrompts(tokenizer, 256, 0), range(20))]
-    for examples in own, examples_of(tmp_path, tokenizer, *[{"prompt": "Hi"}] * 20):
+    synthetic = [stub.make_example("") for stub in map(SyntheticPrompts(tokenizer, 256, 0), range(20))]
+    for examples in synthetic, examples_of(tmp_path, tokenizer, *[{"prompt": "Hi"}] * 20):
         assert {tokenizer.decode(one.tokens).endswith("True") for one in examples} == {True, False}
 
 
 def test_a_model_with_no_chat_template_continues_words(tiny, tmp_path):
     base = edited_copy(tiny, tmp_path / "base")
     (base / "chat_template.jinja").unlink()
-    assert isinstance(OwnPrompts(Tokenizer(ModelSource.find(str(base))), 256, 0)(0), Example)
+    assert isinstance(SyntheticPrompts(Tokenizer(ModelSource.find(str(base))), 256, 0)(0), Example)
     (example,) = examples_of(tmp_path, Tokenizer(ModelSource.find(str(base))), {"prompt": "Once"})
     assert (len(example.tokens), example.first_trained, example.new_tokens) == (4, 4, 60)
     assert train(base, tmp_path / "head", data_tokens=1000, epochs=1).loss > 0
@@ -112,19 +112,19 @@ def test_a_model_with_no_chat_template_continues_words(tiny, tmp_path):
 
 @pytest.fixture
 def dataset(tmp_path):
-    store = FeatureStore(tmp_path)
+    store = HiddenStateStore(tmp_path)
     for number in range(60):
         answer = [200] * 900 if number % 25 == 0 else [9] * 500 + [3] * 300 + [7] * (20 + number)
         store.add(Recording(number, 30, torch.tensor([100] * 30 + answer), torch.ones(30 + len(answer), 4).bfloat16()))
     store.flush()
-    return Dataset(FeatureStore(tmp_path), seed=0)
+    return Dataset(HiddenStateStore(tmp_path), seed=0)
 
 
 def test_an_epoch_has_every_answers_row_once_and_none_that_is_held_out(dataset):
     epoch = list(islice(dataset.shuffled(0), len(dataset.windows)))
-    rows = Counter((one.document.number, row) for one in epoch for row in range(one.first, one.end))
+    rows = Counter((one.document.example_id, row) for one in epoch for row in range(one.start, one.end))
     assert rows == {(number, row): 1 for number in range(60) if number % 25 for row in range(29, 849 + number)}
-    assert {window.document.number for window in dataset.held_out} == {0, 25, 50}
+    assert {window.document.example_id for window in dataset.held_out} == {0, 25, 50}
     assert list(islice(dataset.shuffled(5), len(epoch) - 5)) == epoch[5:]
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from paceline import PacelineError
 from paceline.training import collection, run, steps, store
 from paceline.training.folder import claim
-from paceline.training.store import FeatureStore
+from paceline.training.store import HiddenStateStore
 from paceline.training.trainer import Trainer
 from tests.checkpoints import edited_copy, write_checkpoint
 from tests.engines import REAL_MODEL, endless, load, outcome
@@ -38,7 +38,7 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-def ledger(folder):
+def run_info(folder):
     return json.loads((folder / "training/run.json").read_text())
 
 
@@ -60,8 +60,8 @@ def test_one_command_makes_a_head_that_learns_and_drafts(cli, deep, tmp_path, te
 def test_the_published_head_is_the_one_that_was_trained_and_speculators_loads_it(
     speculators, deep, tmp_path, monkeypatch
 ):
-    trainers, judge = [], Trainer.judge
-    monkeypatch.setattr(Trainer, "judge", lambda self, windows: trainers.append(self) or judge(self, windows))
+    trainers, evaluate = [], Trainer.evaluate
+    monkeypatch.setattr(Trainer, "evaluate", lambda self, windows: trainers.append(self) or evaluate(self, windows))
     train(deep, head := tmp_path / "head", draft_vocab_size=200, epochs=2)
     network, published = trainers[-1].network, weights(head)
     assert {name.split(".")[0] for name in published} == {"fc", "midlayer", "norm", "lm_head", "d2t", "t2d"}
@@ -87,7 +87,7 @@ def test_a_run_that_is_interrupted_in_training_ends_as_if_it_was_not(deep, train
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", step)
         patch.setattr(steps.Pace, "is_due", lambda self: True)
-        patch.setattr(steps, "_CHORE_SHARE", 1e9)
+        patch.setattr(steps, "_MAX_TASK_TIME_FRACTION", 1e9)
         with pytest.raises(KeyboardInterrupt):
             train(deep, tmp_path)
     assert (tmp_path / "model.safetensors").exists() == (fatal_step > 1)
@@ -99,21 +99,21 @@ def test_a_run_that_is_interrupted_in_training_ends_as_if_it_was_not(deep, train
 
 
 def test_a_run_that_is_interrupted_in_recording_has_each_example_once(deep, tmp_path, text_file, monkeypatch):
-    def flush(self, real=FeatureStore.flush):
+    def flush(self, real=HiddenStateStore.flush):
         if len(self.documents) > 8:
             raise KeyboardInterrupt
         real(self)
 
     with monkeypatch.context() as patch:
         patch.setattr(store, "_SHARD_BYTES", 200_000)
-        patch.setattr(FeatureStore, "flush", flush)
+        patch.setattr(HiddenStateStore, "flush", flush)
         with pytest.raises(KeyboardInterrupt):
             train(deep, tmp_path / "head", data=(text_file,))
-    assert 8 < len(FeatureStore(tmp_path / "head/training").documents) < 20
+    assert 8 < len(HiddenStateStore(tmp_path / "head/training").documents) < 20
     train(deep, tmp_path / "head", data=(text_file,), epochs=1)
-    recorded = FeatureStore(tmp_path / "head/training")
-    assert sorted(one.number for one in recorded.documents) == list(range(len(recorded.documents)))
-    assert recorded.tokens == len(LONG_TEXT)
+    recorded = HiddenStateStore(tmp_path / "head/training")
+    assert sorted(one.example_id for one in recorded.documents) == list(range(len(recorded.documents)))
+    assert recorded.num_tokens == len(LONG_TEXT)
 
 
 def test_a_finished_run_changes_only_if_it_is_given_more(deep, trained, tmp_path):
@@ -121,7 +121,7 @@ def test_a_finished_run_changes_only_if_it_is_given_more(deep, trained, tmp_path
     score = train(deep, again)
     torch.testing.assert_close(weights(again), weights(trained), rtol=0, atol=0)
     assert train(deep, again, data_tokens=12000).loss != score.loss
-    assert FeatureStore(again / "training").tokens >= 12000
+    assert HiddenStateStore(again / "training").num_tokens >= 12000
 
 
 def test_max_minutes_bounds_the_run_across_resumes(deep, tmp_path, monkeypatch):
@@ -139,12 +139,12 @@ def test_max_minutes_bounds_the_run_across_resumes(deep, tmp_path, monkeypatch):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr("tests.training.runs.time", run.time)
     monkeypatch.setattr(Trainer, "step", taking(4, Trainer.step))
-    monkeypatch.setattr(Trainer, "judge", taking(2, Trainer.judge))
+    monkeypatch.setattr(Trainer, "evaluate", taking(2, Trainer.evaluate))
     monkeypatch.setattr(run.Recorder, "step", taking(0.2, run.Recorder.step))
     for minutes in 1, 2:
         train(deep, tmp_path, data_tokens=None, epochs=999, max_minutes=minutes)
-        assert 60 * minutes - 10 < ledger(tmp_path)["seconds"] <= 60 * minutes
-        assert ledger(tmp_path)["recording_seconds"] == pytest.approx(24 * minutes, abs=1)
+        assert 60 * minutes - 10 < run_info(tmp_path)["seconds"] <= 60 * minutes
+        assert run_info(tmp_path)["recording_seconds"] == pytest.approx(24 * minutes, abs=1)
 
 
 @pytest.mark.parametrize("layout", ["ours", "authors", "speculators"])
@@ -232,8 +232,8 @@ def test_a_damaged_file_is_named(deep, trained, tmp_path, name):
 
 def test_the_files_have_the_names_of_format_1(trained):
     """Users keep these. A change here needs a new version, and a migration from this one."""
-    assert ledger(trained).keys() == {"version", "identity", "seconds", "recording_seconds", "recorded_for"}
-    assert ledger(trained)["identity"].keys() == {
+    assert run_info(trained).keys() == {"version", "identity", "seconds", "recording_seconds", "recorded_for"}
+    assert run_info(trained)["identity"].keys() == {
         "model",
         "--hf-overrides",
         "--from",
@@ -242,7 +242,7 @@ def test_the_files_have_the_names_of_format_1(trained):
         "--draft-vocab-size",
         "--seed",
     }
-    assert ledger(trained)["version"] == json.loads((trained / "config.json").read_text())["paceline"]["version"] == 1
+    assert run_info(trained)["version"] == json.loads((trained / "config.json").read_text())["paceline"]["version"] == 1
     with safe_open(trained / "training/checkpoint.safetensors", "pt") as file:
         assert json.loads(file.metadata()["progress"]).keys() == {"steps", "windows", "rows", "seconds"}
         names = {"token_ids", "feature_scale", "head/fc.weight", "optimizer/momentum.fc.weight"}
@@ -267,8 +267,8 @@ def test_a_line_that_the_template_refuses_stops_the_run_before_it_begins(deep, t
 
 
 def test_running_out_of_memory_is_told_in_a_line(deep, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "judge", lambda *arguments: torch.empty(2**50))
-    with pytest.raises(PacelineError, match="ran out of memory"):
+    monkeypatch.setattr(Trainer, "evaluate", lambda *arguments: torch.empty(2**50))
+    with pytest.raises(PacelineError, match="ran out of memory; lower --depth"):
         train(deep, shutil.copytree(trained, tmp_path / "head"))
 
 
@@ -285,7 +285,7 @@ def test_the_recording_leaves_half_of_the_disk(cli, deep, tmp_path, monkeypatch)
     monkeypatch.setattr(collection.shutil, "disk_usage", lambda folder: SimpleNamespace(free=4_000_000))
     result = cli("train-draft", deep, "--output", tmp_path, "--max-num-seqs", 4, *flags(data_tokens=10**6, epochs=1))
     assert "half of the disk" in result.err
-    assert 2_000_000 <= FeatureStore(tmp_path / "training").bytes < 2_500_000
+    assert 2_000_000 <= HiddenStateStore(tmp_path / "training").num_bytes < 2_500_000
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -1,1 +1,4 @@
-"""Tensor parallelism. Rank 0 runs the engine and its drafters, and the others repeat its passes on their shards."""
+"""Tensor parallelism.
+
+The driver (rank 0) runs the engine and the drafters. Each worker repeats the driver's forward passes on its own shard.
+"""

@@ -1,4 +1,7 @@
-"""The ranks' collectives. The groups are made directly, so a program's own torch.distributed is left alone."""
+"""The collectives of tensor parallelism.
+
+The process groups are created directly, so that they do not disturb a program's own use of torch.distributed.
+"""
 
 import os
 import time
@@ -20,132 +23,156 @@ from paceline.distributed.shard import Shard, TensorParallelGroup
 from paceline.errors import ModelError, first_line
 from paceline.models.config import ModelConfig
 
-JOIN_TIME = timedelta(minutes=10)
-_FOREVER = timedelta(days=3650)
-_VERDICT_SECONDS = 5.0
-_FIRST_FRAME = 4096  # bytes; most commands then need no second broadcast
+JOIN_TIMEOUT = timedelta(minutes=10)
+_NO_TIMEOUT = timedelta(days=3650)
+_HEARTBEAT_WAIT_SECONDS = 5.0
+_FIRST_FRAME_BYTES = 4096  # most messages fit in this, and so need only one broadcast
 _LENGTH_BYTES = 8
 
 
 class DistributedGroup(TensorParallelGroup):
+    """A group of several processes. Activations go over NCCL on a GPU, and everything else goes over Gloo."""
+
     def __init__(self, store: dist.Store, rank_info: RankInfo, backend: Backend) -> None:
-        self.shard, self.local_ranks = Shard(rank_info.rank, rank_info.size), rank_info.local_size
-        self._store, self._rank_info, self._backend = store, rank_info, backend
-        self._control = self._gloo("control", rank_info.rank, rank_info.size)
+        self.shard = Shard(rank_info.rank, rank_info.size)
+        self.local_ranks = rank_info.local_size
+        self._store = store
+        self._rank_info = rank_info
+        self._backend = backend
+        self._control = self._new_gloo_group("control", rank_info.rank, rank_info.size)
         self._data = self._control
         if backend.device.type == "cuda":
-            # Or NCCL's monitor polls the store for ever, and holds up the exit once the store is gone.
+            # Otherwise NCCL's monitor polls the store for ever, and delays the exit once the store is gone.
             os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
             options = dist.ProcessGroupNCCL.Options()
             self._data = dist.ProcessGroupNCCL(dist.PrefixStore("data", store), rank_info.rank, rank_info.size, options)
-        self._sum, self._min = _patient(dist.AllreduceOptions()), _patient(dist.AllreduceOptions())
-        self._min.reduceOp = dist.ReduceOp.MIN
-        self._gather, self._from_first = _patient(AllgatherOptions()), _patient(dist.BroadcastOptions())
+        self._sum_options = _without_timeout(dist.AllreduceOptions())
+        self._min_options = _without_timeout(dist.AllreduceOptions())
+        self._min_options.reduceOp = dist.ReduceOp.MIN
+        self._gather_options = _without_timeout(AllgatherOptions())
+        self._broadcast_options = _without_timeout(dist.BroadcastOptions())
 
     def all_reduce(self, x: Activations) -> Activations:
         values = self._backend.to_tensor(x)
         if values.numel():
-            self._wait(self._data.allreduce([values], self._sum))
+            self._wait(self._data.allreduce([values], self._sum_options))
         return self._backend.from_tensor(values)
 
     def all_gather(self, x: Activations, total: int) -> Activations:
-        own, size = self._backend.to_tensor(x), self.shard.size
+        local = self._backend.to_tensor(x)
+        size = self.shard.size
+        # The shards may differ in width, but the collective needs equal shapes.
         widths = [len(Shard(rank, size).part(total)) for rank in range(size)]
-        parts = list(own.new_empty((size, len(own), max(widths))))
-        if own.numel():
-            padded = torch.nn.functional.pad(own, (0, max(widths) - own.shape[1]))
-            self._wait(self._data.allgather([parts], [padded], self._gather))
-        return self._backend.from_tensor(
-            torch.cat([one[:, :width] for one, width in zip(parts, widths, strict=True)], 1)
-        )
+        parts = list(local.new_empty((size, len(local), max(widths))))
+        if local.numel():
+            padded = torch.nn.functional.pad(local, (0, max(widths) - local.shape[1]))
+            self._wait(self._data.allgather([parts], [padded], self._gather_options))
+        unpadded = [part[:, :width] for part, width in zip(parts, widths, strict=True)]
+        return self._backend.from_tensor(torch.cat(unpadded, 1))
 
     def all_gather_blocks(self, own: NDArray[np.int32], config: ModelConfig) -> NDArray[np.int32]:
         tables = self.shard.heads(config).tables
         joined = np.zeros((len(own), max(config.kv_heads, self.shard.size), own.shape[2]), np.int32)
         joined[:, tables.start : tables.stop] = own
-        self._wait(self._control.allreduce([torch.from_numpy(joined)], self._sum))
+        self._wait(self._control.allreduce([torch.from_numpy(joined)], self._sum_options))
         return joined
 
     def all_reduce_min(self, value: int) -> int:
-        found = torch.tensor([value])
-        self._wait(self._control.allreduce([found], self._min))
-        return int(found)
+        minimum = torch.tensor([value])
+        self._wait(self._control.allreduce([minimum], self._min_options))
+        return int(minimum)
 
     def broadcast(self, message: bytes = b"") -> bytes:
-        """Rank 0's message."""
+        """Returns the driver's message on every rank. Workers pass no argument."""
         framed = len(message).to_bytes(_LENGTH_BYTES) + message
-        first = self._share(framed[:_FIRST_FRAME], _FIRST_FRAME)
+        first = self._broadcast_frame(framed[:_FIRST_FRAME_BYTES], _FIRST_FRAME_BYTES)
         end = _LENGTH_BYTES + int.from_bytes(first[:_LENGTH_BYTES])
-        rest = self._share(framed[_FIRST_FRAME:], end - _FIRST_FRAME) if end > _FIRST_FRAME else b""
+        rest = (
+            self._broadcast_frame(framed[_FIRST_FRAME_BYTES:], end - _FIRST_FRAME_BYTES)
+            if end > _FIRST_FRAME_BYTES
+            else b""
+        )
         return (first + rest)[_LENGTH_BYTES:end]
 
-    def _share(self, part: bytes, size: int) -> bytes:
+    def _broadcast_frame(self, part: bytes, size: int) -> bytes:
         frame = bytearray(part.ljust(size, b"\0"))
-        self._wait(self._control.broadcast([torch.frombuffer(frame, dtype=torch.uint8)], self._from_first))
+        self._wait(self._control.broadcast([torch.frombuffer(frame, dtype=torch.uint8)], self._broadcast_options))
         return bytes(frame)
 
     def _wait(self, work: dist.Work) -> None:
         try:
             work.wait()
         except RuntimeError as error:
-            self._await_verdict()
+            self._wait_for_heartbeat()
             raise ModelError(f"the model's ranks lost touch ({first_line(error)}); start the model again") from error
 
-    def _await_verdict(self) -> None:
-        """The pulse knows better what went wrong."""
-        time.sleep(_VERDICT_SECONDS)
+    def _wait_for_heartbeat(self) -> None:
+        """Gives the heartbeat time to report a failed collective, since it knows which rank was lost."""
+        time.sleep(_HEARTBEAT_WAIT_SECONDS)
 
     def _new_pair(self, name: str, rank: int) -> Gloo:
-        return self._gloo(name, rank, 2)
+        return self._new_gloo_group(name, rank, 2)
 
-    def _gloo(self, name: str, rank: int, size: int) -> Gloo:
+    def _new_gloo_group(self, name: str, rank: int, size: int) -> Gloo:
         gloo: Gloo = dist.ProcessGroupGloo
         store = dist.PrefixStore(name, self._store)
         if self._rank_info.by_torchrun:
-            return gloo(store, rank, size, JOIN_TIME)
+            return gloo(store, rank, size, JOIN_TIMEOUT)
+        # Ranks that the driver started are all on this host, so they listen only on loopback.
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], JOIN_TIME
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = JOIN_TIMEOUT
         return gloo(store, rank, size, options)
 
 
 class WorkerGroup(DistributedGroup):
+    """A worker's side of the group. Its heartbeat ends the process when the group closes or loses a rank."""
+
     def __init__(self, store: dist.Store, rank_info: RankInfo, backend: Backend) -> None:
         super().__init__(store, rank_info, backend)
         start_worker_heartbeat(rank_info, self._new_pair)
 
 
 class DriverGroup(DistributedGroup):
+    """The driver's side of the group.
+
+    `on_loss` is called from a heartbeat thread with the error message when a worker is lost. `on_close` is called once,
+    when the group is closed or garbage-collected.
+    """
+
     def __init__(
         self,
         store: dist.Store,
         rank_info: RankInfo,
         backend: Backend,
+        *,
         on_loss: Callable[[str], None],
-        on_end: Callable[[], None],
+        on_close: Callable[[], None],
     ) -> None:
         super().__init__(store, rank_info, backend)
-        self._fault: str | None = None
+        self._close_reason: str | None = None
         self._heartbeat = DriverHeartbeat(store, rank_info.size, self._new_pair, on_loss)
-        self._end = weakref.finalize(self, _end, self._heartbeat, on_end)
+        self._finalizer = weakref.finalize(self, _shut_down, self._heartbeat, on_close)
 
     def check(self) -> None:
-        if fault := self._heartbeat.loss or self._fault:
-            raise ModelError(fault)
+        if error := self._heartbeat.error or self._close_reason:
+            raise ModelError(error)
 
     def close(self, reason: str = "the model's ranks have ended") -> None:
-        self._fault = self._fault or reason
-        self._end()
+        self._close_reason = self._close_reason or reason
+        self._finalizer()
 
-    def _await_verdict(self) -> None:
-        self._heartbeat.decided.wait(_VERDICT_SECONDS)
+    def _wait_for_heartbeat(self) -> None:
+        self._heartbeat.stopped.wait(_HEARTBEAT_WAIT_SECONDS)
         self.check()
 
 
-def _end(heartbeat: DriverHeartbeat, on_end: Callable[[], None]) -> None:
-    heartbeat.end()
-    on_end()
+def _shut_down(heartbeat: DriverHeartbeat, on_close: Callable[[], None]) -> None:
+    heartbeat.shut_down()
+    on_close()
 
 
-def _patient(options: Any) -> Any:
-    options.timeout = _FOREVER
+def _without_timeout(options: Any) -> Any:
+    """A forward pass may take any time, so the heartbeat, not the collective, detects a lost rank."""
+    options.timeout = _NO_TIMEOUT
     return options

@@ -1,4 +1,4 @@
-"""Finds a lost rank. A pass may take any time, so only these beats have a deadline."""
+"""Detects a rank that has died or frozen. A forward pass may take any time, so only heartbeats have a timeout."""
 
 import os
 import sys
@@ -13,79 +13,94 @@ import torch.distributed as dist
 
 from paceline.distributed.rank import RankInfo
 
-SILENT_SECONDS = 60.0
-_BEAT_SECONDS = 1.0
-_ALIVE, _ENDED = 0, 2**20  # rank 0 says one of these, or which rank was lost
+TIMEOUT_SECONDS = 60.0
+_INTERVAL_SECONDS = 1.0
+# In each heartbeat the driver sends a status: one of these two, or else the rank of a worker that was lost.
+_ALIVE = 0
+_SHUT_DOWN = 2**20
 
 Gloo: TypeAlias = Any  # a ProcessGroupGloo, whose methods have no types
-NewPair = Callable[[str, int], Gloo]  # of a name and this side's rank in it
+NewPair = Callable[[str, int], Gloo]  # makes a two-rank group, given its name and this side's rank in it
 
 
 class DriverHeartbeat:
-    """Rank 0 has a thread and a connection for each other rank, so that it knows which one is missing."""
+    """The driver's side. It has a thread and a connection for each worker, so that it can tell which one was lost."""
 
     def __init__(self, store: dist.Store, size: int, new_pair: NewPair, on_loss: Callable[[str], None]) -> None:
-        self.loss: str | None = None
-        self.decided = threading.Event()
-        self._store, self._on_loss = store, on_loss
-        self._verdict, self._lock = _ALIVE, threading.Lock()
+        self.error: str | None = None  # set once a worker is lost
+        self.stopped = threading.Event()  # set on a loss, and on shutdown
+        self._store = store
+        self._on_loss = on_loss
+        self._status = _ALIVE
+        self._lock = threading.Lock()
         self._threads = [
-            threading.Thread(target=self._watch, args=(rank, new_pair(f"pulse{rank}", 0)), daemon=True)
+            threading.Thread(target=self._watch, args=(rank, new_pair(f"heartbeat{rank}", 0)), daemon=True)
             for rank in range(1, size)
         ]
         for thread in self._threads:
             thread.start()
 
-    def end(self) -> None:
-        self._decide(_ENDED, None)
+    def shut_down(self) -> None:
+        """Tells the workers to exit."""
+        self._set_final_status(_SHUT_DOWN, None)
         for thread in self._threads:
-            thread.join(2 * _BEAT_SECONDS)
+            thread.join(2 * _INTERVAL_SECONDS)
 
     def _watch(self, rank: int, pair: Gloo) -> None:
         try:
-            while _exchange(pair, self._verdict) == _ALIVE:
-                self.decided.wait(_BEAT_SECONDS)
+            while _exchange(pair, self._status) == _ALIVE:
+                self.stopped.wait(_INTERVAL_SECONDS)
         except RuntimeError:
-            loss = last_words(self._store, rank) or describe_loss(rank)
-            if self._decide(rank, loss):
-                self._on_loss(loss)
+            error = read_error(self._store, rank) or _describe_loss(rank)
+            if self._set_final_status(rank, error):
+                self._on_loss(error)
 
-    def _decide(self, verdict: int, loss: str | None) -> bool:
+    def _set_final_status(self, status: int, error: str | None) -> bool:
+        """Only the first call has an effect, and returns True. Later losses are consequences of the first."""
         with self._lock:
-            if is_first := self._verdict == _ALIVE:
-                self._verdict, self.loss = verdict, loss
-                self.decided.set()
-            return is_first
+            if self._status != _ALIVE:
+                return False
+            self.error = error
+            self._status = status
+            self.stopped.set()
+            return True
 
 
 def start_worker_heartbeat(rank_info: RankInfo, new_pair: NewPair) -> None:
-    """Its thread ends the process, since the main one may be in a wait that nothing interrupts."""
-    pair = new_pair(f"pulse{rank_info.rank}", 1)
+    """Starts a thread that answers the driver's heartbeats, and that ends the process when the group ends.
+
+    The main thread cannot do that, since it may be blocked in a collective that nothing interrupts.
+    """
+    pair = new_pair(f"heartbeat{rank_info.rank}", 1)
 
     def watch() -> None:
         try:
-            while (verdict := _exchange(pair, _ALIVE)) == _ALIVE:
+            while (status := _exchange(pair, _ALIVE)) == _ALIVE:
                 pass
         except RuntimeError:
-            leave(1, describe_loss(0))
-        if verdict == _ENDED:
-            leave(0)
-        leave(1, describe_loss(verdict) if rank_info.by_torchrun else None)  # otherwise it shares rank 0's terminal
+            exit_now(1, _describe_loss(0))
+        if status == _SHUT_DOWN:
+            exit_now(0)
+        # A worker that the driver started shares its terminal, where the driver reports the loss.
+        exit_now(1, _describe_loss(status) if rank_info.by_torchrun else None)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def describe_loss(rank: int) -> str:
-    return f"rank {rank} of the model was lost: it ended, or was silent for {SILENT_SECONDS:g} s; start the model again"
+def _describe_loss(rank: int) -> str:
+    return (
+        f"rank {rank} of the model was lost: it ended, or was silent for {TIMEOUT_SECONDS:g} s; start the model again"
+    )
 
 
-def leave_last_words(store: dist.Store, rank: int, reason: str) -> None:
+def publish_error(store: dist.Store, rank: int, reason: str) -> None:
+    """Stores the reason why a worker is about to exit, so that the driver can report it."""
     with suppress(RuntimeError):
-        store.set(f"last words/{rank}", f"rank {rank}: {reason}")
+        store.set(f"error/{rank}", f"rank {rank}: {reason}")
 
 
-def leave(status: int, error: str | None = None) -> NoReturn:
-    """At once: torch's own clean-up would wait for the collectives that are open."""
+def exit_now(status: int, error: str | None = None) -> NoReturn:
+    """Ends the process without torch's clean-up, which would wait for the pending collectives."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
         if error:
@@ -93,15 +108,18 @@ def leave(status: int, error: str | None = None) -> NoReturn:
     os._exit(status)
 
 
-def last_words(store: dist.Store, rank: int) -> str | None:
+def read_error(store: dist.Store, rank: int) -> str | None:
+    """Returns what a worker stored with `publish_error`, if anything."""
     with suppress(RuntimeError):
-        if store.check([f"last words/{rank}"]):
-            return store.get(f"last words/{rank}").decode()
+        if store.check([f"error/{rank}"]):
+            return store.get(f"error/{rank}").decode()
     return None
 
 
-def _exchange(pair: Gloo, verdict: int) -> int:
-    value, options = torch.tensor([verdict]), dist.AllreduceOptions()
-    options.timeout = timedelta(seconds=SILENT_SECONDS)
+def _exchange(pair: Gloo, status: int) -> int:
+    """Runs one heartbeat, and returns the driver's status. A worker sends 0, so an all_reduce delivers it."""
+    value = torch.tensor([status])
+    options = dist.AllreduceOptions()
+    options.timeout = timedelta(seconds=TIMEOUT_SECONDS)
     pair.allreduce([value], options).wait()
     return int(value)

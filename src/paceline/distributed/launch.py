@@ -1,4 +1,4 @@
-"""Brings the ranks together: as children of rank 0 on one host, or wherever torchrun has put them."""
+"""Brings the ranks together. The workers are child processes of the driver, unless torchrun has started them."""
 
 import json
 import os
@@ -16,18 +16,19 @@ import torch.distributed as dist
 
 from paceline.backends.protocol import Backend
 from paceline.config import EngineOptions
-from paceline.distributed.group import JOIN_TIME, DriverGroup
-from paceline.distributed.heartbeat import last_words, leave
+from paceline.distributed.group import JOIN_TIMEOUT, DriverGroup
+from paceline.distributed.heartbeat import exit_now, read_error
 from paceline.distributed.rank import RankInfo
 from paceline.errors import ModelError, first_line
 
-_GRACE_SECONDS = 10.0  # for open requests to be told of a loss
-_RANK_0_ALONE = {"draft": ["none"], "draft_key": None, "quiet": True}
+_GRACE_SECONDS = 10.0  # the time that running requests get to receive their error before the driver exits
+_WORKER_OVERRIDES = {"draft": ["none"], "draft_key": None, "quiet": True}  # only the driver drafts and logs
 
 _Children = Sequence["subprocess.Popen[bytes]"]
 
 
-def lead(model: str, options: EngineOptions, rank_info: RankInfo, backend: Backend) -> DriverGroup:
+def start_driver(model: str, options: EngineOptions, rank_info: RankInfo, backend: Backend) -> DriverGroup:
+    """Starts the workers if torchrun has not, sends them the model and options, and waits until all have joined."""
     with ExitStack() as stack:
         children: list[subprocess.Popen[bytes]] = []
         if rank_info.by_torchrun:
@@ -35,43 +36,44 @@ def lead(model: str, options: EngineOptions, rank_info: RankInfo, backend: Backe
         else:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-ranks-"))) / "store"
             store = file_store(str(path))
-            stack.callback(_stop, children)
-            children.extend(_start(path, rank, rank_info.size) for rank in range(1, rank_info.size))
-        shared = {one.name: getattr(options, one.name) for one in fields(options)} | _RANK_0_ALONE
-        store.set("job", json.dumps({"model": model, "options": shared}, default=dict))
+            stack.callback(_kill_and_reap, children)
+            children.extend(_spawn_worker(path, rank, rank_info.size) for rank in range(1, rank_info.size))
+        worker_options = {field.name: getattr(options, field.name) for field in fields(options)} | _WORKER_OVERRIDES
+        store.set("job", json.dumps({"model": model, "options": worker_options}, default=dict))
         _wait_until_ready(store, rank_info, children)
-        can_wake = bool(children) and backend.device.type == "cpu"
-        on_loss, on_end = partial(_on_loss, children, can_wake), stack.pop_all().close
-        return DriverGroup(store, rank_info, backend, on_loss, on_end)
+        kill_unblocks_driver = bool(children) and backend.device.type == "cpu"
+        on_loss = partial(_on_loss, children, kill_unblocks_driver)
+        on_close = stack.pop_all().close
+        return DriverGroup(store, rank_info, backend, on_loss=on_loss, on_close=on_close)
 
 
 def read_job(store: dist.Store) -> tuple[str, EngineOptions]:
-    """Rank 0's own model and options, so that the ranks cannot disagree."""
+    """Returns the driver's model and options. Workers use these, so that the ranks cannot disagree."""
     job = json.loads(store.get("job"))
     return job["model"], EngineOptions.from_keywords(job["options"])
 
 
-def say_ready(store: dist.Store, rank: int) -> None:
+def mark_ready(store: dist.Store, rank: int) -> None:
     store.set(f"ready/{rank}", "")
 
 
 def torchrun_store() -> dist.Store:
     try:
-        store, _, _ = next(dist.rendezvous("env://", timeout=JOIN_TIME))
+        store, _, _ = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
     except (RuntimeError, ValueError) as error:
         raise ModelError(f"the ranks could not meet ({first_line(error)}); check torchrun's address") from error
-    # The store may outlive a restart of the ranks.
+    # The store may outlive a restart of the ranks, so each attempt has its own keys.
     return dist.PrefixStore(f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
 
 def file_store(path: str) -> dist.Store:
     store = dist.FileStore(path)
-    store.set_timeout(JOIN_TIME)
+    store.set_timeout(JOIN_TIMEOUT)
     return store
 
 
-def _start(store: Path, rank: int, size: int) -> "subprocess.Popen[bytes]":
-    """In a session of its own, since Ctrl-C and SIGTERM are for rank 0 to act on."""
+def _spawn_worker(store: Path, rank: int, size: int) -> "subprocess.Popen[bytes]":
+    """Starts a worker in its own process session, so that a terminal's signals reach only the driver."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "paceline.distributed.worker", str(store), str(rank), str(size)],
         stdin=subprocess.DEVNULL,
@@ -82,26 +84,30 @@ def _start(store: Path, rank: int, size: int) -> "subprocess.Popen[bytes]":
 
 
 def _wait_until_ready(store: dist.Store, rank_info: RankInfo, children: _Children) -> None:
-    """Making a group would wait out its whole time for a rank that has already failed."""
-    deadline = time.monotonic() + JOIN_TIME.total_seconds()
+    """Fails as soon as a worker does. Creating the process group would wait out its whole timeout instead."""
+    deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
     for rank in range(1, rank_info.size):
         while not store.check([f"ready/{rank}"]):
-            has_ended = bool(children) and children[rank - 1].poll() is not None
-            if (words := last_words(store, rank)) or has_ended or time.monotonic() > deadline:
-                raise ModelError(words or f"rank {rank} of the model did not start; see its own output")
+            has_exited = bool(children) and children[rank - 1].poll() is not None
+            error = read_error(store, rank)
+            if error or has_exited or time.monotonic() > deadline:
+                raise ModelError(error or f"rank {rank} of the model did not start; see its own output")
             time.sleep(0.05)
 
 
-def _on_loss(children: _Children, can_wake: bool, loss: str) -> None:
-    """Killing the others wakes a wait for them, unless it is NCCL's or they are out of reach."""
+def _on_loss(children: _Children, kill_unblocks_driver: bool, error: str) -> None:
+    """Kills the remaining workers, which makes a Gloo collective that waits for them fail.
+
+    That does not unblock NCCL, and torchrun's workers cannot be killed from here. In those cases the driver exits.
+    """
     for child in children:
         child.kill()
-    if not can_wake:
+    if not kill_unblocks_driver:
         time.sleep(_GRACE_SECONDS)
-        leave(1, loss)
+        exit_now(1, error)
 
 
-def _stop(children: _Children) -> None:
+def _kill_and_reap(children: _Children) -> None:
     for child in children:
         child.kill()
     for child in children:

@@ -1,4 +1,4 @@
-"""Which rank this process is."""
+"""Finds out which rank this process is."""
 
 import os
 from dataclasses import dataclass
@@ -9,25 +9,29 @@ from paceline.errors import OptionError
 
 @dataclass(frozen=True)
 class RankInfo:
+    """This process's place in the tensor-parallel group. The `local_` fields count only the ranks on this host."""
+
     rank: int = 0
     size: int = 1
-    local_rank: int = 0  # on this host
+    local_rank: int = 0
     local_size: int = 1
     by_torchrun: bool = False
 
     @classmethod
     def find(cls, size: int) -> Self:
-        """Rank 0 of ranks that it is yet to start, unless torchrun has started them."""
+        """Reads torchrun's environment variables. Without them, this process is the driver and starts the workers."""
         if size == 1 or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-            return cls(0, size, 0, size)
+            return cls(size=size, local_size=size)
         try:
-            rank, started = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            local = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            rank = int(os.environ["RANK"])
+            world_size = int(os.environ["WORLD_SIZE"])
+            local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+            local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         except ValueError as error:
             raise OptionError(f"torchrun's variables must be numbers ({error}); unset RANK to do without") from error
-        if started != size:
+        if world_size != size:
             raise OptionError(
-                f"tensor_parallel_size must be {started}, the number of processes that torchrun started, not {size}",
+                f"tensor_parallel_size must be {world_size}, the number of processes that torchrun started, not {size}",
                 "tensor_parallel_size",
             )
-        return cls(rank, size, *local, by_torchrun=True)
+        return cls(rank=rank, size=size, local_rank=local_rank, local_size=local_size, by_torchrun=True)

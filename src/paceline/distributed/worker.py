@@ -1,4 +1,4 @@
-"""The main loop of a rank other than 0, which ends with its process. Rank 0 starts one by running this module."""
+"""The entry point of a worker, which is any rank but 0. The driver starts a worker by running this module."""
 
 import signal
 import sys
@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from paceline.build import new_backend
 from paceline.distributed.group import WorkerGroup
-from paceline.distributed.heartbeat import leave, leave_last_words
-from paceline.distributed.launch import file_store, read_job, say_ready, torchrun_store
+from paceline.distributed.heartbeat import exit_now, publish_error
+from paceline.distributed.launch import file_store, mark_ready, read_job, torchrun_store
 from paceline.distributed.model_runner import repeat_passes
 from paceline.distributed.rank import RankInfo
 from paceline.errors import PacelineError, first_line
@@ -18,30 +18,34 @@ from paceline.loader.loading import find, load
 
 
 def run_if_worker(size: int) -> None:
-    """Under torchrun every process runs the user's command or program, and only rank 0 goes on from here."""
-    if (rank_info := RankInfo.find(size)).rank:
-        _follow(torchrun_store(), rank_info)
+    """Never returns in a worker. Under torchrun every rank runs the user's program, which only the driver needs."""
+    rank_info = RankInfo.find(size)
+    if rank_info.rank != 0:
+        _run_worker(torchrun_store(), rank_info)
 
 
-def _follow(store: dist.Store, rank_info: RankInfo) -> NoReturn:
+def _run_worker(store: dist.Store, rank_info: RankInfo) -> NoReturn:
+    """Loads this rank's shard and repeats the driver's forward passes, until the process is ended."""
     try:
         model, options = read_job(store)
         backend = new_backend(options, rank_info)
-        found = find(model, options, backend, rank_info.rank)
-        say_ready(store, rank_info.rank)
+        sources = find(model, options, backend, rank_info.rank)
+        mark_ready(store, rank_info.rank)
         group = WorkerGroup(store, rank_info, backend)
-        for number in signal.SIGINT, signal.SIGTERM:  # rank 0 hears them too, and may have answers to finish
-            signal.signal(number, signal.SIG_IGN)
-        repeat_passes(load(found, options, backend, group).models[0], group)
+        # The driver gets these signals too, and may need the workers to finish its requests.
+        for signal_number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(signal_number, signal.SIG_IGN)
+        repeat_passes(load(sources, options, backend, group).models[0], group)
     except Exception as error:
-        is_foreseen = isinstance(error, PacelineError)
-        if not is_foreseen:
+        is_expected = isinstance(error, PacelineError)
+        if not is_expected:
             traceback.print_exc()
-        reason = str(error) if is_foreseen else f"{type(error).__name__}: {first_line(error)}"
-        leave_last_words(store, rank_info.rank, reason)
-        leave(1, reason if rank_info.by_torchrun else None)
+        reason = str(error) if is_expected else f"{type(error).__name__}: {first_line(error)}"
+        publish_error(store, rank_info.rank, reason)
+        exit_now(1, reason if rank_info.by_torchrun else None)
 
 
 if __name__ == "__main__":
-    path, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    _follow(file_store(path), RankInfo(rank, size, rank, size))
+    store_path = sys.argv[1]
+    rank, size = map(int, sys.argv[2:4])
+    _run_worker(file_store(store_path), RankInfo(rank=rank, size=size, local_rank=rank, local_size=size))

@@ -1,1 +1,1 @@
-"""Trains an EAGLE-3 head for a model."""
+"""Trains an EAGLE-3 head for a target model. `run.py` is the entry point."""

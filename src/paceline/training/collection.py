@@ -1,4 +1,4 @@
-"""The first part of a run: fills the store with features, until the data, the time or the disk's share runs out."""
+"""The recording phase of a run, which fills the store with the target's hidden states."""
 
 import shutil
 import time
@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from paceline.build import Runtime
-from paceline.training.examples import Example, Preamble
+from paceline.training.examples import Example, PromptStub
 from paceline.training.recorder import Recorder
-from paceline.training.store import FeatureStore
+from paceline.training.store import HiddenStateStore
 from paceline.utils.progress import Pace, Reporter
 from paceline.utils.resources import format_bytes
 
@@ -17,39 +17,46 @@ from paceline.utils.resources import format_bytes
 def collect(
     runtime: Runtime,
     recorder: Recorder,
-    examples: Iterable[Example | Preamble | None],
-    store: FeatureStore,
+    examples: Iterable[Example | PromptStub | None],
+    store: HiddenStateStore,
     *,
     deadline: float,
-    most_tokens: float,
-    at_once: int,
+    max_tokens: float,
+    max_num_seqs: int,
     folder: Path,
     reporter: Reporter,
     on_shard: Callable[[], None],
 ) -> None:
-    """An example that is None was too long. Those that the store has are passed over, so a run can resume."""
-    done, pace, too_long = {document.number for document in store.documents}, Pace(), 0
-    most_bytes = (store.bytes + shutil.disk_usage(folder).free) // 2
-    waiting: Iterator[tuple[int, Example | Preamble | None]] = (
-        (number, example) for number, example in enumerate(examples) if number not in done
+    """Records examples until they run out, or until the deadline, `max_tokens` or half of the free disk is reached.
+
+    A None in `examples` is an example that did not fit in the context. Examples that are already in the store are
+    skipped, so that a run can resume. `on_shard` is called each time that a full shard has been written.
+    """
+    recorded_ids = {document.example_id for document in store.documents}
+    waiting: Iterator[tuple[int, Example | PromptStub | None]] = (
+        (example_id, example) for example_id, example in enumerate(examples) if example_id not in recorded_ids
     )
-    while time.monotonic() < deadline and store.tokens < most_tokens and store.bytes < most_bytes:
-        fresh = list(islice(waiting, at_once - recorder.running))
-        if not fresh and not recorder.running:
+    max_bytes = (store.num_bytes + shutil.disk_usage(folder).free) // 2
+    pace = Pace()
+    num_too_long = 0
+    while time.monotonic() < deadline and store.num_tokens < max_tokens and store.num_bytes < max_bytes:
+        admitted = list(islice(waiting, max_num_seqs - recorder.num_running))
+        if not admitted and not recorder.num_running:
             break
-        for number, example in fresh:
-            if example:
-                recorder.start(runtime, number, example)
-            too_long += example is None
+        for example_id, example in admitted:
+            if example is None:
+                num_too_long += 1
+            else:
+                recorder.start(runtime, example_id, example)
         for recording in recorder.step(runtime):
             if store.add(recording):
                 on_shard()
         if pace.is_due():
-            reporter.notice(f"Recording: {store.tokens:,} tokens, {format_bytes(store.bytes)}")
+            reporter.notice(f"Recording: {store.num_tokens:,} tokens, {format_bytes(store.num_bytes)}")
     for recording in recorder.stop(runtime):
         store.add(recording)
     store.flush()
-    if store.bytes >= most_bytes:
+    if store.num_bytes >= max_bytes:
         reporter.notice("The recording stops here, since it has taken half of the disk's free space.")
-    if too_long:
-        reporter.notice(f"Prompts left out, since they leave no room in --context: {too_long:,}")
+    if num_too_long:
+        reporter.notice(f"Prompts skipped because no answer would fit in --context: {num_too_long:,}")

@@ -1,4 +1,4 @@
-"""A head in training: new, or taken from one that exists, and what is published of it."""
+"""Creates the weights and the config of an EAGLE-3 head that is to be trained, and exports them afterwards."""
 
 import copy
 from dataclasses import dataclass
@@ -23,102 +23,128 @@ from paceline.training.dataset import Dataset
 from paceline.training.network import initial_tensors
 from paceline.training.trainer import Teacher
 
-_KV_WIDTH = 1024  # the new token passes through the values, so fewer KV heads than this would choke it
-_ROPE_BASE = 10_000.0
+# The input token reaches the residual stream only through the attention values, so narrower values are a bottleneck.
+_MIN_KV_WIDTH = 1024
+_ROPE_THETA = 10_000.0
 
 
 @dataclass(frozen=True)
-class TargetTables:
+class TargetWeights:
+    """The only weights of the target that training needs: its embedding, final norm and LM head."""
+
     embedding: Tensor
     teacher: Teacher
 
     @classmethod
     def read(cls, config: ModelConfig, weights: StoredWeights, device: torch.device) -> Self:
-        def table(name: str) -> Tensor:
+        def read_matrix(name: str) -> Tensor:
             return torch.cat(list(weights.matrix(f"{name}.weight", config.vocab_size, config.hidden_size))).to(device)
 
-        embedding = table("model.embed_tokens")
+        embedding = read_matrix("model.embed_tokens")
         norm = weights.vector("model.norm.weight", config.hidden_size).float().to(device)
-        lm_head = embedding if config.tied_embeddings else table("lm_head")
+        lm_head = embedding if config.tied_embeddings else read_matrix("lm_head")
         return cls(embedding, Teacher(norm, config.norm_epsilon, lm_head))
 
 
 @dataclass(frozen=True)
-class Draft:
-    stated: dict[str, Any]  # config.json
-    tensors: dict[str, Tensor]  # as they are published, but with `fc` for scaled features
-    token_ids: Tensor
-    feature_scale: Tensor
+class TrainableEagle3:
+    """An EAGLE-3 head in the form that is trained and checkpointed."""
+
+    config_json: dict[str, Any]
+    tensors: dict[str, Tensor]  # by their exported names; `fc.weight` expects inputs multiplied by `feature_scale`
+    token_ids: Tensor  # the draft vocabulary, as ids of the target's vocabulary
+    feature_scale: Tensor  # see `Network`
 
     @classmethod
     def new(
-        cls, target: Checkpoint, teacher: Teacher, dataset: Dataset, context: int, vocab_size: int | None, seed: int
+        cls,
+        target: Checkpoint,
+        teacher: Teacher,
+        dataset: Dataset,
+        *,
+        context: int,
+        draft_vocab_size: int | None,
+        seed: int,
     ) -> Self:
-        token_ids = dataset.frequent_tokens(target.config.vocab_size, vocab_size)
-        stated = _new_config(target.config, len(token_ids), context) | _mark(target)
-        layer = parse_config("the new head", stated | {"architectures": None})
+        """Returns a random initialization. Its LM head is the target's, cut down to the draft vocabulary."""
+        token_ids = dataset.frequent_tokens(target.config.vocab_size, draft_vocab_size)
+        config_json = _new_config(target.config, len(token_ids), context) | _provenance(target)
+        layer = parse_config("the new head", config_json | {"architectures": None})
         config = Eagle3Config(
-            layer, "midlayer.", tuple(stated[AUX_LAYERS_KEY]), layer.hidden_size, len(token_ids), False, True
+            layer=layer,
+            prefix="midlayer.",
+            aux_layers=tuple(config_json[AUX_LAYERS_KEY]),
+            target_hidden_size=layer.hidden_size,
+            draft_vocab_size=len(token_ids),
+            has_embedding=False,
+            has_lm_head=True,
         )
         tensors = initial_tensors(config, teacher.norm, seed) | {"lm_head.weight": teacher.lm_head[token_ids]}
-        return cls(stated, tensors, token_ids, _feature_scale(config, dataset))
+        return cls(config_json, tensors, token_ids, _feature_scale(config, dataset))
 
     @classmethod
-    def from_head(cls, head: Eagle3Checkpoint, target: Checkpoint, dataset: Dataset, context: int) -> Self:
+    def from_checkpoint(cls, head: Eagle3Checkpoint, target: Checkpoint, dataset: Dataset, context: int) -> Self:
+        """Returns an existing EAGLE-3 head, ready for fine-tuning on examples of `context` tokens."""
         tensors = {name: head.weights.whole(name).float() for name in head.config.shapes}
         scale = _feature_scale(head.config, dataset)
         tensors["fc.weight"] /= scale
-        stated = _stretched(head.stated, head.config.layer, context) | _mark(target)
-        return cls(stated, tensors, torch.from_numpy(head.token_ids).long(), scale)
+        config_json = _extend_context(head.stated, head.config.layer, context) | _provenance(target)
+        return cls(config_json, tensors, torch.from_numpy(head.token_ids).long(), scale)
 
-    def to(self, device: torch.device) -> "Draft":
+    def to(self, device: torch.device) -> "TrainableEagle3":
         tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
-        return Draft(self.stated, tensors, self.token_ids, self.feature_scale.to(device))
+        return TrainableEagle3(self.config_json, tensors, self.token_ids, self.feature_scale.to(device))
 
     def config(self, target: ModelConfig) -> Eagle3Config:
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
-        return parse_head("in training", self.stated, shapes | {"d2t": [len(self.token_ids)]}, target)
+        return parse_head("in training", self.config_json, shapes | {"d2t": [len(self.token_ids)]}, target)
 
-    def published(self, config: Eagle3Config) -> dict[str, Tensor]:
+    def export_tensors(self, config: Eagle3Config) -> dict[str, Tensor]:
+        """Returns the tensors of model.safetensors, with the input scale folded into `fc` and the vocabulary maps."""
         tensors = self.tensors | {"fc.weight": self.tensors["fc.weight"] * self.feature_scale}
         tensors = {name: tensor.detach().to(getattr(torch, config.layer.dtype)) for name, tensor in tensors.items()}
         in_draft = torch.zeros(config.layer.vocab_size, dtype=torch.bool).index_fill_(0, self.token_ids, True)
         return tensors | {"d2t": self.token_ids - torch.arange(len(self.token_ids)), "t2d": in_draft}
 
 
-def _mark(target: Checkpoint) -> dict[str, Any]:
-    """A local folder's path is the user's own business, and a head is often uploaded."""
+def _provenance(target: Checkpoint) -> dict[str, Any]:
+    """Returns Paceline's section of config.json. It omits a local target's path, since the file is often uploaded."""
     return {"paceline": {"version": FORMAT_VERSION, "target": target.source.name if target.source.on_hub else None}}
 
 
 def _new_config(target: ModelConfig, draft_vocab_size: int, context: int) -> dict[str, Any]:
-    least = min(target.heads, -(-_KV_WIDTH // target.head_dim))
-    stated = {
+    """Returns the config.json of a new EAGLE-3 head: one Llama layer with the target's sizes."""
+    min_kv_heads = min(target.heads, -(-_MIN_KV_WIDTH // target.head_dim))
+    num_kv_heads = next(count for count in range(min_kv_heads, target.heads + 1) if target.heads % count == 0)
+    config_json = {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
         "hidden_size": target.hidden_size,
         "intermediate_size": target.intermediate,
         "num_attention_heads": target.heads,
-        "num_key_value_heads": next(count for count in range(least, target.heads + 1) if target.heads % count == 0),
+        "num_key_value_heads": num_kv_heads,
         "head_dim": target.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": target.norm_epsilon,
-        "rope_theta": _ROPE_BASE,
+        "rope_theta": _ROPE_THETA,
         "max_position_embeddings": context,
         "vocab_size": target.vocab_size,
         "draft_vocab_size": draft_vocab_size,
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
-    return stated | {AUX_LAYERS_KEY: list(default_aux_layers(target.layers))}
+    return config_json | {AUX_LAYERS_KEY: list(default_aux_layers(target.layers))}
 
 
-def _stretched(stated: dict[str, Any], layer: ModelConfig, context: int) -> dict[str, Any]:
-    """With YaRN over the length that the head was first trained for, unless its rope is stretched in another way."""
-    stated = copy.deepcopy(stated)
+def _extend_context(config_json: dict[str, Any], layer: ModelConfig, context: int) -> dict[str, Any]:
+    """Returns a copy of the config that allows at least `context` tokens.
+
+    The rope is stretched by YaRN from the length of the first training. Any other kind of rope scaling is kept.
+    """
+    config_json = copy.deepcopy(config_json)
     if context > layer.max_model_len:
-        section = stated.get(NESTED_LAYER, stated)
+        section = config_json.get(NESTED_LAYER, config_json)
         key = "rope_parameters" if section.get("rope_parameters") else "rope_scaling"
         rope = section.get(key) or {}
         if rope.get("rope_type", rope.get("type", "default")) in ("default", "yarn"):
@@ -126,13 +152,14 @@ def _stretched(stated: dict[str, Any], layer: ModelConfig, context: int) -> dict
             yarn = {"rope_type": "yarn", "factor": context / original, "original_max_position_embeddings": original}
             section[key] = yarn | ({"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {})
         section["max_position_embeddings"] = context
-        for sliding in "sliding_window", "use_sliding_window", "layer_types":
-            section.pop(sliding, None)
-    return stated
+        for sliding_key in "sliding_window", "use_sliding_window", "layer_types":
+            section.pop(sliding_key, None)
+    return config_json
 
 
 def _feature_scale(config: Eagle3Config, dataset: Dataset) -> Tensor:
+    """Returns the factor for each input column of `fc` that brings it to about unit size, unless a norm does that."""
     if config.fc_norm or config.norm_before_fc:
         return torch.ones(config.feature_width)
-    sizes = dataset.feature_sizes()[: config.feature_width]
-    return 1 / (sizes + 1e-3 * sizes.median() + 1e-12)
+    magnitudes = dataset.mean_magnitudes()[: config.feature_width]
+    return 1 / (magnitudes + 1e-3 * magnitudes.median() + 1e-12)

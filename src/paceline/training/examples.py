@@ -1,28 +1,31 @@
-"""What the target is asked to read or write, so that its features can be recorded."""
+"""The requests that the target runs so that its hidden states can be recorded."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-# Of the answers of a model that can think first. With all, few would get past their thinking.
-THINKING_SHARE = 0.5
+# The fraction of answers in which a model that can think does so. If all did, few would get past their thinking.
+THINKING_FRACTION = 0.5
 
 
 @dataclass(frozen=True)
 class Example:
-    """The target reads `tokens` and adds at most `new_tokens`."""
+    """A request whose hidden states are recorded. The target prefills `tokens`, then decodes up to `new_tokens`."""
 
     tokens: Sequence[int]
     new_tokens: int = 1
-    first_trained: int = 0  # the head learns to go on from this token and those after it
+    first_trained: int = 0  # the EAGLE-3 head learns to continue from the token at this position, and from later ones
     temperature: float = 0.0
-    on_text: Callable[[str], None] | None = None
+    on_text: Callable[[str], None] | None = None  # receives the decoded text when the request finishes
 
 
 @dataclass(frozen=True)
-class Preamble:
-    """The target first writes a text that is not recorded, from which `then` makes the example."""
+class PromptStub:
+    """The opening of a prompt, which the target completes. That request is not recorded.
+
+    `make_example` turns the completion into the example to record, or into None if the example would not fit.
+    """
 
     tokens: Sequence[int]
     new_tokens: int
-    then: Callable[[str], Example | None]
+    make_example: Callable[[str], Example | None]
     temperature: float = 1.0

@@ -1,4 +1,4 @@
-"""Runs examples through the batched engine, and keeps the features that its passes leave."""
+"""Runs examples through the engine in batches, and captures the hidden states of its forward passes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from paceline.sampling.params import SamplingParams
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
-from paceline.training.examples import Example, Preamble
+from paceline.training.examples import Example, PromptStub
 from paceline.training.store import Recording
 
 _MIN_TRAINED_TOKENS = 3
@@ -21,15 +21,20 @@ _MIN_TRAINED_TOKENS = 3
 
 @dataclass
 class _Job:
-    number: int
-    asked: Example | Preamble
+    """An example or a prompt stub that the engine is running, and what has been captured of it so far."""
+
+    example_id: int
+    example: Example | PromptStub
     request: Request
     text: str = ""
-    features: dict[int, torch.Tensor] = field(default_factory=dict)  # by the position of their first row
+    hidden_states: dict[int, torch.Tensor] = field(default_factory=dict)  # chunks, keyed by their first position
 
 
 class Recorder(Drafter):
-    """A drafter that never drafts. Its engine must have no prefix cache, since a hit gives no features."""
+    """A drafter that proposes nothing, and is a drafter only so that it receives the target's hidden states.
+
+    Its engine must have the prefix cache off, since the tokens of a cache hit produce no hidden states.
+    """
 
     def __init__(self, aux_layers: Sequence[int], seed: int) -> None:
         self.aux_layers = aux_layers
@@ -38,35 +43,37 @@ class Recorder(Drafter):
         self._backend: Backend | None = None
 
     @property
-    def running(self) -> int:
+    def num_running(self) -> int:
         return len(self._jobs)
 
-    def start(self, runtime: Runtime, number: int, asked: Example | Preamble) -> None:
-        seed = (self._seed << 32) + 2 * number + isinstance(asked, Preamble)
-        params = SamplingParams(max_tokens=asked.new_tokens, temperature=asked.temperature, seed=seed)
-        (request,) = runtime.input_processor.create_requests(list(asked.tokens), params)
+    def start(self, runtime: Runtime, example_id: int, example: Example | PromptStub) -> None:
+        """Adds a request to the engine. Its seed depends only on the run's seed and the example."""
+        seed = (self._seed << 32) + 2 * example_id + isinstance(example, PromptStub)
+        params = SamplingParams(max_tokens=example.new_tokens, temperature=example.temperature, seed=seed)
+        (request,) = runtime.input_processor.create_requests(list(example.tokens), params)
         self._backend = runtime.engine.model.backend
-        self._jobs[request.request_id] = _Job(number, asked, request)
+        self._jobs[request.request_id] = _Job(example_id, example, request)
         runtime.engine.add(request)
 
     def step(self, runtime: Runtime) -> Iterator[Recording]:
-        for update in runtime.engine.step():
-            if update.error:
-                raise PacelineError(update.error)
-            job = self._jobs[update.request_id]
-            job.text += update.text
-            if not update.is_last:
+        """Runs one engine step, and yields the recordings that it finished. A finished stub starts its example."""
+        for output in runtime.engine.step():
+            if output.error:
+                raise PacelineError(output.error)
+            job = self._jobs[output.request_id]
+            job.text += output.text
+            if not output.is_last:
                 continue
-            del self._jobs[update.request_id]
-            if isinstance(job.asked, Example):
-                if job.asked.on_text:
-                    job.asked.on_text(job.text)
+            del self._jobs[output.request_id]
+            if isinstance(job.example, Example):
+                if job.example.on_text:
+                    job.example.on_text(job.text)
                 yield from _recording(job)
-            elif example := job.asked.then(job.text):
-                self.start(runtime, job.number, example)
+            elif example := job.example.make_example(job.text):
+                self.start(runtime, job.example_id, example)
 
     def stop(self, runtime: Runtime) -> Iterator[Recording]:
-        """Half an answer is as good as a short one."""
+        """Aborts the running requests and yields what they recorded, since half an answer is as good as a short one."""
         while self._jobs:
             _, job = self._jobs.popitem()
             runtime.engine.remove(job.request)
@@ -75,28 +82,32 @@ class Recorder(Drafter):
     def observe_hidden_states(self, features: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
         assert self._backend is not None
         rows = torch.from_numpy(self._backend.to_host(self._backend.join_columns(features)))
-        for span, own in zip(spans, torch.split(rows, [span.rows for span in spans]), strict=True):
-            if isinstance((job := self._jobs[span.request_id]).asked, Example):
-                job.features[span.start] = own.bfloat16()  # perhaps again, after a preemption
+        for span, span_rows in zip(spans, torch.split(rows, [span.rows for span in spans]), strict=True):
+            job = self._jobs[span.request_id]
+            if isinstance(job.example, Example):
+                # A preempted request is prefilled again, which may overwrite a chunk or overlap others.
+                job.hidden_states[span.start] = span_rows.bfloat16()
 
     def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
-        """The job has them."""
+        """Does nothing, since the job's request already holds the tokens."""
 
     def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
-        """It has no guesses."""
+        """Does nothing, since the recorder never drafts."""
 
     def collect(self, deadline: float) -> dict[int, TokenTree]:
         return {}
 
     def release(self, request_id: int) -> None:
-        """A job outlives its request."""
+        """Keeps the job, which `step` or `stop` has yet to turn into a recording."""
 
 
 def _recording(job: _Job) -> Iterator[Recording]:
-    length, parts = 0, []
-    while length in job.features:
-        parts.append(job.features[length])
-        length += len(parts[-1])
-    if isinstance(job.asked, Example) and length >= job.asked.first_trained + _MIN_TRAINED_TOKENS:
+    """Joins a job's chunks into one recording. Yields nothing for a stub, or for an example that is too short."""
+    length = 0
+    chunks = []
+    while length in job.hidden_states:
+        chunks.append(job.hidden_states[length])
+        length += len(chunks[-1])
+    if isinstance(job.example, Example) and length >= job.example.first_trained + _MIN_TRAINED_TOKENS:
         tokens = torch.tensor(job.request.tokens[:length])
-        yield Recording(job.number, job.asked.first_trained, tokens, torch.cat(parts))
+        yield Recording(job.example_id, job.example.first_trained, tokens, torch.cat(chunks))

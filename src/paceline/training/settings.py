@@ -1,4 +1,4 @@
-"""What `paceline train-draft` was asked for."""
+"""The settings of `paceline train-draft`. This module imports no torch, so that `--help` stays fast."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,8 @@ DEFAULT_CONTEXT = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """One field for each flag, which docs/eagle.md describes. `start_from` is `--from`."""
+
     output: Path
     data: tuple[Path, ...] = ()
     start_from: str | None = None

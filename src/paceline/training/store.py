@@ -1,4 +1,4 @@
-"""The target's features on disk, in shards that are written whole or not at all. Only an index stays in memory."""
+"""Keeps the target's recorded hidden states on disk."""
 
 import json
 from dataclasses import dataclass
@@ -14,65 +14,88 @@ _SHARD_BYTES = 64 * 2**20
 
 
 class Recording(NamedTuple):
-    number: int  # of the example
-    first_trained: int
+    """The tokens and hidden states of one example, before they are written."""
+
+    example_id: int  # the example's index in the run's stream of examples
+    first_trained: int  # as in `Example`
     tokens: Tensor  # [length]
-    features: Tensor  # [length, width], bfloat16: the head's taps, then the output of the target's last layer
+    # [length, width] in bfloat16. A row holds the auxiliary hidden states, then the output of the target's last layer.
+    hidden_states: Tensor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Document:
+    """The index entry of a recording that has been written: `length` rows of `shard`, from `offset` on."""
+
     shard: Path
     offset: int
-    number: int
+    example_id: int
     first_trained: int
     length: int
 
 
-class FeatureStore:
+class HiddenStateStore:
+    """A folder of safetensors shards, each of which is written atomically. Only their index stays in memory.
+
+    The stored format calls hidden states "features", in the names of both the files and the tensors.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.documents: list[Document] = []
-        self.tokens = self.bytes = 0  # with those that are not yet written
         self._folder = folder
-        self._shards = 0
+        self._next_shard = 0
         self._unwritten: list[Recording] = []
-        for shard in sorted(folder.glob("features-*.safetensors")):
-            self._index(shard)
-            self.bytes += shard.stat().st_size
-        self.tokens = sum(document.length for document in self.documents)
+        shards = sorted(folder.glob("features-*.safetensors"))
+        for shard in shards:
+            self._index_shard(shard)
+        # Both totals include the recordings that are not yet written.
+        self.num_bytes = sum(shard.stat().st_size for shard in shards)
+        self.num_tokens = sum(document.length for document in self.documents)
 
     def add(self, recording: Recording) -> bool:
-        """True if that filled a shard, which is now written."""
+        """Buffers a recording. Returns True if it filled a shard, in which case the shard has been written."""
         self._unwritten.append(recording)
-        self.tokens += len(recording.tokens)
-        self.bytes += recording.features.nbytes
-        if is_full := sum(one.features.nbytes for one in self._unwritten) >= _SHARD_BYTES:
+        self.num_tokens += len(recording.tokens)
+        self.num_bytes += recording.hidden_states.nbytes
+        is_full = sum(buffered.hidden_states.nbytes for buffered in self._unwritten) >= _SHARD_BYTES
+        if is_full:
             self.flush()
         return is_full
 
     def flush(self) -> None:
-        if self._unwritten:
-            shard, recordings = self._folder / f"features-{self._shards:06}.safetensors", self._unwritten
-            tensors = {
-                "tokens": torch.cat([one.tokens for one in recordings]).int(),
-                "features": torch.cat([one.features for one in recordings]),
-            }
-            index = [(one.number, one.first_trained, len(one.tokens)) for one in recordings]
-            write_tensors(shard, tensors, {"documents": json.dumps(index)})
-            self._unwritten = []
-            self._index(shard)
+        """Writes the buffered recordings, if there are any, as a new shard."""
+        recordings = self._unwritten
+        if not recordings:
+            return
+        shard = self._folder / f"features-{self._next_shard:06}.safetensors"
+        tensors = {
+            "tokens": torch.cat([recording.tokens for recording in recordings]).int(),
+            "features": torch.cat([recording.hidden_states for recording in recordings]),
+        }
+        index = [(recording.example_id, recording.first_trained, len(recording.tokens)) for recording in recordings]
+        write_tensors(shard, tensors, {"documents": json.dumps(index)})
+        self._unwritten = []
+        self._index_shard(shard)
 
-    def read(self, document: Document, tensor: str, end: int | None = None) -> Tensor:
-        """The document's `tokens` or `features`, up to `end`."""
-        length = document.length if end is None else min(end, document.length)
+    def read_tokens(self, document: Document, max_rows: int | None = None) -> Tensor:
+        return self._read(document, "tokens", max_rows)
+
+    def read_hidden_states(self, document: Document, max_rows: int | None = None) -> Tensor:
+        return self._read(document, "features", max_rows)
+
+    def _read(self, document: Document, tensor_name: str, max_rows: int | None) -> Tensor:
+        length = document.length if max_rows is None else min(max_rows, document.length)
         with open_tensors(document.shard) as file:
-            rows: Tensor = file.get_slice(tensor)[document.offset : document.offset + length]
+            rows: Tensor = file.get_slice(tensor_name)[document.offset : document.offset + length]
             return rows.clone()
 
-    def _index(self, shard: Path) -> None:
+    def _index_shard(self, shard: Path) -> None:
         offset = 0
         with open_tensors(shard) as file:
-            for number, first_trained, length in json.loads(file.metadata()["documents"]):
-                self.documents.append(Document(shard, offset, number, first_trained, length))
+            for example_id, first_trained, length in json.loads(file.metadata()["documents"]):
+                document = Document(
+                    shard=shard, offset=offset, example_id=example_id, first_trained=first_trained, length=length
+                )
+                self.documents.append(document)
                 offset += length
-            self._shards = int(shard.stem.removeprefix("features-")) + 1
+            self._next_shard = int(shard.stem.removeprefix("features-")) + 1

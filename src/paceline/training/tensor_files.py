@@ -1,4 +1,4 @@
-"""The safetensors files of a training run."""
+"""Reads and writes the safetensors files of a training run."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ from paceline.utils.textfiles import replacing
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Replaces the file atomically."""
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as temporary:
         mode = temporary.stat().st_mode
@@ -21,12 +22,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
             save_file(stored, temporary, {"format": "pt", **metadata})
         except SafetensorError as error:
             raise FileError(f"cannot write {path}: {first_line(error)}") from error
-        temporary.chmod(mode)  # safetensors makes its files private
+        temporary.chmod(mode)  # safetensors makes the file readable by its owner only
 
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
-    """What goes wrong while it is open is put down to the file."""
+    """Opens a safetensors file. A lookup or parsing error in the `with` body is reported as damage to the file."""
     try:
         with safe_open(path, framework="pt") as file:
             yield file
