@@ -21,7 +21,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model. Threads may share one; their requests are batched together.
+    """A loaded model for offline inference. Threads may share one, and their requests are batched together.
 
     `options` are the engine options of the command line, such as `quantization="int8"` or `draft="none"`.
     """
@@ -29,26 +29,34 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         if not isinstance(model, str | os.PathLike):
             refuse("model", model, "a Hugging Face name or a folder")
-        checked = EngineOptions.from_keywords(options)
-        if checked.tensor_parallel_size > 1:
+        engine_options = EngineOptions.from_keywords(options)
+        if engine_options.tensor_parallel_size > 1:
             from paceline.distributed.worker import run_if_worker
 
-            run_if_worker(checked.tensor_parallel_size)
-        self._reporter = Reporter(checked.quiet)
-        self._loaded: Runtime | None = build(os.fspath(model), checked)
+            run_if_worker(engine_options.tensor_parallel_size)
+        self._reporter = Reporter(engine_options.quiet)
+        self._loaded: Runtime | None = build(os.fspath(model), engine_options)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Result]:
-        """Continues one prompt or several, each given as text or as token ids. One result for each, in order."""
+        """Continues one prompt or a list of prompts, and returns a result for each, in order.
+
+        A prompt is text or token ids, and no chat template is applied. `sampling_params` is one object for all the
+        prompts, or a list with one for each.
+        """
         if not isinstance(prompts, str | list | tuple):
             refuse("prompts", prompts, "text, token ids, or a list of either")
         batch = [prompts] if isinstance(prompts, str) or _starts_with(prompts, Integral) else prompts
-        each = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(batch)
-        if len(each) != len(batch):
-            raise OptionError(f"there are {len(batch)} prompts but {len(each)} sampling_params; give one, or one each")
+        params_per_prompt = (
+            sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(batch)
+        )
+        if len(params_per_prompt) != len(batch):
+            raise OptionError(
+                f"there are {len(batch)} prompts but {len(params_per_prompt)} sampling_params; give one, or one each"
+            )
         runtime = self._runtime
         requests = [
-            runtime.input_processor.create_requests(_prompt(one), _params(params))
-            for one, params in zip(batch, each, strict=True)
+            runtime.input_processor.create_requests(_checked_prompt(prompt), _checked_params(params))
+            for prompt, params in zip(batch, params_per_prompt, strict=True)
         ]
         reporter = self._reporter if len(requests) > 1 else Reporter(quiet=True)
         with reporter.task("Generating", len(requests)) as advance:
@@ -61,13 +69,14 @@ class LLM:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
-        """Answers one conversation or several, through the model's chat template. One result for each."""
+        """Applies the chat template to one conversation or a list of them, and returns a result for each, in order."""
         conversations = cast(
             Sequence[Sequence[Message]], messages if _starts_with(messages, list | tuple) else [messages]
         )
         input_processor = self._runtime.input_processor
         return self.generate(
-            [input_processor.encode_chat(one, chat_template_kwargs) for one in conversations], sampling_params
+            [input_processor.encode_chat(conversation, chat_template_kwargs) for conversation in conversations],
+            sampling_params,
         )
 
     def stream(
@@ -77,16 +86,22 @@ class LLM:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
-        """Yields the answer to a prompt or a conversation as it is made. Closing the generator ends the request."""
-        runtime, params = self._runtime, _params(sampling_params)
+        """Yields the response to a prompt or a conversation as it is generated.
+
+        Closing the generator aborts the request.
+        """
+        runtime = self._runtime
+        params = _checked_params(sampling_params)
         if params.n != 1:
             refuse("n", params.n, "1 when streaming")
         if _starts_with(prompt, Mapping):
             prompt = runtime.input_processor.encode_chat(cast(Sequence[Message], prompt), chat_template_kwargs)
-        return _pieces(runtime.sync_engine.run(runtime.input_processor.create_requests(_prompt(prompt), params)))
+        return _stream_pieces(
+            runtime.sync_engine.run(runtime.input_processor.create_requests(_checked_prompt(prompt), params))
+        )
 
     def close(self) -> None:
-        """Lets go of the weights, the KV cache, the threads and any other ranks."""
+        """Releases the weights, the KV cache, the threads and any tensor-parallel workers."""
         if self._loaded:
             self._loaded.close()
         self._loaded = None
@@ -104,25 +119,26 @@ class LLM:
         return self._loaded
 
 
-def _pieces(updates: Generator[RequestOutput, None, None]) -> Generator[Piece, None, None]:
-    with closing(updates):
-        for update in updates:
-            if update.error:
-                raise PacelineError(update.error)
-            yield make_piece(update)
+def _stream_pieces(outputs: Generator[RequestOutput, None, None]) -> Generator[Piece, None, None]:
+    with closing(outputs):
+        for output in outputs:
+            if output.error:
+                raise PacelineError(output.error)
+            yield make_piece(output)
 
 
-def _starts_with(items: object, kind: Any) -> bool:
-    return isinstance(items, list | tuple) and len(items) > 0 and isinstance(items[0], kind)
+def _starts_with(items: object, item_type: Any) -> bool:
+    """Whether `items` is a list or tuple whose first item has this type. That tells one input from a batch."""
+    return isinstance(items, list | tuple) and len(items) > 0 and isinstance(items[0], item_type)
 
 
-def _prompt(prompt: object) -> Prompt:
+def _checked_prompt(prompt: object) -> Prompt:
     if not isinstance(prompt, str | list | tuple):
         refuse("prompt", prompt, "text or a list of token ids")
     return prompt
 
 
-def _params(params: object) -> SamplingParams:
+def _checked_params(params: object) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         refuse("sampling_params", params, "a SamplingParams")
     return params or SamplingParams()

@@ -73,7 +73,7 @@ class Running:
         return connection
 
     def wait_until_idle(self):
-        eventually(lambda: not self.dispatcher.open_answers and is_idle(self.http))
+        eventually(lambda: not self.dispatcher.num_open_requests and is_idle(self.http))
 
 
 @contextmanager

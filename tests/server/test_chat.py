@@ -25,7 +25,7 @@ WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
 class Pet(pydantic.BaseModel):
     kind: Literal["cat", "dog"]
     age: int = pydantic.Field(ge=1, le=20)
-    tags: list[pydantic.constr(max_model_len=8)] = pydantic.Field(max_model_len=2)
+    tags: list[pydantic.constr(max_length=8)] = pydantic.Field(max_length=2)
 
 
 def test_whole_and_streamed_answers_match_the_python_api(real, real_pair):
@@ -70,7 +70,7 @@ def test_a_schema_holds_for_eight_at_once_and_drafts_change_nothing(real):
 
 
 def test_json_object(real):
-    messages = [{"role": "user", "content": 'Reply in JSON with the keys "name" and "age": Ann is 31.'}]
+    messages = [{"role": "user", "content": 'GenerationResponse in JSON with the keys "name" and "age": Ann is 31.'}]
     choice = real.chat(messages, response_format={"type": "json_object"}, max_tokens=200).json()["choices"][0]
     assert json.loads(choice["message"]["content"]) == {"name": "Ann", "age": 31}
 

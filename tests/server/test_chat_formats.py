@@ -57,7 +57,7 @@ def test_thinking_that_the_prompt_opened_with_markers_that_are_plain_text(tmp_pa
         message = server.chat(max_tokens=20, **SCHEMA).json()["choices"][0]["message"]
         assert (message["content"], bool(message["reasoning"])) == (None, True)
         input_processor, chat_format = server.runtime.input_processor, server.service._chat_format
-        lark = chat_format.grammar(input_processor.encode_chat(HELLO), [], FLAG, several=False)
+        lark = chat_format.grammar(input_processor.encode_chat(HELLO), [], FLAG, parallel_calls=False)
         grammar = input_processor.byte_vocabulary.compile(lark, "test")
         assert grammar.allows(input_processor.tokenizer.encode('a < b</think>\n\n{"on": true}'))
         assert not grammar.allows(input_processor.tokenizer.encode("a</think>\n\nmore"))

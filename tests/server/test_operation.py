@@ -48,7 +48,7 @@ def test_a_full_queue_answers_429_while_the_engine_is_stuck(tiny):
     turnstile = Turnstile(runtime.engine)
     with serving(runtime, max_num_queued_reqs=3) as server, ThreadPoolExecutor() as pool:
         first = pool.submit(server.complete, n=2)
-        eventually(lambda: server.dispatcher.open_answers == 2)
+        eventually(lambda: server.dispatcher.num_open_requests == 2)
         refused = server.complete(n=2, stream=True)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert server.complete(n=4).status_code == 400
@@ -109,7 +109,7 @@ def test_when_the_engine_dies_health_says_so_and_open_requests_fail(tiny):
     turnstile = Turnstile(runtime.engine)
     with serving(runtime) as server, ThreadPoolExecutor() as pool:
         whole, streamed = (pool.submit(server.complete, **LONG, stream=stream) for stream in (False, True))
-        eventually(lambda: server.dispatcher.open_answers == 2)
+        eventually(lambda: server.dispatcher.num_open_requests == 2)
         turnstile.allow(2)
         runtime.engine.model.run = None
         turnstile.open()
@@ -124,9 +124,9 @@ def test_shutting_down_refuses_new_requests_and_gives_open_ones_their_time(tiny,
     turnstile = Turnstile(runtime.engine)
     with serving(runtime, shutdown_timeout=shutdown_timeout) as server, ThreadPoolExecutor() as pool:
         running = pool.submit(server.complete)
-        eventually(lambda: server.dispatcher.open_answers)
+        eventually(lambda: server.dispatcher.num_open_requests)
         server.server.handle_exit(signal.SIGTERM, None)
-        eventually(lambda: server.dispatcher.refusal)
+        eventually(lambda: server.dispatcher.unavailable_reason)
         if shutdown_timeout:
             assert [server.http.get("/health").status_code, server.complete().headers["Retry-After"]] == [503, "5"]
         else:

@@ -97,7 +97,7 @@ def test_escape_frees_the_request_and_a_refusal_is_shown(browser, tiny):
         expect(page.locator("#kv b")).not_to_have_text("0.0%")
         page.keyboard.press("Escape")
         expect(page.get_by_role("status")).to_have_text("Stopped.")
-        eventually(lambda: not server.dispatcher.open_answers)
+        eventually(lambda: not server.dispatcher.num_open_requests)
         turnstile.open()
         send(page, "x" * 999, 5)
         expect(page.get_by_role("status")).to_contain_text(re.compile("^Error: .*context"))

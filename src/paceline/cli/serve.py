@@ -79,7 +79,7 @@ def serve(
 
     from paceline.build import build
     from paceline.server.app import Service
-    from paceline.server.run import Server, bind, favour_the_engine, listen, url_of
+    from paceline.server.run import Server, base_url, bind, listen, tune_interpreter_for_serving
     from paceline.spec_decode.remote.keys import read_keys
     from paceline.spec_decode.remote.server.sessions import ServiceOptions
     from paceline.spec_decode.remote.sockets import Listener
@@ -93,12 +93,12 @@ def serve(
             drafting = ServiceOptions(door, draft_fairness, draft_max_requests)
         runtime = stack.enter_context(closing(build(model, options, service=drafting)))
         server = Server(Service(runtime, model, settings), settings)
-        favour_the_engine()
+        tune_interpreter_for_serving()
         listen(listener)
         if drafting:
             Reporter(options.quiet).notice(f"Drafting for others at {drafting.listener.address}")
         warn_if_open(listener.getsockname()[0], settings.api_keys)
-        Reporter(options.quiet).notice(f"Serving at {url_of(*listener.getsockname()[:2])}")
+        Reporter(options.quiet).notice(f"Serving at {base_url(*listener.getsockname()[:2])}")
         server.run([listener])
         runtime.tp_group.check()
 

@@ -1,4 +1,4 @@
-"""Several models behind one endpoint, on Ray Serve. Only `build_app` is public."""
+"""Serves several models behind one endpoint on Ray Serve. Only `build_app` is public."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,10 @@ __all__ = ["build_app"]
 
 
 def build_app(arguments: Mapping[str, str]) -> "Application":
-    """The application builder for `serve run` and KubeRay. It takes `file`, and API keys from PACELINE_API_KEY."""
+    """Builds a fleet's application, for `serve run` and KubeRay.
+
+    The argument `file` is the path of a fleet file. API keys are read from PACELINE_API_KEY.
+    """
     from paceline.fleet.application import application
     from paceline.fleet.file import read_fleet
 

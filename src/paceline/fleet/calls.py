@@ -1,4 +1,4 @@
-"""Asking every replica of a model."""
+"""Calls a method on every replica of a model."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from ray.serve.handle import DeploymentHandle
 Replicas = DeploymentHandle[Any]
 
 RAY_ERRORS = (RayError, RayServeException)
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 
-async def ask_all(replicas: Replicas, method: str, *arguments: object) -> list[Any]:
-    """The answers of those that are alive. There are none if any is too slow."""
+async def call_all_replicas(replicas: Replicas, method: str, *arguments: object) -> list[Any]:
+    """Returns the results of the replicas that are alive. The list is empty if any replica times out."""
     try:
-        asked = replicas.broadcast(method, *arguments)
-        answers = await asked.results_async(timeout_s=_PATIENCE_SECONDS, return_exceptions=True)
+        broadcast = replicas.broadcast(method, *arguments)
+        results = await broadcast.results_async(timeout_s=_TIMEOUT_SECONDS, return_exceptions=True)
     except (*RAY_ERRORS, TimeoutError):
         return []
-    return [answer for answer in answers if not isinstance(answer, BaseException)]
+    return [result for result in results if not isinstance(result, BaseException)]

@@ -1,4 +1,4 @@
-"""The fleet file."""
+"""Reads and validates a fleet file."""
 
 import reprlib
 from collections.abc import Hashable
@@ -15,15 +15,16 @@ from paceline.utils.textfiles import check_version, read_text
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**18
-_MAX_VALUES = 10_000  # once aliases are spelled out
-_TEXT = "tag:yaml.org,2002:str"
+_MAX_VALUES = 10_000  # Values are counted with aliases expanded, since a small file can expand enormously.
+_STRING_TAG = "tag:yaml.org,2002:str"
 _FIELDS = ("model", "replicas", "cpus", "gpus", "drafted_by", "options")
+# The fleet sets each of these engine options itself, from the field that is named beside it.
 _SET_BY_FLEET = {"device": "gpus", "draft_key": "drafted_by", "draft_insecure": "drafted_by"}
 
 
 @dataclass(frozen=True)
-class Member:
-    """One model of a fleet. The resources are each replica's."""
+class FleetModel:
+    """One model of a fleet. Clients ask for it by `name`, and `cpus` and `gpus` are per replica."""
 
     name: str
     model: str
@@ -34,59 +35,67 @@ class Member:
     options: EngineOptions
 
 
-def read_fleet(path: Path) -> list[Member]:
-    stated = _parse(path)
-    if not isinstance(stated, dict) or type(version := stated.get("version")) is not int or version < 1:
+def read_fleet(path: Path) -> list[FleetModel]:
+    """Returns the file's models in order. Any mistake raises a FileError that says where it is."""
+    document = _parse(path)
+    if not isinstance(document, dict) or type(version := document.get("version")) is not int or version < 1:
         raise FileError(f"{path} is not a fleet file, which begins with `version: {FORMAT_VERSION}` and `models:`")
     check_version(path, version, FORMAT_VERSION)
-    place = str(path)
+    location = str(path)
     try:
-        check_known(stated, ["version", "models"], "field")
-        if not isinstance(models := stated.get("models"), dict) or not models:
+        check_known(document, ["version", "models"], "field")
+        if not isinstance(models := document.get("models"), dict) or not models:
             refuse("models", models, "a mapping from names to models")
         members = {}
         for name, fields in models.items():
-            place = f"{path}, model {reprlib.repr(name)}"
-            members[name] = _member(name, fields)
+            location = f"{path}, model {reprlib.repr(name)}"
+            members[name] = _parse_model(name, fields)
         for member in members.values():
-            place = f"{path}, model {member.name!r}"
+            location = f"{path}, model {member.name!r}"
             _check_drafter(member, members)
     except OptionError as error:
-        raise FileError(f"{place}: {error}") from error
+        raise FileError(f"{location}: {error}") from error
     return list(members.values())
 
 
-def _member(name: str, fields: object) -> Member:
+def _parse_model(name: str, fields: object) -> FleetModel:
     if not (0 < len(name) <= 200 and name.isprintable()):
         refuse("the name", name, "1 to 200 printable characters")
-    if not isinstance(fields := {} if fields is None else fields, dict):
+    if fields is None:
+        fields = {}
+    if not isinstance(fields, dict):
         refuse("its entry", fields, f"a mapping of {', '.join(_FIELDS)}")
     check_known(fields, _FIELDS, "field")
     fields = {field: value for field, value in fields.items() if value is not None}
-    model, drafted_by, given = fields.get("model", name), fields.get("drafted_by"), fields.get("options", {})
+    model = fields.get("model", name)
+    drafted_by = fields.get("drafted_by")
+    given_options = fields.get("options", {})
     if not isinstance(model, str) or not model:
         refuse("model", model, "a Hugging Face name or a folder")
     if not isinstance(drafted_by, str | None):
         refuse("drafted_by", drafted_by, "the name of another model in this file")
-    if not isinstance(given, dict):
-        refuse("options", given, "a mapping of engine options")
-    given = {option: value for option, value in given.items() if value is not None}
-    if taken := given.keys() & _SET_BY_FLEET.keys():
-        raise OptionError(f"the option {min(taken)} follows from {_SET_BY_FLEET[min(taken)]}; leave it out")
-    ranks = EngineOptions.from_keywords(given).tensor_parallel_size
-    cpus = check_number("cpus", fields.get("cpus", ranks), 0, 1024)
+    if not isinstance(given_options, dict):
+        refuse("options", given_options, "a mapping of engine options")
+    given_options = {option: value for option, value in given_options.items() if value is not None}
+    if reserved := given_options.keys() & _SET_BY_FLEET.keys():
+        raise OptionError(f"the option {min(reserved)} follows from {_SET_BY_FLEET[min(reserved)]}; leave it out")
+    num_ranks = EngineOptions.from_keywords(given_options).tensor_parallel_size
+    cpus = check_number("cpus", fields.get("cpus", num_ranks), 0, 1024)
     gpus = check_number("gpus", fields.get("gpus", 0), 0, 256)
-    if gpus and max(gpus, 1) != ranks:
-        refuse("gpus", fields["gpus"], f"{ranks}, one for each rank of tensor_parallel_size")
-    if 0 < gpus < 1 and not given.get("kv_cache_memory_bytes"):
+    if gpus and max(gpus, 1) != num_ranks:
+        refuse("gpus", fields["gpus"], f"{num_ranks}, one for each rank of tensor_parallel_size")
+    if 0 < gpus < 1 and not given_options.get("kv_cache_memory_bytes"):
         raise OptionError("a share of a GPU needs the option kv_cache_memory_bytes, or its cache would take it all")
-    usual = {"threads": max(1, int(cpus) // ranks), "draft": "lookup" if drafted_by else "auto"}
-    options = EngineOptions.from_keywords(usual | given | {"device": "cuda" if gpus else "cpu"})
+    default_options = {"threads": max(1, int(cpus) // num_ranks), "draft": "lookup" if drafted_by else "auto"}
+    options = EngineOptions.from_keywords(default_options | given_options | {"device": "cuda" if gpus else "cpu"})
     replicas = check_integer("replicas", fields.get("replicas", 1), 1, 4096)
-    return Member(name, model, replicas, cpus, gpus, drafted_by, options)
+    return FleetModel(
+        name=name, model=model, replicas=replicas, cpus=cpus, gpus=gpus, drafted_by=drafted_by, options=options
+    )
 
 
-def _check_drafter(member: Member, members: dict[str, Member]) -> None:
+def _check_drafter(member: FleetModel, members: dict[str, FleetModel]) -> None:
+    """Checks that `drafted_by` names a model of the fleet, agrees with the `draft` option, and forms no cycle."""
     if member.drafted_by is None:
         return
     if member.options.draft not in (("lookup",), ("none",)):
@@ -101,31 +110,33 @@ def _check_drafter(member: Member, members: dict[str, Member]) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Keys and names are text as it was typed, so `no` or `1.5` may name a model. No key may come twice."""
+    """A YAML loader that refuses duplicate keys, and keeps keys and names as text, so `no` or `1.5` can name a model."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                raise _problem_at(key, "a key must be text, and come once")
+                raise _error_at(key, "a key must be text, and come once")
             seen.add(key.value)
             if key.value != "<<":
-                key.tag = _TEXT
+                key.tag = _STRING_TAG
             if key.value in ("model", "drafted_by") and value.tag.endswith((":int", ":float", ":bool", ":timestamp")):
-                value.tag = _TEXT
+                value.tag = _STRING_TAG
         return super().construct_mapping(node, deep)
 
     def construct_document(self, node: yaml.Node) -> Any:
-        unread = [node]
+        pending = [node]
         for _ in range(_MAX_VALUES):
-            if not unread:
+            if not pending:
                 return super().construct_document(node)
-            if isinstance(one := unread.pop(), yaml.CollectionNode):
-                unread += [value for _, value in one.value] if isinstance(one, yaml.MappingNode) else one.value
-        raise _problem_at(node, f"it has over {_MAX_VALUES:,} values")
+            if isinstance(current := pending.pop(), yaml.CollectionNode):
+                pending += (
+                    [value for _, value in current.value] if isinstance(current, yaml.MappingNode) else current.value
+                )
+        raise _error_at(node, f"it has over {_MAX_VALUES:,} values")
 
 
-def _problem_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
@@ -136,5 +147,5 @@ def _parse(path: Path) -> object:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1} of " if error.problem_mark else ""
         raise FileError(f"{line}{path} is not valid: {error.problem}") from error
-    except Exception as error:  # a date, a tag or deep nesting each fail in their own way
+    except Exception as error:  # A bad date, a bad tag and deep nesting each raise a different type.
         raise FileError(f"{path} is not valid YAML ({first_line(error)})") from error

@@ -1,4 +1,4 @@
-"""The fleet's one endpoint. It checks the key and the limits, and passes each request to a replica of its model."""
+"""The fleet's HTTP endpoint."""
 
 import asyncio
 import logging
@@ -12,20 +12,24 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.types import Receive, Scope, Send
 
-from paceline.fleet.calls import RAY_ERRORS, Replicas, ask_all
-from paceline.server.app import guard
+from paceline.fleet.calls import RAY_ERRORS, Replicas, call_all_replicas
+from paceline.server.app import add_middleware_and_error_handlers
 from paceline.server.errors import ApiError
 from paceline.server.options import ServerOptions
-from paceline.server.reply import Json, last_events, while_client_listens
+from paceline.server.reply import Json, cancel_on_disconnect, end_of_stream
 
 logger = logging.getLogger("paceline")
 
 
-class _Addressed(msgspec.Struct):
+class _ModelField(msgspec.Struct):
+    """The only field of a request's body that the ingress needs."""
+
     model: str | None = None
 
 
 class Ingress:
+    """Checks the API key and the limits, and forwards each request to a replica of the model that it names."""
+
     def __init__(self, models: Mapping[str, Replicas], options: ServerOptions) -> None:
         self._models = models
         self._app = app = FastAPI(openapi_url=None)
@@ -36,58 +40,66 @@ class Ingress:
         app.get("/v1/models/{name:path}")(self._retrieve_model)
         app.api_route("/health", methods=["GET", "HEAD"])(self._health)
         app.get("/metrics")(self._metrics)
-        guard(app, options)
+        add_middleware_and_error_handlers(app, options)
 
-    async def __call__(self, request: Request) -> Response:
-        return _Deferred(self._app)
+    async def __call__(self, http_request: Request) -> Response:
+        return _AsgiResponse(self._app)
 
-    async def _forward(self, request: Request) -> Response:
-        body = bytes(request.state.body)
+    async def _forward(self, http_request: Request) -> Response:
+        body = bytes(http_request.state.body)
         try:
-            name = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=_Addressed).model
+            name = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=_ModelField).model
         except (msgspec.DecodeError, RecursionError, UnicodeError):
-            name = None  # a replica will say what is wrong
-        replicas = self._find(name or next(iter(self._models)))
-        return _Deferred(_Relay(replicas, request.scope["path"], body))
+            name = None  # The first model's replica will say what is wrong with the body.
+        replicas = self._replicas_of(name or next(iter(self._models)))
+        return _AsgiResponse(_Relay(replicas, http_request.scope["path"], body))
 
     async def _list_models(self) -> Json:
-        """Those that have a replica now."""
-        return {"object": "list", "data": [card for card in (await self._cards()).values() if card]}
+        """Lists the models that have a live replica."""
+        return {"object": "list", "data": [card for card in (await self._model_cards()).values() if card]}
 
     async def _retrieve_model(self, name: str) -> Json:
-        for card in await ask_all(self._find(name), "card", name):
+        for card in await call_all_replicas(self._replicas_of(name), "model_card", name):
             return dict(card)
         raise ApiError(503, f"{name!r} has no replica now; try again shortly")
 
     async def _health(self) -> Json:
-        """One model's trouble is no reason to take the others' endpoint away."""
-        found = {name: bool(card) for name, card in (await self._cards()).items()}
-        if not any(found.values()):
+        """Fails only if no model has a replica, so that one model's failure does not take the others out of service."""
+        has_replica = {name: bool(card) for name, card in (await self._model_cards()).items()}
+        if not any(has_replica.values()):
             raise ApiError(503, "no model has a replica now")
-        return {"status": "ok", "models": found}
+        return {"status": "ok", "models": has_replica}
 
     async def _metrics(self) -> Response:
+        """Merges the metrics of all replicas, and labels each sample with its replica."""
         families: dict[str, Metric] = {}
-        for answers in await asyncio.gather(*(ask_all(one, "metrics") for one in self._models.values())):
-            for replica, text in answers:
+        for results in await asyncio.gather(
+            *(call_all_replicas(replicas, "metrics") for replicas in self._models.values())
+        ):
+            for replica_id, text in results:
                 for family in text_string_to_metric_families(text):
-                    joined = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                    joined.samples += [one._replace(labels=one.labels | {"replica": replica}) for one in family.samples]
+                    merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                    merged.samples += [
+                        sample._replace(labels=sample.labels | {"replica": replica_id}) for sample in family.samples
+                    ]
         registry: Any = SimpleNamespace(collect=families.values)
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _cards(self) -> dict[str, Json | None]:
-        answers = await asyncio.gather(*(ask_all(replicas, "card", name) for name, replicas in self._models.items()))
-        return {name: next(iter(cards), None) for name, cards in zip(self._models, answers, strict=True)}
+    async def _model_cards(self) -> dict[str, Json | None]:
+        """Returns each model's entry for /v1/models, or None if none of its replicas responds."""
+        results = await asyncio.gather(
+            *(call_all_replicas(replicas, "model_card", name) for name, replicas in self._models.items())
+        )
+        return {name: next(iter(cards), None) for name, cards in zip(self._models, results, strict=True)}
 
-    def _find(self, name: str) -> Replicas:
+    def _replicas_of(self, name: str) -> Replicas:
         if name not in self._models:
             message = f"this fleet has the models {', '.join(map(repr, self._models))}, not {name!r}"
             raise ApiError(404, message, "model", "model_not_found")
         return self._models[name]
 
 
-class _Deferred(Response):
+class _AsgiResponse(Response):
     """A response that an ASGI application writes."""
 
     def __init__(self, app: Any) -> None:
@@ -99,26 +111,30 @@ class _Deferred(Response):
 
 
 class _Relay:
+    """An ASGI application that sends one request to a replica, and relays the replica's response to the client."""
+
     def __init__(self, replicas: Replicas, path: str, body: bytes) -> None:
-        self._replicas, self._path, self._body = replicas, path, body
+        self._replicas = replicas
+        self._path = path
+        self._body = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await while_client_listens(self._relay(scope, receive, send), receive)
+        await cancel_on_disconnect(self._relay(scope, receive, send), receive)
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        messages: Any = self._replicas.options(stream=True).answer.remote(self._path, self._body)
-        start = None
+        messages: Any = self._replicas.options(stream=True).handle_post.remote(self._path, self._body)
+        start_message = None
         try:
             async for message in messages:
-                start = start or message
+                start_message = start_message or message
                 await send(message)
         except RAY_ERRORS as cause:
             logger.warning("a replica failed a request: %s", type(cause).__name__)
             error = ApiError(503, "the model's replica was lost; send the request again")
-            if start is None:
+            if start_message is None:
                 await error.response()(scope, receive, send)
-            elif (b"content-type", b"text/event-stream") in start["headers"]:
-                await send(last_events(error))
+            elif (b"content-type", b"text/event-stream") in start_message["headers"]:
+                await send(end_of_stream(error))
         except BaseException:
             messages.cancel()
             raise

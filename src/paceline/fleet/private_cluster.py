@@ -1,4 +1,4 @@
-"""A Ray cluster that stays on loopback. Ray has settings for only part of that."""
+"""Starts a Ray cluster that stays on loopback. Ray has settings for only part of that, so the rest is patched."""
 
 import logging
 import os
@@ -6,15 +6,16 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
-_OBJECT_STORE_BYTES = 2**28  # only requests and answers pass through it
+_OBJECT_STORE_BYTES = 2**28  # Only requests and responses pass through the object store.
 
 
 def start() -> None:
-    """Before Ray is first imported, since it reads these then."""
+    """Starts the cluster. Call this before Ray is first imported, because Ray reads its environment on import."""
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     import ray
 
-    # That process would ask the cloud's metadata service and call Ray's makers, even with usage statistics off.
+    # Ray's API server is not started. It would query the cloud's metadata service and contact Ray's makers, even with
+    # usage statistics off.
     with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init(
             "local",
@@ -26,7 +27,7 @@ def start() -> None:
 
 
 def keep_replicas_on_loopback() -> None:
-    """Each replica opens a port for the others' calls, on every interface."""
+    """Binds the gRPC port of each replica to loopback. Ray would open it on every interface."""
     replica: Any = import_module("ray.serve._private.replica")
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(server, f"127.0.0.1:{address.split(':')[-1]}")

@@ -1,4 +1,4 @@
-"""One replica of a model: the server of `paceline serve`, reached through Ray instead of a socket."""
+"""The Ray actor that runs one replica of a model."""
 
 import asyncio
 import logging
@@ -12,11 +12,11 @@ from starlette.types import Message
 
 from paceline.build import build
 from paceline.errors import ModelError
-from paceline.fleet.calls import Replicas, ask_all
-from paceline.fleet.file import Member
+from paceline.fleet.calls import Replicas, call_all_replicas
+from paceline.fleet.file import FleetModel
 from paceline.server.app import Service, create_app
 from paceline.server.options import ServerOptions
-from paceline.server.run import favour_the_engine
+from paceline.server.run import tune_interpreter_for_serving
 from paceline.spec_decode.remote.client.drafter import RemoteDrafter
 from paceline.spec_decode.remote.client.pool import DrafterPool
 from paceline.spec_decode.remote.keys import KeyPair
@@ -29,36 +29,47 @@ logger = logging.getLogger("paceline")
 
 
 class Replica:
-    async def __init__(self, member: Member, keys: KeyPair, drafts: bool, drafters: Replicas | None) -> None:  # type: ignore[misc]
+    """The server of `paceline serve`, reached through Ray instead of a socket.
+
+    Ray calls the public methods by name, so a type checker does not see their callers in ingress.py and below.
+    """
+
+    async def __init__(  # type: ignore[misc]
+        self, member: FleetModel, draft_keys: KeyPair, serves_drafts: bool, drafters: Replicas | None
+    ) -> None:
         with ExitStack() as stack:
-            service, self._address = None, None
-            if drafts:
+            draft_service = None
+            self._draft_address = None
+            if serves_drafts:
                 host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-                door = Listener(f"tcp://{f'[{host}]' if ':' in host else host}:0", keys.drafter)
-                service, self._address = ServiceOptions(stack.enter_context(closing(door))), door.address
-            connect = partial(DrafterPool, (), keys.target) if drafters else None
-            runtime = stack.enter_context(closing(build(member.model, member.options, None, service, connect)))
+                listener = Listener(f"tcp://{f'[{host}]' if ':' in host else host}:0", draft_keys.drafter)
+                draft_service = ServiceOptions(stack.enter_context(closing(listener)))
+                self._draft_address = listener.address
+            connect = partial(DrafterPool, (), draft_keys.target) if drafters else None
+            runtime = stack.enter_context(
+                closing(build(member.model, member.options, service=draft_service, connect=connect))
+            )
             options = ServerOptions(model_names=(member.name,))
             self._service = Service(runtime, member.model, options)
             self._app = create_app(self._service, options)
-            favour_the_engine()
+            tune_interpreter_for_serving()
             self._service.dispatcher.start()
             stack.callback(self._service.dispatcher.stop)
             if drafters and runtime.remote:
-                stack.callback(asyncio.create_task(_follow_drafters(runtime.remote, drafters)).cancel)
+                stack.callback(asyncio.create_task(_track_drafter_replicas(runtime.remote, drafters)).cancel)
             self._resources = stack.pop_all()
 
-    async def answer(self, path: str, body: bytes) -> AsyncIterator[Message]:
-        """The ASGI messages that answer a POST. Leaving early aborts the request."""
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+    async def handle_post(self, path: str, body: bytes) -> AsyncIterator[Message]:
+        """Yields the ASGI messages of the response to a POST. Closing the generator aborts the request."""
+        inbox: list[Message] = [{"type": "http.request", "body": body}]
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
 
         async def receive() -> Message:
-            return unread.pop() if unread else await asyncio.Future()
+            return inbox.pop() if inbox else await asyncio.Future()
 
         async def send(message: Message) -> None:
             outbox.put_nowait(message)
-            await outbox.join()  # meanwhile, the tokens that come gather into one event
+            await outbox.join()  # Tokens that arrive during this wait are merged into one event.
 
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
         serving = asyncio.create_task(self._app(scope, receive, send))
@@ -72,28 +83,31 @@ class Replica:
             serving.cancel()
 
     async def draft_address(self) -> str | None:
-        return self._address
+        """Returns the address at which this replica drafts for targets, if it does."""
+        return self._draft_address
 
-    async def card(self, name: str) -> object:
+    async def model_card(self, name: str) -> object:
+        """Returns the model's entry for /v1/models."""
         return await self._service.retrieve_model(name)
 
     async def metrics(self) -> tuple[str, str]:
-        """This replica's id, and its series."""
+        """Returns this replica's id, and its metrics in Prometheus's text format."""
         return serve.get_replica_context().replica_id.unique_id, bytes((await self._service.metrics()).body).decode()
 
     async def check_health(self) -> None:
-        """Ray replaces a replica that raises here."""
+        """Raises if the engine cannot serve, which makes Ray replace the replica."""
         self._service.tp_group.check()
-        if refusal := self._service.dispatcher.refusal:
-            raise ModelError(refusal)
+        if reason := self._service.dispatcher.unavailable_reason:
+            raise ModelError(reason)
 
     async def __del__(self) -> None:
-        with suppress(AttributeError):  # it never started
+        with suppress(AttributeError):  # The attribute is missing if __init__ failed.
             self._resources.close()
 
 
-async def _follow_drafters(remote: RemoteDrafter, drafters: Replicas) -> None:
+async def _track_drafter_replicas(remote: RemoteDrafter, drafters: Replicas) -> None:
+    """Keeps a target connected to all live replicas of its drafter, as Ray starts and replaces them."""
     while True:
-        # The engine holds the links' lock while it waits for a draft.
-        await asyncio.to_thread(remote.clients.update_addresses, await ask_all(drafters, "draft_address"))
+        # This runs on a worker thread, because the engine holds the pool's lock while it waits for a draft.
+        await asyncio.to_thread(remote.clients.update_addresses, await call_all_replicas(drafters, "draft_address"))
         await asyncio.sleep(_DISCOVERY_SECONDS)

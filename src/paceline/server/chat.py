@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""Prepares requests to /v1/chat/completions, and formats their choices."""
 
 import uuid
 from collections.abc import Callable
@@ -12,111 +12,149 @@ from paceline.server.errors import bad_request
 from paceline.server.generation import (
     check_logprob_volume,
     choice_fields,
-    has_news,
-    logprob_writer,
-    refusing,
+    create_logprob_formatter,
+    must_be_streamed,
+    option_errors_as_400,
     sampling_params,
 )
-from paceline.server.logprobs import LogprobWriter
+from paceline.server.logprobs import LogprobFormatter
 from paceline.server.parsers import CallParser, ThinkingParser
 from paceline.server.protocol import ChatRequest, Function, Tool
-from paceline.server.reply import Json, Prepared
+from paceline.server.reply import Json, PreparedRequest
 
 
 def prepare_chat(
-    body: ChatRequest, input_processor: InputProcessor, chat_format: ChatFormat, check_room: Callable[[int, str], None]
-) -> Prepared:
-    offered = [] if body.tool_choice == "none" else [tool.function for tool in body.tools or ()]
-    required = _required_functions(body, offered)
+    body: ChatRequest,
+    input_processor: InputProcessor,
+    chat_format: ChatFormat,
+    check_capacity: Callable[[int, str], None],
+) -> PreparedRequest:
+    """Validates a body, applies the chat template, compiles any grammar, and creates the engine's requests."""
+    offered_functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools or ()]
+    required_functions = _required_functions(body, offered_functions)
     length_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-    with refusing({"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": length_field}):
-        params = _params(body, getattr(body, length_field))
-        check_room(params.n, "n")
-        prompt = chat_format.encode(body, offered)
+    with option_errors_as_400({"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": length_field}):
+        params = _chat_sampling_params(body, getattr(body, length_field))
+        check_capacity(params.n, "n")
+        prompt = chat_format.encode(body, offered_functions)
         if chat_format.has_special_markers:
             params = replace(params, skip_special_tokens=False)
         grammar = None
-        if required or params.json_schema is not None:
+        if required_functions or params.json_schema is not None:
             if body.continue_final_message:
                 raise bad_request("continue_final_message", "a grammar cannot begin in the middle of a message")
-            if offered and not required:
-                input_processor.grammar(params)  # alone first, so that its faults are not blamed on the tools
-            several = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
+            if offered_functions and not required_functions:
+                # The schema is compiled by itself first, so that its errors are not blamed on the tools.
+                input_processor.grammar(params)
             lark = chat_format.grammar(
-                prompt, required or offered, None if required else params.json_schema, several=several
+                prompt,
+                functions=required_functions or offered_functions,
+                schema=None if required_functions else params.json_schema,
+                parallel_calls=body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool),
             )
-            grammar = input_processor.byte_vocabulary.compile(lark, "tools" if offered else "response_format")
-        sequences = input_processor.create_requests(prompt, params, grammar)
-    check_logprob_volume(sequences)
-    logprobs = logprob_writer(input_processor, params)
-    choices = [
-        _Choice(body, logprobs, chat_format.thinking_parser(prompt), chat_format.call_parser(offered))
-        for _ in sequences
+            grammar = input_processor.byte_vocabulary.compile(lark, "tools" if offered_functions else "response_format")
+        requests = input_processor.create_requests(prompt, params, grammar)
+    check_logprob_volume(requests)
+    logprob_formatter = create_logprob_formatter(input_processor, params)
+    choice_writers = [
+        _ChoiceWriter(
+            body, logprob_formatter, chat_format.thinking_parser(prompt), chat_format.call_parser(offered_functions)
+        )
+        for _ in requests
     ]
 
-    def write_prompt(first: RequestOutput) -> Json:
+    def write_prompt_fields(first_output: RequestOutput) -> Json:
         fields: Json = {"prompt_token_ids": prompt} if body.return_token_ids else {}
         if body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = logprobs.for_prompt(first.prompt_logprobs or [], body.prompt_logprobs)
+            fields["prompt_logprobs"] = logprob_formatter.for_prompt(
+                first_output.prompt_logprobs or [], body.prompt_logprobs
+            )
         return fields
 
-    name = "chat.completion.chunk" if body.stream else "chat.completion"
-    return Prepared(body, sequences, "chatcmpl", name, lambda at, news: choices[at].write(at, news), write_prompt)
+    return PreparedRequest(
+        body=body,
+        requests=requests,
+        id_prefix="chatcmpl",
+        object_name="chat.completion.chunk" if body.stream else "chat.completion",
+        write_choice=lambda index, output: choice_writers[index].write(index, output),
+        write_prompt_fields=write_prompt_fields,
+    )
 
 
-def _params(body: ChatRequest, max_tokens: int | None) -> SamplingParams:
+def _chat_sampling_params(body: ChatRequest, max_tokens: int | None) -> SamplingParams:
     if body.top_logprobs and not body.logprobs:
         raise bad_request("top_logprobs", "top_logprobs needs logprobs to be true")
-    return sampling_params(body, max_tokens=max_tokens, logprobs=body.top_logprobs or 0 if body.logprobs else None)
+    num_top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    return sampling_params(body, max_tokens=max_tokens, logprobs=num_top_logprobs)
 
 
-def _required_functions(body: ChatRequest, offered: list[Function]) -> list[Function]:
-    """Those of which the answer must call one; empty if it need not."""
+def _required_functions(body: ChatRequest, offered_functions: list[Function]) -> list[Function]:
+    """Returns the functions of which the model must call one. The list is empty if no call is required."""
     choice = body.tool_choice
     if choice in (None, "none", "auto"):
         return []
-    allowed = [one for one in offered if not isinstance(choice, Tool) or one.name == choice.function.name]
+    allowed = [
+        function
+        for function in offered_functions
+        if not isinstance(choice, Tool) or function.name == choice.function.name
+    ]
     if not allowed:
         raise bad_request("tool_choice", "tool_choice asks for a function that is not in tools")
     return allowed
 
 
 @dataclass
-class _Choice:
+class _ChoiceWriter:
+    """Formats the outputs of one choice as a whole message, or as the deltas of a stream."""
+
     body: ChatRequest
-    logprobs: LogprobWriter
+    logprob_formatter: LogprobFormatter
     thinking_parser: ThinkingParser | None
     call_parser: CallParser | None
-    calls: int = 0
-    begun: bool = False
+    num_calls: int = 0
+    has_begun: bool = False
 
-    def write(self, index: int, update: RequestOutput) -> Json | None:
-        body, parts = self.body, self._parse(update)
-        if self.begun and not parts and not has_news(body, update):
+    def write(self, index: int, output: RequestOutput) -> Json | None:
+        """Returns the choice's JSON, or None if this output adds nothing to the stream."""
+        body = self.body
+        message_fields = self._parse(output)
+        if self.has_begun and not message_fields and not must_be_streamed(body, output):
             return None
-        choice = choice_fields(body, index, update)
-        if self.calls and update.finish_reason == "stop":
+        choice = choice_fields(body, index, output)
+        if self.num_calls and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if body.logprobs:
-            choice["logprobs"] = self.logprobs.for_chat(update)
+            choice["logprobs"] = self.logprob_formatter.for_chat(output)
         if body.stream:
-            choice["delta"] = parts if self.begun else {"role": "assistant", "content": "", **parts}
+            choice["delta"] = (
+                message_fields if self.has_begun else {"role": "assistant", "content": "", **message_fields}
+            )
         else:
-            choice["message"] = {"role": "assistant", "content": None if parts else "", "refusal": None, **parts}
-        self.begun = True
+            choice["message"] = {
+                "role": "assistant",
+                "content": None if message_fields else "",
+                "refusal": None,
+                **message_fields,
+            }
+        self.has_begun = True
         return choice
 
-    def _parse(self, update: RequestOutput) -> Json:
-        parts: Json = {}
-        text, final = update.text, update.is_last
+    def _parse(self, output: RequestOutput) -> Json:
+        """Splits an output's text into the reasoning, the tool calls and the content of a message."""
+        message_fields: Json = {}
+        text = output.text
         if self.thinking_parser:
-            thinking, text = self.thinking_parser.feed(text, final=final)
-            if thinking:  # vLLM's name, and that of llama-server and DeepSeek
-                parts |= {"reasoning": thinking, "reasoning_content": thinking}
+            thinking, text = self.thinking_parser.feed(text, final=output.is_last)
+            if thinking:  # vLLM calls it `reasoning`, and llama-server and DeepSeek `reasoning_content`.
+                message_fields |= {"reasoning": thinking, "reasoning_content": thinking}
         if self.call_parser:
-            text, calls = self.call_parser.feed(text, final=final)
-            for call in calls[: 1 - self.calls] if self.body.parallel_tool_calls is False else calls:
+            text, calls = self.call_parser.feed(text, final=output.is_last)
+            if self.body.parallel_tool_calls is False:
+                calls = calls[: 1 - self.num_calls]
+            for call in calls:
                 entry = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": asdict(call)}
-                parts.setdefault("tool_calls", []).append({"index": self.calls, **entry} if self.body.stream else entry)
-                self.calls += 1
-        return parts | ({"content": text} if text else {})
+                message_fields.setdefault("tool_calls", []).append(
+                    {"index": self.num_calls, **entry} if self.body.stream else entry
+                )
+                self.num_calls += 1
+        return message_fields | ({"content": text} if text else {})

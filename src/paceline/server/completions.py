@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""Prepares requests to /v1/completions, and formats their choices."""
 
 from collections.abc import Callable
 from typing import cast
@@ -11,39 +11,51 @@ from paceline.server.errors import bad_request
 from paceline.server.generation import (
     check_logprob_volume,
     choice_fields,
-    has_news,
-    logprob_writer,
-    refusing,
+    create_logprob_formatter,
+    must_be_streamed,
+    option_errors_as_400,
     sampling_params,
 )
-from paceline.server.logprobs import Offsets
+from paceline.server.logprobs import TextOffsets
 from paceline.server.protocol import CompletionRequest
-from paceline.server.reply import Json, Prepared
+from paceline.server.reply import Json, PreparedRequest
 
 
 def prepare_completion(
-    body: CompletionRequest, input_processor: InputProcessor, check_room: Callable[[int, str], None]
-) -> Prepared:
+    body: CompletionRequest, input_processor: InputProcessor, check_capacity: Callable[[int, str], None]
+) -> PreparedRequest:
+    """Validates a body, tokenizes its prompts, and creates `n` engine requests for each of them."""
     if not body.prompt:
         raise bad_request("prompt", "the prompt is empty; give some text or token ids")
     is_single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_single else body.prompt)
-    scored = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
-    with refusing({}):
-        SamplingParams(
-            logprobs=body.logprobs, prompt_logprobs=body.prompt_logprobs
-        )  # so that errors name the right one
-        params = sampling_params(body, logprobs=body.logprobs, prompt_logprobs=max(scored, default=None))
-        check_room(len(prompts) * params.n, "n" if is_single else "prompt")
+    prompt_logprob_counts = [
+        count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None
+    ]
+    with option_errors_as_400({}):
+        # The two fields are validated before they are merged, so that an error names the one that is wrong.
+        SamplingParams(logprobs=body.logprobs, prompt_logprobs=body.prompt_logprobs)
+        params = sampling_params(body, logprobs=body.logprobs, prompt_logprobs=max(prompt_logprob_counts, default=None))
+        check_capacity(len(prompts) * params.n, "n" if is_single else "prompt")
         grammar = input_processor.grammar(params)
-        sequences, choices = [], []
+        requests = []
+        choice_writers = []
         for prompt in prompts:
             tokens = _encode(prompt, input_processor, add_special_tokens=body.add_special_tokens is not False)
-            sequences += input_processor.create_requests(tokens, params, grammar)
-            echoed = _prompt_text(prompt, input_processor, params) if body.echo else ""
-            choices += [_Choice(body, input_processor, params, tokens, echoed) for _ in range(params.n)]
-    check_logprob_volume(sequences)
-    return Prepared(body, sequences, "cmpl", "text_completion", lambda index, news: choices[index].write(index, news))
+            requests += input_processor.create_requests(tokens, params, grammar)
+            echo_text = _prompt_text(prompt, input_processor, params) if body.echo else ""
+            choice_writers += [
+                _ChoiceWriter(body, input_processor, params, prompt=tokens, echo_text=echo_text)
+                for _ in range(params.n)
+            ]
+    check_logprob_volume(requests)
+    return PreparedRequest(
+        body=body,
+        requests=requests,
+        id_prefix="cmpl",
+        object_name="text_completion",
+        write_choice=lambda index, output: choice_writers[index].write(index, output),
+    )
 
 
 def _encode(prompt: str | list[int], input_processor: InputProcessor, *, add_special_tokens: bool) -> list[int]:
@@ -60,42 +72,48 @@ def _prompt_text(prompt: str | list[int], input_processor: InputProcessor, param
     return input_processor.tokenizer.decode(prompt, skip_special_tokens=params.skip_special_tokens)
 
 
-class _Choice:
+class _ChoiceWriter:
+    """Formats the outputs of one choice. Whatever concerns the prompt is sent with the first output."""
+
     def __init__(
         self,
         body: CompletionRequest,
         input_processor: InputProcessor,
         params: SamplingParams,
         prompt: list[int],
-        echoed: str,
+        echo_text: str,
     ) -> None:
         self._body = body
-        self._logprobs = logprob_writer(input_processor, params)
+        self._logprob_formatter = create_logprob_formatter(input_processor, params)
         self._prompt = prompt
-        self._echoed = echoed
-        self._offsets = Offsets(len(echoed))
-        self._begun = False
+        self._echo_text = echo_text
+        self._offsets = TextOffsets(len(echo_text))
+        self._has_begun = False
 
-    def write(self, index: int, update: RequestOutput) -> Json | None:
-        body, is_first = self._body, not self._begun
-        if not (is_first or update.text or has_news(body, update)):
+    def write(self, index: int, output: RequestOutput) -> Json | None:
+        """Returns the choice's JSON, or None if this output adds nothing to the stream."""
+        body = self._body
+        is_first = not self._has_begun
+        if not (is_first or output.text or must_be_streamed(body, output)):
             return None
-        self._begun = True
-        choice = choice_fields(body, index, update) | {"text": (self._echoed if is_first else "") + update.text}
+        self._has_begun = True
+        choice = choice_fields(body, index, output) | {"text": (self._echo_text if is_first else "") + output.text}
         if body.logprobs is not None:
-            choice["logprobs"] = self._write_logprobs(update, body.logprobs, echo=is_first and bool(body.echo))
+            choice["logprobs"] = self._write_logprobs(output, body.logprobs, echo=is_first and bool(body.echo))
         if is_first and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self._logprobs.for_prompt(update.prompt_logprobs or [], body.prompt_logprobs)
+            choice["prompt_logprobs"] = self._logprob_formatter.for_prompt(
+                output.prompt_logprobs or [], body.prompt_logprobs
+            )
         if is_first and body.return_token_ids:
             choice["prompt_token_ids"] = self._prompt
         return choice
 
-    def _write_logprobs(self, update: RequestOutput, alternatives: int, *, echo: bool) -> Json:
-        tokens = update.token_ids
-        scores: list[TokenLogprob | None] = list(update.logprobs or ())
-        offsets = [self._offsets.advance(piece) for piece in self._logprobs.text_bytes(update)]
+    def _write_logprobs(self, output: RequestOutput, num_top_logprobs: int, *, echo: bool) -> Json:
+        tokens = output.token_ids
+        logprobs: list[TokenLogprob | None] = list(output.logprobs or ())
+        offsets = [self._offsets.advance(piece) for piece in self._logprob_formatter.text_bytes(output)]
         if echo:
             tokens = self._prompt + tokens
-            scores = [None, *(update.prompt_logprobs or ()), *scores]
-            offsets = self._logprobs.prompt_offsets(self._prompt, self._echoed) + offsets
-        return self._logprobs.for_completion(tokens, scores, offsets, alternatives)
+            logprobs = [None, *(output.prompt_logprobs or ()), *logprobs]
+            offsets = self._logprob_formatter.prompt_offsets(self._prompt, self._echo_text) + offsets
+        return self._logprob_formatter.for_completion(tokens, logprobs, offsets, num_top_logprobs)

@@ -1,9 +1,10 @@
-"""Hands requests to the engine's thread, and its updates back to them. Everything here runs on the event loop."""
+"""Passes requests to the engine's thread and routes its outputs back. All state changes on the event loop."""
 
 import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import RequestOutput, join_outputs
@@ -11,102 +12,119 @@ from paceline.engine.request import Request
 from paceline.engine.thread import EngineThread
 from paceline.errors import PacelineError
 from paceline.server.errors import ApiError, bad_request
-from paceline.server.metrics import AnswerMeter, Metrics
+from paceline.server.metrics import Metrics, RequestRecorder
 
 logger = logging.getLogger("paceline")
 
 
-class Job:
-    """One HTTP request's answers. The engine never waits for it: unread updates stay here."""
+class OutputCollector:
+    """Buffers the outputs for one HTTP request, so that the engine never waits for a slow client."""
 
-    def __init__(self, answers: int) -> None:
-        self.unfinished = answers
-        self.tokens = 0
-        self._unread: dict[int, list[RequestOutput]] = {}
+    def __init__(self, num_requests: int) -> None:
+        self.num_unfinished = num_requests
+        self.num_output_tokens = 0
+        self._pending: dict[int, list[RequestOutput]] = {}
         self._error: ApiError | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    def add(self, index: int, update: RequestOutput) -> None:
-        if update.error:
-            self.fail(ApiError(503, update.error) if update.is_engines_fault else bad_request(None, update.error))
-        self._unread.setdefault(index, []).append(update)
-        self.tokens += len(update.token_ids)
-        self.unfinished -= update.is_last
-        self._news.set()
+    def add(self, index: int, output: RequestOutput) -> None:
+        if output.error:
+            self.fail(ApiError(503, output.error) if output.is_engines_fault else bad_request(None, output.error))
+        self._pending.setdefault(index, []).append(output)
+        self.num_output_tokens += len(output.token_ids)
+        self.num_unfinished -= output.is_last
+        self._changed.set()
 
     def fail(self, error: ApiError) -> None:
         self._error = self._error or error
-        self._news.set()
+        self._changed.set()
 
-    async def take(self, *, to_the_end: bool) -> tuple[dict[int, RequestOutput], bool]:
-        """Waits for news: what each answer has gained since the last call, and whether all have ended."""
-        while not self._error and (not self._unread or (to_the_end and self.unfinished)):
-            self._news.clear()
-            await self._news.wait()
+    async def take(self, *, until_finished: bool) -> tuple[dict[int, RequestOutput], bool]:
+        """Waits for outputs, and returns what each choice gained since the last call and whether all have finished."""
+        while not self._error and (not self._pending or (until_finished and self.num_unfinished)):
+            self._changed.clear()
+            await self._changed.wait()
         if self._error:
             raise self._error
-        unread, self._unread = self._unread, {}
-        return {index: join_outputs(unread[index]) for index in sorted(unread)}, not self.unfinished
+        pending, self._pending = self._pending, {}
+        return {index: join_outputs(pending[index]) for index in sorted(pending)}, not self.num_unfinished
+
+
+class _Subscriber(NamedTuple):
+    """Where the outputs of one engine request go."""
+
+    collector: OutputCollector
+    choice_index: int
+    recorder: RequestRecorder
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine, metrics: Metrics, max_answers: int) -> None:
-        self.refusal: str | None = None  # why no more requests are taken
-        self.open_answers = 0  # until they have been sent, so that slow readers count
+    """Admits requests up to a limit, submits them to the engine, and delivers each output to its HTTP request."""
+
+    def __init__(self, engine: Engine, metrics: Metrics, max_open_requests: int) -> None:
+        self.unavailable_reason: str | None = None  # While this is set, new requests get a 503.
+        # An engine request stays open until its response has been sent, so slow readers count against the limit.
+        self.num_open_requests = 0
         self._engine = engine
         self._metrics = metrics
-        self._max_answers = max_answers
-        self._routes: dict[int, tuple[Job, int, AnswerMeter]] = {}
+        self._max_open_requests = max_open_requests
+        self._subscribers: dict[int, _Subscriber] = {}  # The key is the engine's request id.
 
     def start(self) -> None:
-        soon = asyncio.get_running_loop().call_soon_threadsafe
+        call_on_loop = asyncio.get_running_loop().call_soon_threadsafe
         self._thread = EngineThread(
-            self._engine, lambda news: soon(self._deliver, news), lambda error: soon(self._engine_died, error)
+            self._engine,
+            lambda outputs: call_on_loop(self._deliver, outputs),
+            lambda error: call_on_loop(self._on_engine_failure, error),
         )
 
     def stop(self) -> None:
         self._thread.stop()
 
-    def check_room(self, answers: int, field: str) -> None:
-        if answers > self._max_answers:
-            raise bad_request(field, f"{field} makes {answers:,} answers; ask for {self._max_answers:,} or fewer")
-        if self.refusal:
-            raise ApiError(503, self.refusal)
-        if self.open_answers + answers > self._max_answers:
+    def check_capacity(self, num_requests: int, field: str) -> None:
+        """Raises an ApiError unless this many more engine requests can be admitted. A 400 blames `field`."""
+        if num_requests > self._max_open_requests:
+            raise bad_request(
+                field, f"{field} makes {num_requests:,} answers; ask for {self._max_open_requests:,} or fewer"
+            )
+        if self.unavailable_reason:
+            raise ApiError(503, self.unavailable_reason)
+        if self.num_open_requests + num_requests > self._max_open_requests:
             raise ApiError(429, "the queue is full; try again shortly")
 
     @contextmanager
-    def open(self, sequences: list[Request], arrived: float) -> Iterator[Job]:
-        """Leaving the block aborts what is unfinished."""
-        self.check_room(len(sequences), "n")
-        job = Job(len(sequences))
-        for index, sequence in enumerate(sequences):
-            self._routes[sequence.request_id] = job, index, AnswerMeter(self._metrics, sequence.prompt_length, arrived)
-        self.open_answers += len(sequences)
-        self._thread.add(sequences)
+    def open(self, requests: list[Request], arrival_time: float) -> Iterator[OutputCollector]:
+        """Submits the requests to the engine. Leaving the block aborts those that have not finished."""
+        self.check_capacity(len(requests), "n")
+        collector = OutputCollector(len(requests))
+        for index, request in enumerate(requests):
+            recorder = RequestRecorder(self._metrics, request.prompt_length, arrival_time)
+            self._subscribers[request.request_id] = _Subscriber(collector, index, recorder)
+        self.num_open_requests += len(requests)
+        self._thread.add(requests)
         try:
-            yield job
+            yield collector
         finally:
-            self.open_answers -= len(sequences)
-            if unfinished := [sequence for sequence in sequences if self._routes.pop(sequence.request_id, None)]:
-                self._metrics.ended["abort"].inc(len(unfinished))
+            self.num_open_requests -= len(requests)
+            if unfinished := [request for request in requests if self._subscribers.pop(request.request_id, None)]:
+                self._metrics.finished_requests["abort"].inc(len(unfinished))
                 self._thread.remove(unfinished)
 
     def fail_all(self, reason: str) -> None:
-        self.refusal = reason
-        for job, _, _ in self._routes.values():
-            job.fail(ApiError(503, reason))
+        """Fails every unfinished request with a 503, and refuses all later ones."""
+        self.unavailable_reason = reason
+        for subscriber in self._subscribers.values():
+            subscriber.collector.fail(ApiError(503, reason))
 
-    def _deliver(self, updates: list[RequestOutput]) -> None:
-        for update in updates:
-            if route := self._routes.get(update.request_id):
-                job, index, meter = route
-                job.add(index, update)
-                meter.observe(update)
-                if update.is_last:
-                    del self._routes[update.request_id]
+    def _deliver(self, outputs: list[RequestOutput]) -> None:
+        for output in outputs:
+            if subscriber := self._subscribers.get(output.request_id):
+                subscriber.collector.add(subscriber.choice_index, output)
+                subscriber.recorder.observe(output)
+                if output.is_last:
+                    del self._subscribers[output.request_id]
 
-    def _engine_died(self, error: BaseException) -> None:
+    def _on_engine_failure(self, error: BaseException) -> None:
         if isinstance(error, PacelineError):
             logger.error("the engine failed: %s", error)
         else:

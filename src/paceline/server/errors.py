@@ -1,4 +1,4 @@
-"""Refusals, in OpenAI's shape."""
+"""HTTP errors in the format of the OpenAI API."""
 
 import json
 from collections.abc import Mapping
@@ -6,21 +6,28 @@ from typing import Any
 
 from starlette.responses import Response
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "service_unavailable"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "service_unavailable",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
-_MAX_QUOTE = 1000  # a message or a field's name may quote the request
+_MAX_MESSAGE_LENGTH = 1000  # A message or a field's name may quote the request, which can be very long.
 
 
 class ApiError(Exception):
+    """An error to send to the client. `param` names the field of the request that caused it."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message[:_MAX_QUOTE])
+        super().__init__(message[:_MAX_MESSAGE_LENGTH])
         self.status = status
-        self.param = param and param[:_MAX_QUOTE]
+        self.param = param and param[:_MAX_MESSAGE_LENGTH]
         self.code = code
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        error_type = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         headers = {**_HEADERS.get(self.status, {}), **(headers or {})}

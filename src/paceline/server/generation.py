@@ -1,4 +1,4 @@
-"""What the two generating endpoints share: from a body to sequences, and the fields of every choice."""
+"""What the completion and chat endpoints share: sampling parameters, limits, and the fields of every choice."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,12 +11,12 @@ from paceline.engine.request import Request
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
 from paceline.server.errors import bad_request
-from paceline.server.logprobs import LogprobWriter
+from paceline.server.logprobs import LogprobFormatter
 from paceline.server.protocol import Generation, joined_text
 from paceline.spec_decode.tree import Source
 
 MAX_LOGPROB_ENTRIES = 2**24
-_ORIGINS = {
+_ORIGIN_NAMES = {
     None: "target",
     Source.LOOKUP: "lookup",
     Source.DISPUTED: "lookup",
@@ -25,17 +25,18 @@ _ORIGINS = {
     Source.RUNNER_UP: "model",
     Source.AGREED: "both",
 }
-_PASSED_ON = [setting.name for setting in fields(SamplingParams) if setting.name in Generation.model_fields]
+_SAMPLING_FIELDS = [setting.name for setting in fields(SamplingParams) if setting.name in Generation.model_fields]
 
 
 @contextmanager
-def refusing(renamed: Mapping[str, str]) -> Iterator[None]:
-    """Turns the engine's refusals into 400s that name fields as the request does."""
+def option_errors_as_400(api_names: Mapping[str, str]) -> Iterator[None]:
+    """Turns an OptionError into a 400. `api_names` maps the engine's field names to those of the HTTP request."""
     try:
         yield
     except OptionError as error:
-        field, message = error.field or "", str(error)
-        name = {"json_schema": "response_format", **renamed}.get(field, field)
+        field = error.field or ""
+        message = str(error)
+        name = {"json_schema": "response_format", **api_names}.get(field, field)
         if message.startswith(f"{field} "):
             message = name + message.removeprefix(field)
         too_long = field == "prompt" and "context" in message
@@ -43,68 +44,73 @@ def refusing(renamed: Mapping[str, str]) -> Iterator[None]:
 
 
 def sampling_params(body: Generation, **overrides: Any) -> SamplingParams:
+    """Converts a body's sampling fields to SamplingParams. `overrides` are the fields that differ by endpoint."""
     if body.best_of not in (None, 1, body.n):
         raise bad_request("best_of", "best_of is not supported above n; leave it out", "unsupported_parameter")
-    settings = {name: getattr(body, name) for name in _PASSED_ON}
-    settings["stop"] = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop or ()) if stop]
+    settings = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    settings["stop"] = [stop for stop in stops or () if stop]
     settings["prediction"] = body.prediction and joined_text(body.prediction.content)
-    if body.seed == -1:  # a random seed, in vLLM and llama-server
+    if body.seed == -1:  # vLLM and llama-server take -1 to mean a random seed.
         settings["seed"] = None
     settings |= overrides
-    if settings["max_tokens"] == -1:  # no limit, in llama-server
+    if settings["max_tokens"] == -1:  # llama-server takes -1 to mean no limit.
         settings["max_tokens"] = None
-    if body.top_p == 0:
+    if body.top_p == 0:  # OpenAI allows 0, which leaves only the likeliest token.
         settings |= {"top_p": None, "top_k": 1}
-    return SamplingParams(**settings, json_schema=_answer_schema(body))
+    return SamplingParams(**settings, json_schema=_response_schema(body))
 
 
-def check_logprob_volume(sequences: list[Request]) -> None:
-    """Each limit alone is generous, and together they could exhaust memory."""
-    params = sequences[0].sampler.params
-    answers = sum(sequence.output_state.remaining for sequence in sequences)
-    prompts = sum(sequence.prompt_length for sequence in sequences)
-    asked = (params.logprobs, answers), (params.prompt_logprobs, prompts)
-    entries = sum((alternatives + 1) * tokens for alternatives, tokens in asked if alternatives is not None)
-    if entries > MAX_LOGPROB_ENTRIES:
+def check_logprob_volume(requests: list[Request]) -> None:
+    """Bounds the logprobs in one response. The separate limits multiply, and together could exhaust memory."""
+    params = requests[0].sampler.params
+    num_entries = 0
+    if params.logprobs is not None:
+        num_entries += (params.logprobs + 1) * sum(request.output_state.remaining for request in requests)
+    if params.prompt_logprobs is not None:
+        num_entries += (params.prompt_logprobs + 1) * sum(request.prompt_length for request in requests)
+    if num_entries > MAX_LOGPROB_ENTRIES:
         raise bad_request(
             "logprobs",
-            f"the answer could hold {entries:,} logprobs, and the limit is {MAX_LOGPROB_ENTRIES:,}; "
+            f"the answer could hold {num_entries:,} logprobs, and the limit is {MAX_LOGPROB_ENTRIES:,}; "
             "lower logprobs, max_tokens or n",
         )
 
 
-def logprob_writer(input_processor: InputProcessor, params: SamplingParams) -> LogprobWriter:
-    return LogprobWriter(
+def create_logprob_formatter(input_processor: InputProcessor, params: SamplingParams) -> LogprobFormatter:
+    return LogprobFormatter(
         input_processor.byte_vocabulary,
         input_processor.tokenizer.special_token_ids if params.skip_special_tokens else (),
     )
 
 
-def choice_fields(body: Generation, index: int, update: RequestOutput) -> dict[str, Any]:
-    choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": update.finish_reason}
-    if update.finish_reason:
-        was_asked_for = isinstance(update.stop_reason, str) or update.stop_reason in (body.stop_token_ids or ())
-        choice["stop_reason"] = update.stop_reason if was_asked_for else None
+def choice_fields(body: Generation, index: int, output: RequestOutput) -> dict[str, Any]:
+    """Returns the fields that a choice has in both endpoints."""
+    choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": output.finish_reason}
+    if output.finish_reason:
+        is_client_stop = isinstance(output.stop_reason, str) or output.stop_reason in (body.stop_token_ids or ())
+        choice["stop_reason"] = output.stop_reason if is_client_stop else None
     if body.return_token_ids:
-        choice["token_ids"] = update.token_ids
+        choice["token_ids"] = output.token_ids
     if body.return_token_origins:
         choice["token_origins"] = [
-            {"text": text, "origin": _ORIGINS[source], "partial": is_partial}
-            for text, source, is_partial in update.origins
+            {"text": text, "origin": _ORIGIN_NAMES[source], "partial": is_partial}
+            for text, source, is_partial in output.origins
         ]
     return choice
 
 
-def has_news(body: Generation, update: RequestOutput) -> bool:
-    """Whether an update is worth an event even if it has no text."""
-    return bool(update.finish_reason or update.logprobs or body.return_token_ids or body.return_token_origins)
+def must_be_streamed(body: Generation, output: RequestOutput) -> bool:
+    """Whether an output must be streamed even if it has no text."""
+    return bool(output.finish_reason or output.logprobs or body.return_token_ids or body.return_token_origins)
 
 
-def _answer_schema(body: Generation) -> dict[str, Any] | None:
-    wanted = body.response_format
-    if wanted is None or wanted.type == "text":
+def _response_schema(body: Generation) -> dict[str, Any] | None:
+    """Returns the JSON schema that `response_format` asks for, or None for free text."""
+    response_format = body.response_format
+    if response_format is None or response_format.type == "text":
         return None
-    schema = wanted.json_schema.definition if wanted.json_schema else wanted.definition
-    if schema is None and (wanted.json_schema or wanted.type == "json_schema"):
+    schema = response_format.json_schema.definition if response_format.json_schema else response_format.definition
+    if schema is None and (response_format.json_schema or response_format.type == "json_schema"):
         raise bad_request("response_format.json_schema.schema", "response_format.json_schema.schema is missing")
     return {"type": "object"} if schema is None else schema

@@ -1,4 +1,4 @@
-"""What the flags of `paceline serve` set."""
+"""The options of the HTTP server. This module imports nothing heavy, because --help needs it."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +9,9 @@ ReasoningParserName = Literal["auto", "qwen3", "none"]
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    model_names: tuple[str, ...]  # the first is the one that answers carry
+    """The values of the flags that `paceline serve` adds to the engine options. Timeouts are in seconds."""
+
+    model_names: tuple[str, ...]  # A request that names no model is answered under the first name.
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     max_num_queued_reqs: int = 1024

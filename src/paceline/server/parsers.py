@@ -1,12 +1,14 @@
-"""Splits an answer into thinking, content and tool calls as it arrives.
+"""Streaming parsers that split generated text into thinking, content and tool calls.
 
-Text is held back until no continuation could change its meaning, so the result is the same wherever it was cut.
+A parser buffers text until no continuation could change its meaning, so the result does not depend on how the text was
+cut into pieces. The last piece is fed with `final=True`.
 """
 
 import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -17,140 +19,169 @@ _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call. Its fields are the keys of `function` in a response."""
+
     name: str
-    arguments: str  # JSON
+    arguments: str  # The arguments are a JSON object, as text.
 
 
 class CallParser(Protocol):
+    """Finds the tool calls of one format in a stream of text."""
+
     def feed(self, text: str, *, final: bool) -> tuple[str, list[Call]]:
-        """The content and the calls that are now certain. What is not a well-formed call is content."""
+        """Returns the content and the calls that have become certain. A malformed call is returned as content."""
+
+
+class _Stage(Enum):
+    """Where a ThinkingParser is in the generated text."""
+
+    UNDECIDED = auto()  # The text so far may still turn out to be <think>.
+    BEFORE_THINKING = auto()  # White space after <think> is being dropped.
+    THINKING = auto()
+    BEFORE_CONTENT = auto()  # White space after </think> is being dropped.
+    CONTENT = auto()
 
 
 class ThinkingParser:
+    """Separates a leading <think> block from the content that follows it."""
+
     def __init__(self, *, is_open: bool) -> None:
-        """`is_open` if the prompt already began the thinking."""
-        self._stage = "before thinking" if is_open else "undecided"
-        self._held = ""
+        """`is_open` says that the prompt already ends with <think>."""
+        self._stage = _Stage.BEFORE_THINKING if is_open else _Stage.UNDECIDED
+        self._buffer = ""
 
     def feed(self, text: str, *, final: bool) -> tuple[str, str]:
-        """The thinking and the answer that are now certain. White space around the thinking is dropped."""
-        rest, thinking = self._held + text, ""
-        if self._stage == "undecided":
+        """Returns the thinking and the content that have become certain. White space around the thinking is dropped."""
+        rest = self._buffer + text
+        thinking = ""
+        if self._stage is _Stage.UNDECIDED:
             if rest.lstrip().startswith(THINK_OPEN):
-                self._stage, rest = "before thinking", rest.lstrip().removeprefix(THINK_OPEN)
+                self._stage = _Stage.BEFORE_THINKING
+                rest = rest.lstrip().removeprefix(THINK_OPEN)
             elif final or not THINK_OPEN.startswith(rest.lstrip()):
-                self._stage = "answer"
-        if self._stage == "before thinking" and (rest := rest.lstrip()):
-            self._stage = "thinking"
-        if self._stage == "thinking":
+                self._stage = _Stage.CONTENT
+        if self._stage is _Stage.BEFORE_THINKING and (rest := rest.lstrip()):
+            self._stage = _Stage.THINKING
+        if self._stage is _Stage.THINKING:
             thinking, rest = _split_before(rest, THINK_CLOSE, final=final)
             if rest.lstrip().startswith(THINK_CLOSE):
-                self._stage, rest = "before answer", rest.lstrip().removeprefix(THINK_CLOSE)
-        if self._stage == "before answer" and (rest := rest.lstrip()):
-            self._stage = "answer"
-        self._held = "" if self._stage == "answer" else rest
-        return thinking, rest if self._stage == "answer" else ""
+                self._stage = _Stage.BEFORE_CONTENT
+                rest = rest.lstrip().removeprefix(THINK_CLOSE)
+        if self._stage is _Stage.BEFORE_CONTENT and (rest := rest.lstrip()):
+            self._stage = _Stage.CONTENT
+        if self._stage is _Stage.CONTENT:
+            self._buffer = ""
+            return thinking, rest
+        self._buffer = rest
+        return thinking, ""
 
 
 class TaggedCallParser:
-    """Qwen's format, known as Hermes: JSON between <tool_call> tags, anywhere in the answer."""
+    """Parses the Hermes format, which Qwen uses: JSON between <tool_call> tags, anywhere in the text."""
 
     def __init__(self) -> None:
-        self._held = ""
-        self._searched = 0  # no closing tag before this ends the held call
+        self._buffer = ""
+        self._search_from = 0  # No closing tag before this offset ends the buffered call.
         self._after_call = False
 
     def feed(self, text: str, *, final: bool) -> tuple[str, list[Call]]:
-        self._held += text
-        content, calls = "", list[Call]()
+        self._buffer += text
+        content = ""
+        calls: list[Call] = []
         while True:
             if self._after_call:
-                self._held = self._held.lstrip()
-                self._after_call = not self._held
-            plain, self._held = _split_before(self._held, CALL_OPEN, final=final)
+                self._buffer = self._buffer.lstrip()
+                self._after_call = not self._buffer
+            plain, self._buffer = _split_before(self._buffer, CALL_OPEN, final=final)
             content += plain
-            if not self._held.lstrip().startswith(CALL_OPEN):
-                return content + (self._held if final else ""), calls
-            start = self._held.index(CALL_OPEN) + len(CALL_OPEN)
-            if found := self._take_call(start, final=final):
-                calls += found
+            if not self._buffer.lstrip().startswith(CALL_OPEN):
+                return content + (self._buffer if final else ""), calls
+            start = self._buffer.index(CALL_OPEN) + len(CALL_OPEN)
+            if parsed_calls := self._take_call(start, final=final):
+                calls += parsed_calls
                 self._after_call = True
             elif final:
-                content, self._held = content + self._held[:start], self._held[start:]
+                content += self._buffer[:start]
+                self._buffer = self._buffer[start:]
             else:
                 return content, calls
-            self._searched = 0
+            self._search_from = 0
 
     def _take_call(self, start: int, *, final: bool) -> list[Call]:
-        # A closing tag may lie within a string, so each is tried.
-        while (end := self._held.find(CALL_CLOSE, max(start, self._searched))) >= 0:
-            self._searched = end + 1
-            if calls := _read_calls(self._held[start:end]):
-                self._held = self._held[end + len(CALL_CLOSE) :]
+        """Removes and returns the calls in the tag whose JSON begins at `start`. Returns none until they are valid."""
+        # A closing tag may lie inside a JSON string, so each one is tried in turn.
+        while (end := self._buffer.find(CALL_CLOSE, max(start, self._search_from))) >= 0:
+            self._search_from = end + 1
+            if calls := _parse_calls(self._buffer[start:end]):
+                self._buffer = self._buffer[end + len(CALL_CLOSE) :]
                 return calls
-        if final and (calls := _read_calls(self._held[start:])):  # models often end without the tag
-            self._held = ""
+        if final and (calls := _parse_calls(self._buffer[start:])):  # Models often omit the last closing tag.
+            self._buffer = ""
             return calls
         return []
 
 
 class BareCallParser:
-    """Llama 3's format: the whole answer is JSON. Only the name tells a call from an answer in JSON."""
+    """Parses Llama 3's format, where the whole text is JSON. Only a known function name tells a call from content."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
-        self._held = ""
+        self._buffer = ""
         self._is_content = False
 
     def feed(self, text: str, *, final: bool) -> tuple[str, list[Call]]:
-        self._held += text
-        body = self._held.lstrip().removeprefix(_PYTHON_TAG).lstrip()
-        if not self._is_content and (body[:1] in "{" or _PYTHON_TAG.startswith(self._held.lstrip())):
+        self._buffer += text
+        body = self._buffer.lstrip().removeprefix(_PYTHON_TAG).lstrip()
+        if not self._is_content and (body[:1] in "{" or _PYTHON_TAG.startswith(self._buffer.lstrip())):
             if not final:
                 return "", []
-            if (calls := _read_calls(body)) and all(call.name in self._names for call in calls):
+            if (calls := _parse_calls(body)) and all(call.name in self._names for call in calls):
                 return "", calls
         self._is_content = True
-        content, self._held = self._held, ""
+        content, self._buffer = self._buffer, ""
         return content, []
 
 
 @dataclass(frozen=True)
 class ChainedCallParser:
-    """The second parser reads what the first takes for content."""
+    """Accepts two formats, by giving the second parser whatever the first returns as content."""
 
     first: CallParser
     second: CallParser
 
     def feed(self, text: str, *, final: bool) -> tuple[str, list[Call]]:
         text, calls = self.first.feed(text, final=final)
-        text, more = self.second.feed(text, final=final)
-        return text, calls + more
+        text, more_calls = self.second.feed(text, final=final)
+        return text, calls + more_calls
 
 
 def _split_before(text: str, marker: str, *, final: bool) -> tuple[str, str]:
-    """Cuts before the white space that leads up to `marker`, or to an end that may yet become it."""
-    if (at := text.find(marker)) < 0:
+    """Splits `text` before `marker` and the white space that precedes it.
+
+    Unless `final` is set, an end of the text that could still become the marker counts as the marker.
+    """
+    if (marker_start := text.find(marker)) < 0:
         starts = () if final else range(max(0, len(text) - len(marker) + 1), len(text))
-        at = next((start for start in starts if marker.startswith(text[start:])), len(text))
-    cut = len(text[:at].rstrip())
+        marker_start = next((start for start in starts if marker.startswith(text[start:])), len(text))
+    cut = len(text[:marker_start].rstrip())
     return text[:cut], text[cut:]
 
 
-def _read_calls(text: str) -> list[Call]:
-    """One or more calls, in a row or in a list. Empty if there is anything else."""
-    values, rest = [], text.strip()
+def _parse_calls(text: str) -> list[Call]:
+    """Parses calls that stand in a row or in a JSON list. Returns none if the text holds anything else."""
+    values = []
+    rest = text.strip()
     try:
         while rest:
             value, end = json.JSONDecoder(strict=False).raw_decode(rest)
             values += value if isinstance(value, list) else [value]
             rest = _BETWEEN_CALLS.sub("", rest[end:], count=1)
-        return [_call(value) for value in values]
+        return [_parse_call(value) for value in values]
     except (ValueError, RecursionError):
         return []
 
 
-def _call(value: object) -> Call:
+def _parse_call(value: object) -> Call:
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         arguments = value.get("arguments", value.get("parameters", {}))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

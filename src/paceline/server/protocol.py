@@ -1,4 +1,4 @@
-"""The shapes of request bodies. Ranges are checked by `SamplingParams`, as for every other front end."""
+"""The schemas of request bodies. `SamplingParams` checks the ranges, as it does for Python and the command line."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -9,16 +9,17 @@ from paceline.sampling.params import setting_range
 from paceline.server.errors import bad_request
 
 _Item = TypeVar("_Item")
-Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a long list of wrong items would make an error for each
+# Validation stops at the first bad item. Otherwise a long list of bad items would build an error for each.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
-# Fields of OpenAI, vLLM and llama-server that cannot change an answer.
-_HARMLESS = {
+# These fields of OpenAI, vLLM and llama-server cannot change the output, so they are accepted and ignored.
+_IGNORED_FIELDS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "id_slot"),
     *("timings_per_token", "return_progress"),
 }
-# Fields that are not supported, and the value with which each asks for nothing.
-_NEUTRAL: dict[str, object] = {
+# These fields are not supported. Each is accepted only with the value that has no effect.
+_NO_OP_VALUES: dict[str, object] = {
     "suffix": "",
     "modalities": ["text"],
     "verbosity": "medium",
@@ -35,18 +36,20 @@ _NEUTRAL: dict[str, object] = {
     "mirostat": 0,
 }
 
-_OUR_NAMES = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_probs": "logprobs"}
-_OUR_NAMES |= dict.fromkeys(("json_schema", "guided_json", "structured_outputs"), "response_format")
-_OUR_NAMES |= {"functions": "tools", "function_call": "tool_choice"}
+# The error for one of these unsupported fields names the field to use instead.
+_REPLACEMENT_FIELDS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_probs": "logprobs"}
+_REPLACEMENT_FIELDS |= dict.fromkeys(("json_schema", "guided_json", "structured_outputs"), "response_format")
+_REPLACEMENT_FIELDS |= {"functions": "tools", "function_call": "tool_choice"}
 
 
-class _Part(BaseModel):
-    """Clients send back whole messages, with fields that mean nothing in a request."""
+class _NestedObject(BaseModel):
+    """An object inside a body. Unknown fields are ignored, because clients send whole response messages back."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
 
 def _describe_limits(schema: dict[str, Any]) -> None:
+    """Adds to a body's OpenAPI schema the limits that are enforced outside pydantic."""
     schema["additionalProperties"] = False
     for name, field in schema["properties"].items():
         for member in field.get("anyOf", ()):
@@ -55,29 +58,29 @@ def _describe_limits(schema: dict[str, Any]) -> None:
 
 
 class Body(BaseModel):
-    """A null stands for a field's default."""
+    """The base of all request bodies. A null stands for a field's default."""
 
     model_config = ConfigDict(strict=True, extra="allow", json_schema_extra=_describe_limits)
 
     model: str | None = None
 
 
-class TextPart(_Part):
+class TextPart(_NestedObject):
     type: Literal["text"]
     text: str
 
 
-class CalledFunction(_Part):
+class CalledFunction(_NestedObject):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(_Part):
+class ToolCall(_NestedObject):
     id: str | None = None
     function: CalledFunction
 
 
-class Message(_Part):
+class Message(_NestedObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[TextPart] | None = None
     name: str | None = None
@@ -87,39 +90,41 @@ class Message(_Part):
     reasoning_content: str | None = None
 
 
-class Function(_Part):
+class Function(_NestedObject):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(_Part):
+class Tool(_NestedObject):
     type: Literal["function"]
     function: Function
 
 
-class JsonSchema(_Part):
+class JsonSchema(_NestedObject):
     definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(_NestedObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    definition: dict[str, Any] | None = Field(None, alias="schema")  # where llama-server takes it
+    definition: dict[str, Any] | None = Field(None, alias="schema")  # llama-server takes the schema here.
 
 
-class Prediction(_Part):
+class Prediction(_NestedObject):
     type: Literal["content"]
     content: str | Items[TextPart]
 
 
-class StreamOptions(_Part):
+class StreamOptions(_NestedObject):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class Generation(Body):
+    """The fields that completion and chat requests share."""
+
     n: int | None = None
     best_of: int | None = None
     max_tokens: int | None = None
@@ -149,6 +154,8 @@ class Generation(Body):
 
 
 class Conversation(Body):
+    """The fields that the chat template needs, which chat and /tokenize requests share."""
+
     messages: Annotated[Items[Message], Field(min_length=1)]
     tools: Annotated[Items[Tool], Field(max_length=512)] | None = None
     add_generation_prompt: bool | None = None
@@ -187,32 +194,34 @@ class DetokenizeRequest(Body):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse_body(shape: type[AnyBody], raw: bytes) -> AnyBody:
+def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
+    """Parses and validates JSON. A bad or unsupported field raises a 400 that names it."""
     try:
-        body = shape.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
+        body = body_type.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         # Of a union's errors, the deepest comes from the member that the client meant.
         problems = error.errors(include_url=False, include_input=False, include_context=False)
-        first_field = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
-        problem = max(first_field, key=lambda one: len(one["loc"]))
-        place = _place(problem)
-        raise bad_request(place or None, f"{place or 'the body'}: {problem['msg']}") from None
+        first_field_problems = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
+        problem = max(first_field_problems, key=lambda candidate: len(candidate["loc"]))
+        path = _field_path(problem)
+        raise bad_request(path or None, f"{path or 'the body'}: {problem['msg']}") from None
     for name, value in (body.model_extra or {}).items():
-        if value is not None and name not in _HARMLESS and value != _NEUTRAL.get(name):
-            remedy = f"use {_OUR_NAMES[name]}" if name in _OUR_NAMES else "leave it out"
+        if value is not None and name not in _IGNORED_FIELDS and value != _NO_OP_VALUES.get(name):
+            remedy = f"use {_REPLACEMENT_FIELDS[name]}" if name in _REPLACEMENT_FIELDS else "leave it out"
             raise bad_request(name, f"the field {name!r} is not supported; {remedy}", "unsupported_parameter")
     return body
 
 
 def joined_text(content: str | list[TextPart] | None) -> str:
+    """Returns a message's content as one string, whether it came as a string or as a list of parts."""
     return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
 
 
-def _place(problem: ErrorDetails) -> str:
-    """Such as messages[0].content, without the names that pydantic gives to a union's members."""
-    steps = [
-        f"[{step}]" if isinstance(step, int) else f".{step}"
-        for step in problem["loc"]
-        if isinstance(step, int) or (step.isidentifier() and step.islower() and step != "str")
+def _field_path(problem: ErrorDetails) -> str:
+    """Returns a path such as messages[0].content, without the names that pydantic gives to a union's members."""
+    parts = [
+        f"[{part}]" if isinstance(part, int) else f".{part}"
+        for part in problem["loc"]
+        if isinstance(part, int) or (part.isidentifier() and part.islower() and part != "str")
     ]
-    return "".join(steps).removeprefix(".")
+    return "".join(parts).removeprefix(".")

@@ -1,6 +1,7 @@
-"""Prometheus series of remote drafting, on the target's side and on the drafter's."""
+"""The Prometheus metrics of remote drafting, on the target's side and on the drafter's."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -8,10 +9,10 @@ from prometheus_client.registry import Collector
 from paceline.spec_decode.remote.client.drafter import RemoteDrafter
 from paceline.spec_decode.remote.server.service import DraftService
 
-_Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
-
 
 class RemoteCollector(Collector):
+    """Reads the counts of remote drafting at each scrape. A server may be a target, a drafter, both or neither."""
+
     def __init__(self, model_name: str, remote: RemoteDrafter | None, service: DraftService | None) -> None:
         self._model_name = model_name
         self._remote = remote
@@ -19,67 +20,105 @@ class RemoteCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         if self._remote:
-            yield from self._target_side(self._remote)
+            yield from self._target_metrics(self._remote)
         if self._service:
-            yield from self._drafter_side(self._service)
+            yield from self._drafter_metrics(self._service)
 
-    def _target_side(self, remote: RemoteDrafter) -> Iterator[Metric]:
-        def series(
-            kind: _Family, name: str, meaning: str, values: float | Mapping[str, float], label: str = ""
-        ) -> Metric:
-            return self._series(kind, f"remote_draft_{name}", meaning, values, label)
-
-        counter, gauge, modes = CounterMetricFamily, GaugeMetricFamily, remote.modes
-        yield series(counter, "rounds", "Rounds, by mode.", {str(k): n for k, n in modes.rounds.items()}, "mode")
-        yield series(gauge, "rollback_ratio", "r: the share of the batch that rolls back.", modes.rollback_ratio)
-        yield series(gauge, "rollback_threshold", "r*: above it, hybrid mode waits for repairs.", modes.threshold)
-        yield series(gauge, "tokens_per_draft", "L: tokens gained with a valid draft.", modes.tokens_per_draft)
-        yield series(counter, "predrafts", "Drafts made ahead.", vars(remote.predrafts), "outcome")
-        yield series(counter, "wait_seconds", "Time spent waiting for drafters.", remote.wait_seconds)
-        links = {link.address: link for link in remote.clients}
-        for name, meaning in (
-            ("stale_replies", "Replies to a round that was over."),
-            ("missed_deadlines", "Waits that ended with no reply."),
-            ("declined_requests", "Requests that the drafter had no room for, or had lost."),
-            ("failures", "Times that the breaker opened."),
-        ):
-            yield series(
-                counter, name, meaning, {key: getattr(one.counts, name) for key, one in links.items()}, "drafter"
-            )
-        states = {key: int(link.breaker.state) for key, link in links.items()}
-        yield series(gauge, "breaker_state", "0 in use, 1 on trial, 2 open.", states, "drafter")
-        trips = {key: link.round_trip for key, link in links.items()}
-        yield series(gauge, "round_trip_seconds", "A reply's time outside the drafter's passes.", trips, "drafter")
-
-    def _drafter_side(self, service: DraftService) -> Iterator[Metric]:
-        def series(
-            kind: _Family, name: str, meaning: str, values: float | Mapping[str, float], label: str = ""
-        ) -> Metric:
-            return self._series(kind, f"draft_service_{name}", meaning, values, label)
-
-        counter, gauge, sessions, counts = (
-            CounterMetricFamily,
-            GaugeMetricFamily,
-            service.sessions,
-            service.sessions.counts,
+    def _target_metrics(self, remote: RemoteDrafter) -> Iterator[Metric]:
+        counter = partial(self._metric, CounterMetricFamily, "remote_draft")
+        gauge = partial(self._metric, GaugeMetricFamily, "remote_draft")
+        modes = remote.modes
+        rounds = {str(mode): count for mode, count in modes.rounds.items()}
+        yield counter("rounds", "Number of rounds of remote drafting, by mode.", rounds, label="mode")
+        yield gauge("rollback_ratio", "Fraction of the batch that rolls back in a round (r).", modes.rollback_ratio)
+        yield gauge(
+            "rollback_threshold", "Rollback ratio above which hybrid mode waits for new drafts (r*).", modes.threshold
         )
-        yield series(gauge, "targets", "Targets that are connected.", len(sessions.targets))
-        yield series(gauge, "requests", "Their requests that are held.", sessions.open_requests)
-        yield series(counter, "orders", "Orders: repairs that a target waits for, or ahead.", counts.orders, "kind")
-        yield series(counter, "steps", "Steps, by whose rows they had.", counts.steps, "kind")
-        yield series(counter, "rows", "Rows computed for targets.", counts.rows)
-        yield series(counter, "busy_seconds", "Time in steps that had such rows.", counts.busy_seconds)
-        yield series(counter, "rollbacks", "Times that a text left all the guesses.", counts.rollbacks)
-        yield series(counter, "first_choices", "The drafter's first choices.", counts.first_choices, "outcome")
-        yield series(counter, "ended_requests", "Requests that were let go or turned away.", counts.ended, "reason")
-        yield series(counter, "refusals", "Handshakes and messages that were refused.", counts.refusals)
-        yield series(gauge, "pass_seconds", "What the shortest pass takes.", service.latency_model.floor_seconds)
-        yield series(gauge, "row_seconds", "What each row takes in a wide pass.", service.latency_model.row_seconds)
+        yield gauge("tokens_per_draft", "Mean number of tokens gained from a valid draft (L).", modes.tokens_per_draft)
+        yield counter(
+            "predrafts",
+            "Number of drafts made during verification, by whether they survived or rolled back.",
+            vars(remote.predrafts),
+            label="outcome",
+        )
+        yield counter("wait_seconds", "Seconds spent waiting for remote drafters.", remote.wait_seconds)
 
-    def _series(
-        self, kind: _Family, name: str, meaning: str, values: float | Mapping[str, float], label: str
+        clients = {client.address: client for client in remote.clients}
+        for name, description in (
+            ("stale_replies", "Number of replies that arrived after their round had ended."),
+            ("missed_deadlines", "Number of times that a reply did not arrive by its deadline."),
+            ("declined_requests", "Number of requests that the drafter had no capacity for, or did not know."),
+            ("failures", "Number of times that the drafter's circuit breaker opened."),
+        ):
+            counts = {address: getattr(client.counts, name) for address, client in clients.items()}
+            yield counter(name, description, counts, label="drafter")
+        yield gauge(
+            "breaker_state",
+            "State of the drafter's circuit breaker: 0 is closed (in use), 1 half open (on trial), 2 open (down).",
+            {address: int(client.breaker.state) for address, client in clients.items()},
+            label="drafter",
+        )
+        yield gauge(
+            "round_trip_seconds",
+            "Seconds that a reply takes, excluding the drafter's forward passes.",
+            {address: client.round_trip for address, client in clients.items()},
+            label="drafter",
+        )
+
+    def _drafter_metrics(self, service: DraftService) -> Iterator[Metric]:
+        counter = partial(self._metric, CounterMetricFamily, "draft_service")
+        gauge = partial(self._metric, GaugeMetricFamily, "draft_service")
+        sessions = service.sessions
+        counts = sessions.counts
+        latency_model = service.latency_model
+        yield gauge("targets", "Number of targets that are connected.", len(sessions.targets))
+        yield gauge("requests", "Number of the targets' requests that have state here.", sessions.open_requests)
+        yield counter(
+            "orders",
+            "Number of draft requests: a target waits for a repair, and verifies while one is drafted ahead.",
+            counts.orders,
+            label="kind",
+        )
+        yield counter(
+            "steps",
+            "Number of steps, by whether they served targets (drafts), this server's clients (own) or both (shared).",
+            counts.steps,
+            label="kind",
+        )
+        yield counter("rows", "Number of tokens computed for targets.", counts.rows)
+        yield counter("busy_seconds", "Seconds spent in steps that computed tokens for targets.", counts.busy_seconds)
+        yield counter("rollbacks", "Number of times that a request's text left its draft tree.", counts.rollbacks)
+        yield counter(
+            "first_choices",
+            "Number of the drafter's first-choice tokens, by whether the target sampled the same token.",
+            counts.first_choices,
+            label="outcome",
+        )
+        yield counter(
+            "ended_requests",
+            "Number of the targets' requests that were released or declined, by reason.",
+            counts.ended,
+            label="reason",
+        )
+        yield counter("refusals", "Number of handshakes and messages that were refused.", counts.refusals)
+        yield gauge("pass_seconds", "Seconds that the shortest forward pass takes.", latency_model.floor_seconds)
+        yield gauge("row_seconds", "Seconds that each token takes in a large forward pass.", latency_model.row_seconds)
+
+    def _metric(
+        self,
+        family_type: type[CounterMetricFamily] | type[GaugeMetricFamily],
+        prefix: str,
+        name: str,
+        description: str,
+        values: float | Mapping[str, float],
+        label: str | None = None,
     ) -> Metric:
-        family = kind(f"paceline:{name}", meaning, labels=["model_name", label] if label else ["model_name"])
-        for key, value in list(values.items()) if isinstance(values, Mapping) else [("", values)]:
-            family.add_metric([self._model_name, key], value)
+        """Builds one metric. With a `label`, `values` maps each value of that label to its sample."""
+        labels = ["model_name", label] if label else ["model_name"]
+        family = family_type(f"paceline:{prefix}_{name}", description, labels=labels)
+        if isinstance(values, Mapping):
+            for label_value, value in list(values.items()):  # The engine's thread may change the mapping meanwhile.
+                family.add_metric([self._model_name, label_value], value)
+        else:
+            family.add_metric([self._model_name], values)
         return family

@@ -1,4 +1,4 @@
-"""The listening socket, and the process's life from there to a drained exit."""
+"""Opens the listening socket, runs uvicorn on it, and drains open requests at shutdown."""
 
 import asyncio
 import gc
@@ -14,19 +14,22 @@ from paceline.errors import ModelError, OptionError
 from paceline.server.app import Service, create_app
 from paceline.server.options import ServerOptions
 
-_KEEP_ALIVE_SECONDS = 120  # longer than clients and load balancers keep theirs, so they never reuse a closing one
-_LAST_WORDS_SECONDS = 2
-_GIL_TURN_SECONDS = 0.001  # the longest that the engine waits for a thread that is busy with a request
+# Clients and load balancers drop idle connections sooner than this, so they never reuse one that is being closed.
+_KEEP_ALIVE_SECONDS = 120
+# At shutdown, requests that did not finish get this long to send their errors.
+_FINAL_SEND_SECONDS = 2
+# The engine waits at most this long for the GIL while another thread is busy with a request.
+_GIL_SWITCH_SECONDS = 0.001
 
 
 def bind(host: str, port: int, client_timeout: float) -> socket.socket:
-    """Not yet listening, so that clients are refused rather than kept waiting while the model loads."""
+    """Binds a socket without listening, so that clients are refused rather than kept waiting while the model loads."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, socket_type, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with ExitStack() as on_failure:
-            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener = on_failure.enter_context(socket.socket(family, socket_type, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):  # frees the buffers of a connection that is never read again
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # It frees the buffers of a client that has stopped reading.
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * client_timeout))
             listener.bind(address)
             on_failure.pop_all()
@@ -38,59 +41,64 @@ def bind(host: str, port: int, client_timeout: float) -> socket.socket:
 def listen(listener: socket.socket) -> None:
     try:
         listener.listen()
-    except OSError as error:  # another server may have bound the port too, and loaded sooner
+    except OSError as error:  # Another server may have bound the same port, and finished loading first.
         raise OptionError(
             f"cannot listen on port {listener.getsockname()[1]} ({error}); choose another --port"
         ) from error
 
 
-def favour_the_engine() -> None:
-    """For a process that only serves, once it has loaded."""
+def tune_interpreter_for_serving() -> None:
+    """Tunes the garbage collector and the GIL for a process that only serves. Call it once the model has loaded."""
     gc.collect()
-    gc.freeze()  # or each full collection walks through all of torch and transformers, and stalls every stream
-    sys.setswitchinterval(_GIL_TURN_SECONDS)
+    gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
 
 
-def url_of(host: str, port: int) -> str:
+def base_url(host: str, port: int) -> str:
+    """Returns the base URL to give to an OpenAI client."""
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server that drains its requests at shutdown, and exits if a tensor-parallel worker is lost."""
+
     def __init__(self, service: Service, options: ServerOptions) -> None:
         config = uvicorn.Config(
             create_app(service, options),
-            loop="asyncio",  # the same whatever else is installed
-            http="h11",  # it bounds the size of headers
+            loop="asyncio",  # The server behaves the same whether or not uvloop is installed.
+            http="h11",  # h11 bounds the size of headers.
             ws="none",
             lifespan="on",
             log_config=None,
-            access_log=False,  # it would write out paths and queries, which are the client's text
+            access_log=False,  # The access log would record paths and queries, which the client wrote.
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=_FINAL_SEND_SECONDS,
         )
         super().__init__(config)
         self._dispatcher = service.dispatcher
-        self._peers = service.tp_group
+        self._tp_group = service.tp_group
         self._shutdown_timeout = options.shutdown_timeout
-        self._is_hurried = False
+        self._skip_draining = False
 
     async def on_tick(self, counter: int) -> bool:
-        """A model that has lost a rank cannot recover, so the server ends for its supervisor to start it again."""
+        """Ends the server if a rank is lost. The model cannot recover from that, so a supervisor must restart it."""
         try:
-            self._peers.check()
+            self._tp_group.check()
         except ModelError as error:
             self._dispatcher.fail_all(str(error))
             return True
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._is_hurried, self.should_exit = self.should_exit, True
+        """The first signal starts a graceful shutdown, and a second stops waiting for open requests."""
+        self._skip_draining = self.should_exit
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Keeps listening while open requests finish, so that health checks and new requests learn why."""
-        self._dispatcher.refusal = "the server is shutting down"
+        """Keeps listening while open requests finish, so that health checks and new requests get a 503."""
+        self._dispatcher.unavailable_reason = "the server is shutting down"
         deadline = time.monotonic() + self._shutdown_timeout
-        while self._dispatcher.open_answers and time.monotonic() < deadline and not self._is_hurried:
+        while self._dispatcher.num_open_requests and time.monotonic() < deadline and not self._skip_draining:
             await asyncio.sleep(0.05)
         self._dispatcher.fail_all("the server shut down before the answer was finished")
         await super().shutdown(sockets)

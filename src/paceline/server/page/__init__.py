@@ -1,4 +1,4 @@
-"""The page at /, and the figures that it polls for."""
+"""The demo page at /, which shows speculative decoding as it runs."""
 
 import mimetypes
 import time
@@ -22,25 +22,32 @@ _HEALTH = {State.CLOSED: "in use", State.HALF_OPEN: "on trial", State.OPEN: "dow
 
 
 class Page:
+    """Serves the page's static files, and the statistics that it polls from /page/state."""
+
     def __init__(self, runtime: Runtime, metrics: Metrics) -> None:
-        self._runtime, self._metrics = runtime, metrics
+        self._runtime = runtime
+        self._metrics = metrics
         self._files = {path: (files(__name__) / name).read_bytes() for path, name in PAGE_FILES.items()}
 
     def add_routes(self, app: FastAPI) -> None:
         for path in PAGE_FILES:
-            app.get(path, include_in_schema=False)(self._file)
-        app.get("/page/state", include_in_schema=False)(self._state)
+            app.get(path, include_in_schema=False)(self._serve_file)
+        app.get("/page/state", include_in_schema=False)(self._serve_state)
 
-    async def _file(self, request: Request) -> Response:
-        path = request.scope["route"].path
+    async def _serve_file(self, http_request: Request) -> Response:
+        path = http_request.scope["route"].path
         return Response(self._files[path], headers=_HEADERS, media_type=mimetypes.guess_type(PAGE_FILES[path])[0])
 
-    async def _state(self) -> Json:
-        runtime, remote, total = self._runtime, self._runtime.remote, self._metrics.total
+    async def _serve_state(self) -> Json:
+        runtime = self._runtime
+        remote = runtime.remote
+        total = self._metrics.total
         health = "down" if runtime.engine.speculator.is_resting else "in use"
         drafters = [{"name": name, "health": health, "problem": None} for name in runtime.local_drafters]
-        for link in remote.clients if remote else ():
-            drafters.append({"name": link.address, "health": _HEALTH[link.breaker.state], "problem": link.problem})
+        for client in remote.clients if remote else ():
+            drafters.append(
+                {"name": client.address, "health": _HEALTH[client.breaker.state], "problem": client.problem}
+            )
         return {
             "engine": runtime.description,
             "has_chat_template": bool(runtime.input_processor.tokenizer.chat_template),
@@ -50,5 +57,5 @@ class Page:
             "accepted": total("spec_decode_num_accepted_tokens"),
             "kv_usage": kv_usage(runtime.engine.model),
             "drafters": drafters,
-            "rounds": [one._asdict() for one in remote.modes.recent.copy()] if remote else None,
+            "rounds": [round_record._asdict() for round_record in remote.modes.recent.copy()] if remote else None,
         }

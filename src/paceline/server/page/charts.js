@@ -1,4 +1,4 @@
-// Small line charts in SVG. Each one's caption says its latest value in words.
+// Small line charts in SVG. A chart's caption gives its latest value in words.
 
 export const POINTS = 60;
 const HEIGHT = 110, LEFT = 34, TOP = 10, BOTTOM = 18;
@@ -15,7 +15,7 @@ function roundedUp(value) {
   return unit * [1, 2, 4, 6, 8, 10].find((step) => step * unit >= value);
 }
 
-// Clears a figure, draws its axes, and returns how to place a point on them. The newest is at the right.
+// Clears a figure, draws its axes, and returns the functions that place a point. The newest point is at the right.
 function frame(figure, { caption, top, count, span, label = String }) {
   const width = figure.clientWidth;
   const svg = shape("svg", { viewBox: `0 0 ${width} ${HEIGHT}`, height: HEIGHT, "aria-hidden": true });
@@ -33,7 +33,7 @@ function frame(figure, { caption, top, count, span, label = String }) {
   return { svg, x, y };
 }
 
-// A null leaves a gap.
+// Draws a line through the values, with a gap wherever a value is null.
 function line({ svg, x, y }, values, style) {
   const steps = values.map((value, index) => {
     if (value === null) return "";

@@ -3,7 +3,8 @@
 import { POINTS, drawHistory, drawRounds } from "./charts.js";
 
 const POLL_MS = 500;
-const SMOOTHING = 3; // polls, since a step can take longer than one
+// Rates are averaged over this many polls, because one step can take longer than one poll.
+const SMOOTHING = 3;
 const ORIGINS = {
   model: "drafted by the model",
   lookup: "drafted by prompt lookup",
@@ -12,9 +13,9 @@ const ORIGINS = {
 };
 
 const element = (id) => document.getElementById(id);
-let key = ""; // kept nowhere else, so a reload forgets it
+let key = ""; // The API key is kept nowhere else, so a reload forgets it.
 let states = [];
-let asking = null;
+let activeRequest = null;
 
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
@@ -34,15 +35,16 @@ function askForKey() {
 }
 
 function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text; // or a screen reader would say it again
+  // Writing the same text again would make a screen reader repeat it.
+  if (node.textContent !== text) node.textContent = text;
 }
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
+  let buffer = "";
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const lines = (unread + part.value).split("\n\n");
-    unread = lines.pop();
+    const lines = (buffer + part.value).split("\n\n");
+    buffer = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
@@ -99,10 +101,10 @@ async function stream(signal) {
 }
 
 async function ask() {
-  asking?.abort();
-  const own = (asking = new AbortController());
+  activeRequest?.abort();
+  const controller = (activeRequest = new AbortController());
   const report = (text, failed) => {
-    if (own !== asking) return;
+    if (controller !== activeRequest) return;
     element("outcome").textContent = text;
     element("outcome").className = failed ? "failed" : "";
   };
@@ -110,9 +112,9 @@ async function ask() {
   for (const count of element("legend").querySelectorAll("b")) count.textContent = 0;
   report("Answering…");
   try {
-    report(await stream(own.signal));
+    report(await stream(controller.signal));
   } catch (error) {
-    report(own.signal.aborted ? "Stopped." : `Error: ${error.message}`, !own.signal.aborted);
+    report(controller.signal.aborted ? "Stopped." : `Error: ${error.message}`, !controller.signal.aborted);
   }
 }
 
@@ -126,7 +128,7 @@ function showState() {
   const rates = ratios("tokens", "seconds");
   const lengths = ratios("accepted", "drafts").map((each) => (each === null ? null : 1 + each));
   const usage = shown.map((state) => 100 * state.kv_usage);
-  const working = shown.map((state) => state.drafters.filter((one) => one.health !== "down").length);
+  const working = shown.map((state) => state.drafters.filter((drafter) => drafter.health !== "down").length);
   const draw = (id, values, caption, least, label) => drawHistory(element(id), values, { caption, span, least, label });
   draw("throughput", rates, (rates.at(-1) ?? 0).toFixed(1), 10);
   draw("accepted", lengths, lengths.at(-1)?.toFixed(2) ?? "no drafts now", 4);
@@ -168,9 +170,9 @@ element("unlock").addEventListener("submit", (event) => {
   element("unlock").hidden = true;
   element("prompt").focus();
 });
-element("stop").addEventListener("click", () => asking?.abort());
+element("stop").addEventListener("click", () => activeRequest?.abort());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") asking?.abort();
+  if (event.key === "Escape") activeRequest?.abort();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) element("ask").requestSubmit();
 });
 poll();
