@@ -110,7 +110,7 @@ def _check_drafter(member: FleetModel, members: dict[str, FleetModel]) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """A YAML loader that refuses duplicate keys, and keeps keys and names as text, so `no` or `1.5` can name a model."""
+    """Refuses duplicate keys, and keeps keys and names as text, so that `no` or `1.5` can name a model."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
