@@ -75,7 +75,9 @@ def test_more_outcomes_survive_more_often():
 def test_plan_says_that_it_is_simulated_and_what_it_lacks(cli, tmp_path):
     done = cli("bench", "plan", "--verify-ms", 10, "--draft-ms", 50, "--concurrency", 64)
     assert "does not pay" in done.out
-    assert done.out.endswith("These figures are simulated.\n")
+    assert "These figures are simulated.\n" in done.out
+    assert "for a GPU are an upper bound" in done.out
+    assert "for a GPU are an upper bound" in " ".join(cli("bench", "plan", "--help").out.split())
     assert "--draft-ms" in cli("bench", "plan", "--verify-ms", 10).err
     (tmp_path / "other").write_text('{"version": 1, "results": {}}')
     assert "is not a result of bench remote" in cli("bench", "plan", "--from", tmp_path / "other").err

@@ -56,7 +56,8 @@ def test_a_benchmarks_plots(cli, model, text, tmp_path, command, first, count):
     assert done.status == 0, done.err
     found = titles(tmp_path / "page.html")
     assert (found[0].partition(",")[0], len(found)) == (first, count)
-    assert ("(simulated)" in (tmp_path / "page.html").read_text()) == (words[0] == "plan")
+    for caveat in "(simulated)", "for a GPU are an upper bound":
+        assert (caveat in (tmp_path / "page.html").read_text()) == (words[0] == "plan")
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each model needs a core")

@@ -19,6 +19,9 @@ _COMPARED = ("plain", "local", "serial", "ordinary", "parallel", "hybrid")
 _REQUEST_ROUNDS, _MIN_ROUNDS = 1500, 24
 _WORTHWHILE = 1.05
 _GAIN_KEPT = 0.8
+_UPPER_BOUND_NOTE = (
+    "The simulation leaves out the time that the host spends in Python, so its figures for a GPU are an upper bound."
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ def plan(
             f"Against measurement: off by {sum(errors) / len(errors):.0%} on average, {max(errors):.0%} at most."
         )
     notes.append("These figures are simulated." + " Only the column that says so was measured." * bool(errors))
+    notes.append(_UPPER_BOUND_NOTE)
     results = {"simulated": True, "cells": cells}
     return Report("plan", settings, results, _table(cells, bool(errors)), notes, list(mode_charts(cells)))
 

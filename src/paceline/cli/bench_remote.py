@@ -165,7 +165,10 @@ def plan(
     output: Output,
     quiet: Quiet = False,
 ) -> None:
-    """Simulate remote drafting: would it pay, and how many targets can one drafter serve?"""
+    """Simulate remote drafting: would it pay, and how many targets can one drafter serve?
+
+    The simulation leaves out the time that the host spends in Python, so its figures for a GPU are an upper bound.
+    """
     from paceline.bench.plan import Case, read_cases
     from paceline.bench.plan import plan as simulate_cases
     from paceline.bench.remote_setup import Latencies
