@@ -7,22 +7,36 @@
 
 namespace paceline {
 
-AttentionPlan::AttentionPlan(std::shared_ptr<KvCache> kv_cache, int heads, const Rope& rope,
+const float* Rope::cos_then_sin(const std::vector<int32_t>& positions) {
+  if (positions == positions_) return angles_.data();
+  // Both allocations come first, so that a failure leaves the kept angles in step with their positions.
+  angles_.reserve(positions.size() * head_dim());
+  positions_.reserve(positions.size());
+  positions_ = positions;
+  angles_.clear();
+  for (int position : positions) {
+    for (float frequency : frequencies_) angles_.push_back(std::cos(float(position) * frequency) * scale_);
+    for (float frequency : frequencies_) angles_.push_back(std::sin(float(position) * frequency) * scale_);
+  }
+  return angles_.data();
+}
+
+AttentionPlan::AttentionPlan(std::shared_ptr<KvCache> kv_cache, int heads, std::optional<int> sliding_window,
                              std::vector<Segment> segments, int threads)
-    : cache(std::move(kv_cache)), heads(heads), segments_(std::move(segments)) {
+    : cache(std::move(kv_cache)), heads(heads), sliding_window_(sliding_window), segments_(std::move(segments)) {
   require(heads > 0 && heads <= 1024 && heads % cache->kv_heads == 0,
           "heads must be a multiple of KV heads, at most 1024");
-  require(rope.frequencies.size() * 2 == size_t(cache->head_dim), "rope needs one frequency per pair of a head");
+  require(!sliding_window || *sliding_window > 0, "a sliding window must hold at least one token");
   for (size_t index = 0; index < segments_.size(); ++index) {
     Segment& segment = segments_[index];
     check(segment);
     if (!segment.source_layers.empty()) apply_source_layers(segment);
-    add_rows(int(index), rope);
+    add_rows(int(index));
     if (segment.retrieval.count != 0) {
       check_retrieval(segment);
-      const int judges = segment.retrieval.chain_rows + int(segment.parents.size());
-      choosers.emplace_back(segment.retrieval, int(index), int(rows.size()) - judges, judges, cache->layers,
-                            cache->kv_heads, heads / cache->kv_heads);
+      const int scoring_rows = segment.retrieval.chain_rows + int(segment.parents.size());
+      choosers.emplace_back(segment.retrieval, int(index), int(rows.size()) - scoring_rows, scoring_rows,
+                            cache->layers, cache->kv_heads, heads / cache->kv_heads);
     }
   }
   require(rows.size() * heads <= INT32_MAX, "the batch has too many rows");
@@ -40,6 +54,8 @@ void AttentionPlan::check(const Segment& segment) const {
           "a segment needs at least one row, and no more than its length");
   require(segment.parents.size() <= size_t(std::min(segment.length, kMaxTreeNodes)),
           "a tree has at most 1024 nodes, and no more than the segment's length");
+  require(!sliding_window_ || (segment.retrieval.count == 0 && segment.source_layers.empty()),
+          "a layer with a sliding window takes neither a retrieval nor source_layers");
   for (int page : segment.pages) require_index(page, cache->pages, "page");
   for (size_t node = 0; node < segment.parents.size(); ++node) {
     require(segment.parents[node] >= -1 && segment.parents[node] < int(node), "a parent must come before its child");
@@ -47,30 +63,32 @@ void AttentionPlan::check(const Segment& segment) const {
 }
 
 void AttentionPlan::check_retrieval(const Segment& segment) const {
-  const Retrieval& asked = segment.retrieval;
+  const Retrieval& retrieval = segment.retrieval;
   const int nodes = int(segment.parents.size());
-  require(asked.first_block >= 0 && asked.first_block < asked.end_block &&
-              asked.end_block <= (segment.length - nodes) / kPageTokens,
+  require(retrieval.first_block >= 0 && retrieval.first_block < retrieval.end_block &&
+              retrieval.end_block <= (segment.length - nodes) / kPageTokens,
           "the blocks to choose from must be whole ones before the tree");
-  require(asked.lookahead >= 0, "the lookahead must not be negative");
-  require(asked.count > 0 && asked.count <= asked.end_block - asked.first_block, "there are too few blocks");
-  require(asked.chain_rows > 0 && asked.chain_rows <= int(segment.positions.size()) - nodes,
-          "the rows that judge the blocks must be in the segment");
-  require(asked.summarized >= 0 && (asked.summary_pages.empty() ||
-                                    asked.summary_pages.size() >= size_t(ceil_div(asked.end_block, kPageTokens))),
+  require(retrieval.lookahead >= 0, "the lookahead must not be negative");
+  require(retrieval.count > 0 && retrieval.count <= retrieval.end_block - retrieval.first_block,
+          "there are too few blocks");
+  require(retrieval.chain_rows > 0 && retrieval.chain_rows <= int(segment.positions.size()) - nodes,
+          "the rows that score the blocks must be in the segment");
+  const size_t summary_pages = ceil_div(retrieval.end_block, kPageTokens);
+  require(retrieval.summarized >= 0 &&
+              (retrieval.summary_pages.empty() || retrieval.summary_pages.size() >= summary_pages),
           "the summaries need a page for every 16 blocks");
-  for (int page : asked.summary_pages) require_index(page, cache->pages, "page");
+  for (int page : retrieval.summary_pages) require_index(page, cache->pages, "page");
 }
 
-// Makes each page relative to the layer that reads it.
+// Folds each source layer into its page number, which becomes relative to the layer that reads it (see keys_of).
 void AttentionPlan::apply_source_layers(Segment& segment) const {
   require(segment.table_layers == cache->layers && segment.source_layers.size() == segment.pages.size(),
           "source_layers need a page table per layer, of their own shape");
   require(int64_t{cache->layers} * cache->pages <= INT32_MAX, "the cache is too large for source_layers");
-  const size_t each = segment.pages.size() / cache->layers;
+  const size_t per_layer = segment.pages.size() / cache->layers;
   for (size_t i = 0; i < segment.pages.size(); ++i) {
     require_index(segment.source_layers[i], cache->layers, "layer");
-    segment.pages[i] += (segment.source_layers[i] - int(i / each)) * cache->pages;
+    segment.pages[i] += (segment.source_layers[i] - int(i / per_layer)) * cache->pages;
   }
 }
 
@@ -79,7 +97,7 @@ BlockChooser* AttentionPlan::chooser(int segment) {
   return found == choosers.end() ? nullptr : &*found;
 }
 
-void AttentionPlan::add_rows(int index, const Rope& rope) {
+void AttentionPlan::add_rows(int index) {
   const Segment& segment = segments_[index];
   const int tree_start = segment.length - int(segment.parents.size());
   int slot = segment.length - int(segment.positions.size());
@@ -87,26 +105,38 @@ void AttentionPlan::add_rows(int index, const Rope& rope) {
     const int path_start = int(paths_.size());
     for (int node = slot - tree_start; node >= 0; node = segment.parents[node]) paths_.push_back(tree_start + node);
     std::reverse(paths_.begin() + path_start, paths_.end());
-    rows.push_back({index, slot, std::min(slot + 1, tree_start), path_start, int(paths_.size()) - path_start});
-    for (float frequency : rope.frequencies) angles_.push_back(std::cos(float(position) * frequency) * rope.scale);
-    for (float frequency : rope.frequencies) angles_.push_back(std::sin(float(position) * frequency) * rope.scale);
+    rows.push_back({index, slot, 0, std::min(slot + 1, tree_start), path_start, int(paths_.size()) - path_start});
+    if (sliding_window_) apply_window(rows.back());
+    positions.push_back(position);
     ++slot;
   }
-  longest = std::max(longest, segment.length);
+  max_length = std::max(max_length, segment.length);
+}
+
+// Hides all but the last entries that the row sees. In a tree these are its nearest ancestors, wherever they lie.
+void AttentionPlan::apply_window(Row& row) const {
+  const int window = *sliding_window_;
+  if (row.path_length < window) {
+    row.first = std::max(0, row.prefix - (window - row.path_length));
+    return;
+  }
+  row.path_start += row.path_length - window;
+  row.path_length = window;
+  row.first = row.prefix = paths_[row.path_start];
 }
 
 void AttentionPlan::add_tasks(int threads) {
   const int group = heads / cache->kv_heads;
   // Splitting a head's queries reads its KV again, so it is done only to give every thread enough to do.
-  const int least_parts = ceil_div(2 * threads, std::max<int>(1, cache->kv_heads * int(segments_.size())));
+  const int min_parts = ceil_div(2 * threads, std::max<int>(1, cache->kv_heads * int(segments_.size())));
   for (int kv_head = 0; kv_head < cache->kv_heads; ++kv_head) {
     int first = 0;
     for (const Segment& segment : segments_) {
       const int queries = int(segment.positions.size()) * group;
-      const int parts = std::max(ceil_div(queries, kMaxQueries), std::min(least_parts, ceil_div(queries, 6)));
-      const int each = ceil_div(queries, parts);
-      for (int done = 0; done < queries; done += each)
-        tasks.push_back({kv_head, first + done, std::min(each, queries - done)});
+      const int parts = std::max(ceil_div(queries, kMaxQueries), std::min(min_parts, ceil_div(queries, 6)));
+      const int per_task = ceil_div(queries, parts);
+      for (int done = 0; done < queries; done += per_task)
+        tasks.push_back({kv_head, first + done, std::min(per_task, queries - done)});
       first += queries;
     }
   }

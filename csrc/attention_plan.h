@@ -1,7 +1,9 @@
-// What every layer's attention shares in one pass: who sees what, rope angles, and the split into tasks.
+// What attention needs besides Q, K and V: the settings of a layer, and the plan that the layers of a KV cache group
+// share in one forward pass.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "retrieval.h"
@@ -9,7 +11,7 @@
 
 namespace paceline {
 
-// One sequence's part of a batch. Its rows are the last positions.size() of `length` slots. The last
+// One request's part of a batch. Its rows are the last positions.size() of `length` slots. The last
 // parents.size() slots form a tree, where -1 stands for the slot before it; earlier slots form a chain.
 struct Segment {
   std::vector<int32_t> positions;
@@ -21,16 +23,37 @@ struct Segment {
   Retrieval retrieval;
 };
 
-struct Rope {
-  std::vector<float> frequencies;
-  float scale;
+// A rotary position embedding. It keeps the angles of the positions that it was last given, so the layers that
+// share it compute them once in a forward pass. Only one Device may use it.
+class Rope {
+ public:
+  Rope(std::vector<float> frequencies, float scale) : frequencies_(std::move(frequencies)), scale_(scale) {}
+
+  size_t head_dim() const { return 2 * frequencies_.size(); }
+  // Returns [positions][head_dim]: the cosines, then the sines, of each position. It is valid until the next call.
+  const float* cos_then_sin(const std::vector<int32_t>& positions);
+
+ private:
+  const std::vector<float> frequencies_;
+  const float scale_;
+  std::vector<int32_t> positions_;
+  std::vector<float> angles_;
 };
 
+// One layer's attention settings. The rope and the norms may be null.
+struct Attention {
+  float scale;
+  std::shared_ptr<Rope> rope;
+  std::shared_ptr<Norm> query_norm, key_norm;
+};
+
+// Checks a batch's segments, works out which slots each row attends to, and splits the queries into tasks for threads.
 class AttentionPlan {
  public:
   struct Row {
     int segment, slot;
-    int prefix, path_start, path_length;
+    int first, prefix;            // as in Visible
+    int path_start, path_length;  // in paths_
   };
 
   // Consecutive queries of one segment and KV head, counted as row * group + head within the group.
@@ -38,31 +61,34 @@ class AttentionPlan {
     int kv_head, first_query, query_count;
   };
 
-  AttentionPlan(std::shared_ptr<KvCache> cache, int heads, const Rope& rope, std::vector<Segment> segments,
-                int threads);
+  AttentionPlan(std::shared_ptr<KvCache> cache, int heads, std::optional<int> sliding_window,
+                std::vector<Segment> segments, int threads);
 
   const int32_t* pages(int segment, int layer, int kv_head) const;
-  BlockChooser* chooser(int segment);  // null unless the segment asks for blocks
-  Visible visible(const Row& row) const { return {row.prefix, row.path_length, paths_.data() + row.path_start}; }
-  const float* cos_then_sin(int row) const { return angles_.data() + size_t(row) * cache->head_dim; }
+  BlockChooser* chooser(int segment);  // null unless the segment has a retrieval
+  Visible visible(const Row& row) const {
+    return {row.first, row.prefix, row.path_length, paths_.data() + row.path_start};
+  }
 
   const std::shared_ptr<KvCache> cache;
   const int heads;
   std::vector<Row> rows;
+  std::vector<int32_t> positions;  // of each row
   std::vector<Task> tasks;
   std::vector<BlockChooser> choosers;
-  int longest = 0;
+  int max_length = 0;  // of any segment
 
  private:
   void check(const Segment& segment) const;
   void check_retrieval(const Segment& segment) const;
   void apply_source_layers(Segment& segment) const;
-  void add_rows(int index, const Rope& rope);
+  void add_rows(int index);
+  void apply_window(Row& row) const;
   void add_tasks(int threads);
 
+  const std::optional<int> sliding_window_;
   std::vector<Segment> segments_;
   std::vector<int32_t> paths_;
-  std::vector<float> angles_;
 };
 
 }  // namespace paceline

@@ -1,7 +1,6 @@
 #include "device.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <limits>
 
@@ -199,82 +198,92 @@ void Device::run_linear(Matrix& input, const Weight& weight, const Norm* norm, M
       kernels_.prepare_row(values, input.columns, weight.format, activations, row);
     });
     const LinearArgs args{weight.packed(),   activations,   weight.bias(), residual ? residual->row(first) : nullptr,
-                          output.row(first), output.stride, weight.gated};
+                          output.row(first), output.stride, weight.activation};
     pool_.for_each(weight.strips, [&](int strip, int) { kernels_.linear(args, strip); });
   }
 }
 
-MatrixPtr Device::attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, NormPtr query_norm,
-                         NormPtr key_norm) {
+MatrixPtr Device::attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {
   const KvCache& cache = *plan->cache;
   require_index(layer, cache.layers, "layer");
   require(size_t(qkv->rows) == plan->rows.size(), "the input's rows differ from the plan's");
   require(qkv->columns == (plan->heads + 2 * cache.kv_heads) * cache.head_dim,
           "the input must hold every head's Q, K and V");
-  require_norm(query_norm, cache.head_dim);
-  require_norm(key_norm, cache.head_dim);
+  require(!attention.rope || attention.rope->head_dim() == size_t(cache.head_dim),
+          "rope needs one frequency per pair of a head");
+  require_norm(attention.query_norm, cache.head_dim);
+  require_norm(attention.key_norm, cache.head_dim);
   auto output = std::make_shared<Matrix>(qkv->rows, plan->heads * cache.head_dim);
   enqueue([=, this] {
     qkv->allocate();
-    write_kv(*qkv, *plan, layer, key_norm.get());
+    const float* angles = attention.rope ? attention.rope->cos_then_sin(plan->positions) : nullptr;
+    write_kv(*qkv, *plan, layer, {attention.key_norm.get(), angles, 1.f});
     for (const BlockChooser& chooser : plan->choosers) summarize(*plan, chooser, layer);
-    run_attention(*qkv, *plan, layer, query_norm.get(), *output);
+    run_attention(*qkv, *plan, layer, {attention.query_norm.get(), angles, attention.scale}, *output);
     for (BlockChooser& chooser : plan->choosers)
       pool_.for_each(plan->cache->kv_heads, [&](int kv_head, int) { chooser.choose(layer, kv_head); });
   });
   return output;
 }
 
-void Device::rotate_head(const float* head, const Norm* norm, const AttentionPlan& plan, int row, float scale,
-                         float* output) {
+void Device::transform_head(const HeadTransform& transform, const float* head, int head_dim, int row, float* output) {
   float normed[kMaxHeadDim];
-  if (norm) kernels_.rms_norm(head, norm->weight.data(), norm->epsilon, plan.cache->head_dim, normed);
-  kernels_.rotate(norm ? normed : head, plan.cos_then_sin(row), scale, plan.cache->head_dim, output);
+  if (transform.norm) {
+    kernels_.rms_norm(head, transform.norm->weight.data(), transform.norm->epsilon, head_dim, normed);
+    head = normed;
+  }
+  if (transform.cos_then_sin) {
+    kernels_.rotate(head, transform.cos_then_sin + size_t(row) * head_dim, transform.scale, head_dim, output);
+  } else {
+    for (int i = 0; i < head_dim; ++i) output[i] = head[i] * transform.scale;
+  }
 }
 
-void Device::write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const Norm* key_norm) {
+void Device::write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys) {
   const KvLayer kv = plan.cache->layer(layer);
   pool_.for_each(kv.kv_heads, [&](int kv_head, int) {
     for (int row = 0; row < qkv.rows; ++row) {
       const AttentionPlan::Row& planned = plan.rows[row];
       const float* key = qkv.row(row) + (plan.heads + kv_head) * kv.head_dim;
       float rotated[kMaxHeadDim];
-      rotate_head(key, key_norm, plan, row, 1.f, rotated);
+      transform_head(keys, key, kv.head_dim, row, rotated);
       const int page = plan.pages(planned.segment, layer, kv_head)[planned.slot / kPageTokens];
       kernels_.write_kv(kv, kv_head, page, planned.slot % kPageTokens, rotated, key + kv.kv_heads * kv.head_dim);
     }
   });
 }
 
+// Adds the summaries that a retrieval lacks.
 void Device::summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer) {
-  const Retrieval& asked = chooser.retrieval;
-  if (asked.summary_pages.empty()) return;
+  const Retrieval& retrieval = chooser.retrieval;
+  if (retrieval.summary_pages.empty()) return;
   const KvLayer kv = plan.cache->layer(layer);
   pool_.for_each(kv.kv_heads, [&](int kv_head, int) {
     const int32_t* pages = plan.pages(chooser.segment, layer, kv_head);
-    for (int block = asked.summarized; block < asked.end_block; ++block)
-      kernels_.summarize(kv, kv_head, pages[block], asked.summary_pages[block / kPageTokens], block % kPageTokens);
+    for (int block = retrieval.summarized; block < retrieval.end_block; ++block)
+      kernels_.summarize(kv, kv_head, pages[block], retrieval.summary_pages[block / kPageTokens], block % kPageTokens);
   });
 }
 
-void Device::ask_about_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, Query& query) {
+// Scores the blocks for one query from their summaries, or has the attention kernel record the mass on each.
+void Device::score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, Query& query) {
   float* scores = chooser.scores(row, head);
   if (!scores) return;
-  const Retrieval& asked = chooser.retrieval;
-  if (asked.summary_pages.empty()) {
+  const Retrieval& retrieval = chooser.retrieval;
+  if (retrieval.summary_pages.empty()) {
     query.mass = scores;
-    query.mass_blocks = asked.end_block;
+    query.mass_blocks = retrieval.end_block;
     return;
   }
-  for (int block = 0; block < asked.end_block; block += kPageTokens)
-    kernels_.score_summaries(kv, kv_head, asked.summary_pages[block / kPageTokens], query.vector, scores + block);
+  for (int block = 0; block < retrieval.end_block; block += kPageTokens)
+    kernels_.score_summaries(kv, kv_head, retrieval.summary_pages[block / kPageTokens], query.vector, scores + block);
 }
 
-void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const Norm* query_norm, Matrix& output) {
+void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform,
+                           Matrix& output) {
   const KvLayer kv = plan.cache->layer(layer);
   const int group = plan.heads / kv.kv_heads;
-  const float scale = 1 / std::sqrt(float(kv.head_dim));
-  const size_t scratch = kMaxQueries * score_stride(plan.longest);
+  const size_t scratch = kMaxQueries * score_stride(plan.max_length);
   reserve_floats(scratch);
   output.allocate();
   pool_.for_each(int(plan.tasks.size()), [&](int index, int thread) {
@@ -282,16 +291,24 @@ void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const No
     float vectors[kMaxQueries][kMaxHeadDim];
     Query queries[kMaxQueries];
     BlockChooser* chooser = plan.chooser(plan.rows[task.first_query / group].segment);
+    int first_slot = plan.max_length;
     for (int q = 0; q < task.query_count; ++q) {
       const int row = (task.first_query + q) / group;
       const int head = task.kv_head * group + (task.first_query + q) % group, column = head * kv.head_dim;
-      rotate_head(qkv.row(row) + column, query_norm, plan, row, scale, vectors[q]);
+      transform_head(transform, qkv.row(row) + column, kv.head_dim, row, vectors[q]);
       queries[q] = {vectors[q], output.row(row) + column, plan.visible(plan.rows[row])};
-      if (chooser) ask_about_blocks(*chooser, kv, task.kv_head, row, head, queries[q]);
+      first_slot = std::min(first_slot, plan.rows[row].first);
+      if (chooser) score_blocks(*chooser, kv, task.kv_head, row, head, queries[q]);
     }
     const AttentionPlan::Row& last = plan.rows[(task.first_query + task.query_count - 1) / group];
-    kernels_.attend({kv, task.kv_head, plan.pages(last.segment, layer, task.kv_head), last.slot + 1, queries,
-                     task.query_count, workspaces_[thread].floats.reserve<float>(scratch)});
+    kernels_.attend({.layer = kv,
+                     .kv_head = task.kv_head,
+                     .pages = plan.pages(last.segment, layer, task.kv_head),
+                     .first_slot = first_slot / kPageTokens * kPageTokens,
+                     .slots = last.slot + 1,
+                     .queries = queries,
+                     .query_count = task.query_count,
+                     .scores = workspaces_[thread].floats.reserve<float>(scratch)});
   });
 }
 
@@ -314,19 +331,19 @@ void Device::copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sou
   });
 }
 
-Samples Device::sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& draws, int count, double spread) {
+Samples Device::sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& specs, int count, double spread) {
   require(vocab > 0 && vocab <= logits.columns, "the vocabulary is wider than the logits");
   require(count > 0 && count <= vocab && spread >= 0,
           "count must be 1 to the vocabulary's size, and spread not negative");
-  for (const SampleSpec& draw : draws) {
-    require_index(draw.row, logits.rows, "row");
-    require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p > 0 && draw.min_p >= 0 && draw.min_p <= 1,
+  for (const SampleSpec& spec : specs) {
+    require_index(spec.row, logits.rows, "row");
+    require(spec.temperature >= 0 && spec.top_k >= 0 && spec.top_p > 0 && spec.min_p >= 0 && spec.min_p <= 1,
             "a sampling setting is out of range");
-    require(draw.allowed.empty() || draw.allowed.size() * 8 >= size_t(vocab),
+    require(spec.allowed.empty() || spec.allowed.size() * 8 >= size_t(vocab),
             "the mask is shorter than the vocabulary");
-    for (const auto& entry : draw.bias) require_index(entry.first, vocab, "token id");
-    for (int token : draw.repeated) require_index(token, vocab, "token id");
-    for (const auto& entry : draw.penalties) require_index(entry.first, vocab, "token id");
+    for (const auto& entry : spec.bias) require_index(entry.first, vocab, "token id");
+    for (int token : spec.repeated) require_index(token, vocab, "token id");
+    for (const auto& entry : spec.penalties) require_index(entry.first, vocab, "token id");
   }
   const auto lock = drain();
   logits.allocate();
@@ -335,9 +352,9 @@ Samples Device::sample(Matrix& logits, int vocab, const std::vector<SampleSpec>&
     workspace.sampler.sorted.reserve(vocab);
     workspace.sampler.candidates.reserve(vocab);
   }
-  Samples samples{std::vector<int32_t>(draws.size() * count), std::vector<float>(draws.size() * count)};
-  pool_.for_each(int(draws.size()), [&](int index, int thread) {
-    paceline::sample(logits.row(draws[index].row), vocab, draws[index], count, spread, workspaces_[thread].sampler,
+  Samples samples{std::vector<int32_t>(specs.size() * count), std::vector<float>(specs.size() * count)};
+  pool_.for_each(int(specs.size()), [&](int index, int thread) {
+    paceline::sample(logits.row(specs[index].row), vocab, specs[index], count, spread, workspaces_[thread].sampler,
                      &samples.tokens[size_t(index) * count], &samples.shares[size_t(index) * count]);
   });
   return samples;

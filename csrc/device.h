@@ -21,7 +21,7 @@ using WeightPtr = std::shared_ptr<Weight>;
 using NormPtr = std::shared_ptr<Norm>;
 
 struct Samples {
-  std::vector<int32_t> tokens;  // [draws][count]
+  std::vector<int32_t> tokens;  // [specs][count]
   std::vector<float> shares;
 };
 
@@ -33,7 +33,7 @@ class Device {
   const char* instruction_set() const { return kernels_.name; }
   int threads() const { return pool_.size(); }
 
-  // These are queued. Norms and the residual may be null.
+  // These operations are queued. Norms and the residual may be null.
   MatrixPtr embed(WeightPtr table, std::vector<int32_t> token_ids);
   MatrixPtr take_rows(MatrixPtr input, std::vector<int32_t> rows);
   MatrixPtr stack_rows(std::vector<MatrixPtr> parts);
@@ -41,37 +41,45 @@ class Device {
   MatrixPtr scatter_columns(MatrixPtr input, std::vector<int32_t> columns, int width);  // the rest are minus infinity
   MatrixPtr normalize(MatrixPtr input, NormPtr norm);
   MatrixPtr linear(MatrixPtr input, WeightPtr weight, NormPtr norm, MatrixPtr residual);
-  MatrixPtr attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, NormPtr query_norm, NormPtr key_norm);
+  MatrixPtr attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
   void copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sources, std::vector<int32_t> targets);
 
-  // These run the queue first.
+  // These operations run the queue first.
   void synchronize();
   void pack(Weight& weight, int first_output, const void* source, int rows, int columns, Format source_format);
   std::vector<float> download(Matrix& matrix);
   std::vector<int32_t> chosen_blocks(AttentionPlan& plan, int segment, int layer);
-  Samples sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& draws, int count, double spread);
+  Samples sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& specs, int count, double spread);
 
   static MatrixPtr upload(const float* source, int rows, int columns);
 
  private:
+  // The scratch memory of one thread.
   struct Workspace {
     Scratch floats;
     SamplerScratch sampler;
+  };
+
+  // What is done to each query head, or to each key head, before attention.
+  struct HeadTransform {
+    const Norm* norm;           // may be null
+    const float* cos_then_sin;  // [rows][head_dim]; null in a layer with no rope
+    float scale;
   };
 
   void enqueue(std::function<void()> operation);
   [[nodiscard]] std::unique_lock<std::mutex> drain();
   void reserve_floats(size_t count);
   void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output);
-  void write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const Norm* key_norm);
+  void write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys);
   void summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer);
-  void ask_about_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, Query& query);
-  void run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const Norm* query_norm, Matrix& output);
-  void rotate_head(const float* head, const Norm* norm, const AttentionPlan& plan, int row, float scale, float* output);
+  void score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, Query& query);
+  void run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform, Matrix& output);
+  void transform_head(const HeadTransform& transform, const float* head, int head_dim, int row, float* output);
 
   const Kernels& kernels_;
   ThreadPool pool_;
-  std::vector<Workspace> workspaces_;  // one per thread
+  std::vector<Workspace> workspaces_;
   Scratch activations_;
   std::mutex mutex_;
   std::vector<std::function<void()>> queue_;

@@ -1,21 +1,26 @@
-// The kernels of one instruction set. They trust their arguments: device.cpp checks them.
+// The interface that every instruction set implements. Kernels trust their arguments, which device.cpp checks.
 #pragma once
 
 #include "layout.h"
 
 namespace paceline {
 
+// A weight matrix in the panel layout of layout.h.
 struct PackedMatrix {
   std::byte* data;
   Format format;
   int inputs;
 };
 
-// [chunk][row] of either kChunk floats or one QuantizedChunk, as the weight's format asks.
+// The input rows of a linear layer, as [chunk][row]. An entry is one QuantizedChunk if the weights are int8, and
+// kChunk floats otherwise.
 struct Activations {
   std::byte* data;
   int rows;
 };
+
+// With any activation but `none`, a matrix is gated: its result is activation(gate) * up.
+enum class Activation { none, silu, gelu_tanh };
 
 struct LinearArgs {
   PackedMatrix weight;
@@ -24,11 +29,12 @@ struct LinearArgs {
   const float* residual;  // laid out like output; may be null
   float* output;
   size_t output_stride;  // padded to a strip
-  bool gated;            // write silu(gate) * up
+  Activation activation;
 };
 
 constexpr int kMaxLinearRows = 96;  // rows that share one pass over a strip
 
+// One layer's part of a KV cache.
 struct KvLayer {
   std::byte* data;
   Format format;
@@ -36,13 +42,16 @@ struct KvLayer {
   int head_dim;
 };
 
-// What a query sees: every slot before `prefix`, then its tree ancestors and itself, in rising order.
+// The slots that a query attends to: those in [first, prefix), then the tree nodes in `path`, which are its
+// ancestors and itself in rising order. `first` is zero unless a sliding window hides earlier slots.
 struct Visible {
+  int first;
   int prefix;
   int path_length;
   const int32_t* path;
 };
 
+// One attention head of one row.
 struct Query {
   const float* vector;  // after rope, already scaled
   float* output;
@@ -55,18 +64,20 @@ constexpr int kMaxQueries = 24;  // queries that share one pass over a head's pa
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxTreeNodes = 1024;
 
+// Queries of one segment that read the same KV head.
 struct AttentionArgs {
   KvLayer layer;
   int kv_head;
   const int32_t* pages;
-  int slots;  // no query sees past these
+  int first_slot;  // begins a page; no query sees an earlier slot, and no earlier page is read
+  int slots;       // no query sees this slot or a later one
   const Query* queries;
   int query_count;
   float* scores;  // scratch: query_count * score_stride(slots)
 };
 
 namespace {
-// A page outside the layer's own range lies in another layer's part of the cache.
+// A page number below zero, or past the layer's last page, reaches into another layer's part of the cache.
 inline std::byte* keys_of(const KvLayer& layer, int kv_head, int page) {
   const ptrdiff_t bytes = head_page_bytes(layer.format, layer.head_dim);
   return layer.data + (ptrdiff_t(page) * layer.kv_heads + kv_head) * bytes;
@@ -76,6 +87,7 @@ inline std::byte* keys_of(const KvLayer& layer, int kv_head, int page) {
 constexpr size_t score_stride(int slots) { return round_up(slots, kStrip) + kPanel; }
 }  // namespace
 
+// The table of kernels that kernels.cpp fills in for each instruction set.
 struct Kernels {
   const char* name;
   void (*pack_row)(const PackedMatrix& matrix, int packed_row, const void* source, Format source_format);

@@ -14,14 +14,14 @@ constexpr std::align_val_t kCacheLine{64};
 constexpr size_t kHugePage = size_t{2} << 20;
 
 #ifdef PACELINE_SANITIZE
-constexpr size_t kLeastMapped = SIZE_MAX;  // AddressSanitizer guards only the heap
+constexpr size_t kMinMappedBytes = SIZE_MAX;  // AddressSanitizer guards only the heap
 #else
-constexpr size_t kLeastMapped = size_t{64} << 10;
+constexpr size_t kMinMappedBytes = size_t{64} << 10;
 #endif
 
 }  // namespace
 
-Mapping::Mapping(size_t bytes) : mapped_bytes_(bytes < kLeastMapped ? 0 : bytes + kHugePage) {
+Mapping::Mapping(size_t bytes) : mapped_bytes_(bytes < kMinMappedBytes ? 0 : bytes + kHugePage) {
   if (mapped_bytes_ == 0) {
     base_ = std::memset(::operator new(bytes, kCacheLine), 0, bytes);
     data_ = static_cast<std::byte*>(base_);

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -31,7 +32,7 @@ struct Handle {
 };
 
 template <class Value>
-std::shared_ptr<Value> optional(const Handle<Value>* handle) {
+std::shared_ptr<Value> or_null(const Handle<Value>* handle) {
   return handle ? handle->value : nullptr;
 }
 
@@ -48,6 +49,11 @@ void bind_tensors(nb::module_& module) {
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8);
 
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+
   nb::class_<Handle<Matrix>>(module, "Matrix")
       .def("__init__",
            [](Handle<Matrix>* self, Input<float, 2> values) {
@@ -57,8 +63,8 @@ void bind_tensors(nb::module_& module) {
 
   nb::class_<Handle<Weight>>(module, "Weight")
       .def("__init__",
-           [](Handle<Weight>* self, int outputs, int inputs, Format format, bool gated) {
-             new (self) Handle<Weight>{std::make_shared<Weight>(outputs, inputs, format, gated)};
+           [](Handle<Weight>* self, int outputs, int inputs, Format format, Activation activation) {
+             new (self) Handle<Weight>{std::make_shared<Weight>(outputs, inputs, format, activation)};
            })
       .def_static("bytes_for", &Weight::bytes_for)
       .def("set_bias", [](Handle<Weight>& self, Input<float, 1> bias) {
@@ -88,7 +94,18 @@ void bind_tensors(nb::module_& module) {
 }
 
 void bind_descriptions(nb::module_& module) {
-  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>());
+  nb::class_<Handle<Rope>>(module, "Rope")
+      .def("__init__", [](Handle<Rope>* self, std::vector<float> frequencies, float scale) {
+        new (self) Handle<Rope>{std::make_shared<Rope>(std::move(frequencies), scale)};
+      });
+
+  nb::class_<Attention>(module, "Attention")
+      .def(
+          "__init__",
+          [](Attention* self, float scale, Handle<Rope>* rope, Handle<Norm>* query_norm, Handle<Norm>* key_norm) {
+            new (self) Attention{scale, or_null(rope), or_null(query_norm), or_null(key_norm)};
+          },
+          "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none());
 
   nb::enum_<Reduction>(module, "Reduction")
       .value("mean", Reduction::mean)
@@ -109,7 +126,9 @@ void bind_descriptions(nb::module_& module) {
                                 {}};
            })
       .def("set_source_layers",
-           [](Segment& self, Input<int32_t, 3> source_layers) { self.source_layers.assign(source_layers.data(), source_layers.data() + source_layers.size()); })
+           [](Segment& self, Input<int32_t, 3> source_layers) {
+             self.source_layers.assign(source_layers.data(), source_layers.data() + source_layers.size());
+           })
       .def("retrieve", [](Segment& self, int first_block, int end_block, int count, int chain_rows, Reduction reduction,
                           std::vector<int32_t> summary_pages, int summarized, int lookahead) {
         self.retrieval = {first_block, end_block, count, chain_rows, reduction, std::move(summary_pages),
@@ -142,11 +161,14 @@ void bind_device(nb::module_& module) {
              const nb::gil_scoped_release release;
              self.pack(*weight.value, first_output, rows.data(), extent(rows.shape(0)), columns, format);
            })
-      .def("plan",
-           [](Device& self, Handle<KvCache>& cache, int heads, const Rope& rope, std::vector<Segment> segments) {
-             return Handle<AttentionPlan>{
-                 std::make_shared<AttentionPlan>(cache.value, heads, rope, std::move(segments), self.threads())};
-           })
+      .def(
+          "plan",
+          [](Device& self, Handle<KvCache>& cache, std::vector<Segment> segments, int heads,
+             std::optional<int> sliding_window) {
+            return Handle<AttentionPlan>{std::make_shared<AttentionPlan>(cache.value, heads, sliding_window,
+                                                                         std::move(segments), self.threads())};
+          },
+          "cache"_a, "segments"_a, "num_heads"_a, "sliding_window"_a.none())
       .def("embed",
            [](Device& self, Handle<Weight>& table, std::vector<int32_t> token_ids) {
              return MatrixHandle{self.embed(table.value, std::move(token_ids))};
@@ -173,16 +195,13 @@ void bind_device(nb::module_& module) {
       .def(
           "linear",
           [](Device& self, MatrixHandle& input, Handle<Weight>& weight, Handle<Norm>* norm, MatrixHandle* residual) {
-            return MatrixHandle{self.linear(input.value, weight.value, optional(norm), optional(residual))};
+            return MatrixHandle{self.linear(input.value, weight.value, or_null(norm), or_null(residual))};
           },
           "input"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
-      .def(
-          "attend",
-          [](Device& self, MatrixHandle& qkv, Handle<AttentionPlan>& plan, int layer, Handle<Norm>* query_norm,
-             Handle<Norm>* key_norm) {
-            return MatrixHandle{self.attend(qkv.value, plan.value, layer, optional(query_norm), optional(key_norm))};
-          },
-          "qkv"_a, "plan"_a, "layer"_a, "query_norm"_a.none(), "key_norm"_a.none())
+      .def("attend",
+           [](Device& self, MatrixHandle& qkv, Handle<AttentionPlan>& plan, int layer, const Attention& attention) {
+             return MatrixHandle{self.attend(qkv.value, plan.value, layer, attention)};
+           })
       .def("copy_slots",
            [](Device& self, Handle<KvCache>& cache, std::vector<int32_t> sources, std::vector<int32_t> targets) {
              self.copy_slots(cache.value, std::move(sources), std::move(targets));
@@ -207,11 +226,12 @@ void bind_device(nb::module_& module) {
                                                   owner);
            })
       .def("sample",
-           [](Device& self, MatrixHandle& logits, int vocab, const std::vector<SampleSpec>& draws, int count, double spread) {
+           [](Device& self, MatrixHandle& logits, int vocab, const std::vector<SampleSpec>& specs, int count,
+              double spread) {
              Samples samples;
              {
                const nb::gil_scoped_release release;
-               samples = self.sample(*logits.value, vocab, draws, count, spread);
+               samples = self.sample(*logits.value, vocab, specs, count, spread);
              }
              return nb::make_tuple(samples.tokens, samples.shares);
            });

@@ -8,8 +8,9 @@
 
 namespace paceline {
 
-BlockChooser::BlockChooser(Retrieval asked, int segment, int first_row, int rows, int layers, int kv_heads, int group)
-    : retrieval(std::move(asked)),
+BlockChooser::BlockChooser(Retrieval settings, int segment, int first_row, int rows, int layers, int kv_heads,
+                           int group)
+    : retrieval(std::move(settings)),
       segment(segment),
       first_row_(first_row),
       rows_(rows),

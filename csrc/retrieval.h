@@ -1,4 +1,4 @@
-// Chooses, for each layer and KV head, the blocks of a sequence that matter most to its latest rows.
+// Chooses, for each layer and KV head, the blocks of a request that score best against its latest rows.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +19,13 @@ struct Retrieval {
   int lookahead = 0;
 };
 
-// Holds all the memory that choosing needs, since threads must not allocate.
+// Collects the scores for one segment's retrieval, and picks the best blocks. The constructor allocates all the
+// memory, since threads must not allocate.
 class BlockChooser {
  public:
   BlockChooser(Retrieval retrieval, int segment, int first_row, int rows, int layers, int kv_heads, int group);
 
-  // One query's score for each block, padded to whole summary pages. Null if the batch's row has no say.
+  // Where one query's score for each block goes, padded to whole summary pages. Null if the row scores no blocks.
   float* scores(int batch_row, int head);
   void choose(int layer, int kv_head);
   std::span<const int32_t> chosen(int layer) const;  // [kv_heads][count], each rising

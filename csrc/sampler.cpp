@@ -11,8 +11,8 @@
 namespace paceline {
 namespace {
 
-constexpr float kLeastLogit = std::numeric_limits<float>::lowest();
-constexpr double kNegligibleSpreads = 10;  // a token this many spreads behind the winner has no share worth counting
+constexpr float kMinLogit = std::numeric_limits<float>::lowest();
+constexpr double kNegligibleSpreads = 10;  // a token this many spreads behind the winner has a negligible share
 constexpr int kRun = 16;                   // tokens that are ruled out together, by loops that the compiler vectorizes
 
 uint32_t mix(uint32_t x) {
@@ -46,17 +46,18 @@ void for_each_passing(int vocab, Test test, Visit visit) {
   }
 }
 
-const float* apply_edits(const float* logits, int vocab, const SampleSpec& draw, std::vector<float>& edited) {
-  if (draw.bias.empty() && draw.repeated.empty() && draw.penalties.empty() && draw.allowed.empty()) return logits;
+// Applies the bias, the penalties and the mask to a copy of the logits. With no edits, nothing is copied.
+const float* apply_edits(const float* logits, int vocab, const SampleSpec& spec, std::vector<float>& edited) {
+  if (spec.bias.empty() && spec.repeated.empty() && spec.penalties.empty() && spec.allowed.empty()) return logits;
   edited.assign(logits, logits + vocab);
-  for (auto [token, bias] : draw.bias) edited[token] += bias;
-  for (int token : draw.repeated) {
+  for (auto [token, bias] : spec.bias) edited[token] += bias;
+  for (int token : spec.repeated) {
     float& logit = edited[token];
-    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+    logit = logit > 0 ? logit / spec.repetition_penalty : logit * spec.repetition_penalty;
   }
-  for (auto [token, penalty] : draw.penalties) edited[token] -= penalty;
-  for (int first = 0; first < vocab && !draw.allowed.empty(); first += 8) {
-    const uint8_t bits = draw.allowed[first / 8];
+  for (auto [token, penalty] : spec.penalties) edited[token] -= penalty;
+  for (int first = 0; first < vocab && !spec.allowed.empty(); first += 8) {
+    const uint8_t bits = spec.allowed[first / 8];
     for (int i = 0; bits != UINT8_MAX && i < std::min(8, vocab - first); ++i) {
       if (!(bits >> i & 1)) edited[first + i] = -std::numeric_limits<float>::infinity();
     }
@@ -64,29 +65,29 @@ const float* apply_edits(const float* logits, int vocab, const SampleSpec& draw,
   return edited.data();
 }
 
-// The least logit that min-p, then top-k, then top-p keep. Ties are kept together.
-double least_kept(std::span<const float> logits, double peak, const SampleSpec& draw, std::vector<float>& kept) {
-  double least = kLeastLogit;
-  if (draw.min_p > 0) least = std::max(least, peak + draw.temperature * std::log(draw.min_p));
-  if (draw.top_k > 0 && size_t(draw.top_k) < logits.size()) {
-    kept.assign(draw.top_k, kLeastLogit);  // a heap of the best so far, worst on top
+// The lowest logit that min-p, then top-k, then top-p keep. Ties are kept together.
+double min_kept_logit(std::span<const float> logits, double peak, const SampleSpec& spec, std::vector<float>& kept) {
+  double cutoff = kMinLogit;
+  if (spec.min_p > 0) cutoff = std::max(cutoff, peak + spec.temperature * std::log(spec.min_p));
+  if (spec.top_k > 0 && size_t(spec.top_k) < logits.size()) {
+    kept.assign(spec.top_k, kMinLogit);  // a heap of the best so far, worst on top
     for (float logit : logits) {
       if (!(logit > kept.front())) continue;
       std::pop_heap(kept.begin(), kept.end(), std::greater<>());
       kept.back() = logit;
       std::push_heap(kept.begin(), kept.end(), std::greater<>());
     }
-    least = std::max<double>(least, kept.front());
+    cutoff = std::max<double>(cutoff, kept.front());
   }
-  if (draw.top_p >= 1) return least;
+  if (spec.top_p >= 1) return cutoff;
 
-  const auto mass = [&](float logit) { return std::exp(float((logit - peak) / draw.temperature)); };
+  const auto mass = [&](float logit) { return std::exp(float((logit - peak) / spec.temperature)); };
   // Tokens lighter than this weigh less than 1 - top_p all together, so they need no sorting.
-  const double too_light = (1 - draw.top_p) / double(logits.size());
+  const double too_light = (1 - spec.top_p) / double(logits.size());
   double total = 0;
   kept.clear();
   for (float logit : logits) {
-    if (!(logit >= least)) continue;
+    if (!(logit >= cutoff)) continue;
     const double weight = mass(logit);
     total += weight;
     if (weight >= too_light) kept.push_back(logit);
@@ -94,49 +95,50 @@ double least_kept(std::span<const float> logits, double peak, const SampleSpec& 
   std::sort(kept.begin(), kept.end(), std::greater<>());
   double above = 0;
   for (float logit : kept) {
-    least = logit;
-    if ((above += mass(logit)) >= draw.top_p * total) break;
+    cutoff = logit;
+    if ((above += mass(logit)) >= spec.top_p * total) break;
   }
-  return least;
+  return cutoff;
 }
 
 }  // namespace
 
-void sample(const float* raw_logits, int vocab, const SampleSpec& draw, int count, double spread, SamplerScratch& scratch,
-            int32_t* tokens, float* shares) {
+void sample(const float* raw_logits, int vocab, const SampleSpec& spec, int count, double spread,
+            SamplerScratch& scratch, int32_t* tokens, float* shares) {
   std::fill_n(tokens, count, -1);
   std::fill_n(shares, count, 0.f);
-  const float* logits = apply_edits(raw_logits, vocab, draw, scratch.edited);
+  const float* logits = apply_edits(raw_logits, vocab, spec, scratch.edited);
   int likeliest = -1;
   float peak = -std::numeric_limits<float>::infinity();
   for_each_passing(
       vocab, [&](int token) { return logits[token] > peak; }, [&](int token) { peak = logits[likeliest = token]; });
   if (!std::isfinite(peak)) return;
 
-  const double temperature = draw.temperature;
+  const double temperature = spec.temperature;
   const bool noisy = temperature > 0;
-  double floor = peak - kNegligibleSpreads * spread, least = floor;
+  double floor = peak - kNegligibleSpreads * spread;  // the lowest noisy score that can matter
+  double cutoff = floor;                              // the lowest logit that the filters keep
   if (noisy) {
-    floor = peak + temperature * gumbel(noise_bits(draw.noise_key, likeliest)) - kNegligibleSpreads * spread;
-    least = least_kept({logits, size_t(vocab)}, peak, draw, scratch.sorted);
+    floor = peak + temperature * gumbel(noise_bits(spec.noise_key, likeliest)) - kNegligibleSpreads * spread;
+    cutoff = min_kept_logit({logits, size_t(vocab)}, peak, spec, scratch.sorted);
   }
   std::vector<Candidate>& candidates = scratch.candidates;
   candidates.clear();
   const auto consider = [&](int token) {
-    const double score = logits[token] + (noisy ? temperature * gumbel(noise_bits(draw.noise_key, token)) : 0);
-    if (logits[token] >= least && score >= floor) candidates.push_back({token, score});
+    const double score = logits[token] + (noisy ? temperature * gumbel(noise_bits(spec.noise_key, token)) : 0);
+    if (logits[token] >= cutoff && score >= floor) candidates.push_back({token, score});
   };
-  // The screens work in floats, so they leave room for rounding.
+  // The cheap tests below work in floats, so their bounds are loosened to allow for rounding.
   const float loose_floor = float(floor - 1e-5 * (std::abs(floor) + 1)), scale = float(temperature);
-  if (noisy && least == kLeastLogit) {
-    const auto may_win = [&, key = draw.noise_key](int token) {
+  if (noisy && cutoff == kMinLogit) {
+    const auto may_win = [&, key = spec.noise_key](int token) {
       return logits[token] + scale * gumbel_bound(noise_bits(key, token)) >= loose_floor;
     };
     for_each_passing(vocab, may_win, consider);
   } else {
-    const float loose_least = float(least - 1e-5 * (std::abs(least) + 1));
+    const float loose_cutoff = float(cutoff - 1e-5 * (std::abs(cutoff) + 1));
     for_each_passing(
-        vocab, [&](int token) { return logits[token] >= loose_least; }, consider);
+        vocab, [&](int token) { return logits[token] >= loose_cutoff; }, consider);
   }
 
   count = std::min(count, int(candidates.size()));

@@ -7,6 +7,7 @@
 
 namespace paceline {
 
+// Mirrors SampleSpec in backends/protocol.py.
 struct SampleSpec {
   int row;
   uint64_t noise_key;
@@ -32,7 +33,7 @@ struct SamplerScratch {
 
 // Writes the `count` best tokens under the noise, and each one's share of softmax(score / spread).
 // Places with no token left get -1. A spread of zero asks for the winner alone.
-void sample(const float* logits, int vocab, const SampleSpec& draw, int count, double spread, SamplerScratch& scratch,
+void sample(const float* logits, int vocab, const SampleSpec& spec, int count, double spread, SamplerScratch& scratch,
             int32_t* tokens, float* shares);
 
 }  // namespace paceline

@@ -9,9 +9,9 @@ namespace {
 
 constexpr int kMaxSide = 1 << 24;  // keeps every index, padded, within an int
 
-int count_strips(int outputs, int inputs, bool gated) {
+int count_strips(int outputs, int inputs, Activation activation) {
   require(outputs > 0 && outputs <= kMaxSide && inputs > 0 && inputs <= kMaxSide, "a weight's sides must be 1 to 2^24");
-  require(!gated || outputs % 2 == 0, "a gated weight needs an even number of outputs");
+  require(activation == Activation::none || outputs % 2 == 0, "a gated weight needs an even number of outputs");
   return ceil_div(outputs, kStrip);
 }
 
@@ -29,21 +29,21 @@ size_t checked_pages(int pages) {
 
 Matrix::Matrix(int rows, int columns) : rows(rows), columns(columns), stride(checked_stride(rows, columns)) {}
 
-Weight::Weight(int outputs, int inputs, Format format, bool gated)
+Weight::Weight(int outputs, int inputs, Format format, Activation activation)
     : outputs(outputs),
       inputs(inputs),
       format(format),
-      gated(gated),
-      strips(count_strips(outputs, inputs, gated)),
-      storage_(bytes_for(outputs, inputs, format, gated)) {}
+      activation(activation),
+      strips(count_strips(outputs, inputs, activation)),
+      storage_(bytes_for(outputs, inputs, format, activation)) {}
 
-size_t Weight::bytes_for(int outputs, int inputs, Format format, bool gated) {
-  const size_t strips = count_strips(outputs, inputs, gated);
+size_t Weight::bytes_for(int outputs, int inputs, Format format, Activation activation) {
+  const size_t strips = count_strips(outputs, inputs, activation);
   return 2 * strips * panel_bytes(format, inputs);
 }
 
 int Weight::packed_row(int output) const {
-  if (!gated) return output;
+  if (!gated()) return output;
   const int column = output % result_columns();
   return column / kPanel * kStrip + output / result_columns() * kPanel + column % kPanel;
 }

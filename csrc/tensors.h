@@ -1,4 +1,4 @@
-// What a Device computes on. Constructors check their shapes.
+// The activations, weights and KV cache that a Device computes on. Constructors check their shapes.
 #pragma once
 
 #include <memory>
@@ -26,23 +26,24 @@ class Matrix {
   Scratch storage_;
 };
 
-// A packed [outputs, inputs] matrix with an optional bias. In a gated one, the first half of the outputs are
-// gates and the second half are what they multiply.
+// A packed [outputs, inputs] matrix with an optional bias. With an activation it is gated: the first half of the
+// outputs are gates, and the second half are what they multiply.
 class Weight {
  public:
-  Weight(int outputs, int inputs, Format format, bool gated);
+  Weight(int outputs, int inputs, Format format, Activation activation);
 
-  static size_t bytes_for(int outputs, int inputs, Format format, bool gated);
+  static size_t bytes_for(int outputs, int inputs, Format format, Activation activation);
 
   void set_bias(std::span<const float> values);
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
-  int packed_row(int output) const;
-  int result_columns() const { return gated ? outputs / 2 : outputs; }
+  bool gated() const { return activation != Activation::none; }
+  int packed_row(int output) const;  // a gated matrix alternates panels of gates with the panels that they multiply
+  int result_columns() const { return gated() ? outputs / 2 : outputs; }
   PackedMatrix packed() const { return {storage_.data(), format, inputs}; }
 
   const int outputs, inputs;
   const Format format;
-  const bool gated;
+  const Activation activation;
   const int strips;
 
  private:
@@ -50,11 +51,13 @@ class Weight {
   std::vector<float> bias_;
 };
 
+// The weights of an RMSNorm.
 struct Norm {
   std::vector<float> weight;
   float epsilon;
 };
 
+// The pages of one KV cache group, in the layout of layout.h.
 class KvCache {
  public:
   KvCache(int layers, int kv_heads, int head_dim, int pages, Format format);

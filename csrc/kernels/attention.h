@@ -29,7 +29,7 @@ void write_kv(const KvLayer& layer, int kv_head, int page, int offset, const flo
   });
 }
 
-// Scores of kRows queries against the two pages from `slot` on.
+// Computes the scores of kRows queries against the two pages from `slot` on.
 template <Format kFormat, int kRows>
 void score_pages(const AttentionArgs& args, const float* queries, int slot, float* scores,
                  Prefetcher& shared_prefetcher) {
@@ -51,31 +51,34 @@ void score_pages(const AttentionArgs& args, const float* queries, int slot, floa
   shared_prefetcher = prefetcher;
 }
 
-// Turns one query's scores into weights, zero where masked, and returns their sum. Lanes are assigned by
-// position along the query's own path, so the sum does not depend on where a tree put the tokens.
-float weigh_scores(float* scores, const Visible& visible, int slots, float* path_scores) {
+// Turns one query's scores into softmax weights, zero where masked, and returns their sum. The visible scores are
+// first moved side by side, so the sum depends neither on where a tree put the tokens nor on the other queries.
+float weigh_scores(const AttentionArgs& args, const Visible& visible, float* scores, float* path_scores) {
   for (int i = 0; i < visible.path_length; ++i) path_scores[i] = scores[visible.path[i]];
   for (int i = 0; i < visible.path_length; ++i) scores[visible.prefix + i] = path_scores[i];
-  const int count = visible.prefix + visible.path_length, padded = round_up(count, kLanes);
-  for (int i = count; i < padded; ++i) scores[i] = kMasked;
+  float* seen = scores + visible.first;
+  const int count = visible.prefix - visible.first + visible.path_length, padded = round_up(count, kLanes);
+  for (int i = count; i < padded; ++i) seen[i] = kMasked;
 
   Floats peaks = splat<Floats>(kMasked), totals{};
-  for (int i = 0; i < padded; i += kLanes) peaks = larger(peaks, load<Floats>(scores + i));
+  for (int i = 0; i < padded; i += kLanes) peaks = larger(peaks, load<Floats>(seen + i));
   float peak = kMasked, total = 0;
   for (int lane = 0; lane < kLanes; ++lane) peak = larger(peak, float(peaks[lane]));
   for (int i = 0; i < padded; i += kLanes) {
-    const Floats weights = exponential(load<Floats>(scores + i) - peak);
-    store(scores + i, weights);
+    const Floats weights = exponential(load<Floats>(seen + i) - peak);
+    store(seen + i, weights);
     totals += weights;
   }
   for (int lane = 0; lane < kLanes; ++lane) total += totals[lane];
 
   for (int i = 0; i < visible.path_length; ++i) path_scores[i] = scores[visible.prefix + i];
-  for (int i = visible.prefix; i < slots; ++i) scores[i] = 0;
+  for (int i = args.first_slot; i < visible.first; ++i) scores[i] = 0;
+  for (int i = visible.prefix; i < args.slots; ++i) scores[i] = 0;
   for (int i = 0; i < visible.path_length; ++i) scores[visible.path[i]] = path_scores[i];
   return total;
 }
 
+// Sums a query's normalized weights over each block, if a retrieval wants them.
 void record_mass(const Query& query, float* weights, int slots, float total) {
   for (int i = slots; i < round_up(slots, kPageTokens); ++i) weights[i] = 0;
   for (int block = 0; block < query.mass_blocks; ++block, weights += kPageTokens) {
@@ -119,7 +122,7 @@ void attend_as(const AttentionArgs& args) {
   alignas(64) float rows[kMaxQueries * kMaxHeadDim];  // first the queries, then the outputs
   for (int q = 0; q < count; ++q) __builtin_memcpy(rows + q * kMaxHeadDim, args.queries[q].vector, dim * sizeof(float));
 
-  for (int slot = 0; slot < args.slots; slot += 2 * kPageTokens) {
+  for (int slot = args.first_slot; slot < args.slots; slot += 2 * kPageTokens) {
     const std::byte* later = keys_near(args, slot + 4 * kPageTokens);
     const int passes = tiles.count * 2 / panels_at_once(tiles.base);
     Prefetcher prefetcher{later, keys_near(args, slot + 5 * kPageTokens) - later,
@@ -134,12 +137,12 @@ void attend_as(const AttentionArgs& args) {
 
   float totals[kMaxQueries], path_scores[kMaxTreeNodes];
   for (int q = 0; q < count; ++q) {
-    totals[q] = weigh_scores(args.scores + q * stride, args.queries[q].visible, args.slots, path_scores);
+    totals[q] = weigh_scores(args, args.queries[q].visible, args.scores + q * stride, path_scores);
     record_mass(args.queries[q], args.scores + q * stride, args.slots, totals[q]);
     __builtin_memset(rows + q * kMaxHeadDim, 0, round_up(dim, kStrip) * sizeof(float));
   }
 
-  for (int slot = 0; slot < args.slots; slot += kValueSpan) {
+  for (int slot = args.first_slot; slot < args.slots; slot += kValueSpan) {
     for (int t = 0; t < tiles.count; ++t) {
       const int q = tiles.first(t);
       with_rows(tiles.rows(t), [&](auto height) {

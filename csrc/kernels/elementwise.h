@@ -1,4 +1,4 @@
-// Conversions and the small vector kernels.
+// Conversions between floating-point formats, activation functions, RMSNorm and rope.
 #pragma once
 
 namespace paceline {
@@ -9,6 +9,7 @@ struct FormatTag {
   static constexpr Format value = kFormat;
 };
 
+// Calls body(FormatTag<format>), which turns a format that is known at run time into a template argument.
 template <class Body>
 PACELINE_INLINE void with_float_format(Format format, Body body) {
   if (format == Format::float32)
@@ -60,6 +61,11 @@ PACELINE_INLINE Floats exponential(Floats input) {
 
 PACELINE_INLINE Floats silu(Floats x) { return x / (1.f + exponential(-x)); }
 
+// x * (1 + tanh(u)) / 2 equals x * sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3).
+PACELINE_INLINE Floats gelu_tanh(Floats x) {
+  return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+}
+
 void rms_norm(const float* input, const float* weight, float epsilon, int size, float* output) {
   Floats squares{};
   int i = 0;
@@ -74,6 +80,7 @@ void rms_norm(const float* input, const float* weight, float epsilon, int size, 
   for (i = 0; i < size; ++i) output[i] = input[i] * scale * weight[i];
 }
 
+// Applies rope to one head, pairing element i with element i + head_dim / 2, and multiplies the result by `scale`.
 void rotate(const float* __restrict input, const float* __restrict cos_then_sin, float scale, int head_dim,
             float* __restrict output) {
   const int half = head_dim / 2;

@@ -1,10 +1,10 @@
-// Rows of activations times one strip of a packed matrix.
+// Multiplies rows of activations by one strip of a packed matrix.
 #pragma once
 
 namespace paceline {
 namespace {
 
-// One chunk of inputs for one tile. Adds to `sums`, whose rows are a strip apart.
+// The operands of one tile over one chunk of inputs. The product is added to `sums`, whose rows are a strip apart.
 struct ChunkProduct {
   const std::byte* activations;
   const std::byte* weights;
@@ -43,7 +43,8 @@ __attribute__((noinline)) void multiply_floats(const ChunkProduct& product, Pref
 template <int kRows, int kPanels>
 __attribute__((noinline)) void multiply_int8(const ChunkProduct& __restrict product, Prefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
-  // Where both do not fit beside the weights and a broadcast, the registers belong to the block's sums.
+  // If the registers cannot hold both the block's sums and the chunk's totals, beside the weights and a broadcast,
+  // the totals are kept in memory.
   constexpr bool kTotalsInMemory = (2 * kRows + 1) * Shape::kColumns + 2 > kRegisters;
   Prefetcher prefetcher = shared_prefetcher;
   const auto* x = reinterpret_cast<const QuantizedChunk*>(product.activations);
@@ -79,18 +80,18 @@ template <Format kFormat>
 void multiply_strip(const LinearArgs& args, int strip, float* sums) {
   constexpr size_t kRowBytes = kFormat == Format::int8 ? sizeof(QuantizedChunk) : kChunk * sizeof(float);
   const int inputs = round_up(args.weight.inputs, kBlock);
-  constexpr int kMostRows = kFormat == Format::int8 ? kInt8TileRows : kTileRows;
-  const RowTiles tiles(args.input.rows, kMostRows);
+  constexpr int kMaxRows = kFormat == Format::int8 ? kInt8TileRows : kTileRows;
+  const RowTiles tiles(args.input.rows, kMaxRows);
   for (int start = 0; start < inputs; start += kChunk) {
     const std::byte* weights = chunk_of(args.weight, 2 * strip, start);
     const std::byte* activations = args.input.data + size_t(start / kChunk) * args.input.rows * kRowBytes;
     const ptrdiff_t panel_stride = panel_bytes(kFormat, lesser(kChunk, inputs - start));
     // The tiles share the fetching of the chunk after next evenly, so memory stays busy while they compute.
     Prefetcher prefetcher{weights + 4 * panel_bytes(kFormat, kChunk), 64, 128};
-    if constexpr (kFormat == Format::int8) prefetcher.advance();  // the scales' share
+    if constexpr (kFormat == Format::int8) prefetcher.advance();  // an int8 chunk is longer by its scales
     prefetcher.step = ceil_div(128, tiles.count);
     for (int t = 0; t < tiles.count; ++t) {
-      with_rows<kMostRows>(tiles.rows(t), [&](auto height) {
+      with_rows<kMaxRows>(tiles.rows(t), [&](auto height) {
         constexpr int kPanels = panels_at_once(height.value);
         for (int p = 0; p < 2; p += kPanels) {
           const ChunkProduct product{activations + tiles.first(t) * kRowBytes, weights + p * panel_stride, panel_stride,
@@ -118,12 +119,16 @@ void linear(const LinearArgs& args, int strip) {
   else
     with_float_format(args.weight.format, [&](auto tag) { multiply_strip<tag.value>(args, strip, sums); });
 
-  const int width = args.gated ? kPanel : kStrip;
+  const bool gated = args.activation != Activation::none;
+  const int width = gated ? kPanel : kStrip;
   for (int r = 0; r < rows; ++r) {
     const size_t at = r * args.output_stride + strip * width;
     for (int i = 0; i < width; i += kLanes) {
       Floats value = load<Floats>(sums + r * kStrip + i);
-      if (args.gated) value = silu(value) * load<Floats>(sums + r * kStrip + kPanel + i);
+      if (gated) {
+        const Floats activated = args.activation == Activation::silu ? silu(value) : gelu_tanh(value);
+        value = activated * load<Floats>(sums + r * kStrip + kPanel + i);
+      }
       if (args.residual) value += load<Floats>(args.residual + at + i);
       store(args.output + at + i, value);
     }

@@ -7,13 +7,14 @@ namespace {
 using Quad = float __attribute__((vector_size(16)));
 using QuadBits = int32_t __attribute__((vector_size(16)));
 
-struct BlockSize {
+// The measures of a block that its int8 scale must keep within the bounds of layout.h.
+struct BlockMagnitude {
   float half_norm;  // the larger Euclidean norm of the block's two halves
   float pair;       // the largest |x0| + |x1|
   float element;    // the largest |x|
 };
 
-PACELINE_INLINE BlockSize measure_block(const float* block) {
+PACELINE_INLINE BlockMagnitude measure_block(const float* block) {
   Quad squares{}, pairs{}, elements{};
   PACELINE_UNROLL for (int i = 0; i < kBlock; i += 4) {
     const Quad x = Quad(load<QuadBits>(block + i) & INT32_MAX);
@@ -28,9 +29,9 @@ PACELINE_INLINE BlockSize measure_block(const float* block) {
 // Rounding sixteen values adds at most 2 to their norm, and at most 1 to a pair.
 constexpr float kNormSlack = 2.01f, kPairSlack = 1.01f;
 // Below this a square underflows and the norm would not bound anything.
-constexpr float kLeastScale = 1e-18f;
+constexpr float kMinScale = 1e-18f;
 
-// The rounded values' bits: the low byte of each is the int8.
+// Scales and rounds a block. The low byte of each result is the int8 value.
 PACELINE_INLINE void round_block(const float* block, float inverse_scale, int32_t* rounded) {
   PACELINE_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
     store(rounded + i, load<Floats>(block + i) * inverse_scale + kRoundingShift);
@@ -38,9 +39,9 @@ PACELINE_INLINE void round_block(const float* block, float inverse_scale, int32_
 }
 
 void quantize_activations(const float* input, int blocks, QuantizedChunk& output) {
-  float needed[kChunk / kBlock], largest = kLeastScale;
+  float needed[kChunk / kBlock], largest = kMinScale;
   for (int b = 0; b < blocks; ++b) {
-    const BlockSize size = measure_block(input + b * kBlock);
+    const BlockMagnitude size = measure_block(input + b * kBlock);
     needed[b] =
         larger(size.half_norm * (1 / (kActivationNorm - kNormSlack)), size.pair * (1 / (kActivationPair - kPairSlack)));
     largest = larger(needed[b], largest);
@@ -58,13 +59,14 @@ void quantize_activations(const float* input, int blocks, QuantizedChunk& output
   }
 }
 
-// `size` elements, then zeros up to a whole block.
+// Copies `size` elements, and pads them with zeros to a whole block.
 PACELINE_INLINE void copy_padded(void* target, const void* source, int size, size_t bytes_each) {
   __builtin_memcpy(target, source, size * bytes_each);
   __builtin_memset(static_cast<std::byte*>(target) + size * bytes_each, 0,
                    (round_up(size, kBlock) - size) * bytes_each);
 }
 
+// Writes one input row in the form that weights of `format` are multiplied with.
 void prepare_row(const float* input, int size, Format format, const Activations& output, int row) {
   for (int start = 0; start < size; start += kChunk) {
     const int count = lesser(kChunk, size - start);
@@ -89,6 +91,7 @@ constexpr size_t weight_offset(int input, int lane) {
   return kScales + ((input / kRun * kPanel + lane) * kRun + input % kRun) * element_bytes(kFormat);
 }
 
+// The address of the chunk of `panel` that begins at `first_input`.
 PACELINE_INLINE std::byte* chunk_of(const PackedMatrix& matrix, int panel, int first_input) {
   const size_t strip = panel / 2 * panel_bytes(matrix.format, matrix.inputs);
   const size_t beside = panel % 2 * panel_bytes(matrix.format, lesser(kChunk, matrix.inputs - first_input));
@@ -96,9 +99,9 @@ PACELINE_INLINE std::byte* chunk_of(const PackedMatrix& matrix, int panel, int f
 }
 
 void quantize_weights(const float* values, int count, std::byte* chunk, int lane) {
-  float scale = kLeastScale;
+  float scale = kMinScale;
   for (int i = 0; i < count; i += kBlock) {
-    const BlockSize size = measure_block(values + i);
+    const BlockMagnitude size = measure_block(values + i);
     scale = larger(scale, larger(size.half_norm / (kWeightNorm - kNormSlack), size.element / INT8_MAX));
   }
   store(chunk + lane * sizeof(float), scale);
@@ -128,6 +131,7 @@ void widen_all(const std::byte* source, int count, float* output) {
   for (int i = 0; i < count; i += kLanes) store(output + i, widen<kFormat>(source + i * element_bytes(kFormat)));
 }
 
+// Converts one output's weights to the matrix's format, and writes them into their lane of a panel.
 void pack_row(const PackedMatrix& matrix, int packed_row, const void* source, Format source_format) {
   const size_t source_bytes = element_bytes(source_format);
   const int lane = packed_row % kPanel;
@@ -145,7 +149,7 @@ void pack_row(const PackedMatrix& matrix, int packed_row, const void* source, Fo
   }
 }
 
-// Writes whole blocks: `output` must be padded.
+// Reads one output's weights back as floats, for an embedding. It writes whole blocks, so `output` must be padded.
 void unpack_row(const PackedMatrix& matrix, int packed_row, float* output) {
   const int lane = packed_row % kPanel;
   for (int start = 0; start < matrix.inputs; start += kChunk) {

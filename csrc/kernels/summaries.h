@@ -5,6 +5,7 @@
 namespace paceline {
 namespace {
 
+// Writes the summary of the keys in `page` to place `offset` of `summary_page`.
 void summarize(const KvLayer& layer, int kv_head, int page, int summary_page, int offset) {
   with_float_format(layer.format, [&](auto tag) {
     constexpr size_t kBytes = element_bytes(tag.value);
@@ -28,7 +29,7 @@ void summarize(const KvLayer& layer, int kv_head, int page, int summary_page, in
   });
 }
 
-// max(query . maxima, query . minima) for each of a summary page's sixteen blocks.
+// Computes max(query . maxima, query . minima) for each of a summary page's sixteen blocks.
 void score_summaries(const KvLayer& layer, int kv_head, int summary_page, const float* query, float* scores) {
   with_float_format(layer.format, [&](auto tag) {
     constexpr size_t kBytes = element_bytes(tag.value);

@@ -10,20 +10,20 @@ struct Count {
   static constexpr int value = kValue;
 };
 
-// Calls body(Count<rows>).
-template <int kMost = kTileRows, class Body>
+// Calls body(Count<rows>), which turns a row count that is known at run time into a template argument.
+template <int kMaxRows = kTileRows, class Body>
 PACELINE_INLINE void with_rows(int rows, Body body) {
-  if (rows == kMost)
-    body(Count<kMost>{});
-  else if constexpr (kMost > 1)
-    with_rows<kMost - 1>(rows, body);
+  if (rows == kMaxRows)
+    body(Count<kMaxRows>{});
+  else if constexpr (kMaxRows > 1)
+    with_rows<kMaxRows - 1>(rows, body);
 }
 
-// Tiles of nearly equal height, since a tile of one row wastes most of the registers.
+// Splits rows into tiles of nearly equal height, since a tile of one row wastes most of the registers.
 struct RowTiles {
   int count, base, taller;
-  explicit RowTiles(int rows, int most = kTileRows)
-      : count(ceil_div(rows, most)), base(rows / count), taller(rows % count) {}
+  explicit RowTiles(int rows, int max_rows = kTileRows)
+      : count(ceil_div(rows, max_rows)), base(rows / count), taller(rows % count) {}
   int first(int tile) const { return tile * base + lesser(tile, taller); }
   int rows(int tile) const { return base + (tile < taller); }
 };
@@ -31,10 +31,10 @@ struct RowTiles {
 // How many of a strip's two panels fit in registers beside `rows` rows.
 constexpr int panels_at_once(int rows) { return rows <= kWideTileRows ? 2 : 1; }
 
-// Into the second-level cache, which keeps more misses in flight than the first, and so reads memory faster.
+// Prefetches into the L2 cache, which keeps more misses in flight than L1 does, and so reads memory faster.
 PACELINE_INLINE void prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
 
-// Walks through two stretches of memory that a later tile will need.
+// Prefetches its way through two stretches of memory that a later tile will need.
 struct Prefetcher {
   const std::byte* next;
   ptrdiff_t second;  // from the first stretch to the other

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kInt8TileRows = 7;  // low enough to keep a chunk's totals in registers too
 
+// Accumulates the int8 products of one block, with a 32-bit lane for each output.
 struct BlockSum {
   __m512i lanes;
 

@@ -13,7 +13,7 @@ struct BlockSum {
   static int32_t encode_multiplier(int multiplier) { return pair(multiplier, multiplier); }
 
   PACELINE_INLINE void begin(int32_t offset) { lanes = splat<Ints>(offset); }
-  // Spelled out, or compilers move a tile's sums about and spill some, which costs up to half the speed.
+  // Given an intrinsic here, compilers move a tile's sums about and spill some, which costs up to half the speed.
   PACELINE_INLINE void add(Ints weights, Ints quad) {
     asm volatile("vpaddw %1, %0, %0" : "+v"(lanes) : "v"(multiply_bytes(weights, quad)));
   }

@@ -22,7 +22,7 @@ PACELINE_INLINE Floats widen_float16(const void* source) {
   return Floats(finite | not_finite | (half & 0x8000) << 16);
 }
 
-// For values within float16's range.
+// The values must be within float16's range.
 PACELINE_INLINE void narrow_float16(void* target, Floats values) {
   const Words magnitude = Words(values) & 0x7fffffff;
   const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;

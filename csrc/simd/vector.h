@@ -17,7 +17,8 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// Not memcpy: GCC would track each sum twice, once as integers, and run out of registers.
+// Loads and stores go through this type. With memcpy, GCC would track each sum twice, once as integers, and
+// run out of registers.
 template <class Value>
 struct __attribute__((packed, may_alias)) Unaligned {
   Value value;

@@ -21,16 +21,19 @@ def kit():
     ops = CpuBackend(2)
     cache = ops.new_cache(KvShape(2, 2, 8, "float16"), 3)
 
-    def plan(length=2, rows=2, pages=(0,), parents=(), heads=2, pairs=4, **more):
+    def plan(length=2, rows=2, pages=(0,), parents=(), heads=2, window=None, **more):
         table = pages if isinstance(pages, np.ndarray) else shared_table(pages)
-        return ops.plan(
-            cache, heads, Rope((1.0,) * pairs), [Segment([0] * rows, range(rows), length, table, parents, **more)]
-        )
+        segment = Segment([0] * rows, range(rows), length, table, parents, **more)
+        return ops.plan(cache, [segment], num_heads=heads, sliding_window=window)
+
+    def attention(pairs=4, key_norm=None):
+        return ops.new_attention(scale=1.0, rope=Rope((1.0,) * pairs), query_norm=None, key_norm=key_norm)
 
     return SimpleNamespace(
         ops=ops,
         cache=cache,
         plan=plan,
+        attention=attention,
         weight=ops.new_linear(LinearShape(4, 8, "float32"), [torch.ones(4, 8)]),
         x=lambda rows=2, columns=8: ops.from_host(ones(rows, columns)),
         norm=ops.new_norm(torch.ones(5), 1e-5),
@@ -42,7 +45,7 @@ BAD_CALLS = {
     "cannot run": lambda k: Device(1, "mmx"),
     "sides must": lambda k: k.ops.new_linear(LinearShape(0, 8, "int8"), []),
     "sides must be 1": lambda k: k.ops.new_linear(LinearShape(2**31 - 1, 2**31 - 1, "int8"), []),
-    "even number": lambda k: k.ops.new_linear(LinearShape(3, 8, "int8", gated=True), []),
+    "even number": lambda k: k.ops.new_linear(LinearShape(3, 8, "int8", "silu"), []),
     "do not fit": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [torch.ones(3, 8)] * 2),
     "length differs": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [torch.ones(4, 7)]),
     "one value per output": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [], torch.ones(5)),
@@ -73,19 +76,19 @@ BAD_CALLS = {
     "one per layer": lambda k: k.plan(pages=np.zeros((3, 1, 1), np.int32)),
     "one per KV head": lambda k: k.plan(pages=np.zeros((1, 0, 1), np.int32)),
     "multiple of KV heads": lambda k: k.plan(heads=3),
-    "one frequency": lambda k: k.plan(pairs=5),
-    "homes need": lambda k: k.plan(source_layers=shared_table([0])),
+    "one frequency": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 0, k.attention(pairs=5)),
+    "source_layers need": lambda k: k.plan(source_layers=shared_table([0])),
     "layer 7": lambda k: k.plan(pages=np.zeros((2, 1, 1), np.int32), source_layers=np.full((2, 1, 1), 7, np.int32)),
     "whole ones": lambda k: k.plan(retrieval=Retrieval(range(1), 1, 1)),
     "too few blocks": lambda k: k.plan(length=16, retrieval=Retrieval(range(1), 2, 1)),
-    "rows that judge": lambda k: k.plan(length=16, retrieval=Retrieval(range(1), 1, 3)),
+    "rows that score": lambda k: k.plan(length=16, retrieval=Retrieval(range(1), 1, 3)),
     "page 9": lambda k: k.plan(length=16, retrieval=Retrieval(range(1), 1, 1, "max", [9])),
     "summaries need": lambda k: k.plan(length=300, pages=[0] * 19, retrieval=Retrieval(range(17), 1, 1, "max", [1])),
     "asked for no blocks": lambda k: k.ops.chosen_blocks(k.plan(), 0, 0),
-    "layer 2": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 2, None, None),
-    "rows differ": lambda k: k.ops.attend(k.x(3, 48), k.plan(), 0, None, None),
-    "Q, K and V": lambda k: k.ops.attend(k.x(2, 40), k.plan(), 0, None, None),
-    "size differs": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 0, None, k.norm),
+    "layer 2": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 2, k.attention()),
+    "rows differ": lambda k: k.ops.attend(k.x(3, 48), k.plan(), 0, k.attention()),
+    "Q, K and V": lambda k: k.ops.attend(k.x(2, 40), k.plan(), 0, k.attention()),
+    "size differs": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 0, k.attention(key_norm=k.norm)),
     "slot 48": lambda k: k.ops.copy_slots(k.cache, [0], [48]),
     "slot -1": lambda k: k.ops.copy_slots(k.cache, [-1], [0]),
     "one target": lambda k: k.ops.copy_slots(k.cache, [0, 1], [0]),

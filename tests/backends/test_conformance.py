@@ -1,16 +1,27 @@
 """What every back end must do, against direct float64 formulas."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing, Segment, shared_table
+from paceline.backends.protocol import (
+    KvShape,
+    LinearShape,
+    Outputs,
+    Retrieval,
+    Rope,
+    Routing,
+    Rows,
+    Segment,
+    default_attention_scale,
+    shared_table,
+)
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-NO_ROPE = Rope((0.0,) * 8)
 
 
 def normal(*shape, seed=0):
@@ -19,6 +30,11 @@ def normal(*shape, seed=0):
 
 def rms(x, weight):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+def activate(activation, x):
+    function = {"silu": torch.nn.functional.silu, "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh")}
+    return function[activation](torch.from_numpy(x)).numpy()
 
 
 def tolerance_of(backend, weight_format):
@@ -33,7 +49,7 @@ def tolerance_of(backend, weight_format):
 def test_linear(backend, weight_format, outputs, inputs, fused):
     stored = torch.from_numpy(normal(outputs, inputs) / inputs**0.5).to(DTYPES.get(weight_format, torch.float32))
     bias, gain = normal(outputs), normal(inputs, seed=1)
-    shape = LinearShape(outputs, inputs, weight_format, gated=fused)
+    shape = LinearShape(outputs, inputs, weight_format, "silu" if fused else None)
     weight = backend.new_linear(shape, stored.split(19), torch.from_numpy(bias) if fused else None)
     for rows in [*range(1, 15), 101] if isinstance(backend, HostBackend) else [1, 14, 17, 130]:  # each size of tile
         x, residual = normal(rows, inputs, seed=2), normal(rows, outputs // 2, seed=3)
@@ -41,7 +57,7 @@ def test_linear(backend, weight_format, outputs, inputs, fused):
             norm = backend.new_norm(torch.from_numpy(gain), 1e-5)
             actual = backend.linear(backend.from_host(x), weight, norm, backend.from_host(residual))
             gate, up = np.split(rms(x, gain) @ stored.double().numpy().T + bias, 2, axis=1)
-            expected = residual + gate / (1 + np.exp(-gate)) * up
+            expected = residual + activate("silu", gate) * up
         else:
             residual = normal(rows, outputs, seed=3) / 10 if rows % 2 == 0 else None
             actual = backend.linear(
@@ -52,16 +68,31 @@ def test_linear(backend, weight_format, outputs, inputs, fused):
         assert error < tolerance_of(backend, weight_format)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # in Triton's interpreter
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_activations_over_their_whole_range(backend, activation):
+    gates = np.concatenate([np.linspace(-12, 12, 97), [-1e15, -200, 200, 1e15]]).astype(np.float32)
+    x = np.stack([gates, np.full_like(gates, 3)], axis=1)
+    weight = backend.new_linear(LinearShape(2, 2, "float32", activation), [torch.eye(2)])
+    actual = backend.to_host(backend.linear(backend.from_host(x), weight))
+    np.testing.assert_allclose(actual[:, 0], 3 * activate(activation, gates.astype(np.float64)), rtol=2e-6, atol=2e-6)
+
+
 @pytest.mark.parametrize("weight_format", [*DTYPES, "int8"])
-@pytest.mark.parametrize(("rows", "experts", "routing"), [(1, 8, Routing(2, True)), (41, 3, Routing(2, False))])
-def test_each_row_gets_the_weighted_sum_of_its_likeliest_experts(backend, weight_format, rows, experts, routing):
-    def pack(outputs, inputs, gated):
+@pytest.mark.parametrize(
+    ("rows", "experts", "routing", "activation"),
+    [(1, 8, Routing(2, True), "silu"), (41, 3, Routing(2, False), "gelu_tanh")],
+)
+def test_each_row_gets_the_weighted_sum_of_its_likeliest_experts(
+    backend, weight_format, rows, experts, routing, activation
+):
+    def pack(outputs, inputs, activation):
         stored = torch.from_numpy(normal(experts, outputs, inputs) / inputs**0.5)
         stored = stored.to(DTYPES.get(weight_format, torch.float32))
-        shape = LinearShape(outputs, inputs, weight_format, gated)
+        shape = LinearShape(outputs, inputs, weight_format, activation)
         return backend.new_experts(shape, [one.split(19) for one in stored]), stored.double().numpy()
 
-    (gate_up, ups), (down, downs) = pack(2 * 24, 40, True), pack(40, 24, False)
+    (gate_up, ups), (down, downs) = pack(2 * 24, 40, activation), pack(40, 24, None)
     x, logits, residual = normal(rows, 40), normal(rows, experts), normal(rows, 40, seed=1)
     expected = np.zeros((rows, 40))
     for row, mass in enumerate(np.exp(logits.astype(np.float64))):
@@ -69,7 +100,7 @@ def test_each_row_gets_the_weighted_sum_of_its_likeliest_experts(backend, weight
         for expert in chosen:
             gate, up = np.split(ups[expert] @ x[row], 2)
             share = mass[expert] / (mass[chosen] if routing.renormalizes else mass).sum()
-            expected[row] += share * downs[expert] @ (gate / (1 + np.exp(-gate)) * up)
+            expected[row] += share * downs[expert] @ (activate(activation, gate) * up)
     given = backend.from_host(x), backend.from_host(logits), routing, gate_up, down
     for actual in (
         backend.to_host(backend.mix_experts(*given)),
@@ -141,34 +172,42 @@ def test_take_rows(backend):
     assert backend.to_host(backend.take_rows(backend.from_host(x), [])).shape == (0, 7)
 
 
-def attention(qkv, heads, kv_heads, seen, positions, rope, gains=None):
+def attention(qkv, heads, kv_heads, seen, positions, rope, gains=None, scale=None):
     """The last of the rows `seen` attends to them all."""
     q, k, v = np.split(qkv.astype(np.float64).reshape(len(qkv), heads + 2 * kv_heads, -1), [heads, heads + kv_heads], 1)
-    turn = rope.scale * np.exp(1j * np.outer(positions, rope.frequencies))[:, None]
+    turn = 1 if rope is None else rope.scale * np.exp(1j * np.outer(positions, rope.frequencies))[:, None]
     if gains is not None:
         q, k = rms(q, gains[0]), rms(k, gains[1])
     q, k = ((first + 1j * second) * turn for first, second in (np.split(q, 2, -1), np.split(k, 2, -1)))
     outputs = []
     for head in range(heads):
         kv_head = head // (heads // kv_heads)
-        weights = np.exp((k[seen, kv_head] @ q[seen[-1], head].conj()).real / v.shape[-1] ** 0.5)
+        weights = np.exp((k[seen, kv_head] @ q[seen[-1], head].conj()).real * (scale or v.shape[-1] ** -0.5))
         outputs.append(weights @ v[seen, kv_head] / weights.sum())
     return np.concatenate(outputs)
 
 
-def attend(backend, cache, heads, rope, segments, qkv, layer=0, norms=(None, None)):
-    plan = backend.plan(cache, heads, rope, segments)
-    return backend.to_host(backend.attend(backend.from_host(qkv), plan, layer, *norms))
+def attend(backend, cache, heads, rope, segments, qkv, layer=0, norms=(None, None), window=None, dim=16):
+    settings = backend.new_attention(
+        scale=default_attention_scale(dim), rope=rope, query_norm=norms[0], key_norm=norms[1]
+    )
+    plan = backend.plan(cache, segments, num_heads=heads, sliding_window=window)
+    return backend.to_host(backend.attend(backend.from_host(qkv), plan, layer, settings))
+
+
+def visible_rows(context, parents):
+    """For each row of a chain and the tree after it, the rows that it sees with no window."""
+    seen = [list(range(row + 1)) for row in range(context)]
+    for node, parent in enumerate(parents):
+        seen.append([*seen[context + parent], context + node])
+    return seen
 
 
 @pytest.mark.parametrize(("kv_format", "tolerance"), [("float32", 2e-5), ("float16", 4e-3), ("bfloat16", 3e-2)])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (9, 3, 10), (7, 1, 80)])
 def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, heads, kv_heads, dim):
     context, parents = 77, [-1, -1, 0, 1, 1, 4, -1, 5, 2]
-    paths = [[node] for node in range(len(parents))]
-    for node, parent in enumerate(parents):
-        paths[node] = (paths[parent] if parent >= 0 else []) + [context + node]
-    seen = [list(range(row + 1)) for row in range(context)] + [list(range(context)) + path for path in paths]
+    seen = visible_rows(context, parents)
     positions = [len(rows) - 1 for rows in seen]
     qkv, gains = normal(len(seen), (heads + 2 * kv_heads) * dim), 1 + normal(2, dim) / 10
     rope = Rope(tuple(np.logspace(0, -3, dim // 2).astype(np.float32).tolist()), 1.1)
@@ -178,9 +217,87 @@ def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, head
     actual = []
     for start, end in [(0, 30), (30, 31), (31, 81), (81, 86)]:  # the last pass extends a tree that the third began
         segment = Segment([0] * (end - start), positions[start:end], end, table, parents[: max(0, end - context)])
-        actual.extend(attend(backend, cache, heads, rope, [segment], qkv[start:end], 1, norms))
+        actual.extend(attend(backend, cache, heads, rope, [segment], qkv[start:end], 1, norms, dim=dim))
     expected = [attention(qkv, heads, kv_heads, rows, positions, rope, gains) for rows in seen]
     np.testing.assert_allclose(actual, expected, atol=tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # in Triton's interpreter
+@pytest.mark.parametrize("window", [1, 3, 21, 40])
+def test_a_sliding_window_goes_by_depth_and_reads_no_page_behind_it(backend, window):
+    """The tree is 5 deep, and a node's ancestors lie far apart. The last pass extends it."""
+    context, parents = 60, [-1, -1, 0, 1, 1, 4, -1, 5, 2, 7, 3]
+    seen = [rows[-window:] for rows in visible_rows(context, parents)]
+    positions = [len(rows) - 1 for rows in visible_rows(context, parents)]
+    qkv, rope = normal(len(seen), 4 * 16), Rope(tuple(np.logspace(0, -3, 8).tolist()))
+    cache, pages = backend.new_cache(KvShape(1, 1, 16, "float32"), 6), [4, 2, 5, 0, 3]
+    spoiled = 1  # a page of NaN, which stands in for every page behind the window
+    attend(backend, cache, 2, None, [Segment([0] * 16, range(16), 16, shared_table([spoiled]))], np.nan * qkv[:16])
+
+    actual = []
+    for start, end in [(0, 45), (45, 46), (46, 66), (66, 71)]:
+        behind = min(rows[0] for rows in seen[start:end]) // 16
+        table = shared_table([spoiled] * behind + pages[behind:])
+        segment = Segment([0] * (end - start), positions[start:end], end, table, parents[: max(0, end - context)])
+        actual.extend(attend(backend, cache, 2, rope, [segment], qkv[start:end], window=window))
+    np.testing.assert_allclose(actual, [attention(qkv, 2, 1, rows, positions, rope) for rows in seen], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("window", "extra", "message"),
+    [
+        (0, {}, "at least one token"),
+        (8, {"retrieval": Retrieval(range(1), 1, 1)}, "neither a retrieval"),
+        (8, {"source_layers": shared_table([0, 0])}, "nor source_layers"),
+    ],
+)
+def test_a_sliding_window_refuses_what_it_cannot_do(backend, window, extra, message):
+    cache = backend.new_cache(KvShape(1, 1, 16, "float32"), 2)
+    with pytest.raises(ValueError, match=message):
+        backend.plan(cache, [Segment([0], [19], 20, shared_table([0, 1]), **extra)], num_heads=1, sliding_window=window)
+
+
+def test_layers_that_share_a_plan_have_their_own_ropes_and_scales(backend):
+    slow, fast = Rope((0.05,) * 8), Rope(tuple(np.logspace(0, -1, 8).tolist()), 1.2)
+    layers = [(fast, 0.25), (None, 0.4), (slow, 0.1), (fast, 0.3)]
+    settings = [backend.new_attention(scale=scale, rope=rope, query_norm=None, key_norm=None) for rope, scale in layers]
+    qkv, cache = normal(8, 4 * 16), backend.new_cache(KvShape(len(layers), 1, 16, "float32"), 1)
+    for start, end in (0, 4), (4, 8):  # as many rows at other positions, so that stale angles would show
+        plan = backend.plan(cache, [Segment([0] * 4, range(start, end), end, shared_table([0]))], num_heads=2)
+        for layer, (rope, scale) in enumerate(layers):
+            actual = backend.to_host(backend.attend(backend.from_host(qkv[start:end]), plan, layer, settings[layer]))
+            expected = [
+                attention(qkv, 2, 1, list(range(row + 1)), range(8), rope, scale=scale) for row in range(start, end)
+            ]
+            np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+def test_a_runner_replays_passes_over_two_kv_cache_groups(backend):
+    """The groups differ in their heads, windows, ropes and page tables. The token ids pick the rows of `qkv`."""
+    groups = [(4, 1, None, Rope((0.3,) * 8), [0, 1]), (2, 2, 5, None, [2, 0])]
+    qkv = normal(23, 6 * 16)
+    table = backend.new_linear(LinearShape(*qkv.shape, "float32"), [torch.from_numpy(qkv)])
+    caches = [backend.new_cache(KvShape(1, kv_heads, 16, "float32"), 3) for _, kv_heads, *_ in groups]
+    settings = [backend.new_attention(scale=0.25, rope=rope, query_norm=None, key_norm=None) for *_, rope, _ in groups]
+    runner, plans_run = backend.new_runner(), []
+
+    def program(rows):
+        plans_run.append(rows.plans)
+        x = backend.embed(table, rows.token_ids)
+        attended = [backend.attend(x, plan, 0, layer) for plan, layer in zip(rows.plans, settings, strict=True)]
+        return Outputs([backend.take_rows(values, rows.logit_rows) for values in attended])
+
+    for start, end in (0, 12), (12, 15), (15, 19), (19, 22):  # a GPU pads the last three to one size
+        rows, plans = range(start, end), []
+        for cache, (heads, _, window, _, pages) in zip(caches, groups, strict=True):
+            segment = Segment(rows, rows, end, shared_table(pages), logit_rows=2)
+            plans.append(backend.plan(cache, [segment], num_heads=heads, sliding_window=window))
+        outputs = runner.run(program, Rows.of([segment], plans)).of_logit_rows
+        for actual, (heads, kv_heads, window, rope, _) in zip(outputs, groups, strict=True):
+            seen = [list(range(row + 1))[-(window or end) :] for row in rows[-2:]]
+            expected = [attention(qkv, heads, kv_heads, visible, range(23), rope) for visible in seen]
+            np.testing.assert_allclose(backend.to_host(actual), expected, atol=2e-5)
+    assert len(set(map(id, plans_run))) == (4 if isinstance(backend, HostBackend) else 2)
 
 
 @pytest.mark.cuda
@@ -191,7 +308,7 @@ def test_a_prompt_that_takes_the_widest_tiles_of_a_gpu():
     rows, heads, kv_heads, dim = (144, 4, 1, 16) if "interpreted" in backend.name else (1024, 32, 8, 128)
     qkv, rope = normal(rows, (heads + 2 * kv_heads) * dim), Rope((0.01,) * (dim // 2))
     cache, table = backend.new_cache(KvShape(1, kv_heads, dim, "bfloat16"), 64), shared_table(range(63, -1, -1))
-    actual = attend(backend, cache, heads, rope, [Segment([0] * rows, range(rows), rows, table)], qkv)
+    actual = attend(backend, cache, heads, rope, [Segment([0] * rows, range(rows), rows, table)], qkv, dim=dim)
     for row in 0, 31, 32, 100, rows - 1:
         expected = attention(qkv, heads, kv_heads, list(range(row + 1)), range(rows), rope)
         np.testing.assert_allclose(actual[row], expected, atol=3e-2)
@@ -201,27 +318,27 @@ def test_each_layer_and_kv_head_reads_its_own_page_table(backend):
     qkv, cache = normal(67, 6 * 16), backend.new_cache(KvShape(2, 2, 16, "float32"), 5)
     tables = np.array([[[0, 1, 4], [0, 3, 4]], [[2, 3, 4], [1, 2, 4]]], dtype=np.int32)
     for layer in range(2):
-        attend(backend, cache, 2, NO_ROPE, [Segment([0] * 66, range(66), 66, shared_table(range(5)))], qkv[:66], layer)
-        actual = attend(backend, cache, 2, NO_ROPE, [Segment([0], [66], 35, tables)], qkv[66:], layer)
+        attend(backend, cache, 2, None, [Segment([0] * 66, range(66), 66, shared_table(range(5)))], qkv[:66], layer)
+        actual = attend(backend, cache, 2, None, [Segment([0], [66], 35, tables)], qkv[66:], layer)
         for head, pages in enumerate(tables[layer]):
             seen = [row for page in pages for row in range(page * 16, min(67, page * 16 + 16))]
-            expected = attention(qkv, 2, 2, seen, range(67), NO_ROPE)
+            expected = attention(qkv, 2, 2, seen, range(67), None)
             np.testing.assert_allclose(actual.reshape(2, 16)[head], expected.reshape(2, 16)[head], atol=1e-5)
 
 
 @pytest.mark.parametrize("kv_format", ["float32", "float16"])
 def test_copied_slots_stand_in_for_the_originals(backend, kv_format):
     qkv, cache, table = normal(21, 6 * 16), backend.new_cache(KvShape(1, 2, 16, kv_format), 2), shared_table([1, 0])
-    attend(backend, cache, 2, NO_ROPE, [Segment([0] * 20, range(20), 20, table)], qkv[:20])
+    attend(backend, cache, 2, None, [Segment([0] * 20, range(20), 20, table)], qkv[:20])
     backend.copy_slots(cache, [31, 1, 3], [30, 31, 0])  # rows 15, 17 and 19 to places 14, 15 and 16
-    actual = attend(backend, cache, 2, NO_ROPE, [Segment([0], [17], 18, table)], qkv[20:])
+    actual = attend(backend, cache, 2, None, [Segment([0], [17], 18, table)], qkv[20:])
     np.testing.assert_allclose(
-        actual[0], attention(qkv, 2, 2, [*range(14), 15, 17, 19, 20], range(21), NO_ROPE), atol=2e-3
+        actual[0], attention(qkv, 2, 2, [*range(14), 15, 17, 19, 20], range(21), None), atol=2e-3
     )
 
 
 def test_a_value_past_float16_does_not_spoil_its_sibling(backend):
     qkv, cache = normal(3, 3 * 16), backend.new_cache(KvShape(1, 1, 16, "float16"), 1)
     qkv[1, 32:] = 1e6
-    actual = attend(backend, cache, 1, NO_ROPE, [Segment([0] * 3, [0, 1, 1], 3, shared_table([0]), [-1, -1])], qkv)
-    np.testing.assert_allclose(actual[2], attention(qkv, 1, 1, [0, 2], range(3), NO_ROPE), atol=2e-3)
+    actual = attend(backend, cache, 1, None, [Segment([0] * 3, [0, 1, 1], 3, shared_table([0]), [-1, -1])], qkv)
+    np.testing.assert_allclose(actual[2], attention(qkv, 1, 1, [0, 2], range(3), None), atol=2e-3)

@@ -5,39 +5,67 @@ import pytest
 import torch
 
 from paceline.backends.cpu.backend import CpuBackend
-from paceline.backends.protocol import KvShape, Rope, Routing, Segment, shared_table
-from paceline.models.config import ModelConfig, MoeConfig
-from paceline.models.decoder import Decoder
-from paceline.models.layers import WeightLoader
+from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing, Rows, Segment, shared_table
 
-ROPE = Rope(tuple(np.logspace(0, -3, 12).tolist()))
-MOE = MoeConfig(layers=frozenset({1}), experts=5, intermediate=40, routing=Routing(3, True))
-SIZES = 70, 288, 300, 2, 6, 2, 24, 256
-CONFIG = ModelConfig("qwen3_moe", *SIZES, 1e-5, ROPE, "float32", False, True, False, False, True, MOE)
-TOKENS = np.random.default_rng(0).integers(70, size=110).tolist()
+VOCAB, HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS = 70, 288, 6, 2, 24, 5
+ROPE = Rope(tuple(np.logspace(0, -3, DIM // 2).tolist()))
+# Each layer's sliding window and rope. The last window is shorter than the test's tree is deep.
+LAYERS = [(None, ROPE), (37, None), (5, ROPE)]
+TOKENS = np.random.default_rng(0).integers(VOCAB, size=110).tolist()
 PAGES = shared_table(range(8))
 
 
-class RandomWeights:
-    def __init__(self):
-        self.generator = torch.Generator().manual_seed(0)
-
-    def matrix(self, name, rows, columns, own):
-        yield torch.randn(rows, columns, generator=self.generator) / columns**0.5
-
-    def vector(self, name, size):
-        return torch.randn(size, generator=self.generator)
-
-
 class Model:
+    """Random weights that use every operation of a decoder: three kinds of attention, two MLPs and experts."""
+
     def __init__(self, backend, weight_format):
+        generator = torch.Generator().manual_seed(0)
+
+        def blocks(shape):
+            return [torch.randn(shape.outputs, shape.inputs, generator=generator) / shape.inputs**0.5]
+
+        def linear(outputs, inputs, activation=None):
+            shape = LinearShape(outputs, inputs, weight_format, activation)
+            return backend.new_linear(shape, blocks(shape), torch.randn(outputs, generator=generator) / 4)
+
+        def experts(outputs, inputs, activation=None):
+            shape = LinearShape(outputs, inputs, weight_format, activation)
+            return backend.new_experts(shape, [blocks(shape) for _ in range(EXPERTS)])
+
+        def norm(size):
+            return backend.new_norm(torch.randn(size, generator=generator), 1e-5)
+
+        kv_shape = KvShape(1, KV_HEADS, DIM, "float16" if weight_format == "int8" else weight_format)
         self.backend = backend
-        self.decoder = Decoder(WeightLoader(CONFIG, backend, RandomWeights(), weight_format))
-        self.cache = backend.new_cache(KvShape(2, 2, 24, "float16" if weight_format == "int8" else weight_format), 16)
+        self.caches = [backend.new_cache(kv_shape, 16) for _ in LAYERS]
+        self.attentions = [
+            backend.new_attention(scale=0.2, rope=rope, query_norm=norm(DIM), key_norm=norm(DIM)) for _, rope in LAYERS
+        ]
+        self.table = linear(VOCAB, HIDDEN)
+        self.norm = norm(HIDDEN)
+        self.qkv = linear((HEADS + 2 * KV_HEADS) * DIM, HIDDEN)
+        self.output = linear(HIDDEN, HEADS * DIM)
+        self.gate_ups = [linear(600, HIDDEN, "silu"), linear(600, HIDDEN, "gelu_tanh")]
+        self.down = linear(HIDDEN, 300)
+        self.router = linear(EXPERTS, HIDDEN)
+        self.experts = experts(80, HIDDEN, "silu"), experts(HIDDEN, 40)
 
     def bits(self, *segments):
-        outputs = self.decoder.forward((), self.backend.attend, self.decoder.attention(self.cache, segments).rows)
-        return self.backend.to_host(outputs.of_logit_rows[0]).view(np.uint32)
+        ops = self.backend
+        plans = [
+            ops.plan(cache, segments, num_heads=HEADS, sliding_window=window)
+            for cache, (window, _) in zip(self.caches, LAYERS, strict=True)
+        ]
+        rows = Rows.of(segments, plans)
+        x = ops.embed(self.table, rows.token_ids)
+        for layer, plan in enumerate(plans):
+            attended = ops.attend(ops.linear(x, self.qkv, self.norm), plan, 0, self.attentions[layer])
+            x = ops.linear(attended, self.output, residual=x)
+            if layer < len(self.gate_ups):
+                x = ops.linear(ops.linear(x, self.gate_ups[layer], self.norm), self.down, residual=x)
+        normed = ops.normalize(x, self.norm)
+        x = ops.mix_experts(normed, ops.linear(normed, self.router), Routing(3, True), *self.experts, x)
+        return ops.to_host(ops.linear(ops.take_rows(x, rows.logit_rows), self.table, self.norm)).view(np.uint32)
 
 
 def chain(start, end, pages=PAGES):

@@ -6,18 +6,19 @@ import numpy as np
 import pytest
 
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import KvShape, Retrieval, Rope, Segment, shared_table
+from paceline.backends.protocol import KvShape, Retrieval, Segment, shared_table
 
 HEADS, KV_HEADS, DIM, LENGTH = 6, 2, 24, 340
-NO_ROPE = Rope((0.0,) * (DIM // 2))
+SCALE = 0.5  # far from 1 / sqrt(DIM), so that scores which ignored it would choose other blocks
 PAGES = list(range(29, 7, -1))
 # Exact in every KV format.
 QKV = np.random.default_rng(0).integers(-64, 64, (LENGTH, HEADS + 2 * KV_HEADS, DIM)).astype(np.float32) / 32
 
 
 def attend(backend, cache, segments, rows, layer=1):
-    plan = backend.plan(cache, HEADS, NO_ROPE, segments)
-    attended = backend.attend(backend.from_host(rows.reshape(len(rows), -1)), plan, layer, None, None)
+    plan = backend.plan(cache, segments, num_heads=HEADS)
+    attention = backend.new_attention(scale=SCALE, rope=None, query_norm=None, key_norm=None)
+    attended = backend.attend(backend.from_host(rows.reshape(len(rows), -1)), plan, layer, attention)
     return plan, backend.to_host(attended)
 
 
@@ -36,7 +37,7 @@ def expected_blocks(asked, end, nodes):
                 blocks = keys[: 16 * asked.blocks.stop].reshape(-1, 16, DIM)
                 scores.append(np.maximum(queries @ blocks.max(1).T, queries @ blocks.min(1).T))
             else:
-                weights = np.exp(queries @ keys.T / DIM**0.5)
+                weights = np.exp(queries @ keys.T * SCALE)
                 weights *= (np.arange(LENGTH) < min(row, end - nodes)) | (np.arange(LENGTH) == row)
                 weights /= weights.sum(1, keepdims=True)
                 scores.append(weights[:, : 16 * asked.blocks.stop].reshape(3, -1, 16).sum(2))

@@ -25,18 +25,22 @@ def launch_everything(ops):
         return torch.zeros(count, width)
 
     norm, head_norm = ops.new_norm(torch.ones(HIDDEN), 1e-5), ops.new_norm(torch.ones(DIM), 1e-5)
-    weight = ops.new_linear(LinearShape(256, HIDDEN, "int8", gated=True), [])
+    weight = ops.new_linear(LinearShape(256, HIDDEN, "int8", "silu"), [])
     for count in 1, 100, 300:
         ops.linear(rows(count, HIDDEN), weight, norm)
-    shapes = LinearShape(256, HIDDEN, "bfloat16", gated=True), LinearShape(HIDDEN, 128, "int8")
+    shapes = LinearShape(256, HIDDEN, "bfloat16", "gelu_tanh"), LinearShape(HIDDEN, 128, "int8")
     experts = [ops.new_experts(shape, [[]] * 4) for shape in shapes]
     ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts)
 
     cache, table = ops.new_cache(KvShape(1, KV_HEADS, DIM, "bfloat16"), 64), shared_table(range(64))
+    attention = ops.new_attention(scale=0.1, rope=Rope((0.0,) * (DIM // 2)), query_norm=head_norm, key_norm=head_norm)
     for count, asked in (1, Retrieval(range(9), 3, 1)), (60, Retrieval(range(9), 3, 1, "max", [0])), (512, None):
         segment = Segment([0] * count, range(count), 1024, table, retrieval=asked)
-        plan = ops.plan(cache, HEADS, Rope((0.0,) * (DIM // 2)), [segment])
-        ops.attend(rows(count, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, head_norm, head_norm)
+        plan = ops.plan(cache, [segment], num_heads=HEADS)
+        ops.attend(rows(count, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, attention)
+    no_rope = ops.new_attention(scale=0.1, rope=None, query_norm=None, key_norm=None)
+    plan = ops.plan(cache, [Segment([0], [1023], 1024, table)], num_heads=HEADS, sliding_window=512)
+    ops.attend(rows(1, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, no_rope)
     ops.copy_slots(cache, [1], [0])
     ops.new_mover(cache, ops.new_store("cpu")).gather(0, [1], *np.zeros((2, KV_HEADS, 1), np.int32))
     ops.sample(rows(1, 4096), 4096, [SampleSpec(0, temperature=1.0, top_k=5)])

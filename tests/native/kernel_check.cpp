@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numbers>
 #include <random>
 
 #include "device.h"
@@ -36,10 +37,15 @@ double relative_error(const Values& actual, const std::vector<double>& expected)
   return std::sqrt(error / size);
 }
 
-void check_linear(Device& device, Format format) {
+double activate(Activation activation, double x) {
+  if (activation == Activation::silu) return x / (1 + std::exp(-x));
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+void check_linear(Device& device, Format format, Activation activation) {
   constexpr int kColumns = 35, kInputs = 300, kRows = 14;
   const Values weights = random_values(2 * kColumns * kInputs), x = random_values(kRows * kInputs);
-  auto weight = std::make_shared<Weight>(2 * kColumns, kInputs, format, true);
+  auto weight = std::make_shared<Weight>(2 * kColumns, kInputs, format, activation);
   device.pack(*weight, 0, weights.data(), 2 * kColumns, kInputs, Format::float32);
   auto norm = std::make_shared<Norm>(Norm{Values(kInputs, 0.05f), 1e-5f});
 
@@ -54,7 +60,7 @@ void check_linear(Device& device, Format format) {
         squares += value * value;
       }
       const double scale = 0.05 / std::sqrt(squares / kInputs + 1e-5);
-      expected.push_back(gate * scale / (1 + std::exp(-gate * scale)) * up * scale);
+      expected.push_back(activate(activation, gate * scale) * up * scale);
     }
   }
   const auto multiply = [&](int rows) {
@@ -70,21 +76,23 @@ void check_linear(Device& device, Format format) {
          "embed", format);
 }
 
-void check_attention(Device& device, Format format) {
+void check_attention(Device& device, Format format, std::optional<int> window) {
   constexpr int kDim = 48, kRows = 70, kDecoy = kRows - 3;
   const Values qkv = random_values(kRows * 3 * kDim);
   auto cache = std::make_shared<KvCache>(1, 1, kDim, 5, format);
+  const Attention attention{1 / std::sqrt(float(kDim)), std::make_shared<Rope>(Values(kDim / 2), 1.f), {}, {}};
   const auto attend = [&](int first, int rows, int length, std::vector<int32_t> parents) {
     const Segment segment{std::vector<int32_t>(rows), length, std::move(parents), {4, 1, 3, 0, 2}, 1, 1};
-    auto plan = std::make_shared<AttentionPlan>(cache, 1, Rope{Values(kDim / 2), 1}, std::vector{segment}, 2);
-    return device.download(*device.attend(Device::upload(&qkv[first * 3 * kDim], rows, 3 * kDim), plan, 0, {}, {}));
+    auto plan = std::make_shared<AttentionPlan>(cache, 1, window, std::vector{segment}, 2);
+    return device.download(*device.attend(Device::upload(&qkv[first * 3 * kDim], rows, 3 * kDim), plan, 0, attention));
   };
 
   std::vector<double> expected(kRows * kDim);
   for (int row = 0; row < kRows; ++row) {
     double total = 0;
-    for (int seen = 0; seen <= row; ++seen) {
+    for (int seen = row, left = window.value_or(kRows); seen >= 0 && left > 0; --seen) {
       if (seen == kDecoy && row != kDecoy) continue;
+      --left;
       double score = 0;
       for (int i = 0; i < kDim; ++i) score += qkv[row * 3 * kDim + i] * qkv[(seen * 3 + 1) * kDim + i];
       const double weight = std::exp(score / std::sqrt(kDim));
@@ -106,8 +114,11 @@ int main() {
   for (const Kernels* kernels : runnable_kernels()) {
     Device device(2, kernels->name);
     for (Format format : {Format::float32, Format::float16, Format::bfloat16, Format::int8}) {
-      check_linear(device, format);
-      if (format != Format::int8) check_attention(device, format);
+      check_linear(device, format, Activation::silu);
+      check_linear(device, format, Activation::gelu_tanh);
+      if (format == Format::int8) continue;
+      check_attention(device, format, std::nullopt);
+      check_attention(device, format, 21);
     }
     std::printf("%s\n", kernels->name);
   }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,13 @@ Linear: TypeAlias = Any
 Experts: TypeAlias = Any  # matrices of one shape
 Norm: TypeAlias = Any
 KvCache: TypeAlias = Any
+Attention: TypeAlias = Any  # one layer's attention settings
 AttentionPlan: TypeAlias = Any
 Indices: TypeAlias = Any  # a sequence of integers, or a back end's copy of one
 
 PageTable: TypeAlias = NDArray[np.int32]  # [1 or layers, 1 or kv_heads, pages]
+
+Activation = Literal["silu", "gelu_tanh"]  # gelu_tanh is gelu_pytorch_tanh in transformers
 
 NO_TOKEN = -1
 PAGE_TOKENS = 16
@@ -29,6 +32,11 @@ PAGE_TOKENS = 16
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def default_attention_scale(head_dim: int) -> float:
+    """Returns 1 / sqrt(head_dim), with each step rounded to float32. Rounding it otherwise would change logits."""
+    return float(np.float32(1) / np.sqrt(np.float32(head_dim)))
 
 
 def shared_table(pages: Sequence[int]) -> PageTable:
@@ -54,7 +62,8 @@ class LinearShape:
     outputs: int
     inputs: int
     format: str  # float32, float16, bfloat16 or int8
-    gated: bool = False  # the result is silu(first half of the outputs) * second half
+    # If set, the matrix is gated: its result is activation(first half of the outputs) * second half.
+    activation: Activation | None = None
 
 
 @dataclass(frozen=True)
@@ -67,8 +76,8 @@ class Routing:
 
 @dataclass(frozen=True)
 class KvShape:
-    layers: int
-    kv_heads: int
+    num_layers: int
+    num_kv_heads: int
     head_dim: int
     format: str
 
@@ -122,21 +131,31 @@ class Segment:
     retrieval: Retrieval | None = None
 
 
+def check_sliding_window(segments: Sequence[Segment], sliding_window: int | None) -> None:
+    """Raises ValueError unless `Backend.plan` can take these segments with this window."""
+    if sliding_window is None:
+        return
+    if sliding_window < 1:
+        raise ValueError("a sliding window must hold at least one token")
+    if any(segment.retrieval or segment.source_layers is not None for segment in segments):
+        raise ValueError("a layer with a sliding window takes neither a retrieval nor source_layers")
+
+
 class Rows(NamedTuple):
     """All that a pass reads of its segments."""
 
     token_ids: Indices
     logit_rows: Indices
-    plan: AttentionPlan
+    plans: Sequence[AttentionPlan]  # one for each KV cache group
 
     @classmethod
-    def of(cls, segments: Sequence[Segment], plan: AttentionPlan) -> Rows:
+    def of(cls, segments: Sequence[Segment], plans: Sequence[AttentionPlan]) -> Rows:
         token_ids: list[int] = []
         logit_rows: list[int] = []
         for segment in segments:
             token_ids += segment.token_ids
             logit_rows += range(len(token_ids) - segment.logit_rows, len(token_ids))
-        return cls(token_ids, logit_rows, plan)
+        return cls(token_ids, logit_rows, plans)
 
 
 class Outputs(NamedTuple):
@@ -225,6 +244,10 @@ class Backend(Protocol):
 
     def new_norm(self, weight: torch.Tensor, epsilon: float) -> Norm: ...
 
+    def new_attention(
+        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None
+    ) -> Attention: ...
+
     def new_cache(self, shape: KvShape, pages: int) -> KvCache: ...
 
     def new_indices(self, values: NDArray[np.int32]) -> Indices: ...
@@ -236,7 +259,9 @@ class Backend(Protocol):
 
     def new_mover(self, cache: KvCache, store: KvStore) -> KvMover: ...
 
-    def plan(self, cache: KvCache, heads: int, rope: Rope, segments: Sequence[Segment]) -> AttentionPlan:
+    def plan(
+        self, cache: KvCache, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
+    ) -> AttentionPlan:
         """Prepares what the attention of all layers shares."""
 
     def embed(self, table: Linear, token_ids: Indices) -> Activations: ...
@@ -272,9 +297,7 @@ class Backend(Protocol):
     ) -> Activations:
         """residual + the weighted sum of down(gate_up(x)) over each row's experts"""
 
-    def attend(
-        self, qkv: Activations, plan: AttentionPlan, layer: int, query_norm: Norm | None, key_norm: Norm | None
-    ) -> Activations:
+    def attend(self, qkv: Activations, plan: AttentionPlan, layer: int, attention: Attention) -> Activations:
         """Norms and rotates Q and K, writes K and V into the rows' slots, and attends."""
 
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int) -> NDArray[np.int32]:

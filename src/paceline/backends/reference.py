@@ -1,8 +1,9 @@
 """The plain torch back end: slow, short, and the twin that every kernel is tested against."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from paceline.backends.host import HostBackend
 from paceline.backends.noise import gumbel_noise
 from paceline.backends.protocol import (
     PAGE_TOKENS,
+    Activation,
     KvShape,
     LinearShape,
     Ranking,
@@ -23,15 +25,21 @@ from paceline.backends.protocol import (
     Routing,
     SampleSpec,
     Segment,
+    check_sliding_window,
 )
 from paceline.backends.retrieval import best_blocks
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True)
 class _Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
-    gated: bool
+    activation: Activation | None
 
 
 @dataclass(frozen=True)
@@ -41,11 +49,18 @@ class _Norm:
 
 
 @dataclass(frozen=True)
+class _Attention:
+    scale: float
+    rope: Rope | None
+    query_norm: _Norm | None
+    key_norm: _Norm | None
+
+
+@dataclass(frozen=True)
 class _Plan:
     cache: Tensor  # [layers, pages, kv_heads, 2, PAGE_TOKENS, head_dim]
-    heads: int
-    cos: Tensor  # [rows, 1, head_dim / 2]
-    sin: Tensor
+    num_heads: int
+    positions: Tensor  # [rows]
     segments: Sequence[Segment]
     masks: list[Tensor]  # per segment, [rows, length]
     chosen: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # by segment and layer
@@ -60,30 +75,37 @@ class ReferenceBackend(HostBackend):
         return shape.outputs * shape.inputs * _dtype(shape.format).itemsize
 
     def page_bytes(self, shape: KvShape) -> int:
-        return 2 * shape.layers * shape.kv_heads * shape.head_dim * PAGE_TOKENS * _dtype(shape.format).itemsize
+        return 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS * _dtype(shape.format).itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> _Linear:
         blocks = [
             int8.restore(*int8.quantize(one)) if shape.format == "int8" else one.to(_dtype(shape.format))
             for one in rows
         ]
-        return _Linear(torch.cat(blocks), None if bias is None else bias.float(), shape.gated)
+        return _Linear(torch.cat(blocks), None if bias is None else bias.float(), shape.activation)
 
     def new_norm(self, weight: Tensor, epsilon: float) -> _Norm:
         return _Norm(weight.float(), epsilon)
 
+    def new_attention(
+        self, *, scale: float, rope: Rope | None, query_norm: _Norm | None, key_norm: _Norm | None
+    ) -> _Attention:
+        return _Attention(scale, rope, query_norm, key_norm)
+
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
-        size = shape.layers, pages, shape.kv_heads, 2, PAGE_TOKENS, shape.head_dim
+        size = shape.num_layers, pages, shape.num_kv_heads, 2, PAGE_TOKENS, shape.head_dim
         return torch.empty(size, dtype=_dtype(shape.format))
 
     def cache_bytes(self, cache: Tensor) -> NDArray[np.uint8]:
         return cache.flatten(3).view(torch.uint8).numpy()
 
-    def plan(self, cache: Tensor, heads: int, rope: Rope, segments: Sequence[Segment]) -> _Plan:
+    def plan(
+        self, cache: Tensor, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
+    ) -> _Plan:
+        check_sliding_window(segments, sliding_window)
         positions = torch.tensor([position for segment in segments for position in segment.positions])
-        angles = positions[:, None, None] * torch.tensor(rope.frequencies)
-        masks = [_mask(segment) for segment in segments]
-        return _Plan(cache, heads, angles.cos() * rope.scale, angles.sin() * rope.scale, segments, masks)
+        masks = [_mask(segment, sliding_window) for segment in segments]
+        return _Plan(cache, num_heads, positions, segments, masks)
 
     def embed(self, table: _Linear, token_ids: Sequence[int]) -> Tensor:
         return table.weight[list(token_ids)].float()
@@ -105,9 +127,9 @@ class ReferenceBackend(HostBackend):
 
     def linear(self, x: Tensor, weight: _Linear, norm: _Norm | None = None, residual: Tensor | None = None) -> Tensor:
         y = functional.linear(_rms_norm(x, norm), weight.weight.float(), weight.bias)
-        if weight.gated:
+        if weight.activation:
             gate, up = y.chunk(2, dim=-1)
-            y = functional.silu(gate) * up
+            y = _ACTIVATIONS[weight.activation](gate) * up
         return y if residual is None else residual + y
 
     def mix_experts(
@@ -127,30 +149,35 @@ class ReferenceBackend(HostBackend):
             mixed[rows] += shares[rows, places, None] * self.linear(self.linear(x[rows], gate_up[expert]), down[expert])
         return mixed
 
-    def attend(self, qkv: Tensor, plan: _Plan, layer: int, query_norm: _Norm | None, key_norm: _Norm | None) -> Tensor:
+    def attend(self, qkv: Tensor, plan: _Plan, layer: int, attention: _Attention) -> Tensor:
         cache = plan.cache
-        kv_heads, head_dim = cache.shape[2], cache.shape[5]
-        q, k, v = torch.split(qkv.view(len(qkv), -1, head_dim), [plan.heads, kv_heads, kv_heads], dim=1)
-        q, k = _rotate(_rms_norm(q, query_norm), plan), _rotate(_rms_norm(k, key_norm), plan)
+        num_kv_heads = cache.shape[2]
+        head_dim = cache.shape[5]
+        q, k, v = torch.split(qkv.view(len(qkv), -1, head_dim), [plan.num_heads, num_kv_heads, num_kv_heads], dim=1)
+        q = _rotate(_rms_norm(q, attention.query_norm), attention.rope, plan.positions)
+        k = _rotate(_rms_norm(k, attention.key_norm), attention.rope, plan.positions)
         largest = torch.finfo(cache.dtype).max
-        new = torch.stack([k, v], dim=2).clamp(-largest, largest).to(cache.dtype)
-        outputs, start = [], 0
+        new_kv = torch.stack([k, v], dim=2).clamp(-largest, largest).to(cache.dtype)
+        outputs = []
+        rows = slice(0, 0)
         for index, (segment, mask) in enumerate(zip(plan.segments, plan.masks, strict=True)):
-            rows, (source_layers, pages, head, offsets) = (
-                slice(start, start + len(mask)),
-                _places(segment, cache, layer),
-            )
-            own = slice(-len(mask), None)
-            cache[source_layers[:, own], pages[:, own], head, :, offsets[own]] = new[rows].transpose(0, 1)
-            keys, values = cache[source_layers, pages, head, :, offsets].float().unbind(2)
+            rows = slice(rows.stop, rows.stop + len(mask))
+            layers, pages, heads, offsets = _cache_indices(segment, cache, layer)
+            written = slice(-len(mask), None)
+            cache[layers[:, written], pages[:, written], heads, :, offsets[written]] = new_kv[rows].transpose(0, 1)
+            # The pages behind every row's sliding window may hold anything, so they are not read.
+            read = slice(int(mask.any(0).nonzero()[0]), None)
+            keys, values = cache[layers[:, read], pages[:, read], heads, :, offsets[read]].float().unbind(2)
             queries = q[rows].transpose(0, 1)
-            output = functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+            output = functional.scaled_dot_product_attention(
+                queries, keys, values, mask[:, read], scale=attention.scale, enable_gqa=True
+            )
             outputs.append(output.transpose(0, 1).flatten(1))
-            if asked := segment.retrieval:
-                judges = asked.chain_rows + len(segment.parents)
-                scores = _block_scores(asked, queries[:, -judges:], keys, mask[-judges:], cache[layer])
-                plan.chosen[index, layer] = _best_blocks(asked, scores)
-            start = rows.stop
+            if retrieval := segment.retrieval:
+                scoring = slice(-retrieval.chain_rows - len(segment.parents), None)
+                scaled = queries[:, scoring] * attention.scale
+                scores = _block_scores(retrieval, scaled, keys, mask[scoring], cache[layer])
+                plan.chosen[index, layer] = _best_blocks(retrieval, scores)
         return torch.cat(outputs)
 
     def chosen_blocks(self, plan: _Plan, segment: int, layer: int) -> NDArray[np.int32]:
@@ -187,12 +214,17 @@ def _rms_norm(x: Tensor, norm: _Norm | None) -> Tensor:
     return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
 
-def _rotate(x: Tensor, plan: _Plan) -> Tensor:
+def _rotate(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
+    if rope is None:
+        return x
+    angles = positions[:, None, None] * torch.tensor(rope.frequencies)
+    cos = angles.cos() * rope.scale
+    sin = angles.sin() * rope.scale
     first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * plan.cos - second * plan.sin, second * plan.cos + first * plan.sin], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _places(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _cache_indices(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Indices into the cache that broadcast to [kv_heads, length]."""
     layers, kv_heads, slots = cache.shape[0], cache.shape[2], torch.arange(segment.seq_len)
     own_layer = np.full_like(segment.pages, layer)
@@ -207,7 +239,7 @@ def _block_scores(asked: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor,
     """[kv_heads, group, rows, blocks]"""
     grouped, end = torch.unflatten(queries, 0, (len(keys), -1)), asked.blocks.stop
     if not asked.summary_pages:
-        logits = grouped @ keys[:, None].mT / math.sqrt(keys.shape[-1])
+        logits = grouped @ keys[:, None].mT
         weights = logits.masked_fill(~mask, -math.inf).softmax(-1)
         return weights[..., : end * PAGE_TOKENS].reshape(*weights.shape[:3], end, PAGE_TOKENS).sum(-1)
     for block in range(asked.summarized, end):
@@ -223,7 +255,7 @@ def _best_blocks(asked: Retrieval, scores: Tensor) -> Tensor:
     return best_blocks(asked, reduced[asked.reduction].mean(1))
 
 
-def _mask(segment: Segment) -> Tensor:
+def _mask(segment: Segment, sliding_window: int | None) -> Tensor:
     first_slot, tree_start = segment.seq_len - len(segment.positions), segment.seq_len - len(segment.parents)
     own_slots = torch.arange(first_slot, segment.seq_len)[:, None]
     mask = torch.arange(segment.seq_len) <= own_slots.clamp(max=tree_start - 1)
@@ -232,6 +264,8 @@ def _mask(segment: Segment) -> Tensor:
         while node >= 0:
             mask[row, tree_start + node] = True
             node = segment.parents[node]
+    if sliding_window is not None:
+        mask &= mask.flip(1).cumsum(1).flip(1) <= sliding_window
     return mask
 
 

@@ -99,9 +99,9 @@ def _partial_over_full(model: ModelRunner, sizes: Sizes) -> float:
         chance, context = np.random.default_rng(0), full[0, 0, :-tail]
         heads = [
             [*np.sort(chance.choice(context, pages_for(sizes.view), replace=False)), *full[0, 0, -tail:]]
-            for _ in range(shape.layers * shape.kv_heads)
+            for _ in range(shape.num_layers * shape.num_kv_heads)
         ]
-        view = np.array(heads, np.int32).reshape(shape.layers, shape.kv_heads, -1)
+        view = np.array(heads, np.int32).reshape(shape.num_layers, shape.num_kv_heads, -1)
         return _ratio(lambda: time_tree(view), lambda: time_tree(full), sizes)
 
 

@@ -24,7 +24,7 @@ def forward(
     taps: Taps,
 ) -> Forward:
     """The batch's rows follow those of `first`. Each refresh gets the blocks that it chose."""
-    layers = model.kv_shape.layers
+    layers = model.kv_shape.num_layers
     tables = (visible_pages(work.request.kv, work.selection, work.end + len(work.draft), layers) for work in batch)
     segments = [*first, *map(ScheduledRequest.segment, batch, tables)]
     attention, placed = model.attention(segments), list(enumerate(batch, len(first)))

@@ -118,11 +118,12 @@ class ModelRunner:
         rows, slots = traits.probe_rows, traits.probe_pages * PAGE_TOKENS
         width = (len(heads.queries) + 2 * len(heads.keys)) * config.head_dim
         qkv = self.backend.from_host(np.zeros((rows, width), np.float32))
+        settings = self.backend.new_attention(scale=1.0, rope=config.rope, query_norm=None, key_norm=None)
         with self.borrowed_pages(1) as page:  # read again and again, so that memory plays no part
             segment = Segment([0] * rows, range(rows), slots, page.repeat(traits.probe_pages, axis=-1))
             attention = self.attention([segment])
             self.backend.synchronize()
             started = time.perf_counter()
-            self.backend.attend(qkv, attention.rows.plan, 0, None, None)
+            self.backend.attend(qkv, attention.rows.plans[0], 0, settings)
             self.backend.synchronize()
             return (time.perf_counter() - started) * config.layers / rows / slots

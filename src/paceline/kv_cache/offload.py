@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from paceline.backends.protocol import PAGE_TOKENS, Activations, AttentionPlan, Norm, PageTable
+from paceline.backends.protocol import PAGE_TOKENS, Activations, AttentionPlan, PageTable
+from paceline.backends.protocol import Attention as LayerAttention
 from paceline.engine.model_runner import ModelRunner, Pass
 from paceline.errors import FileError
 from paceline.kv_cache.manager import OffloadPool, RequestKv
@@ -34,11 +35,9 @@ class Offloader:
         """Each layer is fetched while the one before it is computed."""
         fetches = {layer: self._fetch(parts, layer) for layer in range(min(2, self._offload_pool.layers))}
 
-        def attend(
-            qkv: Activations, plan: AttentionPlan, layer: int, query_norm: Norm | None, key_norm: Norm | None
-        ) -> Activations:
+        def attend(qkv: Activations, plan: AttentionPlan, layer: int, settings: LayerAttention) -> Activations:
             _await(parts, fetches.pop(layer))
-            attended = self._model.backend.attend(qkv, plan, layer, query_norm, key_norm)
+            attended = self._model.backend.attend(qkv, plan, layer, settings)
             for part in parts:
                 if part.selection.retrieval:
                     self._copy_view(part, layer, attention)

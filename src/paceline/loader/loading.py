@@ -87,7 +87,7 @@ def load(
     if found.store:
         file_pages = min(_OFFLOADED_CONTEXTS, options.max_num_seqs) * (pages_for(found.max_model_len) + _DRAFT_PAGES)
         offload_pool = OffloadPool(
-            found.store, new_allocator(file_pages), target.kv_shape.layers, backend.page_bytes(target.kv_shape)
+            found.store, new_allocator(file_pages), target.kv_shape.num_layers, backend.page_bytes(target.kv_shape)
         )
     if isinstance(small, Eagle3Checkpoint):
         head = Eagle3Model(small, models[0].decoder, new_allocator(_HEAD_PAGES * pages + file_pages))

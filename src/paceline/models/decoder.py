@@ -37,7 +37,7 @@ class Decoder:
         return self._loader.linear(vocabulary_projections(self.config)[index])
 
     def attention(self, cache: KvCache, segments: Sequence[Segment]) -> Attention:
-        return Attention(self.backend, self.heads, self.config.rope, cache, segments)
+        return Attention(self.backend, self.heads, cache, segments)
 
     def forward(self, tapped: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
         """Writes the rows' KV. Returns the logits, and the residual stream where it enters the tapped layers."""
@@ -47,7 +47,7 @@ class Decoder:
             if index in tapped:
                 states[index] = hidden_states
             qkv = ops.linear(hidden_states, layer.qkv, layer.attention_norm)
-            attended = attend(qkv, rows.plan, index, layer.query_norm, layer.key_norm)
+            attended = attend(qkv, rows.plans[0], index, layer.attention)
             if layer is self._layers[-1] and not taps_output:  # the other rows have left all that they will: their KV
                 hidden_states, attended = (
                     ops.take_rows(hidden_states, rows.logit_rows),

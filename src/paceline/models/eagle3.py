@@ -53,7 +53,7 @@ class Eagle3Model:
 
     def forward(self, segments: Sequence[Segment], states: Activations) -> tuple[Activations, Activations]:
         """Writes the rows' KV. For the logit rows, returns logits over the target's tokens and the next states."""
-        attention = Attention(self.backend, self._heads, self.config.layer.rope, self._cache, segments)
+        attention = Attention(self.backend, self._heads, self._cache, segments)
         logits, next_states = self._runner.run(self._compute, attention.rows, [states]).of_logit_rows
         return logits, next_states
 
@@ -62,7 +62,7 @@ class Eagle3Model:
         embedded = ops.embed(self._embedding, rows.token_ids)
         normed = ops.normalize(states, self._hidden_norm)
         qkv = ops.linear(ops.join_columns([ops.normalize(embedded, layer.attention_norm), normed]), layer.qkv)
-        attended = ops.attend(qkv, rows.plan, 0, layer.query_norm, layer.key_norm)
+        attended = ops.attend(qkv, rows.plans[0], 0, layer.attention)
         residual = normed if config.norm_before_residual else states
         hidden_states = layer.finish(
             ops, ops.take_rows(attended, rows.logit_rows), ops.take_rows(residual, rows.logit_rows)

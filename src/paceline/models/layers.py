@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from paceline.backends.protocol import Activations, Backend, Experts, Linear, Norm, Routing
+from paceline.backends.protocol import (
+    Activations,
+    Attention,
+    Backend,
+    Experts,
+    Linear,
+    Norm,
+    Routing,
+    default_attention_scale,
+)
 from paceline.distributed.shard import TensorParallelGroup
 from paceline.loader.weights import Weights
 from paceline.models.config import ModelConfig
@@ -45,8 +54,7 @@ class SparseMlp:
 class Layer:
     attention_norm: Norm
     qkv: Linear
-    query_norm: Norm | None
-    key_norm: Norm | None
+    attention: Attention
     output: Linear
     mlp: DenseMlp | SparseMlp
     tp_group: TensorParallelGroup
@@ -81,8 +89,12 @@ class WeightLoader:
         return Layer(
             attention_norm=self.norm(prefix + "input_layernorm"),
             qkv=self.linear(qkv, prefix),
-            query_norm=self.norm(prefix + "self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-            key_norm=self.norm(prefix + "self_attn.k_norm", config.head_dim) if config.qk_norm else None,
+            attention=self.backend.new_attention(
+                scale=default_attention_scale(config.head_dim),
+                rope=config.rope,
+                query_norm=self.norm(prefix + "self_attn.q_norm", config.head_dim) if config.qk_norm else None,
+                key_norm=self.norm(prefix + "self_attn.k_norm", config.head_dim) if config.qk_norm else None,
+            ),
             output=self.linear(output, prefix),
             mlp=self._mlp(prefix, is_sparse),
             tp_group=self.tp_group,

@@ -31,7 +31,8 @@ class Projection:
 
     def shape(self, weight_format: str) -> LinearShape:
         outputs = sum(len(self.own_outputs(name)) for name in self.outputs)
-        return LinearShape(outputs, len(self.own_inputs), "float32" if self.is_precise else weight_format, self.gated)
+        stored_format = "float32" if self.is_precise else weight_format
+        return LinearShape(outputs, len(self.own_inputs), stored_format, "silu" if self.gated else None)
 
 
 def attention_projections(config: ModelConfig, shard: Shard = WHOLE, inputs: int | None = None) -> list[Projection]:

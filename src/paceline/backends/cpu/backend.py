@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from paceline.backends.cpu import _kernels
-from paceline.backends.cpu._kernels import AttentionPlan, Format, KvCache, Matrix, Norm, Weight
+from paceline.backends.cpu._kernels import Activation, Attention, AttentionPlan, Format, KvCache, Matrix, Norm, Weight
 from paceline.backends.host import HostBackend
 from paceline.backends.protocol import NO_TOKEN, KvShape, LinearShape, Ranking, Rope, Routing, SampleSpec, Segment
 from paceline.errors import OptionError
@@ -26,15 +26,16 @@ class CpuBackend(HostBackend):
             )
         self.name = runnable[0] if instruction_set == "auto" else instruction_set
         self._device = _kernels.Device(threads, self.name)
+        self._ropes: dict[Rope, _kernels.Rope] = {}  # layers with equal ropes share one, and so share its angles
 
     def linear_bytes(self, shape: LinearShape) -> int:
-        return Weight.bytes_for(shape.outputs, shape.inputs, Format[shape.format], shape.gated)
+        return Weight.bytes_for(shape.outputs, shape.inputs, Format[shape.format], _activation(shape))
 
     def page_bytes(self, shape: KvShape) -> int:
-        return KvCache.page_bytes(shape.layers, shape.kv_heads, shape.head_dim, Format[shape.format])
+        return KvCache.page_bytes(shape.num_layers, shape.num_kv_heads, shape.head_dim, Format[shape.format])
 
     def new_linear(self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None = None) -> Weight:
-        weight = Weight(shape.outputs, shape.inputs, Format[shape.format], shape.gated)
+        weight = Weight(shape.outputs, shape.inputs, Format[shape.format], _activation(shape))
         packed = 0
         for block in rows:
             self._device.pack(
@@ -48,15 +49,24 @@ class CpuBackend(HostBackend):
     def new_norm(self, weight: torch.Tensor, epsilon: float) -> Norm:
         return Norm(weight.float().numpy(), epsilon)
 
+    def new_attention(
+        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None
+    ) -> Attention:
+        if rope is not None and rope not in self._ropes:
+            self._ropes[rope] = _kernels.Rope(rope.frequencies, rope.scale)
+        return Attention(scale, None if rope is None else self._ropes[rope], query_norm, key_norm)
+
     def new_cache(self, shape: KvShape, pages: int) -> KvCache:
-        return KvCache(shape.layers, shape.kv_heads, shape.head_dim, pages, Format[shape.format])
+        return KvCache(shape.num_layers, shape.num_kv_heads, shape.head_dim, pages, Format[shape.format])
 
     def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
         return cache.bytes()
 
-    def plan(self, cache: KvCache, heads: int, rope: Rope, segments: Sequence[Segment]) -> AttentionPlan:
+    def plan(
+        self, cache: KvCache, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
+    ) -> AttentionPlan:
         native = [_native_segment(segment) for segment in segments]
-        return self._device.plan(cache, heads, _kernels.Rope(rope.frequencies, rope.scale), native)
+        return self._device.plan(cache, native, num_heads, sliding_window)
 
     def embed(self, table: Weight, token_ids: Sequence[int]) -> Matrix:
         return self._device.embed(table, token_ids)
@@ -104,12 +114,10 @@ class CpuBackend(HostBackend):
             mixed += shares[:, rank, None] * results[places[:, rank]]
         return self.from_host(mixed)
 
-    def attend(
-        self, qkv: Matrix, plan: AttentionPlan, layer: int, query_norm: Norm | None, key_norm: Norm | None
-    ) -> Matrix:
+    def attend(self, qkv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> Matrix:
         if qkv.rows >= _INTERRUPTIBLE_ROWS:
             self._device.synchronize()
-        return self._device.attend(qkv, plan, layer, query_norm, key_norm)
+        return self._device.attend(qkv, plan, layer, attention)
 
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int) -> NDArray[np.int32]:
         return np.array(self._device.chosen_blocks(plan, segment, layer), dtype=np.int32)
@@ -136,6 +144,10 @@ class CpuBackend(HostBackend):
 
     def synchronize(self) -> None:
         self._device.synchronize()
+
+
+def _activation(shape: LinearShape) -> Activation:
+    return Activation[shape.activation or "none"]
 
 
 def _route(logits: NDArray[np.float32], routing: Routing) -> tuple[NDArray[np.intp], NDArray[np.float32]]:

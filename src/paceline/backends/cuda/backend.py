@@ -16,6 +16,7 @@ from paceline.backends.cuda.graphs import CudaGraphRunner
 from paceline.backends.cuda.kernels import kv
 from paceline.backends.cuda.kernels.common import INTERPRETED
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, rms_norm
+from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import DTYPES, Weight
@@ -32,6 +33,7 @@ from paceline.backends.protocol import (
     SampleSpec,
     Segment,
     Traits,
+    check_sliding_window,
 )
 from paceline.errors import OptionError
 
@@ -55,7 +57,6 @@ class CudaBackend(Backend):
         self.name = f"Triton ({self._device.name})"
         self.traits = _INTERPRETER_TRAITS if INTERPRETED else _TRAITS
         self.device = self._device.torch
-        self._frequencies: dict[Rope, Tensor] = {}
 
     def free_bytes(self, local_ranks: int) -> int:
         return self._device.free_bytes()
@@ -64,21 +65,32 @@ class CudaBackend(Backend):
         return weights.weight_bytes(shape)
 
     def page_bytes(self, shape: KvShape) -> int:
-        return 2 * shape.layers * shape.kv_heads * shape.head_dim * PAGE_TOKENS * DTYPES[shape.format].itemsize
+        return 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS * DTYPES[shape.format].itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> Weight:
         values, scales = weights.pack(self._device, shape, [rows])
         bias = None if bias is None else bias.to(self.device, torch.float32)
-        return Weight(values[0], None if scales is None else scales[0], bias, shape.gated)
+        return Weight(values[0], None if scales is None else scales[0], bias, shape.activation)
 
     def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]]) -> Weight:
-        return Weight(*weights.pack(self._device, shape, matrices), None, shape.gated)
+        return Weight(*weights.pack(self._device, shape, matrices), None, shape.activation)
 
     def new_norm(self, weight: Tensor, epsilon: float) -> RmsNorm:
         return RmsNorm(weight.to(self.device, torch.float32).contiguous(), float(epsilon))
 
+    def new_attention(
+        self, *, scale: float, rope: Rope | None, query_norm: RmsNorm | None, key_norm: RmsNorm | None
+    ) -> LayerAttention:
+        return LayerAttention(
+            scale=float(scale),
+            rope_frequencies=None if rope is None else self._device.upload(np.array(rope.frequencies, np.float32)),
+            rope_scale=1.0 if rope is None else float(rope.scale),
+            query_norm=query_norm,
+            key_norm=key_norm,
+        )
+
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
-        size = shape.layers, pages, shape.kv_heads, 2, PAGE_TOKENS, shape.head_dim
+        size = shape.num_layers, pages, shape.num_kv_heads, 2, PAGE_TOKENS, shape.head_dim
         return self._device.empty(*size, dtype=DTYPES[shape.format])
 
     def new_indices(self, values: NDArray[np.int32]) -> Tensor:
@@ -93,10 +105,11 @@ class CudaBackend(Backend):
         assert isinstance(store, PinnedStore)
         return PinnedMover(self._device, cache, store)
 
-    def plan(self, cache: Tensor, heads: int, rope: Rope, segments: Sequence[Segment]) -> Plan:
-        if (frequencies := self._frequencies.get(rope)) is None:
-            frequencies = self._frequencies[rope] = self._device.upload(np.array(rope.frequencies, np.float32))
-        return Plan(self._device, cache, heads, frequencies, float(rope.scale), segments)
+    def plan(
+        self, cache: Tensor, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
+    ) -> Plan:
+        check_sliding_window(segments, sliding_window)
+        return Plan(self._device, cache, segments, num_heads=num_heads, sliding_window=sliding_window)
 
     def new_runner(self) -> CudaGraphRunner:
         return CudaGraphRunner(self._device)
@@ -139,10 +152,8 @@ class CudaBackend(Backend):
         mixed = weights.mix_experts(x, router_logits, routing, gate_up, down)
         return mixed if residual is None else residual + mixed
 
-    def attend(
-        self, qkv: Tensor, plan: Plan, layer: int, query_norm: RmsNorm | None, key_norm: RmsNorm | None
-    ) -> Tensor:
-        return plan.attend(qkv, layer, (query_norm, key_norm))
+    def attend(self, qkv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> Tensor:
+        return plan.attend(qkv, layer, attention)
 
     def chosen_blocks(self, plan: Plan, segment: int, layer: int) -> NDArray[np.int32]:
         return plan.chosen_blocks(segment, layer)

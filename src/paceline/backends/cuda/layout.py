@@ -52,19 +52,22 @@ class Tiling:
 class Layout:
     """One buffer whose parts lie where the size alone says, so that a recorded pass can be given other segments."""
 
-    def __init__(self, device: Device, cache: Tensor, heads: int, size: Size) -> None:
+    def __init__(self, device: Device, cache: Tensor, heads: int, sliding_window: int | None, size: Size) -> None:
         self.size = size
         self.tiling = Tiling.of(size, heads, cache, device.multiprocessors)
         self._device = device
+        self._sliding_window = sliding_window
         self._group, self._pages = heads // cache.shape[2], cache.shape[1]
         records = common.FIELDS.value * (size.segments + 1)
-        lengths = [size.rows, size.logit_rows, size.rows, size.rows, 2 * self.tiling.tiles, records]
+        windowed_rows = 0 if sliding_window is None else size.rows
+        lengths = [size.rows, size.logit_rows, size.rows, size.rows, 2 * self.tiling.tiles, records, windowed_rows]
         # Even, since Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
         self._starts = np.cumsum([0, *(length + length % 2 for length in lengths)]).tolist()
         self._buffer = device.empty(self._starts[-1], dtype=torch.int64)
-        self.token_ids, self.logit_rows, self.positions, self.row_segments, self.tiles, self.records = (
+        self.token_ids, self.logit_rows, self.positions, self.row_segments, self.tiles, self.records, window_starts = (
             self._buffer[start : start + length] for start, length in zip(self._starts, lengths, strict=False)
         )
+        self.window_starts = None if sliding_window is None else window_starts
 
     def fill(self, segments: Sequence[Segment], rows: Rows | None = None) -> None:
         pieces = [piece for segment in segments for piece in (self._table(segment), _spans(segment.parents))]
@@ -94,13 +97,28 @@ class Layout:
         tiles += [-1] * (2 * self.tiling.tiles - len(tiles))
         row_segments = np.repeat(np.arange(len(counts)), counts)
         staged = np.zeros(self._starts[-1], np.int64)
-        parts = (*(rows[:2] if rows else ((), ())), positions, row_segments, tiles, records)
+        window = self._sliding_window
+        window_starts = [slot for segment in segments for slot in _window_starts(segment, window)] if window else []
+        parts = (*(rows[:2] if rows else ((), ())), positions, row_segments, tiles, records, window_starts)
         for start, part in zip(self._starts, parts, strict=False):
             staged[start : start + len(part)] = part
         self._device.upload(staged, into=self._buffer)
 
     def _table(self, segment: Segment) -> NDArray[np.int32]:
         return segment.pages if segment.source_layers is None else segment.source_layers * self._pages + segment.pages
+
+
+def _window_starts(segment: Segment, window: int) -> list[int]:
+    """Returns the first slot in each row's sliding window. What a row sees rises in slot, so this bound is enough."""
+    tree_start = segment.seq_len - len(segment.parents)
+    starts = []
+    for slot in range(segment.seq_len - len(segment.positions), segment.seq_len):
+        steps_back = window - 1
+        while steps_back and slot >= tree_start:
+            slot = tree_start + segment.parents[slot - tree_start]
+            steps_back -= 1
+        starts.append(max(slot - steps_back, 0))
+    return starts
 
 
 def _spans(parents: Sequence[int]) -> NDArray[np.int32]:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.attention import attend
-from paceline.backends.cuda.kernels.elementwise import RmsNorm
-from paceline.backends.cuda.kernels.kv import rotate_and_write
+from paceline.backends.cuda.kernels.kv import LayerAttention, rotate_and_write
 from paceline.backends.cuda.kernels.retrieval import judging_rows, score_blocks
 from paceline.backends.cuda.layout import Layout, Size
 from paceline.backends.protocol import Retrieval, Segment
@@ -34,21 +33,32 @@ class Plan:
 
     device: Device
     cache: Tensor
-    heads: int
-    frequencies: Tensor
-    rope_scale: float
     segments: Sequence[Segment]
+    num_heads: int
+    sliding_window: int | None
     layout: Layout | None = None
 
-    def attend(self, qkv: Tensor, layer: int, norms: tuple[RmsNorm | None, RmsNorm | None]) -> Tensor:
+    def new_layout(self, size: Size) -> Layout:
+        return Layout(self.device, self.cache, self.num_heads, self.sliding_window, size)
+
+    def attend(self, qkv: Tensor, layer: int, attention: LayerAttention) -> Tensor:
         if self.layout is None:
-            self.layout = Layout(self.device, self.cache, self.heads, Size.of(self.segments))
+            self.layout = self.new_layout(Size.of(self.segments))
             self.layout.fill(self.segments)
-        queries = rotate_and_write(qkv, self.cache, self.layout, layer, self.frequencies, self.rope_scale, norms)
-        values, log_sums = attend(queries, self.cache, self.layout, layer)
+        queries = rotate_and_write(qkv, self.cache, self.layout, layer, attention)
+        values, log_sums = attend(queries, self.cache, self.layout, layer, attention.scale)
         for index, one in self._refreshes.items():
             one.scores[layer] = score_blocks(
-                queries, log_sums, self.cache, self.layout, layer, index, one.judges, one.asked, one.summary_pages
+                queries,
+                log_sums,
+                self.cache,
+                self.layout,
+                layer,
+                index,
+                one.judges,
+                one.asked,
+                one.summary_pages,
+                attention.scale,
             )
         return values.flatten(1)
 

@@ -10,7 +10,7 @@ from paceline.backends import int8
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, gate, rms_norm
 from paceline.backends.cuda.kernels.matmul import Groups, matmul
-from paceline.backends.protocol import LinearShape, Routing
+from paceline.backends.protocol import Activation, LinearShape, Routing
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "int8": torch.int8}
 
@@ -20,7 +20,7 @@ class Weight:
     values: Tensor  # [outputs, inputs], or such a matrix for each expert
     scales: Tensor | None  # of int8 values
     bias: Tensor | None
-    gated: bool
+    activation: Activation | None
 
     @property
     def row_type(self) -> torch.dtype:
@@ -56,14 +56,14 @@ def linear(device: Device, x: Tensor, weight: Weight, norm: RmsNorm | None, resi
     x = x.to(weight.row_type) if norm is None else rms_norm(x, norm, weight.row_type)
     if weight.scales is not None:
         y = matmul(x, weight.values, weight.scales)
-    elif weight.gated:
+    elif weight.activation:
         y = device.multiply(x, weight.values, None)
     else:
         y, residual = device.multiply(x, weight.values, residual), None
     if weight.bias is not None:
         y += weight.bias
-    if weight.gated:
-        y = gate(y, weight.row_type)
+    if weight.activation:
+        y = gate(y, weight.activation, weight.row_type)
     return y if residual is None else residual + y
 
 
@@ -73,7 +73,9 @@ def mix_experts(x: Tensor, router_logits: Tensor, routing: Routing, gate_up: Wei
     shares = best.softmax(1) if routing.renormalizes else router_logits.softmax(1).gather(1, chosen)
     experts, order = chosen.flatten().sort()
     groups = Groups(order, torch.searchsorted(experts, torch.arange(len(down.values) + 1, device=x.device)))
-    inner = gate(matmul(x.to(gate_up.row_type), gate_up.values, gate_up.scales, groups), down.row_type)
+    assert gate_up.activation is not None
+    projected = matmul(x.to(gate_up.row_type), gate_up.values, gate_up.scales, groups)
+    inner = gate(projected, gate_up.activation, down.row_type)
     results = matmul(inner, down.values, down.scales, groups).view(*shares.shape, x.shape[1])
     return torch.bmm(shares[:, None], results).squeeze(1)
 

@@ -34,11 +34,12 @@ class Attended(NamedTuple):
     log_sums: Tensor  # [rows, heads], of the weights before they were normalized
 
 
-def score_scale(dim: int) -> float:
-    return math.log2(math.e) / math.sqrt(dim)
+def base2_scale(scale: float) -> float:
+    """Converts a softmax scale for kernels that use exp2 in place of exp."""
+    return scale * math.log2(math.e)
 
 
-def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int) -> Attended:
+def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int, scale: float) -> Attended:
     (rows, heads, dim), kv_heads, tiling = queries.shape, cache.shape[2], layout.tiling
     block_dim = block_of(dim)
     # float32 has no tensor cores to hold a larger tile.
@@ -47,7 +48,7 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int) -> Attend
     if tiling.splits > 1:
         parts = Attended(*(one.new_empty((tiling.splits, *one.shape), dtype=torch.float32) for one in whole))
     _attend[tiling.tiles, kv_heads, tiling.splits](
-        queries, cache, layout.records, layout.tiles, *parts, score_scale(dim), layer, rows,
+        queries, cache, layout.records, layout.tiles, layout.window_starts, *parts, base2_scale(scale), layer, rows,
         kv_heads, heads // kv_heads, dim, block_dim, tiling.pairs, block_slots,
         num_warps=8 if tiling.pairs == 128 else 4, num_stages=5 if tiling.pairs == 16 else 3,
     )  # fmt: skip
@@ -59,7 +60,7 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int) -> Attend
 
 @triton.jit(do_not_specialize=["layer", "all_rows"])
 def _attend(
-    queries, cache, records, tiles, out, log_sums, scale, layer, all_rows,
+    queries, cache, records, tiles, window_starts, out, log_sums, scale, layer, all_rows,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
 ):  # fmt: skip
@@ -76,19 +77,28 @@ def _attend(
 
         pair, column = first_pair + tl.arange(0, BLOCK_PAIRS), tl.arange(0, BLOCK_DIM)[None, :]
         is_pair, own_slot = pair < rows * GROUP, length - rows + pair // GROUP
-        vector = ((tl.load(record + FIRST_ROW) + pair // GROUP) * KV_HEADS + kv_head) * GROUP + pair % GROUP
+        row = tl.load(record + FIRST_ROW) + pair // GROUP
+        vector = (row * KV_HEADS + kv_head) * GROUP + pair % GROUP
         live = is_pair[:, None] & (column < DIM)
         query = tl.load(queries + vector[:, None] * DIM + column, live, 0.0)
         chain_end = tl.minimum(own_slot + 1, tree_start)
         number = tl.load(spans + 2 * (own_slot - tree_start), is_pair & (own_slot >= tree_start), -1)
 
         seen = tl.minimum(length, length - rows + (first_pair + BLOCK_PAIRS - 1) // GROUP + 1)
+        if window_starts is not None:
+            window_start = tl.load(window_starts + row, is_pair, length).to(tl.int32)
+            earliest = tl.min(window_start, 0) // PAGE * PAGE
+        else:
+            earliest = 0
         turn = tl.num_programs(2) * BLOCK_SLOTS
-        share = tl.maximum((seen + turn - 1) // turn, 1) * BLOCK_SLOTS
-        start = split * share
+        share = tl.maximum((seen - earliest + turn - 1) // turn, 1) * BLOCK_SLOTS
+        start = earliest + split * share
         stop = tl.maximum(start, tl.minimum(start + share, seen))
-        seen_by_all = tl.minimum(length - rows + first_pair // GROUP + 1, tree_start)
-        middle = tl.minimum(tl.maximum(seen_by_all // BLOCK_SLOTS * BLOCK_SLOTS, start), stop)
+        if window_starts is not None:
+            middle = start  # a window hides slots at the near end too, so every slot is masked
+        else:
+            seen_by_all = tl.minimum(length - rows + first_pair // GROUP + 1, tree_start)
+            middle = tl.minimum(tl.maximum(seen_by_all // BLOCK_SLOTS * BLOCK_SLOTS, start), stop)
 
         peak = tl.full((BLOCK_PAIRS,), _FAR_BELOW, tl.float32)
         mass = tl.full((BLOCK_PAIRS,), 0.0, tl.float32)
@@ -106,7 +116,10 @@ def _attend(
                     lowest, past = tl.load(span, is_node, 0)[None, :], tl.load(span + 1, is_node, 0)[None, :]
                     is_ancestor = (lowest <= number[:, None]) & (number[:, None] < past)
                     in_chain = slot[None, :] < tl.minimum(chain_end, stop)[:, None]
-                    scores = tl.where(in_chain | is_ancestor, scores, -float("inf"))
+                    is_visible = in_chain | is_ancestor
+                    if window_starts is not None:
+                        is_visible &= slot[None, :] >= window_start[:, None]
+                    scores = tl.where(is_visible, scores, -float("inf"))
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
                 weights, kept = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
                 values = tl.load(at + PAGE * DIM, is_stored, 0.0)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.cuda.kernels.common import block_of, narrowed
+from paceline.backends.protocol import Activation
 
 _TILE = 2048
 
@@ -26,10 +27,10 @@ def rms_norm(x: Tensor, norm: RmsNorm, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def gate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """silu(first half of the columns) * second half"""
+def gate(x: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
+    """Returns activation(first half of the columns) * second half."""
     out = x.new_empty((len(x), x.shape[1] // 2), dtype=dtype)
-    _gate[(triton.cdiv(out.numel(), _TILE // 2),)](x, out, len(x), out.shape[1], _TILE // 2)
+    _gate[(triton.cdiv(out.numel(), _TILE // 2),)](x, out, len(x), activation, out.shape[1], _TILE // 2)
     return out
 
 
@@ -45,8 +46,14 @@ def _rms_norm(x, weight, out, epsilon, rows, WIDTH: tl.constexpr, BLOCK_ROWS: tl
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gate(x, out, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _gate(x, out, rows, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live, source = at < rows.to(tl.int64) * WIDTH, x + at + at // WIDTH * WIDTH
     first, second = tl.load(source, live, 0.0), tl.load(source + WIDTH, live, 0.0)
-    tl.store(out + at, narrowed(first / (1 + tl.exp(-first)) * second, out.dtype.element_ty), live)
+    # Both activations are x * sigmoid(logit). For GELU, that is because (1 + tanh(u)) / 2 equals sigmoid(2u).
+    if ACTIVATION == "gelu_tanh":
+        logit = 1.5957691216 * (first + 0.044715 * first * first * first)
+    else:
+        tl.static_assert(ACTIVATION == "silu")
+        logit = first
+    tl.store(out + at, narrowed(first / (1 + tl.exp(-logit)) * second, out.dtype.element_ty), live)

@@ -1,5 +1,7 @@
 """Writing KV into the cache, and moving it."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,22 +24,25 @@ _TILE = 512
 _COPY_WORDS = 4096
 
 
-def rotate_and_write(
-    qkv: Tensor,
-    cache: Tensor,
-    layout: Layout,
-    layer: int,
-    frequencies: Tensor,
-    scale: float,
-    norms: tuple[RmsNorm | None, RmsNorm | None],
-) -> Tensor:
+class LayerAttention(NamedTuple):
+    """One layer's attention settings, with its tensors on the device."""
+
+    scale: float
+    rope_frequencies: Tensor | None  # None in a layer with no rope
+    rope_scale: float
+    query_norm: RmsNorm | None
+    key_norm: RmsNorm | None
+
+
+def rotate_and_write(qkv: Tensor, cache: Tensor, layout: Layout, layer: int, attention: LayerAttention) -> Tensor:
     """Norms and rotates Q and K, and writes K and V. Returns Q as [rows, heads, head_dim], in the cache's type."""
     kv_heads, dim = cache.shape[2], cache.shape[5]
     heads, half = qkv.shape[1] // dim - 2 * kv_heads, triton.next_power_of_2(dim // 2)
     queries, block = cache.new_empty((len(qkv), heads, dim)), _TILE // half
     _rotate_and_write[(triton.cdiv(qkv.numel() // dim, block),)](
-        qkv, queries, cache, layout.records, layout.row_segments, layout.positions, frequencies, scale,
-        *(norms[0] or (None, 0.0)), *(norms[1] or (None, 0.0)), layer, len(qkv),
+        qkv, queries, cache, layout.records, layout.row_segments, layout.positions,
+        attention.rope_frequencies, attention.rope_scale,
+        *(attention.query_norm or (None, 0.0)), *(attention.key_norm or (None, 0.0)), layer, len(qkv),
         heads, kv_heads, dim, block, half,
     )  # fmt: skip
     return queries
@@ -72,14 +77,17 @@ def _rotate_and_write(
         first, second = _norm(first, second, is_query, query_gains, query_epsilon, pair, DIM)
     if key_gains is not None:
         first, second = _norm(first, second, ~(is_query | is_value), key_gains, key_epsilon, pair, DIM)
-    angle = tl.load(positions + row, is_row, 0).to(tl.float32) * tl.load(frequencies + pair, pair < DIM // 2, 0.0)
-    cos, sin = tl.where(is_value, 1.0, tl.cos(angle) * scale), tl.where(is_value, 0.0, tl.sin(angle) * scale)
-    turned_first = narrowed(first * cos - second * sin, cache.dtype.element_ty)
-    turned_second = narrowed(second * cos + first * sin, cache.dtype.element_ty)
+    if frequencies is not None:
+        angle = tl.load(positions + row, is_row, 0).to(tl.float32) * tl.load(frequencies + pair, pair < DIM // 2, 0.0)
+        cos = tl.where(is_value, 1.0, tl.cos(angle) * scale)
+        sin = tl.where(is_value, 0.0, tl.sin(angle) * scale)
+        first, second = first * cos - second * sin, second * cos + first * sin
+    first = narrowed(first, cache.dtype.element_ty)
+    second = narrowed(second, cache.dtype.element_ty)
 
     target = queries + (row * HEADS + head) * DIM + pair
-    tl.store(target, turned_first, live & is_query)
-    tl.store(target + DIM // 2, turned_second, live & is_query)
+    tl.store(target, first, live & is_query)
+    tl.store(target + DIM // 2, second, live & is_query)
 
     record = records + tl.load(row_segments + row, is_row, 0) * FIELDS
     slot = tl.load(record + LENGTH) - tl.load(record + ROWS) + row - tl.load(record + FIRST_ROW)
@@ -87,8 +95,8 @@ def _rotate_and_write(
     table, first_part = table_of(record, layer, kv_head)
     part = first_part + tl.load(table + slot // PAGE, is_kept, 0)
     target = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM) + tl.where(is_value, PAGE * DIM, 0) + pair
-    tl.store(target, turned_first, live & is_kept)
-    tl.store(target + DIM // 2, turned_second, live & is_kept)
+    tl.store(target, first, live & is_kept)
+    tl.store(target + DIM // 2, second, live & is_kept)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.backends.cuda.kernels.attention import score_scale
+from paceline.backends.cuda.kernels.attention import base2_scale
 from paceline.backends.cuda.kernels.common import (
     FIELDS,
     FIRST_ROW,
@@ -33,6 +33,7 @@ def score_blocks(
     judges: range,
     asked: Retrieval,
     summary_pages: Tensor | None,
+    scale: float,
 ) -> Tensor:
     """[kv_heads, blocks]. `judges` are among the segment's rows."""
     (_, heads, dim), pages, kv_heads, blocks = queries.shape, cache.shape[1], cache.shape[2], asked.blocks.stop
@@ -42,7 +43,7 @@ def score_blocks(
     scores = queries.new_empty((kv_heads, blocks), dtype=torch.float32)
     step = 4 if summary_pages is None else PAGE.value
     _score[triton.cdiv(blocks, step), kv_heads](
-        *shared, queries, log_sums, scores, score_scale(dim), judges.start, judges.stop, blocks,
+        *shared, queries, log_sums, scores, base2_scale(scale), judges.start, judges.stop, blocks,
         asked.reduction == "max", kv_heads, heads // kv_heads, dim, block_of(dim), _JUDGES, step, num_stages=1,
     )  # fmt: skip
     return scores
