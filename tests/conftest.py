@@ -1,10 +1,13 @@
 import importlib.util
 import io
+import json
 import os
+import re
 import shutil
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -33,6 +36,44 @@ with suppress(ModuleNotFoundError):  # `make gpu-check` does without it
         "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
     settings.load_profile("seeded")
+
+
+def fail_on_drafter_failures(records, expected=None):
+    """Reads the new records. With no `expected` pattern there must be none; with one, some, and all must match it."""
+    failures = [json.loads(line) for line in records.readlines()]
+    if unexpected := [failure for failure in failures if not (expected and re.search(expected, failure["message"]))]:
+        first = unexpected[0]
+        pytest.fail(f"{first['message']} (the first of {len(unexpected)})\n{first['traceback']}", pytrace=False)
+    if expected and not failures:
+        pytest.fail(f"no drafter failed, but the test is marked drafter_fails({expected!r})", pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def drafter_failure_records(tmp_path_factory):
+    """The file in which tests/startup/sitecustomize.py records the drafters' exceptions, open for reading."""
+    path = tmp_path_factory.mktemp("drafters") / "failures.jsonl"
+    path.touch()
+    with pytest.MonkeyPatch.context() as patch, path.open() as records:
+        patch.setenv("PACELINE_TEST_DRAFTER_FAILURES", str(path))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
+        importlib.import_module("tests.startup.sitecustomize")
+        yield records
+        fail_on_drafter_failures(records)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_drafter_fails_while_a_module_ends(drafter_failure_records):
+    yield
+    fail_on_drafter_failures(drafter_failure_records)
+
+
+@pytest.fixture(autouse=True)
+def _drafters_fail_only_where_expected(request, drafter_failure_records):
+    """An exception in a drafter fails the test, unless the test is marked `drafter_fails` with a pattern for it."""
+    fail_on_drafter_failures(drafter_failure_records)  # these come from the set-up of shared fixtures
+    yield
+    marker = request.node.get_closest_marker("drafter_fails")
+    fail_on_drafter_failures(drafter_failure_records, marker.args[0] if marker else None)
 
 
 @pytest.fixture(scope="session")
@@ -86,13 +127,6 @@ def real_pair():
     from tests.engines import REAL_MODEL, load, load_self_drafting
 
     return load(REAL_MODEL, draft="none", quantization="int8"), load_self_drafting(REAL_MODEL, quantization="int8")
-
-
-@pytest.fixture
-def no_swallowed_errors(caplog):
-    """The engine survives a drafter that raises, which would hide a fault of ours."""
-    yield
-    assert not [record.message for record in caplog.get_records("call") if "the drafter failed" in record.message]
 
 
 @pytest.fixture

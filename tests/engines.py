@@ -10,6 +10,9 @@ from paceline.spec_decode.protocol import Drafter
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What the log says when a ScriptedDrafter is in the mood "dead" or "malformed".
+DEAD = "the drafter is gone"
+MALFORMED = "not a valid token tree"
 
 
 def load(model, **options):
@@ -83,7 +86,7 @@ class ScriptedDrafter(Drafter):
     def collect(self, deadline):
         mood = self.random.choice(self.moods)
         if mood == "dead":
-            raise ConnectionError("the drafter is gone")
+            raise ConnectionError(DEAD)
         if mood == "stalling":
             return {}
         return {order.request_id: self._tree(mood, order.request_id) for order in self.orders}

@@ -51,7 +51,7 @@ def syncs(monkeypatch):
     return calls
 
 
-def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expected, syncs, no_swallowed_errors):
+def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expected, syncs):
     truths = dict(enumerate(prompt + answer for prompt, answer in zip(PROMPTS, expected, strict=True)))
     runtime = runtime_with(tiny, ScriptedDrafter(truths, ["bushy"]), device="cuda", draft_tokens=4)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
@@ -67,7 +67,7 @@ def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expecte
 
 
 @pytest.mark.parametrize("drafter", ["model", "head"])
-def test_local_drafters_change_no_token(tiny, tmp_path, expected, drafter, no_swallowed_errors):
+def test_local_drafters_change_no_token(tiny, tmp_path, expected, drafter):
     draft = tiny if drafter == "model" else write_head(tmp_path)
     runtime = runtime_with(tiny, device="cuda", draft=draft, draft_tokens=2, draft_quantization="none")
     results = complete(runtime, PROMPTS, PARAMS)

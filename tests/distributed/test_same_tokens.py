@@ -1,15 +1,20 @@
 """Several ranks, each a real process, give the tokens of one."""
 
+import gc
 import os
 import signal
+import sys
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
+import psutil
 import pytest
+from huggingface_hub import hf_hub_download
 
 from paceline.build import assemble
 from paceline.config import EngineOptions
-from paceline.distributed.shard import Shard
+from paceline.distributed.group import DriverGroup
 from tests.checkpoints import MOE, write_checkpoint
 from tests.engines import REAL_MODEL, ScriptedDrafter, assert_idle, complete, endless, random_prompt, runtime_with
 from tests.heads import write_head
@@ -52,7 +57,7 @@ def tokens(results):
     return [result.token_ids for result in results]
 
 
-def test_with_trees_whose_kv_has_to_move(loaded, no_swallowed_errors):
+def test_with_trees_whose_kv_has_to_move(loaded):
     expected = tokens(results_of(loaded[0]))
     drafter = ScriptedDrafter(dict(enumerate(map(list.__add__, PROMPTS, expected))), ["bushy"])
     results = results_of(loaded[1], drafter)
@@ -60,7 +65,7 @@ def test_with_trees_whose_kv_has_to_move(loaded, no_swallowed_errors):
     assert results[0].speculation.num_accepted_draft_tokens > 10
 
 
-def test_a_head_drafts_as_it_does_on_one_rank(loaded, no_swallowed_errors):
+def test_a_head_drafts_as_it_does_on_one_rank(loaded):
     one, three = (results_of(each, draft=("head",)) for each in loaded)
     assert tokens(three) == tokens(one)
     assert three[0].speculation == one[0].speculation
@@ -68,7 +73,7 @@ def test_a_head_drafts_as_it_does_on_one_rank(loaded, no_swallowed_errors):
 
 
 @pytest.mark.parametrize("score", ["mass", "summary"])
-def test_partial_verification_with_a_remote_drafter(model, loaded, score, no_swallowed_errors, patient_target):
+def test_partial_verification_with_a_remote_drafter(model, loaded, score, patient_target):
     with drafter_thread(model) as drafter:
         options = SMALL_VIEW | {"kv_score": score, "draft": (drafter.address,), "draft_mode": "ordinary"}
         whole_view = results_of(loaded[1], **options | {"kv_budget": 512})
@@ -99,16 +104,33 @@ def test_experts_and_a_partial_view(tmp_path):
     assert result.partial_verification.num_partial_steps > 0
 
 
+def private_bytes(process):
+    """The resident memory that no file backs, so neither libraries nor a mapped checkpoint."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 @pytest.mark.real_model
-def test_two_ranks_of_the_real_model_each_hold_under_60_percent():
-    options = {"dtype": "float32", "draft": "lookup", "threads": 1}
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which resident memory a file backs")
+def test_two_ranks_of_the_real_model_each_hold_under_60_percent(monkeypatch):
+    """The operating system measures what each rank gains between joining the group and being ready."""
+    options = {"dtype": "float32", "draft": "lookup", "threads": 1, "kv_cache_memory_bytes": 2**23}
     asked = ["The history of the bicycle", "def fibonacci(n):"], [endless(24), endless(24, temperature=0.8, seed=1)]
-    one = runtime_with(REAL_MODEL, **options)
-    with closing(runtime_with(REAL_MODEL, tensor_parallel_size=2, **options)) as two:
-        assert tokens(complete(two, *asked)) == tokens(complete(one, *asked))
-    whole, backend = one.loaded.checkpoints[0], one.models[0].backend
-    shares = [
-        replace(whole, shard=Shard(rank, 2)).weight_bytes(backend) / whole.weight_bytes(backend) for rank in (0, 1)
-    ]
-    assert max(shares) < 0.6
-    assert two.models[0].weight_bytes / one.models[0].weight_bytes == shares[0]
+    expected = tokens(complete(runtime_with(REAL_MODEL, **options), *asked))
+    driver, bytes_before = psutil.Process(), {}
+    other_children = set(driver.children())
+
+    def measure_and_join(*arguments, join=DriverGroup.__init__):
+        for rank in {driver, *driver.children()} - other_children:
+            bytes_before[rank] = private_bytes(rank)
+        join(*arguments)
+
+    monkeypatch.setattr(DriverGroup, "__init__", measure_and_join)
+    gc.collect()
+    with closing(runtime_with(REAL_MODEL, tensor_parallel_size=2, **options)) as runtime:
+        assert tokens(complete(runtime, *asked)) == expected
+        gains = [private_bytes(rank) - before for rank, before in bytes_before.items()]
+    model_bytes = 2 * Path(hf_hub_download(REAL_MODEL, "model.safetensors")).stat().st_size  # the file is in bfloat16
+    assert len(gains) == 2
+    assert max(gains) / model_bytes < 0.6
+    assert min(gains) / model_bytes > 0.25  # otherwise the measurement has missed the weights

@@ -1,11 +1,24 @@
 """For one seed the answer is the same with any drafter or none, in any batch, under any memory pressure."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import SamplingParams
-from tests.engines import ScriptedDrafter, alone, assert_idle, complete, endless, outcome, random_prompt, runtime_with
+from tests.engines import (
+    DEAD,
+    MALFORMED,
+    ScriptedDrafter,
+    alone,
+    assert_idle,
+    complete,
+    endless,
+    outcome,
+    random_prompt,
+    runtime_with,
+)
 
 PAGE_BYTES = 2 * 2 * 16 * (16 + 32) * 4
 PROMPTS = st.builds(random_prompt, st.integers(1, 50), st.integers(0, 1))  # two seeds, so prefixes are shared
@@ -39,28 +52,58 @@ LIMITS = st.fixed_dictionaries(
 MOODS = ["perfect", "bushy", "wrong", "stalling", "dead", "malformed"]
 
 
-@pytest.mark.parametrize("moods", [*([mood] for mood in MOODS), MOODS], ids=[*MOODS, "fickle"])
-@settings(max_examples=20)
-@given(requests=REQUESTS, limits=LIMITS)
-def test_scripted_drafters(tiny, plain, moods, requests, limits):
-    prompts, params = zip(*requests, strict=True)
-    expected = alone(plain, prompts, params)
-    drafter = ScriptedDrafter([result.prompt_token_ids + result.token_ids for result in expected], moods)
-    runtime = runtime_with(tiny, drafter, **limits)
-    assert list(map(outcome, complete(runtime, prompts, params))) == list(map(outcome, expected))
+def run_and_compare(runtime, prompts, params, expected):
+    """Checks the answers against `expected`, and returns the numbers of verified and of accepted draft tokens."""
+    results = complete(runtime, prompts, params)
+    assert list(map(outcome, results)) == list(map(outcome, expected))
     assert_idle(runtime)
-    assert drafter.texts == {}
+    return Counter(
+        verified=sum(result.speculation.num_draft_tokens for result in results),
+        accepted=sum(result.speculation.num_accepted_draft_tokens for result in results),
+    )
+
+
+@pytest.mark.parametrize(
+    "moods",
+    [
+        *([mood] for mood in ("perfect", "bushy", "wrong", "stalling")),
+        pytest.param(["dead"], marks=pytest.mark.drafter_fails(DEAD)),
+        pytest.param(["malformed"], marks=pytest.mark.drafter_fails(MALFORMED)),
+        pytest.param(MOODS, marks=pytest.mark.drafter_fails(f"{DEAD}|{MALFORMED}"), id="fickle"),
+    ],
+    ids="+".join,
+)
+def test_scripted_drafters(tiny, plain, moods):
+    draft_tokens = Counter()
+
+    @settings(max_examples=20)
+    @given(requests=REQUESTS, limits=LIMITS)
+    def check(requests, limits):
+        prompts, params = zip(*requests, strict=True)
+        expected = alone(plain, prompts, params)
+        drafter = ScriptedDrafter([result.prompt_token_ids + result.token_ids for result in expected], moods)
+        draft_tokens.update(run_and_compare(runtime_with(tiny, drafter, **limits), prompts, params, expected))
+        assert drafter.texts == {}
+
+    check()
+    # An engine that dropped every draft would give the same tokens too.
+    assert bool(draft_tokens["verified"]) == bool({"perfect", "bushy", "wrong"} & set(moods))
+    assert bool(draft_tokens["accepted"]) == bool({"perfect", "bushy"} & set(moods))
 
 
 @pytest.mark.parametrize("kinds", [["lookup"], ["model"], ["lookup", "model"]], ids="+".join)
-@settings(max_examples=30)
-@given(requests=REQUESTS, limits=LIMITS)
-def test_real_drafters(tiny, tiny_cousin, plain, caplog, kinds, requests, limits):
-    prompts, params = zip(*requests, strict=True)
-    runtime = runtime_with(tiny, draft=[tiny_cousin if kind == "model" else kind for kind in kinds], **limits)
-    assert list(map(outcome, complete(runtime, prompts, params))) == list(map(outcome, alone(plain, prompts, params)))
-    assert_idle(runtime)
-    assert "drafter failed" not in caplog.text
+def test_real_drafters(tiny, tiny_cousin, plain, kinds):
+    draft_tokens = Counter()
+
+    @settings(max_examples=30)
+    @given(requests=REQUESTS, limits=LIMITS)
+    def check(requests, limits):
+        prompts, params = zip(*requests, strict=True)
+        runtime = runtime_with(tiny, draft=[tiny_cousin if kind == "model" else kind for kind in kinds], **limits)
+        draft_tokens.update(run_and_compare(runtime, prompts, params, alone(plain, prompts, params)))
+
+    check()
+    assert 0 < draft_tokens["accepted"] < draft_tokens["verified"]
 
 
 @pytest.mark.parametrize(("mood", "accepted"), [("perfect", 30), ("bushy", 30), ("wrong", 0)])
@@ -72,10 +115,11 @@ def test_scripted_drafts_are_really_verified(tiny, plain, mood, accepted):
     assert result.speculation.num_accepted_draft_tokens == accepted
 
 
+@pytest.mark.drafter_fails(DEAD)
 def test_a_dead_drafter_is_reported_and_asked_ever_less_often(tiny, caplog):
     runtime = runtime_with(tiny, ScriptedDrafter([], ["dead"]), draft_tokens=4)
     complete(runtime, [[5]], [endless(250)])
-    assert 3 < caplog.text.count("the drafter is gone") < 10
+    assert 3 < caplog.text.count(DEAD) < 10
 
 
 def test_the_reference_back_end_gives_the_same_tokens(tiny, tiny_cousin, plain):

@@ -5,15 +5,12 @@ import re
 import shutil
 from pathlib import Path
 
-import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from paceline import LLM, SamplingParams
 from tests.released.fixtures import RELEASE, missing_keys, read_json, read_lines
-
-pytestmark = pytest.mark.usefixtures("no_swallowed_errors")
 
 COMMAND = (
     "train-draft model --output run --data training-data.jsonl --context 64 --draft-vocab-size 200 --seed 3 "

@@ -6,7 +6,7 @@ import pytest
 
 from paceline import OptionError, SamplingParams
 from tests.checkpoints import EOS
-from tests.engines import ScriptedDrafter, assert_idle, complete, greedy, outcome, runtime_with
+from tests.engines import DEAD, MALFORMED, ScriptedDrafter, assert_idle, complete, greedy, outcome, runtime_with
 
 SCHEMA = {
     "type": "object",
@@ -16,7 +16,16 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("moods", [["perfect"], ["wrong"], ["bushy", "perfect", "wrong", "dead", "malformed"]])
+@pytest.mark.parametrize(
+    "moods",
+    [
+        ["perfect"],
+        ["wrong"],
+        pytest.param(
+            ["bushy", "perfect", "wrong", "dead", "malformed"], marks=pytest.mark.drafter_fails(f"{DEAD}|{MALFORMED}")
+        ),
+    ],
+)
 def test_any_drafter_gives_the_same_valid_json(tiny, plain, moods):
     params = [SamplingParams(json_schema=SCHEMA, seed=seed, temperature=1) for seed in range(8)]
     expected = plain.generate(["abc"] * 8, params)

@@ -102,10 +102,14 @@ class Turnstile:
     def __init__(self, engine):
         self._permits, self._step = threading.Semaphore(0), engine.step
         self.steps = 0
+        self.is_holding = False
+        self._is_open = False
         engine.step = self._wait_and_step
 
     def _wait_and_step(self):
-        assert self._permits.acquire(timeout=60)
+        self.is_holding = True
+        assert self._is_open or self._permits.acquire(timeout=60)
+        self.is_holding = False
         updates = self._step()
         self.steps += 1
         return updates
@@ -116,4 +120,5 @@ class Turnstile:
         eventually(lambda: self.steps >= goal)
 
     def open(self):
-        self._permits.release(10**6)
+        self._is_open = True
+        self._permits.release()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from paceline.spec_decode.protocol import DraftRequest, HiddenStateSpan
 from tests.engines import greedy, runtime_with
 from tests.heads import write_head
-from tests.server.servers import eventually
+from tests.server.servers import Turnstile, eventually
 from tests.spec_decode.remote.fleet import drafter_thread, target_of
 
 TEXT = [5, 6, 7, 8, 9] * 4
@@ -38,25 +39,39 @@ class FedHead(Eagle3Drafter):
             [features] * 3, [HiddenStateSpan(request_id, text, start, len(text) - 1 - start, len(text))]
         )
 
+    def release(self, request_id):
+        self.texts.pop(request_id, None)
+        super().release(request_id)
 
-@pytest.fixture
-def model(request, tiny, tmp_path):
-    loaded = runtime_with(tiny, draft=write_head(tmp_path)).loaded
-    return loaded.head if request.node.callspec.params["drafter"] == "head" else loaded.models[0]
+
+class Subject(NamedTuple):
+    """A drafter under test, with the model that computes its drafts and, if it is remote, that model's engine."""
+
+    drafter: object
+    model: object = None
+    remote_engine: object = None
 
 
 @pytest.fixture(params=["lookup", "model", "merged", "remote", "head"])
-def drafter(request, model, tiny, patient_target):
-    if request.param == "remote":
+def subject(request, tiny, tmp_path, patient_target):
+    if request.param == "lookup":
+        yield Subject(LookupDrafter())
+    elif request.param == "remote":
         with drafter_thread(tiny) as server, target_of(tiny, server.address, draft_mode="ordinary") as target:
             eventually(lambda: all(link.is_up for link in target.remote.clients))
-            yield target.remote
-        return
-    if request.param == "head":
-        yield FedHead(model)
-        return
-    small = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4))
-    yield {"lookup": LookupDrafter(), "model": small, "merged": MergedDrafter(LookupDrafter(), small)}[request.param]
+            yield Subject(target.remote, server.runtime.models[0], server.runtime.engine)
+    elif request.param == "head":
+        eagle3_head = runtime_with(tiny, draft=write_head(tmp_path)).loaded.head
+        yield Subject(FedHead(eagle3_head), eagle3_head)
+    else:
+        model = runtime_with(tiny, draft="none").models[0]
+        drafter = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4))
+        yield Subject(MergedDrafter(LookupDrafter(), drafter) if request.param == "merged" else drafter, model)
+
+
+@pytest.fixture
+def drafter(subject):
+    return subject.drafter
 
 
 def submit(drafter, request_ids, depth=4):
@@ -96,18 +111,57 @@ def test_a_draft_depends_on_the_text_and_not_on_how_it_came(drafter):
         assert [path for path in paths(drafter, 1) if len(path) == 1] == expected
 
 
-def test_no_pass_begins_after_the_deadline(drafter, model, monkeypatch):
-    drafter.observe(1, TEXT)
-    monkeypatch.setattr(model, "forward", lambda *arguments: pytest.fail("the model ran"))
-    submit(drafter, [1])
-    assert set(drafter.collect(time.monotonic())) <= {1}
+@pytest.mark.parametrize("subject", ["model", "merged", "head"], indirect=True)
+@pytest.mark.parametrize("num_passes", [0, 1, 2])
+def test_no_pass_begins_after_the_deadline(subject, num_passes, monkeypatch):
+    """The clock is the test's own, and each forward pass takes one second of it."""
+    subject.drafter.observe(1, TEXT)
+    submit(subject.drafter, [1])
+    passes, forward = [], subject.model.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(subject.model, "forward", lambda *arguments: passes.append(arguments) or forward(*arguments))
+        patch.setattr(time, "monotonic", lambda: float(len(passes)))
+        trees = subject.drafter.collect(deadline=num_passes - 0.5)
+    assert len(passes) == num_passes
+    assert num_passes == 0 or trees[1].is_valid(258)
 
 
-def test_release_frees_everything_even_with_an_order_open(drafter, model):
+@pytest.mark.parametrize("subject", ["remote"], indirect=True)
+@pytest.mark.parametrize("seconds", [0, 0.3])
+def test_a_stalled_remote_drafter_is_awaited_until_the_deadline_and_no_longer(subject, seconds):
+    """Without the deadline, `patient_target` would wait for 30 seconds."""
+    subject.drafter.observe(1, TEXT)
+    assert paths(subject.drafter, 1)
+    subject.drafter.observe(1, [200, 201])
+    turnstile = Turnstile(subject.remote_engine)
+    try:
+        eventually(lambda: turnstile.is_holding)
+        submit(subject.drafter, [1])
+        deadline = time.monotonic() + seconds
+        assert subject.drafter.collect(deadline) == {}
+        assert deadline <= time.monotonic() < deadline + 10
+    finally:
+        turnstile.open()
+
+
+def test_release_frees_everything_even_with_an_order_open(subject):
+    drafter, model, _ = subject
     drafter.observe(1, TEXT)
-    paths(drafter, 1)
+    assert paths(drafter, 1)
+    assert model is None or model.allocator.pool.held > 0
     submit(drafter, [1])
     for request_id in 1, 1, 99:
         drafter.release(request_id)
     assert drafter.collect(math.inf) == {}
-    assert model.allocator.pool.held == 0
+    eventually(lambda: model is None or model.allocator.pool.held == 0)
+
+
+def test_a_released_text_leaves_no_trace_in_later_drafts(drafter):
+    drafter.observe(1, TEXT)
+    assert paths(drafter, 1)
+    drafter.release(1)
+    first_tokens = []
+    for request_id in 1, 2:
+        drafter.observe(request_id, [5, 30, 5])
+        first_tokens.append([path for path in paths(drafter, request_id) if len(path) == 1])
+    assert first_tokens[0] == first_tokens[1]

@@ -20,8 +20,6 @@ from tests.kv_cache.views import PAGE_BYTES, SMALL_VIEW
 FEW_TOKENS = {"logit_bias": {5: 30, 6: 30, 8: 30}}
 SAMPLED = {"temperature": 1.5, "seed": 7}
 
-pytestmark = pytest.mark.usefixtures("no_swallowed_errors")
-
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
@@ -135,13 +133,13 @@ def test_choices_that_find_a_prompt_while_it_is_being_read_miss_no_page(deep, he
     assert worst_error(drafts, oracle, rounds=99) < 1e-3
 
 
-def test_a_pass_that_failed_leaves_nothing_in_the_cache(deep, head, caplog):
+@pytest.mark.drafter_fails("ZeroDivisionError")
+def test_a_pass_that_failed_leaves_nothing_in_the_cache(deep, head):
     runtime = engine(deep, head)
     runtime.loaded.head.forward = lambda segments, states: 1 / 0
     complete(runtime, [random_prompt(70)], [endless(2)])
     assert runtime.loaded.head.allocator.pool.free_evictable() == []
     assert_idle(runtime)
-    caplog.clear()
 
 
 def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_it_are_found(deep, head, drafts):
@@ -158,16 +156,15 @@ def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_i
     assert confidences[0] == confidences[1]
 
 
-def test_after_a_failure_it_drafts_again_from_the_next_page(deep, head, undrafted, drafts, caplog):
+@pytest.mark.drafter_fails("ZeroDivisionError")
+def test_after_a_failure_it_drafts_again_from_the_next_page(deep, head, undrafted, drafts):
     runtime, params = engine(deep, head), endless(120, **FEW_TOKENS)
     fuse, calls = runtime.loaded.head.fuse, count()
     runtime.loaded.head.fuse = lambda features: 1 / 0 if next(calls) == 3 else fuse(features)
     (result,) = complete(runtime, [random_prompt(40)], [params])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(40), params)[0])
-    assert "ZeroDivisionError" in caplog.text
     assert len(drafts[-1][0]) > 150
     assert_idle(runtime)
-    caplog.clear()
 
 
 def test_with_no_pages_for_the_head_the_target_goes_on(deep, head, undrafted):

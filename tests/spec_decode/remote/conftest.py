@@ -3,11 +3,6 @@ import pytest
 from tests.spec_decode.remote.fleet import ServerProcess, drafter_thread, free_address
 
 
-@pytest.fixture(autouse=True)
-def _no_swallowed_errors(no_swallowed_errors):
-    """For every test here."""
-
-
 @pytest.fixture
 def server_process(tmp_path):
     """Makes server processes, not yet started, and ends them afterwards."""

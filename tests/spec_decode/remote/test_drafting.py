@@ -54,22 +54,20 @@ def verify_until_the_drafter_is_done(target, drafter):
     ],
     ids=str,
 )
-def test_the_tokens_are_those_of_plain_decoding(tiny, plain, cousin, options, settings, caplog):
+def test_the_tokens_are_those_of_plain_decoding(tiny, plain, cousin, options, settings):
     with target_of(tiny, cousin.address, **options) as target:
         eventually(lambda: accepted_with_same_tokens(target, plain, requests=5, **settings) > 10)
         rounds = target.remote.modes.rounds
         assert options.get("draft_mode") not in rounds or rounds[options["draft_mode"]] == sum(rounds.values())
         wait_until_empty(cousin.http)
-    assert "drafter failed" not in caplog.text
 
 
-def test_with_lookup_a_grammar_and_the_adaptive_policy(tiny, plain, cousin, caplog):
+def test_with_lookup_a_grammar_and_the_adaptive_policy(tiny, plain, cousin):
     with target_of(tiny, cousin.address, "lookup", draft_tokens="auto") as target:
         verify_until_the_drafter_is_done(target, cousin)
         params = SamplingParams(max_tokens=60, seed=1, json_schema={"type": "array", "items": {"type": "string"}})
         assert outcome(complete(target, ["abc"], [params])[0]) == outcome(plain.generate("abc", params)[0])
         assert accepted_with_same_tokens(target, plain, tokens=100) > 50
-    assert "drafter failed" not in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{}, SAMPLED])
@@ -129,7 +127,7 @@ def test_a_drafter_with_a_short_window_serves_a_long_target(tiny, plain, tmp_pat
 
 
 @pytest.mark.parametrize("padded", ["target", "drafter"])
-def test_an_embedding_padded_to_another_size(tiny, tmp_path, padded, caplog):
+def test_an_embedding_padded_to_another_size(tiny, tmp_path, padded):
     wide = write_checkpoint(tmp_path, pad_to=320)
     large, small = (wide, tiny) if padded == "target" else (tiny, wide)
     prompt = [*random_prompt(9), 319 if padded == "target" else 257] * 2
@@ -139,7 +137,6 @@ def test_an_embedding_padded_to_another_size(tiny, tmp_path, padded, caplog):
         assert outcome(result) == outcome(load(large, draft="none").generate(prompt, params)[0])
         assert drafter.sessions.counts.first_choices["right"] > 0
         assert drafter.sessions.counts.refusals == 0
-    assert "drafter failed" not in caplog.text
 
 
 def test_several_targets_and_the_drafters_own_users_all_get_their_own_tokens(tiny, plain, twin):

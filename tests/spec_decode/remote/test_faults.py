@@ -187,7 +187,7 @@ TAMPERINGS = {
 
 
 @pytest.mark.parametrize("kind", TAMPERINGS)
-def test_replies_that_are(tiny, plain, drafter_process, kind, caplog):
+def test_replies_that_are(tiny, plain, drafter_process, kind):
     drafter, (tamper, count) = drafter_process().start(), TAMPERINGS[kind]
     with closing(Proxy(drafter.address)) as proxy, target_of(tiny, proxy.address, draft_mode="ordinary") as target:
         wait_until_drafting(target, plain)
@@ -198,7 +198,6 @@ def test_replies_that_are(tiny, plain, drafter_process, kind, caplog):
         proxy.tamper = None
         wait_until_drafting(target, plain)
         wait_until_empty(drafter.http)
-    assert "drafter failed" not in caplog.text  # which would be an error that nothing expected
 
 
 @pytest.mark.parametrize("target_has", ["the right key", "another fleet's key", "only the public key", "no key"])
