@@ -16,93 +16,205 @@ DRAFT_MAX_REQUESTS = 256
 KV_SCORES = ("mass", "summary")
 KV_REDUCTIONS = ("mean", "max", "last")
 REFRESHES = ("rectify", "reselect")
+_MAX_KV_TOKENS = 2**24
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _QUANTIZATIONS = ("none", "int8")
+
+
+# An option's metadata holds its --help text and the values that it allows. cli/options.py makes the flags from it.
+
+
+def _option(default: object, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
 
 
 def _choice(default: str, choices: tuple[str, ...], description: str) -> Any:
     return field(default=default, metadata={"help": description, "choices": choices})
 
 
-def _count(default: int | None, description: str, most: int | None = None) -> Any:
-    return field(default=default, metadata={"help": description, "range": (1, most)})
-
-
-def _size(default: int, description: str, least: int = 0, most: int = 2**24) -> Any:
-    return field(default=default, metadata={"help": description, "range": (least, most)})
-
-
-def _other(default: object, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+def _integer(default: int | None, description: str, *, minimum: int, maximum: int | None = None) -> Any:
+    return field(default=default, metadata={"help": description, "range": (minimum, maximum)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    draft: tuple[str, ...] = _other(
+    """The options of an engine. Making one validates it, and a bad value raises an OptionError that names it."""
+
+    # Speculative decoding
+    draft: tuple[str, ...] = _option(
         ("auto",),
-        "auto, none, lookup, the name or folder of a draft model or an EAGLE-3 head, or a drafter's tcp:// or ipc:// "
-        "address. Repeat it for several addresses, or to add lookup.",
+        "The drafter for speculative decoding: auto (prompt lookup, plus a small model of the same family if one is "
+        "known), none, lookup (n-gram prompt lookup), the name or folder of a draft model or an EAGLE-3 head, or "
+        "the tcp:// or ipc:// address of a remote drafter. Repeat it to add lookup, or to give several addresses.",
     )
-    draft_tokens: int | str = _other(
-        "auto", "Verify up to this many draft tokens a round, whatever they cost; auto verifies as many as pay."
+    draft_tokens: int | str = _option(
+        "auto",
+        "Verify up to this many draft tokens per request in each step, whatever they cost, like vLLM's "
+        "num_speculative_tokens. With auto, each step verifies as many as are expected to make it faster.",
     )
-    draft_branches: int = _size(4, "A local drafter's guesses under each node of its tree; 1 drafts a chain.", 1, 16)
+    draft_branches: int = _integer(
+        4,
+        "Number of candidate tokens that a local draft model or EAGLE-3 head proposes under each node of the draft "
+        "tree. 1 drafts a chain.",
+        minimum=1,
+        maximum=16,
+    )
     draft_mode: str = _choice(
-        "hybrid", ("hybrid", "ordinary", "parallel"), "Whether a round waits for a remote drafter's repairs."
+        "hybrid",
+        ("hybrid", "ordinary", "parallel"),
+        "What happens when a remote drafter has no valid draft ready for a request: ordinary makes the batch wait "
+        "for a new draft, parallel decodes that request without one for a step, and hybrid picks the faster of the "
+        "two in each step.",
     )
-    draft_fanout: int | str = _other(
-        "auto", "The outcomes of a round that a remote drafter drafts ahead for; auto is as many as time allows."
+    draft_fanout: int | str = _option(
+        "auto",
+        "Number of possible verification results for which a remote drafter prepares the next draft while the "
+        "target verifies. 0 prepares none, and auto as many as time allows.",
     )
-    draft_context_ratio: float | str = _other(
-        "auto", "The share of the prompt that a draft model reads, half from each end; auto cuts it only if that pays."
+    draft_context_ratio: float | str = _option(
+        "auto",
+        "Fraction of the prompt that a draft model sees, half from the start and half from the end. With auto, a "
+        "long prompt is cut only if it would slow drafting down.",
     )
-    draft_key: str | None = _other(None, "This side's file from `paceline draft-keys`, for remote drafting.")
-    draft_insecure: bool = _other(False, "Allow remote drafting beyond this host with no key.")
-    draft_quantization: str = _choice("int8", _QUANTIZATIONS, "Quantization of a draft model's or head's weights.")
+    draft_key: str | None = _option(
+        None,
+        "Key file that encrypts and authenticates remote drafting: target.key on a target, and drafter.key on a "
+        "drafter. `paceline draft-keys` makes both.",
+    )
+    draft_insecure: bool = _option(
+        False, "Allow remote drafting with other hosts without a key. Prompts then cross the network unencrypted."
+    )
+    draft_quantization: str = _choice(
+        "int8", _QUANTIZATIONS, "Quantization of the weights of a draft model or an EAGLE-3 head."
+    )
+
+    # Long contexts
     verify: str = _choice(
-        "full", ("full", "partial"), "partial is faster at long context, and lossy: most steps see only part of the KV."
+        "full",
+        ("full", "partial"),
+        "How much of the KV cache decoding attends to. full is exact. partial is faster at long context but can "
+        "change the output: most steps attend only to selected 16-token blocks, and a periodic refresh step attends "
+        "to everything and selects the blocks again.",
     )
-    kv_budget: int = _size(2048, "Retrieved tokens in the partial view.", 1)
-    kv_sink: int = _size(32, "The first tokens, which the partial view always has.")
-    kv_window: int = _size(128, "The last tokens at a refresh, which the partial view always has.")
-    kv_score: str = _choice("mass", KV_SCORES, "Retrieve blocks by the attention they get, or by summaries of keys.")
-    kv_reduction: str = _choice("mean", KV_REDUCTIONS, "How the scores of a refresh's rows are combined.")
-    kv_lookahead: int = _size(1, "Blocks after a retrieved one that share its score.", most=64)
+    kv_budget: int = _integer(
+        2048,
+        "With --verify partial, the number of tokens in the blocks that are selected by score.",
+        minimum=1,
+        maximum=_MAX_KV_TOKENS,
+    )
+    kv_sink: int = _integer(
+        32,
+        "With --verify partial, the number of tokens at the start that are always attended to.",
+        minimum=0,
+        maximum=_MAX_KV_TOKENS,
+    )
+    kv_window: int = _integer(
+        128,
+        "With --verify partial, the number of tokens before the last refresh that are always attended to.",
+        minimum=0,
+        maximum=_MAX_KV_TOKENS,
+    )
+    kv_score: str = _choice(
+        "mass",
+        KV_SCORES,
+        "With --verify partial, how a refresh scores a block: mass uses the attention that the block received, and "
+        "summary compares the query with the minimum and maximum of the block's keys.",
+    )
+    kv_reduction: str = _choice(
+        "mean",
+        KV_REDUCTIONS,
+        "With --verify partial, how a block's scores from the query tokens of a refresh are combined.",
+    )
+    kv_lookahead: int = _integer(
+        1,
+        "With --verify partial, the number of following blocks that share a block's score. This helps a model that "
+        "quotes from its context.",
+        minimum=0,
+        maximum=64,
+    )
     refresh: str = _choice(
-        "rectify", REFRESHES, "rectify computes the buffer again exactly and reports drift; reselect is faster."
+        "rectify",
+        REFRESHES,
+        "With --verify partial, what a refresh does with the tokens since the last one: rectify recomputes their KV "
+        "exactly and reports how many full attention would have sampled differently (drift), and reselect keeps "
+        "their approximate KV, which is faster.",
     )
-    refresh_interval: int = _size(20, "Tokens that the buffer takes before the next refresh.", 1)
-    kv_offload: str | None = _other(None, "Where KV goes that does not fit in the cache: a folder, or cpu on a GPU.")
-    quantization: str = _choice("none", _QUANTIZATIONS, "Quantization of the weights.")
-    dtype: str = _choice("auto", _DTYPES, "Type of unquantized weights; auto keeps the checkpoint's.")
-    kv_cache_dtype: str = _choice("auto", _DTYPES, "Type of the KV cache; auto follows dtype, with float16 on a CPU.")
-    device: str = _choice("auto", ("auto", "cpu", "cuda"), "Where the model runs; auto is a GPU if torch finds one.")
-    tensor_parallel_size: int = _size(1, "Split the model among this many processes, each with its own GPU.", 1, 256)
+    refresh_interval: int = _integer(
+        20,
+        "With --verify partial, the number of tokens generated between two refreshes.",
+        minimum=1,
+        maximum=_MAX_KV_TOKENS,
+    )
+    kv_offload: str | None = _option(
+        None,
+        "Where to keep the KV of a request that does not fit in the KV cache: a folder if the model runs on a CPU, "
+        "or cpu (host memory) if it runs on a GPU. Default: no offloading.",
+    )
+
+    # Number formats and hardware
+    quantization: str = _choice("none", _QUANTIZATIONS, "Quantize the model's weights as they are loaded.")
+    dtype: str = _choice("auto", _DTYPES, "Data type of unquantized weights. auto keeps the checkpoint's.")
+    kv_cache_dtype: str = _choice(
+        "auto",
+        _DTYPES,
+        "Data type of the KV cache. auto follows --dtype, except that a CPU uses float16 in place of bfloat16.",
+    )
+    device: str = _choice(
+        "auto", ("auto", "cpu", "cuda"), "Device to run the model on. auto uses a GPU if torch finds one."
+    )
+    tensor_parallel_size: int = _integer(
+        1, "Number of processes to shard the model across. On cuda, each process uses one GPU.", minimum=1, maximum=256
+    )
     backend: str = _choice(
         "auto",
         ("auto", "avx512", "avx512bw", "avx2", "neon", "portable", "reference"),
-        "A CPU's kernels: auto takes the fastest that it runs; reference is plain torch, and slow.",
+        "Kernels to use on a CPU. auto picks the fastest that the CPU supports. reference is plain torch, and is slow.",
     )
-    threads: int | None = _count(None, "Compute threads of each process. Default: its share of the cores.", 1024)
-    max_model_len: int | None = _count(None, "The most tokens in a prompt plus its answer. Default: the model's limit.")
-    max_num_seqs: int = _count(64, "The most requests that run at once.")
-    max_num_batched_tokens: int | None = _count(
-        None, "The most rows in one step; longer prompts are read in chunks. Default: 256, or 2,048 on a GPU."
-    )
-    kv_cache_memory_bytes: int | None = _count(
+    threads: int | None = _integer(
         None,
-        "The KV cache's limit in each process. Default: a GPU's free memory; on a CPU, 4 GiB or one full context, "
-        "whichever is more, if memory allows.",
+        "Number of compute threads in each process. Default: the usable cores, divided among the processes.",
+        minimum=1,
+        maximum=1024,
     )
-    enable_prefix_caching: bool = _other(True, "Reuse the KV of prompt prefixes seen before.")
-    revision: str | None = _other(None, "The model's branch, tag or commit on the hub.")
-    hf_overrides: Mapping[str, Any] | None = _other(None, "A JSON object of changes to the model's config.")
-    load_format: str = _choice("auto", ("auto", "safetensors", "dummy"), "dummy makes random weights, for timing.")
-    quiet: bool = _other(False, "Show no progress or notices.")
+
+    # Scheduling and the KV cache
+    max_model_len: int | None = _integer(
+        None,
+        "Maximum number of tokens in a request, prompt and output together. Default: the model's context length.",
+        minimum=1,
+    )
+    max_num_seqs: int = _integer(64, "Maximum number of requests that run at once.", minimum=1)
+    max_num_batched_tokens: int | None = _integer(
+        None,
+        "Maximum number of tokens in one step. A longer prompt is prefilled in chunks. Default: 256 on a CPU, and "
+        "2,048 on a GPU.",
+        minimum=1,
+    )
+    kv_cache_memory_bytes: int | None = _integer(
+        None,
+        "Size of the KV cache in each process, in bytes. Default: on a CPU, 4 GiB or one full context, whichever is "
+        "more, if memory allows; on a GPU, up to 90% of the free memory.",
+        minimum=1,
+    )
+    enable_prefix_caching: bool = _option(
+        True, "Reuse the KV cache of prompt prefixes that were computed before. Default: on."
+    )
+
+    # Loading
+    revision: str | None = _option(None, "Branch, tag or commit of the model on the Hugging Face Hub.")
+    hf_overrides: Mapping[str, Any] | None = _option(
+        None, "JSON object of values that override the model's config.json."
+    )
+    load_format: str = _choice(
+        "auto",
+        ("auto", "safetensors", "dummy"),
+        "Format of the weights to load. dummy uses random weights, for measuring speed.",
+    )
+    quiet: bool = _option(False, "Hide progress bars and notices.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
-        """None stands for an option's default."""
+        """Makes options from keyword arguments. It refuses unknown names, and takes None for an option's default."""
         check_known(keywords, [option.name for option in fields(cls)], "option")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
@@ -115,11 +227,11 @@ class EngineOptions:
                 check_integer(option.name, value, *option.metadata["range"])
             elif isinstance(option.default, bool):
                 check_flag(option.name, value)
-        for name, most in ("draft_tokens", MAX_DRAFT_TOKENS), ("draft_fanout", MAX_FANOUT):
+        for name, maximum in ("draft_tokens", MAX_DRAFT_TOKENS), ("draft_fanout", MAX_FANOUT):
             if (value := getattr(self, name)) != "auto":
                 if isinstance(value, str):
-                    refuse(name, value, f"auto or a whole number from 0 to {most}")
-                check_integer(name, value, 0, most)
+                    refuse(name, value, f"auto or a whole number from 0 to {maximum}")
+                check_integer(name, value, 0, maximum)
         if self.draft_context_ratio != "auto":
             if isinstance(self.draft_context_ratio, str):
                 refuse("draft_context_ratio", self.draft_context_ratio, "auto or a number above 0 and at most 1")
@@ -144,18 +256,22 @@ class EngineOptions:
 
     @property
     def draft_model(self) -> str | None:
+        """The name or folder of the local draft model or EAGLE-3 head, if `draft` gives one."""
         return next((name for name in self.draft if name not in ("auto", "none", "lookup") and "://" not in name), None)
 
     @property
     def draft_addresses(self) -> list[str]:
+        """The addresses of the remote drafters that `draft` gives."""
         return [name for name in self.draft if "://" in name]
 
     @property
     def may_draft_off_host(self) -> bool:
+        """Whether remote drafting may use an address that is not loopback."""
         return self.draft_key is not None or self.draft_insecure
 
 
 def _checked_drafts(value: object) -> tuple[str, ...]:
+    """Normalizes `draft` to a tuple, and refuses drafters that cannot be combined."""
     expected = "auto, none, lookup, a model's name or folder, or an address"
     names: list[str] = []
     for item in [value] if isinstance(value, str | os.PathLike) else check_list("draft", value, expected):

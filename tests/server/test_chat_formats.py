@@ -19,7 +19,7 @@ CALL["parallel_tool_calls"] = False
 SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "flag", "schema": FLAG}}}
 
 
-def dialect_server(folder, template, markers=MARKERS, special=False):
+def server_with_template(folder, template, markers=MARKERS, special=False):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(markers, special_tokens=special)
     tokenizer.chat_template = template
@@ -33,7 +33,7 @@ def text_of(server, tokens):
 
 @pytest.mark.parametrize("special", [False, True])
 def test_thinking_comes_before_a_call_or_a_schema_and_is_split_off(tmp_path, special):
-    with dialect_server(tmp_path, QWEN, special=special) as server:
+    with server_with_template(tmp_path, QWEN, special=special) as server:
         # The grammar allows each marker only in its place, so a bias makes the model think, briefly.
         fields = {"logit_bias": {THINK: 100, END_THINK: 3}, "temperature": 1, "seed": 1, "return_token_ids": True}
         answer = server.chat(**fields, **CALL).json()
@@ -53,7 +53,7 @@ def test_thinking_comes_before_a_call_or_a_schema_and_is_split_off(tmp_path, spe
 
 
 def test_thinking_that_the_prompt_opened_with_markers_that_are_plain_text(tmp_path):
-    with dialect_server(tmp_path, "{# </think> #}" + TEMPLATE + "<think>\n", markers=[]) as server:
+    with server_with_template(tmp_path, "{# </think> #}" + TEMPLATE + "<think>\n", markers=[]) as server:
         message = server.chat(max_tokens=20, **SCHEMA).json()["choices"][0]["message"]
         assert (message["content"], bool(message["reasoning"])) == (None, True)
         input_processor, chat_format = server.runtime.input_processor, server.service._chat_format
@@ -64,7 +64,7 @@ def test_thinking_that_the_prompt_opened_with_markers_that_are_plain_text(tmp_pa
 
 
 def test_a_llama_template_gets_bare_calls(tmp_path):
-    with dialect_server(tmp_path, LLAMA, markers=[]) as server:
+    with server_with_template(tmp_path, LLAMA, markers=[]) as server:
         (choice,) = server.chat(**CALL, return_token_ids=True).json()["choices"]
         assert text_of(server, choice["token_ids"]).startswith('{"name": "f", "parameters": {"on": ')
         assert (choice["finish_reason"], len(choice["message"]["tool_calls"])) == ("tool_calls", 1)
@@ -74,7 +74,7 @@ def test_a_llama_template_gets_bare_calls(tmp_path):
 
 def test_a_pattern_that_cannot_be_enforced_is_refused_only_if_the_tool_is_strict(tmp_path):
     function = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "^(?!x)[a-z]$"}}}}
-    with dialect_server(tmp_path, LLAMA, markers=[]) as server:
+    with server_with_template(tmp_path, LLAMA, markers=[]) as server:
         loose, strict = (
             server.chat(**CALL | {"tools": [{"type": "function", "function": function | {"strict": flag}}]})
             for flag in (False, True)

@@ -1,4 +1,4 @@
-"""paceline generate --input: a JSONL file of prompts. A bad line gets an error of its own and spoils no other."""
+"""Batch inference for `paceline generate --input`. A bad line gets an error result, and the other lines still run."""
 
 from __future__ import annotations
 
@@ -27,93 +27,105 @@ if TYPE_CHECKING:
     from paceline.engine.request import Request
     from paceline.engine.results import Completion, Result
 
-_PASSED_ON = ("id", "metadata")
-_SETTINGS = [setting.name for setting in fields(SamplingParams)]
+_COPIED_FIELDS = ("id", "metadata")
+_SAMPLING_FIELDS = [setting.name for setting in fields(SamplingParams)]
 
 
 def run_batch(
     model: str, options: EngineOptions, params: SamplingParams, *, raw: bool, input_file: Path, output_file: Path | None
 ) -> int:
-    """Returns the exit status."""
+    """Runs the lines that have no result yet, and returns the exit status. The model is loaded only if needed."""
     lines = list(read_json_lines(input_file))
     if not lines:
         raise FileError(f'{input_file} has no prompts; put an object such as {{"prompt": "Hello"}} on each line')
-    # Only settings that were given count, so that a later release's new ones leave the keys as they are.
-    given = {name: value for name, value in vars(params).items() if value != getattr(SamplingParams, name)}
-    results = ResultsFile(output_file, {line.number: _key([model, raw, given, line.fields]) for line in lines})
-    batch = _Batch(input_file, results, Reporter(options.quiet))
-    todo = [line for line in lines if line.number not in results]
-    if len(todo) < len(lines):
-        batch.reporter.notice(f"Resuming: {len(lines) - len(todo)} of {len(lines)} prompts are already answered")
-    if todo:
+    # Only parameters that differ from their defaults are hashed, so a release that adds one does not change the keys.
+    explicit_params = {name: value for name, value in vars(params).items() if value != getattr(SamplingParams, name)}
+    results = ResultsFile(
+        output_file, {line.number: _request_key([model, raw, explicit_params, line.fields]) for line in lines}
+    )
+    runner = _BatchRunner(input_file, results, Reporter(options.quiet))
+    remaining = [line for line in lines if line.number not in results]
+    if len(remaining) < len(lines):
+        runner.reporter.notice(f"Resuming: {len(lines) - len(remaining)} of {len(lines)} prompts are already answered")
+    if remaining:
         from paceline.build import build
 
         try:
-            batch.run(build(model, options), todo, params, raw=raw)
+            runner.run(build(model, options), remaining, params, raw=raw)
         except KeyboardInterrupt:
             if output_file is not None:
-                batch.reporter.notice(f"Interrupted. {output_file} keeps what was finished; run this again to resume")
+                runner.reporter.notice(f"Interrupted. {output_file} keeps what was finished; run this again to resume")
             raise
     results.rewrite_in_order()
-    return 1 if batch.failures else 0
+    return 1 if runner.num_failures else 0
 
 
-class _Batch:
-    def __init__(self, source: Path, results: ResultsFile, reporter: Reporter) -> None:
+class _BatchRunner:
+    """Submits all lines to the engine at once, and records each result or error as it finishes."""
+
+    def __init__(self, input_file: Path, results: ResultsFile, reporter: Reporter) -> None:
         self.reporter = reporter
-        self.failures = 0
-        self._source = source
+        self.num_failures = 0
+        self._input_file = input_file
         self._results = results
 
     def run(self, runtime: Runtime, lines: list[JsonLine], params: SamplingParams, *, raw: bool) -> None:
-        good: list[JsonLine] = []
+        valid_lines: list[JsonLine] = []
         requests: list[list[Request]] = []
         for line in lines:
             try:
-                requests.append(_request(line, runtime.input_processor, params, raw=raw))
-                good.append(line)
+                requests.append(_create_requests(line, runtime.input_processor, params, raw=raw))
+                valid_lines.append(line)
             except PacelineError as error:
                 self._fail(line, error)
 
-        started, tokens, answered = time.perf_counter(), 0, 0
+        started = time.perf_counter()
+        num_tokens = 0
+        num_answered = 0
         with (
-            self.reporter.task("Generating", len(good)) as advance,
+            self.reporter.task("Generating", len(valid_lines)) as advance,
             closing(runtime.sync_engine.complete(requests)) as outcomes,
         ):
             for index, outcome in outcomes:
                 if isinstance(outcome, PacelineError):
-                    self._fail(good[index], outcome)
+                    self._fail(valid_lines[index], outcome)
                 else:
-                    self._record(good[index], _result_fields(outcome))
-                    tokens += sum(len(choice.token_ids) for choice in outcome.outputs)
-                    answered += 1
+                    self._record(valid_lines[index], _result_fields(outcome))
+                    num_tokens += sum(len(choice.token_ids) for choice in outcome.outputs)
+                    num_answered += 1
                 advance(1)
-        rate = tokens / (time.perf_counter() - started)
-        self.reporter.notice(f"{answered} answered, {self.failures} failed, {tokens} tokens, {rate:.1f} tokens/s")
+        rate = num_tokens / (time.perf_counter() - started)
+        self.reporter.notice(
+            f"{num_answered} answered, {self.num_failures} failed, {num_tokens} tokens, {rate:.1f} tokens/s"
+        )
 
     def _fail(self, line: JsonLine, error: PacelineError) -> None:
-        self.failures += 1
-        print(one_line(f"error: line {line.number} of {self._source}: {error}"), file=sys.stderr)
+        self.num_failures += 1
+        print(one_line(f"error: line {line.number} of {self._input_file}: {error}"), file=sys.stderr)
         self._record(line, {"error": str(error)})
 
     def _record(self, line: JsonLine, outcome: Mapping[str, Any]) -> None:
         self._results.add(
-            line.number, {**{name: line.fields[name] for name in _PASSED_ON if name in line.fields}, **outcome}
+            line.number, {**{name: line.fields[name] for name in _COPIED_FIELDS if name in line.fields}, **outcome}
         )
 
 
-def _key(request: object) -> str:
+def _request_key(request: object) -> str:
+    """Returns the hash by which a later run recognizes a result. It is stored, so it must never change."""
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _request(line: JsonLine, input_processor: InputProcessor, params: SamplingParams, *, raw: bool) -> list[Request]:
+def _create_requests(
+    line: JsonLine, input_processor: InputProcessor, params: SamplingParams, *, raw: bool
+) -> list[Request]:
+    """Validates an input line, and creates its engine requests. The line's fields override `params`."""
     if line.error:
         raise FileError(line.error)
     given = {name: value for name, value in line.fields.items() if value is not None}
-    check_known(given, ["prompt", "messages", *_PASSED_ON, *_SETTINGS], "field")
+    check_known(given, ["prompt", "messages", *_COPIED_FIELDS, *_SAMPLING_FIELDS], "field")
     if ("prompt" in given) == ("messages" in given):
         raise OptionError('give either "prompt" or "messages"')
-    params = replace(params, **{name: given[name] for name in _SETTINGS if name in given})
+    params = replace(params, **{name: given[name] for name in _SAMPLING_FIELDS if name in given})
     prompt = input_processor.encode_chat(given["messages"]) if "messages" in given else given["prompt"]
     if not isinstance(prompt, str | list) or not prompt:
         refuse("prompt", prompt, "some text or a list of token ids")

@@ -1,4 +1,4 @@
-"""What the benchmarks' commands share."""
+"""Flags and output that the benchmark commands share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paceline.cli.options import Flag, gathering
+from paceline.cli.options import Flag, flag_group
 from paceline.errors import OptionError
 from paceline.utils.textfiles import check_writable, write_atomically
 
@@ -19,24 +19,34 @@ if TYPE_CHECKING:
     from paceline.bench.report import Report
     from paceline.build import Runtime
 
-Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
-Repeats = Annotated[int, typer.Option(min=1, help="How often to measure everything.")]
-Dataset = Annotated[Path | None, typer.Option(help="Prompts in Spec-Bench's JSONL format. Default: a few of our own.")]
-NumPrompts = Annotated[int | None, typer.Option(min=1, help="Taken from the categories in turn. Default: one of each.")]
-MaxTokens = Annotated[int, typer.Option(min=2, help="Tokens in each answer.")]
-TensorParallelGroup = Annotated[
+Quiet = Annotated[bool, typer.Option("--quiet", help="Hide progress bars.")]
+Repeats = Annotated[int, typer.Option(min=1, help="Number of times to repeat each measurement.")]
+Dataset = Annotated[
+    Path | None, typer.Option(help="JSONL file of prompts in Spec-Bench's format. Default: a few built-in prompts.")
+]
+NumPrompts = Annotated[
+    int | None,
+    typer.Option(min=1, help="Number of prompts, taken from the dataset's categories in turn. Default: one of each."),
+]
+Temperature = Annotated[float, typer.Option(help="Sampling temperature. 0 is greedy.")]
+ContinuationTemperature = Annotated[
+    float, typer.Option(help="Sampling temperature. At 0 the text soon repeats itself, which overstates the speedup.")
+]
+MaxTokens = Annotated[int, typer.Option(min=2, help="Number of tokens to generate for each request.")]
+Peers = Annotated[
     list[str] | None,
     typer.Option(
         "--peer",
         metavar="[NAME=]URL",
-        help="An OpenAI-compatible server to alternate with, such as http://127.0.0.1:8080/v1. Repeatable.",
+        help="Also measure this OpenAI-compatible server, such as http://127.0.0.1:8080/v1, in turns with "
+        "Paceline. Its API key is read from PACELINE_PEER_API_KEY. Repeatable.",
     ),
 ]
 
 
 @dataclass(frozen=True)
 class Output:
-    """Checked when it is made, so that nothing is measured in vain."""
+    """Where a benchmark's results go. The paths are checked at once, so that nothing is measured in vain."""
 
     json: bool = False
     output: Path | None = None
@@ -61,12 +71,12 @@ class Output:
             write_atomically(self.report, html_report(report, document, sys.argv[1:]))
 
 
-output_flags = gathering(
+output_flags = flag_group(
     "output",
     [
-        Flag("json", bool, "Print JSON in place of the table."),
-        Flag("output", Path, "Also write the JSON to this file."),
-        Flag("report", Path, "Also write a page of plots to this HTML file."),
+        Flag("json", bool, "Print the results as JSON instead of a table."),
+        Flag("output", Path, "Also write the results to this file as JSON."),
+        Flag("report", Path, "Also write a report with plots to this HTML file."),
     ],
     lambda given: Output(**given),
 )

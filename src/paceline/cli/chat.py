@@ -1,4 +1,4 @@
-"""paceline chat"""
+"""The `paceline chat` command."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paceline.cli.options import Model, engine_flags, sampling_flags
-from paceline.cli.terminal import one_line, show_answer
+from paceline.cli.terminal import one_line, print_stream
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
@@ -20,7 +20,7 @@ from paceline.utils.textfiles import decode_text
 if TYPE_CHECKING:
     from paceline.llm import LLM
 
-_Turns = list[dict[str, str]]
+_Messages = list[dict[str, str]]
 _HELP = "/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
 
@@ -29,19 +29,24 @@ _HELP = "/clear forgets the conversation, Ctrl-C stops an answer, and /exit or C
 def chat(
     model: Model,
     *,
-    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    system: Annotated[
+        str | None,
+        typer.Option(
+            help="System message that begins the conversation. For SmolLM3, /no_think in it turns thinking off."
+        ),
+    ] = None,
     params: SamplingParams,
     options: EngineOptions,
 ) -> None:
-    """Hold a conversation in the terminal."""
+    """Chat with a model in the terminal."""
     from paceline.llm import LLM
 
     reporter = Reporter(options.quiet)
-    opening = [{"role": "system", "content": system}] if system else []
-    history: _Turns = []
+    system_messages = [{"role": "system", "content": system}] if system else []
+    history: _Messages = []
     with LLM(model, **vars(options)) as llm:
         reporter.notice(_HELP)
-        for line in _lines():
+        for line in _input_lines():
             if line == "/exit":
                 break
             if line == "/clear":
@@ -50,7 +55,9 @@ def chat(
                 print(_HELP, file=sys.stderr)
             elif line:
                 try:
-                    history = _reply(llm, opening, [*history, {"role": "user", "content": line}], params, reporter)
+                    history = _reply(
+                        llm, system_messages, [*history, {"role": "user", "content": line}], params, reporter
+                    )
                 except KeyboardInterrupt:
                     reporter.notice("Stopped; that turn is forgotten.")
                 except OptionError as error:
@@ -59,7 +66,8 @@ def chat(
                     print(f"error: {one_line(str(error))}", file=sys.stderr)
 
 
-def _lines() -> Iterator[str]:
+def _input_lines() -> Iterator[str]:
+    """Yields the user's messages, from a prompt in the terminal or from the lines of piped input."""
     if not sys.stdin.isatty():
         yield from (decode_text(line, "standard input").strip() for line in sys.stdin.buffer)
         return
@@ -69,21 +77,23 @@ def _lines() -> Iterator[str]:
         while True:
             try:
                 yield input("> ").strip()
-            except KeyboardInterrupt:  # drops the line, as a shell does
+            except KeyboardInterrupt:  # Ctrl-C discards the line, as it does in a shell.
                 print()
     print()
 
 
-def _reply(llm: LLM, opening: _Turns, turns: _Turns, params: SamplingParams, reporter: Reporter) -> _Turns:
-    """Answers the last turn, and returns the conversation with the answer, less what no longer fits."""
-    for dropped in range(0, len(turns), 2):
+def _reply(
+    llm: LLM, system_messages: _Messages, messages: _Messages, params: SamplingParams, reporter: Reporter
+) -> _Messages:
+    """Streams a reply and returns the new history. The oldest turns are dropped if the context is full."""
+    for num_dropped in range(0, len(messages), 2):
         try:
-            pieces = llm.stream(opening + turns[dropped:], params)
+            pieces = llm.stream(system_messages + messages[num_dropped:], params)
         except OptionError as error:
-            if error.field != "prompt" or dropped == len(turns) - 1:
+            if error.field != "prompt" or num_dropped == len(messages) - 1:
                 raise
         else:
             break
-    if dropped:
-        reporter.notice(f"The context is full: forgetting the oldest {dropped} messages.")
-    return [*turns[dropped:], {"role": "assistant", "content": show_answer(pieces, reporter)}]
+    if num_dropped:
+        reporter.notice(f"The context is full: forgetting the oldest {num_dropped} messages.")
+    return [*messages[num_dropped:], {"role": "assistant", "content": print_stream(pieces, reporter)}]

@@ -1,4 +1,4 @@
-"""paceline fleet"""
+"""The `paceline fleet` command."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,18 +11,25 @@ from paceline.errors import PacelineError
 
 
 def fleet(
-    file: Annotated[Path, typer.Argument(help="A fleet file, in YAML.")],
+    file: Annotated[Path, typer.Argument(help="YAML file that lists the models, their replicas and their drafters.")],
     *,
     host: Host = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Port to listen on.")] = 8000,
     api_key: ApiKeys = None,
     address: Annotated[
-        str | None, typer.Option(help="A Ray cluster's HOST:PORT, or auto. Default: start one on this machine.")
+        str | None,
+        typer.Option(
+            help="HOST:PORT of a running Ray cluster, or auto to find one. Default: start a private cluster on "
+            "this machine."
+        ),
     ] = None,
 ) -> None:
-    """Serve several models behind one endpoint on Ray, with the small ones drafting for the large."""
+    """Serve several models behind one endpoint, on Ray Serve.
+
+    Small models can serve their own clients and draft for the large ones at the same time.
+    """
     keys = check_api_keys(api_key)
-    if not (find_spec("ray") and find_spec("aiohttp")):  # the second comes with Ray's extra for Serve
+    if not (find_spec("ray") and find_spec("aiohttp")):  # aiohttp shows that Ray was installed with Serve.
         raise PacelineError("a fleet needs Ray Serve; pip install 'paceline[ray]'")
     from paceline.fleet.file import read_fleet
 
@@ -31,7 +38,7 @@ def fleet(
     from paceline.fleet.cluster import run_fleet
     from paceline.server.run import bind
 
-    if address is None:
-        bind(host, port, 1).close()
+    if address is None:  # A port that is in use is reported before Ray's slow start.
+        bind(host, port, client_timeout=1).close()
     warn_if_open(host, keys)
     run_fleet(members, address, host, port, keys)

@@ -1,4 +1,4 @@
-"""paceline generate"""
+"""The `paceline generate` command."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from paceline.cli.options import Model, engine_flags, sampling_flags
-from paceline.cli.terminal import show_answer
+from paceline.cli.terminal import print_stream
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
@@ -19,19 +19,37 @@ from paceline.utils.textfiles import decode_text, read_text
 @sampling_flags
 def generate(
     model: Model,
-    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="The prompt. If it is left out or is -, standard input is read.")
+    ] = None,
     *,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
-    input_file: Annotated[Path | None, typer.Option("--input", help="Run a JSONL file of prompts as a batch.")] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, without applying the chat template.")
+    ] = False,
+    input_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--input",
+            help="Run a JSONL file as a batch. Each line is an object with `prompt` or `messages`, and may set "
+            "sampling parameters.",
+        ),
+    ] = None,
     output_file: Annotated[
         Path | None,
-        typer.Option("--output", help="The batch's results; a second run resumes. Default: standard output."),
+        typer.Option(
+            "--output",
+            help="JSONL file for the results of --input. Running the command again resumes the batch. Default: "
+            "standard output.",
+        ),
     ] = None,
     params: SamplingParams,
     options: EngineOptions,
 ) -> None:
-    """Answer one prompt, or a batch of them."""
+    """Generate text for one prompt or a batch.
+
+    The prompt is sent as a user message through the model's chat template, unless --raw is given.
+    """
     if sum(source is not None for source in (prompt, prompt_file, input_file)) > 1:
         raise OptionError("give only one of PROMPT, --prompt-file and --input")
     if input_file is not None:
@@ -45,7 +63,7 @@ def generate(
     from paceline.llm import LLM
 
     with LLM(model, **vars(options)) as llm:
-        show_answer(llm.stream(text if raw else [{"role": "user", "content": text}], params), Reporter(options.quiet))
+        print_stream(llm.stream(text if raw else [{"role": "user", "content": text}], params), Reporter(options.quiet))
 
 
 def _read_prompt(argument: str | None, file: Path | None) -> str:

@@ -1,4 +1,4 @@
-"""The `paceline` program. Commands import what is heavy only when they run, so that --help answers at once."""
+"""The entry point of `paceline`. Commands import heavy modules only when they run, so that --help is instant."""
 
 import io
 import os
@@ -31,7 +31,8 @@ app.add_typer(bench.app, name="bench")
 
 @app.callback(invoke_without_command=True)
 def _root(
-    context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
     """LLM inference built around lossless speculative decoding."""
     if show_version or context.invoked_subcommand is None:
@@ -40,7 +41,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    # What these libraries warn of is either harmless here or reported by us, in one line.
+    """Runs a command, and turns each expected error into one line on stderr and an exit status."""
+    # The warnings of these libraries are either harmless here, or Paceline reports the same problem in one line.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

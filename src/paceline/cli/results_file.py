@@ -1,4 +1,4 @@
-"""A batch's results on disk: one JSON line each, appended as they finish, so an interrupted run can resume."""
+"""The output file of a batch."""
 
 import json
 from collections import defaultdict
@@ -10,14 +10,17 @@ from paceline.errors import FileError
 from paceline.utils.textfiles import check_writable, read_json_lines, write_atomically
 
 FORMAT_VERSION = 1
-_OPENING = '{"version": '
+_RECORD_PREFIX = '{"version": '
 
 
 class ResultsFile:
-    """With no path, results go to standard output in the order that they finish."""
+    """Stores one JSON line for each result. Lines are appended as they finish, so an interrupted run can resume.
+
+    With no path, results go to standard output in the order in which they finish.
+    """
 
     def __init__(self, path: Path | None, keys: Mapping[int, str]) -> None:
-        """`keys` identify each input line's request, so results are found again even if lines have moved."""
+        """`keys` maps each input line's number to its request's hash, so results are found even if lines have moved."""
         self._path = path
         self._keys = keys
         self._records: dict[int, dict[str, Any]] = {}
@@ -35,7 +38,7 @@ class ResultsFile:
         if self._path is None:
             print(_serialize(record), end="", flush=True)
             return
-        if not self._appending:  # clears away old errors, and a line that a crash cut short
+        if not self._appending:  # The rewrite drops old errors, and a line that a crash truncated.
             self.rewrite_in_order()
             self._appending = True
         self._records[line] = record
@@ -50,11 +53,12 @@ class ResultsFile:
             write_atomically(self._path, "".join(_serialize(self._records[line]) for line in sorted(self._records)))
 
     def _resume(self, path: Path) -> None:
+        """Loads the successful results of an earlier run, and refuses a file that holds anything else."""
         lines_by_key: defaultdict[str, list[int]] = defaultdict(list)
         for line, key in self._keys.items():
             lines_by_key[key].append(line)
         stored = list(read_json_lines(path))
-        if stored and stored[-1].error and _ends_in_cut_record(path):
+        if stored and stored[-1].error and _ends_in_truncated_record(path):
             stored.pop()
         for entry in stored:
             record = entry.fields
@@ -75,9 +79,10 @@ class ResultsFile:
 
 
 def _serialize(record: Mapping[str, Any]) -> str:
-    return json.dumps(record) + "\n"  # ASCII, so that no reader's idea of a line end or an encoding can split it
+    # The JSON is ASCII, so a record stays one line whatever encoding or line separators its reader assumes.
+    return json.dumps(record) + "\n"
 
 
-def _ends_in_cut_record(path: Path) -> bool:
+def _ends_in_truncated_record(path: Path) -> bool:
     tail = path.read_bytes().rpartition(b"\n")[2]
-    return bool(tail) and _OPENING.encode().startswith(tail[: len(_OPENING)])
+    return bool(tail) and _RECORD_PREFIX.encode().startswith(tail[: len(_RECORD_PREFIX)])

@@ -1,4 +1,4 @@
-"""paceline serve"""
+"""The `paceline serve` command."""
 
 import logging
 from contextlib import ExitStack, closing
@@ -13,11 +13,15 @@ from paceline.server.options import ReasoningParserName, ServerOptions, ToolPars
 from paceline.utils.addresses import check_address, is_loopback
 from paceline.utils.progress import Reporter
 
-_DAY = 86400
+_SECONDS_PER_DAY = 86400
 
-Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 is all.")]
+Host = Annotated[str, typer.Option(help="Address to listen on. 0.0.0.0 listens on all interfaces.")]
 ApiKeys = Annotated[
-    list[str] | None, typer.Option(envvar="PACELINE_API_KEY", help="A key that clients must send. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        envvar="PACELINE_API_KEY",
+        help="Require clients to send this key as a bearer token. Repeatable. PACELINE_API_KEY can set it instead.",
+    ),
 ]
 
 
@@ -26,46 +30,79 @@ def serve(
     model: Model,
     *,
     host: Host = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on. 0 picks a free port.")] = 8000,
     api_key: ApiKeys = None,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="The model's name in the API. Repeatable. Default: MODEL.")
+        list[str] | None, typer.Option(help="Name of the model in the API. Repeatable. Default: MODEL.")
     ] = None,
     allowed_origins: Annotated[
-        list[str] | None, typer.Option(help="An origin whose web pages may read answers, or *. Repeatable.")
+        list[str] | None, typer.Option(help="Origin to allow for CORS, or * for all. Repeatable. Default: none.")
     ] = None,
     max_num_queued_reqs: Annotated[
-        int, typer.Option(min=1, help="The most answers that may wait, run or be read at once.")
+        int,
+        typer.Option(
+            min=1,
+            help="Maximum number of requests that are waiting, running or being sent to clients. Each prompt and "
+            "each of its n choices counts as one. Further requests get a 429.",
+        ),
     ] = ServerOptions.max_num_queued_reqs,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = ServerOptions.max_body_bytes,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, help="Maximum size of a request's body in bytes. A larger one gets a 413.")
+    ] = ServerOptions.max_body_bytes,
     client_timeout: Annotated[
-        int, typer.Option(min=1, max=_DAY, help="Seconds that a client may take to send a body, or read nothing.")
+        int,
+        typer.Option(
+            min=1,
+            max=_SECONDS_PER_DAY,
+            help="Drop a client that takes longer than this many seconds to send its body, or that reads none of "
+            "its response for that long.",
+        ),
     ] = int(ServerOptions.client_timeout),
     shutdown_timeout: Annotated[
-        int, typer.Option(min=0, max=_DAY, help="Seconds that open requests get to finish after SIGTERM.")
+        int,
+        typer.Option(
+            min=0, max=_SECONDS_PER_DAY, help="Seconds that open requests get to finish after SIGTERM or Ctrl-C."
+        ),
     ] = int(ServerOptions.shutdown_timeout),
     tool_call_parser: Annotated[
-        ToolParserName, typer.Option(help="The format of tool calls; auto goes by the chat template.")
+        ToolParserName,
+        typer.Option(help="Format in which the model writes tool calls. auto infers it from the chat template."),
     ] = "auto",
     reasoning_parser: Annotated[
-        ReasoningParserName, typer.Option(help="Splits thinking from the answer; auto goes by the chat template.")
+        ReasoningParserName,
+        typer.Option(
+            help="How to separate the model's thinking from its answer. qwen3 moves a <think> block into the "
+            "`reasoning` field, none leaves it in `content`, and auto infers this from the chat template."
+        ),
     ] = "auto",
     draft_listen: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Also draft for other servers, at tcp://HOST:PORT or ipc://PATH."),
+        typer.Option(
+            metavar="ADDRESS",
+            help="Also act as a remote drafter, at tcp://HOST:PORT or ipc://PATH. Other servers use it by giving "
+            "this address to --draft.",
+        ),
     ] = None,
     draft_fairness: Annotated[
-        int, typer.Option(min=1, help="After this many steps for drafts in a row, this server's own users get one.")
+        int,
+        typer.Option(
+            min=1,
+            help="With --draft-listen, give this server's HTTP requests a step after this many consecutive steps "
+            "that only drafted for other servers.",
+        ),
     ] = DRAFT_FAIRNESS,
     draft_max_requests: Annotated[
-        int, typer.Option(min=1, help="The most requests to draft for at once.")
+        int,
+        typer.Option(
+            min=1, help="With --draft-listen, the maximum number of other servers' requests to draft for at once."
+        ),
     ] = DRAFT_MAX_REQUESTS,
     options: EngineOptions,
 ) -> None:
-    """Serve the OpenAI API over HTTP."""
+    """Start an OpenAI-compatible HTTP server."""
     if draft_listen is not None:
         check_address("--draft-listen", draft_listen, listens=True, may_leave_host=options.may_draft_off_host)
-    settings = ServerOptions(
+    server_options = ServerOptions(
         model_names=tuple(served_model_name or [model]),
         api_keys=check_api_keys(api_key),
         allowed_origins=tuple(allowed_origins or ()),
@@ -87,17 +124,17 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("paceline").setLevel(logging.WARNING if options.quiet else logging.INFO)
     with bind(host, port, client_timeout) as listener, ExitStack() as stack:
-        drafting = None
+        draft_service = None
         if draft_listen is not None:
-            door = stack.enter_context(closing(Listener(draft_listen, read_keys(options.draft_key))))
-            drafting = ServiceOptions(door, draft_fairness, draft_max_requests)
-        runtime = stack.enter_context(closing(build(model, options, service=drafting)))
-        server = Server(Service(runtime, model, settings), settings)
+            draft_listener = stack.enter_context(closing(Listener(draft_listen, read_keys(options.draft_key))))
+            draft_service = ServiceOptions(draft_listener, draft_fairness, draft_max_requests)
+        runtime = stack.enter_context(closing(build(model, options, service=draft_service)))
+        server = Server(Service(runtime, model, server_options), server_options)
         tune_interpreter_for_serving()
         listen(listener)
-        if drafting:
-            Reporter(options.quiet).notice(f"Drafting for others at {drafting.listener.address}")
-        warn_if_open(listener.getsockname()[0], settings.api_keys)
+        if draft_service:
+            Reporter(options.quiet).notice(f"Drafting for others at {draft_service.listener.address}")
+        warn_if_open(listener.getsockname()[0], server_options.api_keys)
         Reporter(options.quiet).notice(f"Serving at {base_url(*listener.getsockname()[:2])}")
         server.run([listener])
         runtime.tp_group.check()
@@ -110,5 +147,6 @@ def check_api_keys(keys: list[str] | None) -> tuple[str, ...]:
 
 
 def warn_if_open(host: str, keys: tuple[str, ...]) -> None:
+    """Warns if the server is reachable from other hosts without an API key."""
     if not keys and not is_loopback(host):
         logging.getLogger("paceline").warning("anyone who reaches this address can use the model; see --api-key")

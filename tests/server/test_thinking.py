@@ -1,0 +1,89 @@
+"""Turning thinking on and off in `generate`, `chat` and `serve`, with a chat template that behaves like SmolLM3's."""
+
+import json
+from itertools import pairwise
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import byte_tokenizer, write_checkpoint
+from tests.engines import runtime_with
+from tests.server.servers import HELLO, events, serving
+
+# Thinking is on unless `enable_thinking` is false, and a switch in the system message overrides that argument.
+# With thinking on, the model writes <think> itself. With it off, the prompt ends with an empty thinking block.
+TEMPLATE = (
+    "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% set off = '/no_think' in system or (enable_thinking is false and '/think' not in system) %}"
+    "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}"
+    "<|turn|>assistant:{% if off %}{{ '<think>\\n\\n</think>\\n' }}{% endif %}"
+)
+WITH_THINKING = "<think>hm</think>\nok"
+WITHOUT_THINKING = "ok"
+
+
+def with_system(text):
+    return [{"role": "system", "content": text}, *HELLO]
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """A model whose next token depends only on the last one. It thinks unless its prompt has closed the thinking."""
+    folder = write_checkpoint(tmp_path_factory.mktemp("thinker"), vocab_size=260)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+    weights = load_file(folder / "model.safetensors")
+    for name, tensor in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+            tensor.zero_()
+    weights["model.norm.weight"].fill_(1)
+    embeddings = torch.nn.functional.normalize(weights["model.embed_tokens.weight"])
+    for token, next_token in pairwise(tokenizer.encode(f":{WITH_THINKING}<|end|>")):
+        weights["lm_head.weight"][next_token] = 10 * embeddings[token]
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(thinker):
+    with serving(runtime_with(thinker)) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("fields", "reasoning"),
+    [
+        ({}, "hm"),
+        ({"reasoning_effort": "high"}, "hm"),
+        ({"reasoning_effort": "none"}, ""),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, ""),
+        ({"messages": with_system("Be brief. /no_think")}, ""),
+        ({"messages": with_system("/think"), "reasoning_effort": "none"}, "hm"),
+    ],
+)
+def test_the_server_separates_reasoning_from_content_however_thinking_is_switched(server, fields, reasoning):
+    message = server.chat(**fields).json()["choices"][0]["message"]
+    assert (message.get("reasoning", ""), message["content"]) == (reasoning, "ok")
+
+    deltas = [chunk["choices"][0]["delta"] for chunk in events(server.chat(**fields, stream=True))]
+    assert "".join(delta.get("reasoning", "") for delta in deltas) == reasoning
+    assert "".join(delta.get("content", "") for delta in deltas) == "ok"
+
+
+@pytest.mark.parametrize(("flags", "expected"), [([], WITH_THINKING), (["--system", "/no_think"], WITHOUT_THINKING)])
+def test_the_system_message_switches_thinking_in_every_turn_of_a_chat(cli, thinker, flags, expected):
+    done = cli("chat", thinker, *flags, stdin=b"one\ntwo\n")
+    assert (done.status, done.out) == (0, f"{expected}\n" * 2)
+
+
+def test_generate_thinks_unless_a_batch_line_turns_it_off(cli, thinker, tmp_path):
+    assert cli("generate", thinker, "Hello").out == f"{WITH_THINKING}\n"
+
+    lines = [{"prompt": "Hello"}, {"messages": with_system("/no_think")}]
+    (tmp_path / "input.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    results = map(json.loads, cli("generate", thinker, "--input", tmp_path / "input.jsonl").out.splitlines())
+    assert {result["line"]: result["text"] for result in results} == {1: WITH_THINKING, 2: WITHOUT_THINKING}
