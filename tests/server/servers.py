@@ -1,4 +1,4 @@
-"""Servers on loopback, for tests."""
+"""Runs servers on loopback, and inspects them."""
 
 import json
 import socket
@@ -19,7 +19,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def eventually(condition, seconds=30):
-    """The limit only ends a test that would hang."""
+    """Waits until the condition holds. The time limit only ends a test that would otherwise hang."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
@@ -27,6 +27,7 @@ def eventually(condition, seconds=30):
 
 
 def read_metrics(http):
+    """Returns each sample by its name, with any further labels in brackets, as in request_success_total[abort]."""
     samples = [one for family in text_string_to_metric_families(http.get("/metrics").text) for one in family.samples]
     return {
         one.name.removeprefix("paceline:")
@@ -42,12 +43,15 @@ def is_idle(http):
 
 
 def events(response):
+    """Returns the JSON of each event of a streamed response, which must end with [DONE]."""
     lines = response.text.split("\n\n")
     assert lines[-2:] == ["data: [DONE]", ""]
     return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
 
 
 class Running:
+    """A running server, with HTTP clients for it."""
+
     def __init__(self, runtime, service, server, port):
         self.runtime, self.dispatcher, self.server, self.port = runtime, service.dispatcher, server, port
         self.service, self.url = service, f"http://127.0.0.1:{port}"
@@ -61,7 +65,7 @@ class Running:
         return self.http.post("/v1/chat/completions", json={"messages": messages, "temperature": 0} | fields)
 
     def send_raw(self, body, path="/v1/completions", length=None):
-        """A connection that reads nothing by itself."""
+        """Sends a POST over a plain socket, and returns the socket without reading the response."""
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(60)
@@ -110,9 +114,9 @@ class Turnstile:
         self.is_holding = True
         assert self._is_open or self._permits.acquire(timeout=60)
         self.is_holding = False
-        updates = self._step()
+        outputs = self._step()
         self.steps += 1
-        return updates
+        return outputs
 
     def allow(self, steps):
         goal = self.steps + steps

@@ -20,7 +20,7 @@ ApiKeys = Annotated[
     list[str] | None,
     typer.Option(
         envvar="PACELINE_API_KEY",
-        help="Require clients to send this key as a bearer token. Repeatable. PACELINE_API_KEY can set it instead.",
+        help="Require clients to send this key as a bearer token. Repeatable.",
     ),
 ]
 
