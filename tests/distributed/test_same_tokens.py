@@ -120,10 +120,10 @@ def test_two_ranks_of_the_real_model_each_hold_under_60_percent(monkeypatch):
     driver, bytes_before = psutil.Process(), {}
     other_children = set(driver.children())
 
-    def measure_and_join(*arguments, join=DriverGroup.__init__):
+    def measure_and_join(*arguments, join=DriverGroup.__init__, **keywords):
         for rank in {driver, *driver.children()} - other_children:
             bytes_before[rank] = private_bytes(rank)
-        join(*arguments)
+        join(*arguments, **keywords)
 
     monkeypatch.setattr(DriverGroup, "__init__", measure_and_join)
     gc.collect()

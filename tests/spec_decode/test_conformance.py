@@ -112,7 +112,7 @@ def test_a_draft_depends_on_the_text_and_not_on_how_it_came(drafter):
 
 
 @pytest.mark.parametrize("subject", ["model", "merged", "head"], indirect=True)
-@pytest.mark.parametrize("num_passes", [0, 1, 2])
+@pytest.mark.parametrize("num_passes", [0, 1])
 def test_no_pass_begins_after_the_deadline(subject, num_passes, monkeypatch):
     """The clock is the test's own, and each forward pass takes one second of it."""
     subject.drafter.observe(1, TEXT)

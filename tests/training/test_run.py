@@ -295,8 +295,8 @@ def test_cuda_is_refused_where_there_is_none(deep, tmp_path):
 
 @pytest.mark.real_model
 def test_the_real_model(tmp_path, real_pair, monkeypatch):
-    scores, judge = [], Trainer.judge
-    monkeypatch.setattr(Trainer, "judge", lambda *arguments: scores.append(judge(*arguments)) or scores[-1])
+    scores, evaluate = [], Trainer.evaluate
+    monkeypatch.setattr(Trainer, "evaluate", lambda *arguments: scores.append(evaluate(*arguments)) or scores[-1])
     options = {"quantization": "int8", "max_num_seqs": 8}
     score = train(REAL_MODEL, tmp_path, options, data_tokens=500, context=64, epochs=4, draft_vocab_size=1024)
     assert score.loss < scores[0].loss - 0.8  # the first score is of the untrained EAGLE-3 head
