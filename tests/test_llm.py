@@ -60,7 +60,7 @@ def test_the_model_works_after_an_interrupt_in_mid_step(tiny, plain, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._runtime.engine.model.backend, "sample", interrupt)
+        patch.setattr(llm._runtime.engine.runner.backend, "sample", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(random_prompt(40), endless(9))
     with pytest.raises(PacelineError, match="interrupted"):
@@ -103,7 +103,7 @@ def test_closing_frees_the_model(tiny):
 
     with load(tiny) as llm:
         llm.generate("a", endless(3))
-        model = weakref.ref(llm._runtime.engine.model)
+        model = weakref.ref(llm._runtime.engine.runner)
     assert model() is None
     with pytest.raises(PacelineError, match="closed"):
         llm.generate("a")

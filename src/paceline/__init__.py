@@ -7,8 +7,9 @@ from paceline.errors import ModelError, OptionError, PacelineError
 from paceline.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from paceline.engine.outputs import PartialMetrics, SpeculationMetrics
+    from paceline.engine.outputs import SpeculationMetrics
     from paceline.engine.results import Completion, Piece, Result
+    from paceline.kv_cache.partial.drift import PartialMetrics
     from paceline.llm import LLM
     from paceline.sampling.logprobs import TokenLogprob
 
@@ -27,10 +28,10 @@ __all__ = [
 ]
 
 # Imported on first use, so that `paceline --help` does not wait for torch.
-_HOMES = {
+_MODULES = {
     "LLM": "llm",
     "Completion": "engine.results",
-    "PartialMetrics": "engine.outputs",
+    "PartialMetrics": "kv_cache.partial.drift",
     "Piece": "engine.results",
     "Result": "engine.results",
     "SpeculationMetrics": "engine.outputs",
@@ -39,6 +40,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'paceline' has no attribute {name!r}")
-    return getattr(import_module(f"paceline.{_HOMES[name]}"), name)
+    return getattr(import_module(f"paceline.{_MODULES[name]}"), name)

@@ -20,13 +20,13 @@ from paceline.engine.aux_workload import NoAuxWorkload
 from paceline.engine.engine import Engine
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.model_runner import ModelRunner
+from paceline.engine.scheduler import Scheduler
 from paceline.engine.sync_engine import SyncEngine
 from paceline.errors import OptionError
 from paceline.kv_cache.manager import KvCacheManager
-from paceline.kv_cache.offload import Offloader
-from paceline.kv_cache.partial.full import FullView
+from paceline.kv_cache.partial.full_view import FullView
+from paceline.kv_cache.partial.partial_view import PartialView
 from paceline.kv_cache.partial.protocol import KvView
-from paceline.kv_cache.partial.view import PartialView
 from paceline.loader.loading import Loaded, find, load
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
@@ -139,7 +139,6 @@ def assemble(
     if drafters:
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
     latency_model = _measure_latency(model, min(model.time_attending() for _ in range(3))) if drafter else None
-    speculator = Speculator(drafter, _policy(options, latency_model or LatencyModel(1.0, 1.0)), model.vocab_size)
     aux_workload = None
     if service:
         from paceline.spec_decode.remote.server.service import DraftService
@@ -149,22 +148,22 @@ def assemble(
         )
     step_rows = options.max_num_batched_tokens or model.backend.traits.step_rows
     kv_manager = KvCacheManager(model.allocator, loaded.offload_pool, step_rows)
+    policy = _policy(options, latency_model or LatencyModel(1.0, 1.0))
     engine = Engine(
-        model,
-        kv_manager,
-        Offloader(model, loaded.offload_pool) if loaded.offload_pool else None,
-        speculator,
-        aux_workload or NoAuxWorkload(),
-        max_num_seqs=options.max_num_seqs,
-        max_num_batched_tokens=step_rows,
+        scheduler=Scheduler(kv_manager, max_num_seqs=options.max_num_seqs, max_num_batched_tokens=step_rows),
+        speculator=Speculator(
+            drafter, policy, kv_manager=kv_manager, backend=model.backend, vocab_size=model.vocab_size
+        ),
+        runner=model,
+        aux_workload=aux_workload or NoAuxWorkload(),
     )
     new_view = partial(_view, options)
-    max_model_len, kv_tokens = model.max_model_len, kv_manager.most_tokens(new_view(None).footprint)
+    max_model_len, kv_tokens = model.max_model_len, kv_manager.max_tokens(new_view(None).footprint)
     input_processor = InputProcessor(
         target.tokenizer,
         loaded.defaults,
-        new_view,
-        kv_manager,
+        new_view=new_view,
+        kv_manager=kv_manager,
         vocab_size=model.vocab_size,
         max_model_len=max_model_len,
     )

@@ -101,7 +101,7 @@ def test_partial_verification_of_a_context_that_is_offloaded(tmp_path):
     )
     asked, options = ([random_prompt(440)], [endless(6)]), VIEW | {"max_num_batched_tokens": 128, "draft": "none"}
     runtime = runtime_with(model, device="cuda", kv_offload="cpu", kv_cache_memory_bytes=27 * 2**14, **options)
-    assert runtime.engine.model.allocator.capacity < 440
+    assert runtime.engine.runner.allocator.capacity < 440
     (result,), (wanted,) = complete(runtime, *asked), complete(reference(model, **options), *asked)
     assert (result.token_ids, result.partial_verification) == (wanted.token_ids, wanted.partial_verification)
     assert result.partial_verification.num_partial_steps > 0

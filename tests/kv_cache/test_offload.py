@@ -47,7 +47,7 @@ def test_a_context_larger_than_memory_gives_the_same_answer_and_is_cached(deep, 
     options = view | {"backend": backend, "max_num_batched_tokens": 70, "draft": "lookup", "draft_tokens": 6}
     memory = {"kv_cache_memory_bytes": MEMORY_PAGES * PAGE_BYTES * 2 // 3} if backend == "reference" else {}
     runtime, resident = offloading(deep, tmp_path, **options, **memory), engine(deep, **options)
-    assert runtime.engine.model.allocator.capacity == MEMORY_PAGES * 16 < len(LONG)
+    assert runtime.engine.runner.allocator.capacity == MEMORY_PAGES * 16 < len(LONG)
     for cached in 0, 768 if view else 784:
         result, expected = run(runtime, LONG, PARAMS), run(resident, LONG, PARAMS)
         assert outcome(result) == outcome(expected)

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from paceline import OptionError, PartialMetrics, SamplingParams
 from paceline.bench.quality import recheck
-from paceline.kv_cache.partial.view import PartialView
+from paceline.engine.outputs import join_outputs
+from paceline.kv_cache.partial.partial_view import PartialView
 from tests.engines import REAL_MODEL, assert_idle, complete, endless, greedy, load, outcome, random_prompt
 from tests.kv_cache.views import PAGE_BYTES, SMALL_VIEW, engine, run
 from tests.server.servers import read_metrics, serving
@@ -25,7 +26,7 @@ def oracle(deep):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Each step's sight, and the positions that it left KV for."""
+    """Each step's selection, and the positions that it left KV for."""
     seen, advance = [], PartialView.advance
 
     def noting(view, state, selection, computed, chosen):
@@ -108,14 +109,14 @@ def test_drift_counts_the_buffered_tokens_that_the_full_model_would_not_choose(d
 
 def test_drift_is_judged_with_each_tokens_own_noise_and_penalties(deep, monkeypatch):
     """The view is made to keep every block, so nothing may drift."""
-    selection = PartialView.selection
+    select = PartialView.select
 
-    def keeping_all(view, state, end, *, samples):
-        usual = selection(view, state, end, samples=samples)
-        asked = usual.retrieval
-        return replace(usual, retrieval=replace(asked, count=len(asked.blocks))) if asked else usual
+    def keeping_all(view, *arguments):
+        usual = select(view, *arguments)
+        retrieval = usual.retrieval
+        return replace(usual, retrieval=replace(retrieval, count=len(retrieval.blocks))) if retrieval else usual
 
-    monkeypatch.setattr(PartialView, "selection", keeping_all)
+    monkeypatch.setattr(PartialView, "select", keeping_all)
     params = endless(60, temperature=1, seed=3, frequency_penalty=1.5, repetition_penalty=1.3, logprobs=1)
     result = run(engine(deep, **SMALL_VIEW, draft=deep, draft_tokens=5), PROMPT, params)
     assert outcome(result) == outcome(run(engine(deep), PROMPT, params))
@@ -140,14 +141,37 @@ def test_a_budget_that_covers_the_context_and_a_request_that_opts_out_are_exact(
     assert (covered.partial_verification, opted_out.partial_verification) == (PartialMetrics(), None)
 
 
-@pytest.mark.parametrize("refresh", ["rectify", "reselect"])
-def test_a_batch_that_mixes_all_kinds_of_step_gives_each_request_its_own_tokens(deep, refresh):
-    options = SMALL_VIEW | {"refresh": refresh, "kv_reduction": "last", "enable_prefix_caching": False}
+@pytest.mark.parametrize(("refresh", "reduction"), [("rectify", "mean"), ("rectify", "max"), ("reselect", "mean")])
+def test_a_batch_that_mixes_all_kinds_of_step_gives_each_request_its_own_tokens(deep, refresh, reduction):
+    """Under these reductions every scoring row counts, so a refresh that lost some to the step's budget would show."""
+    options = SMALL_VIEW | {"refresh": refresh, "kv_reduction": reduction, "enable_prefix_caching": False}
     prompts = [random_prompt(length, length) for length in (300, 20, 90, 203, 417)]
     params = [endless(60, temperature=1, seed=1, logprobs=1)] * 5
     together = complete(engine(deep, **options, max_num_batched_tokens=37), prompts, params)
     alone = engine(deep, **options)
     assert list(map(outcome, together)) == [outcome(run(alone, prompt, params[0])) for prompt in prompts]
+
+
+def test_eight_questions_on_a_cached_document_beside_running_requests_get_the_answers_that_they_get_alone(deep):
+    """Each question needs 32 rows, so the running requests leave the eighth too few of the step's 256."""
+    runtime, params = engine(deep, **SMALL_VIEW), endless(12, logprobs=1)
+    document = random_prompt(304)
+    questions = [document + random_prompt(32, seed) for seed in range(1, 9)]
+    run(runtime, [*document, 5], endless(1))
+    for running in runtime.input_processor.create_requests([5], endless(30, n=9)):
+        runtime.engine.add(running)
+    runtime.engine.step()
+    requests = [runtime.input_processor.create_requests(question, params)[0] for question in questions]
+    outputs = {request.request_id: [] for request in requests}
+    for request in requests:
+        runtime.engine.add(request)
+    while runtime.engine.scheduler.concurrency:
+        for output in runtime.engine.step():
+            outputs.get(output.request_id, []).append(output)
+    together = [join_outputs(own) for own in outputs.values()]
+    assert [output.cached_tokens for output in together] == [304] * 8
+    alone = engine(deep, **SMALL_VIEW)
+    assert [output.logprobs for output in together] == [run(alone, question, params).logprobs for question in questions]
 
 
 @pytest.mark.parametrize("refresh", ["rectify", "reselect"])

@@ -8,9 +8,9 @@ import pytest
 from paceline.config import EngineOptions
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.manager import KvCacheManager, RequestKv
-from paceline.kv_cache.partial.full import FullView
-from paceline.kv_cache.partial.tables import visible_pages
-from paceline.kv_cache.partial.view import PartialView
+from paceline.kv_cache.partial.full_view import FullView
+from paceline.kv_cache.partial.page_tables import visible_pages
+from paceline.kv_cache.partial.partial_view import PartialView
 
 
 def partial(**options):
@@ -33,8 +33,8 @@ def test_counters_stay_ordered_and_new_rows_land_in_their_own_pages(make):
     assert kv_manager.admit(state, [1] * end, None, 0)
     while end < 600:
         assert kv_manager.reserve(state, end)
-        selection, exact = view.select(state, end, samples=True), state.exact
-        table = visible_pages(state, selection, end, layers=2).table
+        selection, exact = view.select(state, end, end), state.exact
+        table = visible_pages(state, selection, end, num_layers=2).table
         assert all(len(set(pages)) == len(pages) for pages in table.reshape(-1, table.shape[-1]))
         assert (table[..., state.computed // 16 - len(state.pages) :] == state.pages[state.computed // 16 :]).all()
         assert selection.kept is None or selection.kept.shape[-1] <= view.footprint.kept_blocks
@@ -46,4 +46,4 @@ def test_counters_stay_ordered_and_new_rows_land_in_their_own_pages(make):
         assert selection.kind != "partial" or state.exact == exact
         kinds.add(selection.kind)
         end += dice.randint(1, 9)
-    assert kinds == ({"full"} if view.is_exact else {"full", "refresh", "partial"})
+    assert kinds == ({"full"} if view.metrics is None else {"full", "refresh", "partial"})

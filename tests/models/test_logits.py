@@ -35,7 +35,7 @@ FAMILIES = {
 
 
 def our_logits(folder, tokens, **options):
-    model = runtime_with(folder, draft="none", **{"kv_cache_dtype": "float32"} | options).engine.model
+    model = runtime_with(folder, draft="none", **{"kv_cache_dtype": "float32"} | options).engine.runner
     with model.borrowed_pages(len(tokens)) as table:
         chunks = [(0, len(tokens) - 3), (len(tokens) - 3, len(tokens))]
         segments = [Segment(tokens[start:end], range(start, end), end, table, (), end - start) for start, end in chunks]

@@ -111,7 +111,7 @@ def test_when_the_engine_dies_health_says_so_and_open_requests_fail(tiny):
         whole, streamed = (pool.submit(server.complete, **LONG, stream=stream) for stream in (False, True))
         eventually(lambda: server.dispatcher.num_open_requests == 2)
         turnstile.allow(2)
-        runtime.engine.model.run = None
+        runtime.engine.runner.run = None
         turnstile.open()
         assert whole.result().status_code == 503
         assert "engine has failed" in events(streamed.result())[-1]["error"]["message"]

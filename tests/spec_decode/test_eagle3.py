@@ -193,7 +193,7 @@ def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undr
 
 def test_in_passes_that_begin_with_a_guests_rows(deep, head, oracle, drafts):
     runtime, steps = engine(deep, head), count()
-    with runtime.engine.model.borrowed_pages(3) as page:
+    with runtime.engine.runner.borrowed_pages(3) as page:
         visits = [AuxBatch(), AuxBatch([Segment([1, 2, 3], range(3), 3, page)])]
         runtime.engine.aux_workload.begin = lambda demand: visits[next(steps) % 2]
         complete(runtime, [random_prompt(30)], [endless(30, **FEW_TOKENS)])

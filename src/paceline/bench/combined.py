@@ -12,8 +12,8 @@ from paceline.bench.report import Report, Spread, percent
 from paceline.bench.timing import Decoded, alternate
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
-from paceline.engine.outputs import PartialMetrics
 from paceline.errors import OptionError, PacelineError
+from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.params import SamplingParams
 from paceline.spec_decode.policy.compression import MIN_TOKENS
 from paceline.utils.progress import Reporter

@@ -59,7 +59,7 @@ def measure(shape: Mapping[str, Any], sizes: Sizes, bytes_per_second: float) -> 
 def _measure_ours(folder: str, quantization: str, sizes: Sizes, bytes_per_second: float) -> dict[str, float]:
     options = EngineOptions(device="cuda", load_format="dummy", draft=("none",), quantization=quantization, quiet=True)
     with closing(build(folder, options)) as runtime:
-        rate, model = _decoding_rate(runtime, sizes), runtime.engine.model
+        rate, model = _decoding_rate(runtime, sizes), runtime.engine.runner
         time_rows = partial(model.time_pass, context=sizes.prompt)
         return {
             _RATE: rate,

@@ -13,8 +13,8 @@ from paceline.bench.report import Report
 from paceline.bench.timing import Decoded, alternate
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
-from paceline.engine.outputs import PartialMetrics
 from paceline.errors import OptionError, PacelineError
+from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.params import SamplingParams
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import format_bytes

@@ -10,7 +10,7 @@ from paceline.bench.charts import Chart
 from paceline.bench.report import Report, Spread, percent
 from paceline.bench.timing import Decoded
 from paceline.config import REFRESHES
-from paceline.engine.outputs import PartialMetrics
+from paceline.kv_cache.partial.drift import PartialMetrics
 
 _WORTHWHILE = 1.05
 

@@ -17,7 +17,7 @@ _CHUNK_ROWS = 96
 
 
 def measure_perplexity(runtime: Runtime, text: str, windows: int, length: int, reporter: Reporter) -> Report:
-    model = runtime.engine.model
+    model = runtime.engine.runner
     tokens = runtime.input_processor.tokenizer.encode(text, add_special_tokens=False)
     if length > (most := min(model.max_model_len, model.allocator.capacity, len(tokens))):
         raise OptionError(f"--window-tokens must be at most {most:,} for this model and text")

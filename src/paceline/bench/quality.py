@@ -14,9 +14,10 @@ from paceline.bench.report import Report, percent
 from paceline.bench.rouge import rouge_l
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
-from paceline.engine.outputs import PartialMetrics
 from paceline.engine.results import Result
 from paceline.errors import OptionError, PacelineError
+from paceline.kv_cache.partial.drift import PartialMetrics
+from paceline.kv_cache.partial.full_view import RecheckView
 from paceline.sampling.params import SamplingParams
 from paceline.utils.progress import Reporter
 
@@ -97,12 +98,12 @@ def recheck(runtime: Runtime, results: Sequence[Result], params: Sequence[Sampli
     total = PartialMetrics()
     for result, own in zip(results, params, strict=False):
         (sequence,) = runtime.input_processor.create_requests(result.prompt_token_ids, own)
-        sequence.partial = PartialMetrics()
+        sample_specs = []
         for token in result.token_ids[:-1]:
-            sequence.unchecked[len(sequence.tokens) - 1] = sequence.sampler.sample_spec(
-                0, (), runtime.models[0].vocab_size
-            )
-            sequence.commit([token])
+            sample_specs.append(sequence.sampler.sample_spec(0, (), runtime.models[0].vocab_size))
+            sequence.add_pending([token])
+            sequence.emit_next()
+        sequence.view = RecheckView(sequence.prompt_length, sample_specs)
         with closing(runtime.sync_engine.run([sequence])) as updates:
             update = next(updates)
         if update.error or not update.partial:

@@ -20,7 +20,7 @@ _PROBE_BYTES = 2**30
 
 
 def measure_rows(runtime: Runtime, context: int, repeats: int, reporter: Reporter) -> Report:
-    model = runtime.engine.model
+    model = runtime.engine.runner
     if context > (most := min(model.max_model_len, model.allocator.capacity) - max(_ROWS)):
         raise OptionError(f"--context must be at most {most:,} for this model and KV cache")
     # Every page is written once: one that never was costs no memory traffic to read.

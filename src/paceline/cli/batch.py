@@ -150,7 +150,7 @@ def _completion_fields(completion: Completion) -> dict[str, Any]:
         "token_ids": completion.token_ids,
     }
     if completion.partial_verification:
-        from paceline.engine.outputs import partial_figures
+        from paceline.kv_cache.partial.drift import partial_figures
 
         record["partial_verification"] = partial_figures(completion.partial_verification)
     if completion.logprobs is not None:

@@ -11,11 +11,11 @@ import numpy as np
 
 from paceline.backends.protocol import KvShape, Retrieval, Segment
 from paceline.distributed.group import DistributedGroup, DriverGroup
-from paceline.engine.model_runner import ModelRunner, Pass
+from paceline.engine.model_runner import ModelOutput, ModelRunner
 from paceline.errors import first_line
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.models.attention import Attend, Attention
-from paceline.models.decoder import Decoder, Taps
+from paceline.models.decoder import Decoder
 
 _RANGE, _TABLE = 1, 2
 
@@ -29,15 +29,15 @@ class DriverModelRunner(ModelRunner):
         self._targets: list[int] = []
         self._group.all_reduce_min(0)  # waits until all have loaded, which NCCL would not
 
-    def run(self, attention: Attention, taps: Taps | None = None, attend: Attend | None = None) -> Pass:
+    def run(self, attention: Attention, aux_layers: Sequence[int] = (), attend: Attend | None = None) -> ModelOutput:
         self._group.check()
-        command = self._sources, self._targets, taps.layers if taps else (), attention.segments
+        command = self._sources, self._targets, aux_layers, attention.segments
         message = msgspec.msgpack.encode(command, enc_hook=_encode)
         with _deferring_interrupts():
             try:
                 self._group.broadcast(message)
                 self._sources, self._targets = [], []
-                return super().run(attention, taps, attend)
+                return super().run(attention, aux_layers, attend)
             except BaseException as error:  # the others are left in the middle of the pass
                 self._group.close(f"rank 0 failed in a pass ({first_line(error)}); start the model again")
                 raise
@@ -50,10 +50,10 @@ class DriverModelRunner(ModelRunner):
 def repeat_passes(model: ModelRunner, group: DistributedGroup) -> NoReturn:
     group.all_reduce_min(0)
     while True:
-        sources, targets, taps, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)
+        sources, targets, aux_layers, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)
         if sources:
             model.copy_slots(sources, targets)
-        model.run(model.attention([_segment(**one) for one in segments]), Taps(taps))
+        model.run(model.attention([_segment(**one) for one in segments]), aux_layers)
         model.backend.synchronize()  # a CPU would otherwise only queue the end of the pass
 
 

@@ -1,4 +1,4 @@
-"""A second kind of client, whose rows go into the engine's own passes."""
+"""Lets other work share the engine's forward passes. The draft service of remote drafting is such a workload."""
 
 import sys
 import threading
@@ -11,37 +11,46 @@ from paceline.backends.protocol import Activations, Segment
 
 @dataclass(frozen=True)
 class Demand:
-    """What the engine's own requests want of the next step."""
+    """What the engine's requests need from the next step."""
 
-    decoding: int = 0
-    has_prompts: bool = False
-    pages: int = 0  # beyond those they hold
+    decoding: int = 0  # the number of requests that need just one row
+    has_prompts: bool = False  # whether some request needs prefill
+    pages: int = 0  # the pages that they need beyond those that they hold
 
 
 @dataclass(frozen=True)
 class AuxBatch:
-    segments: Sequence[Segment] = ()
-    own_rows: int = sys.maxsize  # the most that the engine's own requests may add
+    """What an auxiliary workload adds to one step."""
+
+    segments: Sequence[Segment] = ()  # these come first in the forward pass, and so in its logits
+    max_request_rows: int = sys.maxsize  # the most rows that the engine's requests may add
 
 
 class AuxWorkload(Protocol):
-    """It shares the engine's pages, and must leave those that are in demand."""
+    """Work that is not a request, but runs on the engine's model and takes pages from the engine's pool.
 
-    def begin(self, demand: Demand) -> AuxBatch: ...
+    It must leave available the pages that the engine's requests are about to need.
+    """
+
+    def begin(self, demand: Demand) -> AuxBatch:
+        """Chooses the workload's rows. The engine calls this before it schedules each step."""
 
     def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
-        """After a pass over `segments`, of which the visit's are the first."""
+        """Takes the results of the forward pass. `segments` are all those of the pass, the workload's first."""
 
     def wait(self) -> bool:
-        """Sleeps while the guest has no work, until `wake` at the latest. True if it wants a step."""
+        """Sleeps until the workload has work or `wake` is called, and returns whether it wants a step."""
 
     def wake(self) -> None:
-        """From any thread."""
+        """Ends a `wait`. Any thread may call this."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases what the workload holds, once the engine has stopped."""
 
 
 class NoAuxWorkload:
+    """The workload of an engine that serves only its requests. Its `wait` is where the idle engine sleeps."""
+
     def __init__(self) -> None:
         self._woken = threading.Event()
 
@@ -49,7 +58,7 @@ class NoAuxWorkload:
         return AuxBatch()
 
     def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
-        """There were no rows."""
+        pass
 
     def wait(self) -> bool:
         self._woken.wait()
@@ -60,4 +69,4 @@ class NoAuxWorkload:
         self._woken.set()
 
     def close(self) -> None:
-        """It holds nothing."""
+        pass

@@ -1,4 +1,4 @@
-"""Checks a request against the model and its limits, and makes the sequences that serve it."""
+"""Checks a prompt and its settings against the model's limits, and makes the engine's requests from them."""
 
 import itertools
 import secrets
@@ -20,19 +20,20 @@ from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
 from paceline.utils.checks import check_integer
 
-_PREDICTION_LEAD = 4  # of the prompt's last tokens, by which lookup finds the prediction's start
+# A prediction is prefixed with this many of the prompt's last tokens, so that prompt lookup finds its start.
+_PREDICTION_LEAD = 4
 
 
 class InputProcessor:
-    """Touches no engine state, so a request can be refused before anything is queued."""
+    """Changes no engine state, so any thread may use it, and a request can be refused before anything is queued."""
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         defaults: GenerationDefaults,
+        *,
         new_view: Callable[[str | None], KvView],
         kv_manager: KvCacheManager,
-        *,
         vocab_size: int,
         max_model_len: int,
     ) -> None:
@@ -42,8 +43,8 @@ class InputProcessor:
         self._vocab_size = vocab_size
         self._new_view = new_view
         self._offloads = kv_manager.offloads
-        self._most_tokens = cache(kv_manager.most_tokens)
-        self._ids = itertools.count()
+        self._max_kv_tokens = cache(kv_manager.max_tokens)
+        self._request_ids = itertools.count()
 
     @cached_property
     def byte_vocabulary(self) -> ByteVocabulary:
@@ -55,20 +56,19 @@ class InputProcessor:
         return self.tokenizer.encode_chat(messages, template_arguments, limit=self.max_model_len)
 
     def grammar(self, params: SamplingParams) -> Grammar | None:
+        """Compiles the JSON schema in `params`, if there is one."""
         if params.json_schema is None:
             return None
         return self.byte_vocabulary.compile(f"start: {json_rule(params.json_schema)}", "json_schema")
 
     def create_requests(
-        self, prompt: str | Sequence[int], asked: SamplingParams, grammar: Grammar | None = None
+        self, prompt: str | Sequence[int], params: SamplingParams, grammar: Grammar | None = None
     ) -> list[Request]:
-        """One for each of the request's `n` choices. A `grammar` takes the place of its JSON schema."""
+        """Returns a request for each of the `n` choices. A `grammar` takes the place of the JSON schema in `params`."""
         tokens = self.tokenizer.encode(prompt, limit=self.max_model_len) if isinstance(prompt, str) else prompt
-        params = self._defaults.fill(asked)
-        kv_tokens = self._most_tokens(self._new_view(params.verify).footprint)
-        max_tokens = self._answer_limit(
-            len(tokens), params.max_tokens, kv_tokens, must_fit=asked.max_tokens is not None
-        )
+        gave_max_tokens = params.max_tokens is not None
+        params = self._defaults.fill(params)
+        max_tokens = self._max_tokens(len(tokens), params, must_fit=gave_max_tokens)
         tokens = self.checked_ids("prompt", tokens)
         self.checked_ids("logit_bias", list(params.logit_bias or ()))
         end_tokens = set(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
@@ -83,31 +83,39 @@ class InputProcessor:
         prompt_logprobs: list[TokenLogprob] | None = None if params.prompt_logprobs is None else []
         decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        return [
-            Request(
-                next(self._ids),
-                list(tokens),
-                # Hashed, so that the second choice of one seed is not the first of the next.
-                RequestSampler(
-                    params,
-                    noise_key(seed, -choice) if choice else seed,
-                    tokens,
-                    end_tokens,
-                    grammar and grammar.fresh(),
-                ),
-                OutputState(
-                    Detokenizer(decode, tokens),
-                    stops=params.stop or (),
-                    end_tokens=end_tokens,
-                    min_tokens=params.min_tokens,
-                    max_tokens=max_tokens,
-                ),
-                self._new_view(params.verify),
-                prediction,
-                prompt_logprobs,
+
+        requests = []
+        for choice in range(params.n):
+            # A later choice's seed is a hash, so that the second choice of one seed is not the first of the next.
+            choice_seed = noise_key(seed, -choice) if choice else seed
+            output_state = OutputState(
+                Detokenizer(decode, tokens),
+                stops=params.stop or (),
+                end_tokens=end_tokens,
+                min_tokens=params.min_tokens,
+                max_tokens=max_tokens,
             )
-            for choice in range(params.n)
-        ]
+            request = Request(
+                request_id=next(self._request_ids),
+                tokens=list(tokens),
+                sampler=RequestSampler(params, choice_seed, tokens, end_tokens, grammar and grammar.fresh()),
+                output_state=output_state,
+                view=self._new_view(params.verify),
+                prediction=prediction,
+                prompt_logprobs=prompt_logprobs,
+            )
+            requests.append(request)
+        return requests
+
+    def checked_ids(self, field: str, token_ids: Sequence[int]) -> list[int]:
+        """Returns the ids as a list of ints, or refuses the first that is not in the vocabulary."""
+        # This path is for speed: checking the ids one by one takes long for a long prompt.
+        if set(map(type, token_ids)) == {int} and min(token_ids) >= 0 and max(token_ids) < self._vocab_size:
+            return list(token_ids)
+        try:
+            return [check_integer(f"a token id in {field}", token, 0, self._vocab_size - 1) for token in token_ids]
+        except OptionError as error:
+            raise OptionError(str(error), field) from None
 
     def _prediction(self, prompt: list[int], text: str | None) -> list[int]:
         if not text:
@@ -115,17 +123,21 @@ class InputProcessor:
         expected = self.tokenizer.encode(text, add_special_tokens=False, limit=self.max_model_len, field="prediction")
         return prompt[-_PREDICTION_LEAD:] + [token for token in expected if token < self._vocab_size]
 
-    def _answer_limit(self, prompt_length: int, max_tokens: int | None, kv_tokens: int, *, must_fit: bool) -> int:
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, *, must_fit: bool) -> int:
+        """Cuts `max_tokens` to the context and the KV cache. With `must_fit`, too small a cache is an error instead."""
         if prompt_length == 0:
             raise OptionError("the prompt is empty; give at least one token", "prompt")
-        if prompt_length + (max_tokens != 0) > self.max_model_len:
+        if prompt_length + (params.max_tokens != 0) > self.max_model_len:
             raise OptionError(
                 f"the prompt's {prompt_length:,} tokens leave no room in the context of {self.max_model_len:,}; "
                 "shorten it, or raise max_model_len if the model allows",
                 "prompt",
             )
-        limit = min(self.max_model_len - prompt_length, self.max_model_len if max_tokens is None else max_tokens)
-        needed = prompt_length + (limit if must_fit else 1)
+        max_tokens = self.max_model_len - prompt_length
+        if params.max_tokens is not None:
+            max_tokens = min(max_tokens, params.max_tokens)
+        kv_tokens = self._max_kv_tokens(self._new_view(params.verify).footprint)
+        needed = prompt_length + (max_tokens if must_fit else 1)
         if needed - 1 > kv_tokens:  # the last token needs no KV
             remedy = "lower kv_budget or max_num_batched_tokens" if self._offloads else "set kv_offload"
             raise OptionError(
@@ -133,12 +145,4 @@ class InputProcessor:
                 f"raise kv_cache_memory_bytes, {remedy}, or ask for fewer tokens",
                 "prompt" if prompt_length > kv_tokens else "max_tokens",
             )
-        return min(limit, kv_tokens + 1 - prompt_length)
-
-    def checked_ids(self, field: str, token_ids: Sequence[int]) -> list[int]:
-        if set(map(type, token_ids)) == {int} and min(token_ids) >= 0 and max(token_ids) < self._vocab_size:
-            return list(token_ids)
-        try:
-            return [check_integer(f"a token id in {field}", token, 0, self._vocab_size - 1) for token in token_ids]
-        except OptionError as error:
-            raise OptionError(str(error), field) from None
+        return min(max_tokens, kv_tokens + 1 - prompt_length)

@@ -1,20 +1,18 @@
 """A decoder together with its KV cache and the pager that shares the cache out."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline.backends.protocol import (
     PAGE_TOKENS,
     Activations,
     KvMover,
     KvShape,
-    KvStore,
     PageTable,
     ProgramRunner,
     SampleSpec,
@@ -22,15 +20,21 @@ from paceline.backends.protocol import (
     pages_for,
     shared_table,
 )
+from paceline.engine.batch import Batch, BatchLayout, Drafts, ForwardResult, RequestRows
 from paceline.kv_cache.allocator import KvState, PageAllocator
+from paceline.kv_cache.manager import OffloadPool
+from paceline.kv_cache.offload import OffloadStream, StreamedRequest
+from paceline.kv_cache.partial.page_tables import visible_pages
+from paceline.kv_cache.partial.protocol import Blocks
 from paceline.models.attention import Attend, Attention
-from paceline.models.decoder import Decoder, Taps
+from paceline.models.decoder import Decoder
 from paceline.models.projections import linear_shapes, vocabulary_projections
 
 
-class Pass(NamedTuple):
+class ModelOutput(NamedTuple):
     logits: Activations
-    chosen: dict[int, NDArray[np.int32]]  # for each segment with a retrieval, [layers, kv_heads, count]
+    aux_hidden_states: Sequence[Activations]
+    retrieved_blocks: dict[int, Blocks]
 
 
 class ModelRunner:
@@ -46,6 +50,7 @@ class ModelRunner:
         self.decoder = decoder
         self._cache = self.backend.new_cache(kv_shape, allocator.pool.size)
         self._runner = self.backend.new_runner()
+        self._offload: tuple[OffloadPool, KvMover] | None = None
 
     def attention(self, segments: Sequence[Segment]) -> Attention:
         return self.decoder.attention(self._cache, segments)
@@ -53,20 +58,50 @@ class ModelRunner:
     def forward(self, segments: Sequence[Segment]) -> Activations:
         return self.run(self.attention(segments)).logits
 
-    def run(self, attention: Attention, taps: Taps | None = None, attend: Attend | None = None) -> Pass:
-        decoder, taps, chosen = self.decoder, taps or Taps(), {}
-        program = partial(decoder.forward, taps.layers, attend or self.backend.attend)
+    def run(self, attention: Attention, aux_layers: Sequence[int] = (), attend: Attend | None = None) -> ModelOutput:
+        decoder, retrieved = self.decoder, {}
+        program = partial(decoder.forward, aux_layers, attend or self.backend.attend)
         # Another `attend` has work on the host between the layers, which no recording would repeat.
         runner = ProgramRunner() if attend else self._runner
-        (logits,), taps.states = runner.run(program, attention.rows, variant=taps.layers)
+        (logits,), aux_hidden_states = runner.run(program, attention.rows, variant=tuple(aux_layers))
         for index, segment in enumerate(attention.segments):
             if segment.retrieval:
                 own = np.stack([attention.chosen_blocks(index, layer) for layer in range(decoder.config.layers)])
-                chosen[index] = decoder.tp_group.all_gather_blocks(own, decoder.config)
-        return Pass(logits, chosen)
+                retrieved[index] = decoder.tp_group.all_gather_blocks(own, decoder.config)
+        return ModelOutput(logits, aux_hidden_states, retrieved)
 
-    def new_mover(self, store: KvStore) -> KvMover:
-        return self.backend.new_mover(self._cache, store)
+    def execute(self, batch: Batch, drafts: Drafts) -> ForwardResult:
+        """Runs a step's forward pass."""
+        layout = BatchLayout(batch, drafts)
+        segments = [*batch.aux_segments, *(_segment(rows, self.kv_shape.num_layers) for rows in layout.requests)]
+        attention = self.attention(segments)
+        errors: Mapping[int, str] = {}
+        if streamed := _streamed_requests(layout, segments):
+            assert self._offload is not None
+            stream = OffloadStream(*self._offload, streamed)
+
+            def attend(qkv: Activations, plan: Any, layer: int, *rest: Any) -> Activations:
+                stream.before_attention(layer)
+                attended = self.backend.attend(qkv, plan, layer, *rest)
+                stream.after_attention(layer, attention.chosen_blocks)
+                return attended
+
+            with stream.streaming():
+                output = self.run(attention, drafts.aux_layers, attend)
+            errors = stream.errors
+        else:
+            output = self.run(attention, drafts.aux_layers)
+        return ForwardResult(
+            layout=layout,
+            segments=segments,
+            logits=output.logits,
+            aux_hidden_states=output.aux_hidden_states,
+            retrieved_blocks=output.retrieved_blocks,
+            errors=errors,
+        )
+
+    def enable_offloading(self, pool: OffloadPool) -> None:
+        self._offload = pool, self.backend.new_mover(self._cache, pool.store)
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.backend.copy_slots(self._cache, sources, targets)
@@ -93,7 +128,7 @@ class ModelRunner:
                 each, slot = rows // count, int(page[0, 0, 0]) * PAGE_TOKENS
                 table = page.repeat(pages_for(each), axis=-1)
                 segment = Segment([0] * each, range(each), each, table, logit_rows=each)
-                logits = self.run(self.attention([segment] * count), Taps(tapped)).logits
+                logits = self.run(self.attention([segment] * count), tapped).logits
                 self.copy_slots([slot], [slot + 1])
                 self.backend.sample(logits, self.vocab_size, [SampleSpec(0)])
 
@@ -127,3 +162,39 @@ class ModelRunner:
             self.backend.attend(qkv, attention.rows.plans[0], 0, settings)
             self.backend.synchronize()
             return (time.perf_counter() - started) * config.layers / rows / slots
+
+
+def _segment(rows: RequestRows, num_layers: int) -> Segment:
+    """Describes one request's rows to the back end."""
+    scheduled, draft = rows.scheduled, rows.draft
+    start, end = scheduled.start, scheduled.end
+    pages = visible_pages(rows.request.kv, scheduled.selection, end + len(draft), num_layers)
+    return Segment(
+        token_ids=rows.request.tokens[start:end] + [node.token for node in draft.nodes],
+        positions=[*range(start, end), *(end - 1 + depth for depth in draft.depths())],
+        seq_len=scheduled.num_visible_slots + len(draft),
+        pages=pages.table,
+        parents=[node.parent for node in draft.nodes],
+        logit_rows=rows.num_logit_rows,
+        source_layers=pages.source_layers,
+        retrieval=scheduled.selection.retrieval,
+    )
+
+
+def _streamed_requests(layout: BatchLayout, segments: Sequence[Segment]) -> list[StreamedRequest]:
+    """The requests whose segments read from staging pages, which the pass must fill from the offload store."""
+    streamed = []
+    for rows in layout.requests:
+        segment = segments[rows.segment_index]
+        if segment.source_layers is not None:
+            request = StreamedRequest(
+                request_id=rows.request.request_id,
+                segment_index=rows.segment_index,
+                kv=rows.request.kv,
+                selection=rows.scheduled.selection,
+                end=rows.scheduled.end,
+                table=segment.pages,
+                source_layers=segment.source_layers,
+            )
+            streamed.append(request)
+    return streamed

@@ -1,10 +1,10 @@
-"""What the engine tells its callers."""
+"""What the engine tells its callers after each step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import add
 from typing import NamedTuple
 
+from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.output_state import FinishReason
 from paceline.spec_decode.tree import Source
@@ -20,7 +20,7 @@ class SpeculationMetrics:
 
     @property
     def mean_acceptance_length(self) -> float:
-        """Tokens gained in such a step, the bonus token included."""
+        """The mean number of tokens that such a step yielded, the bonus token included."""
         return 1 + self.num_accepted_draft_tokens / max(1, self.num_spec_steps)
 
     @property
@@ -36,30 +36,8 @@ class SpeculationMetrics:
 
 
 @dataclass(frozen=True)
-class PartialMetrics:
-    """Counts of partial verification. A token of a partial step is checked if a refresh computes it again."""
-
-    num_partial_steps: int = 0
-    num_refreshes: int = 0
-    num_checked_tokens: int = 0
-    num_drifted_tokens: int = 0
-
-    @property
-    def drift(self) -> float | None:
-        """The share of the checked tokens that the full model would have chosen differently, if any were checked."""
-        return self.num_drifted_tokens / self.num_checked_tokens if self.num_checked_tokens else None
-
-    def __add__(self, other: "PartialMetrics") -> "PartialMetrics":
-        return PartialMetrics(*map(add, vars(self).values(), vars(other).values()))
-
-
-def partial_figures(counts: PartialMetrics) -> dict[str, float | None]:
-    return {**vars(counts), "drift": counts.drift}
-
-
-@dataclass(frozen=True)
 class PredictionUse:
-    """Verified draft tokens that came from the request's prediction."""
+    """Counts the verified draft tokens that came from the request's `prediction`."""
 
     accepted: int = 0
     rejected: int = 0
@@ -69,14 +47,16 @@ class PredictionUse:
 
 
 class TokenOrigin(NamedTuple):
+    """How one token came about, for `token_origins` and the server's page."""
+
     text: str
-    source: Source | None  # None for the target's own token
-    is_partial: bool  # it was verified against a part of the KV
+    source: Source | None  # None for a token that no drafter proposed
+    is_partial: bool  # whether the token was verified against only a part of the KV cache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RequestOutput:
-    """One request's news from one step."""
+    """What one step added to one request. The text and the tokens are the new ones; the counts are running totals."""
 
     request_id: int
     text: str
@@ -86,26 +66,26 @@ class RequestOutput:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     cached_tokens: int
-    speculation: SpeculationMetrics  # so far
-    partial: PartialMetrics | None  # so far; None under full verification
-    prediction_use: PredictionUse  # so far
-    prompt_logprobs: list[TokenLogprob] | None  # in the first update; the prompt's first token has none
-    error: str | None = None  # the request failed, and is over
-    is_engines_fault: bool = False  # and so it may succeed later
+    speculation: SpeculationMetrics
+    partial: PartialMetrics | None  # None under full verification
+    prediction_use: PredictionUse
+    prompt_logprobs: list[TokenLogprob] | None  # only in the first output; the prompt's first token has no entry
+    error: str | None = None  # why the request failed; a failed request is over
+    is_engines_fault: bool = False  # whether the failed request may succeed if it is sent again
 
     @property
     def is_last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
 
-def join_outputs(updates: Sequence[RequestOutput]) -> RequestOutput:
-    """One request's consecutive updates, as if from one step."""
-    last = updates[-1]
+def join_outputs(outputs: Sequence[RequestOutput]) -> RequestOutput:
+    """Merges one request's consecutive outputs, as if they came from one step."""
+    last = outputs[-1]
     return replace(
         last,
-        text="".join(update.text for update in updates),
-        token_ids=[token for update in updates for token in update.token_ids],
-        origins=[origin for update in updates for origin in update.origins],
-        logprobs=None if last.logprobs is None else [entry for update in updates for entry in update.logprobs or ()],
-        prompt_logprobs=updates[0].prompt_logprobs,
+        text="".join(output.text for output in outputs),
+        token_ids=[token for output in outputs for token in output.token_ids],
+        origins=[origin for output in outputs for origin in output.origins],
+        logprobs=None if last.logprobs is None else [entry for output in outputs for entry in output.logprobs or ()],
+        prompt_logprobs=outputs[0].prompt_logprobs,
     )

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.engine.outputs import PartialMetrics, RequestOutput, SpeculationMetrics, join_outputs
+from paceline.engine.outputs import RequestOutput, SpeculationMetrics, join_outputs
+from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.output_state import FinishReason
 
@@ -23,7 +24,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Result(Completion):
-    """The first answer to a prompt, and in `outputs` all `n` of them."""
+    """The result of one prompt. It has the fields of the first answer, and `outputs` has all `n` answers."""
 
     outputs: list[Completion]
     prompt_token_ids: list[int]
@@ -32,7 +33,7 @@ class Result(Completion):
 
 
 class Piece(str):
-    """A stretch of a streamed answer: the text itself, with the tokens of the step that made it.
+    """A piece of a streamed answer. It is the text itself, and also carries the tokens of the step that made it.
 
     The text may lag behind the tokens, or be empty, while a character or a stop string is incomplete.
     """
@@ -40,43 +41,46 @@ class Piece(str):
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None  # set on the last piece
-    speculation: SpeculationMetrics  # so far
-    partial_verification: PartialMetrics | None  # so far
+    speculation: SpeculationMetrics  # running totals
+    partial_verification: PartialMetrics | None  # running totals
 
     @property
     def text(self) -> str:
         return str(self)
 
 
-def make_piece(update: RequestOutput) -> Piece:
-    piece = Piece(update.text)
-    piece.token_ids, piece.logprobs = update.token_ids, update.logprobs
-    piece.finish_reason, piece.speculation = update.finish_reason, update.speculation
-    piece.partial_verification = update.partial
+def make_piece(output: RequestOutput) -> Piece:
+    piece = Piece(output.text)
+    piece.token_ids = output.token_ids
+    piece.logprobs = output.logprobs
+    piece.finish_reason = output.finish_reason
+    piece.speculation = output.speculation
+    piece.partial_verification = output.partial
     return piece
 
 
 def join_result(prompt_token_ids: list[int], choices: Sequence[Sequence[RequestOutput]]) -> Result:
-    wholes = [join_outputs(updates) for updates in choices]
-    outputs = [_completion(whole) for whole in wholes]
-    scored = wholes[0].prompt_logprobs
+    """Builds a prompt's result from all the outputs of each of its choices."""
+    joined = [join_outputs(outputs) for outputs in choices]
+    completions = [_completion(output) for output in joined]
+    prompt_logprobs = joined[0].prompt_logprobs
     return Result(
-        **vars(outputs[0]),
-        outputs=outputs,
+        **vars(completions[0]),
+        outputs=completions,
         prompt_token_ids=prompt_token_ids,
-        num_cached_tokens=wholes[0].cached_tokens,
-        prompt_logprobs=None if scored is None else [None, *scored],
+        num_cached_tokens=joined[0].cached_tokens,
+        prompt_logprobs=None if prompt_logprobs is None else [None, *prompt_logprobs],
     )
 
 
-def _completion(whole: RequestOutput) -> Completion:
-    assert whole.finish_reason is not None
+def _completion(output: RequestOutput) -> Completion:
+    assert output.finish_reason is not None
     return Completion(
-        whole.text,
-        whole.token_ids,
-        whole.finish_reason,
-        whole.stop_reason,
-        whole.logprobs,
-        whole.speculation,
-        whole.partial,
+        text=output.text,
+        token_ids=output.token_ids,
+        finish_reason=output.finish_reason,
+        stop_reason=output.stop_reason,
+        logprobs=output.logprobs,
+        speculation=output.speculation,
+        partial_verification=output.partial,
     )

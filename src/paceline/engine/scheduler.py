@@ -1,32 +1,29 @@
-"""Chooses each step's rows and finds pages for them: first come, first served."""
+"""The first stage of a step: chooses the tokens to compute and finds pages for them, first come, first served."""
 
 from collections import deque
-from collections.abc import Callable
 
-from paceline.engine.aux_workload import Demand
-from paceline.engine.request import Request, ScheduledRequest
+from paceline.engine.aux_workload import AuxBatch, Demand
+from paceline.engine.batch import Batch, ScheduledRequest
+from paceline.engine.request import Request
 from paceline.errors import FileError
 from paceline.kv_cache.manager import KvCacheManager
-from paceline.spec_decode.tree import TokenTree
 
-_HORIZON = 512  # tokens that an answer with a distant limit is expected to run for
+# An answer is expected to end within this many tokens, however high its max_tokens. That decides whether to offload it.
+_EXPECTED_ANSWER_TOKENS = 512
 
 
 class Scheduler:
-    def __init__(
-        self,
-        kv_manager: KvCacheManager,
-        *,
-        max_num_seqs: int,
-        max_num_batched_tokens: int,
-        on_preempt: Callable[[Request], None],
-    ) -> None:
+    """Keeps the waiting and the running requests.
+
+    Prefill and decoding are not told apart: a request gets a row for each token that has no KV yet, as far as the
+    step's budget goes. When pages run out, the youngest request is preempted, and is computed again later.
+    """
+
+    def __init__(self, kv_manager: KvCacheManager, *, max_num_seqs: int, max_num_batched_tokens: int) -> None:
         self.max_num_batched_tokens = max_num_batched_tokens
-        self.preemptions = 0
-        self.failures: list[tuple[Request, str]] = []  # taken out of the queue, and not yet told
-        self._kv_manager = kv_manager
         self.max_num_seqs = min(max_num_seqs, max_num_batched_tokens)
-        self._on_preempt = on_preempt
+        self.preemptions = 0
+        self._kv_manager = kv_manager
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # oldest first
 
@@ -40,20 +37,18 @@ class Scheduler:
 
     @property
     def concurrency(self) -> int:
-        """How many requests will decode together once their prompts are read."""
+        """The number of requests that will decode together once their prefill is done."""
         if self._waiting and self._missing_pages(self._waiting[0]) <= self._kv_manager.memory.pool.available:
             return min(len(self._running) + len(self._waiting), self.max_num_seqs)
         return len(self._running)
 
     @property
     def demand(self) -> Demand:
-        decoding = sum(
-            len(one.tokens) > one.prompt_length and one.kv.computed >= len(one.tokens) - 1 for one in self._running
-        )
-        pages = sum(map(self._missing_pages, self._running))
-        may_admit = bool(self._waiting) and len(self._running) < self.max_num_seqs
-        next_pages = self._missing_pages(self._waiting[0]) if may_admit else 0
-        return Demand(decoding, may_admit or decoding < len(self._running), pages + next_pages)
+        num_decoding = sum(request.is_decoding for request in self._running)
+        num_pages = sum(map(self._missing_pages, self._running))
+        if admissible := self._next_to_admit():
+            num_pages += self._missing_pages(admissible)
+        return Demand(num_decoding, admissible is not None or num_decoding < len(self._running), num_pages)
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -65,66 +60,81 @@ class Scheduler:
             self._waiting.remove(request)
         self._kv_manager.release(request.kv)
 
-    def schedule(self, rows: int) -> list[ScheduledRequest]:
-        batch: list[ScheduledRequest] = []
-        while rows > 0 and (request := self._next_in_line(len(batch))):
+    def schedule(self, aux_batch: AuxBatch) -> Batch:
+        """Spends the step's rows on the running requests, oldest first, and then on those that can be admitted."""
+        num_rows_left = min(self.max_num_batched_tokens, aux_batch.max_request_rows)
+        scheduled: list[ScheduledRequest] = []
+        preempted: list[Request] = []
+        failed: dict[Request, str] = {}
+        while num_rows_left > 0:
+            is_running = len(scheduled) < len(self._running)
+            request = self._running[len(scheduled)] if is_running else self._next_to_admit()
+            if request is None:
+                break
             try:
-                if not (self._make_room(request) if len(batch) < len(self._running) else self._admit(request)):
-                    break
+                has_pages = self._reserve_or_preempt(request, preempted) if is_running else self._admit(request)
             except FileError as error:
                 self.remove(request)
-                self.failures.append((request, str(error)))
+                failed[request] = str(error)
                 continue
-            start, end = request.kv.computed, request.chunk_end(rows)
-            samples = end == len(request.tokens)
-            selection = request.view.select(request.kv, end, samples=samples)
-            checked = range(0) if selection.kind == "partial" else request.checkable(end)
-            batch.append(ScheduledRequest(request, start, end, samples, selection, request.unscored(end), checked))
-            rows -= end - start
-        return batch
+            if not has_pages:
+                break
+            scheduled.append(_next_chunk(request, num_rows_left))
+            num_rows_left -= scheduled[-1].end - scheduled[-1].start
+        return Batch(
+            requests=scheduled,
+            aux_segments=aux_batch.segments,
+            num_spare_rows=max(num_rows_left, 0),
+            concurrency=self.concurrency,
+            preempted=preempted,
+            failed=failed,
+        )
 
-    def attach_draft(self, work: ScheduledRequest, draft: TokenTree) -> None:
-        """Cuts the draft to the pages that are to be had: nothing is preempted for a guess."""
-        kv, allocator = work.request.kv, self._kv_manager.allocator_of(work.request.kv)
-        work.draft = TokenTree(draft.nodes[: allocator.room(kv) - work.end])
-        allocator.resize(kv, work.end + len(work.draft))
+    def finish_step(self, request: Request) -> None:
+        """Settles the pages of a request that was in the step, once its tokens are emitted."""
+        self._kv_manager.finish_step(request.kv, request.tokens)
 
-    def settle(self, work: ScheduledRequest, computed: int) -> None:
-        """After a step: returns the pages of rejected drafts, and shares the full ones."""
-        request, kv = work.request, work.request.kv
-        request.view.advance(kv, work.selection, computed, work.chosen)
-        self._kv_manager.allocator_of(kv).resize(kv, max(computed, len(request.tokens) - 1))
-        self._kv_manager.publish(kv, request.tokens)
-
-    def _next_in_line(self, scheduled: int) -> Request | None:
-        if scheduled < len(self._running):
-            return self._running[scheduled]
+    def _next_to_admit(self) -> Request | None:
         return self._waiting[0] if self._waiting and len(self._running) < self.max_num_seqs else None
 
     def _missing_pages(self, request: Request) -> int:
-        return self._kv_manager.missing_pages(request.kv, len(request.tokens), _expected_tokens(request))
+        return self._kv_manager.missing_pages(request.kv, len(request.tokens), _expected_growth(request))
 
     def _admit(self, request: Request) -> bool:
-        if not self._kv_manager.admit(request.kv, request.tokens, request.first_needed, _expected_tokens(request)):
+        if not self._kv_manager.admit(request.kv, request.tokens, request.first_uncached, _expected_growth(request)):
             return False
         request.view.restart()
-        if request.cached_tokens is None:
-            request.cached_tokens = request.kv.computed
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = request.kv.computed
         self._running.append(self._waiting.popleft())
         return True
 
-    def _make_room(self, request: Request) -> bool:
-        """Preempts the youngest until the sequence's tokens fit. False if that was the sequence itself."""
+    def _reserve_or_preempt(self, request: Request, preempted: list[Request]) -> bool:
+        """Preempts the youngest requests until this one's tokens fit. Returns False if it was preempted itself."""
         while not self._kv_manager.reserve(request.kv, len(request.tokens)):
             youngest = self._running.pop()
             self._kv_manager.release(youngest.kv)
             self._waiting.appendleft(youngest)
             self.preemptions += 1
-            self._on_preempt(youngest)
+            preempted.append(youngest)
             if youngest is request:
                 return False
         return True
 
 
-def _expected_tokens(request: Request) -> int:
-    return min(max(request.output_state.remaining - 1, 0), _HORIZON)
+def _next_chunk(request: Request, max_rows: int) -> ScheduledRequest:
+    num_tokens = len(request.tokens)
+    end = request.view.chunk_end(request.kv, num_tokens, max_rows)
+    return ScheduledRequest(
+        request=request,
+        start=request.kv.computed,
+        end=end,
+        samples=end == num_tokens,
+        selection=request.view.select(request.kv, end, num_tokens),
+        prompt_logprob_positions=request.missing_prompt_logprobs(end),
+    )
+
+
+def _expected_growth(request: Request) -> int:
+    """The further tokens that are likely to need KV. An answer's last token needs none."""
+    return min(max(request.output_state.remaining - 1, 0), _EXPECTED_ANSWER_TOKENS)

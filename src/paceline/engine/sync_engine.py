@@ -1,4 +1,4 @@
-"""Steps an engine on behalf of callers that each wait for their own requests, from one thread or several."""
+"""Drives an engine from the threads of its callers. The Python API and the command line use this."""
 
 import threading
 from collections import deque
@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
 from paceline.engine.engine import Engine
+from paceline.engine.output_processor import engine_error
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
 from paceline.engine.results import Result, join_result
@@ -13,99 +14,106 @@ from paceline.errors import PacelineError
 
 _INTERRUPTED = "the engine was interrupted in the middle of a step; send the request again"
 
+_Inbox = deque[RequestOutput]
+
 
 class SyncEngine:
+    """Has no thread of its own. A caller that waits for an output runs a step, for the requests of all callers."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
         self._is_closed = False
-        self._open: dict[int, tuple[Request, deque[RequestOutput]]] = {}
-        self._arrivals: deque[tuple[Request, deque[RequestOutput]]] = deque()
-        self._departures: deque[Request] = deque()
+        self._active: dict[int, tuple[Request, _Inbox]] = {}
+        # Any thread may append to these. Only the thread that holds the lock applies them to the engine.
+        self._added: deque[tuple[Request, _Inbox]] = deque()
+        self._aborted: deque[Request] = deque()
 
-    def run(self, sequences: Iterable[Request]) -> Generator[RequestOutput, None, None]:
-        """Yields the sequences' updates as they come. Closing the generator aborts what is unfinished."""
-        inbox: deque[RequestOutput] = deque()
-        unfinished = {sequence.request_id: sequence for sequence in sequences}
-        self._arrivals.extend((sequence, inbox) for sequence in unfinished.values())
+    def run(self, requests: Iterable[Request]) -> Generator[RequestOutput, None, None]:
+        """Yields the requests' outputs as they come. Closing the generator aborts the unfinished requests."""
+        inbox: _Inbox = deque()
+        unfinished = {request.request_id: request for request in requests}
+        self._added.extend((request, inbox) for request in unfinished.values())
         try:
             while unfinished:
-                # The lock is not fair, so a caller whose news has come must not have to win it.
+                # The lock is not fair, so a caller whose output has arrived must not have to win it.
                 while not inbox:
                     if self._lock.acquire(timeout=0.005):
                         try:
                             self._step()
                         finally:
                             self._lock.release()
-                update = inbox.popleft()
-                if update.is_last:
-                    del unfinished[update.request_id]
-                yield update
+                output = inbox.popleft()
+                if output.is_last:
+                    del unfinished[output.request_id]
+                yield output
         finally:
-            # The garbage collector may close a generator in the middle of a step; then the next step clears up.
-            self._departures.extend(unfinished.values())
+            # The garbage collector may close a generator in the middle of a step. The next step then cleans up.
+            self._aborted.extend(unfinished.values())
             if self._lock.acquire(blocking=False):
                 try:
-                    self._take_changes()
+                    self._apply_changes()
                 finally:
                     self._lock.release()
 
-    def complete(self, requests: list[list[Request]]) -> Generator[tuple[int, Result | PacelineError], None, None]:
-        """Runs requests, each a list of choices, and yields each one's index and outcome as soon as it has one."""
-        prompts = [list(choices[0].tokens) for choices in requests]
-        places = {sequence.request_id: index for index, choices in enumerate(requests) for sequence in choices}
-        news: dict[int, list[RequestOutput]] = {request_id: [] for request_id in places}
-        unfinished = [len(choices) for choices in requests]
-        with closing(self.run(sequence for choices in requests for sequence in choices)) as updates:
-            for update in updates:
-                news[update.request_id].append(update)
-                index = places[update.request_id]
-                unfinished[index] -= update.is_last
-                if unfinished[index] == 0:
-                    told = [news.pop(sequence.request_id) for sequence in requests[index]]
-                    error = next((choice[-1].error for choice in told if choice[-1].error), None)
-                    yield index, PacelineError(error) if error else join_result(prompts[index], told)
+    def complete(self, prompts: list[list[Request]]) -> Generator[tuple[int, Result | PacelineError], None, None]:
+        """Runs prompts, each given as the requests of its `n` choices. Yields (index, outcome) as each one ends."""
+        prompt_token_ids = [list(choices[0].tokens) for choices in prompts]
+        prompt_of = {request.request_id: index for index, choices in enumerate(prompts) for request in choices}
+        received: dict[int, list[RequestOutput]] = {request_id: [] for request_id in prompt_of}
+        num_unfinished = [len(choices) for choices in prompts]
+        with closing(self.run(request for choices in prompts for request in choices)) as outputs:
+            for output in outputs:
+                received[output.request_id].append(output)
+                index = prompt_of[output.request_id]
+                num_unfinished[index] -= output.is_last
+                if num_unfinished[index] == 0:
+                    by_choice = [received.pop(request.request_id) for request in prompts[index]]
+                    error = next((choice[-1].error for choice in by_choice if choice[-1].error), None)
+                    yield index, PacelineError(error) if error else join_result(prompt_token_ids[index], by_choice)
 
-    def results(self, requests: list[list[Request]], on_result: Callable[[], object] = lambda: None) -> list[Result]:
-        """In the order of the requests. The first failure is raised, and aborts the rest."""
+    def results(self, prompts: list[list[Request]], on_result: Callable[[], object] = lambda: None) -> list[Result]:
+        """Returns the results in the order of the prompts. The first failure is raised, and aborts the rest."""
         results: dict[int, Result] = {}
-        with closing(self.complete(requests)) as outcomes:
+        with closing(self.complete(prompts)) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, PacelineError):
                     raise outcome
                 results[index] = outcome
                 on_result()
-        return [results[index] for index in range(len(requests))]
+        return [results[index] for index in range(len(prompts))]
 
     def close(self) -> None:
-        """Waits for another thread's step. No later one begins, since what it needs is about to go."""
+        """Waits for a step on another thread to end, and lets no further step begin."""
         self._is_closed = True
         with self._lock:
             pass
 
-    def _take_changes(self) -> None:
-        departures = [self._departures.popleft() for _ in range(len(self._departures))]
-        while self._arrivals:
-            sequence, inbox = self._arrivals.popleft()
-            self._open[sequence.request_id] = sequence, inbox
-            self._engine.add(sequence)
-        for sequence in departures:
-            self._open.pop(sequence.request_id, None)
-            self._engine.remove(sequence)
+    def _apply_changes(self) -> None:
+        # The aborts are taken first: each request among them was added before, so it is added below at the latest.
+        aborted = [self._aborted.popleft() for _ in range(len(self._aborted))]
+        while self._added:
+            request, inbox = self._added.popleft()
+            self._active[request.request_id] = request, inbox
+            self._engine.add(request)
+        for request in aborted:
+            self._active.pop(request.request_id, None)
+            self._engine.remove(request)
 
     def _step(self) -> None:
         if self._is_closed:
             raise PacelineError("the model was closed before the answer was finished")
-        self._take_changes()
+        self._apply_changes()
         try:
-            for update in self._engine.step():
-                self._open[update.request_id][1].append(update)
-                if update.is_last:
-                    del self._open[update.request_id]
+            for output in self._engine.step():
+                _, inbox = self._active[output.request_id]
+                inbox.append(output)
+                if output.is_last:
+                    del self._active[output.request_id]
         except BaseException:
-            # Half a step may have lost any request's tokens, so none goes on as if nothing had happened.
-            for sequence, inbox in self._open.values():
-                self._engine.remove(sequence)
-                inbox.append(sequence.fault(_INTERRUPTED))
-            self._open.clear()
+            # An interrupted step may have lost tokens of any request, so every request fails.
+            for request, inbox in self._active.values():
+                self._engine.remove(request)
+                inbox.append(engine_error(request, _INTERRUPTED))
+            self._active.clear()
             raise

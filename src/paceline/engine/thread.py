@@ -1,4 +1,4 @@
-"""Steps an engine on a thread of its own, for callers that must never wait for it."""
+"""Drives an engine on a thread of its own. The server uses this, since its event loop must never wait for a step."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -12,16 +12,19 @@ _Change = tuple[Callable[[Request], None], Sequence[Request]]
 
 
 class EngineThread:
-    """The callbacks run on the engine's thread. After a failure it steps no more, since its state is in doubt."""
+    """Steps the engine while it has work, and adds and removes requests between steps.
+
+    The callbacks run on the engine's thread. After an exception the thread ends, since the engine's state is in doubt.
+    """
 
     def __init__(
         self,
         engine: Engine,
-        on_updates: Callable[[list[RequestOutput]], object],
+        on_outputs: Callable[[list[RequestOutput]], object],
         on_failure: Callable[[BaseException], object],
     ) -> None:
         self._engine = engine
-        self._on_updates = on_updates
+        self._on_outputs = on_outputs
         self._on_failure = on_failure
         self._changes: SimpleQueue[_Change | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="paceline-engine", daemon=True)
@@ -34,7 +37,7 @@ class EngineThread:
         self._put((self._engine.remove, requests))
 
     def stop(self) -> None:
-        """Waits for the current step."""
+        """Ends the thread, once the current step is done."""
         self._put(None)
         self._thread.join()
 
@@ -44,16 +47,16 @@ class EngineThread:
 
     def _run(self) -> None:
         try:
-            while self._take_changes():
-                if updates := self._engine.step():
-                    self._on_updates(updates)
+            while self._apply_changes():
+                if outputs := self._engine.step():
+                    self._on_outputs(outputs)
         except BaseException as error:  # a panic in a Rust library is no Exception
             self._on_failure(error)
         finally:
             self._engine.aux_workload.close()
 
-    def _take_changes(self) -> bool:
-        """Sleeps while there is no work. False when told to stop."""
+    def _apply_changes(self) -> bool:
+        """Applies the queued changes, and sleeps while there is no work. Returns False once `stop` was called."""
         scheduler = self._engine.scheduler
         while True:
             while not self._changes.empty():

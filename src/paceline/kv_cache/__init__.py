@@ -1,1 +1,1 @@
-"""KV pages: who holds them, and which can be reused."""
+"""The paged KV cache: its groups of layers, who holds each page, the prefix cache, and offloading."""

@@ -1,4 +1,4 @@
-"""Gives sequences their pages, from the prefix cache where it can."""
+"""Allocates one model's KV pages, from the prefix cache where it can."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,108 +11,117 @@ from paceline.kv_cache.prefix_cache import PrefixIndex, page_digest
 
 @dataclass(eq=False)
 class KvState:
-    """One sequence's KV. `exact` <= `computed`: only exact pages may enter the prefix cache."""
+    """The pages of one request, and how much of them is filled."""
 
     pages: list[int] = field(default_factory=list)
-    computed: int = 0
-    exact: int = 0
-    digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the cache
+    computed: int = 0  # the number of tokens that have KV
+    exact: int = 0  # the number of those whose KV came from full attention; only these may enter the prefix cache
+    digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the prefix cache
 
     def page_in_memory(self, block: int) -> int:
+        """The page of the KV cache that holds this block of the request's tokens."""
         return self.pages[block]
 
 
 class PageAllocator:
-    def __init__(self, pages: int, *, prefix_caching: bool) -> None:
-        self.pool = PagePool(pages)
+    """A pool of pages with its prefix cache. A page number means the same page in every KV cache group."""
+
+    def __init__(self, num_pages: int, *, prefix_caching: bool) -> None:
+        self.pool = PagePool(num_pages)
         self._index = PrefixIndex()
         self._prefix_caching = prefix_caching
 
     @property
     def capacity(self) -> int:
+        """The number of slots in the pool."""
         return self.pool.size * PAGE_TOKENS
 
     def admit(
-        self, state: KvState, tokens: Sequence[int], first_needed: int | None = None, spare_pages: int = 0
+        self, kv: KvState, tokens: Sequence[int], first_uncached: int | None = None, spare_pages: int = 0
     ) -> bool:
-        """Gives an empty state room for all of `tokens` if that leaves `spare_pages`, or changes nothing.
+        """Gives an empty `kv` pages for all of `tokens`, if that leaves `spare_pages`. Otherwise it changes nothing.
 
-        Tokens from `first_needed` on, or else the last, are left to compute, since the cache holds no logits.
+        The prefix cache supplies what it has before `first_uncached`. By default that is the last token, whose
+        logits are needed.
         """
-        hits = self._cached_prefix(tokens, len(tokens) - 1 if first_needed is None else first_needed)
-        revived = sum(not self.pool.is_held(page) for page in hits.values())
-        if pages_for(len(tokens)) - len(hits) + revived + spare_pages > self.pool.available:
+        hits = self._cached_prefix(tokens, len(tokens) - 1 if first_uncached is None else first_uncached)
+        num_revived = sum(not self.pool.is_held(page) for page in hits.values())
+        if pages_for(len(tokens)) - len(hits) + num_revived + spare_pages > self.pool.available:
             return False
         for page in hits.values():
             self.pool.share(page)
-        state.pages, state.digests = list(hits.values()), list(hits)
-        state.computed = state.exact = len(hits) * PAGE_TOKENS
-        return self.resize(state, len(tokens))
+        kv.pages = list(hits.values())
+        kv.digests = list(hits)
+        kv.computed = kv.exact = len(hits) * PAGE_TOKENS
+        return self.resize(kv, len(tokens))
 
-    def room(self, state: KvState) -> int:
-        """The most slots that `state` could have now."""
-        return (len(state.pages) + self.pool.available) * PAGE_TOKENS
+    def max_slots(self, kv: KvState) -> int:
+        """The number of slots that `kv` would have if it took every available page."""
+        return (len(kv.pages) + self.pool.available) * PAGE_TOKENS
 
-    def resize(self, state: KvState, slots: int) -> bool:
-        """Takes or returns pages until `slots` just fit, or changes nothing."""
-        if slots > self.room(state):
+    def resize(self, kv: KvState, num_slots: int) -> bool:
+        """Takes or returns pages until `num_slots` just fit. If there are too few pages, it changes nothing."""
+        if num_slots > self.max_slots(kv):
             return False
-        self.fit(state.pages, pages_for(slots))
+        self.fit(kv.pages, pages_for(num_slots))
         return True
 
     def fit(self, pages: list[int], count: int) -> None:
-        """The caller has made sure that there are enough."""
+        """Grows or shrinks a list of pages to `count`. The caller has made sure that enough are available."""
         while len(pages) < count:
             page = self.pool.allocate()
             self._index.forget(page)
             pages.append(page)
-        # Last pages first, so that they are evicted first: a page is of no use without those before it.
+        # The last pages are released first, so that they are evicted first: a page is useless without those before it.
         while len(pages) > count:
             page = pages.pop()
             self.pool.release(page, keep=page in self._index)
 
-    def publish(self, state: KvState, tokens: Sequence[int], most_pages: int | None = None) -> None:
-        """Offers the newly filled exact pages to later requests."""
+    def publish(self, kv: KvState, tokens: Sequence[int], max_pages: int | None = None) -> None:
+        """Adds the pages that have filled with exact KV since the last call to the prefix cache."""
         if self._prefix_caching:
-            for number in range(state.exact // PAGE_TOKENS)[len(state.digests) : most_pages]:
-                state.digests.append(_digest(state.digests[-1] if number else b"", tokens, number))
-                self._index.add(state.digests[-1], state.pages[number])
+            for block in range(kv.exact // PAGE_TOKENS)[len(kv.digests) : max_pages]:
+                kv.digests.append(_digest(kv.digests[-1] if block else b"", tokens, block))
+                self._index.add(kv.digests[-1], kv.pages[block])
 
     def share(self, digest: bytes) -> int | None:
-        """Holds a cached page, for a caller that keeps its own list and its own digests."""
+        """Holds the cached page with this digest, if there is one. This is for callers that hash their own pages."""
         if (page := self._index.find(digest)) is not None:
             self.pool.share(page)
         return page
 
     def offer(self, digest: bytes, page: int) -> None:
+        """Adds one page to the prefix cache. This is for callers that hash their own pages."""
         if self._prefix_caching:
             self._index.add(digest, page)
 
     @contextmanager
-    def borrowed(self, slots: int) -> Iterator[list[int]]:
-        """Pages for passes that belong to no request."""
-        state = KvState()
-        if not self.resize(state, slots):
-            raise ValueError(f"the KV cache has no room for {slots} tokens")
+    def borrowed(self, num_slots: int) -> Iterator[list[int]]:
+        """Lends pages to a forward pass that belongs to no request, such as a warm-up."""
+        kv = KvState()
+        if not self.resize(kv, num_slots):
+            raise ValueError(f"the KV cache has no room for {num_slots} tokens")
         try:
-            yield state.pages
+            yield kv.pages
         finally:
-            self.release(state)
+            self.release(kv)
 
     def drop_cache(self) -> None:
+        """Frees every cached page that no request holds."""
         for page in self.pool.free_evictable():
             self._index.forget(page)
 
-    def release(self, state: KvState) -> None:
-        self.resize(state, 0)
-        state.digests = []
-        state.computed = state.exact = 0
+    def release(self, kv: KvState) -> None:
+        self.resize(kv, 0)
+        kv.digests = []
+        kv.computed = kv.exact = 0
 
-    def _cached_prefix(self, tokens: Sequence[int], limit: int) -> dict[bytes, int]:
+    def _cached_prefix(self, tokens: Sequence[int], end: int) -> dict[bytes, int]:
+        """The digests and pages of the longest cached run of full pages in `tokens[:end]`."""
         hits: dict[bytes, int] = {}
         digest = b""
-        for number in range(limit // PAGE_TOKENS):
-            digest = _digest(digest, tokens, number)
+        for block in range(end // PAGE_TOKENS):
+            digest = _digest(digest, tokens, block)
             page = self._index.find(digest)
             if page is None:
                 break
@@ -120,5 +129,5 @@ class PageAllocator:
         return hits
 
 
-def _digest(previous: bytes, tokens: Sequence[int], page_number: int) -> bytes:
-    return page_digest(previous, tokens[page_number * PAGE_TOKENS : (page_number + 1) * PAGE_TOKENS])
+def _digest(previous: bytes, tokens: Sequence[int], block: int) -> bytes:
+    return page_digest(previous, tokens[block * PAGE_TOKENS : (block + 1) * PAGE_TOKENS])

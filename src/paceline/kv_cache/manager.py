@@ -1,79 +1,94 @@
-"""Where a request's KV lives, in the cache or in the offload store, and the pages that it needs beside its tokens'."""
+"""Decides whether a request's KV lives in memory or in the offload store, and finds all the pages that it needs."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from paceline.backends.protocol import PAGE_TOKENS, KvStore, pages_for
 from paceline.config import MAX_DRAFT_TOKENS
 from paceline.errors import FileError
 from paceline.kv_cache.allocator import KvState, PageAllocator
 
-_STEP_TOKENS = MAX_DRAFT_TOKENS + 1
+_MAX_TOKENS_PER_STEP = MAX_DRAFT_TOKENS + 1
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a request's view asks of memory."""
+    """The memory that a request's `KvView` needs, beyond the pages of the request's tokens."""
 
-    kept_blocks: int = 0  # the most that it keeps of the earlier text
-    buffer_tokens: int = 0  # between refreshes
-    has_summaries: bool = False
+    kept_blocks: int = 0  # the most blocks that a refresh keeps
+    buffer_tokens: int = 0  # the tokens that may be added between two refreshes
+    has_summaries: bool = False  # whether retrieval keeps a summary of each block's keys
 
 
 @dataclass(eq=False)
 class RequestKv(KvState):
-    """If it is offloaded, `pages` are the store's, and the lists below are all that it has in memory."""
+    """A request's KV on the target. If it is offloaded, `pages` are the store's, and memory has its working pages."""
 
     footprint: Footprint = Footprint()
+    # The working pages. A request that is not offloaded has only summaries.
     summaries: list[int] = field(default_factory=list)
-    ring: list[int] = field(default_factory=list)  # the blocks from `stored` on
-    view: list[int] = field(default_factory=list)  # copies of the kept blocks
-    staging: list[int] = field(default_factory=list)  # room for two layers of the stored blocks
-    stored: int = 0  # blocks that are in the store
-    failure: str | None = None  # of the store, in the middle of a step
+    ring: list[int] = field(default_factory=list)  # holds the blocks from `num_stored` on
+    view: list[int] = field(default_factory=list)  # holds copies of the blocks that the last refresh kept
+    staging: list[int] = field(default_factory=list)  # holds two layers of the stored blocks during a refresh
+    num_stored: int = 0  # the number of blocks that have been written to the store
 
     @property
     def is_offloaded(self) -> bool:
         return bool(self.ring)
 
     @property
-    def extras(self) -> list[list[int]]:
+    def working_pages(self) -> list[list[int]]:
+        """In the order of the fields of `_WorkingPageCounts`."""
         return [self.summaries, self.ring, self.view, self.staging]
 
     def page_in_memory(self, block: int) -> int:
         return self.ring[block % len(self.ring)] if self.ring else self.pages[block]
 
 
+class _WorkingPageCounts(NamedTuple):
+    summaries: int
+    ring: int = 0
+    view: int = 0
+    staging: int = 0
+
+
 @dataclass(frozen=True)
 class OffloadPool:
-    """The store as a second pool, with a prefix cache of its own. A page's layers lie together."""
+    """The offload store as a second pool of pages, with a prefix cache of its own. A page's layers lie together."""
 
     store: KvStore
     allocator: PageAllocator
-    layers: int
+    num_layers: int
     page_bytes: int
 
     def offset(self, page: int, layer: int) -> int:
-        return page * self.page_bytes + layer * (self.page_bytes // self.layers)
+        """Where one layer of a page begins in the store, in bytes."""
+        return page * self.page_bytes + layer * (self.page_bytes // self.num_layers)
 
-    def back(self, state: KvState, slots: int) -> None:
-        """Finds space for the state's pages, at the cost of the cached prefixes if need be."""
+    def claim_space(self, kv: KvState, num_slots: int) -> None:
+        """Grows the store to cover the request's pages. If the store is full, the cached prefixes give way."""
         try:
-            self.store.grow((max(state.pages) + 1) * self.page_bytes)
+            self.store.grow((max(kv.pages) + 1) * self.page_bytes)
         except FileError:
-            self.allocator.resize(state, state.computed)
+            self.allocator.resize(kv, kv.computed)
             self.allocator.drop_cache()
             self.trim()
-            self.allocator.resize(state, slots)
-            self.store.grow((max(state.pages) + 1) * self.page_bytes)
+            self.allocator.resize(kv, num_slots)
+            self.store.grow((max(kv.pages) + 1) * self.page_bytes)
 
     def trim(self) -> None:
-        self.store.shrink(self.allocator.pool.tidy() * self.page_bytes)
+        """Gives back the space after the last page in use."""
+        self.allocator.pool.prefer_low_pages()
+        self.store.shrink(self.allocator.pool.used_end * self.page_bytes)
 
 
 class KvCacheManager:
-    """Only a request that does not fit in memory is offloaded. `admit` and `reserve` raise FileError if it fails."""
+    """Allocates the target's pages for the scheduler. Only a request that cannot fit in memory alone is offloaded.
+
+    `admit` and `reserve` raise FileError if the offload store has no space for the request.
+    """
 
     def __init__(self, memory: PageAllocator, offload_pool: OffloadPool | None, max_num_batched_tokens: int) -> None:
         self.memory = memory
@@ -81,92 +96,113 @@ class KvCacheManager:
         self._offload_pool = offload_pool
         self._max_num_batched_tokens = max_num_batched_tokens
 
-    def allocator_of(self, state: RequestKv) -> PageAllocator:
-        return self._offload_pool.allocator if self._offload_pool and state.is_offloaded else self.memory
+    def max_tokens(self, footprint: Footprint) -> int:
+        """The most tokens that a request could have KV for, if it ran alone."""
 
-    def most_tokens(self, footprint: Footprint) -> int:
-        """That one request could have, were it alone."""
+        def longest(capacity: int, *, offloaded: bool) -> int:
+            return bisect_right(
+                range(1, capacity + 1),
+                self.memory.pool.size,
+                key=lambda num_tokens: self._memory_pages(footprint, num_tokens, offloaded=offloaded),
+            )
 
-        def most(capacity: int, *, offloaded: bool) -> int:
-            lengths, size = range(1, capacity + 1), self.memory.pool.size
-            return bisect_right(lengths, size, key=lambda tokens: self._needs(footprint, tokens, offloaded))
+        in_store = longest(self._offload_pool.allocator.capacity, offloaded=True) if self._offload_pool else 0
+        return max(longest(self.memory.capacity, offloaded=False), in_store)
 
-        in_store = most(self._offload_pool.allocator.capacity, offloaded=True) if self._offload_pool else 0
-        return max(most(self.memory.capacity, offloaded=False), in_store)
+    def missing_pages(self, kv: RequestKv, num_tokens: int, expected_growth: int = 0) -> int:
+        """The pages of memory that the request needs for `num_tokens`, beyond those that it holds.
 
-    def missing_pages(self, state: RequestKv, tokens: int, more_tokens: int = 0) -> int:
-        """Of memory, for the state to have `tokens`, if it is expected to reach `more_tokens` beyond them."""
-        offloaded = state.is_offloaded if state.pages else self._must_offload(state.footprint, tokens, more_tokens)
-        held = sum(map(len, state.extras)) + (0 if offloaded else len(state.pages))
-        return self._needs(state.footprint, tokens, offloaded) - held
+        `expected_growth` decides whether a request that is not admitted yet would be offloaded.
+        """
+        offloaded = kv.is_offloaded if kv.pages else self._must_offload(kv.footprint, num_tokens, expected_growth)
+        num_held = sum(map(len, kv.working_pages)) + (0 if offloaded else len(kv.pages))
+        return self._memory_pages(kv.footprint, num_tokens, offloaded=offloaded) - num_held
 
-    def admit(self, state: RequestKv, tokens: Sequence[int], first_needed: int | None, more_tokens: int) -> bool:
-        """As `PageAllocator.admit`."""
-        offload_pool = self._offload_pool if self._must_offload(state.footprint, len(tokens), more_tokens) else None
-        extras = self._extras(state.footprint, len(tokens), bool(offload_pool))
+    def admit(self, kv: RequestKv, tokens: Sequence[int], first_uncached: int | None, expected_growth: int) -> bool:
+        """Gives a waiting request all its pages, as `PageAllocator.admit` does, or returns False and gives it none."""
+        offload_pool = self._offload_pool if self._must_offload(kv.footprint, len(tokens), expected_growth) else None
+        counts = self._working_page_counts(kv.footprint, len(tokens), offloaded=offload_pool is not None)
         if offload_pool:
-            if sum(extras) > self.memory.pool.available or not offload_pool.allocator.admit(
-                state, tokens, first_needed
-            ):
+            if sum(counts) > self.memory.pool.available or not offload_pool.allocator.admit(kv, tokens, first_uncached):
                 return False
-            state.stored = state.computed // PAGE_TOKENS
-        elif not self.memory.admit(state, tokens, first_needed, spare_pages=sum(extras)):
+            kv.num_stored = kv.computed // PAGE_TOKENS
+        elif not self.memory.admit(kv, tokens, first_uncached, spare_pages=sum(counts)):
             return False
-        if not (taken := self._take(state, extras, len(tokens))):
-            self.release(state)
-        return taken
-
-    def reserve(self, state: RequestKv, tokens: int) -> bool:
-        """Makes room for an admitted request's `tokens`, if there is any."""
-        if self.missing_pages(state, tokens) > self.memory.pool.available:
+        if not self._take_working_pages(kv, counts, len(tokens)):
+            self.release(kv)
             return False
-        if not self.allocator_of(state).resize(state, tokens):
+        return True
+
+    def reserve(self, kv: RequestKv, num_tokens: int) -> bool:
+        """Finds pages for a running request's `num_tokens`. Returns False if there are too few."""
+        if self.missing_pages(kv, num_tokens) > self.memory.pool.available:
             return False
-        return self._take(state, self._extras(state.footprint, tokens, state.is_offloaded), tokens)
+        if not self._allocator_of(kv).resize(kv, num_tokens):
+            return False
+        counts = self._working_page_counts(kv.footprint, num_tokens, offloaded=kv.is_offloaded)
+        return self._take_working_pages(kv, counts, num_tokens)
 
-    def publish(self, state: RequestKv, tokens: Sequence[int]) -> None:
-        self.allocator_of(state).publish(state, tokens, state.stored if state.is_offloaded else None)
+    def reserve_draft(self, kv: RequestKv, num_tokens: int, num_draft_tokens: int) -> int:
+        """Finds slots for as many draft tokens after `num_tokens` as it can, and returns that number.
 
-    def release(self, state: RequestKv) -> None:
-        self.allocator_of(state).release(state)
-        if self._offload_pool and state.is_offloaded:
+        No request is preempted for a draft.
+        """
+        allocator = self._allocator_of(kv)
+        num_granted = min(num_draft_tokens, allocator.max_slots(kv) - num_tokens)
+        allocator.resize(kv, num_tokens + num_granted)
+        return num_granted
+
+    def finish_step(self, kv: RequestKv, tokens: Sequence[int]) -> None:
+        """Returns the pages of rejected draft tokens, and adds the pages that have filled to the prefix cache."""
+        allocator = self._allocator_of(kv)
+        allocator.resize(kv, max(kv.computed, len(tokens) - 1))
+        allocator.publish(kv, tokens, kv.num_stored if kv.is_offloaded else None)
+
+    def release(self, kv: RequestKv) -> None:
+        self._allocator_of(kv).release(kv)
+        if self._offload_pool and kv.is_offloaded:
             self._offload_pool.trim()
-        for pages in state.extras:
+        for pages in kv.working_pages:
             self.memory.fit(pages, 0)
-        state.stored = 0
+        kv.num_stored = 0
 
-    def _take(self, state: RequestKv, extras: Sequence[int], tokens: int) -> bool:
-        for pages, count in zip(state.extras, extras, strict=True):
+    def _allocator_of(self, kv: RequestKv) -> PageAllocator:
+        return self._offload_pool.allocator if self._offload_pool and kv.is_offloaded else self.memory
+
+    def _take_working_pages(self, kv: RequestKv, counts: _WorkingPageCounts, num_tokens: int) -> bool:
+        for pages, count in zip(kv.working_pages, counts, strict=True):
             self.memory.fit(pages, count)
-        if self._offload_pool and state.is_offloaded:
+        if self._offload_pool and kv.is_offloaded:
             try:
-                self._offload_pool.back(state, tokens)
+                self._offload_pool.claim_space(kv, num_tokens)
             except FileError:
-                if self._offload_pool.allocator.pool.held > len(state.pages):  # the others will give their space back
+                # The request can wait if other requests hold space, since they will give it back.
+                if self._offload_pool.allocator.pool.held > len(kv.pages):
                     return False
                 raise
         return True
 
-    def _must_offload(self, footprint: Footprint, tokens: int, more_tokens: int) -> bool:
+    def _must_offload(self, footprint: Footprint, num_tokens: int, expected_growth: int) -> bool:
         if not self._offload_pool:
             return False
-        size = self.memory.pool.size
-        return self._needs(footprint, tokens + more_tokens, False) > size >= self._needs(footprint, tokens, True)
+        in_memory = self._memory_pages(footprint, num_tokens + expected_growth, offloaded=False)
+        return in_memory > self.memory.pool.size >= self._memory_pages(footprint, num_tokens, offloaded=True)
 
-    def _needs(self, footprint: Footprint, tokens: int, offloaded: bool) -> int:
-        return sum(self._extras(footprint, tokens, offloaded)) + (0 if offloaded else pages_for(tokens))
+    def _memory_pages(self, footprint: Footprint, num_tokens: int, *, offloaded: bool) -> int:
+        working = sum(self._working_page_counts(footprint, num_tokens, offloaded=offloaded))
+        return working if offloaded else working + pages_for(num_tokens)
 
-    def _extras(self, footprint: Footprint, tokens: int, offloaded: bool) -> list[int]:
-        """In the order of `RequestKv.extras`."""
-        blocks = pages_for(tokens)
-        summaries = pages_for(blocks) if footprint.has_summaries else 0
+    def _working_page_counts(self, footprint: Footprint, num_tokens: int, *, offloaded: bool) -> _WorkingPageCounts:
+        num_blocks = pages_for(num_tokens)
+        summaries = pages_for(num_blocks) if footprint.has_summaries else 0
         if not (self._offload_pool and offloaded):
-            return [summaries, 0, 0, 0]
-        # Beside a buffer lie three drafts: the last refresh's, that of the step that overflowed it, and the next one.
-        unstored = max(self._max_num_batched_tokens, footprint.buffer_tokens + 3 * _STEP_TOKENS) + PAGE_TOKENS
-        return [
-            summaries,
-            pages_for(unstored),
-            min(footprint.kept_blocks, blocks),
-            2 * -(-blocks // self._offload_pool.layers),
-        ]
+            return _WorkingPageCounts(summaries)
+        # The ring holds a chunk of prefill, or else the buffer and three drafts: the draft of the last refresh, the
+        # one that overflowed the buffer, and the next one.
+        num_unstored = max(self._max_num_batched_tokens, footprint.buffer_tokens + 3 * _MAX_TOKENS_PER_STEP)
+        return _WorkingPageCounts(
+            summaries=summaries,
+            ring=pages_for(num_unstored + PAGE_TOKENS),
+            view=min(footprint.kept_blocks, num_blocks),
+            staging=2 * -(-num_blocks // self._offload_pool.num_layers),
+        )

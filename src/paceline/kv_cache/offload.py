@@ -1,92 +1,95 @@
-"""Moves offloaded KV between its store and the cache, in the steps that see all of it."""
+"""Streams offloaded KV through the cache, layer by layer, in the steps that attend to all of a request."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from paceline.backends.protocol import PAGE_TOKENS, Activations, AttentionPlan, PageTable
-from paceline.backends.protocol import Attention as LayerAttention
-from paceline.engine.model_runner import ModelRunner, Pass
+from paceline.backends.protocol import PAGE_TOKENS, KvMover, PageTable
 from paceline.errors import FileError
 from paceline.kv_cache.manager import OffloadPool, RequestKv
-from paceline.kv_cache.partial.protocol import KvSelection
-from paceline.models.attention import Attention
-from paceline.models.decoder import Taps
+from paceline.kv_cache.partial.protocol import Blocks, KvSelection
+
+_STAGED_LAYERS = 2
 
 
-class Streamed(NamedTuple):
-    segment: int
-    state: RequestKv
+class StreamedRequest(NamedTuple):
+    """An offloaded request in a step that needs all its stored blocks."""
+
+    request_id: int
+    segment_index: int
+    kv: RequestKv
     selection: KvSelection
-    end: int  # of the committed tokens
+    end: int  # the number of its tokens that have KV after the step, not counting the draft
     table: PageTable
     source_layers: PageTable
 
 
-class Offloader:
-    """A fault of the store is left in `state.failure`, so that the rest of the batch goes on."""
+class OffloadStream:
+    """Moves KV for one forward pass. Each layer is fetched while the layer before it is computed.
 
-    def __init__(self, model: ModelRunner, offload_pool: OffloadPool) -> None:
-        self._model = model
-        self._mover = model.new_mover(offload_pool.store)
-        self._offload_pool = offload_pool
+    A fault of the store fails only the request that it struck. It is noted in `errors`, and the pass goes on.
+    """
 
-    def run(self, attention: Attention, taps: Taps, parts: Sequence[Streamed]) -> Pass:
-        """Each layer is fetched while the one before it is computed."""
-        fetches = {layer: self._fetch(parts, layer) for layer in range(min(2, self._offload_pool.layers))}
+    def __init__(self, pool: OffloadPool, mover: KvMover, requests: Sequence[StreamedRequest]) -> None:
+        self.errors: dict[int, str] = {}  # by request id
+        self._pool = pool
+        self._mover = mover
+        self._requests = requests
+        self._fetches: dict[int, list[Callable[[], None]]] = {}  # for each layer in flight, a wait for each request
 
-        def attend(qkv: Activations, plan: AttentionPlan, layer: int, settings: LayerAttention) -> Activations:
-            _await(parts, fetches.pop(layer))
-            attended = self._model.backend.attend(qkv, plan, layer, settings)
-            for part in parts:
-                if part.selection.retrieval:
-                    self._copy_view(part, layer, attention)
-            if layer + 2 < self._offload_pool.layers:  # into the staging pages that this layer had
-                fetches[layer + 2] = self._fetch(parts, layer + 2)
-            return attended
-
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Surrounds the pass. After the pass it writes the blocks that have filled to the store."""
+        for layer in range(_STAGED_LAYERS):
+            self._start_fetch(layer)
         try:
-            result = self._model.run(attention, taps, attend)
+            yield
         finally:
-            for waits in fetches.values():  # nothing may still write to pages that are given back
-                _await(parts, waits)
-        for part in parts:
-            self._store(part.state, part.end // PAGE_TOKENS)
-        return result
+            # No fetch may still be writing to pages that a failed request gives back.
+            for layer in list(self._fetches):
+                self.before_attention(layer)
+        for request in self._requests:
+            self._store_full_blocks(request)
 
-    def _fetch(self, parts: Sequence[Streamed], layer: int) -> list[Callable[[], None]]:
-        return [
-            self._mover.fetch(
-                [self._offload_pool.offset(page, layer) for page in part.state.pages[: part.state.stored]],
-                part.source_layers[layer, 0, : part.state.stored].tolist(),
-                part.table[layer, 0, : part.state.stored].tolist(),
-            )
-            for part in parts
-        ]
+    def before_attention(self, layer: int) -> None:
+        """Waits until the layer's stored blocks are in the staging pages."""
+        for request, wait in zip(self._requests, self._fetches.pop(layer), strict=True):
+            with self._noting_errors(request):
+                wait()
 
-    def _copy_view(self, part: Streamed, layer: int, attention: Attention) -> None:
-        kept = part.selection.around(attention.chosen_blocks(part.segment, layer))
-        view = part.state.view[: kept.shape[1]]
-        self._mover.gather(layer, view, part.source_layers[layer, 0, kept], part.table[layer, 0, kept])
+    def after_attention(self, layer: int, retrieved_blocks: Callable[[int, int], Blocks]) -> None:
+        """Copies out the blocks that a refresh keeps, and then reuses the staging pages for a later layer."""
+        for request in self._requests:
+            if request.selection.retrieval:
+                kept = request.selection.blocks_to_keep(retrieved_blocks(request.segment_index, layer))
+                targets = request.kv.view[: kept.shape[1]]
+                self._mover.gather(layer, targets, request.source_layers[layer, 0, kept], request.table[layer, 0, kept])
+        self._start_fetch(layer + _STAGED_LAYERS)
 
-    def _store(self, state: RequestKv, blocks: int) -> None:
-        with _noting_failure(state):
-            while state.stored < blocks and not state.failure:
-                self._mover.store(
-                    state.page_in_memory(state.stored), self._offload_pool.offset(state.pages[state.stored], 0)
-                )
-                state.stored += 1
+    def _start_fetch(self, layer: int) -> None:
+        if layer < self._pool.num_layers:
+            self._fetches[layer] = [self._fetch(request, layer) for request in self._requests]
 
+    def _fetch(self, request: StreamedRequest, layer: int) -> Callable[[], None]:
+        stored = slice(request.kv.num_stored)
+        return self._mover.fetch(
+            [self._pool.offset(page, layer) for page in request.kv.pages[stored]],
+            request.source_layers[layer, 0, stored].tolist(),
+            request.table[layer, 0, stored].tolist(),
+        )
 
-def _await(parts: Sequence[Streamed], waits: Sequence[Callable[[], None]]) -> None:
-    for part, wait in zip(parts, waits, strict=True):
-        with _noting_failure(part.state):
-            wait()
+    def _store_full_blocks(self, request: StreamedRequest) -> None:
+        if request.request_id in self.errors:
+            return
+        kv = request.kv
+        with self._noting_errors(request):
+            while kv.num_stored < request.end // PAGE_TOKENS:
+                self._mover.store(kv.page_in_memory(kv.num_stored), self._pool.offset(kv.pages[kv.num_stored], 0))
+                kv.num_stored += 1
 
-
-@contextmanager
-def _noting_failure(state: RequestKv) -> Iterator[None]:
-    try:
-        yield
-    except FileError as error:
-        state.failure = str(error)
+    @contextmanager
+    def _noting_errors(self, request: StreamedRequest) -> Iterator[None]:
+        try:
+            yield
+        except FileError as error:
+            self.errors[request.request_id] = str(error)

@@ -1,4 +1,4 @@
-"""Finds a full page by the tokens in it and before it."""
+"""The prefix cache's index, which finds a full page by a hash of its tokens and all the tokens before them."""
 
 import hashlib
 from array import array
@@ -6,11 +6,16 @@ from collections.abc import Sequence
 
 
 def page_digest(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Cryptographic, since a collision would show one user another's context."""
+    """Hashes a page's tokens with the digest of the page before it.
+
+    The hash is cryptographic, because a collision would show one user another's context.
+    """
     return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class PrefixIndex:
+    """Maps digests to pages and back."""
+
     def __init__(self) -> None:
         self._pages: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
@@ -22,7 +27,7 @@ class PrefixIndex:
         return self._pages.get(digest)
 
     def add(self, digest: bytes, page: int) -> None:
-        """The first page with these tokens stays the one that is found."""
+        """If another page has this digest already, that page stays in the index and this one is left out."""
         if self._pages.setdefault(digest, page) == page:
             self._digests[page] = digest
 

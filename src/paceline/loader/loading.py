@@ -89,6 +89,7 @@ def load(
         offload_pool = OffloadPool(
             found.store, new_allocator(file_pages), target.kv_shape.num_layers, backend.page_bytes(target.kv_shape)
         )
+        models[0].enable_offloading(offload_pool)
     if isinstance(small, Eagle3Checkpoint):
         head = Eagle3Model(small, models[0].decoder, new_allocator(_HEAD_PAGES * pages + file_pages))
     elif small:

@@ -8,14 +8,6 @@ from paceline.models.layers import WeightLoader
 from paceline.models.projections import vocabulary_projections
 
 
-class Taps:
-    """Gets the residual stream that enters these layers, for all rows of a pass. One past the last is its output."""
-
-    def __init__(self, layers: Sequence[int] = ()) -> None:
-        self.layers = tuple(layers)
-        self.states: Sequence[Activations] = ()
-
-
 class Decoder:
     def __init__(self, loader: WeightLoader) -> None:
         config, shard = loader.config, loader.tp_group.shard

@@ -7,7 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from paceline.build import Runtime
 from paceline.engine.model_runner import ModelRunner
-from paceline.engine.outputs import PartialMetrics, RequestOutput, SpeculationMetrics
+from paceline.engine.outputs import RequestOutput, SpeculationMetrics
+from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.server.remote_metrics import RemoteCollector
 
 _SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]

@@ -12,8 +12,9 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from paceline.engine.outputs import PartialMetrics, PredictionUse, RequestOutput, SpeculationMetrics, partial_figures
+from paceline.engine.outputs import PredictionUse, RequestOutput, SpeculationMetrics
 from paceline.engine.request import Request
+from paceline.kv_cache.partial.drift import PartialMetrics, partial_figures
 from paceline.server.dispatch import Dispatcher, OutputCollector
 from paceline.server.errors import ApiError
 from paceline.server.protocol import Generation, StreamOptions

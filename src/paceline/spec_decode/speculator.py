@@ -1,32 +1,53 @@
-"""Runs the drafter and the policy for the step loop, and sees to it that no drafter can harm a request."""
+"""The second stage of a step: gets token trees from the drafter, and keeps the nodes that are worth verifying."""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from paceline.backends.protocol import Activations, Backend
-from paceline.engine.request import Request, ScheduledRequest
+from paceline.backends.protocol import Backend
+from paceline.engine.batch import Batch, Drafts, ForwardResult, ScheduledRequest
+from paceline.engine.request import Request
+from paceline.kv_cache.manager import KvCacheManager
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.policies import Load, Policy, Round, choose_drafts
 from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
 from paceline.spec_decode.tree import TokenTree
 
 _MAX_PROPOSED_NODES = 4096
-_MAX_REST = 1024
+_MAX_BACKOFF_STEPS = 1024
 
 logger = logging.getLogger("paceline")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Proposal(Drafts):
+    """A step's drafts, with what the policy needs in order to learn from their outcome."""
+
+    load: Load | None = None  # None if the drafter was not draft_request for a draft
+    candidates: Mapping[int, TokenTree] = field(default_factory=dict)  # the drafter's trees, before pruning
+    seconds: float = 0.0
+
+
 class Speculator:
-    def __init__(self, drafter: Drafter | None, policy: Policy, vocab_size: int) -> None:
+    """Connects the drafter and the policy to the step, and makes sure that a drafter can cost only speed.
+
+    If the drafter raises or returns a malformed tree, the step goes on without drafts. Only the calls into the
+    drafter are guarded in that way, so a fault in the engine's own code is never mistaken for one of the drafter's.
+    """
+
+    def __init__(
+        self, drafter: Drafter | None, policy: Policy, *, kv_manager: KvCacheManager, backend: Backend, vocab_size: int
+    ) -> None:
         self._drafter = drafter
         self._policy = policy
+        self._kv_manager = kv_manager
+        self._backend = backend
         self._vocab_size = vocab_size
-        self._observed: dict[int, int] = {}  # how many of each request's tokens the drafter has
-        self._proposed: dict[int, TokenTree] = {}
-        self._draft_seconds = 0.0
-        self._rest_rounds = 0
-        self._next_rest = 1
+        self._num_observed: dict[int, int] = {}  # how many of each request's tokens the drafter has been given
+        self._backoff_steps_left = 0  # the drafter is left alone while this is not negative
+        self._next_backoff_steps = 1
 
     @property
     def aux_layers(self) -> Sequence[int]:
@@ -34,114 +55,176 @@ class Speculator:
 
     @property
     def is_resting(self) -> bool:
-        """After the drafter failed."""
-        return self._rest_rounds > 0
+        """Whether the drafter has failed, and will be left alone in the next step."""
+        return self._backoff_steps_left > 0
 
-    def draft(
-        self, batch: Sequence[ScheduledRequest], load: Load, attach: Callable[[ScheduledRequest, TokenTree], None]
-    ) -> None:
-        """Attaches the trees that are worth verifying in this step."""
+    def propose(self, batch: Batch) -> Proposal:
+        """Returns the trees to verify in this step, with KV slots reserved for them."""
         started = time.monotonic()
-        self._proposed, self._draft_seconds = {}, 0.0
-        self._rest_rounds -= 1
-        works = {work.request.request_id: work for work in batch if _wants_draft(work.request)}
-        if self._drafter is None or not works or self._rest_rounds >= 0:
-            return
+        self._backoff_steps_left -= 1
+        wanting = [scheduled for scheduled in batch.requests if _wants_draft(scheduled.request)]
+        drafter = self._working_drafter
+        # A request that shares a pass with an auxiliary workload must not hold that up with drafts of its own.
+        if drafter is None or not wanting or batch.aux_segments:
+            return Proposal(aux_layers=self.aux_layers)
+
+        load = _load(batch)
         budget = self._policy.plan(load)
-        orders = [_order(work.request) for work in works.values()]
-        due = [order for order in orders if works[order.request_id].samples]
-        try:
-            for work in works.values():
-                self._observe(self._drafter, work.request)
+        draft_requests = [_draft_request(scheduled.request) for scheduled in wanting]
+        due = [
+            draft_request for draft_request, scheduled in zip(draft_requests, wanting, strict=True) if scheduled.samples
+        ]
+        candidates: dict[int, TokenTree] = {}
+        with self._guarding_against_drafter():
+            for scheduled in wanting:
+                self._send_new_tokens(drafter, scheduled.request)
             if due:
-                self._proposed = self._propose(self._drafter, due, budget, started + budget.wait_seconds)
-            depths = {order.request_id: order.max_depth for order in due}
-            for request_id, tree in choose_drafts(self._proposed, depths, budget).items():
-                attach(works[request_id], tree)
-            self._drafter.predraft(orders, {key: work.draft for key, work in works.items()}, budget)
-        except Exception as error:
-            self._rest_after(error)
-        self._draft_seconds = time.monotonic() - started if due else 0.0
+                candidates = self._collect(drafter, due, budget, deadline=started + budget.wait_seconds)
 
-    def learn(self, batch: Sequence[ScheduledRequest], load: Load, verify_seconds: float) -> None:
-        """Call once the step's tokens are committed."""
-        if not self._draft_seconds:
-            return
-        accepted = {}
-        for work in batch:
-            request_id, committed = work.request.request_id, work.request.tokens[work.end :]
-            if _wants_draft(work.request) or work.draft:
-                accepted[request_id] = len(work.draft.follow(committed))
-            if request_id in self._proposed:
-                self._policy.acceptance.observe(request_id, self._proposed[request_id], committed)
-        draft_rows = sum(len(work.draft) for work in batch)
-        self._policy.observe(Round(load, draft_rows, accepted, self._draft_seconds, verify_seconds))
+        candidates = _allowed_by_grammars(candidates, due)
+        chosen = choose_drafts(
+            candidates, {draft_request.request_id: draft_request.max_depth for draft_request in due}, budget
+        )
+        trees = self._reserve_slots(chosen, wanting)
+        if self._working_drafter:
+            with self._guarding_against_drafter():
+                drafter.predraft(draft_requests, trees, budget)
+        return Proposal(
+            trees=trees,
+            aux_layers=self.aux_layers,
+            load=load if due else None,
+            candidates=candidates,
+            seconds=time.monotonic() - started,
+        )
 
-    def update_hidden_states(
-        self, backend: Backend, tapped: Sequence[Activations], first_row: int, batch: Sequence[ScheduledRequest]
-    ) -> None:
-        """Gives the drafter the features of the step's committed tokens. The batch's rows begin at `first_row`."""
-        if self._drafter is None or self._rest_rounds >= 0:
-            return
-        rows: list[int] = []
-        spans = []
-        for work in batch:
-            request = work.request
-            # Even a prompt that wants no drafts enters the prefix cache, where a later one may find it.
-            wanted = request.sampler.params.speculative or work.start < request.prompt_length
-            if wanted and not request.kv.failure and (own := work.committed_rows()):
-                self._observed.setdefault(request.request_id, 0)
-                spans.append(
-                    HiddenStateSpan(request.request_id, request.tokens, work.start, len(own), request.kv.exact)
-                )
-                rows += [first_row + row for row in own]
-            first_row += work.end - work.start + len(work.draft)
-        try:
-            if spans:
-                self._drafter.observe_hidden_states([backend.take_rows(states, rows) for states in tapped], spans)
-        except Exception as error:
-            self._rest_after(error)
+    def update(self, proposal: Proposal, result: ForwardResult, verify_seconds: float) -> None:
+        """Tells the policy and the drafter how the step went. The engine calls this once the tokens are emitted."""
+        self._update_policy(proposal, result, verify_seconds)
+        if result.aux_hidden_states:
+            self._update_hidden_states(result)
 
     def release(self, request_id: int) -> None:
+        """Forgets a request that has ended or was preempted."""
         self._policy.acceptance.release(request_id)
-        if self._drafter is not None and self._observed.pop(request_id, None) is not None:
+        if self._drafter is not None and self._num_observed.pop(request_id, None) is not None:
             try:
                 self._drafter.release(request_id)
             except Exception as error:
                 logger.warning("the drafter failed to release a request: %r", error)
 
-    def _observe(self, drafter: Drafter, request: Request) -> None:
-        known = self._observed.get(request.request_id, 0)
-        self._observed[request.request_id] = len(request.tokens)
-        drafter.observe(request.request_id, request.tokens[known:])
+    @property
+    def _working_drafter(self) -> Drafter | None:
+        return self._drafter if self._backoff_steps_left < 0 else None
 
-    def _propose(
-        self, drafter: Drafter, orders: list[DraftRequest], budget: Budget, deadline: float
+    @contextmanager
+    def _guarding_against_drafter(self) -> Iterator[None]:
+        """After an exception the drafter's state is in doubt, so it forgets every request and starts afresh.
+
+        It is first left alone for a number of steps that doubles while it keeps failing.
+        """
+        try:
+            yield
+        except Exception as error:
+            logger.warning("the drafter failed (%r); decoding without it for %d steps", error, self._next_backoff_steps)
+            self._backoff_steps_left = self._next_backoff_steps
+            self._next_backoff_steps = min(2 * self._next_backoff_steps + 1, _MAX_BACKOFF_STEPS)
+            for request_id in list(self._num_observed):
+                self.release(request_id)
+
+    def _send_new_tokens(self, drafter: Drafter, request: Request) -> None:
+        num_known = self._num_observed.get(request.request_id, 0)
+        self._num_observed[request.request_id] = len(request.tokens)
+        drafter.observe(request.request_id, request.tokens[num_known:])
+
+    def _collect(
+        self, drafter: Drafter, due: Sequence[DraftRequest], budget: Budget, *, deadline: float
     ) -> dict[int, TokenTree]:
-        drafter.submit(orders, budget)
+        drafter.submit(due, budget)
         collected = drafter.collect(deadline)
-        trees = {order.request_id: collected[order.request_id] for order in orders if order.request_id in collected}
+        trees = {
+            draft_request.request_id: collected[draft_request.request_id]
+            for draft_request in due
+            if draft_request.request_id in collected
+        }
         if not all(len(tree) <= _MAX_PROPOSED_NODES and tree.is_valid(self._vocab_size) for tree in trees.values()):
             raise ValueError("a draft is not a valid token tree")
-        for order in orders:
-            if (grammar := order.sampler.grammar) and (tree := trees.get(order.request_id)):
-                possible = [index for index in range(len(tree)) if grammar.allows(tree.path_tokens(index))]
-                trees[order.request_id] = tree.select(possible)
-        self._next_rest = max(1, self._next_rest - 1)
+        self._next_backoff_steps = max(1, self._next_backoff_steps - 1)
         return trees
 
-    def _rest_after(self, error: Exception) -> None:
-        """The drafter's state is in doubt, so it starts afresh, after a pause that doubles while it keeps failing."""
-        logger.warning("the drafter failed (%r); decoding without it for %d steps", error, self._next_rest)
-        self._rest_rounds, self._next_rest = self._next_rest, min(2 * self._next_rest + 1, _MAX_REST)
-        for request_id in list(self._observed):
-            self.release(request_id)
+    def _reserve_slots(
+        self, chosen: Mapping[int, TokenTree], wanting: Sequence[ScheduledRequest]
+    ) -> dict[int, TokenTree]:
+        """Returns a tree for each request, cut to the KV slots that it can have. The likeliest drafts go first."""
+        by_id = {scheduled.request.request_id: scheduled for scheduled in wanting}
+        trees = {request_id: TokenTree() for request_id in by_id}
+        for request_id, tree in chosen.items():
+            scheduled = by_id[request_id]
+            num_granted = self._kv_manager.reserve_draft(scheduled.request.kv, scheduled.end, len(tree))
+            trees[request_id] = TokenTree(tree.nodes[:num_granted])
+        return trees
+
+    def _update_policy(self, proposal: Proposal, result: ForwardResult, verify_seconds: float) -> None:
+        if proposal.load is None:
+            return
+        num_accepted = {}
+        for rows in result.layout.requests:
+            request = rows.request
+            new_tokens = request.tokens[rows.scheduled.end :]
+            if _wants_draft(request) or rows.draft:
+                num_accepted[request.request_id] = len(rows.draft.follow(new_tokens))
+            if request.request_id in proposal.candidates:
+                self._policy.acceptance.observe(request.request_id, proposal.candidates[request.request_id], new_tokens)
+        num_draft_rows = sum(map(len, proposal.trees.values()))
+        self._policy.observe(Round(proposal.load, num_draft_rows, num_accepted, proposal.seconds, verify_seconds))
+
+    def _update_hidden_states(self, result: ForwardResult) -> None:
+        """Gives the drafter the hidden states of the step's tokens whose next token is known."""
+        drafter = self._working_drafter
+        if drafter is None:
+            return
+        kept_rows: list[int] = []
+        spans = []
+        for rows in result.layout.requests:
+            request, start = rows.request, rows.scheduled.start
+            # Even a prompt that wants no drafts enters the prefix cache, where a request that does may find it.
+            is_wanted = request.sampler.params.speculative or start < request.prompt_length
+            if not is_wanted or request.request_id in result.errors:
+                continue
+            path = rows.draft.follow(request.tokens[rows.scheduled.end :])
+            if request_rows := rows.rows_along(path)[: len(request.tokens) - 1 - start]:
+                self._num_observed.setdefault(request.request_id, 0)
+                spans.append(
+                    HiddenStateSpan(request.request_id, request.tokens, start, len(request_rows), request.kv.exact)
+                )
+                kept_rows += request_rows
+        if spans:
+            hidden_states = [self._backend.take_rows(states, kept_rows) for states in result.aux_hidden_states]
+            with self._guarding_against_drafter():
+                drafter.observe_hidden_states(hidden_states, spans)
 
 
 def _wants_draft(request: Request) -> bool:
     return request.sampler.params.speculative and request.output_state.remaining > 1
 
 
-def _order(request: Request) -> DraftRequest:
-    # The token after the draft comes free, so a draft stops one short of the answer's end.
-    return DraftRequest(request.request_id, request.sampler, request.output_state.remaining - 1, request.prediction)
+def _draft_request(request: Request) -> DraftRequest:
+    # The bonus token comes free, so a draft stops one token short of the answer's end.
+    max_depth = request.output_state.remaining - 1
+    return DraftRequest(request.request_id, request.sampler, max_depth, request.prediction)
+
+
+def _load(batch: Batch) -> Load:
+    num_rows = sum(scheduled.end - scheduled.start for scheduled in batch.requests)
+    num_slots = sum(scheduled.num_visible_slots for scheduled in batch.requests)
+    num_refresh_slots = sum(scheduled.selection.num_refresh_only_slots for scheduled in batch.requests)
+    return Load(batch.concurrency, num_rows, batch.num_spare_rows, num_slots, max(num_refresh_slots, 0))
+
+
+def _allowed_by_grammars(trees: Mapping[int, TokenTree], due: Sequence[DraftRequest]) -> dict[int, TokenTree]:
+    """Drops the nodes that a request's grammar forbids, which the target could never accept."""
+    allowed = dict(trees)
+    for draft_request in due:
+        if (grammar := draft_request.sampler.grammar) and (tree := trees.get(draft_request.request_id)):
+            nodes = [node for node in range(len(tree)) if grammar.allows(tree.path_tokens(node))]
+            allowed[draft_request.request_id] = tree.select(nodes)
+    return allowed

@@ -94,6 +94,7 @@ class TokenTree:
         return len({(node.parent, node.token) for node in self.nodes}) == len(self.nodes) and all(
             type(node.token) is int
             and type(node.parent) is int
+            and isinstance(node.source, Source)
             and 0 <= node.token < vocab_size
             and ROOT <= node.parent < index
             and 0 <= node.confidence <= 1

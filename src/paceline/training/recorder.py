@@ -51,7 +51,7 @@ class Recorder(Drafter):
         seed = (self._seed << 32) + 2 * example_id + isinstance(example, PromptStub)
         params = SamplingParams(max_tokens=example.new_tokens, temperature=example.temperature, seed=seed)
         (request,) = runtime.input_processor.create_requests(list(example.tokens), params)
-        self._backend = runtime.engine.model.backend
+        self._backend = runtime.engine.runner.backend
         self._jobs[request.request_id] = _Job(example_id, example, request)
         runtime.engine.add(request)
 

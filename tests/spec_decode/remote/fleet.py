@@ -64,7 +64,7 @@ def accepted_with_same_tokens(target, plain, variant=0, requests=2, tokens=40, *
     params = endless(tokens, **settings)
     results = complete(target, prompts, [params] * requests)
     assert list(map(outcome, results)) == list(map(outcome, plain.generate(prompts, params)))
-    assert target.engine.model.allocator.pool.held == 0
+    assert target.engine.runner.allocator.pool.held == 0
     return sum(result.speculation.num_accepted_draft_tokens for result in results)
 
 

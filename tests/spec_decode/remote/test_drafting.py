@@ -24,7 +24,7 @@ SAMPLED = {"temperature": 1.2, "top_p": 0.9, "frequency_penalty": 1.0, "repetiti
 
 def verify_until_the_drafter_is_done(target, drafter):
     """Makes the target's pass the slower side, as a large model's is, however fast this machine runs."""
-    forward, (link,) = target.engine.model.run, target.remote.clients
+    forward, (link,) = target.engine.runner.run, target.remote.clients
 
     def slow_forward(*arguments):
         eventually(lambda: link.pump() or not (link.owes_reply or drafter.sessions.draft_scheduler.jobs))
@@ -35,7 +35,7 @@ def verify_until_the_drafter_is_done(target, drafter):
         with target.remote.clients.lock:
             return slow_forward(*arguments)
 
-    target.engine.model.run = locked
+    target.engine.runner.run = locked
     target.cost.floor_seconds, target.cost.observe = 10.0, lambda *measured: None
 
 
@@ -94,14 +94,14 @@ def test_more_outcomes_survive_more_often(tiny, plain, tmp_path):
 
 def test_the_drafter_works_while_the_target_verifies(tiny, twin):
     with target_of(tiny, twin.address) as target:
-        forward, counts, passes = target.engine.model.run, twin.sessions.counts, []
+        forward, counts, passes = target.engine.runner.run, twin.sessions.counts, []
 
         def forward_once_the_drafter_has_run(*arguments):
             eventually(lambda: passes and counts.rows > passes[0])
             return forward(*arguments)
 
         passes.append(counts.rows)
-        target.engine.model.run = forward_once_the_drafter_has_run
+        target.engine.runner.run = forward_once_the_drafter_has_run
         assert len(complete(target, ["abc"], [endless(2)])[0].token_ids) == 2
 
 

@@ -27,7 +27,7 @@ PAGE_BYTES = 12288
 class Bench:
     def __init__(self, model, free_rows=1, **options):
         self.runtime, self.listener = drafting_runtime(model, draft="none", **options)
-        self.sessions, self.pool = self.runtime.service.sessions, self.runtime.engine.model.allocator.pool
+        self.sessions, self.pool = self.runtime.service.sessions, self.runtime.engine.runner.allocator.pool
         cost = self.runtime.service.latency_model
         cost.floor_seconds, cost.row_seconds, cost.slot_share = 1e-3, 1e-3 / free_rows, 0
         cost.observe = lambda *measured: None

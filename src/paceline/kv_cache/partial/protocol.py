@@ -1,52 +1,95 @@
-"""The KV view: which of a request's KV its rows see, and where its computation resumes."""
+"""The interface between the engine and partial verification."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Retrieval
+from paceline.backends.protocol import PAGE_TOKENS, Ranking, Retrieval, SampleSpec
 from paceline.kv_cache.manager import Footprint, RequestKv
+from paceline.kv_cache.partial.drift import PartialMetrics
 
-Blocks = NDArray[np.int32]  # [..., kv_heads, count], rising
+Blocks = NDArray[np.int32]  # block numbers in rising order, as [..., num_kv_heads, count]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KvSelection:
-    """One step. A partial one sees `kept` and all from `tail` on. A refresh sees all, and chooses what to keep."""
+    """The KV blocks that one request attends to in one step.
+
+    A full step attends to every block. A refresh does too, and also retrieves the blocks for the steps after it.
+    A partial step attends to the `kept` blocks and to every block from `tail` on.
+    """
 
     tail: int = 0
     kept: Blocks | None = None
     retrieval: Retrieval | None = None
+    # Positions whose next token came from a partial step, with how that token was sampled. This step samples each
+    # again from exact logits, which measures drift. The positions are consecutive.
+    rechecks: Mapping[int, SampleSpec] = field(default_factory=dict)
+    num_refresh_only_slots: int = 0  # the slots that this refresh reads and the partial steps after it will not
 
     @property
     def kind(self) -> Literal["full", "refresh", "partial"]:
-        return "partial" if self.kept is not None else "refresh" if self.retrieval else "full"
+        if self.kept is not None:
+            return "partial"
+        return "refresh" if self.retrieval else "full"
 
-    def around(self, chosen: Blocks) -> Blocks:
-        """What a refresh keeps: the sink, the blocks that it chose, and the window."""
+    @property
+    def num_skipped_slots(self) -> int:
+        """The number of the request's KV slots that the step does not attend to."""
+        return 0 if self.kept is None else (self.tail - self.kept.shape[-1]) * PAGE_TOKENS
+
+    def blocks_to_keep(self, retrieved: Blocks) -> Blocks:
+        """Puts the sink before the blocks that this refresh retrieved, and the window after them."""
         assert self.retrieval is not None
-        sink, window = (
-            np.broadcast_to(np.arange(start, end, dtype=np.int32), (*chosen.shape[:-1], end - start))
-            for start, end in ((0, self.retrieval.blocks.start), (self.retrieval.blocks.stop, self.tail))
-        )
-        return np.concatenate([sink, chosen, window], axis=-1)
+        candidates = self.retrieval.blocks
+
+        def for_every_head(start: int, end: int) -> Blocks:
+            return np.broadcast_to(np.arange(start, end, dtype=np.int32), (*retrieved.shape[:-1], end - start))
+
+        sink = for_every_head(0, candidates.start)
+        window = for_every_head(candidates.stop, self.tail)
+        return np.concatenate([sink, retrieved, window], axis=-1)
 
 
 class KvView(Protocol):
-    """One request's."""
+    """Decides which KV blocks a request attends to in each step, and where its computation resumes.
+
+    Each request has a view of its own. In a step the scheduler calls `chunk_end` and `select`, and the verifier
+    calls `record_samples` and `advance`.
+    """
 
     footprint: Footprint
-    last_rows: int  # of a prompt, that it wants in one pass
-    is_exact: bool
-    rectifies: bool  # it computes the rows of partial steps again later, which shows their drift
+
+    @property
+    def metrics(self) -> PartialMetrics | None:
+        """The request's counts so far, or None under full verification."""
 
     def restart(self) -> None:
-        """The request has new pages."""
+        """Forgets what was tied to the request's pages. The scheduler calls this whenever it admits the request."""
 
-    def select(self, state: RequestKv, end: int, *, samples: bool) -> KvSelection:
-        """For the rows from `state.computed` to `end`, and any draft."""
+    def first_uncached(self, num_tokens: int) -> int:
+        """The first position that must be computed even if the prefix cache has its KV."""
 
-    def advance(self, state: RequestKv, selection: KvSelection, computed: int, chosen: Blocks | None) -> None:
-        """The step left KV for `computed` tokens. Sets `state.exact`, and `state.computed` to where to resume."""
+    def chunk_end(self, kv: RequestKv, num_tokens: int, max_rows: int) -> int:
+        """Where this step's rows end, given that they start at `kv.computed` and that `max_rows` are left for them."""
+
+    def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection:
+        """Chooses the blocks for the rows from `kv.computed` to `end`, and for any draft after them."""
+
+    def record_samples(
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[Ranking], new: Sequence[SampleSpec]
+    ) -> None:
+        """Takes note of what a step sampled.
+
+        `rechecked` has a sample for each of `selection.rechecks`. `new` says how each token that the step added to
+        the end of `tokens` was sampled.
+        """
+
+    def advance(self, kv: RequestKv, selection: KvSelection, computed: int, retrieved: Blocks | None) -> None:
+        """Updates `kv.exact` and `kv.computed` after a step that left KV for the first `computed` tokens.
+
+        A view may set `kv.computed` lower than that, to have those tokens computed again.
+        """

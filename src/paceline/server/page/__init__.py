@@ -55,7 +55,7 @@ class Page:
             "tokens": total("generation_tokens"),
             "drafts": total("spec_decode_num_drafts"),
             "accepted": total("spec_decode_num_accepted_tokens"),
-            "kv_usage": kv_usage(runtime.engine.model),
+            "kv_usage": kv_usage(runtime.engine.runner),
             "drafters": drafters,
             "rounds": [round_record._asdict() for round_record in remote.modes.recent.copy()] if remote else None,
         }
