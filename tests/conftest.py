@@ -134,7 +134,7 @@ def patient_target(monkeypatch):
     """For tests that count a remote drafter's guesses: a stall of this machine must not open the breaker."""
     from paceline.spec_decode.remote.client import breaker
 
-    monkeypatch.setattr(breaker, "_MIN_PATIENCE", 30.0)
+    monkeypatch.setattr(breaker, "_MIN_TIMEOUT", 30.0)
     monkeypatch.setattr(breaker, "MAX_LOST_SECONDS", 300.0)
 
 

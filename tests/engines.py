@@ -75,13 +75,16 @@ class ScriptedDrafter(Drafter):
         self.moods = moods
         self.texts = {}
         self.random = random.Random(seed)
-        self.orders = []
+        self.requests = []
 
     def observe(self, request_id, token_ids):
         self.texts.setdefault(request_id, []).extend(token_ids)
 
-    def submit(self, orders, budget):
-        self.orders = orders
+    def truncate(self, request_id, num_tokens):
+        del self.texts.get(request_id, [])[num_tokens:]
+
+    def submit(self, requests, budget):
+        self.requests = requests
 
     def collect(self, deadline):
         mood = self.random.choice(self.moods)
@@ -89,7 +92,7 @@ class ScriptedDrafter(Drafter):
             raise ConnectionError(DEAD)
         if mood == "stalling":
             return {}
-        return {order.request_id: self._tree(mood, order.request_id) for order in self.orders}
+        return {request.request_id: self._tree(mood, request.request_id) for request in self.requests}
 
     def release(self, request_id):
         self.texts.pop(request_id, None)

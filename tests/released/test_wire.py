@@ -28,7 +28,7 @@ TREE = TokenTree(
         Node(token=10, parent=4, source=Source.PREDICTION, confidence=1.0),
     ]
 )
-SAMPLING = wire.Sampling(
+SAMPLING = wire.SamplingSettings(
     seed=2**64 - 1,
     end_tokens=[0, 1],
     min_tokens=2,
@@ -41,36 +41,39 @@ SAMPLING = wire.Sampling(
     frequency_penalty=-0.25,
     logit_bias={7: -2.0},
 )
-DEFAULT_SAMPLING = wire.Sampling(-1, [], 0, None, None, None, None, None, 0.0, 0.0, None)
+DEFAULT_SAMPLING = wire.SamplingSettings(-1, [], 0, None, None, None, None, None, 0.0, 0.0, None)
 TO_DRAFTER = {
-    "hello": wire.Hello(fingerprint=FINGERPRINT, vocab=320),
-    "open": wire.Open(
-        request=3, prompt=[1, 2], answer=[200], sampling=SAMPLING, context_ratio=0.5, hidden_seconds=0.125
+    "hello": wire.Hello(fingerprint=FINGERPRINT, vocab_size=320),
+    "open": wire.OpenSession(
+        request_id=3, prompt=[1, 2], output=[200], sampling=SAMPLING, context_ratio=0.5, overlap_seconds=0.125
     ),
-    "open with defaults": wire.Open(4, [9], [], DEFAULT_SAMPLING, None, 0.0),
-    "order": wire.Order(
+    "open with defaults": wire.OpenSession(4, [9], [], DEFAULT_SAMPLING, None, 0.0),
+    "order": wire.RoundRequest(
         round=7,
-        is_ahead=True,
+        is_predraft=True,
         seconds=0.25,
         fanout=4,
-        max_tokens_each=6,
+        max_tokens_per_request=6,
         tokens_per_second=20.0,
-        row_prices=[0.0, 0.5],
-        items=[wire.Item(request=3, start=2, tokens=[200, 11], max_depth=9, weight=1.5, nodes=TREE.nodes)],
+        row_costs=[0.0, 0.5],
+        items=[wire.RoundItem(request_id=3, start=2, tokens=[200, 11], max_depth=9, weight=1.5, nodes=TREE.nodes)],
     ),
-    "close": wire.Close(request=3),
+    "close": wire.CloseSession(request_id=3),
 }
 BRANCHES = {(5, 257): wire.encode_tree(TREE), (): wire.encode_tree(TokenTree())}
 TO_TARGET = {
     "welcome": wire.Welcome(model="org/small", load=1),
     "refusal": wire.Refusal(reason="the tokenizers differ"),
     "status": wire.Status(load=2),
-    "declined as overloaded": wire.Declined(request=3, reason="overloaded"),
-    "declined as unknown": wire.Declined(request=4, reason="unknown"),
-    "drafts": wire.Drafts(
+    "declined as overloaded": wire.Declined(request_id=3, reason="overloaded"),
+    "declined as unknown": wire.Declined(request_id=4, reason="unknown"),
+    "drafts": wire.RoundReply(
         round=7,
         seconds=0.5,
-        drafts={3: wire.Draft(is_reading=False, branches=BRANCHES), 4: wire.Draft(is_reading=True, branches={})},
+        drafts={
+            3: wire.RequestDrafts(is_prefilling=False, by_outcome=BRANCHES),
+            4: wire.RequestDrafts(is_prefilling=True, by_outcome={}),
+        },
     ),
 }
 
@@ -91,7 +94,7 @@ def test_a_frame_to_the_target(name):
 
 def test_a_tree_in_a_reply_decodes():
     reply = wire.decode_for_target(bytes.fromhex(FRAMES["to_target"]["drafts"]))
-    assert wire.decode_tree(reply.drafts[3].branches[5, 257], 258) == TREE
+    assert wire.decode_tree(reply.drafts[3].by_outcome[5, 257], 258) == TREE
 
 
 def test_the_tokenizer_has_its_released_fingerprint():

@@ -15,7 +15,9 @@ from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from paceline.spec_decode.protocol import DraftRequest, HiddenStateSpan
-from tests.engines import greedy, runtime_with
+from paceline.spec_decode.tree import ROOT
+from tests.checkpoints import edited_copy
+from tests.engines import greedy, random_prompt, runtime_with
 from tests.heads import write_head
 from tests.server.servers import Turnstile, eventually
 from tests.spec_decode.remote.fleet import drafter_thread, target_of
@@ -24,20 +26,25 @@ TEXT = [5, 6, 7, 8, 9] * 4
 
 
 class FedHead(Eagle3Drafter):
-    """Stands in for the target's passes: a token's features are a function of the token."""
+    """Stands in for the target's passes: a token's hidden states are a function of the token."""
 
     def __init__(self, head):
         super().__init__(head, LatencyModel(1e-3, 1e-4), None, 4)
         self.texts = {}
+        self.num_cached = 0  # How many tokens of a new request the target finds in its prefix cache.
 
     def observe(self, request_id, token_ids):
         text = self.texts.setdefault(request_id, [])
-        start = max(len(text) - 1, 0)
+        start = len(text) - 1 if text else self.num_cached
         text += token_ids
-        features = self._head.backend.from_host(np.sin(np.outer(text[start:-1], range(64)), dtype=np.float32))
+        hidden_states = self._model.backend.from_host(np.sin(np.outer(text[start:-1], range(64)), dtype=np.float32))
         self.observe_hidden_states(
-            [features] * 3, [HiddenStateSpan(request_id, text, start, len(text) - 1 - start, len(text))]
+            [hidden_states] * 3, [HiddenStateSpan(request_id, text, start, len(text) - 1 - start, len(text))]
         )
+
+    def truncate(self, request_id, num_tokens):
+        del self.texts.get(request_id, [])[num_tokens:]
+        super().truncate(request_id, num_tokens)
 
     def release(self, request_id):
         self.texts.pop(request_id, None)
@@ -58,7 +65,7 @@ def subject(request, tiny, tmp_path, patient_target):
         yield Subject(LookupDrafter())
     elif request.param == "remote":
         with drafter_thread(tiny) as server, target_of(tiny, server.address, draft_mode="ordinary") as target:
-            eventually(lambda: all(link.is_up for link in target.remote.clients))
+            eventually(lambda: all(client.is_up for client in target.remote.clients))
             yield Subject(target.remote, server.runtime.models[0], server.runtime.engine)
     elif request.param == "head":
         eagle3_head = runtime_with(tiny, draft=write_head(tmp_path)).loaded.head
@@ -75,12 +82,12 @@ def drafter(subject):
 
 
 def submit(drafter, request_ids, depth=4):
-    """As the engine does, it first tells of the pass that reads the prompts."""
+    """As the engine does, it first announces the pass that prefills the prompts."""
     sampler = RequestSampler(greedy(9), 0, TEXT, ())
     budget = FixedPolicy(6, LatencyModel(1e-3, 1e-4)).plan(Load(len(request_ids), len(request_ids), 100))
-    orders = [DraftRequest(request_id, sampler, depth) for request_id in request_ids]
-    drafter.predraft(orders, {}, budget)
-    drafter.submit(orders, budget)
+    requests = [DraftRequest(request_id, sampler, depth) for request_id in request_ids]
+    drafter.predraft(requests, {}, budget)
+    drafter.submit(requests, budget)
 
 
 def paths(drafter, request_id):
@@ -90,7 +97,7 @@ def paths(drafter, request_id):
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-def test_ordered_requests_get_valid_trees_once(drafter, depth):
+def test_submitted_requests_get_valid_trees_once(drafter, depth):
     for request_id in 1, 2, 3:
         drafter.observe(request_id, TEXT)
     submit(drafter, [2])
@@ -144,7 +151,7 @@ def test_a_stalled_remote_drafter_is_awaited_until_the_deadline_and_no_longer(su
         turnstile.open()
 
 
-def test_release_frees_everything_even_with_an_order_open(subject):
+def test_release_frees_everything_even_with_a_submission_open(subject):
     drafter, model, _ = subject
     drafter.observe(1, TEXT)
     assert paths(drafter, 1)
@@ -165,3 +172,83 @@ def test_a_released_text_leaves_no_trace_in_later_drafts(drafter):
         drafter.observe(request_id, [5, 30, 5])
         first_tokens.append([path for path in paths(drafter, request_id) if len(path) == 1])
     assert first_tokens[0] == first_tokens[1]
+
+
+def best_node(drafter, request_id):
+    """Returns the likeliest first token and its confidence, in which any wrong KV or position would show."""
+    trees = {}
+
+    def has_draft():  # A remote drafter has none until its prefill ends.
+        submit(drafter, [request_id])
+        trees.update(drafter.collect(math.inf))
+        return trees
+
+    eventually(has_draft)
+    confidence, token = max((node.confidence, node.token) for node in trees[request_id].nodes if node.parent == ROOT)
+    return token, confidence
+
+
+def test_truncated_tokens_leave_no_trace_and_cached_pages_stay_intact(subject):
+    drafter, model, _ = subject
+
+    def release_all():
+        for request_id in 1, 2:
+            drafter.release(request_id)
+        if model:
+            eventually(lambda: model.allocator.pool.held == 0)
+            model.allocator.drop_cache()
+
+    def fresh_draft(text):
+        drafter.observe(1, text)
+        draft = best_node(drafter, 1)
+        release_all()
+        return draft
+
+    abandoned = [*TEXT, *random_prompt(20), 41, 5, 6, 99, 5]
+    replacement = [40, 41, 5, 6]
+    draft_of_abandoned = fresh_draft(abandoned)
+    for num_kept in len(TEXT), 32, 33, 41:  # Inside a cached page, on either side of its end, and past it.
+        expected = fresh_draft(abandoned[:num_kept] + replacement)
+        drafter.observe(1, TEXT)
+        drafter.observe(1, abandoned[len(TEXT) :])
+        for request_id, num_tokens in (99, 3), (1, len(abandoned)), (1, 999):
+            drafter.truncate(request_id, num_tokens)
+        assert best_node(drafter, 1) == draft_of_abandoned
+
+        drafter.truncate(1, num_kept)
+        drafter.observe(1, replacement)
+        assert best_node(drafter, 1) == expected
+
+        if isinstance(drafter, FedHead):
+            drafter.num_cached = 32
+        drafter.observe(2, abandoned)  # It finds the pages that the first request left in the prefix cache.
+        assert best_node(drafter, 2) == draft_of_abandoned
+        if isinstance(drafter, FedHead):
+            drafter.num_cached = 0
+        release_all()
+
+
+@pytest.mark.parametrize("context_ratio", [1.0, 0.5])
+def test_a_truncated_draft_model_keeps_its_valid_kv_and_regains_what_left_its_window(
+    tiny, tmp_path, context_ratio, monkeypatch
+):
+    short = edited_copy(tiny, tmp_path / "short", max_position_embeddings=64)
+    model = runtime_with(short, draft="none", enable_prefix_caching=False).models[0]
+    drafter = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4), context_ratio)
+    output = random_prompt(45)
+    positions, forward = [], model.forward
+    monkeypatch.setattr(model, "forward", lambda segments: positions.extend(segments[0].positions) or forward(segments))
+    for num_output in 15, 45:  # The longer output overflows the window.
+        drafter.observe(1, TEXT)
+        drafter.observe(1, output[:num_output])
+        best_node(drafter, 1)
+        drafter.truncate(1, len(TEXT) + 9)
+        positions.clear()
+        draft = best_node(drafter, 1)
+        assert min(positions) == (context_ratio * len(TEXT) + 8 if num_output == 15 else 0)
+        drafter.observe(2, TEXT)
+        drafter.observe(2, output[:9])
+        assert draft == best_node(drafter, 2)
+        for request_id in 1, 2:
+            drafter.release(request_id)
+        assert model.allocator.pool.held == 0

@@ -13,7 +13,7 @@ def count_rows(model, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1.2, "top_p": 0.9, "frequency_penalty": 1.0, "seed": 4}])
-def test_a_model_always_guesses_itself_at_any_temperature(tiny, settings):
+def test_a_model_always_predicts_itself_at_any_temperature(tiny, settings):
     """Any wrong KV, position or noise on the drafter's side would show as a rejection."""
     llm = load(tiny, draft=tiny, draft_tokens=1, draft_quantization="none")
     assert llm.generate(random_prompt(40), endless(120, **settings))[0].speculation.draft_acceptance_rate == 1

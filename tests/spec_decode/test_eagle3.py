@@ -60,7 +60,7 @@ def engine(deep, head, *more, **options):
 
 
 def worst_error(drafts, oracle, rounds=8):
-    """Of a confidence, in a sample of the trees. Any wrong feature, KV, position or noise would show in it."""
+    """Of a confidence, in a sample of the trees. Any wrong hidden state, KV, position or noise would show in it."""
     errors = []
     for text, tree, sample_specs in drafts[:: max(1, len(drafts) // rounds)]:
         features = oracle.features(text)
@@ -127,7 +127,7 @@ def test_a_prefix_cache_hit_leaves_the_drafts_as_they_were(deep, head, oracle, d
 
 
 @pytest.mark.parametrize("length", [40, 70, 77])
-def test_choices_that_find_a_prompt_while_it_is_being_read_miss_no_page(deep, head, oracle, drafts, length):
+def test_choices_that_find_a_prompt_during_its_prefill_miss_no_page(deep, head, oracle, drafts, length):
     runtime = engine(deep, head, max_num_batched_tokens=32)
     complete(runtime, [random_prompt(length)], [endless(9, n=3, **FEW_TOKENS, **SAMPLED)])
     assert worst_error(drafts, oracle, rounds=99) < 1e-3
@@ -191,11 +191,11 @@ def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undr
     assert max(one.positions[-1] for one in segments) > 440
 
 
-def test_in_passes_that_begin_with_a_guests_rows(deep, head, oracle, drafts):
+def test_in_passes_that_begin_with_an_aux_workloads_rows(deep, head, oracle, drafts):
     runtime, steps = engine(deep, head), count()
     with runtime.engine.runner.borrowed_pages(3) as page:
-        visits = [AuxBatch(), AuxBatch([Segment([1, 2, 3], range(3), 3, page)])]
-        runtime.engine.aux_workload.begin = lambda demand: visits[next(steps) % 2]
+        aux_batches = [AuxBatch(), AuxBatch([Segment([1, 2, 3], range(3), 3, page)])]
+        runtime.engine.aux_workload.begin = lambda demand: aux_batches[next(steps) % 2]
         complete(runtime, [random_prompt(30)], [endless(30, **FEW_TOKENS)])
     assert worst_error(drafts, oracle) < 1e-3
 

@@ -95,14 +95,14 @@ def test_the_cost_follows_memory_and_arithmetic_apart():
     assert (cost.seconds(1), cost.seconds(32)) == pytest.approx((0.030, 0.640), rel=0.05)
 
 
-def test_long_contexts_do_not_make_rows_seem_dear():
+def test_long_contexts_do_not_make_rows_seem_expensive():
     cost = LatencyModel.measure(machine, slot_share=1e-4)
     for _ in range(100):
-        cost.observe(16, machine(16) + 0.120, slots=20_000)
+        cost.observe(16, machine(16) + 0.120, num_slots=20_000)
     assert cost.seconds(17, 20_000) - cost.seconds(16, 20_000) == pytest.approx(0.010, rel=0.05)
 
 
-def test_attention_makes_rows_dear_only_at_long_context_and_its_time_is_learnt():
+def test_attention_makes_rows_expensive_only_at_long_context_and_its_time_is_learnt():
     cost = LatencyModel(0.05, 0.005, slot_share=1e-4, slot_row_seconds=1.1e-6)
     for rows in [1, 4, 8] * 100:
         cost.observe(rows, 0.05 + 32_000 * max(5e-6, rows * 1.5e-6), 32_000)
@@ -110,11 +110,11 @@ def test_attention_makes_rows_dear_only_at_long_context_and_its_time_is_learnt()
     assert cost.seconds(2, 300) == pytest.approx(cost.seconds(1, 300), rel=0.01)
 
 
-def test_a_refresh_prices_its_rows_at_the_rate_of_the_partial_steps():
+def test_a_refresh_costs_its_rows_at_the_rate_of_the_partial_steps():
     def budget(refresh_slots):
         return AdaptivePolicy(LatencyModel(0.05, 0.005, 1e-4, 1.5e-6)).plan(Load(1, 1, 99, 32_000, refresh_slots))
 
-    assert budget(30_000).row_prices[6] > 3 * budget(0).row_prices[6]
+    assert budget(30_000).row_costs[6] > 3 * budget(0).row_costs[6]
 
 
 def test_acceptance_corrects_a_drafter_and_tells_requests_apart():
@@ -133,5 +133,5 @@ def test_a_draft_model_that_was_given_up_on_is_probed_again():
     gains = []
     for _ in range(20):
         forecast.begin_round()
-        gains.append(forecast.gains([], [1.0], budget)(1))
+        gains.append(forecast.gain_function([], [1.0], budget)(1))
     assert gains[0] < 0.02 < 0.5 < gains[-1]

@@ -57,6 +57,9 @@ class Eagle3Model:
         logits, next_states = self._runner.run(self._compute, attention.rows, [states]).of_logit_rows
         return logits, next_states
 
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.backend.copy_slots(self._cache, sources, targets)
+
     def _compute(self, rows: Rows, states: Activations) -> Outputs:
         ops, config, layer = self.backend, self.config, self._layer
         embedded = ops.embed(self._embedding, rows.token_ids)

@@ -1,4 +1,4 @@
-"""What the engine asks of a drafter."""
+"""The interface between the engine and a drafter."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,55 +12,76 @@ from paceline.spec_decode.tree import TokenTree
 
 @dataclass(frozen=True)
 class DraftRequest:
+    """Asks a drafter to continue the tokens that it has observed for one request."""
+
     request_id: int
-    sampler: RequestSampler  # a drafter that draws with the target's noise is accepted more often
-    max_depth: int  # deeper tokens would pass the end of the answer
-    prediction: Sequence[int] = ()  # the prompt's last tokens, then the answer that the caller expects
-    hint: TokenTree = field(default_factory=TokenTree)  # another drafter's guesses, to build on
+    # The request's sampler, which the drafter must not change. Sampling with the target's noise raises acceptance.
+    sampler: RequestSampler
+    max_depth: int  # Deeper tokens would lie past the request's last token.
+    prediction: Sequence[int] = ()  # The last tokens of the prompt, followed by the output that the caller predicts.
+    hint: TokenTree = field(default_factory=TokenTree)  # A cheaper drafter's draft, for this one to score and extend.
 
 
 @dataclass(frozen=True)
 class HiddenStateSpan:
-    """One request's share of a pass's features: those of `rows` tokens from `start` on, whose next tokens are known."""
+    """Says which tokens of one request a run of hidden-state rows belongs to. The token after each of them is known."""
 
     request_id: int
-    tokens: Sequence[int]  # all that are known; valid only during the call
-    start: int
+    tokens: Sequence[int]  # All of the request's known tokens. The sequence is valid only during the call.
+    start: int  # The position of the first row's token.
     rows: int
-    exact: int  # features from here on come from partial verification, and may come again
+    exact: int  # Hidden states from this position on come from partial verification, and may be sent again.
 
 
 class Drafter(Protocol):
-    """A drafter owns its KV. Whatever it returns or raises costs the target only time."""
+    """Proposes continuations for the target to verify.
 
-    aux_layers: Sequence[int] = ()  # the target's layers whose inputs it wants
+    In each step the engine calls `observe`, `submit`, `collect` and `predraft`, runs the target's forward pass, and
+    then calls `observe_hidden_states`. All calls come from the engine's thread. A drafter manages its own KV cache.
+    Whatever it returns or raises costs the target only time, since the engine checks every draft.
+    """
+
+    aux_layers: Sequence[int] = ()  # The target's layers whose inputs the drafter needs, as auxiliary hidden states.
 
     def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
-        """The tokens that follow those observed so far, beginning with the prompt."""
+        """Appends tokens to the drafter's copy of a request. The first call for a request includes its whole prompt."""
 
-    def observe_hidden_states(self, features: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
-        """After each pass, if it has taps: a matrix for each, with the spans' rows in turn.
+    def observe_hidden_states(self, hidden_states: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
+        """Receives the auxiliary hidden states of a forward pass. Called only if `aux_layers` is not empty.
 
-        A request's first span may begin late, after a prefix-cache hit.
+        There is one matrix for each of those layers, and it holds the rows of all spans in order. After a prefix-cache
+        hit, a request's first span begins past position 0.
         """
         return
 
-    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
-        """Asks for continuations of what was observed, in place of any earlier orders. Does not wait."""
+    def truncate(self, request_id: int, num_tokens: int) -> None:
+        """Forgets a request's tokens from index `num_tokens` on, because the target has taken them back.
 
-    def collect(self, deadline: float) -> dict[int, TokenTree]:
-        """The drafts that are ready by `deadline`, a time.monotonic() value. A late draft is no draft.
+        Later drafts must be as if those tokens had never been observed. The call never comes between `submit` and
+        `collect`, and never cuts into the tokens of the first `observe`. It does nothing for an unknown request, or
+        for a length at or past the end.
 
-        A drafter that computes in this thread begins no pass after the deadline. It may propose more than the
-        budget buys: the policy prunes.
+        The drafter may have no draft for the request until the next forward pass. If it has `aux_layers`, the next
+        span must begin no later than the last token that is kept.
         """
 
-    def predraft(self, orders: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
-        """The target now starts its pass, so a drafter that runs elsewhere has time to spare. Does not wait.
+    def submit(self, requests: Sequence[DraftRequest], budget: Budget) -> None:
+        """Asks for drafts for this step, replacing any earlier submission. Must not block."""
 
-        The orders are for every request in the pass, also those whose prompts are still being read.
+    def collect(self, deadline: float) -> dict[int, TokenTree]:
+        """Returns, by request id, the submitted drafts that are ready by `deadline`, a `time.monotonic()` value.
+
+        A draft is returned at most once, and a late one is left out. A drafter that computes in this thread must begin
+        no forward pass after the deadline. It may propose more nodes than the budget allows, since the policy prunes.
+        """
+
+    def predraft(self, requests: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
+        """Announces the target's forward pass, during which a remote drafter can prepare the next step's drafts.
+
+        `requests` includes those that are still in prefill. `verifying` holds the draft that the pass verifies for
+        each request. Must not block.
         """
         return
 
     def release(self, request_id: int) -> None:
-        """Forgets a request, known or not."""
+        """Frees everything that is held for a request. An unknown request is ignored."""

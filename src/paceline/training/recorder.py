@@ -79,9 +79,9 @@ class Recorder(Drafter):
             runtime.engine.remove(job.request)
             yield from _recording(job)
 
-    def observe_hidden_states(self, features: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
+    def observe_hidden_states(self, hidden_states: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
         assert self._backend is not None
-        rows = torch.from_numpy(self._backend.to_host(self._backend.join_columns(features)))
+        rows = torch.from_numpy(self._backend.to_host(self._backend.join_columns(hidden_states)))
         for span, span_rows in zip(spans, torch.split(rows, [span.rows for span in spans]), strict=True):
             job = self._jobs[span.request_id]
             if isinstance(job.example, Example):
@@ -91,7 +91,13 @@ class Recorder(Drafter):
     def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
         """Does nothing, since the job's request already holds the tokens."""
 
-    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
+    def truncate(self, request_id: int, num_tokens: int) -> None:
+        """Drops the rows from the last kept token on, so that the next span joins up with those that stay."""
+        if job := self._jobs.get(request_id):
+            end = num_tokens - 1
+            job.hidden_states = {start: rows[: end - start] for start, rows in job.hidden_states.items() if start < end}
+
+    def submit(self, requests: Sequence[DraftRequest], budget: Budget) -> None:
         """Does nothing, since the recorder never drafts."""
 
     def collect(self, deadline: float) -> dict[int, TokenTree]:

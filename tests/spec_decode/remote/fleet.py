@@ -134,26 +134,28 @@ class Proxy:
     def _run(self):
         while not self._closing.is_set():
             readable = zmq.select([self._front, *self._backs.values()], [], [], 0.002)[0]
-            for peer, back in list(self._backs.items()):
+            for identity, back in list(self._backs.items()):
                 if back in readable:
-                    self._due += [(time.monotonic() + delay, peer, frame) for delay, frame in self._treat(back.recv())]
+                    self._due += [
+                        (time.monotonic() + delay, identity, frame) for delay, frame in self._treat(back.recv())
+                    ]
             if self._front in readable:
-                peer, frame = self._front.recv_multipart()
-                if peer not in self._backs:
-                    self._backs[peer] = self._context.socket(zmq.DEALER)
-                    self._backs[peer].connect(self._upstream)
-                self._backs[peer].send(frame)
+                identity, frame = self._front.recv_multipart()
+                if identity not in self._backs:
+                    self._backs[identity] = self._context.socket(zmq.DEALER)
+                    self._backs[identity].connect(self._upstream)
+                self._backs[identity].send(frame)
             now, due = time.monotonic(), self._due
             self._due = [entry for entry in due if entry[0] > now]
-            for _, peer, frame in (entry for entry in due if entry[0] <= now):
+            for _, identity, frame in (entry for entry in due if entry[0] <= now):
                 try:
-                    self._front.send_multipart([peer, frame], zmq.NOBLOCK)
+                    self._front.send_multipart([identity, frame], zmq.NOBLOCK)
                 except zmq.ZMQError:
-                    if back := self._backs.pop(peer, None):
+                    if back := self._backs.pop(identity, None):
                         back.close()
 
     def _treat(self, frame):
-        if (tamper := self.tamper) and isinstance(wire.decode_for_target(frame), wire.Drafts):
+        if (tamper := self.tamper) and isinstance(wire.decode_for_target(frame), wire.RoundReply):
             self.tampered += 1
             return tamper(frame)
         return [(0, frame)]

@@ -13,7 +13,7 @@ def test_the_threshold_is_the_papers_under_its_assumptions(gamma, gain, draft, h
     verify = headroom * gamma * draft
     papers = (gamma - 1) * gain * draft / ((verify + (gamma - 1) * draft) * (gain - 1))
     ours = rollback_threshold(
-        gain, verify_all=verify, verify_survivors=verify, repair=(gamma - 1) * draft, ahead=gamma * draft
+        gain, verify_all=verify, verify_survivors=verify, repair=(gamma - 1) * draft, predraft=gamma * draft
     )
     assert ours == pytest.approx(papers)
 
@@ -24,7 +24,7 @@ def controller(gain, repair, step=lambda rows: 0.1, ahead=0.0, setting="hybrid",
     for _ in range(200):
         modes.observe_gain(gain, 3)
         modes.observe_repair(repair)
-        modes.observe_ahead(ahead)
+        modes.observe_predraft(ahead)
     return modes
 
 
@@ -38,7 +38,7 @@ def test_hybrid_takes_the_mode_that_gains_more_tokens_a_second(gain, repair, row
     assert rates[controller(gain, repair, step).choose(r)] > 0.999 * max(rates.values())
 
 
-def test_rows_that_rollbacks_free_count_at_their_price_if_the_survivors_can_take_them():
+def test_rows_that_rollbacks_free_count_at_their_cost_if_the_survivors_can_take_them():
     def step(rows):
         return max(0.1, 0.1 + 0.01 * (rows - 23))
 
@@ -76,28 +76,28 @@ def test_drafts_that_gain_nothing_are_only_probed_until_they_do_or_the_load_chan
 @pytest.mark.parametrize("policy_limit", [0.01, 0.3, 99])
 def test_a_silent_drafter_costs_under_a_second_however_slow_it_was(usual, policy_limit):
     breaker, lost = Breaker(), []
-    breaker.greeted()
+    breaker.record_handshake()
     for _ in range(50 if usual else 0):
-        breaker.answered(usual)
-    assert breaker.patience > (usual or 0)
-    while not lost or not breaker.missed(lost[-1]):
-        lost.append(min(breaker.patience, policy_limit))
+        breaker.record_reply(usual)
+    assert breaker.timeout > (usual or 0)
+    while not lost or not breaker.record_miss(lost[-1]):
+        lost.append(min(breaker.timeout, policy_limit))
     assert sum(lost) < 0.81
 
 
-def test_a_drafter_that_fails_its_trials_rests_longer_until_it_has_proved_itself():
+def test_a_drafter_that_fails_its_trials_backs_off_longer_until_it_has_proved_itself():
     breaker, rests = Breaker(), []
-    breaker.greeted()
-    assert [breaker.missed(breaker.patience) for _ in range(2)] == [False, True]
+    breaker.record_handshake()
+    assert [breaker.record_miss(breaker.timeout) for _ in range(2)] == [False, True]
     for _ in range(7):
         breaker.open(0.0)
-        rests.append(breaker.rest_until)
-        breaker.greeted()
+        rests.append(breaker.retry_at)
+        breaker.record_handshake()
         assert breaker.state is State.HALF_OPEN
-        assert breaker.missed(breaker.patience)
+        assert breaker.record_miss(breaker.timeout)
     assert rests == [0.25, 0.5, 1, 2, 4, 8, 8]
     for _ in range(32):
-        breaker.answered(0.01)
+        breaker.record_reply(0.01)
     assert breaker.state is State.CLOSED
     breaker.open(0.0)
-    assert breaker.rest_until == 0.25
+    assert breaker.retry_at == 0.25

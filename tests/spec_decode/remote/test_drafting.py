@@ -24,11 +24,11 @@ SAMPLED = {"temperature": 1.2, "top_p": 0.9, "frequency_penalty": 1.0, "repetiti
 
 def verify_until_the_drafter_is_done(target, drafter):
     """Makes the target's pass the slower side, as a large model's is, however fast this machine runs."""
-    forward, (link,) = target.engine.runner.run, target.remote.clients
+    forward, (client,) = target.engine.runner.run, target.remote.clients
 
     def slow_forward(*arguments):
-        eventually(lambda: link.pump() or not (link.owes_reply or drafter.sessions.draft_scheduler.jobs))
-        link.pump()
+        eventually(lambda: client.poll() or not (client.awaits_reply or drafter.sessions.draft_scheduler.jobs))
+        client.poll()
         return forward(*arguments)
 
     def locked(*arguments):
@@ -72,7 +72,7 @@ def test_with_lookup_a_grammar_and_the_adaptive_policy(tiny, plain, cousin):
 
 @pytest.mark.parametrize("settings", [{}, SAMPLED])
 def test_a_model_drafts_ahead_for_itself_without_a_miss(tiny, plain, twin, settings):
-    """Any wrong KV, position or noise in the guesses that outlive a round would show as a rollback."""
+    """Any wrong KV, position or noise in the nodes that outlive a round would show as a rollback."""
     with target_of(tiny, twin.address, draft_mode="parallel", draft_fanout=1, draft_tokens=1) as target:
         verify_until_the_drafter_is_done(target, twin)
         (result,) = complete(target, [random_prompt(70)], [endless(151, **settings)])
@@ -112,9 +112,9 @@ def test_compression_keeps_both_ends_of_the_prompt_and_all_of_the_answer(tiny, t
         (sequence,) = target.input_processor.create_requests(prompt, endless(40))
         for _ in target.sync_engine.run([sequence]):
             if 220 < len(sequence.tokens) < 235:
-                ((_, held),) = twin.sessions.requests()
-                assert held.length > 200
-                assert held.context._tokens == prompt[:10] + prompt[-10:] + sequence.tokens[200 : held.length]
+                ((_, held),) = twin.sessions.all_sessions()
+                assert held.num_tokens > 200
+                assert held.context._tokens == prompt[:10] + prompt[-10:] + sequence.tokens[200 : held.num_tokens]
 
 
 def test_a_drafter_with_a_short_window_serves_a_long_target(tiny, plain, tmp_path):
@@ -139,11 +139,11 @@ def test_an_embedding_padded_to_another_size(tiny, tmp_path, padded):
         assert drafter.sessions.counts.refusals == 0
 
 
-def test_several_targets_and_the_drafters_own_users_all_get_their_own_tokens(tiny, plain, twin):
+def test_several_targets_and_the_drafters_local_users_all_get_their_own_tokens(tiny, plain, twin):
     prompts = [random_prompt(60, seed) for seed in range(12)]
     expected = [result.token_ids for result in plain.generate(prompts, endless(30))]
 
-    def own_user(prompt):
+    def local_user(prompt):
         reply = twin.complete(prompt, max_tokens=30, ignore_eos=True, return_token_ids=True)
         return reply.json()["choices"][0]["token_ids"]
 
@@ -157,7 +157,7 @@ def test_several_targets_and_the_drafters_own_users_all_get_their_own_tokens(tin
         targets = [pool.submit(keep_drafting, seed) for seed in range(2)]
         try:
             while twin.sessions.counts.steps["shared"] < shared + 10 and not any(one.done() for one in targets):
-                assert list(pool.map(own_user, prompts)) == expected
+                assert list(pool.map(local_user, prompts)) == expected
         finally:
             done.set()
         for target in targets:

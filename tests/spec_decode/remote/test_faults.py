@@ -24,9 +24,9 @@ from tests.spec_decode.remote.fleet import (
 )
 
 
-def only_link(target):
-    (link,) = target.remote.clients
-    return link
+def only_client(target):
+    (client,) = target.remote.clients
+    return client
 
 
 def answer_through(target, plain, fault):
@@ -47,7 +47,7 @@ def test_a_drafter_that_is_killed_and_restarted(tiny, plain, drafter_process, mo
     with target_of(tiny, drafter.address, draft_mode=mode) as target:
         wait_until_drafting(target, plain)
         answer_through(target, plain, drafter.kill)
-        eventually(lambda: only_link(target).breaker.state is State.OPEN)
+        eventually(lambda: only_client(target).breaker.state is State.OPEN)
         assert accepted_with_same_tokens(target, plain) == 0
         drafter.start()
         wait_until_drafting(target, plain)
@@ -62,8 +62,8 @@ def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, drafter_proce
         answer_through(
             target, plain, lambda: (drafter.signal(signal.SIGSTOP), waited.append(target.remote.wait_seconds))
         )
-        assert only_link(target).breaker.state is State.OPEN
-        eventually(lambda: only_link(target).connection)  # a probe is out, and no request waits for it
+        assert only_client(target).breaker.state is State.OPEN
+        eventually(lambda: only_client(target).connection)  # a probe is out, and no request waits for it
         assert accepted_with_same_tokens(target, plain) == 0
         assert 0 < target.remote.wait_seconds - waited[0] < 1
         drafter.signal(signal.SIGCONT)
@@ -88,7 +88,7 @@ def test_an_overloaded_drafter_says_so_and_helps_as_many_as_it_can(tiny, plain, 
     with target_of(tiny, drafter.address) as target:
         wait_until_drafting(target, plain)
         eventually(lambda: accepted_with_same_tokens(target, plain, requests=6) > 0)
-        assert only_link(target).counts.declined_requests >= 5
+        assert only_client(target).counts.declined_requests >= 5
         wait_until_empty(drafter.http)
     assert read_metrics(drafter.http)["draft_service_ended_requests_total[overloaded]"] >= 5
 
@@ -105,9 +105,9 @@ def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, dr
         for _ in target.sync_engine.run(sequences):
             if not spread:
                 drafters[0].kill()
-                spread.append((len(first.placed), len(second.placed)))
+                spread.append((len(first.sessions), len(second.sessions)))
                 eventually(lambda: not first.is_up)
-            spread.append((len(first.placed), len(second.placed)))
+            spread.append((len(first.sessions), len(second.sessions)))
         assert (0, 4) in spread
         assert spread[0][1] == 2
         assert [one.tokens[12:] for one in sequences] == [one.token_ids for one in plain.generate(prompts, params)]
@@ -147,7 +147,9 @@ def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, drafter_proces
 def with_trees(node):
     def tamper(frame):
         reply, tree = wire.decode_for_target(frame), wire.encode_tree(TokenTree([node]))
-        drafts = {key: wire.Draft(False, dict.fromkeys(draft.branches, tree)) for key, draft in reply.drafts.items()}
+        drafts = {
+            key: wire.RequestDrafts(False, dict.fromkeys(draft.by_outcome, tree)) for key, draft in reply.drafts.items()
+        }
         return [(0, wire.encode(msgspec.structs.replace(reply, drafts=drafts)))]
 
     return tamper
@@ -191,10 +193,10 @@ def test_replies_that_are(tiny, plain, drafter_process, kind):
     drafter, (tamper, count) = drafter_process().start(), TAMPERINGS[kind]
     with closing(Proxy(drafter.address)) as proxy, target_of(tiny, proxy.address, draft_mode="ordinary") as target:
         wait_until_drafting(target, plain)
-        before = dict(vars(only_link(target).counts))
+        before = dict(vars(only_client(target).counts))
         answer_through(target, plain, lambda: setattr(proxy, "tamper", tamper))
         assert proxy.tampered > 0
-        assert count is None or getattr(only_link(target).counts, count) > before[count]
+        assert count is None or getattr(only_client(target).counts, count) > before[count]
         proxy.tamper = None
         wait_until_drafting(target, plain)
         wait_until_empty(drafter.http)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
-from paceline.spec_decode.remote.sampling import describe
+from paceline.spec_decode.remote.sampling import sampler_to_wire
 from paceline.spec_decode.remote.server import sessions as sessions
 from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
@@ -20,7 +20,7 @@ from tests.engines import endless, greedy, random_prompt
 from tests.server.servers import eventually
 from tests.spec_decode.remote.fleet import drafting_runtime
 
-GREEDY = describe(RequestSampler(greedy(9), 0, [], ()), 258)
+GREEDY = sampler_to_wire(RequestSampler(greedy(9), 0, [], ()), 258)
 PAGE_BYTES = 12288
 
 
@@ -66,15 +66,15 @@ class Bench:
         return self.expect(kind)
 
     def open(self, request, prompt):
-        self.connection.send(wire.Open(request, prompt, [], GREEDY, 1.0, 0.0))
+        self.connection.send(wire.OpenSession(request, prompt, [], GREEDY, 1.0, 0.0))
 
-    def order(self, start, tokens=(), nodes=(), request=0, is_ahead=False, depth=4):
+    def order(self, start, tokens=(), nodes=(), request=0, is_predraft=False, depth=4):
         self.round += 1
-        item = wire.Item(request, start, list(tokens), depth, 1.0, list(nodes))
-        return wire.Order(self.round, is_ahead, 60.0, 16, depth, 0.0, [0.0] * (depth + 1), [item])
+        item = wire.RoundItem(request, start, list(tokens), depth, 1.0, list(nodes))
+        return wire.RoundRequest(self.round, is_predraft, 60.0, 16, depth, 0.0, [0.0] * (depth + 1), [item])
 
     def best_path(self, order):
-        tree = wire.decode_tree(self.ask(order, wire.Drafts).drafts[0].branches[()], 258)
+        tree = wire.decode_tree(self.ask(order, wire.RoundReply).drafts[0].by_outcome[()], 258)
         path = [ROOT]
         while best := [node for node in tree.children(path[-1]) if tree.nodes[node].source is Source.MODEL]:
             path += best
@@ -99,17 +99,17 @@ def test_after_any_rollback_the_draft_is_the_models_own_continuation(bench, plai
         assert path
         assert path == truth[: len(path)]
         if dice.random() < 0.5:
-            bench.ask(bench.order(len(text), is_ahead=True), wire.Drafts)
+            bench.ask(bench.order(len(text), is_predraft=True), wire.RoundReply)
         new = truth[: dice.randrange(5)] + dice.choice([[], [dice.randrange(258)]])
     assert bench.sessions.counts.rollbacks > 5
-    bench.connection.send(wire.Close(0))
+    bench.connection.send(wire.CloseSession(0))
     eventually(lambda: bench.step() or not bench.pool.held)
 
 
 @pytest.mark.parametrize("fairness", [1, 3, 10])
-def test_own_users_get_a_step_after_k_for_drafts(tiny, fairness):
+def test_local_requests_get_a_step_after_k_for_drafts(tiny, fairness):
     with closing(Bench(tiny, fairness=fairness)) as bench:
-        bench.open(0, random_prompt(230))  # read four rows at a time, so there is draft work for every step
+        bench.open(0, random_prompt(230))  # prefilled four rows at a time, so there is draft work for every step
         eventually(lambda: bench.step() or bench.sessions.open_requests)
         bench.runtime.engine.add(bench.runtime.input_processor.create_requests([5], endless(200))[0])
         bench.runtime.service.latency_model.rows_within = lambda seconds: 0  # no row is free
@@ -120,7 +120,7 @@ def test_own_users_get_a_step_after_k_for_drafts(tiny, fairness):
         assert tokens_by_step == [step // (fairness + 1) for step in range(1, len(tokens_by_step) + 1)]
 
 
-def test_free_rows_go_to_own_users_whose_tokens_do_not_change(tiny, plain):
+def test_free_rows_go_to_local_requests_whose_tokens_do_not_change(tiny, plain):
     with closing(Bench(tiny, free_rows=40)) as bench:
         bench.open(0, [7, 8, 9])
         bench.connection.send(bench.order(3, depth=16))
@@ -133,7 +133,7 @@ def test_free_rows_go_to_own_users_whose_tokens_do_not_change(tiny, plain):
         assert tokens == plain.generate(random_prompt(9), endless(20))[0].token_ids
 
 
-def test_own_prompts_are_read_in_small_chunks_only_while_targets_are_about(tiny, monkeypatch):
+def test_local_prompts_are_prefilled_in_small_chunks_only_while_targets_are_about(tiny, monkeypatch):
     with closing(Bench(tiny, free_rows=4)) as bench:
         monkeypatch.setattr("paceline.spec_decode.remote.server.service._LULL_SECONDS", 600)
         for seed, expected in (0, 200), (1, 9):
@@ -145,7 +145,7 @@ def test_own_prompts_are_read_in_small_chunks_only_while_targets_are_about(tiny,
             bench.best_path(bench.order(1))
 
 
-def test_own_users_come_first_for_memory(tiny, plain):
+def test_local_requests_come_first_for_memory(tiny, plain):
     with closing(Bench(tiny, kv_cache_memory_bytes=10 * PAGE_BYTES)) as bench:
         bench.open(0, random_prompt(100))
         bench.open(1, random_prompt(100, 1))
@@ -170,9 +170,9 @@ def test_lost_state_is_asked_for_again(bench, monkeypatch):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda bench: wire.Open(1, [258], [], GREEDY, None, 0.0), "out of range"),
-        (lambda bench: wire.Open(1, [], [], GREEDY, None, 0.0), "malformed"),
-        (lambda bench: wire.Open(1, [1], [], msgspec.structs.replace(GREEDY, top_p=7.0), None, 0.0), "top_p"),
+        (lambda bench: wire.OpenSession(1, [258], [], GREEDY, None, 0.0), "out of range"),
+        (lambda bench: wire.OpenSession(1, [], [], GREEDY, None, 0.0), "malformed"),
+        (lambda bench: wire.OpenSession(1, [1], [], msgspec.structs.replace(GREEDY, top_p=7.0), None, 0.0), "top_p"),
         (lambda bench: bench.order(1, [300]), "out of range"),
         (lambda bench: bench.order(1, nodes=[Node(1, 4, Source.MODEL, 0.5)]), "token tree"),
         (lambda bench: msgspec.structs.replace(bench.order(1), items=bench.order(1).items * 2), "twice"),
@@ -184,7 +184,7 @@ def test_a_target_that_breaks_the_protocol_is_told_why_and_forgotten(bench, make
     bench.open(0, [7])
     assert reason in bench.ask(make(bench), wire.Refusal).reason
     assert (bench.sessions.targets, bench.pool.held) == ({}, 0)
-    assert "before the handshake" in bench.ask(wire.Close(0), wire.Refusal).reason
+    assert "before the handshake" in bench.ask(wire.CloseSession(0), wire.Refusal).reason
 
 
 def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
@@ -204,31 +204,35 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
     @given(st.data())
     def check(data):
         def item(request):
-            held = bench.sessions.targets[peer].requests.get(request)
-            tree = held.context.draft_tree.tree if held else TokenTree()
-            guessed = tree.path_tokens(data.draw(st.integers(0, 99)) % (len(tree) + 1) - 1)
-            new = st.tuples(st.booleans(), tokens).map(lambda pair: guessed if pair[0] else pair[1])
-            parts = st.just(request), st.just(held.length if held else 0), new, st.integers(0, 99), amounts, trees()
-            return data.draw(st.builds(wire.Item, *parts))
+            held = bench.sessions.targets[identity].sessions.get(request)
+            tree = held.context.draft_tree.token_tree if held else TokenTree()
+            drafted = tree.path_tokens(data.draw(st.integers(0, 99)) % (len(tree) + 1) - 1)
+            new = st.tuples(st.booleans(), tokens).map(lambda pair: drafted if pair[0] else pair[1])
+            parts = st.just(request), st.just(held.num_tokens if held else 0), new, st.integers(0, 99), amounts, trees()
+            return data.draw(st.builds(wire.RoundItem, *parts))
 
-        bench.sessions._take(peer, msgspec.structs.replace(bench.hello, vocab_size=300), 0.0)
+        bench.sessions._handle(identity, msgspec.structs.replace(bench.hello, vocab_size=300), 0.0)
         for _ in range(data.draw(st.integers(1, 10))):
             if data.draw(st.integers(0, 2)) == 0:
                 ratios = st.sampled_from([None, 1e-9, 1.0])
                 parts = requests, tokens.filter(bool), tokens, st.just(GREEDY), ratios, amounts
-                message = data.draw(st.one_of(st.builds(wire.Open, *parts), st.builds(wire.Close, requests)))
+                message = data.draw(
+                    st.one_of(st.builds(wire.OpenSession, *parts), st.builds(wire.CloseSession, requests))
+                )
             else:
                 items = st.just([item(request) for request in data.draw(st.sets(requests, min_size=1))])
                 parts = st.booleans(), amounts, st.integers(0, 64), st.integers(1, 64), amounts
-                message = data.draw(st.builds(wire.Order, st.just(1), *parts, st.lists(amounts, min_size=1), items))
-            bench.sessions._take(peer, wire.decode_for_drafter(wire.encode(message)), time.monotonic())
+                message = data.draw(
+                    st.builds(wire.RoundRequest, st.just(1), *parts, st.lists(amounts, min_size=1), items)
+                )
+            bench.sessions._handle(identity, wire.decode_for_drafter(wire.encode(message)), time.monotonic())
             for _ in range(data.draw(st.integers(0, 12))):
                 bench.step()
-        bench.sessions._take(peer, bench.hello, 0.0)
+        bench.sessions._handle(identity, bench.hello, 0.0)
         assert (bench.pool.held, bench.sessions.open_requests) == (0, 0)
         for frame in bench.connection.receive():
             assert not isinstance(wire.decode_for_target(frame), wire.Refusal)
 
     with closing(Bench(tiny, free_rows=8, kv_cache_memory_bytes=14 * PAGE_BYTES)) as bench:
-        (peer,) = bench.sessions.targets
+        (identity,) = bench.sessions.targets
         check()

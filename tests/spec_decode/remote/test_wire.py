@@ -12,23 +12,23 @@ from paceline.loader.fingerprint import Fingerprint
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
-from paceline.spec_decode.remote.sampling import describe, rebuild
+from paceline.spec_decode.remote.sampling import sampler_from_wire, sampler_to_wire
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
 TREE = TokenTree([Node(5, ROOT, Source.MODEL, 0.75), Node(9, 0, Source.LOOKUP, 0.5)])
-SAMPLING = wire.Sampling(-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0})
+SAMPLING = wire.SamplingSettings(-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0})
 TO_DRAFTER = [
     wire.Hello(Fingerprint("ab", {1: "<s>"}), 258),
-    wire.Open(3, [1, 2], [300], SAMPLING, 0.5, 0.125),
-    wire.Order(7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [wire.Item(3, 3, [4], 9, 1.0, TREE.nodes)]),
-    wire.Close(3),
+    wire.OpenSession(3, [1, 2], [300], SAMPLING, 0.5, 0.125),
+    wire.RoundRequest(7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [wire.RoundItem(3, 3, [4], 9, 1.0, TREE.nodes)]),
+    wire.CloseSession(3),
 ]
 TO_TARGET = [
     wire.Welcome("m", 1),
     wire.Refusal("no"),
     wire.Status(2),
     wire.Declined(3, "overloaded"),
-    wire.Drafts(7, 0.5, {3: wire.Draft(False, {(5, 9): wire.encode_tree(TREE)})}),
+    wire.RoundReply(7, 0.5, {3: wire.RequestDrafts(False, {(5, 9): wire.encode_tree(TREE)})}),
 ]
 FRAMES = [wire.encode(message) for message in TO_DRAFTER + TO_TARGET]
 
@@ -36,12 +36,12 @@ FRAMES = [wire.encode(message) for message in TO_DRAFTER + TO_TARGET]
 def decode_every_way(frame):
     with suppress(wire.WireError):
         message = wire.decode_for_drafter(frame)
-        if isinstance(message, wire.Open):
-            rebuild(message.sampling, message.prompt).sample_spec(0, [], 258)
+        if isinstance(message, wire.OpenSession):
+            sampler_from_wire(message.sampling, message.prompt).sample_spec(0, [], 258)
     with suppress(wire.WireError):
         message = wire.decode_for_target(frame)
-        for draft in message.drafts.values() if isinstance(message, wire.Drafts) else ():
-            assert all(wire.decode_tree(raw, 258).is_valid(258) for raw in draft.branches.values())
+        for draft in message.drafts.values() if isinstance(message, wire.RoundReply) else ():
+            assert all(wire.decode_tree(raw, 258).is_valid(258) for raw in draft.by_outcome.values())
 
 
 def test_messages_come_back_as_they_were():
@@ -50,7 +50,7 @@ def test_messages_come_back_as_they_were():
 
 
 def test_numpy_scalars_travel_as_numbers():
-    assert wire.encode(wire.Drafts(np.int64(3), np.float64(0.5), {})) == wire.encode(wire.Drafts(3, 0.5, {}))
+    assert wire.encode(wire.RoundReply(np.int64(3), np.float64(0.5), {})) == wire.encode(wire.RoundReply(3, 0.5, {}))
 
 
 def test_the_layout_of_version_1_stays():
@@ -111,5 +111,9 @@ def test_the_drafter_draws_as_the_target_does(seed):
         repetition_penalty=1.2, presence_penalty=0.5, frequency_penalty=-1,
     )  # fmt: skip
     original = RequestSampler(params, seed, [1, 2], {0})
-    opened = wire.decode_for_drafter(wire.encode(wire.Open(0, [1, 2], [], describe(original, 258), None, 0.0)))
-    assert rebuild(opened.sampling, opened.prompt).sample_spec(0, [4, 4], 258) == original.sample_spec(0, [4, 4], 258)
+    opened = wire.decode_for_drafter(
+        wire.encode(wire.OpenSession(0, [1, 2], [], sampler_to_wire(original, 258), None, 0.0))
+    )
+    assert sampler_from_wire(opened.sampling, opened.prompt).sample_spec(0, [4, 4], 258) == original.sample_spec(
+        0, [4, 4], 258
+    )

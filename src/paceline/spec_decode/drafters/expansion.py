@@ -1,4 +1,4 @@
-"""The rows that expand chosen guesses, and what becomes of their logits."""
+"""Expands draft nodes in a batch: builds the rows for a forward pass, and turns its logits into children."""
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -9,52 +9,66 @@ from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.forecast import BRANCHES
 from paceline.spec_decode.tree import Node
 
-# The target's logits are taken to be the drafter's plus noise of this spread. That turns the drafter's lead over
-# its other choices into a confidence, at any temperature.
-_SPREAD = 0.7
+# The target's logits are modelled as the drafter's plus noise of this scale. That turns the lead of one token over the
+# drafter's other choices into a confidence, at any temperature.
+_LOGIT_NOISE_SCALE = 0.7
 
 
-class Context(Protocol):
-    """One request, as a drafter holds it."""
+class ExpandableContext(Protocol):
+    """A drafter's state for one request: its text, its draft tree and the KV of both."""
 
     draft_tree: DraftTree
 
-    def reserve(self, nodes: int) -> bool: ...
+    def reserve(self, num_nodes: int) -> bool:
+        """Allocates pages for the text, the expanded nodes and `num_nodes` more. Returns False if there are too few."""
 
-    def feed(self, nodes: Sequence[int]) -> Segment: ...
+    def expansion_segment(self, nodes: Sequence[int]) -> Segment:
+        """Returns the rows that expand `nodes`, with one row of logits for each. Their pages must be reserved."""
 
-    def mark_read(self) -> None: ...
+    def finish_expansion(self) -> None:
+        """Records the KV that the pass wrote. Called after the tree has been given the new children."""
 
 
-Held = TypeVar("Held", bound=Context, covariant=True)
+ContextT = TypeVar("ContextT", bound=ExpandableContext, covariant=True)
 
 
-class Part(NamedTuple, Generic[Held]):
-    context: Held  # with pages reserved for the nodes
+class NodesToExpand(NamedTuple, Generic[ContextT]):
+    """The nodes of one request that a forward pass expands."""
+
+    context: ContextT  # It has reserved pages for the nodes.
     sampler: RequestSampler
     nodes: Sequence[int]
 
 
-class Expansion:
-    def __init__(self, parts: Sequence[Part[Context]], vocab_size: int, branches: int = BRANCHES) -> None:
-        self.segments = [part.context.feed(part.nodes) for part in parts]
-        self._parts = parts
+class ExpandedNode(NamedTuple):
+    request_id: int
+    children: list[Node]
+
+
+class ExpansionBatch:
+    """The draft rows of one forward pass. The caller runs the model on `segments`, and then calls `finish`."""
+
+    def __init__(
+        self, items: Sequence[NodesToExpand[ExpandableContext]], vocab_size: int, branches: int = BRANCHES
+    ) -> None:
+        self.segments = [item.context.expansion_segment(item.nodes) for item in items]
+        self._items = items
         self._vocab_size = vocab_size
         self._branches = min(branches, vocab_size)
         self._sample_specs: list[SampleSpec] = []
-        for context, sampler, nodes in parts:
+        for context, sampler, nodes in items:
             for node in nodes:
-                self._sample_specs.append(
-                    sampler.sample_spec(len(self._sample_specs), context.draft_tree.tree.path_tokens(node), vocab_size)
-                )
+                row = len(self._sample_specs)
+                path = context.draft_tree.token_tree.path_tokens(node)
+                self._sample_specs.append(sampler.sample_spec(row, path, vocab_size))
 
-    def finish(self, backend: Backend, logits: Activations) -> list[tuple[int, list[Node]]]:
-        """The segments' logits are the first rows. Returns the request and the children of each node in turn."""
-        rankings = iter(backend.sample(logits, self._vocab_size, self._sample_specs, self._branches, _SPREAD))
-        families = []
-        for context, _, nodes in self._parts:
-            families += [
-                (context.draft_tree.request_id, context.draft_tree.expand(node, next(rankings))) for node in nodes
-            ]
-            context.mark_read()
-        return families
+    def finish(self, backend: Backend, logits: Activations) -> list[ExpandedNode]:
+        """Gives each node its children, and returns them node by node. `logits` must begin with this batch's rows."""
+        sampled = backend.sample(logits, self._vocab_size, self._sample_specs, self._branches, _LOGIT_NOISE_SCALE)
+        rankings = iter(sampled)
+        expanded = []
+        for context, _, nodes in self._items:
+            draft_tree = context.draft_tree
+            expanded += [ExpandedNode(draft_tree.request_id, draft_tree.expand(node, next(rankings))) for node in nodes]
+            context.finish_expansion()
+        return expanded

@@ -1,4 +1,4 @@
-"""Corrects drafters' confidence by what the target has really accepted."""
+"""Turns a drafter's confidence into an acceptance probability, by measuring what the target accepts."""
 
 import math
 from collections import defaultdict
@@ -7,58 +7,70 @@ from dataclasses import dataclass
 
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
-_BUCKETS = 8
-_PRIOR_TRIALS = 8  # how many outcomes a drafter's own confidence is worth
-_MEMORY = 0.995
-_REQUEST_RATE = 0.12
-_REQUEST_MEMORY = 0.98
-_LEAST, _MOST = 0.001, 0.99
+_NUM_BUCKETS = 8
+_PRIOR_TRIALS = 8  # The drafter's confidence counts as much as this many observed outcomes.
+_BUCKET_DECAY = 0.995
+_REQUEST_LEARNING_RATE = 0.12
+_REQUEST_DECAY = 0.98
+_MIN_ACCEPT_PROB = 0.001
+_MAX_ACCEPT_PROB = 0.99
 
 
 @dataclass
-class _Record:
-    surprise: float = 0.0  # acceptances beyond what confidence promised
-    trials: float = 0.0
+class _Bucket:
+    """Decaying sums over the nodes of one source that had about the same confidence."""
+
+    excess_accepted: float = 0.0  # How many more were accepted than their confidences predicted.
+    num_trials: float = 0.0
 
 
 class AcceptanceEstimator:
-    """A record for each source and level of confidence, and a quicker one for how easy each request is."""
+    """Calibrates confidences in two stages.
+
+    A slow correction, for each source and range of confidence, is shared by all requests. A fast one, for each request
+    and source, follows how predictable that request's text is at present.
+    """
 
     def __init__(self) -> None:
-        self._records: defaultdict[tuple[Source, int], _Record] = defaultdict(_Record)
-        self._log_odds: dict[int, dict[Source, float]] = {}
+        self._buckets: defaultdict[tuple[Source, int], _Bucket] = defaultdict(_Bucket)
+        self._log_odds_offsets: dict[int, dict[Source, float]] = {}  # By request id.
 
     def estimate(self, request_id: int, node: Node) -> float:
-        """The chance that the node is accepted if its parent is."""
-        record = self._record(node)
-        accept_prob = min(max(node.confidence + record.surprise / (record.trials + _PRIOR_TRIALS), _LEAST), _MOST)
-        odds = accept_prob / (1 - accept_prob) * math.exp(self._log_odds.get(request_id, {}).get(node.source, 0.0))
-        return min(odds / (1 + odds), _MOST)
+        """Returns the probability that the node is accepted if its parent is."""
+        bucket = self._bucket(node)
+        calibrated = node.confidence + bucket.excess_accepted / (bucket.num_trials + _PRIOR_TRIALS)
+        accept_prob = min(max(calibrated, _MIN_ACCEPT_PROB), _MAX_ACCEPT_PROB)
+        offset = self._log_odds_offsets.get(request_id, {}).get(node.source, 0.0)
+        odds = accept_prob / (1 - accept_prob) * math.exp(offset)
+        return min(odds / (1 + odds), _MAX_ACCEPT_PROB)
 
     def accept_probs(self, request_id: int, tree: TokenTree) -> list[float]:
-        """Each node's chance of being accepted, always below its parent's."""
+        """Returns each node's probability of being accepted, which is always below its parent's."""
         accept_probs: list[float] = []
         for node in tree.nodes:
-            accept_probs.append(
-                self.estimate(request_id, node) * (1 if node.parent == ROOT else accept_probs[node.parent])
-            )
+            parent_prob = 1 if node.parent == ROOT else accept_probs[node.parent]
+            accept_probs.append(self.estimate(request_id, node) * parent_prob)
         return accept_probs
 
     def observe(self, request_id: int, proposed: TokenTree, committed: Sequence[int]) -> None:
-        """Learns from every node whose parent was accepted, verified or not: so what is left out is still probed."""
-        log_odds = self._log_odds.setdefault(request_id, {})
+        """Learns from a proposed draft and the tokens that the step then committed.
+
+        Every node whose parent matched counts, whether or not it was verified. So the estimates stay current for the
+        kinds of node that the policy leaves out.
+        """
+        offsets = self._log_odds_offsets.setdefault(request_id, {})
         for parent, token in zip([ROOT, *proposed.follow(committed)], committed, strict=False):
             for index in proposed.children(parent):
                 node = proposed.nodes[index]
                 accepted = node.token == token
                 error = accepted - self.estimate(request_id, node)
-                log_odds[node.source] = log_odds.get(node.source, 0.0) * _REQUEST_MEMORY + _REQUEST_RATE * error
-                record = self._record(node)
-                record.surprise = record.surprise * _MEMORY + accepted - node.confidence
-                record.trials = record.trials * _MEMORY + 1
+                offsets[node.source] = offsets.get(node.source, 0.0) * _REQUEST_DECAY + _REQUEST_LEARNING_RATE * error
+                bucket = self._bucket(node)
+                bucket.excess_accepted = bucket.excess_accepted * _BUCKET_DECAY + accepted - node.confidence
+                bucket.num_trials = bucket.num_trials * _BUCKET_DECAY + 1
 
     def release(self, request_id: int) -> None:
-        self._log_odds.pop(request_id, None)
+        self._log_odds_offsets.pop(request_id, None)
 
-    def _record(self, node: Node) -> _Record:
-        return self._records[node.source, int(node.confidence * _BUCKETS)]
+    def _bucket(self, node: Node) -> _Bucket:
+        return self._buckets[node.source, int(node.confidence * _NUM_BUCKETS)]

@@ -1,26 +1,30 @@
-"""Context compression: a drafter reads only the two ends of a long prompt."""
+"""Context compression: a draft model sees only the two ends of a long prompt."""
 
 import math
 from collections.abc import Sequence
 
 from paceline.spec_decode.policy.latency_model import LatencyModel
 
-MIN_TOKENS = 1024  # for `auto`
-_TOLERATED_SHARE = 0.25  # of a pass, for reading KV while the target waits
-_PASSES_A_DRAFT = 6
+MIN_TOKENS = 1024  # The automatic setting never keeps fewer.
+_TOLERATED_SLOWDOWN = 0.25  # Loading KV may lengthen a draft pass by this fraction even while the target waits.
+_PASSES_PER_DRAFT = 6
 
 
-def compressed(
-    prompt: Sequence[int], ratio: float | None, latency_model: LatencyModel, hidden_seconds: float = 0.0
+def compress_prompt(
+    prompt: Sequence[int], ratio: float | None, latency_model: LatencyModel, overlap_seconds: float = 0.0
 ) -> list[int]:
-    """Keeps the share `ratio`, half from each end.
+    """Keeps the fraction `ratio` of a prompt, half from each end.
 
-    With no ratio it keeps as much as leaves drafting off the critical path, which has `hidden_seconds` to spare in
-    each round, or as slows a pass little.
+    With no ratio, it keeps as many tokens as slow a draft pass only a little. It keeps more if the draft still fits
+    in `overlap_seconds`, the time in each round for which drafting overlaps the target's forward pass.
     """
     if ratio is not None:
-        kept = max(2, math.ceil(ratio * len(prompt)))
+        num_kept = max(2, math.ceil(ratio * len(prompt)))
     else:
-        spare_passes = max(hidden_seconds / _PASSES_A_DRAFT / latency_model.floor_seconds - 1, _TOLERATED_SHARE)
-        kept = max(MIN_TOKENS, int(spare_passes / max(latency_model.slot_share, 1e-9)))
-    return list(prompt) if kept >= len(prompt) else [*prompt[: kept // 2], *prompt[kept // 2 - kept :]]
+        free_slowdown = overlap_seconds / _PASSES_PER_DRAFT / latency_model.floor_seconds - 1
+        slowdown = max(free_slowdown, _TOLERATED_SLOWDOWN)
+        num_kept = max(MIN_TOKENS, int(slowdown / max(latency_model.slot_share, 1e-9)))
+    if num_kept >= len(prompt):
+        return list(prompt)
+    num_first = num_kept // 2
+    return [*prompt[:num_first], *prompt[num_first - num_kept :]]

@@ -1,4 +1,4 @@
-"""Which guesses a draft model expands next while a target waits. Pure logic, so a simulator can drive it."""
+"""Chooses the nodes that a draft model expands next while the target is waiting for its drafts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,64 +9,73 @@ from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.tree import ROOT
 
-MIN_CHANCE = 0.03
-_MIN_GAIN = 0.01
+MIN_NODE_GAIN = 0.03  # A node whose expected gain is no higher is never expanded.
+_MIN_IMPROVEMENT = 0.01  # A wider pass must gain this many more tokens to be preferred.
 
 
 class Leaf(NamedTuple):
-    expected_gain: float  # never above its parent's
+    """A node that has not been expanded. It may be ROOT, and it may already have hints as children."""
+
+    expected_gain: float  # Never above its parent's.
     draft_tree: DraftTree
     node: int
 
 
-def may_pay(trees: Sequence[DraftTree], budget: Budget, latency_model: LatencyModel, forecast: Forecast) -> bool:
-    """A quick bound, so that a full batch does not pay for planning drafts that it will not buy."""
-    price = latency_model.seconds(len(trees), sum(draft_tree.length for draft_tree in trees)) * budget.tokens_per_second
-    return len(trees) * forecast.gain_each(budget) > price
+class LeafSelection(NamedTuple):
+    leaves: list[Leaf]  # Sorted by falling gain, which puts each after its parent.
+    net_gain: float  # The tokens that expanding them is expected to gain, less the cost of the pass.
 
 
-def leaves_that_pay(
+def drafting_may_help(
     trees: Sequence[DraftTree], budget: Budget, latency_model: LatencyModel, forecast: Forecast
-) -> tuple[list[Leaf], float]:
-    """The nodes to expand in the next pass, likeliest first and so each after its parent, and the net gain."""
-    drafted: list[float] = []
+) -> bool:
+    """Checks a cheap upper bound on the gain, so that a large batch spends no time on planning unprofitable drafts."""
+    seconds = latency_model.seconds(len(trees), sum(draft_tree.num_tokens for draft_tree in trees))
+    return len(trees) * forecast.max_gain_per_expansion(budget) > seconds * budget.tokens_per_second
+
+
+def select_leaves(
+    trees: Sequence[DraftTree], budget: Budget, latency_model: LatencyModel, forecast: Forecast
+) -> LeafSelection:
+    """Chooses the leaves for the next draft pass. It chooses none if no pass would gain more than its time costs."""
+    drafted_gains: list[float] = []
     leaves: list[Leaf] = []
     for draft_tree in trees:
-        accept_probs = budget.expected_gain(draft_tree.request_id, draft_tree.tree)
-        drafted += sorted(accept_probs)[-budget.max_tokens_each :]
-        leaves += _open_leaves(draft_tree, accept_probs, budget)
+        gains = budget.expected_gains(draft_tree.request_id, draft_tree.token_tree)
+        drafted_gains += sorted(gains)[-budget.max_tokens_per_request :]
+        leaves += _expandable_leaves(draft_tree, gains, budget)
+    best = LeafSelection([], 0.0)
     if not leaves:
-        return [], 0.0
+        return best
     leaves.sort(key=lambda leaf: -leaf.expected_gain)
-    gain = forecast.gains(drafted, [leaf.expected_gain for leaf in leaves], budget)
+    extra_gain = forecast.gain_function(drafted_gains, [leaf.expected_gain for leaf in leaves], budget)
     roots = [leaf for leaf in leaves if leaf.node == ROOT]
-    backlog = sum(min(leaf.draft_tree.num_uncomputed, 2) - 1 for leaf in roots)
+    # A root takes a row for each uncomputed token. Any beyond two are prefill, which is not this round's cost.
+    num_extra_rows = sum(min(leaf.draft_tree.num_uncomputed, 2) - 1 for leaf in roots)
 
-    best: tuple[list[Leaf], float] = [], 0.0
-    count = max(1, len(roots))
+    num_leaves = max(1, len(roots))
     while True:
-        tried = leaves[:count]
-        slots = sum(draft_tree.length for draft_tree in {leaf.draft_tree for leaf in tried})
-        price = latency_model.seconds(backlog + len(tried), slots) * budget.tokens_per_second
-        net = gain(len(tried)) - price
-        if net > best[1] + _MIN_GAIN:
-            best = tried, net
-        if count >= len(leaves):
+        candidates = leaves[:num_leaves]
+        num_slots = sum(draft_tree.num_tokens for draft_tree in {leaf.draft_tree for leaf in candidates})
+        cost = latency_model.seconds(num_extra_rows + len(candidates), num_slots) * budget.tokens_per_second
+        net_gain = extra_gain(len(candidates)) - cost
+        if net_gain > best.net_gain + _MIN_IMPROVEMENT:
+            best = LeafSelection(candidates, net_gain)
+        if num_leaves >= len(leaves):
             return best
-        count += max(1, count // 2)
+        num_leaves += max(1, num_leaves // 2)
 
 
-def _open_leaves(draft_tree: DraftTree, accept_probs: Sequence[float], budget: Budget) -> list[Leaf]:
-    """Nodes that the model has not seen, and whose children could be verified."""
-    depth_limit = min(draft_tree.max_depth, budget.max_tokens_each)
+def _expandable_leaves(draft_tree: DraftTree, gains: Sequence[float], budget: Budget) -> list[Leaf]:
+    """Returns the nodes that the next pass could expand and whose children could be verified."""
+    max_depth = min(draft_tree.max_depth, budget.max_tokens_per_request)
     leaves = [
-        Leaf(accept_prob, draft_tree, node)
-        for node, (accept_prob, depth) in enumerate(zip(accept_probs, draft_tree.tree.depths(), strict=True))
-        if accept_prob > MIN_CHANCE and depth < depth_limit and draft_tree.is_open(node)
+        Leaf(gain, draft_tree, node)
+        for node, (gain, depth) in enumerate(zip(gains, draft_tree.token_tree.depths(), strict=True))
+        if gain > MIN_NODE_GAIN and depth < max_depth and draft_tree.can_expand(node)
     ]
-    leaves = sorted(leaves, key=lambda leaf: -leaf.expected_gain)[: min(budget.max_tokens_each, draft_tree.room)]
-    return (
-        leaves
-        if ROOT in draft_tree.slots
-        else [Leaf(budget.weights.get(draft_tree.request_id, 1.0), draft_tree, ROOT), *leaves]
-    )
+    leaves.sort(key=lambda leaf: -leaf.expected_gain)
+    del leaves[min(budget.max_tokens_per_request, draft_tree.max_new_expansions) :]
+    if draft_tree.is_root_expanded:
+        return leaves
+    return [Leaf(budget.weights.get(draft_tree.request_id, 1.0), draft_tree, ROOT), *leaves]

@@ -1,4 +1,7 @@
-"""How much to draft and to verify. Pure logic over measurements, with no clock, so a simulator can drive it."""
+"""The policies that set each round's budget, and the choice of the draft nodes to verify within it.
+
+A *plain* pass is one that decodes one token for each request and verifies no drafts.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,64 +15,88 @@ from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.tree import TokenTree
 
-_MAX_TOKENS_EACH = 16
-_MEMORY = 0.95
-_PATIENCE_PASSES = 2
-# One request's drafts slow the whole batch, and a batch ends with its slowest. So tokens count for more the further
-# a request lags, and drafts that would only break even are left out.
-_LEAD_SCALE, _LEAD_MEMORY, _MIN_WEIGHT = 5.0, 0.98, 0.4
+_MAX_TOKENS_PER_REQUEST = 16
+_SPEEDUP_DECAY = 0.95
+_MAX_WAIT_PASSES = 2  # The target waits for drafts for at most this many plain passes.
+
+# One request's drafts slow the whole batch, and a batch ends with its slowest request. So a request's tokens get more
+# weight the further it lags, and a margin on the cost of time leaves out the drafts that would only break even.
+_LEAD_SCALE = 5.0
+_LEAD_DECAY = 0.98
+_MIN_WEIGHT = 0.4
 _BATCH_MARGIN = 0.2
-# Passes of one width cannot tell what a narrower one would cost, so a batch that gains little runs plain now and then.
-_DOUBTFUL_GAIN, _PLAIN_INTERVAL = 1.3, 6
-# Waiting for drafts is paid from an account of the time that drafts have saved, counted in plain passes.
-_OPENING_CREDIT, _MAX_CREDIT = 4.0, 8.0
-_ALLOWANCE = 0.02  # added each round: the most that a useless drafter costs in the long run
+
+# Passes of one width do not show what a narrower pass would cost. So a batch whose speedup is doubtful runs a plain
+# pass at intervals.
+_DOUBTFUL_SPEEDUP = 1.3
+_PLAIN_INTERVAL = 6
+
+# The credit is the time that speculation has saved, in plain passes. The target waits for drafts only while it is
+# positive.
+_INITIAL_CREDIT = 4.0
+_MAX_CREDIT = 8.0
+_CREDIT_PER_ROUND = 0.02  # Lets a drafter be tried again. It is the most that a useless one costs in the long run.
 
 
 @dataclass(frozen=True)
 class Load:
-    requests: int  # that decode together, now or as soon as their prompts are read
-    rows: int  # in this step, before drafts
-    spare_rows: int
-    slots: int = 0  # of KV that the step reads
-    refresh_slots: int = 0  # of those, the ones that only a refresh reads
+    """The size of a scheduled step, before any drafts are added."""
+
+    requests: int  # How many requests decode together, now or as soon as their prefill ends.
+    rows: int
+    spare_rows: int  # How many rows drafts may add.
+    slots: int = 0  # How many KV slots the step attends to.
+    refresh_slots: int = 0  # How many of those it attends to only because partial verification refreshes.
 
     @property
-    def is_usual(self) -> bool:
-        """It neither reads a prompt nor refreshes, so it shows what decoding is like."""
+    def is_decode_only(self) -> bool:
+        """Whether the step has no prefill and no refresh, and so is typical of decoding."""
         return self.rows == self.requests and not self.refresh_slots
 
 
 @dataclass(frozen=True)
 class Round:
+    """The measurements of one finished step."""
+
     load: Load
-    draft_rows: int
-    accepted: Mapping[int, int]  # by request
-    draft_seconds: float
+    draft_rows: int  # How many draft tokens were verified.
+    accepted: Mapping[int, int]  # How many were accepted, by request id.
+    draft_seconds: float  # How long the target spent on getting drafts.
     verify_seconds: float
 
 
 class Policy(Protocol):
-    acceptance: AcceptanceEstimator
+    """Decides how much speculation each step gets. It affects speed only, and must not read a clock."""
 
-    def plan(self, load: Load) -> Budget: ...
+    acceptance: AcceptanceEstimator  # The caller feeds it every proposed draft, and releases finished requests.
 
-    def observe(self, round_: Round) -> None: ...
+    def plan(self, load: Load) -> Budget:
+        """Returns the budget for a step. Called before drafting. It must allow at most `load.spare_rows` rows."""
+
+    def observe(self, round_: Round) -> None:
+        """Learns from a step that asked for drafts. Called once its tokens are committed."""
 
 
 class FixedPolicy:
-    """Verifies each request's likeliest `tokens`, whatever they cost."""
+    """Verifies the likeliest `num_tokens` nodes of each request, whatever they cost, and waits as long as it takes."""
 
-    def __init__(self, tokens: int, latency_model: LatencyModel) -> None:
+    def __init__(self, num_tokens: int, latency_model: LatencyModel) -> None:
         self.acceptance = AcceptanceEstimator()
-        self._tokens = tokens
+        self._num_tokens = num_tokens
         self._latency_model = latency_model
 
     def plan(self, load: Load) -> Budget:
-        most_rows = min(self._tokens * load.requests, load.spare_rows)
-        seconds = self._latency_model.curve(load.rows, most_rows, load.slots, load.requests)
-        plain = self._latency_model.seconds(load.requests, load.slots - load.refresh_slots, load.requests)
-        return Budget(np.zeros(len(seconds)), self._tokens, 0.0, math.inf, self.acceptance, {}, seconds, plain)
+        max_rows = min(self._num_tokens * load.requests, load.spare_rows)
+        pass_seconds = self._latency_model.curve(load.rows, max_rows, load.slots, load.requests)
+        return Budget(
+            row_costs=np.zeros(len(pass_seconds)),
+            max_tokens_per_request=self._num_tokens,
+            tokens_per_second=0.0,
+            wait_seconds=math.inf,
+            acceptance=self.acceptance,
+            pass_seconds=pass_seconds,
+            plain_seconds=self._latency_model.seconds(load.requests, load.slots - load.refresh_slots, load.requests),
+        )
 
     def observe(self, round_: Round) -> None:
         load = round_.load
@@ -77,86 +104,104 @@ class FixedPolicy:
 
 
 @dataclass
-class _Yield:
-    """Tokens for each request, and time in plain passes, summed over recent rounds."""
+class _Speedup:
+    """Decaying sums over recent rounds, whose ratio is the speedup over plain decoding."""
 
-    tokens: float = 4.0
-    passes: float = 4.0
+    tokens: float = 4.0  # Tokens gained per request.
+    passes: float = 4.0  # Time taken, in plain passes.
 
 
 class AdaptivePolicy:
-    """Maximizes tokens a second: time is priced at the rate that this many requests have lately reached, and a
-    draft token is worth its chance of acceptance.
+    """Maximizes tokens per second.
+
+    A second costs the tokens that a batch of this size has lately generated in a second. A draft token is verified if
+    its acceptance probability exceeds the cost of the time that its row adds.
     """
 
     def __init__(self, latency_model: LatencyModel) -> None:
         self.acceptance = AcceptanceEstimator()
         self._latency_model = latency_model
-        self._yields: dict[int, _Yield] = {}
-        self._credit = _OPENING_CREDIT
-        self._rounds = 0
-        self._leads: dict[int, float] = {}  # tokens gained lately, beyond the batch's mean
+        self._speedups: dict[int, _Speedup] = {}  # By the number of requests.
+        self._credit = _INITIAL_CREDIT
+        self._num_rounds = 0
+        self._leads: dict[int, float] = {}  # How many more tokens each request has lately gained than the batch's mean.
 
     def plan(self, load: Load) -> Budget:
-        most_rows = min(_MAX_TOKENS_EACH * load.requests, load.spare_rows)
-        seconds = self._latency_model.curve(load.requests, most_rows, load.slots - load.refresh_slots, load.requests)
-        this_step = (
-            seconds if load.is_usual else self._latency_model.curve(load.rows, most_rows, load.slots, load.requests)
+        curve = self._latency_model.curve
+        max_rows = min(_MAX_TOKENS_PER_REQUEST * load.requests, load.spare_rows)
+        decode_seconds = curve(load.requests, max_rows, load.slots - load.refresh_slots, load.requests)
+        pass_seconds = decode_seconds if load.is_decode_only else curve(load.rows, max_rows, load.slots, load.requests)
+        plain_seconds = decode_seconds[0]
+        speedup = self._speedups.get(load.requests, _Speedup())
+        tokens_per_second = load.requests / plain_seconds * max(1.0, speedup.tokens / speedup.passes)
+
+        self._num_rounds += 1
+        is_doubtful = load.requests > 1 and speedup.tokens < _DOUBTFUL_SPEEDUP * speedup.passes
+        if is_doubtful and self._num_rounds % _PLAIN_INTERVAL == 0:
+            row_costs = np.zeros(1)
+            wait_seconds = 0.0
+            weights = {}
+        else:
+            tokens_per_second *= 1 + _BATCH_MARGIN * (1 - 1 / load.requests)
+            extra_seconds = pass_seconds - pass_seconds[0] if load.refresh_slots else decode_seconds - plain_seconds
+            row_costs = tokens_per_second * extra_seconds
+            wait_seconds = _MAX_WAIT_PASSES * plain_seconds if self._credit > 0 else 0.0
+            weights = self._weights()
+        return Budget(
+            row_costs=row_costs,
+            max_tokens_per_request=_MAX_TOKENS_PER_REQUEST,
+            tokens_per_second=tokens_per_second,
+            wait_seconds=wait_seconds,
+            acceptance=self.acceptance,
+            weights=weights,
+            pass_seconds=pass_seconds,
+            plain_seconds=plain_seconds,
         )
-        recent = self._yields.get(load.requests, _Yield())
-        rate = load.requests / seconds[0] * max(1.0, recent.tokens / recent.passes)
-        self._rounds += 1
-        if load.requests > 1 and recent.tokens < _DOUBTFUL_GAIN * recent.passes and self._rounds % _PLAIN_INTERVAL == 0:
-            return Budget(np.zeros(1), _MAX_TOKENS_EACH, rate, 0.0, self.acceptance, {}, this_step, seconds[0])
-        rate *= 1 + _BATCH_MARGIN * (1 - 1 / load.requests)
-        wait = _PATIENCE_PASSES * seconds[0] if self._credit > 0 else 0.0
-        prices = rate * (this_step - this_step[0] if load.refresh_slots else seconds - seconds[0])
-        return Budget(prices, _MAX_TOKENS_EACH, rate, wait, self.acceptance, self._weights(), this_step, seconds[0])
 
     def observe(self, round_: Round) -> None:
         load = round_.load
-        self._latency_model.observe(load.rows + round_.draft_rows, round_.verify_seconds, load.slots, load.requests)
-        if not load.is_usual:
+        num_rows = load.rows + round_.draft_rows
+        self._latency_model.observe(num_rows, round_.verify_seconds, load.slots, load.requests)
+        if not load.is_decode_only:
             return
-        plain = self._latency_model.seconds(load.rows, load.slots, load.requests)
-        # Far past the deadline, a drafter was catching up on a prompt: an investment, not this round's cost.
-        # With no credit nothing was waited for, and on a fast model the planning alone would eat the allowance.
-        drafting = min(round_.draft_seconds / plain, 2 * _PATIENCE_PASSES) if self._credit > 0 else 0.0
-        passes = (
-            self._latency_model.seconds(load.rows + round_.draft_rows, load.slots, load.requests) / plain + drafting
-        )
-        gained = sum(round_.accepted.values()) / load.requests
+        plain_seconds = self._latency_model.seconds(load.rows, load.slots, load.requests)
+        # Drafting time is capped: far past the deadline, the drafter was prefilling, which later rounds profit from.
+        # Without credit it is not charged at all. Nothing was waited for then, and on a fast model the planning alone
+        # would use up _CREDIT_PER_ROUND.
+        draft_passes = min(round_.draft_seconds / plain_seconds, 2 * _MAX_WAIT_PASSES) if self._credit > 0 else 0.0
+        passes = self._latency_model.seconds(num_rows, load.slots, load.requests) / plain_seconds + draft_passes
+        mean_accepted = sum(round_.accepted.values()) / load.requests
         self._leads = {
-            request_id: self._leads.get(request_id, 0.0) * _LEAD_MEMORY + accepted - gained
-            for request_id, accepted in round_.accepted.items()
+            request_id: self._leads.get(request_id, 0.0) * _LEAD_DECAY + num_accepted - mean_accepted
+            for request_id, num_accepted in round_.accepted.items()
         }
-        tokens = 1 + gained
-        recent = self._yields.setdefault(load.requests, _Yield())
-        recent.tokens = recent.tokens * _MEMORY + tokens
-        recent.passes = recent.passes * _MEMORY + passes
-        self._credit = min(max(self._credit + tokens - passes + _ALLOWANCE, -_MAX_CREDIT), _MAX_CREDIT)
+        tokens = 1 + mean_accepted
+        speedup = self._speedups.setdefault(load.requests, _Speedup())
+        speedup.tokens = speedup.tokens * _SPEEDUP_DECAY + tokens
+        speedup.passes = speedup.passes * _SPEEDUP_DECAY + passes
+        self._credit = min(max(self._credit + tokens - passes + _CREDIT_PER_ROUND, -_MAX_CREDIT), _MAX_CREDIT)
 
     def _weights(self) -> dict[int, float]:
-        last = min(self._leads.values(), default=0.0)
-        needs = {request_id: math.exp((last - lead) / _LEAD_SCALE) for request_id, lead in self._leads.items()}
-        spare = (1 - _MIN_WEIGHT) * len(needs) / max(sum(needs.values()), 1.0)  # so that the mean is 1
-        return {request_id: _MIN_WEIGHT + need * spare for request_id, need in needs.items()}
+        """Returns a weight for each request. The one that lags most has the highest, and the mean is 1."""
+        min_lead = min(self._leads.values(), default=0.0)
+        priorities = {request_id: math.exp((min_lead - lead) / _LEAD_SCALE) for request_id, lead in self._leads.items()}
+        scale = (1 - _MIN_WEIGHT) * len(priorities) / max(sum(priorities.values()), 1.0)
+        return {request_id: _MIN_WEIGHT + priority * scale for request_id, priority in priorities.items()}
 
 
 def choose_drafts(proposed: Mapping[int, TokenTree], depths: Mapping[int, int], budget: Budget) -> dict[int, TokenTree]:
-    """Spends the batch's rows on the likeliest nodes of all requests, as far as they pay."""
-    candidates: list[tuple[float, int, int]] = []
+    """Prunes the proposed trees to the nodes that give the whole batch the highest net gain.
+
+    All three mappings are by request id. `depths` holds the greatest depth that each request allows.
+    """
+    candidates: list[tuple[float, int, int]] = []  # The negated gain, the request id and the node.
     for request_id, tree in proposed.items():
-        nodes = zip(budget.expected_gain(request_id, tree), tree.depths(), strict=True)
-        allowed = [
-            (-accept_prob, request_id, index)
-            for index, (accept_prob, depth) in enumerate(nodes)
-            if depth <= depths[request_id]
-        ]
-        candidates += sorted(allowed)[: budget.max_tokens_each]
+        nodes = enumerate(zip(budget.expected_gains(request_id, tree), tree.depths(), strict=True))
+        allowed = [(-gain, request_id, index) for index, (gain, depth) in nodes if depth <= depths[request_id]]
+        candidates += sorted(allowed)[: budget.max_tokens_per_request]
     candidates.sort()
-    count = int(budget.gains(np.array([-candidate[0] for candidate in candidates])).argmax())
+    num_chosen = int(budget.net_gains(np.array([-candidate[0] for candidate in candidates])).argmax())
     chosen: dict[int, list[int]] = {}
-    for _, request_id, index in candidates[:count]:
+    for _, request_id, index in candidates[:num_chosen]:
         chosen.setdefault(request_id, []).append(index)
     return {request_id: proposed[request_id].select(indices) for request_id, indices in chosen.items()}

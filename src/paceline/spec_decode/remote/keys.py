@@ -1,4 +1,4 @@
-"""CURVE keys. Each side's file holds its own secret and the other side's public key."""
+"""The CURVE keys that encrypt remote drafting, and the files that hold them."""
 
 import json
 import os
@@ -13,14 +13,16 @@ from paceline.errors import FileError
 from paceline.utils.textfiles import read_json_object
 
 FORMAT_VERSION = 1
-_NAMES = ("drafter.key", "target.key")
+_FILE_NAMES = ("drafter.key", "target.key")
 _REMEDY = "make new keys with `paceline draft-keys`"
 
 
 @dataclass(frozen=True)
 class Keys:
-    secret: bytes = field(repr=False)  # both in Z85
-    peer: bytes
+    """The keys that one side needs, in Z85 encoding."""
+
+    secret: bytes = field(repr=False)
+    peer: bytes  # The other side's public key, which the file calls `peer_public_key`.
 
     @property
     def public(self) -> bytes:
@@ -28,12 +30,15 @@ class Keys:
 
 
 class KeyPair(NamedTuple):
+    """Matching keys for the two sides."""
+
     drafter: Keys
     target: Keys
 
 
 def new_keys() -> KeyPair:
-    (drafter_public, drafter_secret), (target_public, target_secret) = zmq.curve_keypair(), zmq.curve_keypair()
+    drafter_public, drafter_secret = zmq.curve_keypair()
+    target_public, target_secret = zmq.curve_keypair()
     return KeyPair(Keys(drafter_secret, target_public), Keys(target_secret, drafter_public))
 
 
@@ -45,9 +50,10 @@ def read_keys(file: str | None) -> Keys | None:
 
 
 def write_keys(folder: Path) -> list[Path]:
-    paths = [folder / name for name in _NAMES]
-    if taken := [path for path in paths if os.path.lexists(path)]:
-        raise FileError(f"{taken[0]} exists, and servers may depend on it; choose another folder")
+    """Writes a new key file for each side, readable only by its owner. Never overwrites a file."""
+    paths = [folder / name for name in _FILE_NAMES]
+    if existing := [path for path in paths if os.path.lexists(path)]:
+        raise FileError(f"{existing[0]} exists, and servers may depend on it; choose another folder")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for path, keys in zip(paths, new_keys(), strict=True):
@@ -67,6 +73,6 @@ def _checked_key(path: Path, name: str, value: object) -> bytes:
     try:
         if isinstance(value, str) and len(z85.decode(value)) == 32:
             return value.encode()
-    except Exception:  # the decoder raises several kinds, and each means the same
+    except Exception:  # The Z85 decoder raises several types of exception for invalid input.
         pass
     raise FileError(f"{path} has no valid {name}; {_REMEDY}")

@@ -1,4 +1,7 @@
-"""A request's sampler, on its way to a drafter. A grammar stays behind: the target drops the drafts that break it."""
+"""Converts a request's sampler to and from its form on the wire.
+
+The grammar is not sent. Instead, the target drops the draft tokens that break it.
+"""
 
 from collections.abc import Sequence
 
@@ -7,13 +10,14 @@ import msgspec
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
-from paceline.spec_decode.remote.wire import MAX_TEXT_TOKENS, Sampling, WireError
+from paceline.spec_decode.remote.wire import MAX_TEXT_TOKENS, SamplingSettings, WireError
 
 
-def describe(sampler: RequestSampler, vocab_size: int) -> Sampling:
+def sampler_to_wire(sampler: RequestSampler, vocab_size: int) -> SamplingSettings:
+    """Clamps each unbounded integer to an equivalent one that msgpack can hold."""
     params = sampler.params
-    return Sampling(
-        seed=(sampler.seed + 2**63) % 2**64 - 2**63,  # the noise reads it modulo 2**64
+    return SamplingSettings(
+        seed=(sampler.seed + 2**63) % 2**64 - 2**63,  # The noise uses the seed modulo 2**64.
         end_tokens=list(sampler.end_tokens),
         min_tokens=min(params.min_tokens, MAX_TEXT_TOKENS),
         temperature=params.temperature,
@@ -27,9 +31,11 @@ def describe(sampler: RequestSampler, vocab_size: int) -> Sampling:
     )
 
 
-def rebuild(sampling: Sampling, prompt: Sequence[int]) -> RequestSampler:
+def sampler_from_wire(sampling: SamplingSettings, prompt: Sequence[int]) -> RequestSampler:
+    """Returns a sampler that has committed no output yet. Raises `WireError` if a setting is out of range."""
     settings = msgspec.structs.asdict(sampling)
-    seed, end_tokens = settings.pop("seed"), settings.pop("end_tokens")
+    seed = settings.pop("seed")
+    end_tokens = settings.pop("end_tokens")
     try:
         return RequestSampler(SamplingParams(**settings), seed, prompt, set(end_tokens))
     except OptionError as error:

@@ -18,10 +18,10 @@ from paceline.spec_decode.remote.wire import MAX_MESSAGE_BYTES, Message, encode
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[zmq.Socket[bytes]]"
 
-_MESSAGES_AT_ONCE = 4096  # so that a flood cannot hold up a step for ever
+_MAX_MESSAGES_AT_ONCE = 4096  # Limits one call to `receive`, so that a flood cannot hold up a step for ever.
 _RECEIVE_QUEUE = 64
 _WRONG_KEY = "the keys do not match; give the drafter its drafter.key and the target the target.key made with it"
-_TROUBLES: dict[int, str] = {
+_PROBLEMS_BY_EVENT: dict[int, str] = {
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: _WRONG_KEY,
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "only one side has a key, or this is no drafter's address",
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed; check the address, and the keys on both sides",
@@ -32,19 +32,24 @@ logger = logging.getLogger("paceline")
 
 
 class Connection:
-    """Good for one connection. ZeroMQ's own reconnecting gives up after some errors, and replays old messages."""
+    """A target's DEALER socket to one drafter.
+
+    After any problem, close it and make a new one. ZeroMQ's automatic reconnection gives up after some errors, and
+    replays old messages.
+    """
 
     def __init__(self, context: Context, address: str, keys: Keys | None) -> None:
         self._socket = _new_socket(context, zmq.DEALER, address)
         if keys:
-            self._socket.curve_secretkey, self._socket.curve_publickey = keys.secret, keys.public
+            self._socket.curve_secretkey = keys.secret
+            self._socket.curve_publickey = keys.public
             self._socket.curve_serverkey = keys.peer
-        self._monitor = self._socket.get_monitor_socket(sum(_TROUBLES))
+        self._monitor = self._socket.get_monitor_socket(sum(_PROBLEMS_BY_EVENT))
         self._socket.connect(address)
         self.pollable = self._socket, self._monitor
 
     def send(self, message: Message) -> bool:
-        """Never waits. False if the queue is full, or the message too large."""
+        """Sends without blocking. Returns False if the queue is full or the message is too large."""
         frame = encode(message)
         try:
             if len(frame) <= MAX_MESSAGE_BYTES:
@@ -55,10 +60,14 @@ class Connection:
         return False
 
     def receive(self) -> Iterator[bytes]:
+        """Yields the frames that have arrived, without blocking."""
         return (frames[0] for frames in _drain(self._socket))
 
-    def trouble(self) -> str | None:
-        return _TROUBLES[recv_monitor_message(self._monitor)["event"]] if _is_readable(self._monitor) else None
+    def problem(self) -> str | None:
+        """Returns a message for the operator if the handshake has failed or the connection has been lost."""
+        if not _is_readable(self._monitor):
+            return None
+        return _PROBLEMS_BY_EVENT[recv_monitor_message(self._monitor)["event"]]
 
     def close(self) -> None:
         self._socket.disable_monitor()
@@ -67,7 +76,10 @@ class Connection:
 
 
 class Listener:
-    """One thread at a time may use it, apart from `wake`."""
+    """A drafter's ROUTER socket, which tells targets apart by their ZeroMQ identities.
+
+    Only one thread at a time may use it, but any thread may call `wake`.
+    """
 
     def __init__(self, address: str, keys: Keys | None) -> None:
         with ExitStack() as stack:
@@ -79,32 +91,35 @@ class Listener:
                 authenticator.configure_curve_callback(credentials_provider=_KeyCheck(keys.peer))
                 authenticator.start()
                 stack.callback(authenticator.stop)
-                self._socket.curve_server, self._socket.curve_secretkey = True, keys.secret
+                self._socket.curve_server = True
+                self._socket.curve_secretkey = keys.secret
             self._bind(address, stack)
-            self._alarm, self._bell = map(stack.enter_context, socket.socketpair())
-            self._bell.setblocking(False)
+            self._wake_receiver, self._wake_sender = map(stack.enter_context, socket.socketpair())
+            self._wake_sender.setblocking(False)
             self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
             self._resources = stack.pop_all()
 
-    def send(self, peer: bytes, message: Message) -> bool:
-        """Never waits: a peer that does not read loses the message. False if the peer has gone."""
+    def send(self, identity: bytes, message: Message) -> bool:
+        """Sends without blocking, so a target whose queue is full loses the message. Returns False if it has gone."""
         try:
-            self._socket.send_multipart([peer, encode(message)], zmq.NOBLOCK)
+            self._socket.send_multipart([identity, encode(message)], zmq.NOBLOCK)
         except zmq.ZMQError as error:
             return error.errno == zmq.EAGAIN
         return True
 
     def receive(self) -> Iterator[tuple[bytes, bytes]]:
+        """Yields the sender's identity and the frame of each message that has arrived, without blocking."""
         return ((frames[0], frames[1]) for frames in _drain(self._socket))
 
     def wait(self, seconds: float) -> None:
-        """Until a message comes, or `wake` is called."""
-        if self._alarm.fileno() in zmq.select([self._socket, self._alarm.fileno()], [], [], max(seconds, 0.001))[0]:
-            self._alarm.recv(4096)
+        """Blocks until a message arrives, `wake` is called or the time is up."""
+        readable, _, _ = zmq.select([self._socket, self._wake_receiver.fileno()], [], [], max(seconds, 0.001))
+        if self._wake_receiver.fileno() in readable:
+            self._wake_receiver.recv(4096)
 
     def wake(self) -> None:
-        with suppress(OSError):  # already ringing, or closed
-            self._bell.send(b"!")
+        with suppress(OSError):  # The buffer is full of earlier wake-ups, or the listener is closed.
+            self._wake_sender.send(b"!")
 
     def close(self) -> None:
         self._resources.close()
@@ -125,7 +140,7 @@ class Listener:
 
 
 class _KeyCheck:
-    """Without it, CURVE would admit anyone who knows the drafter's public key."""
+    """Admits only the targets' key. CURVE alone would admit anyone who knows the drafter's public key."""
 
     def __init__(self, allowed: bytes) -> None:
         self._allowed = allowed
@@ -137,11 +152,16 @@ class _KeyCheck:
 
 
 def _new_socket(context: Context, kind: int, address: str) -> Socket:
-    made = context.socket(kind)
-    made.linger, made.maxmsgsize, made.ipv6 = 0, MAX_MESSAGE_BYTES, "[" in address
-    made.rcvhwm, made.sndhwm = _RECEIVE_QUEUE, _MESSAGES_AT_ONCE
-    made.heartbeat_ivl, made.heartbeat_timeout = 1000, 5000  # ms; these find a host that vanished without a word
-    return made
+    new_socket = context.socket(kind)
+    new_socket.linger = 0
+    new_socket.maxmsgsize = MAX_MESSAGE_BYTES
+    new_socket.ipv6 = "[" in address
+    new_socket.rcvhwm = _RECEIVE_QUEUE
+    new_socket.sndhwm = _MAX_MESSAGES_AT_ONCE
+    # Heartbeats detect a host that vanished without closing the connection. The times are in milliseconds.
+    new_socket.heartbeat_ivl = 1000
+    new_socket.heartbeat_timeout = 5000
+    return new_socket
 
 
 def _is_readable(source: Socket) -> bool:
@@ -149,14 +169,14 @@ def _is_readable(source: Socket) -> bool:
 
 
 def _drain(source: Socket) -> Iterator[list[bytes]]:
-    for _ in range(_MESSAGES_AT_ONCE):
+    for _ in range(_MAX_MESSAGES_AT_ONCE):
         if not _is_readable(source):
             return
         yield source.recv_multipart(zmq.NOBLOCK)
 
 
 def _resolved(address: str) -> str:
-    """ZeroMQ looks up host names only when it connects."""
+    """Replaces a host name with its IP address, because ZeroMQ resolves names to connect but not to bind."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     if address.startswith("ipc://") or host == "*" or host.startswith("["):
         return address
@@ -164,11 +184,11 @@ def _resolved(address: str) -> str:
 
 
 def _check_unused(path: Path) -> None:
-    """ZeroMQ would delete whatever is there, be it a user's file or another server's socket."""
+    """Refuses an IPC path that is in use. Binding would delete a user's file or another server's socket."""
     if path.is_socket():
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
-            with suppress(ConnectionRefusedError):  # left by a server that crashed
+            with suppress(ConnectionRefusedError):  # The socket was left by a server that crashed.
                 probe.connect(str(path))
                 raise OSError("another server listens there")
     elif path.exists() or path.is_symlink():

@@ -1,4 +1,7 @@
-"""The messages. A frame is one byte, the protocol's version, and then msgpack."""
+"""The messages of remote drafting. A frame is one byte that holds the protocol's version, followed by msgpack.
+
+Neither side trusts the other, so the decoders enforce the bounds in the annotations and raise `WireError`.
+"""
 
 from typing import Annotated, Literal, TypeVar
 
@@ -13,7 +16,7 @@ from paceline.spec_decode.tree import Node, TokenTree
 VERSION = 1
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_TEXT_TOKENS = 2**20
-MAX_REQUESTS = 1024  # in one order
+MAX_REQUESTS = 1024  # In one round request.
 MAX_NODES = 4 * MAX_DRAFT_TOKENS
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -27,11 +30,11 @@ _Decoded = TypeVar("_Decoded")
 
 
 class WireError(Exception):
-    """A peer broke the protocol."""
+    """The other side broke the protocol."""
 
 
 class Record(msgspec.Struct, array_like=True, frozen=True):
-    pass
+    """Travels as an array of its fields. So their order belongs to the protocol, and their names do not."""
 
 
 class Message(Record, frozen=True):
@@ -42,12 +45,14 @@ class Message(Record, frozen=True):
 
 
 class Hello(Message, tag="Hello", frozen=True):
-    fingerprint: Fingerprint
-    vocab_size: Annotated[int, Meta(ge=1, lt=2**31)]  # the target's embedding, which may be padded
+    """The target's first message on a connection. The drafter answers with `Welcome` or `Refusal`."""
+
+    fingerprint: Fingerprint  # The tokenizer's.
+    vocab_size: Annotated[int, Meta(ge=1, lt=2**31)]  # The size of the target's embedding, which may be padded.
 
 
-class Sampling(Record, frozen=True):
-    """With these the drafter draws as the target will, so that only token ids need to travel."""
+class SamplingSettings(Record, frozen=True):
+    """Lets the drafter sample exactly as the target will, so that no probabilities need to be sent."""
 
     seed: Annotated[int, Meta(ge=-(2**63))]
     end_tokens: Tokens
@@ -62,79 +67,91 @@ class Sampling(Record, frozen=True):
     logit_bias: dict[Token, float] | None
 
 
-class Open(Message, tag="Open", frozen=True):
-    request: Count
+class OpenSession(Message, tag="Open", frozen=True):
+    """Gives the drafter a request's whole text, replacing what it holds of it. Later messages send only new tokens."""
+
+    request_id: Count
     prompt: Annotated[Tokens, Meta(min_length=1)]
-    answer: Tokens  # so far
-    sampling: Sampling
-    context_ratio: Annotated[float, Meta(gt=0, le=1)] | None
-    hidden_seconds: Amount  # of drafting that each round would hide
+    output: Tokens  # The tokens generated so far.
+    sampling: SamplingSettings
+    context_ratio: Annotated[float, Meta(gt=0, le=1)] | None  # With None, the drafter chooses.
+    overlap_seconds: Amount  # How long this request's drafting can overlap the target's pass in each round.
 
 
-class Item(Record, frozen=True):
-    request: Count
-    start: Count  # the tokens that the drafter should have, and then those that follow
-    tokens: Tokens
+class RoundItem(Record, frozen=True):
+    """One request's part of a `RoundRequest`."""
+
+    request_id: Count
+    start: Count  # How many of the request's tokens the drafter should already have.
+    tokens: Tokens  # The tokens that were committed after those.
     max_depth: Count
-    weight: Amount
-    nodes: Nodes  # ahead: the draft that is being verified. Otherwise hints
+    weight: Amount  # See `Budget.weights`.
+    nodes: Nodes  # For pre-drafts, the draft that is being verified. For a repair, hints.
 
 
-class Order(Message, tag="Order", frozen=True):
-    """It takes the place of the target's last one."""
+class RoundRequest(Message, tag="Order", frozen=True):
+    """Asks for pre-drafts or repairs for a batch. It cancels the target's previous round request."""
 
-    round: Count
-    is_ahead: bool  # or else the target is waiting
-    seconds: Amount  # until the reply is needed
-    fanout: Annotated[int, Meta(ge=0, le=MAX_FANOUT)]
-    max_tokens_each: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
+    round: Count  # A serial number, which the reply repeats.
+    is_predraft: bool  # If not, it asks for repairs, and the target is waiting.
+    seconds: Amount  # The time until the reply is needed.
+    fanout: Annotated[int, Meta(ge=0, le=MAX_FANOUT)]  # The most outcomes to pre-draft for, for each request.
+    # The next three are the fields of `Budget`, scaled to this drafter's share of the batch.
+    max_tokens_per_request: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
     tokens_per_second: Amount
-    row_prices: Annotated[list[Amount], Meta(min_length=1, max_length=MAX_DRAFT_TOKENS * MAX_REQUESTS + 1)]
-    items: Annotated[list[Item], Meta(min_length=1, max_length=MAX_REQUESTS)]
+    row_costs: Annotated[list[Amount], Meta(min_length=1, max_length=MAX_DRAFT_TOKENS * MAX_REQUESTS + 1)]
+    items: Annotated[list[RoundItem], Meta(min_length=1, max_length=MAX_REQUESTS)]
 
 
-class Close(Message, tag="Close", frozen=True):
-    request: Count
+class CloseSession(Message, tag="Close", frozen=True):
+    request_id: Count
 
 
 class Welcome(Message, tag="Welcome", frozen=True):
     model: Text
-    load: Count  # requests that the drafter serves for others, its own users included
+    load: Count  # How many requests the drafter serves for other targets and for its local users.
 
 
 class Refusal(Message, tag="Refusal", frozen=True):
+    """The drafter has rejected a handshake or a bad message, and has dropped all of this target's sessions."""
+
     reason: Text
 
 
 class Status(Message, tag="Status", frozen=True):
-    load: Count
+    """The drafter's heartbeat, which it sends every second."""
+
+    load: Count  # As in `Welcome`.
 
 
 class Declined(Message, tag="Declined", frozen=True):
-    """The drafter holds nothing of this request."""
+    """The drafter holds no session for this request. The target may open one again."""
 
-    request: Count
+    request_id: Count
     reason: Literal["overloaded", "unknown"]
 
 
-class Draft(Record, frozen=True):
-    is_reading: bool  # its prompt, so that waiting is of no use
-    # By the tokens that are committed after the order. The target decodes only the one that comes true.
-    branches: Annotated[dict[tuple[Token, ...], Raw], Meta(max_length=MAX_FANOUT)]
+class RequestDrafts(Record, frozen=True):
+    """One request's part of a `RoundReply`."""
+
+    is_prefilling: bool  # The drafter is still in the request's prefill, so the target should not wait for it.
+    # Encoded trees, each keyed by the tokens that must be committed after the round request for it to apply. A repair
+    # has the empty key. The target decodes only the tree that applies.
+    by_outcome: Annotated[dict[tuple[Token, ...], Raw], Meta(max_length=MAX_FANOUT)]
 
 
-class Drafts(Message, tag="Drafts", frozen=True):
-    """A later reply to the same order takes the place of an earlier one."""
+class RoundReply(Message, tag="Drafts", frozen=True):
+    """Answers a `RoundRequest`. A later reply for the same round replaces an earlier one."""
 
     round: Count
-    seconds: Amount  # since the order came
-    drafts: Annotated[dict[Count, Draft], Meta(max_length=MAX_REQUESTS)]
+    seconds: Amount  # The time since the drafter received the round request.
+    drafts: Annotated[dict[Count, RequestDrafts], Meta(max_length=MAX_REQUESTS)]  # By request id.
 
 
-ToDrafter = Hello | Open | Order | Close
-ToTarget = Welcome | Refusal | Status | Declined | Drafts
+ToDrafter = Hello | OpenSession | RoundRequest | CloseSession
+ToTarget = Welcome | Refusal | Status | Declined | RoundReply
 
-# Times and prices come from the policy's arrays, and msgspec knows no numpy scalars.
+# Times and costs come from the policy's arrays, and msgspec cannot encode numpy scalars by itself.
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=np.generic.item)
 _TO_DRAFTER: msgspec.msgpack.Decoder[ToDrafter] = msgspec.msgpack.Decoder(ToDrafter)
 _TO_TARGET: msgspec.msgpack.Decoder[ToTarget] = msgspec.msgpack.Decoder(ToTarget)
@@ -154,6 +171,7 @@ def decode_for_target(frame: bytes) -> ToTarget:
 
 
 def encode_tree(tree: TokenTree) -> Raw:
+    """Encodes a tree separately from its message, so that the receiver can skip the trees that it does not need."""
     return Raw(_ENCODER.encode(tree.nodes))
 
 
@@ -168,6 +186,7 @@ def checked_tree(nodes: list[Node], vocab_size: int) -> TokenTree:
 
 
 def check_tokens(tokens: list[int], vocab_size: int) -> None:
+    """Checks the upper bound of the token ids. The decoder has checked that none is negative."""
     if max(tokens, default=0) >= vocab_size:
         raise WireError("a token id is out of range")
 

@@ -1,4 +1,4 @@
-"""The target's side: a drafter whose model runs in other processes."""
+"""The `Drafter` that a target uses when its draft models run in other servers."""
 
 import time
 import weakref
@@ -14,184 +14,244 @@ from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.drafter_client import DrafterClient
 from paceline.spec_decode.remote.client.modes import AUTO_FANOUT, REPAIR_SHARE, ModeController
 from paceline.spec_decode.remote.client.pool import DrafterPool
-from paceline.spec_decode.remote.sampling import describe
+from paceline.spec_decode.remote.sampling import sampler_to_wire
 from paceline.spec_decode.tree import TokenTree
+
+_RequestsByClient = Mapping[DrafterClient, Sequence[DraftRequest]]
 
 
 @dataclass
 class PredraftCounts:
+    """How often a request had a pre-draft for the real outcome. The field names are Prometheus label values."""
+
     survived: int = 0
     rolled_back: int = 0
 
 
 class RemoteDrafter(Drafter):
+    """Runs the target's side of a SPECTRE round.
+
+    `predraft` opens sessions for new requests, and asks for pre-drafts just before the target's pass. In the next step
+    `collect` takes the pre-drafts that survived and, in ordinary mode, asks for repairs and waits for them. With a
+    fan-out of 0 there are no pre-drafts, so every request needs a repair.
+    """
+
     def __init__(
-        self, links: DrafterPool, vocab_size: int, mode: str, fanout: int | None, context_ratio: float | None
+        self, clients: DrafterPool, vocab_size: int, mode: str, fanout: int | None, context_ratio: float | None
     ) -> None:
-        self.clients = links
+        self.clients = clients
         self.modes = ModeController(mode)
         self.predrafts = PredraftCounts()
-        self.wait_seconds = 0.0
-        self.close = weakref.finalize(self, links.close)
+        self.wait_seconds = 0.0  # The total time that the target has spent waiting for replies.
+        self.close = weakref.finalize(self, clients.close)
         self._vocab_size = vocab_size
         self._fanout = AUTO_FANOUT if fanout is None else fanout
         self._context_ratio = context_ratio
-        self._texts: dict[int, list[int]] = {}
+        self._tokens: dict[int, list[int]] = {}
         self._pending: tuple[Sequence[DraftRequest], Budget] | None = None
-        self._prices: Budget | None = None  # of the last step that could verify a draft
-        self._offered: dict[int, int] = {}  # for each request that had a valid draft, the length of its text then
-        self._verified_rows = 0
+        # Pre-drafts are for the next step, whose budget is unknown. The last one that allowed drafts stands in for it.
+        self._predraft_budget: Budget | None = None
+        self._lengths_when_drafted: dict[int, int] = {}  # For each request that had a draft in the last round.
+        self._num_verified_rows = 0  # How many tokens of those drafts were verified.
 
     def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
-        self._texts.setdefault(request_id, []).extend(token_ids)
+        self._tokens.setdefault(request_id, []).extend(token_ids)
 
-    def submit(self, orders: Sequence[DraftRequest], budget: Budget) -> None:
-        self._pending = orders, budget
+    def truncate(self, request_id: int, num_tokens: int) -> None:
+        """The protocol can only append tokens, so this closes the session. The next `predraft` opens a new one."""
+        if num_tokens < len(self._tokens.get(request_id, ())):
+            del self._tokens[request_id][num_tokens:]
+            self._close_session(request_id)
+
+    def submit(self, requests: Sequence[DraftRequest], budget: Budget) -> None:
+        self._pending = requests, budget
 
     def collect(self, deadline: float) -> dict[int, TokenTree]:
-        pending, self._pending = self._pending, None
-        if pending is None:
+        if self._pending is None:
             return {}
-        orders, budget = pending
-        self._learn_from_last_round()
-        self.modes.begin_round(len(orders), budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
-        if len(budget.row_prices) == 1 or not self.modes.is_drafting:
+        requests, budget = self._pending
+        self._pending = None
+        self._observe_last_round()
+        self.modes.begin_round(len(requests), budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
+        if not budget.allows_drafts or not self.modes.is_drafting:
             return {}
         with self.clients.lock:
-            self.clients.pump()
-            drafts = self._gather(orders, budget, deadline)
-            for link in self.clients:
-                link.settle()
-        self._offered = {request_id: len(self._texts[request_id]) for request_id in drafts}
+            self.clients.poll()
+            drafts = self._collect_drafts(requests, budget, deadline)
+            for client in self.clients:
+                client.end_round()
+        self._lengths_when_drafted = {request_id: len(self._tokens[request_id]) for request_id in drafts}
         return drafts
 
-    def predraft(self, orders: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
-        self._verified_rows = sum(len(verifying.get(request_id, ())) for request_id in self._offered)
-        if len(budget.row_prices) > 1 or self._prices is None:
-            self._prices = budget
-        seconds = budget.step_seconds(sum(map(len, verifying.values())))
+    def predraft(self, requests: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
+        self._num_verified_rows = sum(len(verifying.get(request_id, ())) for request_id in self._lengths_when_drafted)
+        if budget.allows_drafts or self._predraft_budget is None:
+            self._predraft_budget = budget
+        verify_seconds = budget.step_seconds(sum(map(len, verifying.values())))
         with self.clients.lock:
-            for link in self.clients:
-                link.settle()
+            for client in self.clients:
+                client.end_round()
             if not self.modes.is_drafting:
                 return
-            for order in orders:
-                self._place(order, hidden_seconds=float(budget.plain_seconds) / len(orders) if self._fanout else 0.0)
-            for link, own in self._by_link(orders).items():
-                trees = [verifying.get(order.request_id, TokenTree()) for order in own]
-                self._order(link, own, trees, self._prices, len(own) / len(orders), seconds, is_ahead=True)
+            for request in requests:
+                overlap_seconds = float(budget.plain_seconds) / len(requests) if self._fanout else 0.0
+                self._ensure_session(request, overlap_seconds)
+            for client, client_requests in self._group_by_client(requests).items():
+                self._send_round(
+                    client,
+                    client_requests,
+                    trees=[verifying.get(request.request_id, TokenTree()) for request in client_requests],
+                    budget=self._predraft_budget,
+                    batch_share=len(client_requests) / len(requests),
+                    seconds=verify_seconds,
+                    is_predraft=True,
+                )
 
     def release(self, request_id: int) -> None:
-        self._texts.pop(request_id, None)
-        self._offered.pop(request_id, None)
-        with self.clients.lock:
-            for link in self.clients:
-                link.release(request_id)
+        self._tokens.pop(request_id, None)
+        self._close_session(request_id)
 
-    def _gather(self, orders: Sequence[DraftRequest], budget: Budget, deadline: float) -> dict[int, TokenTree]:
+    def _collect_drafts(
+        self, requests: Sequence[DraftRequest], budget: Budget, deadline: float
+    ) -> dict[int, TokenTree]:
+        """Returns the pre-drafts that survived and, if the round is ordinary, the repairs."""
         if self._fanout:
-            self._take_predrafts(list(self._by_link(orders, ready=True)), deadline)
-        ready = self._by_link(orders, ready=True)
+            self._await_predrafts(list(self._group_by_client(requests, skip_prefilling=True)), deadline)
+        ready = self._group_by_client(requests, skip_prefilling=True)  # The replies may have changed this.
         if not ready:
             return {}
-        drafts, count = self._drafts(ready), sum(map(len, ready.values()))
+        drafts = self._drafts_in_replies(ready)
+        num_ready = sum(map(len, ready.values()))
         if self._fanout:
             self.predrafts.survived += len(drafts)
-            self.predrafts.rolled_back += count - len(drafts)
-        if self.modes.choose(1 - len(drafts) / count) == "parallel" or (started := time.monotonic()) >= deadline:
+            self.predrafts.rolled_back += num_ready - len(drafts)
+        mode = self.modes.choose(rollback_ratio=1 - len(drafts) / num_ready)
+        now = time.monotonic()
+        if mode == "parallel" or now >= deadline:
             return drafts
-        # Requests whose pre-drafts survived go along, since the drafter may as well extend them.
-        needy = {
-            link: own for link, own in ready.items() if link.is_up and any(one.request_id not in drafts for one in own)
+        # A drafter that has to repair one request gets all of its requests, since it may as well extend the others.
+        to_repair = {
+            client: client_requests
+            for client, client_requests in ready.items()
+            if client.is_up and any(request.request_id not in drafts for request in client_requests)
         }
-        for link, own in needy.items():
-            seconds = REPAIR_SHARE * min(link.breaker.patience, deadline - started)
-            self._order(link, own, [one.hint for one in own], budget, len(own) / len(orders), seconds, is_ahead=False)
-        if needy:
-            self.modes.observe_repair(self._wait(list(needy), deadline))
-        return drafts | self._drafts(needy)
+        for client, client_requests in to_repair.items():
+            self._send_round(
+                client,
+                client_requests,
+                trees=[request.hint for request in client_requests],
+                budget=budget,
+                batch_share=len(client_requests) / len(requests),
+                seconds=REPAIR_SHARE * min(client.breaker.timeout, deadline - now),
+                is_predraft=False,
+            )
+        if to_repair:
+            self.modes.observe_repair(self._wait(list(to_repair), deadline))
+        return drafts | self._drafts_in_replies(to_repair)
 
-    def _take_predrafts(self, links: Sequence[DrafterClient], deadline: float) -> None:
-        for link in links:
-            if link.reply:
-                link.breaker.answered()
-        late = [link for link in links if link.owes_reply]
+    def _await_predrafts(self, clients: Sequence[DrafterClient], deadline: float) -> None:
+        """Waits for late pre-drafts if the mode controller wants to, and records how long the pre-drafts took."""
+        for client in clients:
+            if client.reply:
+                client.breaker.record_reply()
+        late = [client for client in clients if client.awaits_reply]
         if late and time.monotonic() < deadline and self.modes.awaits_late_predrafts():
             self._wait(late, deadline)
-        if times := [link.first_reply_seconds for link in links if link.reply]:
-            self.modes.observe_ahead(max(times))
+        if latencies := [client.first_reply_seconds for client in clients if client.reply]:
+            self.modes.observe_predraft(max(latencies))
 
-    def _wait(self, links: Sequence[DrafterClient], deadline: float) -> float:
+    def _wait(self, clients: Sequence[DrafterClient], deadline: float) -> float:
+        """Waits for the clients' replies, and returns the seconds that it took."""
         started = time.monotonic()
-        self.clients.wait_for_replies(links, deadline)
-        self.wait_seconds += (waited := time.monotonic() - started)
+        self.clients.wait_for_replies(clients, deadline)
+        waited = time.monotonic() - started
+        self.wait_seconds += waited
         return waited
 
-    def _drafts(self, orders_by_link: Mapping[DrafterClient, Sequence[DraftRequest]]) -> dict[int, TokenTree]:
+    def _drafts_in_replies(self, requests_by_client: _RequestsByClient) -> dict[int, TokenTree]:
         return {
-            order.request_id: tree
-            for link, own in orders_by_link.items()
-            for order in own
-            if (tree := link.draft(order.request_id, self._texts[order.request_id]))
+            request.request_id: tree
+            for client, requests in requests_by_client.items()
+            for request in requests
+            if (tree := client.draft_for(request.request_id, self._tokens[request.request_id]))
         }
 
-    def _learn_from_last_round(self) -> None:
-        offered, self._offered = self._offered, {}
-        if offered:
-            gained = sum(len(self._texts[request_id]) - length for request_id, length in offered.items())
-            self.modes.observe_gain(gained / len(offered), self._verified_rows / len(offered))
+    def _observe_last_round(self) -> None:
+        """Measures L from how much the texts that had a draft have grown since."""
+        if lengths := self._lengths_when_drafted:
+            self._lengths_when_drafted = {}
+            num_gained = sum(len(self._tokens[request_id]) - length for request_id, length in lengths.items())
+            self.modes.observe_gain(num_gained / len(lengths), self._num_verified_rows / len(lengths))
 
-    def _place(self, order: DraftRequest, hidden_seconds: float) -> None:
-        """A request stays with its drafter. A new one, or one whose drafter was lost, goes to the least loaded."""
-        tokens, split = self._texts[order.request_id], order.sampler.prompt_length
-        if self.clients.holder_of(order.request_id) or len(tokens) > wire.MAX_TEXT_TOKENS:
+    def _ensure_session(self, request: DraftRequest, overlap_seconds: float) -> None:
+        """Opens a session on the least loaded drafter, unless the request has one. It then stays with that drafter."""
+        tokens = self._tokens[request.request_id]
+        if self.clients.client_of(request.request_id) or len(tokens) > wire.MAX_TEXT_TOKENS:
             return
-        if link := self.clients.least_loaded():
-            sampling = describe(order.sampler, self._vocab_size)
-            link.open(
-                wire.Open(
-                    order.request_id, tokens[:split], tokens[split:], sampling, self._context_ratio, hidden_seconds
-                )
+        if client := self.clients.least_loaded():
+            prompt_length = request.sampler.prompt_length
+            message = wire.OpenSession(
+                request_id=request.request_id,
+                prompt=tokens[:prompt_length],
+                output=tokens[prompt_length:],
+                sampling=sampler_to_wire(request.sampler, self._vocab_size),
+                context_ratio=self._context_ratio,
+                overlap_seconds=overlap_seconds,
             )
+            client.open_session(message)
 
-    def _by_link(
-        self, orders: Sequence[DraftRequest], *, ready: bool = False
-    ) -> dict[DrafterClient, list[DraftRequest]]:
+    def _close_session(self, request_id: int) -> None:
+        self._lengths_when_drafted.pop(request_id, None)
+        with self.clients.lock:
+            for client in self.clients:
+                client.close_session(request_id)
+
+    def _group_by_client(self, requests: Sequence[DraftRequest], *, skip_prefilling: bool = False) -> _RequestsByClient:
+        """Groups the requests by the drafter that holds their session. Those without a session are left out."""
         grouped: dict[DrafterClient, list[DraftRequest]] = {}
-        for order in orders:
-            link = self.clients.holder_of(order.request_id)
-            if link and not (ready and link.placed[order.request_id].is_reading):
-                grouped.setdefault(link, []).append(order)
+        for request in requests:
+            client = self.clients.client_of(request.request_id)
+            if client and not (skip_prefilling and client.sessions[request.request_id].is_prefilling):
+                grouped.setdefault(client, []).append(request)
         return grouped
 
-    def _order(
+    def _send_round(
         self,
-        link: DrafterClient,
-        orders: Sequence[DraftRequest],
+        client: DrafterClient,
+        requests: Sequence[DraftRequest],
+        *,
         trees: Sequence[TokenTree],
         budget: Budget,
-        share: float,
+        batch_share: float,
         seconds: float,
-        *,
-        is_ahead: bool,
+        is_predraft: bool,
     ) -> None:
+        """Sends a drafter the new tokens of its requests, and asks for drafts within `seconds`."""
         items = []
-        for order, tree in zip(orders, trees, strict=True):
-            request_id, sent = order.request_id, link.placed[order.request_id].sent
-            weight, nodes = budget.weights.get(request_id, 1.0), tree.nodes[: wire.MAX_NODES]
-            items.append(wire.Item(request_id, sent, self._texts[request_id][sent:], order.max_depth, weight, nodes))
-        # This drafter sees only its share of the batch, and the others are taken to draft as much.
-        rows = np.arange(len(budget.row_prices))
-        prices = share * np.interp(rows[: 1 + int(share * rows[-1])] / share, rows, budget.row_prices)
-        link.order(
+        for request, tree in zip(requests, trees, strict=True):
+            start = client.sessions[request.request_id].num_tokens_sent
+            item = wire.RoundItem(
+                request_id=request.request_id,
+                start=start,
+                tokens=self._tokens[request.request_id][start:],
+                max_depth=request.max_depth,
+                weight=budget.weights.get(request.request_id, 1.0),
+                nodes=tree.nodes[: wire.MAX_NODES],
+            )
+            items.append(item)
+        # This drafter sees only its share of the batch. The costs assume that the others draft as much per request.
+        rows = np.arange(len(budget.row_costs))
+        client_rows = rows[: 1 + int(batch_share * rows[-1])]
+        row_costs = batch_share * np.interp(client_rows / batch_share, rows, budget.row_costs)
+        client.send_round(
             partial(
-                wire.Order,
-                is_ahead=is_ahead,
-                seconds=max(seconds - link.round_trip, 0.0),
+                wire.RoundRequest,
+                is_predraft=is_predraft,
+                seconds=max(seconds - client.round_trip, 0.0),
                 fanout=self._fanout,
-                max_tokens_each=budget.max_tokens_each,
-                tokens_per_second=float(share * budget.tokens_per_second),
-                row_prices=prices.clip(0).tolist(),
+                max_tokens_per_request=budget.max_tokens_per_request,
+                tokens_per_second=float(batch_share * budget.tokens_per_second),
+                row_costs=row_costs.clip(0).tolist(),
                 items=items,
             )
         )

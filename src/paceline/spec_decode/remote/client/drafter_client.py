@@ -1,4 +1,4 @@
-"""A target's dealings with one drafter: the handshake, what the drafter holds, and the order that is outstanding."""
+"""A target's end of the protocol with one drafter: the handshake, the open sessions and the outstanding round."""
 
 import logging
 import time
@@ -12,21 +12,25 @@ from paceline.spec_decode.remote.client.breaker import Breaker, State
 from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.tree import TokenTree
 
-_SILENT_SECONDS = 3.0  # a drafter sends its status every second, between steps
-_FULL_SECONDS = 1.0
-_RATE = 0.2
+_MAX_SILENT_SECONDS = 3.0  # A drafter sends its status every second, between its steps.
+_OVERLOAD_PAUSE_SECONDS = 1.0  # An overloaded drafter gets no new sessions for this long.
+_SMOOTHING = 0.2
 
 logger = logging.getLogger("paceline")
 
 
 @dataclass
-class Placement:
-    sent: int  # tokens
-    is_reading: bool = False
+class RemoteSession:
+    """What the target knows about the drafter's copy of one request."""
+
+    num_tokens_sent: int
+    is_prefilling: bool = False
 
 
 @dataclass
-class LinkCounts:
+class ClientCounts:
+    """The counters of one drafter. The field names are those of the Prometheus series."""
+
     stale_replies: int = 0
     missed_deadlines: int = 0
     declined_requests: int = 0
@@ -34,21 +38,27 @@ class LinkCounts:
 
 
 class DrafterClient:
+    """Talks to one drafter, and never blocks.
+
+    Any fault of the drafter ends in `fail`, which disconnects and opens the breaker. `poll` reconnects later.
+    """
+
     def __init__(self, address: str, connect: Callable[[], Connection], hello: wire.Hello) -> None:
         self.address = address
         self.breaker = Breaker()
-        self.counts = LinkCounts()
-        self.placed: dict[int, Placement] = {}
+        self.counts = ClientCounts()
+        self.sessions: dict[int, RemoteSession] = {}  # By request id.
         self.connection: Connection | None = None
-        self.reply: wire.Drafts | None = None  # to the outstanding order
-        self.first_reply_seconds = 0.0
-        self.round_trip = 0.0
-        self.problem: str | None = None
+        self.reply: wire.RoundReply | None = None  # The latest reply for the outstanding round.
+        self.first_reply_seconds = 0.0  # How long the first reply for that round took.
+        self.round_trip = 0.0  # The smoothed seconds of a reply's latency that are spent outside the drafter's work.
+        self.problem: str | None = None  # Why the drafter is out of use.
         self._connect = connect
         self._hello = hello
         self._round = 0
-        self._is_outstanding = False
-        self._ordered_at = self._full_until = 0.0
+        self._is_round_outstanding = False
+        self._round_sent_at = 0.0
+        self._overloaded_until = 0.0
         self._unanswered_since: float | None = None
         self._load_of_others = 0
 
@@ -57,22 +67,23 @@ class DrafterClient:
         return self.breaker.state is not State.OPEN
 
     @property
-    def has_room(self) -> bool:
-        return self.is_up and len(self.placed) < wire.MAX_REQUESTS and time.monotonic() >= self._full_until
+    def accepts_sessions(self) -> bool:
+        return self.is_up and len(self.sessions) < wire.MAX_REQUESTS and time.monotonic() >= self._overloaded_until
 
     @property
     def load(self) -> int:
-        return self._load_of_others + len(self.placed)
+        """How many requests the drafter serves, for this target and for everyone else."""
+        return self._load_of_others + len(self.sessions)
 
     @property
-    def owes_reply(self) -> bool:
-        return self._is_outstanding and self.reply is None
+    def awaits_reply(self) -> bool:
+        return self._is_round_outstanding and self.reply is None
 
-    def pump(self) -> None:
-        """Takes what has come, and connects again when the rest is over. Never waits."""
+    def poll(self) -> None:
+        """Handles the messages that have arrived, or reconnects if the breaker allows it."""
         now = time.monotonic()
         if self.connection is None:
-            if now >= self.breaker.rest_until:
+            if now >= self.breaker.retry_at:
                 try:
                     self.connection = self._connect()
                     self.connection.send(self._hello)
@@ -82,63 +93,71 @@ class DrafterClient:
         try:
             for frame in self.connection.receive():
                 self._unanswered_since = None
-                self._take(wire.decode_for_target(frame))
+                self._handle(wire.decode_for_target(frame))
         except wire.WireError as error:
             self.fail(str(error))
             return
-        if trouble := self.connection.trouble():
-            self.fail(trouble)
-        elif self._unanswered_since is not None and now - self._unanswered_since > _SILENT_SECONDS:
+        if problem := self.connection.problem():
+            self.fail(problem)
+        elif self._unanswered_since is not None and now - self._unanswered_since > _MAX_SILENT_SECONDS:
             self.fail("it has gone silent")
 
-    def open(self, message: wire.Open) -> None:
+    def open_session(self, message: wire.OpenSession) -> None:
+        """Sends a request to the drafter. If the message cannot be sent, the drafter counts as overloaded."""
         if self.connection and self.connection.send(message):
-            self.placed[message.request] = Placement(len(message.prompt) + len(message.answer))
+            self.sessions[message.request_id] = RemoteSession(len(message.prompt) + len(message.output))
         else:
-            self._full_until = time.monotonic() + _FULL_SECONDS
+            self._overloaded_until = time.monotonic() + _OVERLOAD_PAUSE_SECONDS
 
-    def release(self, request_id: int) -> None:
-        if self.placed.pop(request_id, None) and self.connection:
-            self.connection.send(wire.Close(request_id))
+    def close_session(self, request_id: int) -> None:
+        """Does nothing if this drafter has no session for the request."""
+        if self.sessions.pop(request_id, None) and self.connection:
+            self.connection.send(wire.CloseSession(request_id))
 
-    def order(self, make: Callable[[int], wire.Order]) -> None:
+    def send_round(self, make_request: Callable[[int], wire.RoundRequest]) -> None:
+        """Starts a round in place of the outstanding one. `make_request` takes the new round's number."""
         self._round += 1
-        order = make(self._round)
-        if not (self.connection and self.connection.send(order)):
+        request = make_request(self._round)
+        if not (self.connection and self.connection.send(request)):
             self.fail("it takes no more messages")
             return
-        for item in order.items:
-            self.placed[item.request].sent = item.start + len(item.tokens)
-        self.reply, self._is_outstanding, self._ordered_at = None, True, time.monotonic()
-        self._unanswered_since = self._unanswered_since or self._ordered_at
+        for item in request.items:
+            self.sessions[item.request_id].num_tokens_sent = item.start + len(item.tokens)
+        self.reply = None
+        self._is_round_outstanding = True
+        self._round_sent_at = time.monotonic()
+        self._unanswered_since = self._unanswered_since or self._round_sent_at
 
-    def settle(self) -> None:
-        """The round is over, so whatever still comes for it is stale."""
-        self.reply, self._is_outstanding = None, False
+    def end_round(self) -> None:
+        """Drops the outstanding round's reply. Any reply that still arrives for it is stale."""
+        self.reply = None
+        self._is_round_outstanding = False
 
-    def end_wait(self, waited: float) -> None:
+    def record_wait(self, waited: float) -> None:
+        """Tells the breaker how a wait for the reply ended, and measures the round trip."""
         if self.reply:
-            self.breaker.answered(waited)
-            in_transit = max(time.monotonic() - self._ordered_at - self.reply.seconds, 0.0)
-            self.round_trip += _RATE * (in_transit - self.round_trip)
+            self.breaker.record_reply(waited)
+            in_transit = max(time.monotonic() - self._round_sent_at - self.reply.seconds, 0.0)
+            self.round_trip += _SMOOTHING * (in_transit - self.round_trip)
         elif self.is_up:
             self.counts.missed_deadlines += 1
-            if self.breaker.missed(waited):
+            if self.breaker.record_miss(waited):
                 self.fail("it keeps missing its deadlines")
 
-    def draft(self, request_id: int, tokens: Sequence[int]) -> TokenTree | None:
-        """The reply's draft for a text that has since become `tokens`."""
-        if not (self.reply and request_id in self.placed and (draft := self.reply.drafts.get(request_id))):
+    def draft_for(self, request_id: int, tokens: Sequence[int]) -> TokenTree | None:
+        """Returns the draft in the reply that continues `tokens`, the request's current text, if there is one."""
+        if not (self.reply and request_id in self.sessions and (drafts := self.reply.drafts.get(request_id))):
             return None
-        raw = draft.branches.get(tuple(tokens[self.placed[request_id].sent :]))
+        outcome = tuple(tokens[self.sessions[request_id].num_tokens_sent :])
+        encoded = drafts.by_outcome.get(outcome)
         try:
-            return None if raw is None else wire.decode_tree(raw, self._hello.vocab_size)
+            return None if encoded is None else wire.decode_tree(encoded, self._hello.vocab_size)
         except wire.WireError as error:
             self.fail(str(error))
             return None
 
     def fail(self, problem: str) -> None:
-        """Hangs up, which frees all that the drafter holds for this target."""
+        """Opens the breaker and disconnects, which makes the drafter free all that it holds for this target."""
         if problem != self.problem:
             logger.warning("not using the drafter at %s: %s; trying again in the background", self.address, problem)
         self.problem = problem
@@ -149,34 +168,37 @@ class DrafterClient:
     def close(self) -> None:
         if self.connection:
             self.connection.close()
-        self.connection, self._unanswered_since, self.breaker.state = None, None, State.OPEN
-        self.placed.clear()
-        self.settle()
+        self.connection = None
+        self._unanswered_since = None
+        self.breaker.state = State.OPEN
+        self.sessions.clear()
+        self.end_round()
 
-    def _take(self, message: wire.ToTarget) -> None:
+    def _handle(self, message: wire.ToTarget) -> None:
         match message:
             case wire.Refusal():
                 raise wire.WireError(f"it refuses: {message.reason!r}")
             case wire.Welcome() if not self.is_up:
                 logger.info("drafting with %r at %s", message.model, self.address)
-                self._load_of_others, self.problem = message.load, None
-                self.breaker.greeted()
+                self._load_of_others = message.load
+                self.problem = None
+                self.breaker.record_handshake()
             case wire.Status():
                 self._load_of_others = message.load
-            case wire.Declined() if self.placed.pop(message.request, None):
+            case wire.Declined() if self.sessions.pop(message.request_id, None):
                 self.counts.declined_requests += 1
                 if message.reason == "overloaded":
-                    self._full_until = time.monotonic() + _FULL_SECONDS
-            case wire.Drafts():
-                self._take_drafts(message)
+                    self._overloaded_until = time.monotonic() + _OVERLOAD_PAUSE_SECONDS
+            case wire.RoundReply():
+                self._handle_reply(message)
 
-    def _take_drafts(self, message: wire.Drafts) -> None:
-        for request_id, draft in message.drafts.items():
-            if placement := self.placed.get(request_id):
-                placement.is_reading = draft.is_reading
-        if not self._is_outstanding or message.round != self._round:
+    def _handle_reply(self, reply: wire.RoundReply) -> None:
+        for request_id, drafts in reply.drafts.items():  # Even a stale reply tells how far the prefills have got.
+            if session := self.sessions.get(request_id):
+                session.is_prefilling = drafts.is_prefilling
+        if not self._is_round_outstanding or reply.round != self._round:
             self.counts.stale_replies += 1
             return
         if self.reply is None:
-            self.first_reply_seconds = message.seconds + self.round_trip
-        self.reply = message
+            self.first_reply_seconds = reply.seconds + self.round_trip
+        self.reply = reply

@@ -1,4 +1,7 @@
-"""Each round's choice between waiting for repaired drafts and going on at once. It reads no clock."""
+"""Chooses in each round between SPECTRE's ordinary mode, which waits for repairs, and its parallel mode.
+
+It reads no clock, so the simulator can run it.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,54 +10,60 @@ from typing import Literal, NamedTuple
 
 Mode = Literal["ordinary", "parallel"]
 
-AUTO_FANOUT = 16  # the time that verifying takes is the usual limit
-REPAIR_SHARE = 0.75  # of the time that the target would wait, so that a reply has slack
+AUTO_FANOUT = 16  # The time of the target's pass usually stops pre-drafting before this limit does.
+REPAIR_SHARE = 0.75  # A repair gets this fraction of the time that the target would wait, so that its reply has slack.
 
-_RATE = 0.12
-_REMEMBERED_ROUNDS = 60
-_MIN_GAIN = 1.02  # tokens for a request with a valid draft; below it, drafting cannot pay
-_PROBE_INTERVAL, _PROBE_ROUNDS = 32, 4
+_SMOOTHING = 0.12
+_NUM_RECENT_CHOICES = 60
+_MIN_TOKENS_PER_DRAFT = 1.02  # Below this L, drafting cannot speed anything up.
+_PROBE_INTERVAL = 32
+_NUM_PROBE_ROUNDS = 4
 
 
 def rollback_threshold(
-    tokens_each: float, *, verify_all: float, verify_survivors: float, repair: float, ahead: float
+    tokens_per_draft: float, *, verify_all: float, verify_survivors: float, repair: float, predraft: float
 ) -> float:
-    """r*: the share of rollbacks at which both modes gain as many tokens a second.
+    """Returns the paper's r*: the rollback ratio at which both modes generate the same number of tokens per second.
 
-    With L tokens for each valid draft, an ordinary round gains L in `verify_all + repair`, and a parallel one
-    r + (1 - r) L in the longer of `verify_survivors` and `ahead`. The paper's formula is the case in which verifying
-    takes T_T whatever its rows, a repair is the draft steps alone, and drafting ahead is always hidden.
+    The keyword arguments are times. If a valid draft gains L tokens, an ordinary round gains L in `verify_all +
+    repair`. A parallel round gains r + (1 - r) L in the longer of `verify_survivors` and `predraft`.
+
+    This reduces to the paper's formula if verification takes T_T whatever its rows, a repair takes only the draft
+    steps, and pre-drafting always ends before verification does.
     """
-    if tokens_each <= 1:
+    if tokens_per_draft <= 1:
         return 1.0
-    ordinary, parallel = verify_all + repair, max(verify_survivors, ahead)
-    return tokens_each * (1 - parallel / max(ordinary, 1e-9)) / (tokens_each - 1)
+    ordinary_seconds = verify_all + repair
+    parallel_seconds = max(verify_survivors, predraft)
+    return tokens_per_draft * (1 - parallel_seconds / max(ordinary_seconds, 1e-9)) / (tokens_per_draft - 1)
 
 
 @dataclass
-class _Smoothed:
+class _MovingAverage:
     value: float
     count: int = 0
 
     def add(self, sample: float) -> None:
-        """A plain mean at first, so that the opening guess is soon forgotten."""
+        """The first samples get the weights of a plain mean, so that the initial value is soon forgotten."""
         self.count += 1
-        self.value += max(_RATE, 1 / (self.count + 1)) * (sample - self.value)
+        self.value += max(_SMOOTHING, 1 / (self.count + 1)) * (sample - self.value)
 
 
 @dataclass
-class _Record:
-    """For batches of about one size."""
+class _BatchStats:
+    """The measurements for batch sizes within one power of two. Both times include the round trip."""
 
-    tokens_each: _Smoothed = field(default_factory=lambda: _Smoothed(2.0))  # L
-    rows_each: _Smoothed = field(default_factory=lambda: _Smoothed(2.0))  # the draft's
-    rollback_ratio: _Smoothed = field(default_factory=lambda: _Smoothed(0.5))
-    repair_seconds: _Smoothed = field(default_factory=lambda: _Smoothed(0.0))  # draft steps and the round trip
-    ahead_seconds: _Smoothed = field(default_factory=lambda: _Smoothed(0.0))  # the same, until the first pre-drafts
-    rounds_since_repair: int = 0
+    tokens_per_draft: _MovingAverage = field(default_factory=lambda: _MovingAverage(2.0))
+    rows_per_draft: _MovingAverage = field(default_factory=lambda: _MovingAverage(2.0))
+    rollback_ratio: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.5))
+    repair_seconds: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.0))
+    predraft_seconds: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.0))  # Until the first reply.
+    rounds_since_repair: int = 0  # Only rounds with a rollback count.
 
 
-class Choice(NamedTuple):
+class ModeChoice(NamedTuple):
+    """One round's decision. The field names are keys in the status page's JSON."""
+
     number: int
     mode: Mode
     rollback_ratio: float
@@ -62,76 +71,88 @@ class Choice(NamedTuple):
 
 
 class ModeController:
+    """Measures the inputs of r*, and applies the `--draft-mode` setting: "ordinary", "parallel" or "hybrid"."""
+
     def __init__(self, setting: str) -> None:
         self.rounds: dict[Mode, int] = {"ordinary": 0, "parallel": 0}
-        self.threshold = 0.0  # of the last round
-        self.recent: deque[Choice] = deque(maxlen=_REMEMBERED_ROUNDS)
+        self.threshold = 0.0  # The last round's r*.
+        self.recent: deque[ModeChoice] = deque(maxlen=_NUM_RECENT_CHOICES)
         self._setting = setting
-        self._records: dict[int, _Record] = {}
-        self._record = _Record()
-        self._requests = self._idle_rounds = 0
+        self._stats_by_size: dict[int, _BatchStats] = {}
+        self._stats = _BatchStats()
+        self._num_requests = 0
+        self._num_unprofitable_rounds = 0
         self._is_adaptive = False
-        self._step_seconds: Callable[[float], float] = lambda draft_tokens: 0.0
+        self._step_seconds: Callable[[float], float] = lambda num_draft_tokens: 0.0
 
     @property
     def rollback_ratio(self) -> float:
-        return self._record.rollback_ratio.value
+        """The paper's r, smoothed: the fraction of the batch that rolls back."""
+        return self._stats.rollback_ratio.value
 
     @property
     def tokens_per_draft(self) -> float:
-        return self._record.tokens_each.value
+        """The paper's L, smoothed: the tokens that a request with a valid draft gains, including the bonus token."""
+        return self._stats.tokens_per_draft.value
 
     @property
     def is_drafting(self) -> bool:
-        """While drafts gain nothing, only a few rounds now and then ask for them."""
-        return self._idle_rounds % _PROBE_INTERVAL < _PROBE_ROUNDS
+        """Whether this round should use the drafter. While drafts gain nothing, only a few rounds probe it."""
+        return self._num_unprofitable_rounds % _PROBE_INTERVAL < _NUM_PROBE_ROUNDS
 
-    def begin_round(self, requests: int, step_seconds: Callable[[float], float], *, is_adaptive: bool) -> None:
-        """`step_seconds` gives the time of this round's pass by its draft tokens, which an adaptive policy chooses."""
-        self._requests, self._step_seconds, self._is_adaptive = requests, step_seconds, is_adaptive
-        self._record = self._records.setdefault(requests.bit_length(), _Record())
-        self._idle_rounds = self._idle_rounds + 1 if is_adaptive and self.tokens_per_draft < _MIN_GAIN else 0
+    def begin_round(self, num_requests: int, step_seconds: Callable[[float], float], *, is_adaptive: bool) -> None:
+        """`step_seconds` is `Budget.step_seconds`. `is_adaptive` says that the policy chooses the number of drafts."""
+        self._num_requests = num_requests
+        self._step_seconds = step_seconds
+        self._is_adaptive = is_adaptive
+        self._stats = self._stats_by_size.setdefault(num_requests.bit_length(), _BatchStats())
+        is_unprofitable = is_adaptive and self.tokens_per_draft < _MIN_TOKENS_PER_DRAFT
+        self._num_unprofitable_rounds = self._num_unprofitable_rounds + 1 if is_unprofitable else 0
 
     def awaits_late_predrafts(self) -> bool:
-        """If the round will probably need repairs anyway, it is quicker to ask for them now."""
-        return self._mode(self.rollback_ratio, self._record.ahead_seconds.value) == "parallel"
+        """Whether to wait for late pre-drafts. If the round will probably be ordinary, it is faster to repair now."""
+        return self._mode(self.rollback_ratio, self._stats.predraft_seconds.value) == "parallel"
 
     def choose(self, rollback_ratio: float) -> Mode:
-        """Call with the pre-drafts in hand, so that the time they took is spent whatever the mode."""
-        record = self._record
-        record.rollback_ratio.add(rollback_ratio)
-        record.rounds_since_repair += rollback_ratio > 0
-        mode = self._mode(rollback_ratio, 0.0)
-        if self._setting == "hybrid" and record.rounds_since_repair >= _PROBE_INTERVAL:
-            mode = "ordinary"  # or a repair that once was slow would never be timed again
+        """Chooses this round's mode. Call it after collecting the pre-drafts, whose time is then spent either way."""
+        stats = self._stats
+        stats.rollback_ratio.add(rollback_ratio)
+        stats.rounds_since_repair += rollback_ratio > 0
+        mode = self._mode(rollback_ratio, predraft_seconds=0.0)
+        if self._setting == "hybrid" and stats.rounds_since_repair >= _PROBE_INTERVAL:
+            mode = "ordinary"  # Otherwise a repair that was slow once would never be timed again.
         self.rounds[mode] += 1
-        self.recent.append(Choice(sum(self.rounds.values()), mode, rollback_ratio, self.threshold))
+        self.recent.append(ModeChoice(sum(self.rounds.values()), mode, rollback_ratio, self.threshold))
         return mode
 
     def observe_repair(self, seconds: float) -> None:
-        self._record.repair_seconds.add(seconds)
-        self._record.rounds_since_repair = 0
+        self._stats.repair_seconds.add(seconds)
+        self._stats.rounds_since_repair = 0
 
-    def observe_ahead(self, seconds: float) -> None:
-        self._record.ahead_seconds.add(seconds)
+    def observe_predraft(self, seconds: float) -> None:
+        self._stats.predraft_seconds.add(seconds)
 
-    def observe_gain(self, tokens_each: float, rows_each: float) -> None:
-        """The means over the requests that had a valid draft in the last round."""
-        self._record.tokens_each.add(tokens_each)
-        self._record.rows_each.add(rows_each)
+    def observe_gain(self, tokens_per_draft: float, rows_per_draft: float) -> None:
+        """Takes the tokens gained and the draft tokens verified, as means over last round's requests with a draft."""
+        self._stats.tokens_per_draft.add(tokens_per_draft)
+        self._stats.rows_per_draft.add(rows_per_draft)
 
-    def _mode(self, rollback_ratio: float, ahead_seconds: float) -> Mode:
-        rows = self._requests * self._record.rows_each.value
-        everyone, survivors = self._step_seconds(rows), self._step_seconds(rows * (1 - rollback_ratio))
-        if self._is_adaptive:  # the survivors take the rows that are left free, which is worth what the last row costs
-            respent = everyone - (everyone - self._step_seconds(max(rows - 1, 0))) * rows * rollback_ratio
-            survivors += (1 - rollback_ratio) * (min(respent, survivors) - survivors)
+    def _mode(self, rollback_ratio: float, predraft_seconds: float) -> Mode:
+        """Updates `threshold`, and returns the mode that the setting gives for this rollback ratio."""
+        num_rows = self._num_requests * self._stats.rows_per_draft.value
+        verify_all = self._step_seconds(num_rows)
+        verify_survivors = self._step_seconds(num_rows * (1 - rollback_ratio))
+        if self._is_adaptive:
+            # The policy gives the rows that rollbacks free to the survivors, so each saves what the last row costs.
+            last_row_seconds = verify_all - self._step_seconds(max(num_rows - 1, 0))
+            with_rows_reused = verify_all - last_row_seconds * num_rows * rollback_ratio
+            verify_survivors += (1 - rollback_ratio) * (min(with_rows_reused, verify_survivors) - verify_survivors)
         threshold = rollback_threshold(
             self.tokens_per_draft,
-            verify_all=everyone,
-            verify_survivors=survivors,
-            repair=self._record.repair_seconds.value,
-            ahead=ahead_seconds,
+            verify_all=verify_all,
+            verify_survivors=verify_survivors,
+            repair=self._stats.repair_seconds.value,
+            predraft=predraft_seconds,
         )
         self.threshold = min(max(threshold, 0.0), 1.0)
         if self._setting == "hybrid":

@@ -1,4 +1,4 @@
-"""All of a target's drafters. A thread keeps them connected while the engine is idle, or deep in a step."""
+"""The clients for all of a target's drafters."""
 
 import logging
 import threading
@@ -13,91 +13,103 @@ from paceline.spec_decode.remote.keys import Keys
 from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.remote.wire import Hello
 
-_KEEPER_SECONDS = 0.1
+_POLL_INTERVAL_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 1.0
 
 logger = logging.getLogger("paceline")
 
 
 class DrafterPool:
-    """Hold `lock` to use a link."""
+    """Holds a client for each drafter. Hold `lock` while using a client.
+
+    A background thread polls the clients, so they stay connected while the engine is idle or in a long step.
+    """
 
     def __init__(self, addresses: Sequence[str], keys: Keys | None, hello: Hello) -> None:
         self.lock = threading.RLock()
         self._context = zmq.Context()
-        self._keys, self._hello = keys, hello
-        self._links = [self._new_link(address) for address in addresses]
+        self._keys = keys
+        self._hello = hello
+        self._clients = [self._new_client(address) for address in addresses]
         self._closing = threading.Event()
-        self.pump()
-        self._keeper = threading.Thread(target=self._keep, name="paceline-drafters", daemon=True)
-        self._keeper.start()
+        self.poll()
+        self._thread = threading.Thread(target=self._poll_until_closed, name="paceline-drafters", daemon=True)
+        self._thread.start()
 
     def __iter__(self) -> Iterator[DrafterClient]:
-        return iter(self._links)
+        return iter(self._clients)
 
     def update_addresses(self, addresses: Sequence[str]) -> None:
-        """Takes up those that are new. Others are dropped once they are down, since the list may be incomplete."""
+        """Adds the drafters that are new. The list may be incomplete, so an unlisted one stays until it is down."""
         with self.lock:
-            kept = [link for link in self._links if link.is_up or link.address in addresses]
-            for link in set(self._links) - set(kept):
-                link.close()
-            known = {link.address for link in kept}
-            self._links = kept + [self._new_link(address) for address in addresses if address not in known]
+            kept = [client for client in self._clients if client.is_up or client.address in addresses]
+            for client in set(self._clients) - set(kept):
+                client.close()
+            known = {client.address for client in kept}
+            self._clients = kept + [self._new_client(address) for address in addresses if address not in known]
 
-    def holder_of(self, request_id: int) -> DrafterClient | None:
-        return next((link for link in self._links if request_id in link.placed), None)
+    def client_of(self, request_id: int) -> DrafterClient | None:
+        """Returns the client that has a session for this request, if any has."""
+        return next((client for client in self._clients if request_id in client.sessions), None)
 
     def least_loaded(self) -> DrafterClient | None:
-        return min((link for link in self._links if link.has_room), key=lambda link: link.load, default=None)
+        """Returns the client that should get the next new session, or None if no drafter accepts one."""
+        candidates = (client for client in self._clients if client.accepts_sessions)
+        return min(candidates, key=lambda client: client.load, default=None)
 
-    def pump(self) -> None:
+    def poll(self) -> None:
         with self.lock:
             if not self._closing.is_set():
-                for link in self._links:
-                    link.pump()
+                for client in self._clients:
+                    client.poll()
 
-    def wait_for_replies(self, links: Sequence[DrafterClient], deadline: float) -> None:
-        """Waits for all at once, and for none past its own patience."""
+    def wait_for_replies(self, clients: Sequence[DrafterClient], deadline: float) -> None:
+        """Waits for all of these clients at once, and for each at most until the deadline or its breaker's timeout."""
         started = time.monotonic()
-        ends = {link: min(deadline, started + link.breaker.patience) for link in links if link.owes_reply}
-        while ends:
-            _poll(list(ends), min(ends.values()))
-            for link, end in list(ends.items()):
-                link.pump()
-                if (now := time.monotonic()) >= end or not link.owes_reply:
-                    link.end_wait(now - started)
-                    del ends[link]
+        deadlines = {
+            client: min(deadline, started + client.breaker.timeout) for client in clients if client.awaits_reply
+        }
+        while deadlines:
+            _wait_for_activity(list(deadlines), min(deadlines.values()))
+            for client, client_deadline in list(deadlines.items()):
+                client.poll()
+                if (now := time.monotonic()) >= client_deadline or not client.awaits_reply:
+                    client.record_wait(now - started)
+                    del deadlines[client]
 
     def greet(self) -> None:
-        """Gives the drafters a moment, so that the first request has them."""
+        """Waits up to a second for the handshakes at start-up, so that the first request already gets drafts."""
         deadline = time.monotonic() + _HANDSHAKE_SECONDS
         with self.lock:
-            while time.monotonic() < deadline and (
-                undecided := [link for link in self._links if not link.is_up and link.problem is None]
-            ):
-                _poll(undecided, deadline)
-                self.pump()
-            for link in self._links:
-                if not link.is_up and link.problem is None:
-                    logger.warning("the drafter at %s has not answered; it will be used once it does", link.address)
+            while time.monotonic() < deadline and (unanswered := self._unanswered_handshakes()):
+                _wait_for_activity(unanswered, deadline)
+                self.poll()
+            for client in self._unanswered_handshakes():
+                logger.warning("the drafter at %s has not answered; it will be used once it does", client.address)
 
     def close(self) -> None:
+        """Stops the background thread, which closes the sockets. A finalizer may call this in that very thread."""
         self._closing.set()
-        if threading.current_thread() is not self._keeper:
-            self._keeper.join()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
 
-    def _new_link(self, address: str) -> DrafterClient:
+    def _unanswered_handshakes(self) -> list[DrafterClient]:
+        return [client for client in self._clients if not client.is_up and client.problem is None]
+
+    def _new_client(self, address: str) -> DrafterClient:
         return DrafterClient(address, partial(Connection, self._context, address, self._keys), self._hello)
 
-    def _keep(self) -> None:
-        while not self._closing.wait(_KEEPER_SECONDS):
-            self.pump()
+    def _poll_until_closed(self) -> None:
+        while not self._closing.wait(_POLL_INTERVAL_SECONDS):
+            self.poll()
         with self.lock:
-            for link in self._links:
-                link.close()
+            for client in self._clients:
+                client.close()
             self._context.term()
 
 
-def _poll(links: Sequence[DrafterClient], deadline: float) -> None:
-    sockets = [(one, zmq.POLLIN) for link in links if link.connection for one in link.connection.pollable]
+def _wait_for_activity(clients: Sequence[DrafterClient], deadline: float) -> None:
+    """Blocks until one of the clients has a message or a connection event, or until the deadline."""
+    connections = [client.connection for client in clients if client.connection]
+    sockets = [(socket, zmq.POLLIN) for connection in connections for socket in connection.pollable]
     zmq.zmq_poll(sockets, max(1, int(1000 * (deadline - time.monotonic()))))

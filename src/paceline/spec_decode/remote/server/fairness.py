@@ -1,4 +1,4 @@
-"""How a drafter's steps are shared between drafts and its own users. It reads no clock."""
+"""Shares a drafter's steps between draft work and its local requests. It reads no clock."""
 
 import sys
 from typing import NamedTuple
@@ -6,36 +6,47 @@ from typing import NamedTuple
 from paceline.engine.aux_workload import Demand
 from paceline.spec_decode.policy.latency_model import LatencyModel
 
-# How much longer a draft pass may get for the rows that ride along.
-_URGENT_SLACK, _AHEAD_SLACK = 1.15, 1.4
-_CHUNK_PASSES = 2.5  # the longest that a prompt may hold up a draft, in shortest passes
-_MIN_CHUNK = 4
+# Local rows may join a draft pass if they lengthen it by no more than this factor.
+_MAX_REPAIR_SLOWDOWN = 1.15
+_MAX_PREDRAFT_SLOWDOWN = 1.4
+_MAX_CHUNK_PASSES = 2.5  # A prefill chunk may delay a draft by this many times the shortest pass.
+_MIN_CHUNK_ROWS = 4
 
 
-class Turn(NamedTuple):
-    drafts: bool
-    own_rows: int
+class StepAllocation(NamedTuple):
+    runs_drafts: bool
+    max_local_rows: int
 
 
 class FairnessPolicy:
-    def __init__(self, latency_model: LatencyModel, fairness: int) -> None:
+    """Puts draft work first, but gives local requests a step after `max_skipped_steps` in a row (the paper's K)."""
+
+    def __init__(self, latency_model: LatencyModel, max_skipped_steps: int) -> None:
         self._latency_model = latency_model
-        self._fairness = fairness
-        self._steps_passed_over = 0
+        self._max_skipped_steps = max_skipped_steps
+        self._num_skipped_steps = 0
 
     @property
     def chunk_rows(self) -> int:
-        return max(_MIN_CHUNK, self._latency_model.rows_within(_CHUNK_PASSES * self._latency_model.floor_seconds))
+        """The size of a prefill chunk that is short enough not to stall a draft."""
+        seconds = _MAX_CHUNK_PASSES * self._latency_model.floor_seconds
+        return max(_MIN_CHUNK_ROWS, self._latency_model.rows_within(seconds))
 
-    def turn(self, demand: Demand, draft_rows: int, *, is_urgent: bool, expects_orders: bool) -> Turn:
-        if draft_rows and self._steps_passed_over < self._fairness:
-            slack = _URGENT_SLACK if is_urgent else _AHEAD_SLACK
-            free = self._latency_model.rows_within(slack * self._latency_model.seconds(draft_rows)) - draft_rows
-            own_rows = free if free >= demand.decoding else 0
-            is_served = own_rows >= demand.decoding and not demand.has_prompts
-            self._steps_passed_over = 0 if is_served else self._steps_passed_over + 1
-            return Turn(True, own_rows)
-        self._steps_passed_over = 0
-        if draft_rows and not (demand.decoding or demand.has_prompts):  # they left while they waited
-            return Turn(True, 0)
-        return Turn(False, demand.decoding + self.chunk_rows if draft_rows or expects_orders else sys.maxsize)
+    def allocate(
+        self, demand: Demand, num_draft_rows: int, *, has_repair: bool, expects_rounds: bool
+    ) -> StepAllocation:
+        """Decides who gets the next step. `expects_rounds` says that a target may ask for drafts at any moment."""
+        if num_draft_rows and self._num_skipped_steps < self._max_skipped_steps:
+            slowdown = _MAX_REPAIR_SLOWDOWN if has_repair else _MAX_PREDRAFT_SLOWDOWN
+            max_seconds = slowdown * self._latency_model.seconds(num_draft_rows)
+            num_free_rows = self._latency_model.rows_within(max_seconds) - num_draft_rows
+            max_local_rows = num_free_rows if num_free_rows >= demand.decoding else 0
+            serves_all_local = max_local_rows >= demand.decoding and not demand.has_prompts
+            self._num_skipped_steps = 0 if serves_all_local else self._num_skipped_steps + 1
+            return StepAllocation(runs_drafts=True, max_local_rows=max_local_rows)
+        self._num_skipped_steps = 0
+        if num_draft_rows and not (demand.decoding or demand.has_prompts):  # The local requests left while they waited.
+            return StepAllocation(runs_drafts=True, max_local_rows=0)
+        if num_draft_rows or expects_rounds:
+            return StepAllocation(runs_drafts=False, max_local_rows=demand.decoding + self.chunk_rows)
+        return StepAllocation(runs_drafts=False, max_local_rows=sys.maxsize)

@@ -1,33 +1,45 @@
-"""The drafter's side: draft work as a second kind of client in an ordinary engine's steps."""
+"""Runs draft work for remote targets inside the steps of an ordinary engine."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paceline.backends.protocol import Activations, Segment
 from paceline.engine.aux_workload import AuxBatch, Demand
 from paceline.engine.model_runner import ModelRunner
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
-from paceline.spec_decode.drafters.expansion import Expansion, Part
+from paceline.spec_decode.drafters.expansion import ExpansionBatch, NodesToExpand
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.remote.server.fairness import FairnessPolicy
-from paceline.spec_decode.remote.server.scheduler import Plan, is_reading, rows_of
+from paceline.spec_decode.remote.server.scheduler import StepPlan, count_rows, is_prefilling
 from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, ServiceOptions, SessionManager
-from paceline.spec_decode.remote.server.targets import DraftSession
 
-_LULL_SECONDS = 2.0  # after this long with no order, own prompts are read in full chunks again
+_LULL_SECONDS = 2.0  # After this long with no round request, local prefills get full-sized chunks again.
+_MAX_REPAIR_PASS = 1.1  # Prefill may fill up a pass with a repair to this many times the shortest pass.
+
+_ItemsWithTargets = list[tuple[bytes, NodesToExpand[DraftContext]]]  # Each item has its target's identity.
+
+
+class _PrefillChunk(NamedTuple):
+    context: DraftContext
+    segment: Segment
 
 
 @dataclass
-class _Pass:
+class _RunningPass:
+    """What `begin` has put into the engine's forward pass, for `finish` to complete."""
+
     started: float
-    parts: list[tuple[bytes, Part[DraftContext]]]
-    expansion: Expansion
-    reading: tuple[DraftContext, Segment] | None
+    items: _ItemsWithTargets
+    expansion: ExpansionBatch
+    prefill: _PrefillChunk | None
 
 
 class DraftService:
+    """The `AuxWorkload` of a server that has `--draft-listen`. It shares the engine's model and KV cache."""
+
     def __init__(
         self,
         options: ServiceOptions,
@@ -41,63 +53,73 @@ class DraftService:
         self._listener = options.listener
         self._model = model
         self._fairness_policy = FairnessPolicy(latency_model, options.fairness)
-        self._pass: _Pass | None = None
+        self._running_pass: _RunningPass | None = None
 
     def begin(self, demand: Demand) -> AuxBatch:
-        sessions, started = self.sessions, time.monotonic()
-        sessions.attend(demand, started)
+        """Handles new messages, sends the replies that are due, and returns the draft rows for this step."""
+        sessions = self.sessions
+        started = time.monotonic()
+        sessions.poll(demand, started)
         plan = sessions.draft_scheduler.plan(time.monotonic())
-        for peer, job in plan.replies.items():
-            sessions.reply(peer, job, time.monotonic())
+        for identity, job in plan.replies.items():
+            sessions.reply(identity, job, time.monotonic())
 
-        parts, reader = self._reserve(plan), self._next_reader()
-        sessions.leave_pages_for_own_users()
-        parts = [(peer, part) for peer, part in parts if part.context.pages]
-        rows = rows_of(plan.all_leaves) if parts else 0
-        # A prompt is read in what a repair leaves of a short pass, and in whole chunks at other times.
-        chunk_rows = (
-            self.latency_model.rows_within(1.1 * self.latency_model.floor_seconds) - rows
-            if plan.is_urgent
-            else self._fairness_policy.chunk_rows
+        items = self._reserve(plan)
+        prefill_context = self._next_to_prefill()
+        sessions.free_pages_for_local_requests()  # A session that this evicts is left with no pages.
+        items = [(identity, item) for identity, item in items if item.context.num_pages]
+        num_rows = count_rows(plan.all_leaves) if items else 0
+        if plan.has_repair:
+            chunk_rows = self.latency_model.rows_within(_MAX_REPAIR_PASS * self.latency_model.floor_seconds) - num_rows
+        else:
+            chunk_rows = self._fairness_policy.chunk_rows
+        prefill = None
+        if prefill_context and prefill_context.num_pages and chunk_rows > 0:
+            prefill = _PrefillChunk(prefill_context, prefill_context.prefill_segment(chunk_rows))
+            num_rows += len(prefill.segment.token_ids)
+
+        expects_rounds = bool(sessions.open_requests) and started - sessions.last_round_at < _LULL_SECONDS
+        runs_drafts, max_local_rows = self._fairness_policy.allocate(
+            demand, num_rows, has_repair=plan.has_repair, expects_rounds=expects_rounds
         )
-        reading = None
-        if reader and reader.context.pages and chunk_rows > 0:
-            reading = reader.context, reader.context.read(chunk_rows)
-            rows += len(reading[1].token_ids)
-
-        expects_orders = bool(sessions.open_requests) and started - sessions.ordered_at < _LULL_SECONDS
-        turn = self._fairness_policy.turn(demand, rows, is_urgent=plan.is_urgent, expects_orders=expects_orders)
-        has_own = bool(turn.own_rows and (demand.decoding or demand.has_prompts))
-        if turn.drafts or has_own:
-            sessions.counts.steps["own" if not turn.drafts else "shared" if has_own else "drafts"] += 1
-        if not turn.drafts:
-            return AuxBatch([], turn.own_rows)
-        vocab_size = min([self._model.vocab_size, *(sessions.targets[peer].vocab_size for peer, _ in parts)])
-        self._pass = _Pass(started, parts, Expansion([part for _, part in parts], vocab_size), reading)
-        sessions.counts.rows += rows
-        return AuxBatch(self._pass.expansion.segments + ([reading[1]] if reading else []), turn.own_rows)
+        runs_local = bool(max_local_rows and (demand.decoding or demand.has_prompts))
+        if not runs_drafts:
+            sessions.counts.steps["own"] += runs_local
+            return AuxBatch([], max_local_rows)
+        sessions.counts.steps["shared" if runs_local else "drafts"] += 1
+        sessions.counts.rows += num_rows
+        vocab_size = min([self._model.vocab_size, *(sessions.targets[identity].vocab_size for identity, _ in items)])
+        expansion = ExpansionBatch([item for _, item in items], vocab_size)
+        self._running_pass = _RunningPass(started, items, expansion, prefill)
+        return AuxBatch(expansion.segments + ([prefill.segment] if prefill else []), max_local_rows)
 
     def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
-        done, self._pass = self._pass, None
-        if done is None:
+        """Grows the draft trees from the logits of the pass, and updates the latency model."""
+        finished = self._running_pass
+        self._running_pass = None
+        if finished is None:
             return
-        peers = [peer for peer, part in done.parts for _ in part.nodes]
-        for peer, family in zip(peers, done.expansion.finish(self._model.backend, logits), strict=True):
-            job = self.sessions.draft_scheduler.jobs[peer]
-            job.forecast.record(job.budget.acceptance, *family)
-        for peer in {peer for peer, _ in done.parts}:
-            self.sessions.draft_scheduler.jobs[peer].passes += 1
-        if done.reading:
-            done.reading[0].mark_read(len(done.reading[1].token_ids))
-        seconds = time.monotonic() - done.started
+        jobs = self.sessions.draft_scheduler.jobs
+        identities = [identity for identity, item in finished.items for _ in item.nodes]
+        for identity, node in zip(identities, finished.expansion.finish(self._model.backend, logits), strict=True):
+            job = jobs[identity]
+            job.forecast.record(job.budget.acceptance, node.request_id, node.children)
+        for identity in {identity for identity, _ in finished.items}:
+            jobs[identity].num_passes += 1
+        if finished.prefill:
+            finished.prefill.context.finish_prefill(finished.prefill.segment)
+        seconds = time.monotonic() - finished.started
         self.latency_model.observe_pass(segments, seconds)
         self.sessions.counts.busy_seconds += seconds
 
     def wait(self) -> bool:
-        if not self.sessions.draft_scheduler.jobs and not any(
-            is_reading(one.context.draft_tree) for _, one in self.sessions.requests()
-        ):
-            self._listener.wait(self.sessions.swept_at + SWEEP_SECONDS - time.monotonic())
+        """Sleeps while there is no draft work, at most until the next sweep. Always asks for a step, to poll in."""
+        sessions = self.sessions
+        has_work = sessions.draft_scheduler.jobs or any(
+            is_prefilling(session.context.draft_tree) for _, session in sessions.all_sessions()
+        )
+        if not has_work:
+            self._listener.wait(sessions.last_sweep_at + SWEEP_SECONDS - time.monotonic())
         return True
 
     def wake(self) -> None:
@@ -106,28 +128,31 @@ class DraftService:
     def close(self) -> None:
         self._listener.close()
 
-    def _reserve(self, plan: Plan[bytes]) -> list[tuple[bytes, Part[DraftContext]]]:
-        nodes_of: dict[tuple[bytes, int], list[int]] = {}
-        for peer, leaves in plan.leaves.items():
+    def _reserve(self, plan: StepPlan[bytes]) -> _ItemsWithTargets:
+        """Groups the plan's leaves by session and reserves their pages. A session that gets none is declined."""
+        nodes_by_session: dict[tuple[bytes, int], list[int]] = {}
+        for identity, leaves in plan.leaves.items():
             for leaf in leaves:
-                nodes_of.setdefault((peer, leaf.draft_tree.request_id), []).append(leaf.node)
-        parts = []
-        for (peer, request_id), nodes in nodes_of.items():
-            request = self.sessions.targets[peer].requests[request_id]
-            if request.context.reserve(len(nodes)):
-                parts.append((peer, Part(request.context, request.sampler, nodes)))
+                nodes_by_session.setdefault((identity, leaf.draft_tree.request_id), []).append(leaf.node)
+        items = []
+        for (identity, request_id), nodes in nodes_by_session.items():
+            session = self.sessions.targets[identity].sessions[request_id]
+            if session.context.reserve(len(nodes)):
+                items.append((identity, NodesToExpand(session.context, session.sampler, nodes)))
             else:
-                self.sessions.decline(peer, request_id, "overloaded")
-        return parts
+                self.sessions.decline(identity, request_id, "overloaded")
+        return items
 
-    def _next_reader(self) -> DraftSession | None:
-        """The prompt that is nearest to being read."""
-        readers = [
-            (peer, request) for peer, request in self.sessions.requests() if is_reading(request.context.draft_tree)
+    def _next_to_prefill(self) -> DraftContext | None:
+        """Picks the context with the least prefill left, and reserves its pages. If there are none, it is declined."""
+        prefilling = [
+            (identity, session.context)
+            for identity, session in self.sessions.all_sessions()
+            if is_prefilling(session.context.draft_tree)
         ]
-        if not readers:
+        if not prefilling:
             return None
-        peer, request = min(readers, key=lambda pair: pair[1].context.draft_tree.num_uncomputed)
-        if not request.context.reserve():
-            self.sessions.decline(peer, request.context.draft_tree.request_id, "overloaded")
-        return request if is_reading(request.context.draft_tree) else None  # the prefix cache may have had it
+        identity, context = min(prefilling, key=lambda pair: pair[1].draft_tree.num_uncomputed)
+        if not context.reserve():
+            self.sessions.decline(identity, context.draft_tree.request_id, "overloaded")
+        return context if is_prefilling(context.draft_tree) else None  # Reserving may have hit the prefix cache.

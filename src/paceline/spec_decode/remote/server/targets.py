@@ -1,4 +1,4 @@
-"""What a drafter holds for one target."""
+"""The state that a drafter keeps for each target, and the drafter's counters."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,18 +10,24 @@ from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
-from paceline.spec_decode.policy.predraft import Outlook
+from paceline.spec_decode.policy.predraft import PredraftPlanner
 from paceline.spec_decode.remote import wire
-from paceline.spec_decode.remote.server.scheduler import Job
+from paceline.spec_decode.remote.server.scheduler import DraftJob
 from paceline.spec_decode.tree import ROOT, Source, TokenTree
 
 
 @dataclass
 class ServiceCounts:
+    """The totals behind the drafter's Prometheus series. The keys of each `Counter` are label values."""
+
+    # Round requests, for repairs or for pre-drafts.
     orders: Counter[str] = field(default_factory=lambda: Counter(repair=0, ahead=0))
+    # Steps, by whether they held draft rows, both kinds of row, or local rows.
     steps: Counter[str] = field(default_factory=lambda: Counter(drafts=0, shared=0, own=0))
+    # Sessions that ended or were declined, by the reason.
     ended: Counter[str] = field(default_factory=lambda: Counter(closed=0, expired=0, overloaded=0, unknown=0))
-    first_choices: Counter[str] = field(default_factory=lambda: Counter(right=0, wrong=0))  # first choices
+    # The draft model's first choices, by whether the target then committed the same token.
+    first_choices: Counter[str] = field(default_factory=lambda: Counter(right=0, wrong=0))
     rollbacks: int = 0
     refusals: int = 0
     rows: int = 0
@@ -30,57 +36,80 @@ class ServiceCounts:
 
 @dataclass(eq=False)
 class DraftSession:
+    """The drafter's copy of one of a target's requests."""
+
     context: DraftContext
     sampler: RequestSampler
-    length: int  # of the target's text, of which the context may hold less
+    num_tokens: int  # The length of the target's text. The context may hold a compressed version.
     used_at: float
 
 
 @dataclass(eq=False)
 class Target:
+    """One connected target. Acceptance is estimated for each target separately, since their models may differ."""
+
     vocab_size: int
     counts: ServiceCounts
-    requests: dict[int, DraftSession] = field(default_factory=dict)
+    sessions: dict[int, DraftSession] = field(default_factory=dict)  # By request id.
     acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     forecast: Forecast = field(default_factory=Forecast)
 
-    def check(self, order: wire.Order) -> None:
-        if len({item.request for item in order.items}) < len(order.items):
-            raise wire.WireError("an order names a request twice")
-        for item in order.items:
+    def validate(self, request: wire.RoundRequest) -> None:
+        """Raises `WireError` for the faults that the decoder cannot see."""
+        if len({item.request_id for item in request.items}) < len(request.items):
+            raise wire.WireError("a round names a request twice")
+        for item in request.items:
             wire.check_tokens(item.tokens, self.vocab_size)
             wire.checked_tree(item.nodes, self.vocab_size)
 
-    def take(self, order: wire.Order, now: float) -> Job:
-        """Brings the requests that it knows up to date, which rolls back the guesses that the text did not follow."""
-        items = [item for item in order.items if item.request in self.requests]
-        trees, outlooks = [], []
+    def start_job(self, request: wire.RoundRequest, now: float) -> DraftJob:
+        """Brings the sessions up to date with a round request, and returns its job. Skips items with no session."""
+        items = [item for item in request.items if item.request_id in self.sessions]
+        trees = []
+        planners = []
         for item in items:
-            request = self.requests[item.request]
-            self._extend(request, item.tokens)
-            request.used_at, draft_tree = now, request.context.draft_tree
+            session = self.sessions[item.request_id]
+            self._commit(session, item.tokens)
+            session.used_at = now
+            draft_tree = session.context.draft_tree
             draft_tree.max_depth = item.max_depth
-            places = request.context.add_hints(TokenTree(item.nodes))
+            added_nodes = session.context.add_hints(TokenTree(item.nodes))
             trees.append(draft_tree)
-            if order.is_ahead and order.fanout:
-                outlooks.append(Outlook(draft_tree, places, self.acceptance, order.fanout))
-        self.counts.orders["ahead" if order.is_ahead else "repair"] += 1
-        prices, weights = np.array(order.row_prices), {item.request: item.weight for item in items}
-        budget = Budget(prices, order.max_tokens_each, order.tokens_per_second, order.seconds, self.acceptance, weights)
-        return Job(order.round, trees, budget, self.forecast, now, order.seconds, outlooks if order.is_ahead else None)
+            if request.is_predraft and request.fanout:
+                planners.append(PredraftPlanner(draft_tree, added_nodes, self.acceptance, request.fanout))
+        self.counts.orders["ahead" if request.is_predraft else "repair"] += 1
+        budget = Budget(
+            row_costs=np.array(request.row_costs),
+            max_tokens_per_request=request.max_tokens_per_request,
+            tokens_per_second=request.tokens_per_second,
+            wait_seconds=request.seconds,
+            acceptance=self.acceptance,
+            weights={item.request_id: item.weight for item in items},
+        )
+        return DraftJob(
+            round=request.round,
+            is_predraft=request.is_predraft,
+            trees=trees,
+            planners=planners,
+            budget=budget,
+            forecast=self.forecast,
+            started=now,
+            seconds=request.seconds,
+        )
 
-    def _extend(self, request: DraftSession, tokens: list[int]) -> None:
+    def _commit(self, session: DraftSession, tokens: list[int]) -> None:
+        """Learns from the target's new tokens, and appends them. That rolls back the nodes that they do not follow."""
         if not tokens:
             return
-        draft_tree = request.context.draft_tree
-        tree = draft_tree.tree
-        self.acceptance.observe(draft_tree.request_id, tree, tokens)
-        for parent, token in zip([ROOT, *tree.follow(tokens)], tokens, strict=False):
-            for node in (tree.nodes[index] for index in tree.children(parent)):
+        draft_tree = session.context.draft_tree
+        old_tree = draft_tree.token_tree
+        self.acceptance.observe(draft_tree.request_id, old_tree, tokens)
+        for parent, token in zip([ROOT, *old_tree.follow(tokens)], tokens, strict=False):
+            for node in (old_tree.nodes[index] for index in old_tree.children(parent)):
                 if node.source in (Source.MODEL, Source.AGREED):
                     self.counts.first_choices["right" if node.token == token else "wrong"] += 1
         for token in tokens:
-            request.sampler.commit(token)
-        request.length += len(tokens)
-        request.context.extend(tokens)
-        self.counts.rollbacks += bool(tree) and draft_tree.num_uncomputed > 0
+            session.sampler.commit(token)
+        session.num_tokens += len(tokens)
+        session.context.extend(tokens)
+        self.counts.rollbacks += bool(old_tree) and draft_tree.num_uncomputed > 0
