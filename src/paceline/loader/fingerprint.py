@@ -1,4 +1,4 @@
-"""Whether two tokenizers read ids alike. One may have tokens that the other lacks."""
+"""Checks that two tokenizers map ids to the same tokens, as a target and its drafter must."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,16 +6,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Fingerprint:
-    digest: str  # of the vocabulary without the added tokens
+    """A summary of a vocabulary that is small enough to send to a remote drafter."""
+
+    digest: str  # the SHA-256 of the vocabulary without the added tokens
     added_tokens: dict[int, str]
 
     def difference_from(self, other: "Fingerprint") -> str | None:
+        """Describes how the vocabularies conflict, if they do. One may have added tokens that the other lacks."""
         if self.digest != other.digest:
             return "their vocabularies are not the same"
         return first_difference(self.added_tokens, other.added_tokens)
 
 
 def first_difference(tokens: Mapping[int, str], others: Mapping[int, str]) -> str | None:
+    """Describes the lowest id that both vocabularies have and map to different tokens, if there is one."""
     for token_id in sorted(tokens.keys() & others.keys()):
         if tokens[token_id] != others[token_id]:
             return f"token {token_id} is {tokens[token_id]!r}, not {others[token_id]!r}"

@@ -15,28 +15,44 @@ from huggingface_hub.utils.tqdm import tqdm
 from paceline.errors import FileError, ModelError, first_line
 from paceline.utils.textfiles import read_text
 
-_SMALL_FILES = ["config.json", "generation_config.json", "*.index.json", "tokenizer*", "special_tokens_map.json"]
-_SMALL_FILES += ["added_tokens.json", "vocab.json", "merges.txt", "chat_template.*"]
+# Everything that the config and the tokenizer read from a folder. Weights are downloaded later, as they are needed.
+_METADATA_PATTERNS = [
+    "config.json",
+    "generation_config.json",
+    "*.index.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
 
 
 class MissingFileError(ModelError):
+    """A file of weights is absent from the model's folder or repository."""
+
     def __init__(self, model: str, filename: str | None) -> None:
         super().__init__(f"{model} has no {filename}; Paceline needs all the weights, as safetensors")
 
 
-class _NoBar(tqdm):
+class _HiddenProgressBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str
-    folder: Path  # holds everything but, for a hub model, weights that were not asked for yet
+    """Gives access to a model's files. A hub model's weights are downloaded only when `weights_file` asks for them."""
+
+    name: str  # as the user gave it
+    folder: Path
     on_hub: bool = False
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
+        """Opens the folder `name`. If there is none, downloads the config and tokenizer of that hub repository."""
         path = Path(name).expanduser()
         if name and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             return cls(name, path)
@@ -44,12 +60,12 @@ class ModelSource:
             raise ModelError(f"{name} is a file; give the folder that holds config.json and safetensors weights")
         with _hub_errors(name):
             folder = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar
+                name, revision=revision, allow_patterns=_METADATA_PATTERNS, tqdm_class=_HiddenProgressBar
             )
         return cls(name, Path(folder), on_hub=True)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
-        """None if the model has no such file."""
+        """Returns the object in one of the model's JSON files, or None if the model has no such file."""
         if not (self.folder / filename).exists():
             return None
         try:
@@ -63,11 +79,12 @@ class ModelSource:
         return value
 
     def weights_file(self, filename: str, *, quiet: bool = False) -> Path:
+        """Returns the local path of a file of weights, which is downloaded first if need be."""
         path = self.folder / filename
         if self.on_hub and not path.exists():
             with _hub_errors(self.name, filename):
                 # The folder is named after its commit, so the weights belong to the config that was read.
-                bar = _NoBar if quiet else None
+                bar = _HiddenProgressBar if quiet else None
                 huggingface_hub.hf_hub_download(self.name, filename, revision=self.folder.name, tqdm_class=bar)
         if not path.is_file():
             raise MissingFileError(self.name, filename)
@@ -76,6 +93,7 @@ class ModelSource:
 
 @contextmanager
 def _hub_errors(name: str, filename: str | None = None) -> Iterator[None]:
+    """Turns the hub client's exceptions into errors that tell the user what to do."""
     try:
         yield
     except hub_errors.GatedRepoError as error:

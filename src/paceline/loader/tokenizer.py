@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoTokenizer
+import tokenizers
+import transformers
 
 from paceline.errors import ModelError, OptionError, first_line
 from paceline.loader.fingerprint import Fingerprint, first_difference
@@ -16,41 +17,47 @@ from paceline.utils.checks import refuse
 
 Message = Mapping[str, Any]
 
-_OPEN_PARAMETERS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
+# The parameters of `apply_chat_template` that a request may set.
+_ALLOWED_PARAMETERS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 
 
 class Tokenizer:
+    """Converts between text and a model's token ids, and renders chat messages with the model's template."""
+
     def __init__(self, source: ModelSource) -> None:
-        if not any((source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise ModelError(f"{source.name} has no tokenizer.json; put the tokenizer's files beside the weights")
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            self._tokenizer = _load(source)
+        except ModelError:
+            raise
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ModelError(
                 f"the tokenizer of {source.name} is damaged ({first_line(error)}); download it again"
             ) from error
-        # Used directly, since it lets go of the GIL and threads can share it.
+        # The Rust tokenizer is called directly, since it releases the GIL and threads can share it.
         self._backend = self._tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._model = source.name
+        self._model_name = source.name
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
 
     @cached_property
     def vocabulary(self) -> dict[int, str]:
+        """Every token by its id, added tokens included."""
         return {token_id: token for token, token_id in self._tokenizer.get_vocab().items()}
 
     @cached_property
-    def _longest_token(self) -> int:
+    def _max_token_length(self) -> int:
         return max(map(len, self.vocabulary.values()))
 
     @cached_property
     def special_token_ids(self) -> frozenset[int]:
-        """Those that `skip_special_tokens` leaves out."""
-        return frozenset(key for key, token in self._backend.get_added_tokens_decoder().items() if token.special)
+        """The ids of the tokens that `skip_special_tokens` leaves out of the text."""
+        added_tokens = self._backend.get_added_tokens_decoder()
+        return frozenset(token_id for token_id, token in added_tokens.items() if token.special)
 
     @cached_property
     def added_tokens(self) -> list[str]:
+        """The strings that always become one token wherever a text has them, whether special or not."""
         return [token.content for token in self._backend.get_added_tokens_decoder().values()]
 
     @property
@@ -60,14 +67,18 @@ class Tokenizer:
         return template if isinstance(template, str) else "\n".join(template.values())
 
     def serialize(self) -> str:
+        """Returns the tokenizer in the format of tokenizer.json."""
         text: str = self._backend.to_str()
         return text
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, limit: int | None = None, field: str = "prompt"
     ) -> list[int]:
-        """Text that cannot fit in `limit` tokens is refused without the work of tokenizing it."""
-        if limit is not None and len(text) > limit and len(text) > limit * self._longest_token:
+        """Tokenizes `text`, which errors call `field`.
+
+        Text with too many characters to fit in `limit` tokens is refused without the work of tokenizing it.
+        """
+        if limit is not None and len(text) > limit and len(text) > limit * self._max_token_length:
             raise OptionError(
                 f"the {field}'s {len(text):,} characters exceed the context of {limit:,} tokens; shorten it", field
             )
@@ -91,17 +102,19 @@ class Tokenizer:
         *,
         limit: int | None = None,
     ) -> list[int]:
+        """Renders and tokenizes a chat. No special token is added, since the template writes them."""
         return self.encode(self.render_chat(messages, template_arguments), add_special_tokens=False, limit=limit)
 
     def render_chat(self, messages: Sequence[Message], template_arguments: Mapping[str, Any] | None = None) -> str:
+        """Returns the prompt that the chat template makes of `messages`."""
         _check_messages(messages)
         arguments = {"add_generation_prompt": True, **(template_arguments or {})}
-        # The other parameters would let a request change what is returned, or run a template of its own.
+        # The other parameters would let a request change what is returned, or supply a template to run.
         for name in arguments.keys() & inspect.signature(self._tokenizer.apply_chat_template).parameters.keys():
-            if name not in _OPEN_PARAMETERS:
+            if name not in _ALLOWED_PARAMETERS:
                 raise OptionError(f"chat_template_kwargs cannot set {name!r}", "chat_template_kwargs")
         if not self._tokenizer.chat_template:
-            raise OptionError(f"{self._model} has no chat template; give it a plain prompt (--raw)", "messages")
+            raise OptionError(f"{self._model_name} has no chat template; give it a plain prompt (--raw)", "messages")
         try:
             text: str = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and may fail in any way
@@ -110,13 +123,96 @@ class Tokenizer:
 
     @property
     def fingerprint(self) -> Fingerprint:
+        """A summary of the vocabulary, by which a remote drafter checks that it has the target's tokenizer."""
         vocabulary = sorted(self._backend.get_vocab(with_added_tokens=False).items())
         added = {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
         return Fingerprint(hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(), added)
 
     def difference_from(self, other: "Tokenizer") -> str | None:
-        """The first id that the two read differently. One may have tokens that the other lacks."""
+        """Describes the first id that the two tokenizers map to different tokens. Ids that one lacks are ignored."""
         return first_difference(self.vocabulary, other.vocabulary)
+
+
+def _load(source: ModelSource) -> Any:
+    """Returns a transformers tokenizer, made from the most exact description that the model's folder has."""
+    if (source.folder / "tokenizer.json").exists():
+        return _load_tokenizer_json(source)
+    if (source.folder / "vocab.json").exists():
+        return _load_named_class(source)  # these files hold no rule for splitting text, so the class supplies it
+    if (source.folder / "tokenizer.model").exists():
+        return _load_sentencepiece(source)
+    raise ModelError(f"{source.name} has no tokenizer.json; put the tokenizer's files beside the weights")
+
+
+def _load_named_class(source: ModelSource) -> Any:
+    """Loads the class that tokenizer_config.json or the model's family names, such as LlamaTokenizer."""
+    return transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+
+
+def _load_tokenizer_json(source: ModelSource) -> Any:
+    """Loads tokenizer.json as it is written.
+
+    A named class would keep only the file's vocabulary, and build the rest of the pipeline for its family. When the
+    name is wrong, as in the DeepSeek-R1 distils, that silently gives wrong ids or drops every space.
+    """
+    tokenizer = transformers.TokenizersBackend.from_pretrained(source.folder)
+    if _is_llama_2_pipeline(tokenizer.backend_tokenizer):
+        # LlamaTokenizer builds this very pipeline, and also applies `legacy` and `add_prefix_space` from the config.
+        # It is called by name, since some versions of AutoTokenizer pass it over.
+        config = source.read_json("tokenizer_config.json") or {}
+        if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            return transformers.LlamaTokenizer.from_pretrained(source.folder)
+        named = _load_named_class(source)
+        if getattr(named.backend_tokenizer.model, "byte_fallback", False):  # a class of the same kind, as Code Llama's
+            return named
+    if "eos_token" not in tokenizer.init_kwargs:  # the files rely on the named class's default special tokens
+        _add_default_special_tokens(tokenizer, _load_named_class(source).special_tokens_map)
+    return tokenizer
+
+
+def _is_llama_2_pipeline(pipeline: tokenizers.Tokenizer) -> bool:
+    """Whether this is BPE with byte fallback, which does nothing to the text but mark spaces and put one in front."""
+    if not isinstance(pipeline.model, tokenizers.models.BPE) or not pipeline.model.byte_fallback:
+        return False
+    state = json.loads(pipeline.to_str())
+    normalizer = state["normalizer"] or {}
+    if pre_tokenizer := state["pre_tokenizer"]:
+        is_unsplit_metaspace = pre_tokenizer["type"] == "Metaspace" and not pre_tokenizer["split"]
+        return not normalizer and is_unsplit_metaspace and pre_tokenizer["prepend_scheme"] != "never"
+    return [step["type"] for step in normalizer.get("normalizers", [])] == ["Prepend", "Replace"]
+
+
+def _load_sentencepiece(source: ModelSource) -> Any:
+    # Imported here so that `make gpu-check` runs without sentencepiece and protobuf.
+    from paceline.loader.sentencepiece_model import SentencePieceModel
+
+    config = source.read_json("tokenizer_config.json") or {}
+    model = SentencePieceModel(source.folder / "tokenizer.model", config)
+    # The empty `vocab_file` keeps transformers from converting the file a second time.
+    tokenizer = transformers.TokenizersBackend.from_pretrained(
+        source.folder, tokenizer_object=model.build_pipeline(), vocab_file=""
+    )
+    _add_default_special_tokens(tokenizer, model.special_tokens)
+    tokenizer.add_bos_token = config.get("add_bos_token", True)  # the default is Llama's
+
+    # A token that is matched after normalization would need the prefix space before it.
+    settings = [token.__getstate__() | {"normalized": False} for token in tokenizer.added_tokens_decoder.values()]
+    tokenizer.backend_tokenizer.add_tokens([tokenizers.AddedToken(**setting) for setting in settings])
+
+    for token_id, token in config.get("added_tokens_decoder", {}).items():
+        if tokenizer.backend_tokenizer.token_to_id(token["content"]) != int(token_id):
+            raise ModelError(
+                f"tokenizer_config.json of {source.name} gives {token['content']!r} the id {token_id}, which does not "
+                "fit tokenizer.model; put the model's tokenizer.json beside it"
+            )
+    return tokenizer
+
+
+def _add_default_special_tokens(tokenizer: Any, defaults: Mapping[str, str]) -> None:
+    """Fills in the special tokens that the model's files do not mention. The vocabulary never grows."""
+    for key, token in defaults.items():
+        if key not in tokenizer.init_kwargs and tokenizer.backend_tokenizer.token_to_id(token) is not None:
+            tokenizer.add_special_tokens({key: token})
 
 
 def _check_messages(messages: object) -> None:
