@@ -45,7 +45,7 @@ def checked_latencies(values: dict[str, Any]) -> Latencies:
 def read_cases(path: Path) -> list[Case]:
     """From the JSON of `bench remote`, with the latencies that its hybrid runs measured."""
     remedy = "give a file that `paceline bench remote --output` wrote"
-    document = read_json_object(path, "a benchmark's result", remedy, version=FORMAT_VERSION, most_bytes=2**26)
+    document = read_json_object(path, "a benchmark's result", remedy, version=FORMAT_VERSION, max_bytes=2**26)
     try:
         cells = document["results"]["cells"]
         for cell in cells:

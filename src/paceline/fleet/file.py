@@ -141,7 +141,7 @@ def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 
 
 def _parse(path: Path) -> object:
-    text = read_text(path, most_bytes=_MAX_BYTES)
+    text = read_text(path, max_bytes=_MAX_BYTES)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -132,7 +132,7 @@ class RunFolder:
         kind = "the record of a training run"
         try:
             return msgspec.convert(
-                read_json_object(path, kind, _START_ANEW, version=FORMAT_VERSION, most_bytes=2**16), RunInfo
+                read_json_object(path, kind, _START_ANEW, version=FORMAT_VERSION, max_bytes=2**16), RunInfo
             )
         except msgspec.ValidationError as error:
             raise FileError(f"{path} is damaged ({error}); {_START_ANEW}") from error

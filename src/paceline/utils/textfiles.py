@@ -1,70 +1,79 @@
-"""The one reader of users' text and JSONL files, and a writer that never leaves half a file."""
+"""Reads users' text, JSON and JSONL files, and writes files so that a crash never leaves half of one."""
 
 import codecs
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from paceline.errors import FileError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it begins with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNDECODABLE = re.compile("[\x00\ud800-\udfff]")
+# Bytes that make no character are decoded as NUL, which text never has. Readers can then tell which line is damaged.
+_UNDECODABLE = "\0"
+_MARK_UNDECODABLE = "paceline-mark-undecodable"
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True)
 class JsonLine:
-    number: int
+    """One line of a JSONL file. If the line is not a JSON object, `error` says why and `fields` is empty."""
+
+    number: int  # counted from 1
     fields: dict[str, Any]
     error: str | None = None
 
 
-def read_text(path: Path, most_bytes: int | None = None) -> str:
-    data = _read_bytes(path, -1 if most_bytes is None else most_bytes + 1)
-    if most_bytes is not None and len(data) > most_bytes:
-        raise FileError(f"{path} is larger than {most_bytes:,} bytes; check the path")
+def read_text(path: Path, max_bytes: int | None = None) -> str:
+    """Reads a file as `decode_text` does, and refuses one that is larger than `max_bytes`."""
+    data = _read_bytes(path, -1 if max_bytes is None else max_bytes + 1)
+    if max_bytes is not None and len(data) > max_bytes:
+        raise FileError(f"{path} is larger than {max_bytes:,} bytes; check the path")
     return decode_text(data, str(path))
 
 
 def decode_text(data: bytes, source: str) -> str:
-    text = _decode_leniently(data)
-    if bad := _UNDECODABLE.search(text):
-        line = text.count("\n", 0, bad.start()) + 1
-        raise FileError(f"line {line} of {source} is not UTF-8 or UTF-16 text; save it as UTF-8")
+    """Decodes UTF-8, UTF-16 or UTF-32, with every line end as "\\n". An error names `source` and the damaged line."""
+    text = _decode(data)
+    if _UNDECODABLE in text:
+        line = text.count("\n", 0, text.index(_UNDECODABLE)) + 1
+        raise FileError(f"line {line} of {source} is not UTF-8, or UTF-16 with a byte-order mark; save it as UTF-8")
+    # Without a mark, UTF-16 that begins with a character such as U+4E00 is decoded in the wrong byte order.
+    # The result is valid Unicode, but has no space or line end.
+    is_unmarked_utf16 = json.detect_encoding(data) in ("utf-16-le", "utf-16-be")
+    if is_unmarked_utf16 and not (text.isascii() or " " in text or "\n" in text):
+        raise FileError(f"{source} seems to be UTF-16 without a byte-order mark; save it as UTF-8")
     return text
 
 
 def read_json_lines(path: Path) -> Iterator[JsonLine]:
-    """Skips blank lines. A line that is not a JSON object comes back with an error, and spoils no other."""
-    for number, raw in enumerate(_decode_leniently(_read_bytes(path)).split("\n"), 1):
-        # Files that were joined together have a mark at the start of each part.
+    """Yields each line that is not blank. A line that is not a JSON object carries an error, and affects no other."""
+    for number, raw in enumerate(_decode(_read_bytes(path)).split("\n"), 1):
+        # Files that were joined together have a byte-order mark at the start of each part.
         if line := raw.lstrip("\ufeff").strip():
             yield _parse_line(number, line)
 
 
-def read_json_object(path: Path, kind: str, remedy: str, *, version: int, most_bytes: int) -> dict[str, Any]:
-    """A file of ours whose format is at most `version`."""
-    data = _read_bytes(path, most_bytes + 1)
-    parsed = _parse_line(1, _decode_leniently(data)) if len(data) <= most_bytes else None
-    if parsed is None or type(found := parsed.fields.get("version")) is not int or found < 1:
+def read_json_object(path: Path, kind: str, remedy: str, *, version: int, max_bytes: int) -> dict[str, Any]:
+    """Reads a JSON file that Paceline wrote, in a format version up to `version`.
+
+    The error for any other file says that it is not `kind`, such as "a key file", and ends with `remedy`.
+    """
+    data = _read_bytes(path, max_bytes + 1)
+    parsed = _parse_line(1, _decode(data)) if len(data) <= max_bytes else None
+    if parsed is None or type(file_version := parsed.fields.get("version")) is not int or file_version < 1:
         raise FileError(f"{path} is not {kind}, or is damaged; {remedy}")
-    check_version(path, found, version)
+    check_version(path, file_version, version)
     return parsed.fields
 
 
-def check_version(path: Path, found: int, latest: int) -> None:
-    if found > latest:
-        raise FileError(f"{path} has format version {found}, from a later release; upgrade Paceline")
+def check_version(path: Path, file_version: int, max_version: int) -> None:
+    """Refuses a file whose format is newer than this release understands."""
+    if file_version > max_version:
+        raise FileError(f"{path} has format version {file_version}, from a later release; upgrade Paceline")
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -74,7 +83,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """An empty file that takes the place of `path` once it is written and on the disk."""
+    """Yields an empty temporary file. Once the caller has written it, it is synced to disk and replaces `path`."""
     path = path.resolve()
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -93,7 +102,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def check_writable(path: Path) -> None:
-    """For refusing an output path before the work rather than after it."""
+    """Refuses an output path that cannot be written, so that a command fails before its work and not after it."""
     if path.exists() and not path.is_file():
         raise FileError(f"cannot write {path}: it is not a regular file; give a file's name")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -101,7 +110,7 @@ def check_writable(path: Path) -> None:
 
 
 def _parse_line(number: int, line: str) -> JsonLine:
-    if _UNDECODABLE.search(line):
+    if _UNDECODABLE in line:
         return JsonLine(number, {}, "not UTF-8 or UTF-16 text; save the file as UTF-8")
     try:
         value = json.loads(line)
@@ -114,31 +123,15 @@ def _parse_line(number: int, line: str) -> JsonLine:
     return JsonLine(number, value)
 
 
-def _read_bytes(path: Path, limit: int = -1) -> bytes:
+def _read_bytes(path: Path, size: int = -1) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(limit)
+            return file.read(size)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}; check the path") from error
 
 
-def _decode_leniently(data: bytes) -> str:
-    """Bytes that make no character become lone surrogates, so that the caller can tell which line they spoil."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _guess_unmarked(data)
-    if encoding == "utf-8-sig":
-        text = data.decode(encoding, "surrogateescape")
-    else:
-        decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
-        try:
-            text = decoder.decode(data) + ("\udcff" if decoder.getstate()[0] else "")
-        except UnicodeDecodeError:
-            text = "\udcff"
+def _decode(data: bytes) -> str:
+    """The encoding is told by a byte-order mark, or else by the zero bytes of the first character."""
+    text = data.decode(json.detect_encoding(data), _MARK_UNDECODABLE)
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _guess_unmarked(data: bytes) -> str:
-    """UTF-8 text has no zero bytes; UTF-16 has one beside every ASCII character."""
-    even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-    if abs(even - odd) * 16 <= len(data[:4096]):
-        return "utf-8-sig"
-    return "utf-16-le" if odd > even else "utf-16-be"

@@ -45,7 +45,7 @@ def new_keys() -> KeyPair:
 def read_keys(file: str | None) -> Keys | None:
     if file is None:
         return None
-    fields = read_json_object(Path(file), "a key file", _REMEDY, version=FORMAT_VERSION, most_bytes=2**16)
+    fields = read_json_object(Path(file), "a key file", _REMEDY, version=FORMAT_VERSION, max_bytes=2**16)
     return Keys(*(_checked_key(Path(file), name, fields.get(name)) for name in ("secret_key", "peer_public_key")))
 
 
