@@ -24,5 +24,5 @@ class FileError(PacelineError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut to fit in one of ours."""
+    """Returns the first line of another library's error, or else its type, to quote in a one-line message."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

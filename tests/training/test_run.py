@@ -85,7 +85,7 @@ def test_a_run_that_is_interrupted_in_training_ends_as_if_it_was_not(deep, train
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", step)
-        patch.setattr(steps.Pace, "is_due", lambda self: True)
+        patch.setattr(steps.ReportTimer, "is_due", lambda self: True)
         patch.setattr(steps, "_MAX_TASK_TIME_FRACTION", 1e9)
         with pytest.raises(KeyboardInterrupt):
             train(deep, tmp_path)

@@ -1,1 +1,1 @@
-"""From logits to tokens and text."""
+"""Turns logits into tokens and tokens into text: sampling settings, grammars, logprobs and stop conditions."""

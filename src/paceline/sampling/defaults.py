@@ -8,6 +8,7 @@ from paceline.loader.source import ModelSource
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import check_integer
 
+# For each field of SamplingParams that a model can set, its key in generation_config.json.
 _CONFIG_KEYS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -20,16 +21,19 @@ _CONFIG_KEYS = {
 
 @dataclass(frozen=True)
 class GenerationDefaults:
+    """A model's default sampling settings, and the tokens that end its output."""
+
     params: SamplingParams
     eos_token_ids: frozenset[int]
 
     @classmethod
     def read(cls, source: ModelSource, tokenizer_eos: int | None) -> Self:
-        stated = source.read_json("generation_config.json") or {}
-        settings: dict[str, Any] = {name: stated.get(key) for name, key in _CONFIG_KEYS.items()}
-        if stated.get("do_sample") is False:
+        """Reads generation_config.json. Its end tokens, or else those of config.json, join the tokenizer's."""
+        config = source.read_json("generation_config.json") or {}
+        settings: dict[str, Any] = {name: config.get(key) for name, key in _CONFIG_KEYS.items()}
+        if config.get("do_sample") is False:
             settings["temperature"] = 0
-        eos = stated.get("eos_token_id", (source.read_json("config.json") or {}).get("eos_token_id"))
+        eos = config.get("eos_token_id", (source.read_json("config.json") or {}).get("eos_token_id"))
         eos_tokens = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
         try:
             checked = frozenset(check_integer("eos_token_id", token, 0) for token in eos_tokens if token is not None)
@@ -38,6 +42,7 @@ class GenerationDefaults:
             raise ModelError(f"generation_config.json of {source.name} is not valid: {error}") from error
 
     def fill(self, params: SamplingParams) -> SamplingParams:
+        """Returns `params` with the model's default in place of each setting that is None."""
         missing = {name: getattr(self.params, name) for name in _CONFIG_KEYS if getattr(params, name) is None}
         if missing.get("max_tokens") is not None:
             missing["max_tokens"] = max(missing["max_tokens"], params.min_tokens)

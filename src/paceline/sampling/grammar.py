@@ -1,4 +1,4 @@
-"""Structured output through llguidance: which tokens may follow the answer so far, or any draft of its future."""
+"""Structured output through llguidance: masks of the tokens that may follow the output, or a draft after it."""
 
 from __future__ import annotations
 
@@ -17,95 +17,114 @@ if TYPE_CHECKING:  # llguidance is imported where it is used, so that `make gpu-
 
     from paceline.loader.tokenizer import Tokenizer
 
-# With none, a model is pushed off the tokens that it knows; with any amount, one that is lost writes nothing else.
+# Whitespace in JSON is allowed but bounded. Forbidding it forces a model onto unfamiliar tokens. Without a bound, a
+# confused model writes nothing but whitespace.
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # The compiler recurses along $ref chains, at about 4 kB a level, and an overflow would end the process.
 _COMPILER_STACK_BYTES = 2**30
 _stack_size_lock = threading.Lock()
-_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
-_MAX_ERROR = 300
-_PLAINER = {"coerce_one_of": "oneOf has overlapping members; use anyOf", "NoExtension": "no JSON value fits it"}
+_UNSUPPORTED_REGEX = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
+_MAX_ERROR_CHARACTERS = 300
+# Clearer messages for the llguidance errors that contain these words.
+_CLEARER_ERRORS = {"coerce_one_of": "oneOf has overlapping members; use anyOf", "NoExtension": "no JSON value fits it"}
 
 
 def json_rule(schema: Mapping[str, Any], *, one_line: bool = False, lenient: bool = False) -> str:
-    """The body of a Lark rule. If `lenient`, keywords that cannot be enforced are passed over instead of refused."""
+    """Returns the body of a Lark rule that matches JSON of this schema.
+
+    If `lenient`, keywords that cannot be enforced are ignored instead of refused.
+    """
     options = (_ONE_LINE if one_line else _INDENTED) | {"lenient": lenient, "coerce_one_of": lenient}
     text = json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
-    return "%json " + (
-        json.dumps(json.loads(text, object_hook=_drop_irregular), ensure_ascii=False) if lenient else text
-    )
+    if lenient:
+        text = json.dumps(json.loads(text, object_hook=_drop_unsupported_pattern), ensure_ascii=False)
+    return f"%json {text}"
 
 
-def _drop_irregular(node: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(node.get("pattern"), str) and _IRREGULAR.search(node["pattern"]):
+def _drop_unsupported_pattern(node: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(node.get("pattern"), str) and _UNSUPPORTED_REGEX.search(node["pattern"]):
         del node["pattern"]
     return node
 
 
 class Grammar:
-    """One answer's place in a grammar. Masks have a bit for each token, and are shared by the drafter and target."""
+    """Tracks one request's output through a compiled grammar, and says which tokens may come next.
+
+    A `path` is a run of draft tokens after the committed ones. A mask has one bit for each token of the vocabulary.
+    Masks are cached by path, so that the target reuses those that were computed for the drafter.
+    """
 
     def __init__(self, matcher: LLMatcher, end_tokens: Collection[int], vocab_size: int) -> None:
         self.error: str | None = None  # why the last empty mask was empty
-        self._start = matcher  # never changed, so that the choices of a request can share it
+        self._initial_matcher = matcher  # never advanced, so that the `n` choices of a request can share it
         self._end_tokens = end_tokens
-        self._nothing = bytes(-(-vocab_size // 8))
-        self._matcher: LLMatcher | None = None
+        self._empty_mask = bytes(-(-vocab_size // 8))
+        self._matcher: LLMatcher | None = None  # copied from the initial matcher on first use
         self._committed: list[int] = []
-        self._ahead: tuple[int, ...] = ()  # what the matcher has read beyond the committed tokens
+        self._matcher_path: tuple[int, ...] = ()  # the tokens that the matcher has consumed beyond the committed ones
         self._masks: dict[tuple[int, ...], bytes] = {}
 
     def fresh(self) -> Grammar:
-        return Grammar(self._start, self._end_tokens, 8 * len(self._nothing))
+        """Returns the same grammar at its start, for another output, without compiling it again."""
+        return Grammar(self._initial_matcher, self._end_tokens, 8 * len(self._empty_mask))
 
     def allows(self, path: Sequence[int]) -> bool:
-        """Whether the committed tokens can go on with `path`."""
-        return bool(self.mask(path[:-1])[path[-1] // 8] >> path[-1] % 8 & 1)
+        """Whether `path` may follow the committed tokens."""
+        byte, bit = divmod(path[-1], 8)
+        return bool(self.mask(path[:-1])[byte] >> bit & 1)
 
     def mask(self, path: Sequence[int]) -> bytes:
-        """The tokens that may follow the committed ones and `path`."""
+        """Returns the mask of the tokens that may follow `path`. It is empty if the path is invalid or has ended."""
         key = tuple(path)
         if key not in self._masks:
-            is_open = not key or (key[-1] not in self._end_tokens and self.allows(key))
-            self._masks[key] = self._compute_mask(key) if is_open else self._nothing
+            can_continue = not key or (key[-1] not in self._end_tokens and self.allows(key))
+            self._masks[key] = self._compute_mask(key) if can_continue else self._empty_mask
         return self._masks[key]
 
     def commit(self, token: int) -> None:
+        """Advances past an output token, and keeps the cached masks of the paths that begin with it."""
         if token in self._end_tokens:
             return
-        if self._ahead[:1] != (token,):
-            self._walk_to((token,))
+        if self._matcher_path[:1] != (token,):
+            self._move_matcher_to((token,))
         self._committed.append(token)
-        self._ahead = self._ahead[1:]
+        self._matcher_path = self._matcher_path[1:]
         self._masks = {path[1:]: mask for path, mask in self._masks.items() if path[:1] == (token,)}
 
     def _compute_mask(self, path: tuple[int, ...]) -> bytes:
-        matcher = self._walk_to(path)
+        matcher = self._move_matcher_to(path)
         mask = matcher.compute_bitmask()
         if not matcher.is_error():
             return mask
-        # A matcher never leaves its error state, and this path may be only a draft.
-        self.error, self._matcher, self._ahead = _short(matcher.get_error()), None, ()
-        return self._nothing
+        self.error = _summarize_error(matcher.get_error())
+        # A matcher never leaves its error state. This path may be only a draft, so the next call builds a new matcher.
+        self._matcher = None
+        self._matcher_path = ()
+        return self._empty_mask
 
-    def _walk_to(self, path: tuple[int, ...]) -> LLMatcher:
+    def _move_matcher_to(self, path: tuple[int, ...]) -> LLMatcher:
+        """Rolls the matcher back to where its path and `path` part, and then consumes the rest of `path`."""
         if self._matcher is None:
-            self._matcher = self._start.deep_copy()
+            self._matcher = self._initial_matcher.deep_copy()
             self._matcher.consume_tokens(self._committed)
-        shared = 0
-        while shared < min(len(path), len(self._ahead)) and path[shared] == self._ahead[shared]:
-            shared += 1
-        if shared < len(self._ahead):
-            self._matcher.rollback(len(self._ahead) - shared)
-        if shared < len(path):
-            self._matcher.consume_tokens(list(path[shared:]))
-        self._ahead = path
+        num_shared = 0
+        max_shared = min(len(path), len(self._matcher_path))
+        while num_shared < max_shared and path[num_shared] == self._matcher_path[num_shared]:
+            num_shared += 1
+        if num_shared < len(self._matcher_path):
+            self._matcher.rollback(len(self._matcher_path) - num_shared)
+        if num_shared < len(path):
+            self._matcher.consume_tokens(list(path[num_shared:]))
+        self._matcher_path = path
         return self._matcher
 
 
 class ByteVocabulary:
-    """A model's tokens as bytes, and grammars over them. Built on first use, which takes about a second."""
+    """Gives the bytes of a model's tokens, and compiles grammars over them.
+
+    llguidance's index of the tokens is built on first use, which takes about a second.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
@@ -113,7 +132,7 @@ class ByteVocabulary:
         self._end_tokens = sorted(token for token in end_tokens if token < vocab_size)
 
     @cached_property
-    def _tokens(self) -> LLTokenizer:
+    def _llguidance_tokenizer(self) -> LLTokenizer:
         from llguidance import LLTokenizer
 
         try:
@@ -122,41 +141,45 @@ class ByteVocabulary:
             raise OptionError(f"this model's tokens cannot be read as bytes ({first_line(error)})") from error
 
     def token_bytes(self, token: int) -> bytes:
-        return self._tokens.decode_bytes([token])
+        return self._llguidance_tokenizer.decode_bytes([token])
 
     def reserved_token(self, text: str) -> int | None:
-        """The token that `text` is, if it is one that text in a grammar never matches."""
+        """Returns the id of `text` if it is a single special token, which a string in a grammar never matches."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        return tokens[0] if len(tokens) == 1 and self._tokens.is_special_token(tokens[0]) else None
+        return tokens[0] if len(tokens) == 1 and self._llguidance_tokenizer.is_special_token(tokens[0]) else None
 
     def literal(self, text: str) -> str:
-        """`text` in a Lark rule."""
+        """Returns the Lark expression that matches `text`: a token id if it is a special token, or else a string."""
         return json.dumps(text) if (token := self.reserved_token(text)) is None else f"<[{token}]>"
 
     def compile(self, lark: str, field: str) -> Grammar:
+        """Compiles a grammar in llguidance's Lark syntax. An error names `field`, the option that it came from."""
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)  # verbose errors quote the answer
+        limits = LLParserLimits(verbose_errors=False)  # verbose errors quote the output
         if not self._end_tokens:
             raise OptionError(f"{field} needs a model with an end token", field)
-        # llguidance tokenizes the text that a grammar forces, and would turn this text into the token that it spells.
+        # llguidance tokenizes the text that a grammar forces. Text that spells an added token would become that token.
         if any(text in lark for text in self._tokenizer.added_tokens):
             lark = '%llguidance {"no_forcing": true}\n' + lark
-        with ThreadPoolExecutor(1) as deep_thread:
-            with _stack_size_lock:  # the setting is the whole process's
-                usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        with ThreadPoolExecutor(1) as compiler_thread:
+            with _stack_size_lock:  # the stack size is a setting of the whole process
+                previous_size = threading.stack_size(_COMPILER_STACK_BYTES)
                 try:
-                    compiling = deep_thread.submit(LLMatcher, self._tokens, lark, log_level=0, limits=limits)
+                    compiling = compiler_thread.submit(
+                        LLMatcher, self._llguidance_tokenizer, lark, log_level=0, limits=limits
+                    )
                 finally:
-                    threading.stack_size(usual)
+                    threading.stack_size(previous_size)
             matcher = compiling.result()
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise OptionError(f"{field} cannot be enforced: {_short(matcher.get_error())}", field)
+            raise OptionError(f"{field} cannot be enforced: {_summarize_error(matcher.get_error())}", field)
         return Grammar(matcher, self._end_tokens, self._vocab_size)
 
 
-def _short(error: str) -> str:
+def _summarize_error(error: str) -> str:
+    """Reduces one of llguidance's errors, which span several lines, to one line that names the cause."""
     first, *later = re.sub(r"^at \d+\(\d+\): ", "", error.strip()).split("\n")
     cause = " ".join([first, *(line.removeprefix("error: ") for line in later if line.startswith("error: "))])
-    return next((plain for word, plain in _PLAINER.items() if word in cause), cause[:_MAX_ERROR])
+    return next((message for word, message in _CLEARER_ERRORS.items() if word in cause), cause[:_MAX_ERROR_CHARACTERS])

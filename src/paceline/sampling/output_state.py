@@ -1,4 +1,7 @@
-"""Turns tokens into text, and decides when an answer ends. One token at a time, so steps of any size agree."""
+"""Turns a request's tokens into text, and decides when its output ends.
+
+Tokens are added one at a time, so the result does not depend on how many tokens a step accepts.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
@@ -6,41 +9,53 @@ from typing import Literal
 FinishReason = Literal["stop", "length"]
 Decode = Callable[[Sequence[int]], str]
 
-_CONTEXT_TOKENS = 4
-_MAX_UNFINISHED = 16  # bytes that make no character by then never will
+_NUM_PROMPT_CONTEXT_TOKENS = 4
+_MAX_KEPT_CONTEXT_TOKENS = 8
+_MAX_INCOMPLETE_TOKENS = 16  # bytes that have made no character after this many tokens never will
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: it may be part of a character, or lose a leading space."""
+    """Decodes a stream of tokens incrementally.
+
+    A token's text depends on its neighbours: it may be part of a character, or lose its leading space when it comes
+    first. So new tokens are decoded after a few earlier ones, the context, and the context's text is then removed.
+    """
 
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._context = list(prompt[-_NUM_PROMPT_CONTEXT_TOKENS:])
         if decode(self._context).endswith("\ufffd"):
             self._context = []
-        self._pending: list[int] = []
+        self._buffered: list[int] = []  # tokens whose text has not been returned yet
 
     def add(self, token: int) -> str:
-        self._pending.append(token)
-        text = self._pending_text()
-        if text.endswith("\ufffd") and len(self._pending) < _MAX_UNFINISHED:
+        """Returns the new text, which is empty while the last character is incomplete."""
+        self._buffered.append(token)
+        text = self._buffered_text()
+        if text.endswith("\ufffd") and len(self._buffered) < _MAX_INCOMPLETE_TOKENS:
             return ""
-        # A token with no text, such as a special one, is no context for the next.
-        self._context = self._pending if text and self._decode(self._pending) else [*self._context[-8:], *self._pending]
-        self._pending = []
+        if text and self._decode(self._buffered):
+            self._context = self._buffered
+        else:  # a token with no text, such as a special one, is not enough context for the next
+            self._context = [*self._context[-_MAX_KEPT_CONTEXT_TOKENS:], *self._buffered]
+        self._buffered = []
         return text
 
     def flush(self) -> str:
-        text = self._pending_text()
-        self._pending = []
+        """Returns the text that was held back, with U+FFFD for an incomplete character."""
+        text = self._buffered_text()
+        self._buffered = []
         return text
 
-    def _pending_text(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._pending)
-        return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
+    def _buffered_text(self) -> str:
+        before = self._decode(self._context)
+        after = self._decode(self._context + self._buffered)
+        return after[len(before) :] if after.startswith(before) else self._decode(self._buffered)
 
 
 class OutputState:
+    """Collects one request's output text, and ends it at an end token, a stop string or `max_tokens`."""
+
     def __init__(
         self,
         detokenizer: Detokenizer,
@@ -51,54 +66,61 @@ class OutputState:
         max_tokens: int,
     ) -> None:
         self.finish_reason: FinishReason | None = None if max_tokens else "length"
-        self.stop_reason: str | int | None = None
-        self.remaining = max_tokens
+        self.stop_reason: str | int | None = None  # the stop string or end token that ended the output
+        self.remaining = max_tokens  # how many more tokens the request may generate
         self._detokenizer = detokenizer
         self._stops = stops
         self._end_tokens = end_tokens
-        self._unstoppable = min_tokens
-        self._unsent = ""
+        self._min_tokens_left = min_tokens  # stop strings are ignored until this is negative
+        self._unsent = ""  # text that `take_text` has not returned yet
 
     def add(self, token: int) -> str:
-        """Returns the text that the token completes, even if a stop string takes it back."""
+        """Adds an output token. Returns the text that it completes, even if a stop string then removes that text."""
         self.remaining -= 1
-        self._unstoppable -= 1
-        text = rest = ""
+        self._min_tokens_left -= 1
+        text = ""
         if token in self._end_tokens:
-            self.finish_reason, self.stop_reason = "stop", token
+            self.finish_reason = "stop"
+            self.stop_reason = token
         else:
-            self._append(text := self._detokenizer.add(token))
+            text = self._detokenizer.add(token)
+            self._append(text)
             if self.remaining == 0 and self.finish_reason is None:
                 self.finish_reason = "length"
         if self.finish_reason and not isinstance(self.stop_reason, str):
-            self._append(rest := self._detokenizer.flush())
-        return text + rest
+            flushed = self._detokenizer.flush()
+            self._append(flushed)
+            text += flushed
+        return text
 
     def take_text(self) -> str:
-        """The new text, less an end that may yet turn out to begin a stop string."""
-        held = 0 if self.finish_reason else max((_overlap(self._unsent, stop) for stop in self._stops), default=0)
-        cut = len(self._unsent) - held
-        text, self._unsent = self._unsent[:cut], self._unsent[cut:]
+        """Returns the text since the last call. A suffix that may be the start of a stop string is held back."""
+        cut = len(self._unsent)
+        if not self.finish_reason:
+            cut -= max((_overlap(self._unsent, stop) for stop in self._stops), default=0)
+        text = self._unsent[:cut]
+        self._unsent = self._unsent[cut:]
         return text
 
     def _append(self, text: str) -> None:
-        searched = len(self._unsent)
+        """Adds text, and cuts the output before the stop string that is completed first, if there is one."""
+        old_length = len(self._unsent)
         self._unsent += text
-        if self._unstoppable >= 0:
+        if self._min_tokens_left >= 0:
             return
-        found = [
+        matches = [
             (start + len(stop), start, stop)
             for stop in self._stops
-            if (start := self._unsent.find(stop, max(0, searched - len(stop) + 1))) >= 0
+            if (start := self._unsent.find(stop, max(0, old_length - len(stop) + 1))) >= 0
         ]
-        if found:
-            _, start, self.stop_reason = min(found)
+        if matches:
+            _, start, self.stop_reason = min(matches)
             self.finish_reason = "stop"
             self._unsent = self._unsent[:start]
 
 
 def _overlap(text: str, stop: str) -> int:
-    """The length of the longest end of `text` that begins `stop`."""
+    """The length of the longest suffix of `text` that is a proper prefix of `stop`."""
     start = max(0, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:
         if stop.startswith(text[start:]):

@@ -1,8 +1,8 @@
-"""What a request asks of sampling."""
+"""A request's sampling settings, and the checks of their values."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.sampling.schema import checked_schema
 from paceline.utils.checks import check_flag, check_integer, check_list, check_number, refuse
@@ -12,7 +12,15 @@ MAX_CHOICES = 1024
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 4096
 
-_WHOLE_NUMBERS: dict[str, tuple[int, int | None]] = {
+
+class _FloatRange(NamedTuple):
+    minimum: float
+    maximum: float
+    excludes_minimum: bool = False
+
+
+# The minimum and maximum of each integer setting.
+_INTEGER_RANGES: dict[str, tuple[int, int | None]] = {
     "n": (1, MAX_CHOICES),
     "max_tokens": (0, None),
     "min_tokens": (0, None),
@@ -21,14 +29,13 @@ _WHOLE_NUMBERS: dict[str, tuple[int, int | None]] = {
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
-# least, most, and whether least itself is refused
-_NUMBERS = {
-    "temperature": (0, 100, False),
-    "top_p": (0, 1, True),
-    "min_p": (0, 1, False),
-    "repetition_penalty": (0.01, 100, False),
-    "presence_penalty": (-2, 2, False),
-    "frequency_penalty": (-2, 2, False),
+_FLOAT_RANGES = {
+    "temperature": _FloatRange(0, 100),
+    "top_p": _FloatRange(0, 1, excludes_minimum=True),
+    "min_p": _FloatRange(0, 1),
+    "repetition_penalty": _FloatRange(0.01, 100),
+    "presence_penalty": _FloatRange(-2, 2),
+    "frequency_penalty": _FloatRange(-2, 2),
 }
 
 
@@ -68,17 +75,19 @@ class SamplingParams:
 
 
 def setting_range(name: str) -> dict[str, float]:
-    """In JSON Schema's words; empty for a setting that is no number."""
-    least, most, *_ = _WHOLE_NUMBERS.get(name) or _NUMBERS.get(name) or (None, None)
-    return {word: bound for word, bound in (("minimum", least), ("maximum", most)) if bound is not None}
+    """Returns a setting's bounds as JSON Schema keywords. The result is empty if the setting is not a number."""
+    minimum, maximum, *_ = _INTEGER_RANGES.get(name) or _FLOAT_RANGES.get(name) or (None, None)
+    bounds = {"minimum": minimum, "maximum": maximum}
+    return {keyword: bound for keyword, bound in bounds.items() if bound is not None}
 
 
 def _checked(name: str, value: object) -> object:
-    if name in _WHOLE_NUMBERS:
-        return check_integer(name, value, *_WHOLE_NUMBERS[name])
-    if name in _NUMBERS:
-        least, most, above = _NUMBERS[name]
-        return check_number(name, value, least, most, above=above)
+    """Validates one setting, and returns it in its canonical type. A setting that is not listed here is a flag."""
+    if name in _INTEGER_RANGES:
+        return check_integer(name, value, *_INTEGER_RANGES[name])
+    if name in _FLOAT_RANGES:
+        bounds = _FLOAT_RANGES[name]
+        return check_number(name, value, bounds.minimum, bounds.maximum, above=bounds.excludes_minimum)
     if name == "stop":
         return _checked_stops(value)
     if name == "stop_token_ids":

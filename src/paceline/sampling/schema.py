@@ -12,7 +12,7 @@ MAX_SCHEMA_BYTES = 2**20
 
 
 def checked_schema(field: str, value: object) -> dict[str, Any]:
-    """A copy, made of plain JSON values."""
+    """Returns a copy of the schema that holds only plain JSON values. One that is too large or too deep is refused."""
     if not isinstance(value, Mapping):
         refuse(field, value, "a JSON schema, as an object")
     try:

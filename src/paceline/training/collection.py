@@ -10,7 +10,7 @@ from paceline.build import Runtime
 from paceline.training.examples import Example, PromptStub
 from paceline.training.recorder import Recorder
 from paceline.training.store import HiddenStateStore
-from paceline.utils.progress import Pace, Reporter
+from paceline.utils.progress import Reporter, ReportTimer
 from paceline.utils.resources import format_bytes
 
 
@@ -37,7 +37,7 @@ def collect(
         (example_id, example) for example_id, example in enumerate(examples) if example_id not in recorded_ids
     )
     max_bytes = (store.num_bytes + shutil.disk_usage(folder).free) // 2
-    pace = Pace()
+    pace = ReportTimer()
     num_too_long = 0
     while time.monotonic() < deadline and store.num_tokens < max_tokens and store.num_bytes < max_bytes:
         admitted = list(islice(waiting, max_num_seqs - recorder.num_running))

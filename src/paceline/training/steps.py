@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from paceline.training.dataset import Dataset, take_windows
 from paceline.training.folder import Progress
 from paceline.training.trainer import Score, Trainer
-from paceline.utils.progress import Pace
+from paceline.utils.progress import ReportTimer
 
 _BATCH_ROWS = 1024
 _WARMUP_STEPS = 10
@@ -59,7 +59,7 @@ def run_steps(
     evaluation = _PeriodicTask(lambda: trainer.evaluate(dataset.held_out))
     saving = _PeriodicTask(save)
     windows = dataset.shuffled(progress.windows)
-    pace = Pace()
+    pace = ReportTimer()
     first_step = progress.steps
     losses: list[float] = []  # since the last report
 

@@ -8,16 +8,21 @@ from paceline.errors import OptionError
 from paceline.utils.checks import refuse
 
 _TCP = re.compile(r"tcp://(?P<host>[A-Za-z0-9][A-Za-z0-9._-]{0,252}|\[[0-9A-Fa-f:.]+\]|\*):(?P<port>[0-9]{1,5})")
-_MAX_PATH = 103  # what a Unix socket's address holds, on Linux and macOS alike
+_MAX_PATH_BYTES = 103  # the longest path of a Unix socket that both Linux and macOS allow
 
 
 def check_address(field: str, address: str, *, listens: bool, may_leave_host: bool) -> None:
+    """Refuses an address that is malformed, or that is not loopback unless `may_leave_host` is set.
+
+    Only the side that `listens` may give the host * (every interface) or the port 0 (any free port).
+    """
     if address.startswith("ipc://") and address.isprintable():
-        if not 0 < len(os.fsencode(address)) - len("ipc://") <= _MAX_PATH or address == "ipc://*":
-            refuse(field, address, f"ipc:// and a path of 1 to {_MAX_PATH} bytes")
+        if not 0 < len(os.fsencode(address)) - len("ipc://") <= _MAX_PATH_BYTES or address == "ipc://*":
+            refuse(field, address, f"ipc:// and a path of 1 to {_MAX_PATH_BYTES} bytes")
         return
     match = _TCP.fullmatch(address)
-    if not match or int(match["port"]) > 65535 or (not listens and (match["host"] == "*" or not int(match["port"]))):
+    has_wildcard = match and (match["host"] == "*" or int(match["port"]) == 0)
+    if not match or int(match["port"]) > 65535 or (has_wildcard and not listens):
         refuse(field, address, "tcp://HOST:PORT or ipc://PATH")
     if not may_leave_host and not is_loopback(match["host"]):
         raise OptionError(

@@ -10,34 +10,29 @@ from paceline.errors import OptionError
 
 
 def refuse(field: str, value: object, expected: str) -> NoReturn:
+    """Raises the error "`field` must be `expected`, not `value`". A long value is shortened."""
     raise OptionError(f"{field} must be {expected}, not {reprlib.repr(value)}", field)
 
 
-def check_integer(field: str, value: object, least: int, most: int | None = None) -> int:
+def check_integer(field: str, value: object, minimum: int, maximum: int | None = None) -> int:
+    """Returns `value` as an int if it is within the bounds, which are inclusive. A bool or a float is refused."""
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
-        if number >= least and (most is None or number <= most):
+        if number >= minimum and (maximum is None or number <= maximum):
             return number
-    refuse(
-        field, value, f"a whole number of {least} or more" if most is None else f"a whole number from {least} to {most}"
-    )
+    bounds = f"of {minimum} or more" if maximum is None else f"from {minimum} to {maximum}"
+    refuse(field, value, f"a whole number {bounds}")
 
 
-def check_number(field: str, value: object, least: float, most: float, *, above: bool = False) -> float:
-    """With `above`, `least` itself is refused."""
-    # Compared before it is converted, since a huge integer makes no float.
-    if (
-        isinstance(value, Real)
-        and not isinstance(value, bool)
-        and value <= most
-        and not (value <= least if above else value < least)
-    ):
-        return float(value)
-    refuse(
-        field,
-        value,
-        f"a number above {least:g} and at most {most:g}" if above else f"a number from {least:g} to {most:g}",
-    )
+def check_number(field: str, value: object, minimum: float, maximum: float, *, above: bool = False) -> float:
+    """Returns `value` as a float if it is within the bounds. With `above`, `minimum` itself is refused."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        # The value is compared before it is converted, since a huge integer overflows a float.
+        is_too_small = value <= minimum if above else value < minimum
+        if value <= maximum and not is_too_small:
+            return float(value)
+    bounds = f"above {minimum:g} and at most {maximum:g}" if above else f"from {minimum:g} to {maximum:g}"
+    refuse(field, value, f"a number {bounds}")
 
 
 def check_flag(field: str, value: object) -> None:
@@ -51,12 +46,14 @@ def check_choice(field: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_list(field: str, value: object, expected: str) -> tuple[object, ...]:
+    """Returns the items of a list, tuple or set. Anything else, a string included, is refused as not `expected`."""
     if not isinstance(value, list | tuple | set | frozenset):
         refuse(field, value, expected)
     return tuple(value)
 
 
 def check_known(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    """Refuses the first name that is not `known`, and suggests the closest one. `kind` says what the names are."""
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
