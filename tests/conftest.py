@@ -1,3 +1,5 @@
+import atexit
+import gc
 import importlib.util
 import io
 import json
@@ -11,6 +13,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from tests.startup import sitecustomize
 
 # Only `make gpu-check` uses a GPU. Everything else runs the CUDA back end in Triton's interpreter.
 if not os.environ.get("PACELINE_TEST_GPU"):
@@ -37,6 +41,23 @@ with suppress(ModuleNotFoundError):  # `make gpu-check` does without it
     )
     settings.load_profile("seeded")
 
+# The folders with the longest files run first, so that no worker is left alone with one at the end.
+SLOWEST_FOLDERS = ["native", "cuda", "distributed", "training", "backends", "fleet", "bench"]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {folder: place for place, folder in enumerate(SLOWEST_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+
+
+def pytest_collection_finish(session):
+    if os.environ.get("TRITON_INTERPRET") == "1" and any(item.get_closest_marker("cuda") for item in session.items):
+        with suppress(ModuleNotFoundError):  # Triton exists only for Linux, and each test that needs it will say so
+            importlib.import_module("tests.triton_interpreter").speed_up()
+    gc.freeze()  # what has been imported stays for good, so later collections need not scan it
+    atexit.register(gc.unfreeze)  # extensions report what is never collected as leaked
+
 
 def fail_on_drafter_failures(records, expected=None):
     """Reads the new records. With no `expected` pattern there must be none; with one, some, and all must match it."""
@@ -55,15 +76,15 @@ def drafter_failure_records(tmp_path_factory):
     path.touch()
     with pytest.MonkeyPatch.context() as patch, path.open() as records:
         patch.setenv("PACELINE_TEST_DRAFTER_FAILURES", str(path))
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
-        importlib.import_module("tests.startup.sitecustomize")
+        patch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)
         yield records
         fail_on_drafter_failures(records)
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _no_drafter_fails_while_a_module_ends(drafter_failure_records):
+def _end_module(drafter_failure_records):
     yield
+    gc.collect()  # frees the module's engines, with their threads and memory
     fail_on_drafter_failures(drafter_failure_records)
 
 

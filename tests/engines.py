@@ -10,13 +10,15 @@ from paceline.spec_decode.protocol import Drafter
 from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A second thread would mostly spin, on the core that another test worker needs.
+DEFAULT_OPTIONS = {"quiet": True, "threads": 1}
 # What the log says when a ScriptedDrafter is in the mood "dead" or "malformed".
 DEAD = "the drafter is gone"
 MALFORMED = "not a valid token tree"
 
 
 def load(model, **options):
-    return LLM(model, quiet=True, **options)
+    return LLM(model, **DEFAULT_OPTIONS | options)
 
 
 def load_self_drafting(model, quantization="none", **options):
@@ -27,7 +29,7 @@ def load_self_drafting(model, quantization="none", **options):
 
 
 def runtime_with(model, drafter=None, **options):
-    return build(str(model), EngineOptions(quiet=True, **options), drafter)
+    return build(str(model), EngineOptions(**DEFAULT_OPTIONS | options), drafter)
 
 
 def greedy(max_tokens, **settings):
