@@ -102,7 +102,12 @@ def save(pipeline, folder):
 @pytest.mark.parametrize("kind", PIPELINES)
 @pytest.mark.parametrize(
     ("family", "label"),
-    [("llama", "LlamaTokenizerFast"), ("qwen2", "LlamaTokenizerFast"), ("qwen3", "Qwen2Tokenizer")],
+    [
+        ("llama", "LlamaTokenizerFast"),
+        ("llama", "GPT2Tokenizer"),
+        ("qwen2", "LlamaTokenizerFast"),
+        ("qwen3", "Qwen2Tokenizer"),
+    ],
 )
 def test_tokenizer_json_decides_whatever_class_is_named(tmp_path, kind, family, label):
     oracle = save(PIPELINES[kind](), tmp_path)
@@ -260,6 +265,12 @@ def test_a_sentencepiece_model_of_another_kind_is_not_called_damaged(tmp_path):
     train_sentencepiece(tmp_path, model_type="word")
     with pytest.raises(ModelError, match=r"^\S+ is not a BPE or unigram model"):
         load(tmp_path)
+
+
+def test_a_json_file_that_is_nested_too_deeply_is_named(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text("[" * 100_000)
+    with pytest.raises(ModelError, match=r"tokenizer_config\.json of .* is damaged"):
+        ModelSource.find(str(tmp_path)).read_json("tokenizer_config.json")
 
 
 def test_the_hub_gives_every_file_that_a_tokenizer_reads_from_a_folder(tmp_path, monkeypatch):

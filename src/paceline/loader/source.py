@@ -70,7 +70,7 @@ class ModelSource:
             return None
         try:
             value = json.loads(read_text(self.folder / filename))
-        except (ValueError, FileError) as error:
+        except (ValueError, RecursionError, FileError) as error:
             raise ModelError(
                 f"{filename} of {self.name} is damaged ({error}); repair it or download it again"
             ) from error
