@@ -146,7 +146,7 @@ def assemble(
         aux_workload = DraftService(
             service, model, target.source.name, target.tokenizer.fingerprint, _measure_latency(model)
         )
-    step_rows = options.max_num_batched_tokens or model.backend.traits.step_rows
+    step_rows = options.max_num_batched_tokens or model.backend.traits.default_max_num_batched_tokens
     kv_manager = KvCacheManager(model.allocator, loaded.offload_pool, step_rows)
     policy = _policy(options, latency_model or LatencyModel(1.0, 1.0))
     engine = Engine(

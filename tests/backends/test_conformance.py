@@ -20,6 +20,7 @@ from paceline.backends.protocol import (
     default_attention_scale,
     shared_table,
 )
+from paceline.backends.weight_formats import WEIGHT_FORMATS
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -43,7 +44,7 @@ def tolerance_of(backend, weight_format):
     return (rounding | {"int8": 0.025}).get(weight_format, 2e-6)
 
 
-@pytest.mark.parametrize("weight_format", [*DTYPES, "int8"])
+@pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
 @pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (34, 31), (64, 256), (100, 577)])
 @pytest.mark.parametrize("fused", [False, True])
 def test_linear(backend, weight_format, outputs, inputs, fused):
@@ -78,7 +79,7 @@ def test_activations_over_their_whole_range(backend, activation):
     np.testing.assert_allclose(actual[:, 0], 3 * activate(activation, gates.astype(np.float64)), rtol=2e-6, atol=2e-6)
 
 
-@pytest.mark.parametrize("weight_format", [*DTYPES, "int8"])
+@pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
 @pytest.mark.parametrize(
     ("rows", "experts", "routing", "activation"),
     [(1, 8, Routing(2, True), "silu"), (41, 3, Routing(2, False), "gelu_tanh")],

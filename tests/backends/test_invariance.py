@@ -6,6 +6,7 @@ import torch
 
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing, Rows, Segment, shared_table
+from paceline.backends.weight_formats import FLOAT_DTYPES, WEIGHT_FORMATS
 
 VOCAB, HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS = 70, 288, 6, 2, 24, 5
 ROPE = Rope(tuple(np.logspace(0, -3, DIM // 2).tolist()))
@@ -35,7 +36,7 @@ class Model:
         def norm(size):
             return backend.new_norm(torch.randn(size, generator=generator), 1e-5)
 
-        kv_shape = KvShape(1, KV_HEADS, DIM, "float16" if weight_format == "int8" else weight_format)
+        kv_shape = KvShape(1, KV_HEADS, DIM, weight_format if weight_format in FLOAT_DTYPES else "float16")
         self.backend = backend
         self.caches = [backend.new_cache(kv_shape, 16) for _ in LAYERS]
         self.attentions = [
@@ -72,7 +73,7 @@ def chain(start, end, pages=PAGES):
     return Segment(TOKENS[start:end], range(start, end), end, pages, logit_rows=end - start)
 
 
-@pytest.fixture(scope="module", params=["float32", "float16", "bfloat16", "int8"])
+@pytest.fixture(scope="module", params=WEIGHT_FORMATS)
 def weight_format(request):
     return request.param
 

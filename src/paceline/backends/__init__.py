@@ -1,1 +1,1 @@
-"""Compute back ends: they own weight and KV layout."""
+"""Compute back ends. protocol.py is the interface; reference.py, cpu/ and cuda/ implement it."""

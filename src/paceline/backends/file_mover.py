@@ -10,6 +10,8 @@ from paceline.backends.kv_file import KvFile
 
 
 class FileMover:
+    """The KvMover of the host back ends. A thread fetches, so that reading the file overlaps with computing."""
+
     def __init__(self, memory: NDArray[np.uint8], file: KvFile, synchronize: Callable[[], None]) -> None:
         self._memory = memory  # [layers, pages, kv_heads, bytes]
         self._file = file

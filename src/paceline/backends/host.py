@@ -1,4 +1,4 @@
-"""What the back ends that compute in the host's memory share."""
+"""The code that the reference and native CPU back ends share."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -25,12 +25,20 @@ from paceline.utils.resources import available_memory
 
 
 class HostBackend(Backend):
-    traits = Traits(step_rows=256, most_kv_bytes=4 * 2**30, working_bytes=256 * 2**20, probe_rows=8, probe_pages=128)
+    """The base of the back ends whose weights, activations and KV cache are in host memory."""
+
+    traits = Traits(
+        default_max_num_batched_tokens=256,
+        default_max_kv_bytes=4 * 2**30,
+        workspace_bytes=256 * 2**20,
+        num_probe_rows=8,
+        num_probe_pages=128,
+    )
     device = torch.device("cpu")
 
     @abstractmethod
     def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
-        """The cache's own memory, as [layers, pages, kv_heads, bytes]. Touch no part that queued work uses."""
+        """Returns a view of the cache as [layers, pages, kv_heads, bytes]. Touch no part that queued work uses."""
 
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
@@ -53,11 +61,11 @@ class HostBackend(Backend):
     def new_runner(self) -> ProgramRunner:
         return ProgramRunner()
 
-    def embed_part(self, table: Linear, token_ids: Sequence[int], own: range) -> Activations:
-        places = np.array(token_ids) - own.start
-        clipped = places.clip(0, len(own) - 1)
-        found = self.to_host(self.embed(table, clipped.tolist()))
-        return self.from_host(np.where((places == clipped)[:, None], found, np.float32(0)))
+    def embed_part(self, table: Linear, token_ids: Sequence[int], token_range: range) -> Activations:
+        table_rows = np.array(token_ids) - token_range.start
+        clipped = table_rows.clip(0, len(token_range) - 1)
+        embedded = self.to_host(self.embed(table, clipped.tolist()))
+        return self.from_host(np.where((table_rows == clipped)[:, None], embedded, np.float32(0)))
 
     def to_tensor(self, x: Activations) -> torch.Tensor:
         return torch.from_numpy(self.to_host(x))

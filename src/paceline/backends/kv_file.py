@@ -12,7 +12,10 @@ from paceline.utils.resources import format_bytes
 
 
 class KvFile:
-    """It has no name, so no other user can open it, and it goes when the process does, however that ends."""
+    """The KvStore of the host back ends.
+
+    The file has no name, so no other user can open it, and it is deleted however the process ends.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.size = 0
@@ -26,7 +29,7 @@ class KvFile:
         self._close()
 
     def grow(self, size: int) -> None:
-        """Claims the space now, so that a full disk fails a request before its prompt is read."""
+        """Allocates the disk space at once, so that a full disk fails a request before its prefill."""
         if size > self.size:
             with self._errors(f"find {format_bytes(size - self.size)} more for"):
                 try:
@@ -52,10 +55,12 @@ class KvFile:
         with self._errors("write"):
             while rest:
                 written = os.pwrite(self._file.fileno(), rest, offset)
-                rest, offset = rest[written:], offset + written
+                rest = rest[written:]
+                offset += written
 
     @contextmanager
     def _errors(self, action: str) -> Iterator[None]:
+        """Turns an OSError into a FileError that names the action and the folder."""
         try:
             yield
         except OSError as error:

@@ -1,6 +1,6 @@
 """Keyed Gumbel noise: a pure function of (seed, position, token id), which every back end reproduces.
 
-Changing it changes the text of every seeded request, and parts a drafter from its target.
+Changing it changes the text of every seeded request, and a remote drafter must use the same noise as its target.
 """
 
 import numpy as np
@@ -10,10 +10,12 @@ _MASK = 2**64 - 1
 
 
 def noise_key(seed: int, position: int) -> int:
+    """Returns the 64-bit key of the noise for the token at `position` of a request."""
     return _split_mix(_split_mix(seed) + position)
 
 
 def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
+    """Returns the noise of every token id. The C++ and Triton samplers compute the same values."""
     tokens = np.arange(vocab_size, dtype=np.uint32)
     bits = _mix(_mix(tokens ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
     noise: NDArray[np.float64] = -np.log(-np.log((bits + 0.5) / 2**32))
@@ -21,7 +23,7 @@ def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
 
 
 def _split_mix(x: int) -> int:
-    """Vigna's SplitMix64."""
+    """The SplitMix64 hash."""
     x = (x + 0x9E3779B97F4A7C15) & _MASK
     x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _MASK
@@ -29,7 +31,7 @@ def _split_mix(x: int) -> int:
 
 
 def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """Wellons's lowbias32: only 32-bit operations, so it is cheap in any kernel language."""
+    """The lowbias32 hash. It uses only 32-bit operations, so it is cheap in any kernel language."""
     x = (x ^ x >> np.uint32(16)) * np.uint32(0x7FEB352D)
     x = (x ^ x >> np.uint32(15)) * np.uint32(0x846CA68B)
     return x ^ x >> np.uint32(16)

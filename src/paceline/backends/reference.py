@@ -1,4 +1,4 @@
-"""The plain torch back end: slow, short, and the twin that every kernel is tested against."""
+"""The reference back end, in plain torch. It is slow and short, and the other back ends are tested against it."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.backends import int8
 from paceline.backends.host import HostBackend
 from paceline.backends.noise import gumbel_noise
 from paceline.backends.protocol import (
@@ -19,6 +18,7 @@ from paceline.backends.protocol import (
     Activation,
     KvShape,
     LinearShape,
+    PageTable,
     Ranking,
     Retrieval,
     Rope,
@@ -28,6 +28,7 @@ from paceline.backends.protocol import (
     check_sliding_window,
 )
 from paceline.backends.retrieval import best_blocks
+from paceline.backends.weight_formats import FLOAT_DTYPES, dequantize_int8, quantize_int8, storage_dtype
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -62,8 +63,8 @@ class _Plan:
     num_heads: int
     positions: Tensor  # [rows]
     segments: Sequence[Segment]
-    masks: list[Tensor]  # per segment, [rows, length]
-    chosen: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # by segment and layer
+    masks: list[Tensor]  # for each segment, [rows, seq_len]: true where the row attends to the slot
+    chosen: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # retrieved blocks, by (segment, layer)
 
 
 class ReferenceBackend(HostBackend):
@@ -72,16 +73,18 @@ class ReferenceBackend(HostBackend):
     name = "reference"
 
     def linear_bytes(self, shape: LinearShape) -> int:
-        return shape.outputs * shape.inputs * _dtype(shape.format).itemsize
+        dtype = FLOAT_DTYPES.get(shape.format, torch.float32)  # quantized weights are held dequantized
+        return shape.outputs * shape.inputs * dtype.itemsize
 
     def page_bytes(self, shape: KvShape) -> int:
-        return 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS * _dtype(shape.format).itemsize
+        elements = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS
+        return elements * FLOAT_DTYPES[shape.format].itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> _Linear:
-        blocks = [
-            int8.restore(*int8.quantize(one)) if shape.format == "int8" else one.to(_dtype(shape.format))
-            for one in rows
-        ]
+        if shape.format == "int8":
+            blocks = [dequantize_int8(*quantize_int8(block)) for block in rows]
+        else:
+            blocks = [block.to(storage_dtype(shape.format)) for block in rows]
         return _Linear(torch.cat(blocks), None if bias is None else bias.float(), shape.activation)
 
     def new_norm(self, weight: Tensor, epsilon: float) -> _Norm:
@@ -94,7 +97,7 @@ class ReferenceBackend(HostBackend):
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
         size = shape.num_layers, pages, shape.num_kv_heads, 2, PAGE_TOKENS, shape.head_dim
-        return torch.empty(size, dtype=_dtype(shape.format))
+        return torch.empty(size, dtype=FLOAT_DTYPES[shape.format])
 
     def cache_bytes(self, cache: Tensor) -> NDArray[np.uint8]:
         return cache.flatten(3).view(torch.uint8).numpy()
@@ -141,12 +144,13 @@ class ReferenceBackend(HostBackend):
         down: Sequence[_Linear],
         residual: Tensor | None = None,
     ) -> Tensor:
-        shares, chosen = router_logits.softmax(-1).topk(routing.active)
-        shares = shares / shares.sum(-1, keepdim=True) if routing.renormalizes else shares
+        weights, chosen = router_logits.softmax(-1).topk(routing.active)
+        if routing.renormalizes:
+            weights = weights / weights.sum(-1, keepdim=True)
         mixed = torch.zeros_like(x) if residual is None else residual.clone()
         for expert in sorted(set(chosen.flatten().tolist())):
-            rows, places = torch.where(chosen == expert)
-            mixed[rows] += shares[rows, places, None] * self.linear(self.linear(x[rows], gate_up[expert]), down[expert])
+            rows, ranks = torch.where(chosen == expert)
+            mixed[rows] += weights[rows, ranks, None] * self.linear(self.linear(x[rows], gate_up[expert]), down[expert])
         return mixed
 
     def attend(self, qkv: Tensor, plan: _Plan, layer: int, attention: _Attention) -> Tensor:
@@ -191,10 +195,7 @@ class ReferenceBackend(HostBackend):
     def sample(
         self, logits: Tensor, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
-        return [
-            _rank(_noisy_scores(logits[sample_spec.row, :vocab_size], sample_spec), count, spread)
-            for sample_spec in sample_specs
-        ]
+        return [_rank(_noisy_scores(logits[spec.row, :vocab_size], spec), count, spread) for spec in sample_specs]
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return torch.tensor(values)
@@ -204,10 +205,6 @@ class ReferenceBackend(HostBackend):
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""
-
-
-def _dtype(name: str) -> torch.dtype:
-    return {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(name, torch.float32)
 
 
 def _rms_norm(x: Tensor, norm: _Norm | None) -> Tensor:
@@ -225,40 +222,43 @@ def _rotate(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
 
 
 def _cache_indices(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Indices into the cache that broadcast to [kv_heads, length]."""
-    layers, kv_heads, slots = cache.shape[0], cache.shape[2], torch.arange(segment.seq_len)
-    own_layer = np.full_like(segment.pages, layer)
-    source_layers, pages = (
-        torch.from_numpy(table).long().expand(layers, kv_heads, -1)[layer][:, slots // PAGE_TOKENS]
-        for table in (own_layer if segment.source_layers is None else segment.source_layers, segment.pages)
-    )
-    return source_layers, pages, torch.arange(kv_heads)[:, None], slots % PAGE_TOKENS
+    """Returns the layer, page, KV head and offset of each slot. They broadcast to [kv_heads, seq_len]."""
+    num_layers, _, num_kv_heads = cache.shape[:3]
+    slots = torch.arange(segment.seq_len)
+
+    def by_slot(table: PageTable) -> Tensor:
+        return torch.from_numpy(table).long().expand(num_layers, num_kv_heads, -1)[layer][:, slots // PAGE_TOKENS]
+
+    layers = np.full_like(segment.pages, layer) if segment.source_layers is None else segment.source_layers
+    return by_slot(layers), by_slot(segment.pages), torch.arange(num_kv_heads)[:, None], slots % PAGE_TOKENS
 
 
-def _block_scores(asked: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor, layer_cache: Tensor) -> Tensor:
-    """[kv_heads, group, rows, blocks]"""
-    grouped, end = torch.unflatten(queries, 0, (len(keys), -1)), asked.blocks.stop
-    if not asked.summary_pages:
-        logits = grouped @ keys[:, None].mT
-        weights = logits.masked_fill(~mask, -math.inf).softmax(-1)
-        return weights[..., : end * PAGE_TOKENS].reshape(*weights.shape[:3], end, PAGE_TOKENS).sum(-1)
-    for block in range(asked.summarized, end):
-        own = keys[:, block * PAGE_TOKENS : (block + 1) * PAGE_TOKENS]
-        extremes = torch.stack([own.amax(1), own.amin(1)], dim=1)
-        layer_cache[asked.summary_pages[block // PAGE_TOKENS], :, :, block % PAGE_TOKENS] = extremes
-    summaries = layer_cache[list(asked.summary_pages)].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, None, :end]
+def _block_scores(retrieval: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor, layer_cache: Tensor) -> Tensor:
+    """Returns [kv_heads, heads of the group, rows, blocks], after writing any missing summaries. Queries are scaled."""
+    grouped = torch.unflatten(queries, 0, (len(keys), -1))
+    num_blocks = retrieval.blocks.stop
+    if not retrieval.summary_pages:
+        weights = (grouped @ keys[:, None].mT).masked_fill(~mask, -math.inf).softmax(-1)
+        return weights[..., : num_blocks * PAGE_TOKENS].reshape(*weights.shape[:3], num_blocks, PAGE_TOKENS).sum(-1)
+    for block in range(retrieval.summarized, num_blocks):
+        block_keys = keys[:, block * PAGE_TOKENS : (block + 1) * PAGE_TOKENS]
+        extremes = torch.stack([block_keys.amax(1), block_keys.amin(1)], dim=1)
+        layer_cache[retrieval.summary_pages[block // PAGE_TOKENS], :, :, block % PAGE_TOKENS] = extremes
+    summaries = layer_cache[list(retrieval.summary_pages)].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, None, :num_blocks]
     return (grouped @ summaries.float().mT).amax(0)
 
 
-def _best_blocks(asked: Retrieval, scores: Tensor) -> Tensor:
-    reduced = {"mean": scores.mean(2), "max": scores.amax(2), "last": scores[:, :, asked.chain_rows - 1]}
-    return best_blocks(asked, reduced[asked.reduction].mean(1))
+def _best_blocks(retrieval: Retrieval, scores: Tensor) -> Tensor:
+    reduced = {"mean": scores.mean(2), "max": scores.amax(2), "last": scores[:, :, retrieval.chain_rows - 1]}
+    return best_blocks(retrieval, reduced[retrieval.reduction].mean(1))
 
 
 def _mask(segment: Segment, sliding_window: int | None) -> Tensor:
-    first_slot, tree_start = segment.seq_len - len(segment.positions), segment.seq_len - len(segment.parents)
-    own_slots = torch.arange(first_slot, segment.seq_len)[:, None]
-    mask = torch.arange(segment.seq_len) <= own_slots.clamp(max=tree_start - 1)
+    """Returns [rows, seq_len], true where the row attends to the slot."""
+    first_slot = segment.seq_len - len(segment.positions)
+    tree_start = segment.seq_len - len(segment.parents)
+    row_slots = torch.arange(first_slot, segment.seq_len)[:, None]
+    mask = torch.arange(segment.seq_len) <= row_slots.clamp(max=tree_start - 1)
     for row in range(len(mask)):
         node = first_slot + row - tree_start
         while node >= 0:
@@ -269,29 +269,30 @@ def _mask(segment: Segment, sliding_window: int | None) -> Tensor:
     return mask
 
 
-def _noisy_scores(raw_logits: Tensor, sample_spec: SampleSpec) -> Tensor:
+def _noisy_scores(raw_logits: Tensor, spec: SampleSpec) -> Tensor:
+    """Edits and filters one row of logits, and adds the noise. A token that is ruled out scores minus infinity."""
     logits = raw_logits.clone()
-    logits[list(sample_spec.bias)] += torch.tensor(list(sample_spec.bias.values()))
-    repeated = logits[list(sample_spec.repeated)]
-    penalty = sample_spec.repetition_penalty
-    logits[list(sample_spec.repeated)] = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
-    logits[list(sample_spec.penalties)] -= torch.tensor(list(sample_spec.penalties.values()))
-    if sample_spec.allowed:
-        allowed = np.unpackbits(np.frombuffer(sample_spec.allowed, np.uint8), count=len(logits), bitorder="little")
+    logits[list(spec.bias)] += torch.tensor(list(spec.bias.values()))
+    repeated = logits[list(spec.repeated)]
+    penalty = spec.repetition_penalty
+    logits[list(spec.repeated)] = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
+    logits[list(spec.penalties)] -= torch.tensor(list(spec.penalties.values()))
+    if spec.allowed:
+        allowed = np.unpackbits(np.frombuffer(spec.allowed, np.uint8), count=len(logits), bitorder="little")
         logits[torch.from_numpy(allowed == 0)] = -math.inf
     logits = logits.double().masked_fill(logits.isnan(), -math.inf)
-    if sample_spec.temperature == 0 or not logits.max().isfinite():
+    if spec.temperature == 0 or not logits.max().isfinite():
         return logits
 
-    mass = ((logits - logits.max()) / sample_spec.temperature).exp()
-    logits[mass < sample_spec.min_p] = -math.inf
-    if 0 < sample_spec.top_k < len(logits):
-        logits[logits < logits.topk(sample_spec.top_k).values[-1]] = -math.inf
-    if sample_spec.top_p < 1:
+    mass = ((logits - logits.max()) / spec.temperature).exp()
+    logits[mass < spec.min_p] = -math.inf
+    if 0 < spec.top_k < len(logits):
+        logits[logits < logits.topk(spec.top_k).values[-1]] = -math.inf
+    if spec.top_p < 1:
         ordered, order = logits.sort(descending=True)
         cumulative = (mass[order] * ordered.isfinite()).cumsum(0)
-        logits[logits < ordered[torch.searchsorted(cumulative, sample_spec.top_p * cumulative[-1])]] = -math.inf
-    return logits + sample_spec.temperature * torch.from_numpy(gumbel_noise(sample_spec.noise_key, len(logits)))
+        logits[logits < ordered[torch.searchsorted(cumulative, spec.top_p * cumulative[-1])]] = -math.inf
+    return logits + spec.temperature * torch.from_numpy(gumbel_noise(spec.noise_key, len(logits)))
 
 
 def _rank(scores: Tensor, count: int, spread: float) -> Ranking:
@@ -300,5 +301,5 @@ def _rank(scores: Tensor, count: int, spread: float) -> Ranking:
     if spread == 0:
         return [(int(scores.argmax()), 1.0)]
     ordered, tokens = scores.sort(descending=True, stable=True)
-    shares = (ordered[ordered >= ordered[0] - 10 * spread] / spread).softmax(0)
-    return list(zip(tokens[:count].tolist(), shares[:count].tolist(), strict=False))
+    probs = (ordered[ordered >= ordered[0] - 10 * spread] / spread).softmax(0)
+    return list(zip(tokens[:count].tolist(), probs[:count].tolist(), strict=False))

@@ -123,7 +123,7 @@ class ModelRunner:
 
     def warm_up(self, tapped: Sequence[int] = ()) -> None:
         """Compiles and records now what would otherwise stall the first requests."""
-        for rows, count in self.backend.traits.warm_up:
+        for rows, count in self.backend.traits.warm_up_passes:
             with self.borrowed_pages(1) as page:  # every row writes there, and nothing reads the results
                 each, slot = rows // count, int(page[0, 0, 0]) * PAGE_TOKENS
                 table = page.repeat(pages_for(each), axis=-1)
@@ -150,12 +150,12 @@ class ModelRunner:
     def time_attending(self) -> float:
         """Seconds of arithmetic for one row to attend to one token, in all layers."""
         config, heads, traits = self.decoder.config, self.decoder.heads, self.backend.traits
-        rows, slots = traits.probe_rows, traits.probe_pages * PAGE_TOKENS
+        rows, slots = traits.num_probe_rows, traits.num_probe_pages * PAGE_TOKENS
         width = (len(heads.queries) + 2 * len(heads.keys)) * config.head_dim
         qkv = self.backend.from_host(np.zeros((rows, width), np.float32))
         settings = self.backend.new_attention(scale=1.0, rope=config.rope, query_norm=None, key_norm=None)
         with self.borrowed_pages(1) as page:  # read again and again, so that memory plays no part
-            segment = Segment([0] * rows, range(rows), slots, page.repeat(traits.probe_pages, axis=-1))
+            segment = Segment([0] * rows, range(rows), slots, page.repeat(traits.num_probe_pages, axis=-1))
             attention = self.attention([segment])
             self.backend.synchronize()
             started = time.perf_counter()

@@ -172,7 +172,7 @@ def _find_draft_model(
 def _kv_pages(found: Found, options: EngineOptions, backend: Backend, available: int) -> int:
     """Each model gets this many. On a CPU a page takes memory only once it is used, but all must fit."""
     checkpoints, traits = [one for one in (found.target, found.small) if one], backend.traits
-    needed = sum(checkpoint.weight_bytes(backend) for checkpoint in checkpoints) + traits.working_bytes
+    needed = sum(checkpoint.weight_bytes(backend) for checkpoint in checkpoints) + traits.workspace_bytes
     page_bytes = sum(
         backend.page_bytes(one.kv_shape) * (_HEAD_PAGES if isinstance(one, Eagle3Checkpoint) else 1)
         for one in checkpoints
@@ -187,7 +187,7 @@ def _kv_pages(found: Found, options: EngineOptions, backend: Backend, available:
         )
     if options.kv_cache_memory_bytes is None:
         context = pages_for(found.max_model_len) + _DRAFT_PAGES
-        wanted = min(max(context, traits.most_kv_bytes // page_bytes), context * options.max_num_seqs)
+        wanted = min(max(context, traits.default_max_kv_bytes // page_bytes), context * options.max_num_seqs)
         return max(1, min(wanted, int(0.9 * spare) // page_bytes))
     target_page = backend.page_bytes(found.target.kv_shape)
     pages = options.kv_cache_memory_bytes // target_page

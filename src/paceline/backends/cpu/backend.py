@@ -1,4 +1,4 @@
-"""The back end over the C++ kernels. A row's results are bit-identical in any batch and on any thread count."""
+"""The native CPU back end, which wraps the C++ kernels in csrc/."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,11 +13,13 @@ from paceline.backends.protocol import NO_TOKEN, KvShape, LinearShape, Ranking, 
 from paceline.errors import OptionError
 
 _SOURCE_FORMATS = {torch.float32: Format.float32, torch.float16: Format.float16, torch.bfloat16: Format.bfloat16}
-# A pass this large returns to Python after each layer, so that Ctrl-C is heard.
+# A forward pass with this many rows returns to Python after each layer, so that Ctrl-C can interrupt it.
 _INTERRUPTIBLE_ROWS = 64
 
 
 class CpuBackend(HostBackend):
+    """Queues operations on a native Device. A row's results are bit-identical in any batch and on any thread count."""
+
     def __init__(self, threads: int, instruction_set: str = "auto") -> None:
         runnable = _kernels.instruction_sets()
         if instruction_set not in ("auto", *runnable):
@@ -36,12 +38,11 @@ class CpuBackend(HostBackend):
 
     def new_linear(self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None = None) -> Weight:
         weight = Weight(shape.outputs, shape.inputs, Format[shape.format], _activation(shape))
-        packed = 0
+        num_packed = 0
         for block in rows:
-            self._device.pack(
-                weight, packed, block.contiguous().view(torch.uint8).numpy(), _SOURCE_FORMATS[block.dtype]
-            )
-            packed += len(block)
+            raw_bytes = block.contiguous().view(torch.uint8).numpy()
+            self._device.pack(weight, num_packed, raw_bytes, _SOURCE_FORMATS[block.dtype])
+            num_packed += len(block)
         if bias is not None:
             weight.set_bias(bias.float().numpy())
         return weight
@@ -98,20 +99,21 @@ class CpuBackend(HostBackend):
         down: Sequence[Weight],
         residual: Matrix | None = None,
     ) -> Matrix:
-        """Each expert's weights are read once. A row's experts are added up by rank, so the batch plays no part."""
+        """Runs each expert once, on all of its rows. A row sums its experts best first, in any batch."""
         if not x.rows:
             return x
-        chosen, shares = _route(self.to_host(router_logits), routing)
+        chosen, expert_weights = _route(self.to_host(router_logits), routing)
         order = np.argsort(chosen, axis=None, kind="stable")
         experts, starts = np.unique(chosen.ravel()[order], return_index=True)
         parts = [
             self.linear(self.linear(self.take_rows(x, rows.tolist()), gate_up[expert]), down[expert])
             for expert, rows in zip(experts, np.split(order // routing.active, starts[1:]), strict=True)
         ]
-        results, places = self.to_host(self.stack_rows(parts)), np.argsort(order).reshape(chosen.shape)
+        results = self.to_host(self.stack_rows(parts))
+        result_rows = np.argsort(order).reshape(chosen.shape)
         mixed = np.zeros_like(results[: x.rows]) if residual is None else self.to_host(residual).copy()
-        for rank in range(routing.active):
-            mixed += shares[:, rank, None] * results[places[:, rank]]
+        for choice in range(routing.active):
+            mixed += expert_weights[:, choice, None] * results[result_rows[:, choice]]
         return self.from_host(mixed)
 
     def attend(self, qkv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> Matrix:
@@ -128,12 +130,12 @@ class CpuBackend(HostBackend):
     def sample(
         self, logits: Matrix, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
     ) -> list[Ranking]:
-        tokens, shares = self._device.sample(
-            logits, vocab_size, [_native_sample_spec(sample_spec) for sample_spec in sample_specs], count, spread
-        )
-        places = list(zip(tokens, shares, strict=True))
+        native_specs = [_native_sample_spec(spec) for spec in sample_specs]
+        tokens, probs = self._device.sample(logits, vocab_size, native_specs, count, spread)
+        entries = list(zip(tokens, probs, strict=True))
         return [
-            [place for place in places[i : i + count] if place[0] != NO_TOKEN] for i in range(0, len(places), count)
+            [entry for entry in entries[start : start + count] if entry[0] != NO_TOKEN]
+            for start in range(0, len(entries), count)
         ]
 
     def from_host(self, values: NDArray[np.float32]) -> Matrix:
@@ -151,38 +153,45 @@ def _activation(shape: LinearShape) -> Activation:
 
 
 def _route(logits: NDArray[np.float32], routing: Routing) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """Returns each row's experts, best first, and their weights."""
     chosen = np.argsort(-logits, axis=1, kind="stable")[:, : routing.active]
     with np.errstate(invalid="ignore"):  # a row that is not finite stays so, and is reported when it is sampled
         mass = np.exp(logits - logits.max(1, keepdims=True))
-        own = np.take_along_axis(mass, chosen, 1)
-        return chosen, own / (own if routing.renormalizes else mass).sum(1, keepdims=True)
+        chosen_mass = np.take_along_axis(mass, chosen, 1)
+        return chosen, chosen_mass / (chosen_mass if routing.renormalizes else mass).sum(1, keepdims=True)
 
 
 def _native_segment(segment: Segment) -> _kernels.Segment:
     native = _kernels.Segment(segment.positions, segment.seq_len, segment.parents, segment.pages)
     if segment.source_layers is not None:
         native.set_source_layers(segment.source_layers)
-    if asked := segment.retrieval:
-        first, end, reduction = asked.blocks.start, asked.blocks.stop, _kernels.Reduction[asked.reduction]
+    if retrieval := segment.retrieval:
         native.retrieve(
-            first, end, asked.count, asked.chain_rows, reduction, asked.summary_pages, asked.summarized, asked.lookahead
+            retrieval.blocks.start,
+            retrieval.blocks.stop,
+            retrieval.count,
+            retrieval.chain_rows,
+            _kernels.Reduction[retrieval.reduction],
+            retrieval.summary_pages,
+            retrieval.summarized,
+            retrieval.lookahead,
         )
     return native
 
 
-def _native_sample_spec(sample_spec: SampleSpec) -> _kernels.SampleSpec:
+def _native_sample_spec(spec: SampleSpec) -> _kernels.SampleSpec:
     native = _kernels.SampleSpec(
-        sample_spec.row,
-        sample_spec.noise_key,
-        sample_spec.temperature,
-        sample_spec.top_k,
-        sample_spec.top_p,
-        sample_spec.min_p,
-        sample_spec.bias,
-        sample_spec.repeated,
-        sample_spec.repetition_penalty,
-        sample_spec.penalties,
+        spec.row,
+        spec.noise_key,
+        spec.temperature,
+        spec.top_k,
+        spec.top_p,
+        spec.min_p,
+        spec.bias,
+        spec.repeated,
+        spec.repetition_penalty,
+        spec.penalties,
     )
-    if sample_spec.allowed:
-        native.allow_only(sample_spec.allowed)
+    if spec.allowed:
+        native.allow_only(spec.allowed)
     return native

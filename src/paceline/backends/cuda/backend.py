@@ -1,4 +1,7 @@
-"""The back end's operations. Activations are tensors on the device: float32, unless only a matrix will read them."""
+"""The CUDA back end's operations.
+
+Activations are tensors on the device. They are float32, except where only a matrix product will read them.
+"""
 
 import math
 import sys
@@ -19,7 +22,7 @@ from paceline.backends.cuda.kernels.elementwise import RmsNorm, rms_norm
 from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
-from paceline.backends.cuda.weights import DTYPES, Weight
+from paceline.backends.cuda.weights import Weight
 from paceline.backends.protocol import (
     PAGE_TOKENS,
     Backend,
@@ -35,23 +38,31 @@ from paceline.backends.protocol import (
     Traits,
     check_sliding_window,
 )
+from paceline.backends.weight_formats import FLOAT_DTYPES
 from paceline.errors import OptionError
 
-_MIN_CAPABILITY = (8, 0)  # the first with bfloat16
+_MIN_CAPABILITY = (8, 0)  # Ampere, the first generation with bfloat16
 _TRAITS = Traits(
-    step_rows=2048,
-    most_kv_bytes=sys.maxsize,
-    working_bytes=2 * 2**30,
-    probe_rows=16,
-    probe_pages=2**14,
+    default_max_num_batched_tokens=2048,
+    default_max_kv_bytes=sys.maxsize,
+    workspace_bytes=2 * 2**30,
+    num_probe_rows=16,
+    num_probe_pages=2**14,
     kv_follows_weights=True,
-    # The largest first, so that the others' graphs fit in its memory.
-    warm_up=((1024, 1), (512, 1), *((rows * each, each) for each in (64, 16, 4, 1) for rows in (8, 4, 2, 1)), (16, 1)),
+    # The largest passes come first, so that the graphs of the others fit in the memory that those have used.
+    warm_up_passes=(
+        (1024, 1),
+        (512, 1),
+        *((rows * num_segments, num_segments) for num_segments in (64, 16, 4, 1) for rows in (8, 4, 2, 1)),
+        (16, 1),
+    ),
 )
-_INTERPRETER_TRAITS = replace(_TRAITS, working_bytes=2**28, probe_pages=4, warm_up=((2, 2),))
+_INTERPRETER_TRAITS = replace(_TRAITS, workspace_bytes=2**28, num_probe_pages=4, warm_up_passes=((2, 2),))
 
 
 class CudaBackend(Backend):
+    """Runs on GPU number `index`, or on the CPU in Triton's interpreter if TRITON_INTERPRET is set."""
+
     def __init__(self, index: int = 0) -> None:
         self._device = InterpretedDevice() if INTERPRETED else _open_gpu(index)
         self.name = f"Triton ({self._device.name})"
@@ -65,7 +76,8 @@ class CudaBackend(Backend):
         return weights.weight_bytes(shape)
 
     def page_bytes(self, shape: KvShape) -> int:
-        return 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS * DTYPES[shape.format].itemsize
+        elements = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS
+        return elements * FLOAT_DTYPES[shape.format].itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> Weight:
         values, scales = weights.pack(self._device, shape, [rows])
@@ -91,7 +103,7 @@ class CudaBackend(Backend):
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
         size = shape.num_layers, pages, shape.num_kv_heads, 2, PAGE_TOKENS, shape.head_dim
-        return self._device.empty(*size, dtype=DTYPES[shape.format])
+        return self._device.empty(*size, dtype=FLOAT_DTYPES[shape.format])
 
     def new_indices(self, values: NDArray[np.int32]) -> Tensor:
         return self._indices(values)
@@ -117,10 +129,10 @@ class CudaBackend(Backend):
     def embed(self, table: Weight, token_ids: Indices) -> Tensor:
         return weights.look_up(table, self._indices(token_ids))
 
-    def embed_part(self, table: Weight, token_ids: Indices, own: range) -> Tensor:
-        places = self._indices(token_ids) - own.start
-        clipped = places.clamp(0, len(own) - 1)
-        return weights.look_up(table, clipped).masked_fill_((places != clipped)[:, None], 0)
+    def embed_part(self, table: Weight, token_ids: Indices, token_range: range) -> Tensor:
+        table_rows = self._indices(token_ids) - token_range.start
+        clipped = table_rows.clamp(0, len(token_range) - 1)
+        return weights.look_up(table, clipped).masked_fill_((table_rows != clipped)[:, None], 0)
 
     def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
         return x.index_select(0, self._indices(rows))

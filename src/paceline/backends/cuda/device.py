@@ -1,4 +1,4 @@
-"""The GPU, or the CPU that stands in for one under Triton's interpreter. Nothing else knows which it is."""
+"""Everything that needs a real GPU, and a stand-in for it on the CPU for Triton's interpreter."""
 
 import gc
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from paceline.utils.resources import available_memory
 
-Work = Callable[[], None]
+Work = Callable[[], None]  # a function that queues operations on the device
 
 
 class Device:
-    """Only `download` and `synchronize` wait for the GPU."""
+    """One GPU's memory, streams and graphs. Only `download` and `synchronize` make the host wait for it."""
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
@@ -23,7 +23,7 @@ class Device:
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
         self._side_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
-        # Not torch's shared one, whose cuBLAS workspace is freed with any engine's graphs.
+        # torch's shared capture stream will not do: its cuBLAS workspace is freed with any engine's graphs.
         self._recording_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
         self._graph_memory = torch.cuda.graph_pool_handle()
 
@@ -35,11 +35,12 @@ class Device:
         return torch.empty(shape, dtype=dtype, device=self.torch)
 
     def pinned(self, size: int) -> Tensor:
-        """Bytes of the host that kernels can reach by their address."""
+        """Allocates `size` bytes of pinned host memory, which kernels can reach by its address."""
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        # From memory that is not pinned, a copy would wait for all that is queued.
+        """Queues a copy of `values` into a new tensor on the device, or into `into`."""
+        # A copy from memory that is not pinned would wait for all queued work.
         staged = torch.from_numpy(values).pin_memory()
         return staged.to(self.torch, non_blocking=True) if into is None else into.copy_(staged, non_blocking=True)
 
@@ -50,24 +51,35 @@ class Device:
         torch.cuda.current_stream(self.torch).synchronize()
 
     def multiply(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
-        """residual + x @ weight.T, in float32"""
-        wider: dict[str, Any] = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
-        return torch.mm(x, weight.T, **wider) if residual is None else torch.addmm(residual, x, weight.T, **wider)
+        """Returns residual + x @ weight.T in float32, through cuBLAS."""
+        output_dtype: dict[str, Any] = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
+        return (
+            torch.mm(x, weight.T, **output_dtype)
+            if residual is None
+            else torch.addmm(residual, x, weight.T, **output_dtype)
+        )
 
     def record(self, work: Work) -> Work:
-        """Does not do the work, which must have been done once, and must leave its results in tensors that it found."""
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing an old graph would spoil this one
+        """Captures `work` as a CUDA graph without running it, and returns a function that replays it.
+
+        The work must have run once already, and must write its results into tensors that exist beforehand.
+        """
+        graph = torch.cuda.CUDAGraph()
+        gc_was_enabled = gc.isenabled()
+        gc.disable()  # freeing an old graph during a capture would invalidate the capture
         try:
             with torch.cuda.graph(graph, self._graph_memory, self._recording_stream, capture_error_mode="thread_local"):
                 work()
         finally:
-            if collects:
+            if gc_was_enabled:
                 gc.enable()
         return graph.replay
 
-    def beside(self, work: Work, reads: Tensor) -> Work:
-        """Starts after what is queued, on a side stream. What is queued after a call of the result waits for it."""
+    def run_on_side_stream(self, work: Work, reads: Tensor) -> Work:
+        """Runs `work` on a side stream, after the work that is already queued. `reads` is kept alive for it.
+
+        Returns a function that makes the main stream wait for the work.
+        """
         self._side_stream.wait_stream(torch.cuda.current_stream(self.torch))
         reads.record_stream(self._side_stream)
         with torch.cuda.stream(self._side_stream):
@@ -77,7 +89,7 @@ class Device:
 
 
 class InterpretedDevice(Device):
-    """For tests. Work is done as late as a GPU might do it, so that a missing wait or a stale buffer shows."""
+    """Stands in for a GPU in tests. It does work as late as a GPU might, so a missing wait or a stale buffer shows."""
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -115,5 +127,5 @@ class InterpretedDevice(Device):
 
         return replay
 
-    def beside(self, work: Work, reads: Tensor) -> Work:
+    def run_on_side_stream(self, work: Work, reads: Tensor) -> Work:
         return work

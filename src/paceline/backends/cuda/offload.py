@@ -12,14 +12,14 @@ from paceline.errors import FileError
 from paceline.utils.resources import available_memory, format_bytes
 
 _CHUNK_BYTES = 2**28  # a power of two, since torch rounds pinned memory up to one
-_SPARE_BYTES = 2**30  # of the host, which can swap none of what is pinned
-_BUS_PROGRAMS = 16  # enough to fill the bus, and few enough to leave the GPU to the layer beside them
+_SPARE_BYTES = 2**30  # of host memory that is left free, since pinned memory cannot be swapped out
+_BUS_PROGRAMS = 16  # Triton programs: enough to fill the bus, and few enough to leave the GPU to the model
 
-_Numbers = NDArray[np.int64]
+_Int64s = NDArray[np.int64]
 
 
 class PinnedStore:
-    """It keeps what it has pinned until it is closed, since pinning is slow."""
+    """The KvStore of the CUDA back end. It keeps its chunks until it is closed, since pinning memory is slow."""
 
     def __init__(self, device: Device) -> None:
         self.size = 0
@@ -40,47 +40,57 @@ class PinnedStore:
 
     def close(self) -> None:
         self._device.synchronize()
-        self._chunks, self.size = [], 0
+        self._chunks = []
+        self.size = 0
 
-    def pieces(self, offsets: _Numbers, partners: _Numbers, size: int) -> tuple[_Numbers, _Numbers, _Numbers]:
-        """Cuts runs of `size` bytes where they leave a chunk: the addresses here, those of the partners, and sizes."""
-        first = np.minimum(size, _CHUNK_BYTES - offsets % _CHUNK_BYTES)
-        cut = first < size
-        offsets, partners = (np.concatenate([one, (one + first)[cut]]) for one in (offsets, partners))
-        starts = np.array([chunk.data_ptr() for chunk in self._chunks], np.int64)
-        addresses = starts[offsets // _CHUNK_BYTES] + offsets % _CHUNK_BYTES
-        return addresses, partners, np.concatenate([first, size - first[cut]])
+    def pieces(self, offsets: _Int64s, cache_addresses: _Int64s, size: int) -> tuple[_Int64s, _Int64s, _Int64s]:
+        """Splits copies of `size` bytes where they cross from one chunk of the store into the next.
+
+        Returns each piece's address in the store, its address in the cache, and its size.
+        """
+        first_sizes = np.minimum(size, _CHUNK_BYTES - offsets % _CHUNK_BYTES)
+        is_split = first_sizes < size
+        offsets = np.concatenate([offsets, (offsets + first_sizes)[is_split]])
+        cache_addresses = np.concatenate([cache_addresses, (cache_addresses + first_sizes)[is_split]])
+        chunk_addresses = np.array([chunk.data_ptr() for chunk in self._chunks], np.int64)
+        store_addresses = chunk_addresses[offsets // _CHUNK_BYTES] + offsets % _CHUNK_BYTES
+        return store_addresses, cache_addresses, np.concatenate([first_sizes, size - first_sizes[is_split]])
 
 
 class PinnedMover:
+    """The KvMover of the CUDA back end. It fetches on a side stream, so that the copies overlap with computing."""
+
     def __init__(self, device: Device, cache: Tensor, store: PinnedStore) -> None:
         self._device = device
         self._cache = cache
         self._store = store
-        self._layer_bytes, self._part_bytes, self._head_bytes = (
-            cache.stride(axis) * cache.itemsize for axis in range(3)
-        )
+        self._layer_bytes = cache.stride(0) * cache.itemsize
+        self._part_bytes = cache.stride(1) * cache.itemsize  # of one layer's part of a page
+        self._head_bytes = cache.stride(2) * cache.itemsize
 
     def fetch(self, offsets: Sequence[int], layers: Sequence[int], pages: Sequence[int]) -> Work:
         if not offsets:
             return lambda: None
-        jobs = self._jobs(*self._store.pieces(np.array(offsets), self._parts(layers, pages), self._part_bytes))
-        return self._device.beside(lambda: copy_memory(jobs, _BUS_PROGRAMS), jobs)
+        jobs = self._jobs(*self._store.pieces(np.array(offsets), self._addresses(layers, pages), self._part_bytes))
+        return self._device.run_on_side_stream(lambda: copy_memory(jobs, _BUS_PROGRAMS), jobs)
 
     def store(self, page: int, offset: int) -> None:
         layers = np.arange(len(self._cache))
         offsets = offset + layers * self._part_bytes
-        targets, sources, sizes = self._store.pieces(offsets, self._parts(layers, page), self._part_bytes)
+        targets, sources, sizes = self._store.pieces(offsets, self._addresses(layers, page), self._part_bytes)
         copy_memory(self._jobs(sources, targets, sizes), _BUS_PROGRAMS)
 
     def gather(self, layer: int, targets: Sequence[int], layers: NDArray[np.int32], pages: NDArray[np.int32]) -> None:
-        heads = np.arange(len(pages))[:, None] * self._head_bytes
-        jobs = self._jobs(self._parts(layers, pages) + heads, self._parts(layer, targets) + heads, self._head_bytes)
+        head_offsets = np.arange(len(pages))[:, None] * self._head_bytes
+        sources = self._addresses(layers, pages) + head_offsets
+        jobs = self._jobs(sources, self._addresses(layer, targets) + head_offsets, self._head_bytes)
         copy_memory(jobs, len(jobs))
 
-    def _parts(self, layers: object, pages: object) -> _Numbers:
+    def _addresses(self, layers: object, pages: object) -> _Int64s:
+        """Returns the address of each layer's part of each page."""
         start = self._cache.data_ptr()
         return start + np.asarray(layers, np.int64) * self._layer_bytes + np.asarray(pages, np.int64) * self._part_bytes
 
-    def _jobs(self, sources: _Numbers, targets: _Numbers, sizes: _Numbers | int) -> Tensor:
+    def _jobs(self, sources: _Int64s, targets: _Int64s, sizes: _Int64s | int) -> Tensor:
+        """Uploads the (source, target, size) triples that `copy_memory` takes."""
         return self._device.upload(np.stack(np.broadcast_arrays(sources, targets, sizes), axis=-1).reshape(-1, 3))

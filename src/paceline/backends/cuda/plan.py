@@ -1,4 +1,4 @@
-"""The attention of one pass, and what its refreshes choose."""
+"""The CUDA back end's AttentionPlan, which launches a layer's attention kernels and collects retrievals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,24 +12,28 @@ from torch import Tensor
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.attention import attend
 from paceline.backends.cuda.kernels.kv import LayerAttention, rotate_and_write
-from paceline.backends.cuda.kernels.retrieval import judging_rows, score_blocks
+from paceline.backends.cuda.kernels.retrieval import BlockScorer
 from paceline.backends.cuda.layout import Layout, Size
-from paceline.backends.protocol import Retrieval, Segment
+from paceline.backends.protocol import Segment
 from paceline.backends.retrieval import best_blocks
 
 
 @dataclass
-class _Refresh:
-    asked: Retrieval
-    judges: range
-    summary_pages: Tensor | None
-    scores: dict[int, Tensor] = field(default_factory=dict)  # by layer, until they are chosen from
-    chosen: dict[int, NDArray[np.int32]] = field(default_factory=dict)
+class _RetrievalState:
+    """The progress of one segment's retrieval through the layers."""
+
+    scorer: BlockScorer
+    scores: dict[int, Tensor] = field(default_factory=dict)  # by layer, for the layers that have not chosen yet
+    chosen: dict[int, NDArray[np.int32]] = field(default_factory=dict)  # by layer
 
 
 @dataclass(eq=False)
 class Plan:
-    """Nothing goes to the device until it is needed, since a recorded pass has a plan of its own."""
+    """One KV cache group's segments in one forward pass.
+
+    The layout is uploaded only when a layer first attends. A pass that is replayed as a graph never does so, because
+    its segments are copied into the recording's layout.
+    """
 
     device: Device
     cache: Tensor
@@ -47,38 +51,23 @@ class Plan:
             self.layout.fill(self.segments)
         queries = rotate_and_write(qkv, self.cache, self.layout, layer, attention)
         values, log_sums = attend(queries, self.cache, self.layout, layer, attention.scale)
-        for index, one in self._refreshes.items():
-            one.scores[layer] = score_blocks(
-                queries,
-                log_sums,
-                self.cache,
-                self.layout,
-                layer,
-                index,
-                one.judges,
-                one.asked,
-                one.summary_pages,
-                attention.scale,
-            )
+        for state in self._retrievals.values():
+            state.scores[layer] = state.scorer.score(queries, log_sums, self.cache, self.layout, layer, attention.scale)
         return values.flatten(1)
 
     def chosen_blocks(self, segment: int, layer: int) -> NDArray[np.int32]:
-        """Chooses for all layers that have attended, so that a pass waits once."""
-        refresh = self._refreshes[segment]
-        if scores := refresh.scores:
-            best = self.device.download(best_blocks(refresh.asked, torch.cat(list(scores.values()))).int())
-            refresh.chosen |= zip(scores, best.reshape(len(scores), -1), strict=True)
+        """Chooses blocks for every layer that has attended so far, so that the host waits once for them all."""
+        state = self._retrievals[segment]
+        if scores := state.scores:
+            best = self.device.download(best_blocks(state.scorer.retrieval, torch.cat(list(scores.values()))).int())
+            state.chosen |= zip(scores, best.reshape(len(scores), -1), strict=True)
             scores.clear()
-        return refresh.chosen[layer]
+        return state.chosen[layer]
 
     @cached_property
-    def _refreshes(self) -> dict[int, _Refresh]:
+    def _retrievals(self) -> dict[int, _RetrievalState]:
         return {
-            index: _Refresh(
-                asked,
-                judging_rows(segment, asked),
-                self.device.upload(np.array(asked.summary_pages)) if asked.summary_pages else None,
-            )
+            index: _RetrievalState(BlockScorer(self.device, index, segment, segment.retrieval))
             for index, segment in enumerate(self.segments)
-            if (asked := segment.retrieval)
+            if segment.retrieval
         }

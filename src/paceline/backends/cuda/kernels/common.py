@@ -1,7 +1,7 @@
 """What the kernels share: the record of a segment, the layout of the cache, and products.
 
-The cache is [layers, pages, kv_heads, 2, PAGE, head_dim]. A part is one layer of one page, and a page table gives
-parts once its layer's first is added.
+The cache is [layers, pages, kv_heads, 2, PAGE, head_dim]. A part is one layer's part of one page, and is numbered
+layer * pages + page.
 """
 
 import triton
@@ -12,27 +12,28 @@ from paceline.backends.protocol import PAGE_TOKENS
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 PAGE = tl.constexpr(PAGE_TOKENS)
 
-# A segment's record. What varies in size is reached by its address, so that a recorded pass can find it.
-LENGTH = tl.constexpr(0)
-FIRST_ROW = tl.constexpr(1)
+# The fields of a segment's record, each an int64. Arrays that vary in size are given by their address, so that a
+# recorded pass can find them wherever they are uploaded.
+LENGTH = tl.constexpr(0)  # the segment's seq_len
+FIRST_ROW = tl.constexpr(1)  # in the batch
 ROWS = tl.constexpr(2)
-TREE_START = tl.constexpr(3)
-LAYER_PARTS = tl.constexpr(4)  # what each layer adds to the table's entries
-LAYER_STRIDE = tl.constexpr(5)
-HEAD_STRIDE = tl.constexpr(6)
-TABLE = tl.constexpr(7)
-SPANS = tl.constexpr(8)  # for each node, its number in a depth-first walk and the one after its last descendant's
+TREE_START = tl.constexpr(3)  # the slot of the tree's first node
+LAYER_PARTS = tl.constexpr(4)  # times the layer, this turns an entry of the page table into a part
+LAYER_STRIDE = tl.constexpr(5)  # of the page table; zero if all layers share it
+HEAD_STRIDE = tl.constexpr(6)  # of the page table; zero if all KV heads share it
+TABLE = tl.constexpr(7)  # the address of the page table
+SPANS = tl.constexpr(8)  # the address of the tree's spans; see _subtree_spans in layout.py
 FIELDS = tl.constexpr(9)
 
 
 def block_of(size: int) -> int:
-    """The side of a tile that holds `size`, and that tensor cores can take."""
+    """Rounds `size` up to a side of a tile that tensor cores can take: a power of two, and at least 16."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 @triton.jit
 def table_of(record, layer, kv_head):
-    """A KV head's page table, and what to add to its entries."""
+    """Returns the page table of a layer and KV head, and the number to add to its entries to get parts."""
     table = tl.load(record + TABLE).to(tl.pointer_type(tl.int32))
     table += layer * tl.load(record + LAYER_STRIDE) + kv_head * tl.load(record + HEAD_STRIDE)
     return table, layer * tl.load(record + LAYER_PARTS)
@@ -40,24 +41,24 @@ def table_of(record, layer, kv_head):
 
 @triton.jit
 def key_offset(part, kv_head, slot, KV_HEADS: tl.constexpr, DIM: tl.constexpr):
-    """The value lies PAGE * DIM further."""
+    """Returns the offset in the cache of a slot's key. Its value lies PAGE * DIM elements further on."""
     return ((part.to(tl.int64) * KV_HEADS + kv_head) * (2 * PAGE) + slot % PAGE) * DIM
 
 
 @triton.jit
 def product(a, b):
-    """In a's type, summed in float32."""
-    if INTERPRETED:  # it cannot compute in bfloat16
+    """Returns a @ b, multiplied in a's dtype and summed in float32."""
+    if INTERPRETED:  # the interpreter cannot compute in bfloat16
         a = a.to(tl.float32)
     return tl.dot(a, b.to(a.dtype), input_precision="ieee")
 
 
 @triton.jit
 def narrowed(x, dtype: tl.constexpr):
-    """Saturates, since one infinity would spoil every row that only passes over it."""
+    """Rounds x to `dtype`. float16 saturates, since one infinite value would poison every row that masks it."""
     if dtype == tl.float16:
         x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
-    if INTERPRETED and dtype == tl.bfloat16:  # it would cut the bits off, where a GPU rounds
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter truncates, where a GPU rounds
         bits = x.to(tl.int32, bitcast=True)
         x = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
     return x.to(dtype)

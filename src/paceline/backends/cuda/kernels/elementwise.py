@@ -1,4 +1,4 @@
-"""Norms and gates, which leave their rows in the type that the next product wants."""
+"""RMSNorm and gated activations. Each writes its result in the dtype that the next matrix product takes."""
 
 from typing import NamedTuple
 
@@ -14,15 +14,19 @@ _TILE = 2048
 
 
 class RmsNorm(NamedTuple):
+    """This back end's Norm."""
+
     weight: Tensor
     epsilon: float
 
 
 def rms_norm(x: Tensor, norm: RmsNorm, dtype: torch.dtype) -> Tensor:
-    (rows, width), out = x.shape, torch.empty_like(x, dtype=dtype)
+    rows, width = x.shape
+    out = torch.empty_like(x, dtype=dtype)
     block = block_of(width)
     block_rows = max(1, _TILE // block)
-    grid, warps = (triton.cdiv(rows, block_rows),), 8 if block > _TILE else 4
+    grid = (triton.cdiv(rows, block_rows),)
+    warps = 8 if block > _TILE else 4
     _rms_norm[grid](x, norm.weight, out, norm.epsilon, rows, width, block_rows, block, num_warps=warps)
     return out
 
@@ -38,7 +42,8 @@ def gate(x: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
 def _rms_norm(x, weight, out, epsilon, rows, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    at = row * WIDTH + column
+    live = (row < rows) & (column < WIDTH)
     values = tl.load(x + at, live, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)
     normed = values * scale[:, None] * tl.load(weight + column, column < WIDTH, 0.0)
@@ -48,8 +53,10 @@ def _rms_norm(x, weight, out, epsilon, rows, WIDTH: tl.constexpr, BLOCK_ROWS: tl
 @triton.jit(do_not_specialize=["rows"])
 def _gate(x, out, rows, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live, source = at < rows.to(tl.int64) * WIDTH, x + at + at // WIDTH * WIDTH
-    first, second = tl.load(source, live, 0.0), tl.load(source + WIDTH, live, 0.0)
+    live = at < rows.to(tl.int64) * WIDTH
+    source = x + at + at // WIDTH * WIDTH
+    first = tl.load(source, live, 0.0)
+    second = tl.load(source + WIDTH, live, 0.0)
     # Both activations are x * sigmoid(logit). For GELU, that is because (1 + tanh(u)) / 2 equals sigmoid(2u).
     if ACTIVATION == "gelu_tanh":
         logit = 1.5957691216 * (first + 0.044715 * first * first * first)

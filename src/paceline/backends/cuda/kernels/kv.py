@@ -1,4 +1,4 @@
-"""Writing KV into the cache, and moving it."""
+"""Kernels that write KV into the cache, and that copy it."""
 
 from typing import NamedTuple
 
@@ -36,9 +36,12 @@ class LayerAttention(NamedTuple):
 
 def rotate_and_write(qkv: Tensor, cache: Tensor, layout: Layout, layer: int, attention: LayerAttention) -> Tensor:
     """Norms and rotates Q and K, and writes K and V. Returns Q as [rows, heads, head_dim], in the cache's type."""
-    kv_heads, dim = cache.shape[2], cache.shape[5]
-    heads, half = qkv.shape[1] // dim - 2 * kv_heads, triton.next_power_of_2(dim // 2)
-    queries, block = cache.new_empty((len(qkv), heads, dim)), _TILE // half
+    kv_heads = cache.shape[2]
+    dim = cache.shape[5]
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    half = triton.next_power_of_2(dim // 2)
+    queries = cache.new_empty((len(qkv), heads, dim))
+    block = _TILE // half
     _rotate_and_write[(triton.cdiv(qkv.numel() // dim, block),)](
         qkv, queries, cache, layout.records, layout.row_segments, layout.positions,
         attention.rope_frequencies, attention.rope_scale,
@@ -49,6 +52,7 @@ def rotate_and_write(qkv: Tensor, cache: Tensor, layout: Layout, layer: int, att
 
 
 def copy_slots(cache: Tensor, pairs: Tensor) -> None:
+    """Copies KV in every layer. Each row of `pairs` is a source slot and a target slot."""
     layers, pages, kv_heads, _, _, dim = cache.shape
     _copy_slots[(layers,)](
         cache, pairs, len(pairs), pages, kv_heads, dim, triton.next_power_of_2(2 * kv_heads), block_of(dim)
@@ -56,27 +60,30 @@ def copy_slots(cache: Tensor, pairs: Tensor) -> None:
 
 
 def copy_memory(jobs: Tensor, programs: int) -> None:
-    """Each job is a source's address, a target's, and a count of bytes, all multiples of 8."""
+    """Each row of `jobs` is a source address, a target address and a size in bytes, all multiples of 8."""
     _copy_memory[(min(programs, len(jobs)),)](jobs, len(jobs), _COPY_WORDS, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["layer", "rows"])
 def _rotate_and_write(
     qkv, queries, cache, records, row_segments, positions, frequencies, scale,
-    query_gains, query_epsilon, key_gains, key_epsilon, layer, rows,
+    query_weight, query_epsilon, key_weight, key_epsilon, layer, rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
     vector = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row, head = vector // (HEADS + 2 * KV_HEADS), vector % (HEADS + 2 * KV_HEADS)
-    is_row, is_query, is_value = row < rows, head < HEADS, head >= HEADS + KV_HEADS
+    row = vector // (HEADS + 2 * KV_HEADS)
+    head = vector % (HEADS + 2 * KV_HEADS)
+    is_row = row < rows
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
     pair = tl.arange(0, BLOCK_HALF)[None, :]
     live = is_row & (pair < DIM // 2)
     first = tl.load(qkv + vector * DIM + pair, live, 0.0)
     second = tl.load(qkv + vector * DIM + DIM // 2 + pair, live, 0.0)
-    if query_gains is not None:
-        first, second = _norm(first, second, is_query, query_gains, query_epsilon, pair, DIM)
-    if key_gains is not None:
-        first, second = _norm(first, second, ~(is_query | is_value), key_gains, key_epsilon, pair, DIM)
+    if query_weight is not None:
+        first, second = _norm(first, second, is_query, query_weight, query_epsilon, pair, DIM)
+    if key_weight is not None:
+        first, second = _norm(first, second, ~(is_query | is_value), key_weight, key_epsilon, pair, DIM)
     if frequencies is not None:
         angle = tl.load(positions + row, is_row, 0).to(tl.float32) * tl.load(frequencies + pair, pair < DIM // 2, 0.0)
         cos = tl.where(is_value, 1.0, tl.cos(angle) * scale)
@@ -91,7 +98,8 @@ def _rotate_and_write(
 
     record = records + tl.load(row_segments + row, is_row, 0) * FIELDS
     slot = tl.load(record + LENGTH) - tl.load(record + ROWS) + row - tl.load(record + FIRST_ROW)
-    is_kept, kv_head = is_row & ~is_query & (slot >= 0), head % KV_HEADS
+    is_kept = is_row & ~is_query & (slot >= 0)  # a padding row has a negative slot
+    kv_head = head % KV_HEADS
     table, first_part = table_of(record, layer, kv_head)
     part = first_part + tl.load(table + slot // PAGE, is_kept, 0)
     target = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM) + tl.where(is_value, PAGE * DIM, 0) + pair
@@ -100,10 +108,11 @@ def _rotate_and_write(
 
 
 @triton.jit
-def _norm(first, second, applies, gains, epsilon, pair, DIM: tl.constexpr):
+def _norm(first, second, applies, weight, epsilon, pair, DIM: tl.constexpr):
+    """Applies RMSNorm to the heads where `applies` is true. Each head is given as its two halves."""
     scale = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / DIM + epsilon)
-    first *= tl.where(applies, scale * tl.load(gains + pair, pair < DIM // 2, 0.0), 1.0)
-    second *= tl.where(applies, scale * tl.load(gains + DIM // 2 + pair, pair < DIM // 2, 0.0), 1.0)
+    first *= tl.where(applies, scale * tl.load(weight + pair, pair < DIM // 2, 0.0), 1.0)
+    second *= tl.where(applies, scale * tl.load(weight + DIM // 2 + pair, pair < DIM // 2, 0.0), 1.0)
     return first, second
 
 
@@ -112,11 +121,14 @@ def _copy_slots(
     cache, pairs, count, pages,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    vector, column = tl.arange(0, BLOCK_VECTORS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    within, live = cache + vector * (PAGE * DIM) + column, (vector < 2 * KV_HEADS) & (column < DIM)
+    vector = tl.arange(0, BLOCK_VECTORS)[:, None]
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    within = cache + vector * (PAGE * DIM) + column
+    live = (vector < 2 * KV_HEADS) & (column < DIM)
     first_part = tl.program_id(0).to(tl.int64) * pages
     for index in range(count):
-        source, target = tl.load(pairs + 2 * index), tl.load(pairs + 2 * index + 1)
+        source = tl.load(pairs + 2 * index)
+        target = tl.load(pairs + 2 * index + 1)
         values = tl.load(within + key_offset(first_part + source // PAGE, 0, source, KV_HEADS, DIM), live)
         tl.store(within + key_offset(first_part + target // PAGE, 0, target, KV_HEADS, DIM), values, live)
         tl.debug_barrier()  # one pair's source may be the next one's target
