@@ -1,4 +1,4 @@
-"""That the benchmarks count and report correctly. No speed is asserted."""
+"""The benchmarks count and report correctly. No speed is asserted."""
 
 import json
 import math
@@ -59,7 +59,7 @@ def test_prompts_are_taken_from_the_categories_in_turn(dataset):
 
 
 def test_the_rate_spans_from_the_earliest_first_token_to_the_last():
-    assert Decoded.together([Arrival(10, 12, 20), Arrival(11, 14, 40)]).rate == 15
+    assert Decoded.from_arrivals([Arrival(10, 12, 20), Arrival(11, 14, 40)]).rate == 15
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])
@@ -77,7 +77,7 @@ def test_decode_counts_a_peers_tokens_from_its_usage(cli, tiny, dataset, peer, t
     ].items()
 
 
-def test_decode_has_prompts_of_its_own(cli, tiny, tmp_path):
+def test_decode_has_built_in_prompts(cli, tiny, tmp_path):
     model = edited_copy(tiny, tmp_path / "model", max_position_embeddings=1024)
     document = json.loads(cli("bench", "decode", model, "--max-tokens", 4, "--repeats", 1, "--json").out)
     assert (document["version"], len(document["results"]["categories"])) == (1, 5)

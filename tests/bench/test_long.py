@@ -6,7 +6,7 @@ import random
 import pytest
 
 from paceline.bench.documents import read_documents
-from paceline.bench.long_report import Run, Step, long_report
+from paceline.bench.long_report import Step, Trial, long_report
 from paceline.bench.rouge import rouge_l
 from paceline.bench.timing import Decoded
 from tests.checkpoints import edited_copy, write_checkpoint
@@ -50,7 +50,7 @@ def test_rouge(candidate, reference, expected):
 
 def test_documents_are_cut_to_fit_and_facts_planted_by_depth(dataset, tiny):
     tokenizer = runtime_with(tiny, draft="none").input_processor.tokenizer
-    meeting, task = (document.fitted(tokenizer, 260) for document in read_documents(dataset))
+    meeting, task = (document.truncated(tokenizer, 260) for document in read_documents(dataset))
     assert (len(meeting.lines), [question.text for question in meeting.questions]) == (10, ["Summarize.", "Early?"])
     assert (task.lines[0][:5], len(task.lines[0]), task.lines[0][-3:]) == ("start", 260, "end")
     for document in meeting, task:
@@ -101,6 +101,8 @@ def test_long_times_each_kind_of_step(cli, tmp_path, offloads):
 
 def test_partial_pays_from_the_length_after_which_it_always_does():
     rates = {1000: 120, 2000: 101, 4000: 110, 8000: 150}
-    runs = [Run(context, "full", Decoded(100, 1.0)) for context in rates]
-    runs += [Run(context, "rectify", Decoded(rate, 1.0), [Step("partial", 0, 1)]) for context, rate in rates.items()]
-    assert long_report(runs, {}, []).results["pays_from"] == {"rectify": 4000}
+    trials = [Trial(context, "full", Decoded(100, 1.0)) for context in rates]
+    trials += [
+        Trial(context, "rectify", Decoded(rate, 1.0), [Step("partial", 0, 1)]) for context, rate in rates.items()
+    ]
+    assert long_report(trials, {}, []).results["pays_from"] == {"rectify": 4000}

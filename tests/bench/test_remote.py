@@ -18,7 +18,8 @@ IDEAL = Latencies(0.05, 1e-7, 0.0, 0.004, 1e-8, 0.0, 0.0, acceptance=0.7)
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each model needs a core")
 def test_every_contender_runs_and_the_result_feeds_the_simulator(cli, tiny, tmp_path):
-    model, cores = edited_copy(tiny, tmp_path / "model", max_position_embeddings=1024), os.sched_getaffinity(0)
+    model = edited_copy(tiny, tmp_path / "model", max_position_embeddings=1024)
+    cores = os.sched_getaffinity(0)
     flags = "--draft", model, "--draft-tokens", 3, "--concurrency", 2, "--num-prompts", 2, "--max-tokens", 60
     prices = "--target-price", 3, "--draft-price", 1
     done = cli("bench", "remote", model, *flags, *prices, "--drafter-cores", 1, "--output", tmp_path / "out")
@@ -44,9 +45,9 @@ def test_every_contender_runs_and_the_result_feeds_the_simulator(cli, tiny, tmp_
     assert planned["cells"][0]["measured_tokens_per_second"] == kept[0]["tokens_per_second"]
 
 
-def test_a_fixed_length_races_only_where_it_is_quietest():
+def test_a_fixed_draft_length_runs_only_at_the_lowest_load():
     sweep = Sweep(["fixed"], {1: [], 4: []}, [0.0, 0.3], params=None, prices=None)
-    assert (sweep.races(1), sweep.races(4)) == ([(["fixed"], 0.0)], [])
+    assert (sweep.groups(1), sweep.groups(4)) == ([(["fixed"], 0.0)], [])
 
 
 def test_plain_decoding_takes_one_pass_a_token():

@@ -38,7 +38,7 @@ def titles(path):
     ("command", "first", "count"),
     [
         ("decode MODEL --num-prompts 2 --max-tokens 8 --repeats 1", "Speed-up by prompt category", 2),
-        ("prefill MODEL --prompt-tokens 20 --repeats 1", "Reading 20 tokens", 1),
+        ("prefill MODEL --prompt-tokens 20 --repeats 1", "Prefill of 20 tokens", 1),
         ("rows MODEL --context 16 --repeats 1", "Cost against rows", 1),
         ("perplexity MODEL TEXT --window-tokens 50 --windows 3", "Perplexity along the text", 1),
         (

@@ -1,29 +1,29 @@
-"""What a benchmark wants plotted. Drawing it is for `html_report`, so no benchmark needs matplotlib."""
+"""Describes the charts of a benchmark. `html_report` draws them, so that no benchmark depends on matplotlib."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-# A series, a place on the axis or a category, and the value if there is one.
+# The name of a series, x (a number or a category), and y. A point whose y is None is left out.
 Point = tuple[str, float | str, float | None]
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Lines over numbers, or bars over categories."""
+    """A line chart if the x values are numbers, and a bar chart if they are categories."""
 
     title: str
     x_label: str
     y_label: str
-    series: dict[str, dict[float | str, float]]
-    mark: tuple[str, float] | None = None  # a value to hold the others against
+    series: dict[str, dict[float | str, float]]  # y, by series name and x
+    reference: tuple[str, float] | None = None  # the label and y value of a dashed reference line
 
     @classmethod
     def of(
-        cls, title: str, x_label: str, y_label: str, points: Iterable[Point], mark: tuple[str, float] | None = None
+        cls, title: str, x_label: str, y_label: str, points: Iterable[Point], reference: tuple[str, float] | None = None
     ) -> Self:
         series: dict[str, dict[float | str, float]] = {}
-        for name, place, value in points:
-            if value is not None:
-                series.setdefault(name, {})[place] = value
-        return cls(title, x_label, y_label, series, mark)
+        for name, x, y in points:
+            if y is not None:
+                series.setdefault(name, {})[x] = y
+        return cls(title, x_label, y_label, series, reference)

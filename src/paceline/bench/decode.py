@@ -1,4 +1,4 @@
-"""Decode speed. The contenders take turns on each prompt, since a machine's speed drifts."""
+"""Measures decode speed. The contenders alternate on each prompt, since a machine's speed drifts."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,58 +19,68 @@ from paceline.utils.progress import Reporter
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _Trial:
+    """One batch of prompts, run by every contender. The field names are keys of the JSON's "turns"."""
+
     category: str
     decoded: dict[str, Decoded]  # by contender
-    tokens_per_step: float
-    same_tokens: bool
+    tokens_per_step: float  # with drafting
+    same_tokens: bool  # whether drafting left the tokens unchanged
 
 
-class OwnEngine:
+class EngineTimer:
+    """Times the decode phase of an engine in this process, and keeps the results of its latest batch."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.decoded = Decoded.total([])
-        self.steps: dict[bool, list[list[list[int]]]] = {}  # the last answers, with and without drafts, step by step
+        # The token ids of each step of each request. The key is whether the batch ran with drafting.
+        self._steps: dict[bool, list[list[list[int]]]] = {}
 
     def decode(self, prompts: Sequence[Prompt], params: SamplingParams, *, speculative: bool) -> Decoded:
-        for _ in self.updates(prompts, params, speculative=speculative):
+        """Runs the prompts as one batch, to the end."""
+        for _ in self.decode_in_steps(prompts, params, speculative=speculative):
             pass
         return self.decoded
 
-    def updates(self, prompts: Sequence[Prompt], params: SamplingParams, *, speculative: bool) -> Iterator[int]:
-        """Yields the count of tokens so far. The clock stops while the caller has the turn."""
-        input_processor, sync_engine = self.runtime.input_processor, self.runtime.sync_engine
+    def decode_in_steps(self, prompts: Sequence[Prompt], params: SamplingParams, *, speculative: bool) -> Iterator[int]:
+        """Yields the number of tokens so far after each output. The clock stops while the generator is suspended."""
+        input_processor = self.runtime.input_processor
+        sync_engine = self.runtime.sync_engine
         encoded = [input_processor.encode_chat(prompt.messages) for prompt in prompts]
-        if len(prompts) > 1:  # fills the prefix cache, so that no prompt is read while others decode
-            list(
-                sync_engine.complete(
-                    [input_processor.create_requests(tokens, SamplingParams(max_tokens=1)) for tokens in encoded]
-                )
-            )
-        sequences = [
-            input_processor.create_requests(tokens, replace(params, speculative=speculative))[0] for tokens in encoded
-        ]
-        times: dict[int, list[float]] = {sequence.request_id: [] for sequence in sequences}
+        if len(prompts) > 1:
+            # Fill the prefix cache first, so that no request prefills while the others decode.
+            prefills = [input_processor.create_requests(tokens, SamplingParams(max_tokens=1)) for tokens in encoded]
+            list(sync_engine.complete(prefills))
+        params = replace(params, speculative=speculative)
+        requests = [input_processor.create_requests(tokens, params)[0] for tokens in encoded]
+        times: dict[int, list[float]] = {request.request_id: [] for request in requests}
         steps: dict[int, list[list[int]]] = {request_id: [] for request_id in times}
-        paused, count = 0.0, 0
-        for update in sync_engine.run(sequences):
-            if update.error:
-                raise PacelineError(update.error)
+        paused_seconds = 0.0
+        num_tokens = 0
+        for output in sync_engine.run(requests):
+            if output.error:
+                raise PacelineError(output.error)
             now = time.perf_counter()
-            times[update.request_id].append(now - paused)
-            steps[update.request_id].append(update.token_ids)
-            yield (count := count + len(update.token_ids))
-            paused += time.perf_counter() - now
-        self.steps[speculative] = list(steps.values())
-        self.decoded = Decoded.together(
-            [Arrival(times[key][0], times[key][-1], sum(map(len, steps[key][1:]))) for key in times]
-        )
+            times[output.request_id].append(now - paused_seconds)
+            steps[output.request_id].append(output.token_ids)
+            num_tokens += len(output.token_ids)
+            yield num_tokens
+            paused_seconds += time.perf_counter() - now
+        self._steps[speculative] = list(steps.values())
+        arrivals = [
+            Arrival(times[request_id][0], times[request_id][-1], sum(map(len, steps[request_id][1:])))
+            for request_id in times
+        ]
+        self.decoded = Decoded.from_arrivals(arrivals)
 
-    def turn(self, category: str, decoded: dict[str, Decoded]) -> _Turn:
-        drafted, plain = (
-            [[token for step in answer for token in step] for answer in self.steps[key]] for key in (True, False)
-        )
-        return _Turn(category, decoded, sum(map(len, drafted)) / sum(map(len, self.steps[True])), drafted == plain)
+    def token_ids(self, *, speculative: bool) -> list[list[int]]:
+        """Returns each request's answer in the latest batch that ran with drafting, or without."""
+        return [[token for step in answer for token in step] for answer in self._steps[speculative]]
+
+    def num_steps(self, *, speculative: bool) -> int:
+        """Returns the steps of that same batch, summed over its requests. Each request's first step counts too."""
+        return sum(map(len, self._steps[speculative]))
 
 
 def measure_decode(
@@ -82,72 +92,87 @@ def measure_decode(
     repeats: int,
     reporter: Reporter,
 ) -> Report:
+    """Compares Paceline with drafting ("paceline"), Paceline without it ("plain"), and the peers."""
     check_concurrency(runtime, concurrency)
-    ours = OwnEngine(runtime)
+    timer = EngineTimer(runtime)
     contenders: dict[str, Callable[[Sequence[Prompt], SamplingParams], Decoded]] = {
-        "paceline": partial(ours.decode, speculative=True),
-        "plain": partial(ours.decode, speculative=False),
+        "paceline": partial(timer.decode, speculative=True),
+        "plain": partial(timer.decode, speculative=False),
         **{peer.name: peer.decode for peer in peers},
     }
-    for prompt in prompts:  # a prompt that cannot run is refused now, not after minutes of measuring
+    # Refuse a prompt that cannot run before minutes are spent on measuring.
+    for prompt in prompts:
         runtime.input_processor.create_requests(runtime.input_processor.encode_chat(prompt.messages), params)
     for decode in contenders.values():
         decode([WARM_UP], replace(params, max_tokens=16, min_tokens=16, seed=0))
 
     names = list(contenders)
     batches = [prompts[start : start + concurrency] for start in range(0, len(prompts), concurrency)] * repeats
-    turns = []
+    trials = []
     with reporter.task("Measuring", len(batches) * len(names)) as advance:
-        for number, batch in enumerate(batches):
+        for index, batch in enumerate(batches):
             decoded = {}
             for offset in range(len(names)):
-                name = names[(number + offset) % len(names)]
-                decoded[name] = contenders[name](batch, replace(params, seed=number))
+                # The order rotates, so that no contender always runs first.
+                name = names[(index + offset) % len(names)]
+                decoded[name] = contenders[name](batch, replace(params, seed=index))
                 advance(1)
-            turns.append(ours.turn(batch[0].category if concurrency == 1 else "mixed", decoded))
+            drafted = timer.token_ids(speculative=True)
+            trial = _Trial(
+                category=batch[0].category if concurrency == 1 else "mixed",
+                decoded=decoded,
+                tokens_per_step=sum(map(len, drafted)) / timer.num_steps(speculative=True),
+                same_tokens=drafted == timer.token_ids(speculative=False),
+            )
+            trials.append(trial)
 
     settings = {
         "prompts": len(prompts),
         "concurrency": concurrency,
         "repeats": repeats,
         "temperature": params.temperature,
+        "max_tokens": params.max_tokens,
+        "stop_at_eos": not params.min_tokens,
     }
-    return _report(turns, names, settings | {"max_tokens": params.max_tokens, "stop_at_eos": not params.min_tokens})
+    return _report(trials, names, settings)
 
 
-def _report(turns: list[_Turn], names: list[str], settings: dict[str, Any]) -> Report:
-    def summary(chosen: list[_Turn]) -> dict[str, Any]:
+def _report(trials: list[_Trial], names: list[str], settings: dict[str, Any]) -> Report:
+    def summarize(group: list[_Trial]) -> dict[str, Any]:
         return {
-            "tokens_per_second": {name: Decoded.total(turn.decoded[name] for turn in chosen).rate for name in names},
-            "tokens_per_step": sum(turn.tokens_per_step for turn in chosen) / len(chosen),
+            "tokens_per_second": {name: Decoded.total(trial.decoded[name] for trial in group).rate for name in names},
+            "tokens_per_step": sum(trial.tokens_per_step for trial in group) / len(group),
         }
 
     categories = {
-        name: summary([turn for turn in turns if turn.category == name])
-        for name in dict.fromkeys(turn.category for turn in turns)
+        category: summarize([trial for trial in trials if trial.category == category])
+        for category in dict.fromkeys(trial.category for trial in trials)
     }
-    overall = summary(turns)
+    overall = summarize(trials)
     table = [["tokens/s", *names, "tokens a step"]]
-    for category, row in [*categories.items(), ("all", overall)]:
-        table.append(
-            [category, *(f"{rate:.1f}" for rate in row["tokens_per_second"].values()), f"{row['tokens_per_step']:.2f}"]
-        )
+    for category, summary in [*categories.items(), ("all", overall)]:
+        rates = [f"{rate:.1f}" for rate in summary["tokens_per_second"].values()]
+        table.append([category, *rates, f"{summary['tokens_per_step']:.2f}"])
 
-    ratios, notes = {}, []
-    for top, bottom in [("paceline", name) for name in names[1:]] + [("plain", name) for name in names[2:]]:
-        pairs = [(turn.decoded[top].rate, turn.decoded[bottom].rate) for turn in turns]
-        if each := [upper / lower for upper, lower in pairs if upper and lower]:
-            total = overall["tokens_per_second"][top] / overall["tokens_per_second"][bottom]
-            ratios[f"{top} / {bottom}"] = {"overall": total, **asdict(Spread.of(each))}
-            notes.append(f"{top} / {bottom}: {total:.2f} overall; median of {len(each)} turns {Spread.of(each)}")
-    same = all(turn.same_tokens for turn in turns)
-    notes.append(f"plain is Paceline with no drafts. Its tokens were {'the same' if same else 'NOT the same'}.")
+    ratios = {}
+    notes = []
+    comparisons = [("paceline", name) for name in names[1:]] + [("plain", peer_name) for peer_name in names[2:]]
+    for name, baseline in comparisons:
+        rate_pairs = [(trial.decoded[name].rate, trial.decoded[baseline].rate) for trial in trials]
+        speedups = [rate / baseline_rate for rate, baseline_rate in rate_pairs if rate and baseline_rate]
+        if speedups:
+            speedup = overall["tokens_per_second"][name] / overall["tokens_per_second"][baseline]
+            spread = Spread.of(speedups)
+            ratios[f"{name} / {baseline}"] = {"overall": speedup, **asdict(spread)}
+            notes.append(f"{name} / {baseline}: {speedup:.2f} overall; median of {len(speedups)} trials {spread}")
+    same_tokens = all(trial.same_tokens for trial in trials)
+    notes.append(f"plain is Paceline with no drafts. Its tokens were {'the same' if same_tokens else 'NOT the same'}.")
     results = {
         **overall,
         "ratios": ratios,
-        "same_tokens": same,
+        "same_tokens": same_tokens,
         "categories": categories,
-        "turns": [asdict(turn) for turn in turns],
+        "turns": [asdict(trial) for trial in trials],
     }
     return Report("decode", settings, results, table, notes, _charts(categories | {"all": overall}))
 
@@ -155,12 +180,14 @@ def _report(turns: list[_Turn], names: list[str], settings: dict[str, Any]) -> R
 def _charts(categories: dict[str, dict[str, Any]]) -> list[Chart]:
     rates = {category: row["tokens_per_second"] for category, row in categories.items()}
     speeds = [(name, category, rate) for category, row in rates.items() for name, rate in row.items()]
-    gains = (
+    speedups = (
         (f"over {name}", category, rates[category]["paceline"] / rate)
         for name, category, rate in speeds
         if name != "paceline" and rate
     )
     return [
-        Chart.of("Speed-up by prompt category", "", "Paceline's speed over the other's", gains, ("the same speed", 1)),
+        Chart.of(
+            "Speed-up by prompt category", "", "Paceline's speed over the other's", speedups, ("the same speed", 1)
+        ),
         Chart.of("Speed by prompt category", "", "tokens/s", speeds),
     ]

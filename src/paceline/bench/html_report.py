@@ -1,4 +1,4 @@
-"""A benchmark's outcome as one page that needs nothing else."""
+"""Renders a benchmark's report as one self-contained HTML page."""
 
 import base64
 import io
@@ -24,62 +24,70 @@ _STYLE: Any = {
     "grid.alpha": 0.3,
     "legend.frameon": False,
 }
-# So that colour is never the only sign.
-_MARKERS, _HATCHES = "os^Dv<>P", ("", "//", "..", "xx", "\\\\", "oo")
-_MAX_LABEL = 40
+# Series differ in marker or hatch too, so that colour is never the only difference.
+_MARKERS = "os^Dv<>P"
+_HATCHES = ("", "//", "..", "xx", "\\\\", "oo")
+_MAX_LABEL_LENGTH = 40
 
 
 def html_report(report: Report, document: dict[str, Any], arguments: Sequence[str]) -> str:
+    """`document` is the report's JSON form, and `arguments` is the command line that the page quotes."""
     source = (files("paceline.bench") / "report.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True).from_string(source)
     command = shlex.join(["paceline", *map(without_password, arguments)])
-    names = list(dict.fromkeys(name for chart in report.charts for name in chart.series))
-    charts = [(chart, base64.b64encode(_draw(chart, names)).decode()) for chart in report.charts if chart.series]
+    series_names = list(dict.fromkeys(name for chart in report.charts for name in chart.series))
+    charts = [(chart, base64.b64encode(_draw(chart, series_names)).decode()) for chart in report.charts if chart.series]
     return template.render(report=report, document=document, command=command, charts=charts)
 
 
-def _draw(chart: Chart, names: list[str]) -> bytes:
-    """A series looks the same in every chart, by its place among `names`."""
-    places = list(dict.fromkeys(place for values in chart.series.values() for place in values))
-    has_bars = isinstance(places[0], str)
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that its font lacks
-        height = 1.4 + len(places) * (0.12 + 0.16 * len(chart.series)) if has_bars else 3.6
+def _draw(chart: Chart, series_names: list[str]) -> bytes:
+    """Returns the chart as SVG. A series' index in `series_names` sets its style, so that all charts agree."""
+    xs = list(dict.fromkeys(x for values in chart.series.values() for x in values))
+    has_bars = isinstance(xs[0], str)
+    # matplotlib warns about every glyph that its font lacks.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        height = 1.4 + len(xs) * (0.12 + 0.16 * len(chart.series)) if has_bars else 3.6
         figure = Figure(figsize=(6.4, min(height, 40)), layout="constrained")
         axes = figure.subplots()
-        (_draw_bars if has_bars else _draw_lines)(axes, chart, places, names)
-        if chart.mark:
-            draw_mark = axes.axvline if has_bars else axes.axhline
-            draw_mark(chart.mark[1], label=chart.mark[0], color="black", linestyle="--", linewidth=1)
+        draw_series = _draw_bars if has_bars else _draw_lines
+        draw_series(axes, chart, xs, series_names)
+        if chart.reference:
+            draw_line = axes.axvline if has_bars else axes.axhline
+            label, value = chart.reference
+            draw_line(value, label=label, color="black", linestyle="--", linewidth=1)
         figure.legend(loc="outside upper center", ncols=4)
-        figure.savefig(drawn := io.BytesIO(), format="svg")
-    return drawn.getvalue()
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg")
+    return svg.getvalue()
 
 
-def _draw_bars(axes: Axes, chart: Chart, places: list[float | str], names: list[str]) -> None:
+def _draw_bars(axes: Axes, chart: Chart, xs: list[float | str], series_names: list[str]) -> None:
     thickness = 0.8 / len(chart.series)
     for index, (name, values) in enumerate(chart.series.items()):
-        look = names.index(name)
-        style: Any = {"color": f"C{look}", "hatch": _HATCHES[look % len(_HATCHES)], "edgecolor": "white"}
-        rows = [places.index(place) - 0.4 + (index + 0.5) * thickness for place in values]
-        bars = axes.barh(rows, list(values.values()), thickness, label=_label(name), **style)
+        style_index = series_names.index(name)
+        style: Any = {"color": f"C{style_index}", "hatch": _HATCHES[style_index % len(_HATCHES)], "edgecolor": "white"}
+        rows = [xs.index(x) - 0.4 + (index + 0.5) * thickness for x in values]
+        bars = axes.barh(rows, list(values.values()), thickness, label=_safe_label(name), **style)
         axes.bar_label(bars, fmt="{:.3g}", padding=2, fontsize=8)
-    axes.set_yticks(range(len(places)), [_label(str(place)) for place in places])
-    axes.set(xlabel=chart.y_label, ylabel=chart.x_label, ylim=(len(places) - 0.5, -0.5))
+    axes.set_yticks(range(len(xs)), [_safe_label(str(x)) for x in xs])
+    axes.set(xlabel=chart.y_label, ylabel=chart.x_label, ylim=(len(xs) - 0.5, -0.5))
     axes.grid(axis="x")
 
 
-def _draw_lines(axes: Axes, chart: Chart, places: list[float | str], names: list[str]) -> None:
+def _draw_lines(axes: Axes, chart: Chart, xs: list[float | str], series_names: list[str]) -> None:
     for name, values in chart.series.items():
-        look = names.index(name)
-        style: Any = {"color": f"C{look}", "marker": _MARKERS[look % len(_MARKERS)]}
-        axes.plot(*zip(*sorted(values.items()), strict=True), label=_label(name), **style)
-    if len(places) <= 12:
-        axes.set_xticks([float(place) for place in places])
-    highest = max(chart.mark[1] if chart.mark else 0, *(max(values.values()) for values in chart.series.values()))
+        style_index = series_names.index(name)
+        style: Any = {"color": f"C{style_index}", "marker": _MARKERS[style_index % len(_MARKERS)]}
+        axes.plot(*zip(*sorted(values.items()), strict=True), label=_safe_label(name), **style)
+    if len(xs) <= 12:
+        axes.set_xticks([float(x) for x in xs])
+    highest = max(
+        chart.reference[1] if chart.reference else 0, *(max(values.values()) for values in chart.series.values())
+    )
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label, ylim=(0, 1.1 * highest or 1))
     axes.grid()
 
 
-def _label(text: str) -> str:
+def _safe_label(text: str) -> str:
     """SVG cannot hold control characters, and a legend leaves out a label that begins with an underscore."""
-    return "".join(one if one.isprintable() else " " for one in text[:_MAX_LABEL]).lstrip("_")
+    return "".join(character if character.isprintable() else " " for character in text[:_MAX_LABEL_LENGTH]).lstrip("_")

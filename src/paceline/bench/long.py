@@ -1,4 +1,4 @@
-"""Decode speed against the length of the context, for each way of verifying."""
+"""Measures decode speed against context length, for each verification mode."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from paceline.bench.long_report import Run, Step, long_report
+from paceline.bench.long_report import Step, Trial, long_report
 from paceline.bench.peer import Peer
-from paceline.bench.preflight import check_context, unshared_tokens
+from paceline.bench.preflight import check_context, num_unshared_tokens
 from paceline.bench.report import Report
 from paceline.bench.timing import Decoded, alternate
 from paceline.build import Runtime, assemble
@@ -19,14 +19,14 @@ from paceline.sampling.params import SamplingParams
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import format_bytes
 
-# Each one's changes to the engine options.
+# Each contender's changes to the engine options.
 CONTENDERS: dict[str, dict[str, Any]] = {
     "plain": {"verify": "full", "draft": ("none",)},
     "full": {"verify": "full"},
     "rectify": {"verify": "partial", "refresh": "rectify"},
     "reselect": {"verify": "partial", "refresh": "reselect"},
 }
-_REPEAT_SHIFT = 24  # each repeat's prompt is this much shorter, so that it has another continuation
+_REPEAT_SHIFT = 24  # each repeat's prompt is this many tokens shorter, so that its continuation differs
 
 
 def measure_long(
@@ -40,8 +40,10 @@ def measure_long(
     params: SamplingParams,
     repeats: int,
 ) -> Report:
-    """The prompts are starts of one text, so the longest is read once and the prefix cache has the rest."""
-    tokens, longest, reporter = runtime.input_processor.tokenizer.encode(text), max(contexts), Reporter(options.quiet)
+    """The prompts are prefixes of one text, so only the longest is prefilled and the others hit the prefix cache."""
+    reporter = Reporter(options.quiet)
+    tokens = runtime.input_processor.tokenizer.encode(text)
+    longest = max(contexts)
     if len(tokens) < longest:
         raise OptionError(f"the text has {len(tokens):,} tokens, too few for a context of {longest:,}")
     check_context(runtime, longest, params)
@@ -53,58 +55,73 @@ def measure_long(
             for context in sorted(contexts, reverse=True)
             for name in contenders
         }
-        for (context, _), engine in engines.items():  # refused now, not after minutes of reading
+        # Refuse a prompt that cannot run before minutes are spent on the prefill.
+        for (context, _), engine in engines.items():
             engine.input_processor.create_requests(tokens[:context], params)
-        reporter.notice(f"Reading {longest:,} tokens, once.")
-        list(
-            runtime.sync_engine.run(
-                runtime.input_processor.create_requests(tokens[:longest], SamplingParams(max_tokens=1))
-            )
-        )
+        reporter.notice(f"Prefilling {longest:,} tokens, once.")
+        requests = runtime.input_processor.create_requests(tokens[:longest], SamplingParams(max_tokens=1))
+        list(runtime.sync_engine.run(requests))
 
-        needed = longest + unshared_tokens((context for context, _ in engines), params)
-        together = needed <= runtime.models[0].allocator.capacity
-        runs: list[Run] = []
+        # The contenders can alternate within an answer only if all their requests fit in the KV cache at once.
+        num_slots = longest + num_unshared_tokens((context for context, _ in engines), params)
+        all_fit = num_slots <= runtime.models[0].allocator.capacity
+        trials: list[Trial] = []
         with reporter.task("Measuring", repeats) as advance:
-            for number in range(repeats):
-                prompts = {context: tokens[: max(1, context - number * _REPEAT_SHIFT)] for context, _ in engines}
-                seeded, ours = replace(params, seed=number), {key: Run(*key) for key in engines}
-                steps = {key: _decode(engines[key], prompts[key[0]], seeded, ours[key]) for key in engines}
-                for group in [steps] if together else [{key: one} for key, one in steps.items()]:
-                    list(alternate(group))
-                runs += ours.values()
+            for repeat in range(repeats):
+                prompts = {context: tokens[: max(1, context - repeat * _REPEAT_SHIFT)] for context, _ in engines}
+                seeded = replace(params, seed=repeat)
+                runs = {}
+                for (context, name), engine in engines.items():
+                    trial = Trial(context, name)
+                    trials.append(trial)
+                    runs[context, name] = _decode(engine, prompts[context], seeded, trial)
+                if all_fit:
+                    list(alternate(runs))
+                else:
+                    for run in runs.values():
+                        list(run)
                 for peer in peers:
                     for context, prompt in prompts.items():
-                        runs.append(Run(context, peer.name, Decoded.together([peer.continue_text(prompt, seeded)])))
+                        decoded = Decoded.from_arrivals([peer.continue_text(prompt, seeded)])
+                        trials.append(Trial(context, peer.name, decoded))
                 advance(1)
 
     names = "kv_budget", "kv_score", "kv_reduction", "kv_lookahead", "refresh_interval", "kv_cache_memory_bytes"
     settings = {name: getattr(options, name) for name in names}
     settings |= {"max_tokens": params.max_tokens, "temperature": params.temperature, "repeats": repeats}
-    notes = [f"The contenders alternated every {'second' if together else 'answer'}."]
+    notes = [f"The contenders alternated every {'second' if all_fit else 'answer'}."]
     if offload_pool := runtime.loaded.offload_pool:
         pool = runtime.models[0].allocator.pool
-        used, limit = pool.touched * offload_pool.page_bytes, pool.size * offload_pool.page_bytes
-        notes.append(f"The target's KV took {format_bytes(used)} of memory, under a limit of {format_bytes(limit)}.")
-        notes.append(
-            f"The offload file reached {format_bytes(offload_pool.allocator.pool.touched * offload_pool.page_bytes)}."
-        )
-    return long_report(runs, settings | {"offloaded": bool(offload_pool), "alternated_every_second": together}, notes)
+        used = format_bytes(pool.touched * offload_pool.page_bytes)
+        limit = format_bytes(pool.size * offload_pool.page_bytes)
+        file_size = format_bytes(offload_pool.allocator.pool.touched * offload_pool.page_bytes)
+        notes.append(f"The target's KV took {used} of memory, under a limit of {limit}.")
+        notes.append(f"The offload file reached {file_size}.")
+    settings |= {"offloaded": bool(offload_pool), "alternated_every_second": all_fit}
+    return long_report(trials, settings, notes)
 
 
-def _decode(runtime: Runtime, prompt: Sequence[int], params: SamplingParams, run: Run) -> Iterator[int]:
-    """Fills in `run`, and yields its count of tokens after each step. The first, which ends the prompt, is left out."""
-    before: PartialMetrics | None = None
+def _decode(runtime: Runtime, prompt: Sequence[int], params: SamplingParams, trial: Trial) -> Iterator[int]:
+    """Fills in `trial`, and yields its token count after each step. The step that ends the prefill is not counted."""
+    previous: PartialMetrics | None = None
     started = 0.0
-    for update in runtime.sync_engine.run(runtime.input_processor.create_requests(prompt, params)):
-        if update.error:
-            raise PacelineError(update.error)
-        now = update.partial or PartialMetrics()
-        if before is not None:
-            run.decoded = Decoded.total([run.decoded, Decoded(len(update.token_ids), time.perf_counter() - started)])
-            kind = "refresh" if now.num_refreshes > before.num_refreshes else "full"
-            kind = "partial" if now.num_partial_steps > before.num_partial_steps else kind
-            run.steps.append(Step(kind, *runtime.engine.last_step))
-        before = run.partial = now
-        yield run.decoded.tokens
+    for output in runtime.sync_engine.run(runtime.input_processor.create_requests(prompt, params)):
+        if output.error:
+            raise PacelineError(output.error)
+        current = output.partial or PartialMetrics()
+        if previous is not None:
+            step = Decoded(len(output.token_ids), time.perf_counter() - started)
+            trial.decoded = Decoded.total([trial.decoded, step])
+            trial.steps.append(Step(_step_kind(previous, current), *runtime.engine.last_step))
+        trial.partial = current
+        previous = current
+        yield trial.decoded.tokens
         started = time.perf_counter()
+
+
+def _step_kind(before: PartialMetrics, after: PartialMetrics) -> str:
+    if after.num_partial_steps > before.num_partial_steps:
+        return "partial"
+    if after.num_refreshes > before.num_refreshes:
+        return "refresh"
+    return "full"

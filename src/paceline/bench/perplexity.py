@@ -1,4 +1,4 @@
-"""Perplexity on stretches of a text, each read from an empty context."""
+"""Measures perplexity on evenly spaced windows of a text. Each window starts from an empty context."""
 
 import math
 
@@ -16,33 +16,36 @@ from paceline.utils.progress import Reporter
 _CHUNK_ROWS = 96
 
 
-def measure_perplexity(runtime: Runtime, text: str, windows: int, length: int, reporter: Reporter) -> Report:
+def measure_perplexity(runtime: Runtime, text: str, num_windows: int, window_tokens: int, reporter: Reporter) -> Report:
     model = runtime.engine.runner
     tokens = runtime.input_processor.tokenizer.encode(text, add_special_tokens=False)
-    if length > (most := min(model.max_model_len, model.allocator.capacity, len(tokens))):
-        raise OptionError(f"--window-tokens must be at most {most:,} for this model and text")
-    windows = min(windows, len(tokens) // length)
+    max_window_tokens = min(model.max_model_len, model.allocator.capacity, len(tokens))
+    if window_tokens > max_window_tokens:
+        raise OptionError(f"--window-tokens must be at most {max_window_tokens:,} for this model and text")
+    num_windows = min(num_windows, len(tokens) // window_tokens)
     losses = []
-    with reporter.task("Scoring", windows) as advance:
-        for number in range(windows):
-            start = number * (len(tokens) // windows)
-            losses.append(_mean_loss(model, tokens[start : start + length]))
+    with reporter.task("Scoring", num_windows) as advance:
+        for index in range(num_windows):
+            start = index * (len(tokens) // num_windows)
+            losses.append(_mean_loss(model, tokens[start : start + window_tokens]))
             advance(1)
-    perplexity, scored = math.exp(sum(losses) / windows), windows * (length - 1)
-    results = {"perplexity": perplexity, "scored_tokens": scored, "window_losses": losses}
-    table = [["perplexity", "tokens"], [f"{perplexity:.4f}", str(scored)]]
-    each = (("a window", number, math.exp(loss)) for number, loss in enumerate(losses, 1))
-    chart = Chart.of("Perplexity along the text", "window", "perplexity", each, ("all", perplexity))
-    return Report("perplexity", {"windows": windows, "window_tokens": length}, results, table, charts=[chart])
+    perplexity = math.exp(sum(losses) / num_windows)
+    num_scored = num_windows * (window_tokens - 1)
+    results = {"perplexity": perplexity, "scored_tokens": num_scored, "window_losses": losses}
+    table = [["perplexity", "tokens"], [f"{perplexity:.4f}", str(num_scored)]]
+    points = (("a window", index, math.exp(loss)) for index, loss in enumerate(losses, 1))
+    chart = Chart.of("Perplexity along the text", "window", "perplexity", points, ("all", perplexity))
+    settings = {"windows": num_windows, "window_tokens": window_tokens}
+    return Report("perplexity", settings, results, table, charts=[chart])
 
 
 def _mean_loss(model: ModelRunner, tokens: list[int]) -> float:
+    """Returns the mean negative log-likelihood of every token but the first."""
     total = 0.0
     with model.borrowed_pages(len(tokens)) as table:
         for start in range(0, len(tokens) - 1, _CHUNK_ROWS):
             end = min(start + _CHUNK_ROWS, len(tokens) - 1)
             logits = model.forward([Segment(tokens[start:end], range(start, end), end, table, logit_rows=end - start)])
-            total -= log_softmax(model.backend.to_host(logits))[
-                np.arange(end - start), tokens[start + 1 : end + 1]
-            ].sum()
+            logprobs = log_softmax(model.backend.to_host(logits))
+            total -= logprobs[np.arange(end - start), tokens[start + 1 : end + 1]].sum()
     return total / (len(tokens) - 1)

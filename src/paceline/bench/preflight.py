@@ -1,4 +1,4 @@
-"""Checks that a benchmark can run as it will be reported. They come before minutes of measuring."""
+"""Checks, before minutes are spent on measuring, that a benchmark can run as its report will describe it."""
 
 from collections.abc import Iterable
 
@@ -20,24 +20,29 @@ def check_context(runtime: Runtime, context: int, params: SamplingParams) -> Non
 
 
 def check_concurrency(runtime: Runtime, concurrency: int) -> None:
-    if concurrency > (most := runtime.engine.scheduler.max_num_seqs):
+    max_num_seqs = runtime.engine.scheduler.max_num_seqs
+    if concurrency > max_num_seqs:
         raise OptionError(
-            f"--concurrency is {concurrency}, but only {most} requests run at once; "
+            f"--concurrency is {concurrency}, but only {max_num_seqs} requests run at once; "
             "raise --max-num-seqs, and --max-num-batched-tokens with it"
         )
 
 
-def unshared_tokens(contexts: Iterable[int], params: SamplingParams) -> int:
-    """The KV that requests hold beside their cached prompts, key summaries included, also while they await a turn."""
+def num_unshared_tokens(contexts: Iterable[int], params: SamplingParams) -> int:
+    """Returns the KV slots that requests need beyond the prompts that they share through the prefix cache.
+
+    These hold the answer, a draft, and the key summaries of partial verification. A paused contender keeps them.
+    """
     return sum((params.max_tokens or 0) + _SPARE_PAGES * PAGE_TOKENS + pages_for(context) for context in contexts)
 
 
-def check_kv(runtime: Runtime, tokens: int) -> None:
+def check_kv_capacity(runtime: Runtime, tokens: int) -> None:
+    """Refuses a KV cache of under `tokens` slots, in which the contenders would evict each other's pages."""
     model = runtime.models[0]
     if tokens > model.allocator.capacity:
-        wanted = pages_for(tokens) * model.backend.page_bytes(model.kv_shape)
+        needed_bytes = pages_for(tokens) * model.backend.page_bytes(model.kv_shape)
         raise OptionError(
             f"the contenders need KV for {tokens:,} tokens together, and the cache holds {model.allocator.capacity:,}; "
-            f"raise kv_cache_memory_bytes to {wanted}, or lower --concurrency",
+            f"raise kv_cache_memory_bytes to {needed_bytes}, or lower --concurrency",
             "kv_cache_memory_bytes",
         )

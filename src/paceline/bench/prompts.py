@@ -1,6 +1,7 @@
-"""Prompts for the benchmarks: a few of our own, or a file in Spec-Bench's format."""
+"""Prompts for the benchmarks: a few built-in ones, or a file in Spec-Bench's format."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ class Prompt:
 
 
 WARM_UP = Prompt("warm-up", "Name three rivers and say where each one flows.")
-OWN_PROMPTS = (
+BUILTIN_PROMPTS = (
     Prompt("story", "Write a story about a lighthouse keeper who finds a letter addressed to her from the future."),
     Prompt("explanation", "Explain how a heat pump can warm a house when the air outside is below freezing."),
     Prompt("code", "Write a Python class for a least-recently-used cache, with get and put methods and docstrings."),
@@ -39,20 +40,24 @@ OWN_PROMPTS = (
 
 
 def choose_prompts(dataset: Path | None, count: int | None, concurrency: int) -> list[Prompt]:
-    """Takes from the categories in turn, until there are `count` and they make whole batches."""
+    """Takes prompts from the categories round-robin, repeating them if there are too few.
+
+    `count` defaults to one prompt for each category, and is rounded up to a multiple of `concurrency`.
+    """
     by_category: dict[str, list[Prompt]] = {}
-    for prompt in OWN_PROMPTS if dataset is None else _read_dataset(dataset):
+    for prompt in BUILTIN_PROMPTS if dataset is None else _read_dataset(dataset):
         by_category.setdefault(prompt.category, []).append(prompt)
-    in_turn = [prompt for turn in itertools.zip_longest(*by_category.values()) for prompt in turn if prompt]
-    batches = -(-(count or len(by_category)) // concurrency)
-    return list(itertools.islice(itertools.cycle(in_turn), batches * concurrency))
+    interleaved = [prompt for group in itertools.zip_longest(*by_category.values()) for prompt in group if prompt]
+    num_batches = math.ceil((count or len(by_category)) / concurrency)
+    return list(itertools.islice(itertools.cycle(interleaved), num_batches * concurrency))
 
 
 def _read_dataset(path: Path) -> list[Prompt]:
     """A bad line stops the benchmark, since skipping it would change what is measured."""
     prompts = []
     for line in read_json_lines(path):
-        turns, category = line.fields.get("turns"), line.fields.get("category") or "uncategorized"
+        turns = line.fields.get("turns")
+        category = line.fields.get("category") or "uncategorized"
         if not (isinstance(turns, list) and turns and isinstance(turns[0], str) and turns[0].strip()):
             problem = line.error or 'needs "turns", a list that begins with the text of the prompt'
             raise FileError(f"line {line.number} of {path}: {problem}")

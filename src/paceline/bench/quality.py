@@ -1,4 +1,4 @@
-"""What partial verification does to answers about long documents."""
+"""Measures how partial verification changes the answers to questions about long documents."""
 
 import math
 import random
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.bench.charts import Chart
 from paceline.bench.documents import Document, Question
@@ -26,6 +26,8 @@ _FACT_ANSWER_TOKENS = 32
 
 @dataclass(frozen=True)
 class Setting:
+    """One contender: a name for its row of the table, and how it generates."""
+
     name: str
     options: EngineOptions
     temperature: float
@@ -33,58 +35,82 @@ class Setting:
 
 @dataclass(frozen=True)
 class Sample:
-    context: int  # tokens of each document
-    questions: int  # on each
-    facts: int
-    max_tokens: int
+    """How much of each document is used. The field names are JSON keys."""
+
+    context: int  # each document is truncated to this many tokens
+    questions: int  # the most summaries for each document
+    facts: int  # planted in each document
+    max_tokens: int  # in a summary
+
+
+class _Case(NamedTuple):
+    """One document, ready to run. `prompts` has a prompt for each question, and then one for each fact."""
+
+    prompts: list[list[int]]
+    questions: list[Question]
+    facts: list[Question]
 
 
 @dataclass
-class _Answers:
+class _Scores:
+    """One setting's results over all documents so far."""
+
     summaries: list[str] = field(default_factory=list)
     rouge: list[float] = field(default_factory=list)
-    found: list[bool] = field(default_factory=list)
-    reported: PartialMetrics = field(default_factory=PartialMetrics)
-    rechecked: PartialMetrics = field(default_factory=PartialMetrics)
+    facts_found: list[bool] = field(default_factory=list)
+    reported: PartialMetrics = field(default_factory=PartialMetrics)  # by the requests themselves
+    rechecked: PartialMetrics = field(default_factory=PartialMetrics)  # by `recheck`, over every token
 
 
 def measure_quality(
     runtime: Runtime, documents: Sequence[Document], settings: Sequence[Setting], sample: Sample, reporter: Reporter
 ) -> Report:
-    """`runtime` verifies in full. Every setting answers the same questions, from one reading of each document."""
-    fulls = {one.temperature: _full(one) for one in settings}
-    answers = {one.name: _Answers() for one in [*fulls.values(), *settings]}
-    cases = [_case(runtime, document, sample, number) for number, document in enumerate(documents)]
-    with ExitStack() as stack, reporter.task("Answering", len(cases) * len(answers)) as advance:
-        engines = [(one, runtime) for one in fulls.values()]
-        engines += [(one, stack.enter_context(closing(assemble(runtime.loaded, one.options)))) for one in settings]
-        for prompts, questions, facts in cases:
-            runtime.sync_engine.results(
-                [runtime.input_processor.create_requests(prompts[0], SamplingParams(max_tokens=1))]
-            )
+    """Compares each setting with full verification at the same temperature. `runtime` must verify in full.
+
+    All settings answer the same questions, and share one prefill of each document through the prefix cache.
+    """
+    baselines = {setting.temperature: _baseline_of(setting) for setting in settings}
+    scores = {setting.name: _Scores() for setting in [*baselines.values(), *settings]}
+    cases = [_make_case(runtime, document, sample, index) for index, document in enumerate(documents)]
+    with ExitStack() as stack, reporter.task("Answering", len(cases) * len(scores)) as advance:
+        engines = [(baseline, runtime) for baseline in baselines.values()]
+        for setting in settings:
+            engines.append((setting, stack.enter_context(closing(assemble(runtime.loaded, setting.options)))))
+        for case in cases:
+            prefill = runtime.input_processor.create_requests(case.prompts[0], SamplingParams(max_tokens=1))
+            runtime.sync_engine.results([prefill])
+            num_questions = len(case.questions)
+            limits = [sample.max_tokens] * num_questions + [_FACT_ANSWER_TOKENS] * len(case.facts)
             for setting, engine in engines:
-                limits = [sample.max_tokens] * len(questions) + [_FACT_ANSWER_TOKENS] * len(facts)
                 params = [
                     SamplingParams(max_tokens=limit, temperature=setting.temperature, seed=seed)
                     for seed, limit in enumerate(limits)
                 ]
-                results = engine.sync_engine.results(list(map(engine.input_processor.create_requests, prompts, params)))
-                own, summaries = answers[setting.name], results[: len(questions)]
-                for question, result in zip(questions, summaries, strict=True):
-                    own.summaries.append(result.text)
-                    own.rouge.append(max(rouge_l(result.text, reference) for reference in question.references))
-                    own.reported += result.partial_verification or PartialMetrics()
-                own.found += [
-                    fact.references[0] in one.text for fact, one in zip(facts, results[len(questions) :], strict=True)
-                ]
+                requests = list(map(engine.input_processor.create_requests, case.prompts, params))
+                results = engine.sync_engine.results(requests)
+                summaries = results[:num_questions]
+                score = scores[setting.name]
+                for question, result in zip(case.questions, summaries, strict=True):
+                    score.summaries.append(result.text)
+                    score.rouge.append(max(rouge_l(result.text, reference) for reference in question.references))
+                    score.reported += result.partial_verification or PartialMetrics()
+                for fact, result in zip(case.facts, results[num_questions:], strict=True):
+                    score.facts_found.append(fact.references[0] in result.text)
                 if engine is not runtime:
-                    own.rechecked += recheck(runtime, summaries, params)
+                    score.rechecked += recheck(runtime, summaries, params)
                 advance(1)
 
-    cells = [_cell(one, answers[one.name], answers[fulls[one.temperature].name], sample) for one, _ in engines]
-    first = answers[settings[0].name]
-    sizes = {"documents": len(cases), "summaries": len(first.summaries), "planted_facts": len(first.found)}
-    sizes["mean_prompt_tokens"] = round(mean(len(prompts[0]) for prompts, _, _ in cases))
+    cells = [
+        _cell(setting, scores[setting.name], scores[baselines[setting.temperature].name], sample)
+        for setting, _ in engines
+    ]
+    first = scores[settings[0].name]
+    sizes = {
+        "documents": len(cases),
+        "summaries": len(first.summaries),
+        "planted_facts": len(first.facts_found),
+        "mean_prompt_tokens": round(mean(len(case.prompts[0]) for case in cases)),
+    }
     notes = [
         ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in sizes.items()) + ".",
         "± is a standard error. Drift is the share of the summaries' tokens that a full pass would have chosen "
@@ -94,82 +120,79 @@ def measure_quality(
 
 
 def recheck(runtime: Runtime, results: Sequence[Result], params: Sequence[SamplingParams]) -> PartialMetrics:
-    """Has a full pass draw each token of the answers again, with the same noise."""
+    """Counts the answers' tokens that full verification would sample differently, given the same prefix and noise."""
     total = PartialMetrics()
-    for result, own in zip(results, params, strict=False):
-        (sequence,) = runtime.input_processor.create_requests(result.prompt_token_ids, own)
+    for result, request_params in zip(results, params, strict=False):
+        (request,) = runtime.input_processor.create_requests(result.prompt_token_ids, request_params)
         sample_specs = []
         for token in result.token_ids[:-1]:
-            sample_specs.append(sequence.sampler.sample_spec(0, (), runtime.models[0].vocab_size))
-            sequence.add_pending([token])
-            sequence.emit_next()
-        sequence.view = RecheckView(sequence.prompt_length, sample_specs)
-        with closing(runtime.sync_engine.run([sequence])) as updates:
-            update = next(updates)
-        if update.error or not update.partial:
-            raise PacelineError(update.error)
-        last = PartialMetrics(0, 0, 1, int(update.token_ids[0] != result.token_ids[-1]))
-        total += update.partial + last
+            sample_specs.append(request.sampler.sample_spec(0, (), runtime.models[0].vocab_size))
+            request.add_pending([token])
+            request.emit_next()
+        request.view = RecheckView(request.prompt_length, sample_specs)
+        with closing(runtime.sync_engine.run([request])) as outputs:
+            output = next(outputs)
+        if output.error or not output.partial:
+            raise PacelineError(output.error)
+        # The request has checked every token but the last, which it has just sampled.
+        last = PartialMetrics(0, 0, 1, int(output.token_ids[0] != result.token_ids[-1]))
+        total += output.partial + last
     return total
 
 
-def _full(setting: Setting) -> Setting:
-    return replace(setting, name="full" + f", temperature={setting.temperature:g}" * bool(setting.temperature))
+def _baseline_of(setting: Setting) -> Setting:
+    name = f"full, temperature={setting.temperature:g}" if setting.temperature else "full"
+    return replace(setting, name=name)
 
 
-def _case(
-    runtime: Runtime, document: Document, sample: Sample, number: int
-) -> tuple[list[list[int]], list[Question], list[Question]]:
-    fitted = document.fitted(runtime.input_processor.tokenizer, sample.context)
-    text, facts = fitted.with_facts(sample.facts, random.Random(number))
-    questions = fitted.questions[: sample.questions]
+def _make_case(runtime: Runtime, document: Document, sample: Sample, index: int) -> _Case:
+    truncated = document.truncated(runtime.input_processor.tokenizer, sample.context)
+    text, facts = truncated.with_facts(sample.facts, random.Random(index))
+    questions = truncated.questions[: sample.questions]
     if not questions:
-        raise OptionError(f"document {number + 1} has no question about its first {sample.context:,} tokens")
+        raise OptionError(f"document {index + 1} has no question about its first {sample.context:,} tokens")
     prompts = [
         runtime.input_processor.encode_chat([{"role": "user", "content": f"{text}\n\n{question.text}"}])
         for question in questions + facts
     ]
-    return prompts, questions, facts
+    return _Case(prompts, questions, facts)
 
 
-def _cell(setting: Setting, own: _Answers, full: _Answers, sample: Sample) -> dict[str, Any]:
-    gaps = [ours - theirs for ours, theirs in zip(own.rouge, full.rouge, strict=True)]
-    kept = [ours for ours, theirs in zip(own.found, full.found, strict=True) if theirs]
+def _cell(setting: Setting, score: _Scores, full: _Scores, sample: Sample) -> dict[str, Any]:
+    gaps = [rouge - full_rouge for rouge, full_rouge in zip(score.rouge, full.rouge, strict=True)]
+    kept = [found for found, full_found in zip(score.facts_found, full.facts_found, strict=True) if full_found]
     return {
         "setting": setting.name,
-        "rouge_l": mean(own.rouge),
+        "rouge_l": mean(score.rouge),
         "rouge_l_minus_full": mean(gaps),
         "standard_error": stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else 0.0,
-        "rouge_l_against_full": mean(map(rouge_l, own.summaries, full.summaries)),
-        "facts_found": sum(own.found),
-        "facts_found_by_depth": [sum(own.found[depth :: sample.facts]) for depth in range(sample.facts)],
+        "rouge_l_against_full": mean(map(rouge_l, score.summaries, full.summaries)),
+        "facts_found": sum(score.facts_found),
+        "facts_found_by_depth": [sum(score.facts_found[depth :: sample.facts]) for depth in range(sample.facts)],
         "share_of_fulls_facts": mean(kept) if kept else None,
-        "drift": own.rechecked.drift,
-        "drift_tokens": own.rechecked.num_checked_tokens,
-        "reported_drift": own.reported.drift,
+        "drift": score.rechecked.drift,
+        "drift_tokens": score.rechecked.num_checked_tokens,
+        "reported_drift": score.reported.drift,
     }
 
 
 def _charts(cells: Sequence[dict[str, Any]]) -> list[Chart]:
-    shown = ("rouge_l", "ROUGE-L", 1), ("facts_found", "Facts found", 1), ("drift", "Drift, %", 100)
-    return [
-        Chart.of(
-            f"{title} by setting",
-            "",
-            title,
-            ((title, cell["setting"], cell[key] and scale * cell[key]) for cell in cells),
-        )
-        for key, title, scale in shown
-    ]
+    def chart(title: str, key: str, scale: int = 1) -> Chart:
+        points = ((title, cell["setting"], cell[key] and scale * cell[key]) for cell in cells)
+        return Chart.of(f"{title} by setting", "", title, points)
+
+    return [chart("ROUGE-L", "rouge_l"), chart("Facts found", "facts_found"), chart("Drift, %", "drift", 100)]
 
 
 def _table(cells: Sequence[dict[str, Any]]) -> list[list[str]]:
     heading = ["", "ROUGE-L", "minus full", "against full", "facts", "by depth", "of full's", "drift", "reported"]
     return [heading] + [
         [
-            *(cell["setting"], f"{cell['rouge_l']:.1f}"),
+            cell["setting"],
+            f"{cell['rouge_l']:.1f}",
             f"{cell['rouge_l_minus_full']:+.1f} ± {cell['standard_error']:.1f}",
-            *(f"{cell['rouge_l_against_full']:.1f}", str(cell["facts_found"])),
+            f"{cell['rouge_l_against_full']:.1f}",
+            str(cell["facts_found"]),
             " ".join(map(str, cell["facts_found_by_depth"])),
             percent(cell["share_of_fulls_facts"]),
             *("" if cell[key] is None else f"{cell[key]:.1%}" for key in ("drift", "reported_drift")),

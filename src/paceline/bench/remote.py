@@ -1,17 +1,20 @@
-"""Remote drafting against the alternatives. The contenders are engines that share one copy of the weights."""
+"""Compares the modes of remote drafting with local drafting and with none.
+
+The contenders are engines in this process, which share one copy of the weights and one prefix cache.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from statistics import mean
-from typing import Any
+from typing import Any, TypeVar
 
-from paceline.bench.decode import OwnEngine
+from paceline.bench.decode import EngineTimer
 from paceline.bench.drafter_process import DrafterProcess
-from paceline.bench.preflight import check_concurrency, check_kv, unshared_tokens
+from paceline.bench.preflight import check_concurrency, check_kv_capacity, num_unshared_tokens
 from paceline.bench.prompts import WARM_UP, Prompt
-from paceline.bench.remote_report import Prices, Turn, remote_report
+from paceline.bench.remote_report import Prices, Trial, remote_report
 from paceline.bench.remote_setup import CONTENDERS, Latencies, has_fixed_length
 from paceline.bench.report import Report
 from paceline.bench.timing import alternate
@@ -22,61 +25,77 @@ from paceline.sampling.params import SamplingParams
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.utils.progress import Reporter
 
-_READER = "reader"  # an engine apart, so that no contender learns its costs from reading prompts
+# A separate engine prefills the prompts, so that prefill does not skew any contender's latency model.
+_PREFILL_ENGINE = "prefill"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The grid of measurements: each contender, at each concurrency and each level of user traffic on the drafter."""
+
     contenders: Sequence[str]
     batches: dict[int, list[list[Prompt]]]  # by concurrency, repeats included
-    traffic: Sequence[float]
+    traffic: Sequence[float]  # as fractions of the drafter's capacity
     params: SamplingParams
     prices: Prices
 
-    def runs(self, concurrency: int, share: float) -> list[str]:
-        """Those with a fixed draft length are there for their survival, which one request shows best."""
-        is_quietest = concurrency == min(self.batches) and not share
-        return [name for name in self.contenders if is_quietest or not has_fixed_length(name)]
+    def contenders_at(self, concurrency: int, traffic: float) -> list[str]:
+        """Contenders with a fixed draft length run only at the lowest load, which shows their survival rate best."""
+        is_lowest_load = concurrency == min(self.batches) and not traffic
+        return [name for name in self.contenders if is_lowest_load or not has_fixed_length(name)]
 
-    def races(self, concurrency: int) -> list[tuple[list[str], float]]:
-        """With traffic each runs alone, or the drafter's users would be served in the others' time."""
-        return [
-            (names, share)
-            for share in self.traffic
-            for names in ([[name] for name in self.runs(concurrency, share)] if share else [self.runs(concurrency, 0)])
-            if names
-        ]
+    def groups(self, concurrency: int) -> list[tuple[list[str], float]]:
+        """Returns the groups of contenders that alternate with each other, each with its level of traffic.
+
+        Under traffic each contender runs alone. Otherwise the drafter could serve its users during the pauses.
+        """
+        groups = []
+        for traffic in self.traffic:
+            names = self.contenders_at(concurrency, traffic)
+            if traffic:
+                groups += [([name], traffic) for name in names]
+            elif names:
+                groups.append((names, traffic))
+        return groups
 
 
 def measure_remote(
     runtime: Runtime, options: EngineOptions, drafter: DrafterProcess, sweep: Sweep, reporter: Reporter
 ) -> Report:
-    """`options` name the draft model that `runtime` has loaded and that `drafter` serves."""
+    """`options.draft` must name the draft model that `runtime` has loaded and that `drafter` also serves."""
     lookup = ("lookup",) if "lookup" in options.draft else ()
-    for batch in itertools.chain(*sweep.batches.values()):  # refused now, not after minutes of measuring
-        _check_room(runtime, options, batch, sweep)
+    # Refuse a batch that cannot run before minutes are spent on measuring.
+    for batch in itertools.chain(*sweep.batches.values()):
+        _check_batch_fits(runtime, options, batch, sweep)
 
-    work = [(size, batch) for size, batches in sweep.batches.items() for batch in batches if sweep.races(size)]
+    work = [
+        (concurrency, batch)
+        for concurrency, batches in sweep.batches.items()
+        for batch in batches
+        if sweep.groups(concurrency)
+    ]
     if not work:
         raise OptionError("those contenders run only with an idle drafter; add --drafter-traffic 0")
 
     with ExitStack() as stack:
         engines = {}
-        for name in [_READER, *sweep.contenders]:
+        for name in [_PREFILL_ENGINE, *sweep.contenders]:
             draft = {"plain": ("none",), "local": options.draft}.get(name, (drafter.address, *lookup))
-            own_options = replace(options, draft=draft, draft_key=None, **CONTENDERS.get(name, {}))
-            engines[name] = OwnEngine(stack.enter_context(closing(assemble(runtime.loaded, own_options))))
+            engine_options = replace(options, draft=draft, draft_key=None, **CONTENDERS.get(name, {}))
+            engines[name] = EngineTimer(stack.enter_context(closing(assemble(runtime.loaded, engine_options))))
             engines[name].decode([WARM_UP], replace(sweep.params, max_tokens=16, min_tokens=16), speculative=True)
 
-        turns: list[Turn] = []
-        with reporter.task("Measuring", sum(len(sweep.races(size)) for size, _ in work)) as advance:
-            for number, (size, batch) in enumerate(work):
-                # Both sides read the prompts now, so that no contender pays for it.
-                engines[_READER].decode(batch, SamplingParams(max_tokens=2, min_tokens=2), speculative=True)
-                races, params = sweep.races(size), replace(sweep.params, seed=number)
-                for names, share in races[number % len(races) :] + races[: number % len(races)]:
-                    order = names[number % len(names) :] + names[: number % len(names)]
-                    turns += _race({name: engines[name] for name in order}, drafter, batch, params, share)
+        trials: list[Trial] = []
+        with reporter.task("Measuring", sum(len(sweep.groups(concurrency)) for concurrency, _ in work)) as advance:
+            for index, (concurrency, batch) in enumerate(work):
+                # Prefill on both the target and the drafter, so that no contender pays for it.
+                engines[_PREFILL_ENGINE].decode(batch, SamplingParams(max_tokens=2, min_tokens=2), speculative=True)
+                params = replace(sweep.params, seed=index)
+                for names, traffic in _rotated(sweep.groups(concurrency), index):
+                    group = {name: engines[name] for name in _rotated(names, index)}
+                    trials += _run_group(group, drafter, batch, params, traffic)
                     advance(1)
 
     settings = {
@@ -89,81 +108,98 @@ def measure_remote(
         "draft_tokens": options.draft_tokens,
         "draft_fanout": options.draft_fanout,
     }
-    return remote_report(turns, settings, sweep.prices)
+    return remote_report(trials, settings, sweep.prices)
 
 
-def _check_room(runtime: Runtime, options: EngineOptions, batch: Sequence[Prompt], sweep: Sweep) -> None:
+def _rotated(items: list[T], shift: int) -> list[T]:
+    """Varies the order between batches, so that no contender always runs first."""
+    shift %= len(items)
+    return items[shift:] + items[:shift]
+
+
+def _check_batch_fits(runtime: Runtime, options: EngineOptions, batch: Sequence[Prompt], sweep: Sweep) -> None:
     prompts = [runtime.input_processor.encode_chat(prompt.messages) for prompt in batch]
     for prompt in prompts:
         runtime.input_processor.create_requests(prompt, sweep.params)
     check_concurrency(runtime, len(batch))
-    engines, lengths = len(sweep.runs(len(batch), 0.0)), [len(prompt) for prompt in prompts]
-    copies = 1 if options.enable_prefix_caching else engines
-    check_kv(runtime, copies * sum(lengths) + engines * unshared_tokens(lengths, sweep.params))
+    num_engines = len(sweep.contenders_at(len(batch), 0.0))
+    lengths = [len(prompt) for prompt in prompts]
+    num_copies = 1 if options.enable_prefix_caching else num_engines
+    check_kv_capacity(runtime, num_copies * sum(lengths) + num_engines * num_unshared_tokens(lengths, sweep.params))
 
 
-def _race(
-    engines: dict[str, OwnEngine],
+def _run_group(
+    engines: dict[str, EngineTimer],
     drafter: DrafterProcess,
     batch: Sequence[Prompt],
     params: SamplingParams,
-    share: float,
-) -> Iterator[Turn]:
-    before, drafter_before = {name: _counts(one.runtime) for name, one in engines.items()}, drafter.metrics()
-    running = {name: one.updates(batch, params, speculative=True) for name, one in engines.items()}
-    costs: list[tuple[LatencyModel, LatencyModel]] = []
-    with drafter.traffic(share, params.seed or 0) as traffic:
-        for name in alternate(running):
-            if name == "hybrid" and (cost := engines[name].runtime.latency_model):
-                now = drafter.metrics()
-                costs.append((replace(cost), LatencyModel(now["pass_seconds"], now["row_seconds"])))
-    drafter_counts = {key: value - drafter_before.get(key, 0) for key, value in drafter.metrics().items()}
+    traffic: float,
+) -> Iterator[Trial]:
+    """Runs one batch on each of the engines, in alternation, while users load the drafter by the fraction `traffic`."""
+    counters_before = {name: _remote_counters(engine.runtime) for name, engine in engines.items()}
+    metrics_before = drafter.metrics()
+    runs = {name: engine.decode_in_steps(batch, params, speculative=True) for name, engine in engines.items()}
+    latency_models: list[tuple[LatencyModel, LatencyModel]] = []
+    with drafter.traffic(traffic, params.seed or 0) as user_traffic:
+        for name in alternate(runs):
+            if name == "hybrid" and (target_model := engines[name].runtime.latency_model):
+                metrics = drafter.metrics()
+                drafter_model = LatencyModel(metrics["pass_seconds"], metrics["row_seconds"])
+                latency_models.append((replace(target_model), drafter_model))
+    drafter_counts = {key: value - metrics_before.get(key, 0) for key, value in drafter.metrics().items()}
 
     for name, engine in engines.items():
-        runtime, steps = engine.runtime, engine.steps[True]
-        tokens = [[token for step in answer for token in step] for answer in steps]
-        context = (
-            mean(len(runtime.input_processor.encode_chat(prompt.messages)) for prompt in batch) + len(tokens[0]) / 2
-        )
-        yield Turn(
+        runtime = engine.runtime
+        token_ids = engine.token_ids(speculative=True)
+        latencies = None
+        if name == "hybrid":
+            prompt_length = mean(len(runtime.input_processor.encode_chat(prompt.messages)) for prompt in batch)
+            mean_context = prompt_length + len(token_ids[0]) / 2
+            latencies = _measured_latencies(runtime, latency_models, drafter_counts, mean_context)
+        yield Trial(
             contender=name,
             concurrency=len(batch),
-            drafter_traffic=share,
-            number=params.seed or 0,
+            drafter_traffic=traffic,
+            batch_index=params.seed or 0,
             decoded=engine.decoded,
-            steps=sum(len(answer) - 1 for answer in steps),
-            counts={key: value - before[name][key] for key, value in _counts(runtime).items()},
-            own=traffic,
-            latencies=_latencies(runtime, costs, drafter_counts, context) if name == "hybrid" else None,
-            tokens=tokens,
+            num_steps=engine.num_steps(speculative=True) - len(batch),
+            counters={key: value - counters_before[name][key] for key, value in _remote_counters(runtime).items()},
+            user_traffic=user_traffic,
+            latencies=latencies,
+            token_ids=token_ids,
         )
 
 
-def _counts(runtime: Runtime) -> dict[str, Any]:
+def _remote_counters(runtime: Runtime) -> dict[str, Any]:
+    """Returns the running totals of the engine's remote drafting, or nothing if it has no remote drafter."""
     if not (remote := runtime.remote):
         return {}
-    missed = sum(link.counts.missed_deadlines for link in remote.clients)
+    missed = sum(client.counts.missed_deadlines for client in remote.clients)
     rounds = {f"{mode}_rounds": count for mode, count in remote.modes.rounds.items()}
     return {**rounds, **vars(remote.predrafts), "wait_seconds": remote.wait_seconds, "missed_deadlines": missed}
 
 
-def _latencies(
+def _measured_latencies(
     runtime: Runtime,
-    costs: Sequence[tuple[LatencyModel, LatencyModel]],
+    latency_models: Sequence[tuple[LatencyModel, LatencyModel]],
     drafter_counts: dict[str, float],
     context: float,
 ) -> Latencies | None:
-    """`costs` are what the target and the drafter had learnt of their passes, from time to time."""
+    """Returns the inputs of `bench plan --from`, or None if nothing was drafted.
+
+    `latency_models` has snapshots of the target's and the drafter's latency models, taken during the trial.
+    """
     right, wrong = (drafter_counts[f"first_choices_total{outcome}"] for outcome in ("right", "wrong"))
     if not (runtime.remote and right + wrong):
         return None
-    verify_seconds, draft_seconds = (mean(pair[side].floor_seconds for pair in costs) for side in (0, 1))
+    verify_seconds = mean(target.floor_seconds for target, _ in latency_models)
+    draft_seconds = mean(drafter.floor_seconds for _, drafter in latency_models)
     return Latencies(
         verify_seconds=verify_seconds,
-        verify_row_seconds=mean(target.row_seconds for target, _ in costs),
+        verify_row_seconds=mean(target.row_seconds for target, _ in latency_models),
         verify_kv_seconds=verify_seconds * runtime.models[0].slot_share * context,
         draft_seconds=draft_seconds,
-        draft_row_seconds=mean(small.row_seconds for _, small in costs),
+        draft_row_seconds=mean(drafter.row_seconds for _, drafter in latency_models),
         draft_kv_seconds=draft_seconds * runtime.models[1].slot_share * context,
         round_trip_seconds=next(iter(runtime.remote.clients)).round_trip,
         acceptance=right / (right + wrong),

@@ -1,4 +1,4 @@
-"""What the benchmark of remote drafting and its simulator have in common."""
+"""The contenders, charts and latencies that `bench remote` and its simulator, `bench plan`, have in common."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from paceline.bench.charts import Chart
 
 _SURVIVAL_DRAFT_TOKENS = 4
 
-# Each one's changes to the engine options.
+# Each contender's changes to the engine options. "plain" has no drafter, and "local" runs it in the target's process.
+# The others draft remotely. "serial" makes no pre-drafts, so the target and the drafter never work at the same time.
 CONTENDERS: dict[str, dict[str, Any]] = {
     "plain": {},
     "local": {},
@@ -22,27 +23,37 @@ CONTENDERS: dict[str, dict[str, Any]] = {
 
 
 def has_fixed_length(contender: str) -> bool:
+    """Such a contender is there to measure how often pre-drafts survive, and not to compete on speed."""
     return "draft_tokens" in CONTENDERS[contender]
 
 
 def mode_charts(cells: Sequence[Mapping[str, Any]]) -> Iterator[Chart]:
-    def name(cell: Mapping[str, Any]) -> str:
-        sharing: int = cell.get("targets_per_drafter", 1)
-        return f"{cell['contender']}" + f", {sharing} targets" * (sharing > 1)
+    """Yields two charts for each level of user traffic: every contender's speed, and the rounds that hybrid chose."""
+
+    def series_name(cell: Mapping[str, Any]) -> str:
+        contender: str = cell["contender"]
+        num_targets = cell.get("targets_per_drafter", 1)
+        return f"{contender}, {num_targets} targets" if num_targets > 1 else contender
 
     for traffic in sorted({cell["drafter_traffic"] for cell in cells}):
-        own = [cell for cell in cells if cell["drafter_traffic"] == traffic]
-        load = f"against batch size, the drafter's own traffic at {traffic:.0%}"
-        speeds = ((name(cell), cell["concurrency"], cell["tokens_per_second"] / cell["concurrency"]) for cell in own)
-        yield Chart.of(f"Modes {load}", "requests at once", "tokens/s for each request", speeds)
-        hybrid = [cell for cell in own if cell["contender"] == "hybrid"]
-        shares = ((name(cell), cell["concurrency"], cell["parallel_share"]) for cell in hybrid)
-        yield Chart.of(f"Hybrid's choice {load}", "requests at once", "share of parallel rounds", shares)
+        group = [cell for cell in cells if cell["drafter_traffic"] == traffic]
+        subtitle = f"against batch size, the drafter's own traffic at {traffic:.0%}"
+        speeds = (
+            (series_name(cell), cell["concurrency"], cell["tokens_per_second"] / cell["concurrency"]) for cell in group
+        )
+        yield Chart.of(f"Modes {subtitle}", "requests at once", "tokens/s for each request", speeds)
+        hybrid = [cell for cell in group if cell["contender"] == "hybrid"]
+        shares = ((series_name(cell), cell["concurrency"], cell["parallel_share"]) for cell in hybrid)
+        yield Chart.of(f"Hybrid's choice {subtitle}", "requests at once", "share of parallel rounds", shares)
 
 
 @dataclass(frozen=True)
 class Latencies:
-    """A pass takes about the longer of its shortest time and its rows' time, and each request's KV comes on top."""
+    """The simulator's model of a target (`verify_`) and its drafter (`draft_`). The field names are JSON keys.
+
+    A forward pass takes about the larger of `_seconds` and `_row_seconds` times its rows, plus `_kv_seconds` for each
+    request whose KV it reads.
+    """
 
     verify_seconds: float
     verify_row_seconds: float
@@ -51,4 +62,4 @@ class Latencies:
     draft_row_seconds: float
     draft_kv_seconds: float
     round_trip_seconds: float
-    acceptance: float  # of the drafter's first choice
+    acceptance: float  # the acceptance probability of the drafter's top token

@@ -1,4 +1,4 @@
-"""A benchmark's outcome, as a table and as JSON."""
+"""The result of a benchmark, and its two plain forms: a table and a JSON document."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Spread:
+    """The median, minimum and maximum of repeated measurements. The field names are JSON keys."""
+
     median: float
     least: float
     most: float
@@ -48,6 +50,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class Report:
+    """What a benchmark returns. `settings` and `results` go into the JSON, and the rest is for people to read."""
+
     benchmark: str
     settings: dict[str, Any]
     results: dict[str, Any]
@@ -56,12 +60,13 @@ class Report:
     charts: Sequence[Chart] = ()
 
     def document(self, runtime: Runtime | None) -> dict[str, Any]:
+        """Returns the JSON document. `runtime` is None for a benchmark that loads no model."""
         return {
             "version": FORMAT_VERSION,
             "benchmark": self.benchmark,
             "paceline": version("paceline"),
             "engine": runtime and runtime.description,
-            "processor": _processor(),
+            "processor": _processor_name(),
             "cores": usable_cores(),
             "host_memory_bytes": psutil.virtual_memory().total,
             "settings": self.settings,
@@ -70,12 +75,13 @@ class Report:
         }
 
     def text(self, runtime: Runtime | None) -> str:
+        """Returns the table in Markdown, followed by the notes and the memory use."""
         table = Table(*self.table[0], box=box.MARKDOWN)
         for row in self.table[1:]:
             table.add_row(*row)
-        drawn = io.StringIO()
-        Console(file=drawn, width=400, markup=False, emoji=False, color_system=None).print(table)
-        lines = [*(line for line in drawn.getvalue().splitlines() if line.strip()), "", *self.notes]
+        buffer = io.StringIO()
+        Console(file=buffer, width=400, markup=False, emoji=False, color_system=None).print(table)
+        lines = [*(line for line in buffer.getvalue().splitlines() if line.strip()), "", *self.notes]
         if runtime:
             peak, weights, kv = map(format_bytes, _memory(runtime).values())
             lines.append(f"Peak memory {peak}, with {weights} of weights and {kv} of KV.")
@@ -83,17 +89,18 @@ class Report:
 
 
 def without_password(text: str) -> str:
-    """Of a URL in it, since results are passed around."""
+    """Removes the credentials from any URL in the text, since results get shared."""
     return re.sub(r"://[^/]*@", "://", text)
 
 
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.0%}"
+def percent(fraction: float | None) -> str:
+    return "" if fraction is None else f"{fraction:.0%}"
 
 
 def _memory(runtime: Runtime) -> dict[str, int]:
+    rss_unit = 1 if sys.platform == "darwin" else 1024  # macOS reports bytes, and Linux kibibytes
     return {
-        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * rss_unit,
         "weight_bytes": sum(model.weight_bytes for model in runtime.loaded.paged),
         "kv_bytes": sum(
             model.allocator.pool.touched * model.backend.page_bytes(model.kv_shape) for model in runtime.loaded.paged
@@ -101,7 +108,7 @@ def _memory(runtime: Runtime) -> dict[str, int]:
     }
 
 
-def _processor() -> str:
+def _processor_name() -> str:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     return names[0].partition(":")[2].strip() if names else platform.machine()

@@ -1,14 +1,15 @@
-"""ROUGE-L, with the words of Google's rouge-score and no stemming, except that letters of any script count."""
+"""ROUGE-L. Words are split as in Google's rouge-score without stemming, except that letters of any script count."""
 
 import re
 
 
 def rouge_l(candidate: str, reference: str) -> float:
     """The F-measure of the longest common subsequence of words, from 0 to 100."""
-    ours, theirs = (re.findall(r"[^\W_]+", text.lower()) for text in (candidate, reference))
-    lengths = [0] * (len(theirs) + 1)
-    for word in ours:
-        above = list(lengths)
-        for index, other in enumerate(theirs):
-            lengths[index + 1] = above[index] + 1 if word == other else max(above[index + 1], lengths[index])
-    return 200 * lengths[-1] / max(1, len(ours) + len(theirs))
+    candidate_words, reference_words = (re.findall(r"[^\W_]+", text.lower()) for text in (candidate, reference))
+    # lengths[i] is the longest common subsequence of the candidate so far and the first i words of the reference.
+    lengths = [0] * (len(reference_words) + 1)
+    for word in candidate_words:
+        previous = list(lengths)
+        for index, other in enumerate(reference_words):
+            lengths[index + 1] = previous[index] + 1 if word == other else max(previous[index + 1], lengths[index])
+    return 200 * lengths[-1] / max(1, len(candidate_words) + len(reference_words))

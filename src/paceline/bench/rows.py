@@ -1,4 +1,4 @@
-"""The time of a forward pass by its rows."""
+"""Measures how the time of a forward pass grows with its number of rows."""
 
 import math
 import statistics
@@ -21,9 +21,10 @@ _PROBE_BYTES = 2**30
 
 def measure_rows(runtime: Runtime, context: int, repeats: int, reporter: Reporter) -> Report:
     model = runtime.engine.runner
-    if context > (most := min(model.max_model_len, model.allocator.capacity) - max(_ROWS)):
-        raise OptionError(f"--context must be at most {most:,} for this model and KV cache")
-    # Every page is written once: one that never was costs no memory traffic to read.
+    max_context = min(model.max_model_len, model.allocator.capacity) - max(_ROWS)
+    if context > max_context:
+        raise OptionError(f"--context must be at most {max_context:,} for this model and KV cache")
+    # Write every KV page once, since reading memory that was never written costs no bandwidth.
     for slots in range(0, context + max(_ROWS), PAGE_TOKENS):
         model.time_pass(1, slots)
     seconds: dict[int, list[float]] = {rows: [] for rows in _ROWS}
@@ -33,25 +34,36 @@ def measure_rows(runtime: Runtime, context: int, repeats: int, reporter: Reporte
                 seconds[rows].append(model.time_pass(rows, context))
             advance(1)
 
-    results, table = {}, [["rows", "ms", "over 1 row"]]
+    results = {}
+    table = [["rows", "ms", "over 1 row"]]
     for rows, times in seconds.items():
-        ratio = Spread.of([time / single for time, single in zip(times, seconds[1], strict=True)])
+        ratio = Spread.of([elapsed / one_row for elapsed, one_row in zip(times, seconds[1], strict=True)])
         results[str(rows)] = {"seconds": statistics.median(times), "over_one_row": asdict(ratio)}
         table.append([str(rows), f"{statistics.median(times) * 1e3:.1f}", str(ratio)])
-    bandwidth, read = _bandwidth(model.backend.device), model.bytes_a_pass(context)
-    limit = 1e3 * read / bandwidth
-    note = f"A pass reads {format_bytes(read)}. Torch sums {format_bytes(bandwidth)} a second here: {limit:.1f} ms."
+    bandwidth = _bandwidth(model.backend.device)
+    bytes_read = model.bytes_a_pass(context)
+    min_ms = 1e3 * bytes_read / bandwidth
+    note = (
+        f"A forward pass reads {format_bytes(bytes_read)}. At the {format_bytes(bandwidth)} a second that torch reads "
+        f"on this machine, that takes {min_ms:.1f} ms."
+    )
     points = (("a pass", rows, 1e3 * statistics.median(times)) for rows, times in seconds.items())
-    chart = Chart.of("Cost against rows", "rows", "ms", points, ("the time to read its memory", limit))
-    settings = {"context": context, "repeats": repeats, "bytes_a_pass": read, "memory_bytes_per_second": bandwidth}
+    chart = Chart.of("Cost against rows", "rows", "ms", points, ("the time to read its memory", min_ms))
+    settings = {
+        "context": context,
+        "repeats": repeats,
+        "bytes_a_pass": bytes_read,
+        "memory_bytes_per_second": bandwidth,
+    }
     return Report("rows", settings, results, table, [note], [chart])
 
 
 def _bandwidth(device: torch.device) -> float:
-    """The best of a few reads of more than any cache holds."""
-    values, best = torch.ones(_PROBE_BYTES // 4, device=device), math.inf
+    """Returns the memory bandwidth in bytes per second: the best of a few sums of a tensor that fits in no cache."""
+    values = torch.ones(_PROBE_BYTES // 4, device=device)
+    best_seconds = math.inf
     for _ in range(7):
         started = time.perf_counter()
         values.sum().item()
-        best = min(best, time.perf_counter() - started)
-    return _PROBE_BYTES / best
+        best_seconds = min(best_seconds, time.perf_counter() - started)
+    return _PROBE_BYTES / best_seconds
