@@ -36,7 +36,8 @@ def verify_until_the_drafter_is_done(target, drafter):
             return slow_forward(*arguments)
 
     target.engine.runner.run = locked
-    target.cost.floor_seconds, target.cost.observe = 10.0, lambda *measured: None
+    target.latency_model.floor_seconds = 10.0
+    target.latency_model.observe = lambda *measured: None
 
 
 @pytest.mark.parametrize("settings", [{}, SAMPLED])
