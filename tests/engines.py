@@ -63,7 +63,7 @@ def alone(llm, prompts, params):
 
 
 def assert_idle(runtime):
-    for model in runtime.loaded.paged:
+    for model in runtime.loaded.all_models:
         assert model.allocator.pool.held == 0
         assert model.allocator.pool.available == model.allocator.pool.size
     assert runtime.engine.scheduler.concurrency == 0

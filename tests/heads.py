@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from paceline.config import EngineOptions
+from paceline.loader.discovery import open_target
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
-from paceline.loader.loading import open_target
 from paceline.loader.source import ModelSource
 from paceline.training.network import Network
 from tests.checkpoints import VOCAB
@@ -52,7 +52,7 @@ def network_of(folder, model):
     head, target = open_head(folder, model), load_file(model / "model.safetensors")
     tables = {"embed_tokens.weight": target["model.embed_tokens.weight"], "lm_head.weight": target["lm_head.weight"]}
     tensors = {name: head.weights.whole(name).float() for name in head.config.shapes}
-    return Network(head.config, tables | tensors, torch.ones(head.config.feature_width))
+    return Network(head.config, tables | tensors, torch.ones(head.config.aux_width))
 
 
 class HeadOracle:

@@ -1,7 +1,8 @@
-"""Assembles an engine from options. The one place that names concrete back ends, drafters, policies and views."""
+"""Loads the models and assembles an engine. This is the one place that names concrete back ends and drafters."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -23,11 +24,19 @@ from paceline.engine.model_runner import ModelRunner
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.sync_engine import SyncEngine
 from paceline.errors import OptionError
-from paceline.kv_cache.manager import KvCacheManager
+from paceline.kv_cache.allocator import PageAllocator
+from paceline.kv_cache.manager import KvCacheManager, OffloadPool
 from paceline.kv_cache.partial.full_view import FullView
 from paceline.kv_cache.partial.partial_view import PartialView
 from paceline.kv_cache.partial.protocol import KvView
-from paceline.loader.loading import Loaded, find, load
+from paceline.loader import memory_plan
+from paceline.loader.checkpoint import Checkpoint
+from paceline.loader.discovery import Checkpoints, check_long_context_options, find_checkpoints
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.weights import DummyWeights
+from paceline.models.eagle3 import Eagle3Model
+from paceline.models.weight_loader import TensorReader
+from paceline.sampling.defaults import GenerationDefaults
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.drafters.lookup import LookupDrafter
@@ -50,22 +59,44 @@ if TYPE_CHECKING:
     Connect = Callable[[Hello], DrafterPool]
 
 
-@dataclass(frozen=True)
+_MAX_PAGES = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModels:
+    """The weights and KV caches. Several engines may share them, if they take turns."""
+
+    checkpoints: list[Checkpoint]  # the target's, and then any draft model's
+    models: list[ModelRunner]  # in the same order
+    head: Eagle3Model | None
+    offload_pool: OffloadPool | None
+    defaults: GenerationDefaults
+
+    @property
+    def all_models(self) -> list[ModelRunner | Eagle3Model]:
+        """Everything that has weights and a KV cache."""
+        return [*self.models, self.head] if self.head else [*self.models]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Runtime:
+    """An engine with all that its front ends need."""
+
     engine: Engine
     sync_engine: SyncEngine
     input_processor: InputProcessor
-    loaded: Loaded
-    description: str
+    loaded: LoadedModels
+    description: str  # the line that is printed at start
     local_drafters: list[str]
-    latency_model: LatencyModel | None  # of the target's passes; kept only where there is a drafter
+    latency_model: LatencyModel | None  # of the target's forward passes; only an engine with a drafter has one
     remote: RemoteDrafter | None
     service: DraftService | None
-    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)  # only of the engine that started them
+    # Only the runtime that started the workers has their group here, and ends them when it is closed.
+    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
 
     @property
     def models(self) -> list[ModelRunner]:
-        """The target, then any draft model."""
+        """The target, and then any draft model."""
         return self.loaded.models
 
     def close(self) -> None:
@@ -84,7 +115,11 @@ def build(
     service: ServiceOptions | None = None,
     connect: Connect | None = None,
 ) -> Runtime:
-    """A `drafter` takes the place of those that the options name, and `connect` that of their addresses."""
+    """Loads `model` and returns an engine that is ready for requests.
+
+    A `drafter` takes the place of those that the options name, and `connect` the place of their addresses.
+    With `service`, the engine also drafts for remote targets.
+    """
     if options.draft_key:  # a bad file is reported before the long load
         from paceline.spec_decode.remote.keys import read_keys
 
@@ -92,19 +127,22 @@ def build(
     options = replace(options, device=_device(options), draft=("none",) if drafter else options.draft)
     rank_info = RankInfo.find(options.tensor_parallel_size)
     backend = new_backend(options, rank_info)
-    found, tp_group, kind = find(model, options, backend), TensorParallelGroup(), ModelRunner
+    checkpoints = find_checkpoints(model, options, backend)
+    tp_group = TensorParallelGroup()
+    runner_class = ModelRunner
     with ExitStack() as on_failure:
         if rank_info.size > 1:
             from paceline.distributed.launch import start_driver
             from paceline.distributed.model_runner import DriverModelRunner
 
-            tp_group, kind = start_driver(model, options, rank_info, backend), DriverModelRunner
+            tp_group = start_driver(model, options, rank_info, backend)
+            runner_class = DriverModelRunner
             on_failure.callback(tp_group.close)
-        loaded = load(found, options, backend, tp_group, kind)
+        loaded = load_models(checkpoints, options, backend, tp_group, runner_class)
         runtime = replace(assemble(loaded, options, drafter, service, connect), tp_group=tp_group)
-        loaded.models[0].warm_up(runtime.engine.speculator.aux_layers)
-        for small in loaded.models[1:]:
-            small.warm_up()
+        runtime.engine.runner.warm_up(runtime.engine.speculator.aux_layers)
+        for draft_model in loaded.models[1:]:
+            draft_model.warm_up()
         on_failure.pop_all()
     Reporter(options.quiet).notice(runtime.description)
     return runtime
@@ -124,59 +162,119 @@ def new_backend(options: EngineOptions, rank_info: RankInfo) -> Backend:
     return CpuBackend(_threads(options, rank_info.local_size), options.backend)
 
 
+def load_models(
+    checkpoints: Checkpoints,
+    options: EngineOptions,
+    backend: Backend,
+    tp_group: TensorParallelGroup,
+    runner_class: type[ModelRunner] = ModelRunner,
+) -> LoadedModels:
+    """Downloads and packs the weights. Only the target is split among `tp_group`, and only it gets `runner_class`."""
+    reporter = Reporter(options.quiet)
+    store = backend.new_store(os.fspath(options.kv_offload)) if options.kv_offload else None
+    defaults = GenerationDefaults.read(checkpoints.target.source, checkpoints.target.tokenizer.eos_token_id)
+    free_bytes = backend.free_bytes(tp_group.local_ranks)
+    # This refuses a model that cannot fit before it is downloaded. The plan is made again once the files are known.
+    memory_plan.target_pages(checkpoints, options, backend, free_bytes)
+
+    def fetch(checkpoint: Checkpoint) -> tuple[Checkpoint, TensorReader]:
+        return (checkpoint, DummyWeights()) if options.load_format == "dummy" else checkpoint.fetch(reporter)
+
+    target, target_weights = fetch(checkpoints.target)
+    drafter, drafter_weights = checkpoints.drafter, None
+    if isinstance(drafter, Checkpoint):
+        drafter, drafter_weights = fetch(drafter)
+    checkpoints = replace(checkpoints, target=target, drafter=drafter)
+    num_pages = tp_group.all_reduce_min(memory_plan.target_pages(checkpoints, options, backend, free_bytes))
+    num_offload_pages = memory_plan.offload_pages(checkpoints, options)
+
+    def new_allocator(size: int) -> PageAllocator:
+        return PageAllocator(min(size, _MAX_PAGES), prefix_caching=options.enable_prefix_caching)
+
+    runner = runner_class(
+        target.load(target_weights, backend, reporter),
+        inventory=target.inventory,
+        backend=backend,
+        tp_group=tp_group,
+        kv_layout=target.kv_layout,
+        allocator=new_allocator(num_pages),
+        max_model_len=checkpoints.max_model_len,
+    )
+    loaded = LoadedModels(checkpoints=[target], models=[runner], head=None, offload_pool=None, defaults=defaults)
+    if store:
+        num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
+        offload_pool = OffloadPool(store, new_allocator(num_offload_pages), num_layers, page_bytes)
+        runner.enable_offloading(offload_pool)
+        loaded = replace(loaded, offload_pool=offload_pool)
+    if isinstance(drafter, Eagle3Checkpoint):
+        allocator = new_allocator(memory_plan.head_pages(num_pages, num_offload_pages))
+        return replace(loaded, head=drafter.load(backend, runner.decoder, allocator))
+    if drafter and drafter_weights:
+        draft_runner = ModelRunner(
+            drafter.load(drafter_weights, backend, reporter),
+            inventory=drafter.inventory,
+            backend=backend,
+            tp_group=TensorParallelGroup(),
+            kv_layout=drafter.kv_layout,
+            allocator=new_allocator(num_pages),
+            max_model_len=drafter.spec.max_model_len,
+        )
+        return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner])
+    return loaded
+
+
 def assemble(
-    loaded: Loaded,
+    loaded: LoadedModels,
     options: EngineOptions,
     drafter: Drafter | None = None,
     service: ServiceOptions | None = None,
     connect: Connect | None = None,
 ) -> Runtime:
-    """Several engines may share what is loaded, if they take turns."""
-    target, model = loaded.checkpoints[0], loaded.models[0]
-    drafts = options.draft_tokens != 0
-    remote = _remote_drafter(loaded, options, connect) if drafts and (connect or options.draft_addresses) else None
-    drafters = _drafters(loaded, options, remote) if drafts else {}
+    """Makes an engine over models that are already loaded. The last three arguments are as in `build`."""
+    target, runner = loaded.checkpoints[0], loaded.models[0]
+    check_long_context_options(target.source.name, target.kv_layout, options)
+    remote = None
+    drafters = {}
+    if options.draft_tokens != 0:
+        if connect or options.draft_addresses:
+            remote = _remote_drafter(loaded, options, connect)
+        drafters = _drafters(loaded, options, remote)
     if drafters:
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
-    latency_model = _measure_latency(model, min(model.time_attending() for _ in range(3))) if drafter else None
-    aux_workload = None
-    if service:
-        from paceline.spec_decode.remote.server.service import DraftService
+    latency_model = _measure_latency(runner, min(runner.time_attention() for _ in range(3))) if drafter else None
+    draft_service = _draft_service(service, target, runner) if service else None
 
-        aux_workload = DraftService(
-            service, model, target.source.name, target.tokenizer.fingerprint, _measure_latency(model)
-        )
-    step_rows = options.max_num_batched_tokens or model.backend.traits.default_max_num_batched_tokens
-    kv_manager = KvCacheManager(model.allocator, loaded.offload_pool, step_rows)
+    max_num_batched_tokens = options.max_num_batched_tokens or runner.backend.traits.default_max_num_batched_tokens
+    kv_manager = KvCacheManager(runner.allocator, loaded.offload_pool, max_num_batched_tokens)
     policy = _policy(options, latency_model or LatencyModel(1.0, 1.0))
     engine = Engine(
-        scheduler=Scheduler(kv_manager, max_num_seqs=options.max_num_seqs, max_num_batched_tokens=step_rows),
-        speculator=Speculator(
-            drafter, policy, kv_manager=kv_manager, backend=model.backend, vocab_size=model.vocab_size
+        scheduler=Scheduler(
+            kv_manager, max_num_seqs=options.max_num_seqs, max_num_batched_tokens=max_num_batched_tokens
         ),
-        runner=model,
-        aux_workload=aux_workload or NoAuxWorkload(),
+        speculator=Speculator(
+            drafter, policy, kv_manager=kv_manager, backend=runner.backend, vocab_size=runner.vocab_size
+        ),
+        runner=runner,
+        aux_workload=draft_service or NoAuxWorkload(),
     )
-    new_view = partial(_view, options)
-    max_model_len, kv_tokens = model.max_model_len, kv_manager.max_tokens(new_view(None).footprint)
     input_processor = InputProcessor(
         target.tokenizer,
         loaded.defaults,
-        new_view=new_view,
+        new_view=partial(_new_view, options),
         kv_manager=kv_manager,
-        vocab_size=model.vocab_size,
-        max_model_len=max_model_len,
+        vocab_size=runner.vocab_size,
+        max_model_len=runner.max_model_len,
     )
-
-    description = f"{target.source.name}: {target.weight_format}, {_describe_hardware(model, options)}, "
-    description += f"drafting with {' and '.join(drafters)}" if drafters else "no drafter"
-    if options.verify == "partial":
-        description += f", partial verification with a budget of {options.kv_budget:,}"
-    if kv_tokens < max_model_len:
-        description += f"; the KV cache holds {kv_tokens:,} tokens of the context's {max_model_len:,}"
-    local = [name for name, one in drafters.items() if one is not remote]
     return Runtime(
-        engine, SyncEngine(engine), input_processor, loaded, description, local, latency_model, remote, aux_workload
+        engine=engine,
+        sync_engine=SyncEngine(engine),
+        input_processor=input_processor,
+        loaded=loaded,
+        description=_describe(loaded, options, list(drafters), kv_manager),
+        local_drafters=[name for name, candidate in drafters.items() if candidate is not remote],
+        latency_model=latency_model,
+        remote=remote,
+        service=draft_service,
     )
 
 
@@ -190,61 +288,76 @@ def _threads(options: EngineOptions, local_ranks: int) -> int:
     return options.threads or max(1, usable_cores() // local_ranks)
 
 
-def _describe_hardware(model: ModelRunner, options: EngineOptions) -> str:
-    tp_group, words = model.decoder.tp_group, f"{model.backend.name} kernels"
-    if model.backend.device.type == "cpu":
-        threads = _threads(options, tp_group.local_ranks)
-        words += f", {threads} thread{'s' * (threads > 1)}"
-    return words + f" on each of {tp_group.shard.size} ranks" * (tp_group.shard.size > 1)
+def _describe(loaded: LoadedModels, options: EngineOptions, drafters: list[str], kv_manager: KvCacheManager) -> str:
+    target, runner = loaded.checkpoints[0], loaded.models[0]
+    text = f"{target.source.name}: {target.formats.default}, {runner.backend.name} kernels"
+    if runner.backend.device.type == "cpu":
+        threads = _threads(options, runner.tp_group.local_ranks)
+        text += f", {threads} thread{'s' * (threads > 1)}"
+    if runner.tp_group.shard.size > 1:
+        text += f" on each of {runner.tp_group.shard.size} ranks"
+    text += f", drafting with {' and '.join(drafters)}" if drafters else ", no drafter"
+    if options.verify == "partial":
+        text += f", partial verification with a budget of {options.kv_budget:,}"
+    kv_tokens = kv_manager.max_tokens(_new_view(options, None).footprint)
+    if kv_tokens < runner.max_model_len:
+        text += f"; the KV cache holds {kv_tokens:,} tokens of the context's {runner.max_model_len:,}"
+    return text
 
 
-def _view(options: EngineOptions, verify: str | None) -> KvView:
+def _new_view(options: EngineOptions, verify: str | None) -> KvView:
+    """`verify` is the request's own setting, if it has one."""
     return PartialView(options) if (verify or options.verify) == "partial" else FullView()
 
 
 def _policy(options: EngineOptions, latency_model: LatencyModel) -> Policy:
-    return (
-        AdaptivePolicy(latency_model)
-        if options.draft_tokens == "auto"
-        else FixedPolicy(int(options.draft_tokens), latency_model)
-    )
+    if options.draft_tokens == "auto":
+        return AdaptivePolicy(latency_model)
+    return FixedPolicy(int(options.draft_tokens), latency_model)
 
 
-def _drafters(loaded: Loaded, options: EngineOptions, remote: RemoteDrafter | None) -> dict[str, Drafter]:
-    """By name, the quick one first."""
-    drafters: dict[str, Drafter] = {"prompt lookup": LookupDrafter()} if {"auto", "lookup"} & set(options.draft) else {}
-    vocab_size, ratio = loaded.models[0].vocab_size, _context_ratio(options)
+def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafter | None) -> dict[str, Drafter]:
+    """The drafters by the names that users see. Prompt lookup comes first, as `MergedDrafter` expects."""
+    drafters: dict[str, Drafter] = {}
+    if {"auto", "lookup"} & set(options.draft):
+        drafters["prompt lookup"] = LookupDrafter()
+    ratio = _context_ratio(options)
     if remote:
         drafters[", ".join(options.draft_addresses) or "remote drafters"] = remote
     elif len(loaded.models) > 1 and (options.draft_model or "auto" in options.draft):
-        small, model = loaded.checkpoints[1], loaded.models[1]
-        name = f"{small.source.name} ({small.weight_format})"
-        drafters[name] = ModelDrafter(model, vocab_size, _measure_latency(model), ratio, options.draft_branches)
+        checkpoint, runner = loaded.checkpoints[1], loaded.models[1]
+        drafters[f"{checkpoint.source.name} ({checkpoint.formats.default})"] = ModelDrafter(
+            runner, loaded.models[0].vocab_size, _measure_latency(runner), ratio, options.draft_branches
+        )
     elif (head := loaded.head) and options.draft_model:
         latency_model = LatencyModel.measure(head.time_pass, head.slot_share)
         drafters[head.name] = Eagle3Drafter(head, latency_model, ratio, options.draft_branches)
     return drafters
 
 
-def _remote_drafter(loaded: Loaded, options: EngineOptions, connect: Connect | None) -> RemoteDrafter:
+def _remote_drafter(loaded: LoadedModels, options: EngineOptions, connect: Connect | None) -> RemoteDrafter:
     from paceline.spec_decode.remote.client.drafter import RemoteDrafter
     from paceline.spec_decode.remote.client.pool import DrafterPool
     from paceline.spec_decode.remote.keys import read_keys
     from paceline.spec_decode.remote.wire import Hello
 
-    vocab_size, fanout = (
-        loaded.models[0].vocab_size,
-        None if options.draft_fanout == "auto" else int(options.draft_fanout),
-    )
+    vocab_size = loaded.models[0].vocab_size
+    fanout = None if options.draft_fanout == "auto" else int(options.draft_fanout)
     connect = connect or partial(DrafterPool, options.draft_addresses, read_keys(options.draft_key))
-    links = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab_size))
-    links.greet()
-    return RemoteDrafter(links, vocab_size, options.draft_mode, fanout, _context_ratio(options))
+    pool = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab_size))
+    pool.greet()
+    return RemoteDrafter(pool, vocab_size, options.draft_mode, fanout, _context_ratio(options))
+
+
+def _draft_service(service: ServiceOptions, target: Checkpoint, runner: ModelRunner) -> DraftService:
+    from paceline.spec_decode.remote.server.service import DraftService
+
+    return DraftService(service, runner, target.source.name, target.tokenizer.fingerprint, _measure_latency(runner))
 
 
 def _context_ratio(options: EngineOptions) -> float | None:
     return None if options.draft_context_ratio == "auto" else float(options.draft_context_ratio)
 
 
-def _measure_latency(model: ModelRunner, slot_row_seconds: float = 0.0) -> LatencyModel:
-    return LatencyModel.measure(model.time_pass, model.slot_share, slot_row_seconds)
+def _measure_latency(runner: ModelRunner, slot_row_seconds: float = 0.0) -> LatencyModel:
+    return LatencyModel.measure(runner.time_pass, runner.slot_share, slot_row_seconds)

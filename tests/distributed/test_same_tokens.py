@@ -84,7 +84,7 @@ def test_partial_verification_with_a_remote_drafter(model, loaded, score, patien
 
 
 def test_ctrl_c_in_a_pass_ends_the_answer_and_not_the_ranks(loaded, monkeypatch):
-    tp_group = loaded[1].models[0].decoder.tp_group
+    tp_group = loaded[1].models[0].tp_group
     with monkeypatch.context() as patch:
         patch.setattr(
             tp_group, "all_reduce", lambda x, usual=tp_group.all_reduce: os.kill(os.getpid(), signal.SIGINT) or usual(x)

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 
 from paceline import OptionError
@@ -9,9 +7,8 @@ from paceline.distributed.shard import Shard
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (32, 8), (64, 4), (7, 1), (15, 5), (4, 4)])
 def test_any_number_of_ranks_shares_out_every_head_once_with_its_own_keys(heads, kv_heads):
-    config = SimpleNamespace(heads=heads, kv_heads=kv_heads)
     for size in range(1, heads + 1):
-        parts = [Shard(rank, size).heads(config) for rank in range(size)]
+        parts = [Shard(rank, size).heads(heads, kv_heads) for rank in range(size)]
         assert [head for part in parts for head in part.queries] == list(range(heads))
         assert [table for part in parts for table in part.tables] == list(range(max(size, kv_heads)))
         assert all({head * kv_heads // heads for head in part.queries} == set(part.keys) for part in parts)

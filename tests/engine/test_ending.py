@@ -75,8 +75,10 @@ def test_drafting_goes_on_past_an_ignored_eos(self_drafting):
 def test_the_context_fills_exactly_and_no_draft_passes_it(tiny, plain, monkeypatch, max_tokens):
     llm = load_self_drafting(tiny, max_model_len=48)
     model, positions = llm._runtime.engine.runner, []
-    plan = model.attention
-    monkeypatch.setattr(model, "attention", lambda segments: positions.extend(segments[0].positions) or plan(segments))
+    plan = model.kv_cache.plan
+    monkeypatch.setattr(
+        model.kv_cache, "plan", lambda segments: positions.extend(segments[0].positions) or plan(segments)
+    )
     for length in range(36, 48):
         (result,) = llm.generate(random_prompt(length), endless(max_tokens))
         assert outcome(result) == outcome(plain.generate(random_prompt(length), endless(48 - length))[0])

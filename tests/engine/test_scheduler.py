@@ -17,9 +17,7 @@ from tests.engines import (
 
 def with_pages(model, pages, drafter=None, **options):
     paged = runtime_with(model, draft="none").engine.runner
-    return runtime_with(
-        model, drafter, kv_cache_memory_bytes=pages * paged.backend.page_bytes(paged.kv_shape), **options
-    )
+    return runtime_with(model, drafter, kv_cache_memory_bytes=pages * paged.kv_cache.page_bytes, **options)
 
 
 def start(runtime, prompt, params):

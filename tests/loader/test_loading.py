@@ -3,14 +3,17 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
-import paceline.loader.loading
+import paceline.loader.discovery
 from paceline import ModelError, OptionError, SamplingParams
 from paceline.loader.source import ModelSource
 from tests.checkpoints import edited_copy, write_checkpoint
-from tests.engines import endless, load
+from tests.engines import endless, load, random_prompt, runtime_with
+from tests.models.logits import oracle_logits, runner_logits
 
 
 def refusal(model, kind=ModelError, **options):
@@ -23,12 +26,10 @@ def refusal(model, kind=ModelError, **options):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'; Paceline runs LlamaForCausalLM"),
+        ({"model_type": "gpt2"}, "(model_type 'gpt2'); Paceline runs LlamaForCausalLM, Qwen2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope type 'dynamic'"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"model_type": "qwen2", "architectures": None, "use_sliding_window": True, "max_window_layers": 0}, "sliding"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
@@ -38,6 +39,47 @@ def refusal(model, kind=ModelError, **options):
 )
 def test_a_config_that_cannot_run(tiny, tmp_path, changes, words):
     assert words in refusal(edited_copy(tiny, tmp_path / "model", **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named", "supported"),
+    [
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'", "linear, llama3, yarn"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'", "silu, gelu_pytorch_tanh"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5", "rope types"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta 0.1", "rope types"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0", "causal attention"),
+        ({"is_causal": False}, "is_causal False", "causal attention"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers [1, 0]", "causal attention"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types 'sliding_attention'", "full_attention"),
+        (
+            {"model_type": "qwen2", "architectures": None, "layer_types": ["linear_attention"] * 2},
+            "layer_types 'linear_attention'",
+            "full_attention, sliding_attention",
+        ),
+    ],
+)
+def test_a_config_key_that_would_change_the_result_is_named(tiny, tmp_path, changes, named, supported):
+    problem, _, remedy = refusal(edited_copy(tiny, tmp_path / "model", **changes)).partition("; it supports")
+    assert named in problem
+    assert supported in remedy
+
+
+def test_keys_that_change_nothing_are_passed_over(tiny, tmp_path, plain):
+    harmless = {"rope_interleaved": False, "attn_logit_softcapping": None, "unsloth_version": "1", "logit_scale": 1.0}
+    harmless |= {"sliding_window": 8, "use_sliding_window": False, "layer_types": ["full_attention"] * 2}
+    llm = load(edited_copy(tiny, tmp_path / "model", **harmless), draft="none")
+    assert llm.generate("a", endless(20))[0].token_ids == plain.generate("a", endless(20))[0].token_ids
+
+
+@pytest.mark.parametrize(
+    "changes", [{"dual_chunk_attention_config": {"chunk_size": 128, "local_size": 28}}, {"sliding_window": 100}]
+)
+def test_a_key_that_changes_attention_only_in_a_long_context_limits_the_context(tiny, tmp_path, capsys, changes):
+    folder, (key,) = edited_copy(tiny, tmp_path / "model", **changes), changes
+    assert len(paceline.LLM(folder, draft="none").generate([5], endless(None))[0].token_ids) == 99
+    assert f"limited to 100 tokens: its config has {key}" in capsys.readouterr().err
+    assert key in refusal(folder, OptionError, max_model_len=101)
 
 
 @pytest.mark.parametrize("filename", ["model.safetensors", "config.json", "tokenizer.json", "generation_config.json"])
@@ -118,16 +160,72 @@ def test_sampling_defaults_come_from_the_generation_config(tiny, tmp_path, plain
     assert tokens(llm, temperature=1, top_k=0, top_p=1, repetition_penalty=1) == tokens(plain, max_tokens=30)
 
 
-def test_weights_of_nan_fail_the_request(tiny, tmp_path):
-    path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
-    save_file({name: tensor * float("nan") for name, tensor in load_file(tiny / path.name).items()}, path)
-    for quantization in "none", "int8":
-        with pytest.raises(paceline.PacelineError, match="finite logit"):
-            load(path.parent, quantization=quantization).generate("a", endless(5))
+def with_tensors(model, folder, changes, **config):
+    """A copy of the model in which these tensors are added or replaced, or removed where the value is None."""
+    path = edited_copy(model, folder, **config) / "model.safetensors"
+    tensors = load_file(model / path.name) | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "quantization"),
+    [
+        ("model.layers.1.mlp.down_proj.weight", "nan", "int8"),
+        ("model.layers.0.self_attn.k_proj.weight", "-inf", "none"),
+        ("model.embed_tokens.weight", "inf", "int8"),
+        ("model.norm.weight", "nan", "none"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_weight_that_is_not_finite_is_named(tiny, tmp_path, name, value, quantization, dtype):
+    tensor = load_file(tiny / "model.safetensors")[name].to(dtype)
+    tensor.view(-1)[37] = float(value)
+    message = refusal(with_tensors(tiny, tmp_path / "model", {name: tensor}), quantization=quantization)
+    assert message.startswith(name)
+    assert "NaN or infinity" in message
+
+
+def test_logits_that_overflow_fail_the_request(tiny, tmp_path):
+    huge = {"model.norm.weight": torch.full((64,), 3e38), "lm_head.weight": torch.full((258, 64), 3e38)}
+    with pytest.raises(paceline.PacelineError, match="finite logit"):
+        load(with_tensors(tiny, tmp_path / "model", huge)).generate("a", endless(5))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "named"),
+    [
+        ({}, {"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight"),
+        ({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, {}, "model.layers.0.self_attn.q_proj.bias"),
+        ({"model.layers.1.self_attn.q_norm.weight": torch.ones(16)}, {}, "model.layers.1.self_attn.q_norm.weight"),
+        ({"lm_head.bias": torch.ones(258)}, {}, "lm_head.bias"),
+    ],
+)
+def test_a_tensor_that_the_config_has_no_place_for_is_named(tiny, tmp_path, tensors, config, named):
+    assert f"has the tensor {named}," in refusal(with_tensors(tiny, tmp_path / "model", tensors, **config))
+
+
+def test_spare_tensors_that_change_nothing_are_passed_over(tiny, tmp_path, plain):
+    spare = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "score.weight": torch.ones(1, 64)}
+    spare["model.layers.0.self_attn.o_proj.bias"] = torch.zeros(64)
+    llm = load(with_tensors(tiny, tmp_path / "model", spare), draft="none")
+    assert llm.generate("a", endless(20))[0].token_ids == plain.generate("a", endless(20))[0].token_ids
+
+
+@pytest.mark.parametrize("stored", ["different", "equal", "only lm_head"])
+def test_a_config_that_says_tied_is_read_as_transformers_reads_it(tiny, tmp_path, stored):
+    embedding = load_file(tiny / "model.safetensors")["model.embed_tokens.weight"]
+    changes = {"equal": {"lm_head.weight": embedding.clone()}, "only lm_head": {"model.embed_tokens.weight": None}}
+    folder = with_tensors(tiny, tmp_path / "model", changes.get(stored, {}), tie_word_embeddings=True)
+    runner, tokens = runtime_with(folder, draft="none").engine.runner, random_prompt(20)
+    np.testing.assert_allclose(runner_logits(runner, tokens), oracle_logits(folder, tokens), atol=5e-4)
+    assert runner.decoder.spec.tied_embeddings == (stored != "different")
 
 
 def test_auto_announces_its_sibling_or_why_there_is_none(tiny, tiny_cousin, monkeypatch, capsys):
-    monkeypatch.setattr(paceline.loader.loading, "known_siblings", lambda config: ["/no/such/folder", str(tiny_cousin)])
+    monkeypatch.setattr(
+        paceline.loader.discovery, "known_siblings", lambda config: ["/no/such/folder", str(tiny_cousin)]
+    )
     paceline.LLM(tiny)
     skipped, announced = capsys.readouterr().err.splitlines()
     assert skipped.startswith("Not using the usual draft model: '/no/such/folder'")
@@ -136,10 +234,10 @@ def test_auto_announces_its_sibling_or_why_there_is_none(tiny, tiny_cousin, monk
 
 def test_the_sibling_is_chosen_by_config(tiny, tmp_path):
     def siblings(name, **changes):
-        from paceline.models.config import read_config
+        from paceline.loader.checkpoint import read_spec
 
         folder = edited_copy(tiny, tmp_path / name, vocab_size=49152, **changes)
-        return paceline.loader.loading.known_siblings(read_config(ModelSource.find(str(folder))))
+        return paceline.loader.discovery.known_siblings(read_spec(ModelSource.find(str(folder))))
 
     large = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
     assert siblings("large", **large) == ["HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -74,7 +74,7 @@ def inference_logits(folder, model, backend, features):
 
 def assert_all_agree(their_head, folder, model):
     network = network_of(folder, model)
-    features = random_features(network.config.feature_width)
+    features = random_features(network.config.aux_width)
     expected = their_logits(their_head, features)
     assert expected.std() > 0.2
     for first in 0, 25:
@@ -124,9 +124,9 @@ def test_the_layers_that_a_config_names(deep, tmp_path, changes, taps):
 @pytest.mark.parametrize(("spelling", "base"), [("type", 1e4), ("rope_type", 1e6)])
 def test_yarn_as_specpv_spells_it_has_the_base_of_specpvs_code(deep, tmp_path, spelling, base):
     yarn = {spelling: "yarn", "factor": 32.0, "original_max_position_embeddings": 2048}
-    layer = open_head(write_head(tmp_path, rope_theta=1e6, rope_scaling=yarn), deep).config.layer
-    assert layer.rope.frequencies[1] == pytest.approx(base ** (-2 / 24))
-    assert layer.max_model_len == 65536
+    config = open_head(write_head(tmp_path, rope_theta=1e6, rope_scaling=yarn), deep).config
+    assert config.attention.rope.frequencies[1] == pytest.approx(base ** (-2 / 24))
+    assert config.decoder.max_model_len == 65536
 
 
 @pytest.mark.parametrize("pickled", [False, True])
@@ -158,7 +158,7 @@ def test_a_head_with_no_tables_borrows_both(deep, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"hidden_size": 128}, "features of width 128, and the model's are 64"),
+        ({"hidden_size": 128}, "hidden states of width 128, and the model's are 64"),
         ({"vocab_size": 300}, "a vocabulary of 300, and the model's has 258"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, "reads layer 29, and the model has 7"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 3]}, r"fc.weight in the shape \[64, 192\].* need \[64, 128\]"),
@@ -220,7 +220,7 @@ def test_weights_that_are_cut_off_or_missing(deep, tmp_path, pickled):
 
 def test_a_sliding_window_limits_what_the_head_sees(deep, tmp_path):
     folder = write_head(tmp_path, sliding_window=48, layer_types=["sliding_attention"])
-    assert open_head(folder, deep).config.layer.max_model_len == 48
+    assert open_head(folder, deep).config.decoder.max_model_len == 48
     assert (
         load(deep, draft=folder, draft_tokens=2).generate(random_prompt(99), endless(9))[0].speculation.num_spec_steps
     )

@@ -3,17 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
-from paceline.backends.protocol import Segment
 from tests.checkpoints import MOE, edited_copy, write_checkpoint
 from tests.engines import REAL_MODEL, greedy, load, random_prompt, runtime_with
+from tests.models.logits import oracle_logits, our_logits
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 21, "num_hidden_layers": 3}
 FAMILIES = {
     "llama2": {"num_key_value_heads": 4},
     "llama-biases": {"attention_bias": True, "mlp_bias": True},
+    "llama-gelu": {"hidden_act": "gelu_pytorch_tanh"},
     "llama-linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     "llama3-sharded": {
         "rope_parameters": LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 64},
@@ -23,6 +24,11 @@ FAMILIES = {
     "smollm2": {"tie_word_embeddings": True, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3},
     "qwen2": {"family": "qwen2", "dtype": torch.float16},
     "qwen2-yarn": {"family": "qwen2", "rope_parameters": YARN | {"rope_theta": 1e6}},
+    "qwen2-window": WINDOW | {"family": "qwen2", "max_window_layers": 1},
+    "qwen3-window": WINDOW
+    | {"family": "qwen3", "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"num_hidden_layers": 4, "head_dim": 16},
+    "qwen3-moe-window": MOE | WINDOW | {"hidden_act": "gelu_pytorch_tanh", "num_hidden_layers": 2},
     "qwen3": {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
     "qwen3-yarn": {
         "family": "qwen3",
@@ -32,21 +38,6 @@ FAMILIES = {
     "qwen3-moe": MOE | {"norm_topk_prob": True, "head_dim": 32},
     "qwen3-moe-mixed": MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
 }
-
-
-def our_logits(folder, tokens, **options):
-    model = runtime_with(folder, draft="none", **{"kv_cache_dtype": "float32"} | options).engine.runner
-    with model.borrowed_pages(len(tokens)) as table:
-        chunks = [(0, len(tokens) - 3), (len(tokens) - 3, len(tokens))]
-        segments = [Segment(tokens[start:end], range(start, end), end, table, (), end - start) for start, end in chunks]
-        return np.concatenate([model.backend.to_host(model.forward([segment])) for segment in segments])
-
-
-def oracle_logits(folder, tokens):
-    with torch.no_grad():
-        return (
-            AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0].numpy()
-        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,7 +52,7 @@ def test_tiny_checkpoints(tmp_path, family):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["llama-biases", "smollm2", "qwen3-yarn", "qwen3-moe"])
+@pytest.mark.parametrize("family", ["llama-biases", "smollm2", "qwen2-window", "qwen3-yarn", "qwen3-moe"])
 def test_tiny_checkpoints_on_cuda(tmp_path, family):
     folder, tokens = write_checkpoint(tmp_path, **FAMILIES[family]), random_prompt(40)
     np.testing.assert_allclose(our_logits(folder, tokens, device="cuda"), oracle_logits(folder, tokens), atol=5e-4)

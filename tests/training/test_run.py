@@ -159,9 +159,11 @@ def test_fine_tuning_on_long_text_adds_yarn_and_keeps_the_layout(
     brief, longer = (train(deep, tmp_path / str(epochs), **settings, epochs=epochs) for epochs in (1, 8))
     assert longer.loss < brief.loss
     before, after = open_head(start, deep), open_head(tmp_path / "1", deep)
-    assert after.config.layer.max_model_len == 512
-    assert after.config.layer.rope.scale == pytest.approx(1.13863, abs=1e-5)  # 0.1 ln 4 + 1
-    assert after.config.layer.rope.frequencies[-1] == pytest.approx(before.config.layer.rope.frequencies[-1] / 4)
+    assert after.config.decoder.max_model_len == 512
+    assert after.config.attention.rope.scale == pytest.approx(1.13863, abs=1e-5)  # 0.1 ln 4 + 1
+    assert after.config.attention.rope.frequencies[-1] == pytest.approx(
+        before.config.attention.rope.frequencies[-1] / 4
+    )
     assert after.config.shapes == before.config.shapes
     assert after.token_ids.tolist() == before.token_ids.tolist()
     moved = after.weights.whole("fc.weight").float() - before.weights.whole("fc.weight").float()

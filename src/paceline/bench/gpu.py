@@ -67,7 +67,7 @@ def _measure_paceline(folder: str, quantization: str, sizes: Sizes, bytes_per_se
         time_rows = partial(model.time_pass, context=sizes.prompt)
         return {
             _RATE_LABEL: rate,
-            "share of the memory's bandwidth": rate * model.bytes_a_pass(sizes.prompt) / bytes_per_second,
+            "share of the memory's bandwidth": rate * model.bytes_per_pass(sizes.prompt) / bytes_per_second,
             "8 rows over 1": _median_ratio(lambda: time_rows(8), lambda: time_rows(1), sizes),
             f"partial over full at {sizes.long_context:,} tokens": _partial_over_full(model, sizes),
         }
@@ -92,7 +92,7 @@ def _decoding_rate(runtime: Runtime, sizes: Sizes) -> float:
 
 def _partial_over_full(model: ModelRunner, sizes: Sizes) -> float:
     """Returns the time to verify a draft tree on a random selection of KV pages, over the time on all of them."""
-    shape = model.kv_shape
+    shape = model.kv_cache.layout.groups[0].shape
     parents = [(node - 1) // 2 for node in range(sizes.tree)]
     rows = sizes.tree + 1
     tail = pages_for(rows)  # the pages at the end of the table, which the tree's rows are written to

@@ -101,9 +101,9 @@ def _memory(runtime: Runtime) -> dict[str, int]:
     rss_unit = 1 if sys.platform == "darwin" else 1024  # macOS reports bytes, and Linux kibibytes
     return {
         "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * rss_unit,
-        "weight_bytes": sum(model.weight_bytes for model in runtime.loaded.paged),
+        "weight_bytes": sum(model.weight_bytes for model in runtime.loaded.all_models),
         "kv_bytes": sum(
-            model.allocator.pool.touched * model.backend.page_bytes(model.kv_shape) for model in runtime.loaded.paged
+            model.allocator.pool.touched * model.kv_cache.page_bytes for model in runtime.loaded.all_models
         ),
     }
 

@@ -41,7 +41,7 @@ def measure_rows(runtime: Runtime, context: int, repeats: int, reporter: Reporte
         results[str(rows)] = {"seconds": statistics.median(times), "over_one_row": asdict(ratio)}
         table.append([str(rows), f"{statistics.median(times) * 1e3:.1f}", str(ratio)])
     bandwidth = _bandwidth(model.backend.device)
-    bytes_read = model.bytes_a_pass(context)
+    bytes_read = model.bytes_per_pass(context)
     min_ms = 1e3 * bytes_read / bandwidth
     note = (
         f"A forward pass reads {format_bytes(bytes_read)}. At the {format_bytes(bandwidth)} a second that torch reads "

@@ -19,9 +19,8 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 from paceline.backends.protocol import Activations, Backend
 from paceline.distributed.heartbeat import DriverHeartbeat, Gloo, start_worker_heartbeat
 from paceline.distributed.rank import RankInfo
-from paceline.distributed.shard import Shard, TensorParallelGroup
+from paceline.distributed.shard import HeadShard, Shard, TensorParallelGroup
 from paceline.errors import ModelError, first_line
-from paceline.models.config import ModelConfig
 
 JOIN_TIMEOUT = timedelta(minutes=10)
 _NO_TIMEOUT = timedelta(days=3650)
@@ -70,10 +69,10 @@ class DistributedGroup(TensorParallelGroup):
         unpadded = [part[:, :width] for part, width in zip(parts, widths, strict=True)]
         return self._backend.from_tensor(torch.cat(unpadded, 1))
 
-    def all_gather_blocks(self, own: NDArray[np.int32], config: ModelConfig) -> NDArray[np.int32]:
-        tables = self.shard.heads(config).tables
-        joined = np.zeros((len(own), max(config.kv_heads, self.shard.size), own.shape[2]), np.int32)
-        joined[:, tables.start : tables.stop] = own
+    def all_gather_blocks(self, blocks: NDArray[np.int32], heads: HeadShard) -> NDArray[np.int32]:
+        num_layers, _, count = blocks.shape
+        joined = np.zeros((num_layers, heads.num_tables, count), np.int32)
+        joined[:, heads.tables.start : heads.tables.stop] = blocks
         self._wait(self._control.allreduce([torch.from_numpy(joined)], self._sum_options))
         return joined
 

@@ -1,4 +1,7 @@
-"""Rank 0 tells the others of each pass, and they run it too. Pages have the same numbers on every rank."""
+"""The driver broadcasts each forward pass, and the workers repeat it on their shards.
+
+Pages have the same numbers on every rank, so only the driver has a scheduler and an allocator that is in use.
+"""
 
 import signal
 import threading
@@ -9,52 +12,66 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
-from paceline.backends.protocol import KvShape, Retrieval, Segment
+from paceline.backends.protocol import Retrieval, Segment
 from paceline.distributed.group import DistributedGroup, DriverGroup
 from paceline.engine.model_runner import ModelOutput, ModelRunner
 from paceline.errors import first_line
-from paceline.kv_cache.allocator import PageAllocator
-from paceline.models.attention import Attend, Attention
+from paceline.kv_cache.offload import OffloadStream
 from paceline.models.decoder import Decoder
 
-_RANGE, _TABLE = 1, 2
+# The msgpack extension types.
+_RANGE = 1
+_PAGE_TABLE = 2
 
 
 class DriverModelRunner(ModelRunner):
-    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_model_len: int) -> None:
-        super().__init__(decoder, kv_shape, allocator, max_model_len)
-        assert isinstance(decoder.tp_group, DriverGroup)
-        self._group = decoder.tp_group
-        self._sources: list[int] = []  # of copies that the others make before their next pass
-        self._targets: list[int] = []
-        self._group.all_reduce_min(0)  # waits until all have loaded, which NCCL would not
+    """The target's runner on rank 0."""
 
-    def run(self, attention: Attention, aux_layers: Sequence[int] = (), attend: Attend | None = None) -> ModelOutput:
-        self._group.check()
-        command = self._sources, self._targets, aux_layers, attention.segments
+    tp_group: DriverGroup
+
+    def __init__(self, decoder: Decoder, **settings: Any) -> None:
+        super().__init__(decoder, **settings)
+        # KV copies wait here, and travel with the next pass.
+        self._copy_sources: list[int] = []
+        self._copy_targets: list[int] = []
+        _wait_until_all_have_loaded(self.tp_group)
+
+    def run(
+        self, segments: Sequence[Segment], aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
+    ) -> ModelOutput:
+        self.tp_group.check()
+        command = self._copy_sources, self._copy_targets, aux_layers, segments
         message = msgspec.msgpack.encode(command, enc_hook=_encode)
         with _deferring_interrupts():
             try:
-                self._group.broadcast(message)
-                self._sources, self._targets = [], []
-                return super().run(attention, aux_layers, attend)
-            except BaseException as error:  # the others are left in the middle of the pass
-                self._group.close(f"rank 0 failed in a pass ({first_line(error)}); start the model again")
+                self.tp_group.broadcast(message)
+                self._copy_sources.clear()
+                self._copy_targets.clear()
+                return super().run(segments, aux_layers, stream)
+            except BaseException as error:  # the workers are left in the middle of the pass
+                self.tp_group.close(f"rank 0 failed in a pass ({first_line(error)}); start the model again")
                 raise
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         super().copy_slots(sources, targets)
-        self._sources, self._targets = [*self._sources, *sources], [*self._targets, *targets]
+        self._copy_sources += sources
+        self._copy_targets += targets
 
 
-def repeat_passes(model: ModelRunner, group: DistributedGroup) -> NoReturn:
-    group.all_reduce_min(0)
+def repeat_passes(runner: ModelRunner, group: DistributedGroup) -> NoReturn:
+    """A worker's loop."""
+    _wait_until_all_have_loaded(group)
     while True:
         sources, targets, aux_layers, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)
         if sources:
-            model.copy_slots(sources, targets)
-        model.run(model.attention([_segment(**one) for one in segments]), aux_layers)
-        model.backend.synchronize()  # a CPU would otherwise only queue the end of the pass
+            runner.copy_slots(sources, targets)
+        runner.run([_segment(**fields) for fields in segments], aux_layers)
+        runner.backend.synchronize()  # the CPU back end would otherwise leave the end of the pass in its queue
+
+
+def _wait_until_all_have_loaded(group: DistributedGroup) -> None:
+    """This collective has no timeout, whereas NCCL would give up on a rank that loads slowly."""
+    group.all_reduce_min(0)
 
 
 def _segment(retrieval: dict[str, Any] | None, **others: Any) -> Segment:
@@ -65,7 +82,7 @@ def _encode(value: Any) -> object:
     if isinstance(value, range):
         return msgspec.msgpack.Ext(_RANGE, np.array([value.start, value.stop], np.int32).tobytes())
     if isinstance(value, np.ndarray):
-        return msgspec.msgpack.Ext(_TABLE, np.concatenate([value.shape, value.ravel()], dtype=np.int32).tobytes())
+        return msgspec.msgpack.Ext(_PAGE_TABLE, np.concatenate([value.shape, value.ravel()], dtype=np.int32).tobytes())
     return int(value)
 
 
@@ -76,15 +93,15 @@ def _decode(kind: int, data: memoryview) -> object:
 
 @contextmanager
 def _deferring_interrupts() -> Iterator[None]:
-    """So that Ctrl-C ends an answer, and not the model."""
+    """Holds Ctrl-C back until the pass is over. It then ends the answer, and the workers stay in step."""
     if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
         yield
         return
-    heard = []
-    usual = signal.signal(signal.SIGINT, lambda number, frame: heard.append(number))
+    received = []
+    previous_handler = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
-        if heard:
+        signal.signal(signal.SIGINT, previous_handler)
+        if received:
             signal.raise_signal(signal.SIGINT)

@@ -7,14 +7,14 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from paceline.build import new_backend
+from paceline.build import load_models, new_backend
 from paceline.distributed.group import WorkerGroup
 from paceline.distributed.heartbeat import exit_now, publish_error
 from paceline.distributed.launch import file_store, mark_ready, read_job, torchrun_store
 from paceline.distributed.model_runner import repeat_passes
 from paceline.distributed.rank import RankInfo
 from paceline.errors import PacelineError, first_line
-from paceline.loader.loading import find, load
+from paceline.loader.discovery import find_checkpoints
 
 
 def run_if_worker(size: int) -> None:
@@ -29,13 +29,13 @@ def _run_worker(store: dist.Store, rank_info: RankInfo) -> NoReturn:
     try:
         model, options = read_job(store)
         backend = new_backend(options, rank_info)
-        sources = find(model, options, backend, rank_info.rank)
+        checkpoints = find_checkpoints(model, options, backend, rank_info.rank)
         mark_ready(store, rank_info.rank)
         group = WorkerGroup(store, rank_info, backend)
         # The driver gets these signals too, and may need the workers to finish its requests.
         for signal_number in signal.SIGINT, signal.SIGTERM:
             signal.signal(signal_number, signal.SIG_IGN)
-        repeat_passes(load(sources, options, backend, group).models[0], group)
+        repeat_passes(load_models(checkpoints, options, backend, group).models[0], group)
     except Exception as error:
         is_expected = isinstance(error, PacelineError)
         if not is_expected:

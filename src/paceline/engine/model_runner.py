@@ -1,167 +1,205 @@
-"""A decoder together with its KV cache and the pager that shares the cache out."""
+"""The third stage of a step: one forward pass of a model over its KV cache."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from paceline.backends.protocol import (
     PAGE_TOKENS,
     Activations,
+    Attention,
+    AttentionPlan,
+    Backend,
     KvMover,
-    KvShape,
+    Outputs,
     PageTable,
     ProgramRunner,
+    Rows,
     SampleSpec,
     Segment,
     pages_for,
     shared_table,
 )
+from paceline.distributed.shard import TensorParallelGroup
 from paceline.engine.batch import Batch, BatchLayout, Drafts, ForwardResult, RequestRows
 from paceline.kv_cache.allocator import KvState, PageAllocator
+from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
 from paceline.kv_cache.manager import OffloadPool
 from paceline.kv_cache.offload import OffloadStream, StreamedRequest
 from paceline.kv_cache.partial.page_tables import visible_pages
 from paceline.kv_cache.partial.protocol import Blocks
-from paceline.models.attention import Attend, Attention
 from paceline.models.decoder import Decoder
-from paceline.models.projections import linear_shapes, vocabulary_projections
+from paceline.models.layers import Attend, ForwardContext
+from paceline.models.weight_loader import WeightInventory
 
 
 class ModelOutput(NamedTuple):
     logits: Activations
     aux_hidden_states: Sequence[Activations]
-    retrieved_blocks: dict[int, Blocks]
+    retrieved_blocks: dict[int, Blocks]  # by segment index, as [num_layers, KV heads of all ranks, count]
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, kv_shape: KvShape, allocator: PageAllocator, max_model_len: int) -> None:
-        self.backend = decoder.backend
-        self.vocab_size = decoder.config.vocab_size
-        self.kv_shape = kv_shape
-        self.allocator = allocator
-        self.max_model_len = max_model_len
-        shapes = linear_shapes(decoder.config, decoder.weight_format, decoder.tp_group.shard)
-        self.weight_bytes = sum(map(self.backend.linear_bytes, shapes))
-        self.slot_share = self.backend.page_bytes(kv_shape) / PAGE_TOKENS / self.weight_bytes  # one token's KV
+    """A decoder with its KV cache and that cache's allocator.
+
+    The engine calls `execute` on the target's runner. A draft model has a runner too, and calls `forward`.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        *,
+        inventory: WeightInventory,
+        backend: Backend,
+        tp_group: TensorParallelGroup,
+        kv_layout: KvCacheLayout,
+        allocator: PageAllocator,
+        max_model_len: int,
+    ) -> None:
         self.decoder = decoder
-        self._cache = self.backend.new_cache(kv_shape, allocator.pool.size)
-        self._runner = self.backend.new_runner()
+        self.backend = backend
+        self.tp_group = tp_group
+        self.allocator = allocator
+        self.kv_cache = PagedKvCache(backend, kv_layout, allocator.pool.size)
+        self.vocab_size = decoder.spec.vocab_size
+        self.max_model_len = max_model_len
+        self.weight_bytes = inventory.num_bytes(backend)
+        # The bytes of one token's KV as a share of the weights' bytes. The latency model prices context with it.
+        self.slot_share = self.kv_cache.page_bytes / PAGE_TOKENS / self.weight_bytes
+        self._inventory = inventory
+        self._program_runner = backend.new_runner()
         self._offload: tuple[OffloadPool, KvMover] | None = None
 
-    def attention(self, segments: Sequence[Segment]) -> Attention:
-        return self.decoder.attention(self._cache, segments)
-
-    def forward(self, segments: Sequence[Segment]) -> Activations:
-        return self.run(self.attention(segments)).logits
-
-    def run(self, attention: Attention, aux_layers: Sequence[int] = (), attend: Attend | None = None) -> ModelOutput:
-        decoder, retrieved = self.decoder, {}
-        program = partial(decoder.forward, aux_layers, attend or self.backend.attend)
-        # Another `attend` has work on the host between the layers, which no recording would repeat.
-        runner = ProgramRunner() if attend else self._runner
-        (logits,), aux_hidden_states = runner.run(program, attention.rows, variant=tuple(aux_layers))
-        for index, segment in enumerate(attention.segments):
-            if segment.retrieval:
-                own = np.stack([attention.chosen_blocks(index, layer) for layer in range(decoder.config.layers)])
-                retrieved[index] = decoder.tp_group.all_gather_blocks(own, decoder.config)
-        return ModelOutput(logits, aux_hidden_states, retrieved)
+    def enable_offloading(self, pool: OffloadPool) -> None:
+        self._offload = pool, self.kv_cache.new_mover(pool.store)
 
     def execute(self, batch: Batch, drafts: Drafts) -> ForwardResult:
-        """Runs a step's forward pass."""
+        """Runs a step's forward pass over the scheduled tokens and their drafts."""
         layout = BatchLayout(batch, drafts)
-        segments = [*batch.aux_segments, *(_segment(rows, self.kv_shape.num_layers) for rows in layout.requests)]
-        attention = self.attention(segments)
-        errors: Mapping[int, str] = {}
-        if streamed := _streamed_requests(layout, segments):
-            assert self._offload is not None
+        num_layers = self.kv_cache.layout.num_layers
+        segments = [*batch.aux_segments, *(_segment(rows, num_layers) for rows in layout.requests)]
+        stream = None
+        if self._offload and (streamed := _streamed_requests(layout, segments)):
             stream = OffloadStream(*self._offload, streamed)
-
-            def attend(qkv: Activations, plan: Any, layer: int, *rest: Any) -> Activations:
-                stream.before_attention(layer)
-                attended = self.backend.attend(qkv, plan, layer, *rest)
-                stream.after_attention(layer, attention.chosen_blocks)
-                return attended
-
-            with stream.streaming():
-                output = self.run(attention, drafts.aux_layers, attend)
-            errors = stream.errors
-        else:
-            output = self.run(attention, drafts.aux_layers)
+        with stream.streaming() if stream else nullcontext():
+            output = self.run(segments, drafts.aux_layers, stream)
         return ForwardResult(
             layout=layout,
             segments=segments,
             logits=output.logits,
             aux_hidden_states=output.aux_hidden_states,
             retrieved_blocks=output.retrieved_blocks,
-            errors=errors,
+            errors=stream.errors if stream else {},
         )
 
-    def enable_offloading(self, pool: OffloadPool) -> None:
-        self._offload = pool, self.backend.new_mover(self._cache, pool.store)
+    def forward(self, segments: Sequence[Segment]) -> Activations:
+        """Runs a forward pass, and returns just its logits."""
+        return self.run(segments).logits
+
+    def run(
+        self, segments: Sequence[Segment], aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
+    ) -> ModelOutput:
+        """Every forward pass goes through here, so that tensor parallelism can have the workers repeat it."""
+        rows = self.kv_cache.plan(segments)
+        program_runner = self._program_runner
+        attend: Attend = self.backend.attend
+        if stream:
+            # Streaming has work on the host between the layers, which a CUDA graph would not repeat.
+            program_runner = ProgramRunner()
+            attend = partial(self._attend_streaming, stream, rows)
+        program = partial(self._forward_program, aux_layers, attend)
+        (logits,), aux_hidden_states = program_runner.run(program, rows, variant=tuple(aux_layers))
+        refreshes = [index for index, segment in enumerate(segments) if segment.retrieval]
+        return ModelOutput(logits, aux_hidden_states, {index: self._retrieved(rows, index) for index in refreshes})
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.backend.copy_slots(self._cache, sources, targets)
+        self.kv_cache.copy_slots(sources, targets)
 
-    def compact(self, state: KvState, tree_start: int, path: Sequence[int]) -> None:
-        """Makes a path through the tree that begins at slot `tree_start` a chain from there."""
+    def compact(self, kv: KvState, tree_start: int, path: Sequence[int]) -> None:
+        """Moves the KV of a path through a draft tree to consecutive slots. The tree begins at slot `tree_start`."""
 
-        def slot(index: int) -> int:
-            page, offset = divmod(tree_start + index, PAGE_TOKENS)
-            return state.page_in_memory(page) * PAGE_TOKENS + offset
+        def slot(node: int) -> int:
+            block, offset = divmod(tree_start + node, PAGE_TOKENS)
+            return kv.page_in_memory(block) * PAGE_TOKENS + offset
 
         if moves := [(slot(node), slot(depth)) for depth, node in enumerate(path) if node != depth]:
             self.copy_slots(*zip(*moves, strict=True))
 
     @contextmanager
-    def borrowed_pages(self, slots: int) -> Iterator[PageTable]:
-        with self.allocator.borrowed(slots) as pages:
+    def borrowed_pages(self, num_slots: int) -> Iterator[PageTable]:
+        """Lends a page table to a forward pass that belongs to no request."""
+        with self.allocator.borrowed(num_slots) as pages:
             yield shared_table(pages)
 
-    def warm_up(self, tapped: Sequence[int] = ()) -> None:
-        """Compiles and records now what would otherwise stall the first requests."""
-        for rows, count in self.backend.traits.warm_up_passes:
-            with self.borrowed_pages(1) as page:  # every row writes there, and nothing reads the results
-                each, slot = rows // count, int(page[0, 0, 0]) * PAGE_TOKENS
-                table = page.repeat(pages_for(each), axis=-1)
-                segment = Segment([0] * each, range(each), each, table, logit_rows=each)
-                logits = self.run(self.attention([segment] * count), tapped).logits
+    def warm_up(self, aux_layers: Sequence[int] = ()) -> None:
+        """Compiles kernels and records graphs now, so that the first requests do not wait for that."""
+        for num_rows, num_segments in self.backend.traits.warm_up_passes:
+            with self.borrowed_pages(1) as page:  # every row writes to this page, and nothing reads the results
+                length = num_rows // num_segments
+                table = page.repeat(pages_for(length), axis=-1)
+                segment = Segment([0] * length, range(length), length, table, logit_rows=length)
+                logits = self.run([segment] * num_segments, aux_layers).logits
+                slot = int(page[0, 0, 0]) * PAGE_TOKENS
                 self.copy_slots([slot], [slot + 1])
                 self.backend.sample(logits, self.vocab_size, [SampleSpec(0)])
 
-    def bytes_a_pass(self, context: int) -> int:
-        """That a pass of a dense model reads. An embedding that is not also the output matrix is only looked up in."""
-        decoder = self.decoder
-        unread = vocabulary_projections(decoder.config, decoder.tp_group.shard)[:-1]
-        weights = self.weight_bytes - sum(self.backend.linear_bytes(one.shape(decoder.weight_format)) for one in unread)
-        return weights + pages_for(context) * self.backend.page_bytes(self.kv_shape)
+    def bytes_per_pass(self, context: int) -> int:
+        """The bytes that one forward pass of a dense model reads, after `context` tokens."""
+        spec = self.decoder.spec
+        only_looked_up = [] if spec.tied_embeddings else [spec.names.embedding]
+        weight_bytes = self._inventory.num_bytes(self.backend, without=only_looked_up)
+        return weight_bytes + pages_for(context) * self.kv_cache.page_bytes
 
-    def time_pass(self, rows: int, context: int = 0) -> float:
-        """Seconds to compute logits for `rows` tokens after `context` slots, whose contents do not matter."""
-        with self.borrowed_pages(context + rows) as table:
+    def time_pass(self, num_rows: int, context: int = 0) -> float:
+        """Measures the seconds that logits for `num_rows` tokens take, after `context` slots of arbitrary KV."""
+        seq_len = context + num_rows
+        with self.borrowed_pages(seq_len) as table:
             started = time.perf_counter()
-            self.forward([Segment([0] * rows, range(context, context + rows), context + rows, table, logit_rows=rows)])
+            self.forward([Segment([0] * num_rows, range(context, seq_len), seq_len, table, logit_rows=num_rows)])
             self.backend.synchronize()
             return time.perf_counter() - started
 
-    def time_attending(self) -> float:
-        """Seconds of arithmetic for one row to attend to one token, in all layers."""
-        config, heads, traits = self.decoder.config, self.decoder.heads, self.backend.traits
-        rows, slots = traits.num_probe_rows, traits.num_probe_pages * PAGE_TOKENS
-        width = (len(heads.queries) + 2 * len(heads.keys)) * config.head_dim
-        qkv = self.backend.from_host(np.zeros((rows, width), np.float32))
-        settings = self.backend.new_attention(scale=1.0, rope=config.rope, query_norm=None, key_norm=None)
-        with self.borrowed_pages(1) as page:  # read again and again, so that memory plays no part
-            segment = Segment([0] * rows, range(rows), slots, page.repeat(traits.num_probe_pages, axis=-1))
-            attention = self.attention([segment])
-            self.backend.synchronize()
-            started = time.perf_counter()
-            self.backend.attend(qkv, attention.rows.plans[0], 0, settings)
-            self.backend.synchronize()
-            return (time.perf_counter() - started) * config.layers / rows / slots
+    def time_attention(self) -> float:
+        """Measures the seconds of arithmetic that one row takes to attend to one slot, in all layers together."""
+        backend, traits = self.backend, self.backend.traits
+        num_rows, num_slots = traits.num_probe_rows, traits.num_probe_pages * PAGE_TOKENS
+        attention = backend.new_attention(scale=1.0, rope=None, query_norm=None, key_norm=None)
+        seconds = 0.0
+        with self.borrowed_pages(1) as page:  # one page is read again and again, so that memory plays no part
+            segment = Segment([0] * num_rows, range(num_rows), num_slots, page.repeat(traits.num_probe_pages, axis=-1))
+            for group, plan in zip(self.kv_cache.layout.groups, self.kv_cache.plan([segment]).plans, strict=True):
+                width = (len(group.heads.queries) + 2 * len(group.heads.keys)) * group.spec.head_dim
+                qkv = backend.from_host(np.zeros((num_rows, width), np.float32))
+                backend.synchronize()
+                started = time.perf_counter()
+                backend.attend(qkv, plan, 0, attention)
+                backend.synchronize()
+                seconds += (time.perf_counter() - started) * group.shape.num_layers
+        return seconds / num_rows / num_slots
+
+    def _forward_program(self, aux_layers: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
+        context = ForwardContext(
+            backend=self.backend, tp_group=self.tp_group, kv_layout=self.kv_cache.layout, rows=rows, attend=attend
+        )
+        return self.decoder.forward(context, aux_layers)
+
+    def _attend_streaming(
+        self, stream: OffloadStream, rows: Rows, qkv: Activations, plan: AttentionPlan, layer: int, attention: Attention
+    ) -> Activations:
+        stream.before_attention(layer)
+        attended = self.backend.attend(qkv, plan, layer, attention)
+        stream.after_attention(layer, partial(self.kv_cache.retrieved_blocks, rows))
+        return attended
+
+    def _retrieved(self, rows: Rows, segment: int) -> Blocks:
+        layout = self.kv_cache.layout
+        (group,) = layout.groups
+        local = np.stack([self.kv_cache.retrieved_blocks(rows, segment, layer) for layer in range(layout.num_layers)])
+        return self.tp_group.all_gather_blocks(local, group.heads)
 
 
 def _segment(rows: RequestRows, num_layers: int) -> Segment:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from paceline.errors import ModelError, OptionError, PacelineError, first_line
 from paceline.fleet import private_cluster
 from paceline.fleet.file import FleetModel
-from paceline.loader.loading import check_same_tokens, open_target
+from paceline.loader.discovery import check_same_tokens, open_target
 from paceline.server.run import base_url
 from paceline.utils.progress import Reporter
 

@@ -1,28 +1,32 @@
-"""A model before its weights are read: enough to check that it fits, and fits another."""
+"""A model's config and tokenizer, which say whether it can run and will fit before any weights are downloaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
-from paceline.backends.protocol import Backend, KvShape
-from paceline.distributed.shard import Shard, TensorParallelGroup
+from paceline.backends.protocol import Backend
+from paceline.distributed.shard import UNSHARDED, Shard
+from paceline.errors import ModelError, OptionError
+from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
-from paceline.loader.weights import DummyWeights, SafetensorsWeights
-from paceline.models.config import ModelConfig, read_config
+from paceline.loader.weights import SafetensorsWeights, StoredWeights
+from paceline.models.config import parse_config
 from paceline.models.decoder import Decoder
-from paceline.models.layers import WeightLoader
-from paceline.models.projections import WHOLE, linear_shapes
+from paceline.models.eagle3_config import is_head
+from paceline.models.spec import ModelSpec
+from paceline.models.weight_loader import TensorReader, WeightFormats, WeightInventory, WeightLoader
 from paceline.utils.progress import Reporter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     source: ModelSource
-    config: ModelConfig
+    spec: ModelSpec
     tokenizer: Tokenizer
-    weight_format: str
-    kv_shape: KvShape  # of the shard
+    formats: WeightFormats
+    kv_format: str
     shard: Shard
 
     @classmethod
@@ -35,25 +39,101 @@ class Checkpoint:
         kv_cache_dtype: str,
         overrides: Mapping[str, Any] | None = None,
         kv_follows_weights: bool = False,
-        shard: Shard = WHOLE,
+        shard: Shard = UNSHARDED,
     ) -> Self:
-        config = read_config(source, overrides)
-        shard.check(source.name, config)
-        dtype = config.dtype if dtype == "auto" else dtype
+        spec = read_spec(source, overrides)
+        if shard.size > (max_size := spec.max_tensor_parallel_size):
+            raise OptionError(
+                f"tensor_parallel_size must be at most {max_size} for {source.name}, not {shard.size}",
+                "tensor_parallel_size",
+            )
+        dtype = spec.dtype if dtype == "auto" else dtype
         if kv_cache_dtype == "auto":
             kv_cache_dtype = dtype if dtype == "float32" or kv_follows_weights else "float16"
-        kv_shape = KvShape(config.layers, len(shard.heads(config).keys), config.head_dim, kv_cache_dtype)
-        weight_format = dtype if quantization == "none" else quantization
-        return cls(source, config, Tokenizer(source), weight_format, kv_shape, shard)
+        return cls(
+            source=source,
+            spec=spec,
+            tokenizer=Tokenizer(source),
+            formats=WeightFormats(dtype if quantization == "none" else quantization),
+            kv_format=kv_cache_dtype,
+            shard=shard,
+        )
+
+    @cached_property
+    def inventory(self) -> WeightInventory:
+        """The weights that this rank will hold."""
+        return list_weights(self.spec, self.formats, self.shard)
+
+    @cached_property
+    def kv_layout(self) -> KvCacheLayout:
+        return self.spec.kv_layout(self.kv_format, self.shard)
 
     def weight_bytes(self, backend: Backend) -> int:
-        return sum(map(backend.linear_bytes, linear_shapes(self.config, self.weight_format, self.shard)))
+        return self.inventory.num_bytes(backend)
 
-    def weights(self, reporter: Reporter) -> SafetensorsWeights:
-        """Downloads what is missing, and checks that every file is whole."""
-        return SafetensorsWeights(self.source, quiet=reporter.quiet)
+    def fetch(self, reporter: Reporter) -> tuple[Self, StoredWeights]:
+        """Downloads the weights, and checks that their names and shapes are the ones that the config asks for.
 
-    def load(self, backend: Backend, reporter: Reporter, tp_group: TensorParallelGroup, *, dummy: bool) -> Decoder:
-        weights = DummyWeights() if dummy else self.weights(reporter)
+        The checkpoint is returned with them, because the tensors decide whether its embeddings are really tied.
+        """
+        weights = SafetensorsWeights(self.source, quiet=reporter.quiet)
+        spec = _resolve_tied_embeddings(self.spec, weights)
+        if spec.tied_embeddings != self.spec.tied_embeddings:
+            reporter.notice(f"{self.source.name} has an LM head of its own, so tie_word_embeddings is ignored.")
+        needed = list_weights(spec, self.formats).tensor_shapes()
+        for name, shape in needed.items():
+            weights.check_shape(name, shape)
+        for name in sorted(weights.shapes.keys() - needed.keys()):
+            if _would_change_result(name, spec, weights):
+                raise ModelError(
+                    f"{self.source.name} has the tensor {name}, which its config has no place for; "
+                    "its weights and config.json must belong together"
+                )
+        return replace(self, spec=spec), weights
+
+    def load(self, weights: TensorReader, backend: Backend, reporter: Reporter) -> Decoder:
         with reporter.task(f"Loading {self.source.name}", self.weight_bytes(backend)) as advance:
-            return Decoder(WeightLoader(self.config, backend, weights, self.weight_format, advance, tp_group))
+            loader = WeightLoader(
+                backend=backend, tensors=weights, formats=self.formats, shard=self.shard, on_packed=advance
+            )
+            return Decoder(self.spec, loader)
+
+
+def read_spec(source: ModelSource, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    config_json = source.read_json("config.json")
+    if config_json is None:
+        raise ModelError(f"{source.name} has no config.json; give a Hugging Face model's name or folder")
+    if is_head(config_json):
+        raise ModelError(f"{source.name} is a draft head, not a model; name its model, and give the head as the draft")
+    return parse_config(source.name, config_json, overrides)
+
+
+def list_weights(spec: ModelSpec, formats: WeightFormats, shard: Shard = UNSHARDED) -> WeightInventory:
+    inventory = WeightInventory(formats, shard)
+    Decoder(spec, inventory)
+    return inventory
+
+
+def _resolve_tied_embeddings(spec: ModelSpec, weights: StoredWeights) -> ModelSpec:
+    """Follows transformers: two stored matrices that differ are not tied, and either one alone serves as both."""
+    embedding, lm_head = f"{spec.names.embedding}.weight", f"{spec.names.lm_head}.weight"
+    if not spec.tied_embeddings or lm_head not in weights.shapes:
+        return spec
+    if embedding not in weights.shapes:
+        return replace(spec, names=replace(spec.names, embedding=spec.names.lm_head))
+    return replace(spec, tied_embeddings=weights.are_equal(embedding, lm_head, spec.vocab_size, spec.hidden_size))
+
+
+def _would_change_result(name: str, spec: ModelSpec, weights: StoredWeights) -> bool:
+    """Judges a stored tensor that the config does not ask for.
+
+    One inside the decoder means that the config describes another model: one with fewer layers, say, or no biases.
+    One outside it, such as a reward head, plays no part in the logits.
+    """
+    names = spec.names
+    in_decoder = name.startswith((names.layers, f"{names.embedding}.", f"{names.final_norm}.", f"{names.lm_head}."))
+    is_tied_copy = name == f"{names.lm_head}.weight"
+    is_rope_buffer = ".rotary_emb." in name  # older versions of transformers saved these
+    if not in_decoder or is_tied_copy or is_rope_buffer:
+        return False
+    return not name.endswith(".bias") or bool(weights.whole(name).any())

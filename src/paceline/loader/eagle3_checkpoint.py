@@ -1,4 +1,4 @@
-"""An EAGLE-3 head before its weights are packed."""
+"""An EAGLE-3 head's files, opened and checked against its target."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,45 +7,69 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Backend, KvShape
+from paceline.backends.protocol import Backend
 from paceline.errors import ModelError
+from paceline.kv_cache.allocator import PageAllocator
+from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.source import ModelSource
 from paceline.loader.weights import StoredWeights, open_any_weights
+from paceline.models.decoder import Decoder
+from paceline.models.eagle3 import Eagle3Model
 from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_head, with_trained_rope_base
+from paceline.models.weight_loader import WeightFormats, WeightLoader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Eagle3Checkpoint:
     source: ModelSource
-    stated: dict[str, Any]  # config.json
+    config_json: dict[str, Any]
     config: Eagle3Config
     weights: StoredWeights
-    token_ids: NDArray[np.int32]  # the target's, for each of the head's logits
-    weight_format: str
-    kv_shape: KvShape
+    token_ids: NDArray[np.int32]  # the target's token for each of the head's logits
+    formats: WeightFormats
+    kv_layout: KvCacheLayout
 
     @classmethod
     def open(
         cls, source: ModelSource, target: Checkpoint, *, quantization: str, dtype: str, quiet: bool = False
     ) -> Self:
-        stated = with_trained_rope_base(source.read_json("config.json") or {})
-        check_kind(source.name, stated)
+        """Downloads the weights, since a head's config cannot be read without their shapes."""
+        config_json = with_trained_rope_base(source.read_json("config.json") or {})
+        check_kind(source.name, config_json)
         weights = open_any_weights(source, quiet=quiet)
-        config = parse_head(source.name, stated, weights.shapes, target.config)
-        layer = config.layer
-        weight_format = quantization if quantization != "none" else layer.dtype if dtype == "auto" else dtype
-        kv_shape = KvShape(1, layer.kv_heads, layer.head_dim, target.kv_shape.format)
-        return cls(source, stated, config, weights, _token_ids(source.name, config, weights), weight_format, kv_shape)
+        config = parse_head(source.name, config_json, weights.shapes, target.spec)
+        dtype = config.decoder.dtype if dtype == "auto" else dtype
+        return cls(
+            source=source,
+            config_json=config_json,
+            config=config,
+            weights=weights,
+            token_ids=_token_ids(source.name, config, weights),
+            formats=WeightFormats(dtype if quantization == "none" else quantization),
+            kv_layout=config.decoder.kv_layout(target.kv_format),
+        )
 
     def weight_bytes(self, backend: Backend) -> int:
-        return sum(backend.linear_bytes(one.shape(self.weight_format)) for _, one in self.config.projections)
+        return self.config.inventory(self.formats).num_bytes(backend)
+
+    def load(self, backend: Backend, target: Decoder, allocator: PageAllocator) -> Eagle3Model:
+        return Eagle3Model(
+            self.config,
+            WeightLoader(backend=backend, tensors=self.weights, formats=self.formats),
+            name=f"the EAGLE-3 head {self.source.name} ({self.formats.default})",
+            token_ids=self.token_ids,
+            target=target,
+            kv_layout=self.kv_layout,
+            allocator=allocator,
+        )
 
 
 def _token_ids(name: str, config: Eagle3Config, weights: StoredWeights) -> NDArray[np.int32]:
+    """The tensor d2t holds offsets: target id = draft id + d2t[draft id]."""
     ids = torch.arange(config.draft_vocab_size)
-    if config.draft_vocab_size != config.layer.vocab_size:
+    if config.draft_vocab_size != config.decoder.vocab_size:
         ids += weights.whole("d2t").long()
-    if ids.min() < 0 or ids.max() >= config.layer.vocab_size or len(set(ids.tolist())) < len(ids):
+    if ids.min() < 0 or ids.max() >= config.decoder.vocab_size or len(set(ids.tolist())) < len(ids):
         raise ModelError(f"d2t of the head {name} does not map its tokens to distinct ones of the model; it is damaged")
     return ids.int().numpy()

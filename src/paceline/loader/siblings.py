@@ -1,26 +1,43 @@
-"""Which small model drafts for a model by default."""
+"""Chooses the small model that drafts for a target by default."""
 
-from paceline.models.config import ModelConfig
-from paceline.models.projections import linear_shapes
+from typing import NamedTuple
 
-_MIN_SIZE_RATIO = 4  # a drafter nearer the target's size rarely pays
+from paceline.loader.checkpoint import list_weights
+from paceline.models.spec import ModelSpec
+from paceline.models.weight_loader import WeightFormats
 
-# (family, vocabulary sizes, sibling, its parameters). Matching by config rather than by name also serves
-# fine-tunes and local copies; the tokenizers are compared before a sibling is used.
+_MIN_SIZE_RATIO = 4  # a drafter that is nearer to the target's size rarely pays
+
+
+class _Sibling(NamedTuple):
+    """Targets are matched by config and not by name, which also serves fine-tunes and local copies.
+
+    The tokenizers are compared before a sibling is used.
+    """
+
+    model_type: str
+    vocab_sizes: set[int]
+    name: str
+    num_parameters: float
+
+
 _SIBLINGS = (
-    ("llama", {49152}, "HuggingFaceTB/SmolLM2-135M-Instruct", 135e6),
-    ("llama", {128256}, "meta-llama/Llama-3.2-1B-Instruct", 1.24e9),
-    ("qwen2", {151936, 152064}, "Qwen/Qwen2.5-0.5B-Instruct", 0.49e9),
-    ("qwen2", {151936, 152064}, "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", 1.78e9),
-    ("qwen3", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
-    ("qwen3_moe", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
+    _Sibling("llama", {49152}, "HuggingFaceTB/SmolLM2-135M-Instruct", 135e6),
+    _Sibling("llama", {128256}, "meta-llama/Llama-3.2-1B-Instruct", 1.24e9),
+    _Sibling("qwen2", {151936, 152064}, "Qwen/Qwen2.5-0.5B-Instruct", 0.49e9),
+    _Sibling("qwen2", {151936, 152064}, "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", 1.78e9),
+    _Sibling("qwen3", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
+    _Sibling("qwen3_moe", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
 )
 
 
-def known_siblings(config: ModelConfig) -> list[str]:
-    parameters = sum(shape.outputs * shape.inputs for shape in linear_shapes(config, config.dtype))
+def known_siblings(target: ModelSpec) -> list[str]:
+    """The names of the models to try, in order."""
+    num_parameters = list_weights(target, WeightFormats(target.dtype)).num_parameters
     return [
-        name
-        for family, vocabs, name, size in _SIBLINGS
-        if family == config.family and config.vocab_size in vocabs and parameters >= _MIN_SIZE_RATIO * size
+        sibling.name
+        for sibling in _SIBLINGS
+        if sibling.model_type == target.model_type
+        and target.vocab_size in sibling.vocab_sizes
+        and num_parameters >= _MIN_SIZE_RATIO * sibling.num_parameters
     ]

@@ -1,11 +1,12 @@
 """Reads a checkpoint's tensors a few megabytes at a time, so that loading takes little beyond the packed weights."""
 
+import math
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,30 +19,32 @@ _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 
 
-class Weights(Protocol):
-    def matrix(self, name: str, rows: int, columns: int, own: range | None = None) -> Iterator[torch.Tensor]:
-        """Consecutive blocks of its `own` rows, or of all."""
-
-    def vector(self, name: str, size: int) -> torch.Tensor: ...
-
-
 class StoredWeights(ABC):
+    """A `TensorReader` over a checkpoint's files. It checks each tensor's shape, type and values as it reads."""
+
     def __init__(self, model: str) -> None:
         self.shapes: dict[str, list[int]] = {}
         self._model = model
 
-    def matrix(self, name: str, rows: int, columns: int, own: range | None = None) -> Iterator[torch.Tensor]:
-        for start, stop in _blocks(own or range(rows), columns):
-            yield self._floats(name, [rows, columns], slice(start, stop))
+    def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
+        self.check_shape(name, [num_rows, num_columns])
+        for start, stop in _blocks(rows or range(num_rows), num_columns):
+            yield self._finite_floats(name, slice(start, stop))
 
     def vector(self, name: str, size: int) -> torch.Tensor:
-        return self._floats(name, [size], slice(None)).clone()
+        self.check_shape(name, [size])
+        return self._finite_floats(name, slice(None)).clone()
 
     def whole(self, name: str) -> torch.Tensor:
-        """A tensor that is in `shapes`, of any type."""
+        """Reads a tensor of any type, with no checks. Its name must be in `shapes`."""
         return self._read(name, slice(None)).clone()
 
-    def _floats(self, name: str, shape: list[int], rows: slice) -> torch.Tensor:
+    def are_equal(self, first: str, second: str, num_rows: int, num_columns: int) -> bool:
+        """Compares two matrices, and reads no further than their first difference."""
+        pairs = zip(self.matrix(first, num_rows, num_columns), self.matrix(second, num_rows, num_columns), strict=True)
+        return all(torch.equal(left, right) for left, right in pairs)
+
+    def check_shape(self, name: str, shape: list[int]) -> None:
         if name not in self.shapes:
             raise ModelError(f"{self._model} lacks the tensor {name}; its weights and config.json must belong together")
         if self.shapes[name] != shape:
@@ -49,10 +52,16 @@ class StoredWeights(ABC):
                 f"{name} of {self._model} has the shape {self.shapes[name]} where its config needs {shape}; "
                 "its weights and config.json must belong together"
             )
+
+    def _finite_floats(self, name: str, rows: slice) -> torch.Tensor:
         block = self._read(name, rows)
         if block.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            found = str(block.dtype).removeprefix("torch.")
-            raise ModelError(f"{name} of {self._model} is {found}; give float32, float16 or bfloat16 weights")
+            dtype = str(block.dtype).removeprefix("torch.")
+            raise ModelError(f"{name} of {self._model} is {dtype}; give float32, float16 or bfloat16 weights")
+        # Quantizing would turn a NaN into some number, and so into a wrong answer. The extremes show any NaN or
+        # infinity, in a fraction of the time that torch.isfinite takes.
+        if not all(math.isfinite(extreme) for extreme in block.aminmax()):
+            raise ModelError(f"{name} of {self._model} holds NaN or infinity; it is damaged, so download it again")
         return block
 
     @abstractmethod
@@ -60,10 +69,12 @@ class StoredWeights(ABC):
 
 
 class SafetensorsWeights(StoredWeights):
+    """One safetensors file, or the shards that an index lists. It downloads those that are missing."""
+
     def __init__(self, source: ModelSource, *, quiet: bool = False) -> None:
         super().__init__(source.name)
         self._files: dict[str, Path] = {}
-        # Opening every file now finds a cut-off one before any time goes into packing.
+        # Opening every file now finds one that is cut off before any time goes into packing.
         for filename in _shard_names(source):
             path = source.weights_file(filename, quiet=quiet)
             with _open(path) as file:
@@ -72,20 +83,20 @@ class SafetensorsWeights(StoredWeights):
                 self.shapes.update({name: file.get_slice(name).get_shape() for name in names})
 
     def _read(self, name: str, rows: slice) -> torch.Tensor:
-        # Opened anew each time: a file that stays mapped keeps all that was read in this process's memory.
+        # The file is opened anew each time, since a mapping that stays open keeps all that was read in memory.
         with _open(self._files[name]) as file:
             block: torch.Tensor = file.get_slice(name)[rows]
             return block
 
 
 class PickledWeights(StoredWeights):
-    """Read with torch's restricted unpickler, which runs none of the file's code."""
+    """A pytorch_model.bin. It is read with torch's restricted unpickler, which runs none of the file's code."""
 
     def __init__(self, model: str, path: Path) -> None:
         super().__init__(model)
         try:
             stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            self._tensors: dict[str, torch.Tensor] = {str(name): one.detach() for name, one in stored.items()}
+            self._tensors: dict[str, torch.Tensor] = {str(name): tensor.detach() for name, tensor in stored.items()}
         except Exception as error:  # an unpickler may fail in any way
             raise ModelError(f"{path} is damaged, or holds more than tensors; download it again") from error
         self.shapes = {name: list(tensor.shape) for name, tensor in self._tensors.items()}
@@ -95,7 +106,7 @@ class PickledWeights(StoredWeights):
 
 
 def open_any_weights(source: ModelSource, *, quiet: bool = False) -> StoredWeights:
-    """Safetensors if there are any. The authors of EAGLE publish only a pickle."""
+    """Opens safetensors if there are any, and otherwise the pickle, which is all that EAGLE's authors publish."""
     if not (source.folder / _PICKLE).exists() or any(source.folder.glob("*.safetensors")):
         try:
             return SafetensorsWeights(source, quiet=quiet)
@@ -108,23 +119,23 @@ def open_any_weights(source: ModelSource, *, quiet: bool = False) -> StoredWeigh
 
 
 class DummyWeights:
-    """Random values of a realistic size, for timing a model's shapes with no download."""
+    """A `TensorReader` of random values of a realistic size, for timing a model's shapes with no download."""
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
         self._noise = torch.randn(_BLOCK_ELEMENTS + 2**16, generator=self._generator).mul_(0.02)
 
-    def matrix(self, name: str, rows: int, columns: int, own: range | None = None) -> Iterator[torch.Tensor]:
-        for start, stop in _blocks(own or range(rows), columns):
+    def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
+        for start, stop in _blocks(rows or range(num_rows), num_columns):
             offset = int(torch.randint(2**16, (), generator=self._generator))
-            yield self._noise[offset : offset + (stop - start) * columns].view(-1, columns)
+            yield self._noise[offset : offset + (stop - start) * num_columns].view(-1, num_columns)
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         return torch.zeros(size) if name.endswith(".bias") else torch.ones(size)
 
 
-def _blocks(rows: range, columns: int) -> Iterator[tuple[int, int]]:
-    step = max(1, _BLOCK_ELEMENTS // columns)
+def _blocks(rows: range, num_columns: int) -> Iterator[tuple[int, int]]:
+    step = max(1, _BLOCK_ELEMENTS // num_columns)
     return ((start, min(start + step, rows.stop)) for start in rows[::step])
 
 

@@ -1,1 +1,1 @@
-"""Checkpoints and the decoder."""
+"""Model families, each a file that describes its layers, and the decoder that runs any such description."""

@@ -1,93 +1,97 @@
-"""A checkpoint's config.json, reduced to what the decoder needs. Families differ only here."""
+"""Turns a config.json into a `ModelSpec`, and refuses a config that Paceline would not run as it is meant."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import reprlib
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig
 
-from paceline.backends.protocol import Rope, Routing
-from paceline.errors import ModelError, OptionError
-from paceline.loader.source import ModelSource
-from paceline.models.rope import ROPE_TYPES, make_rope
+from paceline.errors import ModelError
+from paceline.models.family import ACTIVATIONS, UnsupportedConfigError
+from paceline.models.registry import find_family, supported_architectures
+from paceline.models.rope import ROPE_TYPES
+from paceline.models.spec import ModelSpec
 from paceline.utils.checks import check_integer, check_known
 
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
-_OLD_KEYS = ("rope_theta", "rope_scaling", "torch_dtype", "head_dim")
+_LEGACY_KEYS = ("rope_theta", "rope_scaling", "torch_dtype", "head_dim")
+
+# Keys that change the result in some engine, each with the values at which it changes nothing; None always counts as
+# such a value. transformers passes over a key that the family's config class lacks, and so would we, without a word.
+# A key that the class does have is the family's to implement. Other unknown keys are common, and harmless.
+_RESULT_CHANGING_KEYS: dict[str, tuple[object, ...]] = {
+    "alibi": (False,),
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "attn_logit_softcapping": (0,),
+    "attn_output_gate": (False,),
+    "attn_temperature_tuning": (False,),
+    "clip_qkv": (),
+    "embedding_multiplier": (1,),
+    "final_logit_softcapping": (0,),
+    "is_causal": (True,),
+    "llama_4_scaling": (),
+    "llama_4_scaling_beta": (0,),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "no_rope_layer_interval": (),
+    "no_rope_layers": ([],),
+    "num_kv_shared_layers": (0,),
+    "parallel_attn": (False,),
+    "partial_rotary_factor": (1,),
+    "query_pre_attn_scalar": (),
+    "residual_multiplier": (1,),
+    "rope_interleaved": (False,),
+    "rope_local_base_freq": (),
+    "rope_traditional": (False,),
+    "rotary_pct": (1,),
+    "use_alibi": (False,),
+    "use_bidirectional_attention": (False,),
+    "use_parallel_residual": (False,),
+    "use_qk_norm": (False,),
+}
+_WHAT_IS_SUPPORTED = (
+    "causal attention, full or with a sliding window",
+    f"the rope types {' / '.join(ROPE_TYPES)}",
+    f"the activations {' / '.join(ACTIVATIONS)}",
+)
 
 
-@dataclass(frozen=True)
-class MoeConfig:
-    layers: frozenset[int]  # the others are dense
-    experts: int
-    intermediate: int
-    routing: Routing
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    family: str
-    vocab_size: int
-    hidden_size: int
-    intermediate: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    max_model_len: int
-    norm_epsilon: float
-    rope: Rope
-    dtype: str
-    tied_embeddings: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    moe: MoeConfig | None
-
-
-def read_config(source: ModelSource, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    stated = source.read_json("config.json")
-    if stated is None:
-        raise ModelError(f"{source.name} has no config.json; give a Hugging Face model's name or folder")
-    if is_head(stated):
-        raise ModelError(f"{source.name} is a draft head, not a model; name its model, and give the head as the draft")
-    return parse_config(source.name, stated, overrides)
-
-
-def is_head(stated: Mapping[str, Any]) -> bool:
-    """The authors' configs may name Llama's architecture, so the reduced vocabulary counts as a sign too."""
-    marked = "speculators_model_type" in stated or "draft_vocab_size" in stated
-    return marked or "eagle3" in str(stated.get("architectures")).lower()
-
-
-def parse_config(name: str, stated: dict[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    settings = _apply_overrides(stated, overrides or {})
-    if problem := _unsupported_architecture(settings):
-        raise ModelError(f"{name} {problem}")
+def parse_config(name: str, config_json: dict[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    """`name` is the model's, for error messages. `overrides` are the option hf_overrides."""
+    settings = _apply_overrides(config_json, overrides or {})
+    model_type = str(settings.get("model_type"))
+    family = find_family(model_type)
+    architectures = settings.get("architectures")
+    if family is None or architectures not in (None, [], [family.architecture]):
+        named = f"{architectures!r} (model_type {model_type!r})" if architectures else repr(model_type)
+        raise ModelError(f"{name} has the architecture {named}; Paceline runs {', '.join(supported_architectures())}")
+    if settings.get("quantization_config"):
+        raise ModelError(
+            f"{name} is already quantized (its config has quantization_config); Paceline reads float32, float16 and "
+            "bfloat16 weights, so give the unquantized model, with quantization int8"
+        )
+    family_keys = AutoConfig.for_model(model_type).to_dict().keys()
     try:
-        parsed = AutoConfig.for_model(**settings)
-        problem = _unsupported_feature(parsed)
-        config = None if problem else _reduce(parsed)
+        foreign = _foreign_settings(settings, family_keys)
+        _refuse_result_changing_keys(foreign)
+        spec = _limit_context(name, family(AutoConfig.for_model(**settings)).describe(), foreign)
+    except UnsupportedConfigError as error:
+        raise ModelError(
+            f"{name} has {error.key} {reprlib.repr(error.value)} in its config, which Paceline does not implement for "
+            f"{family.architecture}; it supports {error.supported}"
+        ) from None
     except Exception as error:  # transformers refuses a bad value with any of several types
         cause = " ".join(str(error).split())
         raise ModelError(f"the config of {name} is not valid ({cause}); correct config.json or hf_overrides") from error
-    if config is None:
-        raise ModelError(f"{name} uses {problem}, which Paceline does not support; choose another model")
-    known = {*stated, *AutoConfig.for_model(config.family).to_dict(), *_OLD_KEYS}
-    check_known(overrides or {}, sorted(known), "key in hf_overrides:")
-    return config
+    check_known(overrides or {}, sorted({*config_json, *family_keys, *_LEGACY_KEYS}), "key in hf_overrides:")
+    return spec
 
 
-def _apply_overrides(stated: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Rope settings have an old and a new spelling; an override in either replaces both, but keeps the base."""
-    settings = {key: dict(value) if isinstance(value, dict) else value for key, value in stated.items()}
+def _apply_overrides(config_json: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Rope settings have an old and a new spelling. An override in either replaces both, but keeps `rope_theta`."""
+    settings = {key: dict(value) if isinstance(value, dict) else value for key, value in config_json.items()}
     for key in _ROPE_KEYS:
         if isinstance(settings.get(key), dict) and "rope_theta" in settings[key]:
             settings["rope_theta"] = settings[key].pop("rope_theta")
@@ -96,75 +100,36 @@ def _apply_overrides(stated: dict[str, Any], overrides: Mapping[str, Any]) -> di
     return settings | {key: dict(value) if isinstance(value, Mapping) else value for key, value in overrides.items()}
 
 
-def _unsupported_architecture(settings: Mapping[str, Any]) -> str | None:
-    expected = _ARCHITECTURES.get(str(settings.get("model_type")))
-    stated = settings.get("architectures") or [expected]
-    if expected is None or stated != [expected]:
-        found = stated if expected else settings.get("model_type")
-        return f"has the architecture {found!r}; Paceline runs {', '.join(_ARCHITECTURES.values())}"
-    if settings.get("quantization_config"):
-        return "is already quantized; give the unquantized model, with quantization int8"
-    return None
+def _foreign_settings(settings: Mapping[str, Any], family_keys: Collection[str]) -> dict[str, Any]:
+    """The settings that are given, at the top or among the rope's, and that the family's config class lacks."""
+    sections = [settings, *(settings[key] for key in _ROPE_KEYS if isinstance(settings.get(key), dict))]
+    given = (item for section in sections for item in section.items())
+    return {key: value for key, value in given if key not in family_keys and value is not None}
 
 
-def _unsupported_feature(parsed: Any) -> str | None:
-    if parsed.rope_parameters["rope_type"] not in ROPE_TYPES:
-        return f"the rope type {parsed.rope_parameters['rope_type']!r}"
-    if parsed.rope_parameters.get("partial_rotary_factor", 1) != 1:
-        return "partial rotary embeddings"
-    if parsed.hidden_act != "silu":
-        return f"the activation {parsed.hidden_act!r}"
-    slides_in_all = parsed.model_type == "qwen3_moe" and parsed.sliding_window
-    if slides_in_all or "sliding_attention" in (getattr(parsed, "layer_types", None) or ()):
-        return "sliding-window attention"
-    return None
+def _refuse_result_changing_keys(foreign: Mapping[str, Any]) -> None:
+    for key, neutral_values in _RESULT_CHANGING_KEYS.items():
+        if key in foreign and foreign[key] not in neutral_values:
+            raise UnsupportedConfigError(key, foreign[key], _WHAT_IS_SUPPORTED)
+    for layer_type in foreign.get("layer_types", ()):
+        if layer_type != "full_attention":
+            raise UnsupportedConfigError("layer_types", layer_type, ["full_attention"])
 
 
-def _reduce(parsed: Any) -> ModelConfig:
-    def size(name: str, most: int = 2**23) -> int:
-        return check_integer(name, getattr(parsed, name), 1, most)
-
-    heads, kv_heads = size("num_attention_heads", 1024), size("num_key_value_heads", 1024)
-    head_dim = check_integer("head_dim", getattr(parsed, "head_dim", None) or size("hidden_size") // heads, 2, 256)
-    if heads % kv_heads or head_dim % 2:
-        raise OptionError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim even")
-    rope = parsed.rope_parameters
-    max_model_len = size("max_position_embeddings", 2**27)
-    if rope["rope_type"] == "yarn":
-        rope["factor"] = rope.get("factor") or max_model_len / rope["original_max_position_embeddings"]
-        max_model_len = max(max_model_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    attention_bias = parsed.model_type != "qwen2" and parsed.attention_bias
-    dtype = str(parsed.dtype).removeprefix("torch.")
-    return ModelConfig(
-        family=parsed.model_type,
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        intermediate=size("intermediate_size"),
-        layers=size("num_hidden_layers", 1024),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        max_model_len=max_model_len,
-        norm_epsilon=parsed.rms_norm_eps,
-        rope=make_rope(head_dim, rope),
-        dtype=dtype if dtype in ("bfloat16", "float16") else "float32",
-        tied_embeddings=parsed.tie_word_embeddings,
-        qkv_bias=parsed.model_type == "qwen2" or attention_bias,
-        output_bias=attention_bias,
-        mlp_bias=parsed.model_type == "llama" and parsed.mlp_bias,
-        qk_norm=parsed.model_type in ("qwen3", "qwen3_moe"),
-        moe=_reduce_experts(parsed) if parsed.model_type == "qwen3_moe" and parsed.num_experts else None,
-    )
-
-
-def _reduce_experts(parsed: Any) -> MoeConfig:
-    experts = check_integer("num_experts", parsed.num_experts, 1, 1024)
-    step = check_integer("decoder_sparse_step", parsed.decoder_sparse_step, 1)
-    return MoeConfig(
-        layers=frozenset(range(step - 1, parsed.num_hidden_layers, step)) - set(parsed.mlp_only_layers),
-        experts=experts,
-        intermediate=check_integer("moe_intermediate_size", parsed.moe_intermediate_size, 1, 2**23),
-        routing=Routing(
-            check_integer("num_experts_per_tok", parsed.num_experts_per_tok, 1, experts), parsed.norm_topk_prob
-        ),
-    )
+def _limit_context(name: str, spec: ModelSpec, foreign: Mapping[str, Any]) -> ModelSpec:
+    """Some keys change attention only past a certain length. Up to that length the model runs exactly."""
+    limits = {}
+    if dual_chunk := foreign.get("dual_chunk_attention_config"):
+        chunk_length = dual_chunk["chunk_size"] - dual_chunk.get("local_size", 0)
+        unscaled_length = dual_chunk.get("original_max_position_embeddings") or chunk_length
+        limits["dual_chunk_attention_config"] = min(chunk_length, unscaled_length)
+    if foreign.get("sliding_window") and foreign.get("use_sliding_window", True):
+        limits["sliding_window"] = foreign["sliding_window"]
+    for key, limit in limits.items():
+        if check_integer(f"the length in {key}", limit, 1) < spec.max_model_len:
+            notice = (
+                f"The context of {name} is limited to {limit:,} tokens: "
+                f"its config has {key}, which Paceline does not implement for {spec.model_type} models."
+            )
+            spec = replace(spec, max_model_len=limit, notices=(*spec.notices, notice))
+    return spec

@@ -1,86 +1,91 @@
-"""The EAGLE-3 head: one layer that drafts from the target's own features.
+"""The EAGLE-3 head: one decoder layer that drafts from the target's own hidden states.
 
-Position t pairs the target's feature of token t with token t + 1, and gives logits for token t + 2.
+Position t pairs the target's auxiliary hidden states of token t with token t + 1, and gives logits for token t + 2.
 """
 
 import time
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.backends.protocol import PAGE_TOKENS, Activations, Outputs, Rows, Segment, shared_table
+from paceline.distributed.shard import TensorParallelGroup
 from paceline.kv_cache.allocator import PageAllocator
-from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
-from paceline.models.attention import Attention
+from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
 from paceline.models.decoder import Decoder
-from paceline.models.layers import WeightLoader
-from paceline.models.projections import WHOLE
+from paceline.models.eagle3_config import Eagle3Config, Eagle3Weights
+from paceline.models.layers import ForwardContext
+from paceline.models.weight_loader import WeightLoader
 
 
 class Eagle3Model:
-    def __init__(self, checkpoint: Eagle3Checkpoint, target: Decoder, allocator: PageAllocator) -> None:
-        config, backend = checkpoint.config, target.backend
-        loader = WeightLoader(config.layer, backend, checkpoint.weights, checkpoint.weight_format)
-        tables = {name: loader.linear(table) for name, table in config.tables.items()}
-        self.name = f"the EAGLE-3 head {checkpoint.source.name} ({checkpoint.weight_format})"
+    """An EAGLE-3 head with its own KV cache. Under tensor parallelism it runs whole on rank 0."""
+
+    def __init__(
+        self,
+        config: Eagle3Config,
+        loader: WeightLoader,
+        *,
+        name: str,
+        token_ids: NDArray[np.int32],
+        target: Decoder,
+        kv_layout: KvCacheLayout,
+        allocator: PageAllocator,
+    ) -> None:
+        """`token_ids` has the target's token for each of the head's logits."""
+        self.name = name
         self.config = config
-        self.backend = backend
+        self.backend = loader.backend
         self.allocator = allocator
-        self.kv_shape = checkpoint.kv_shape
-        self.weight_bytes = checkpoint.weight_bytes(backend)
-        self.slot_share = backend.page_bytes(self.kv_shape) / PAGE_TOKENS / self.weight_bytes
-        self._token_ids = backend.new_indices(checkpoint.token_ids)
-        self._heads = WHOLE.heads(config.layer)
-        self._cache = backend.new_cache(checkpoint.kv_shape, allocator.pool.size)
-        self._runner = backend.new_runner()
-        self._feature_norms = [
-            loader.norm(f"fc_norm.{index}", config.target_hidden_size) if config.fc_norm else None
-            for index in range(len(config.aux_layers))
-        ]
-        self._input_norm = loader.norm("input_norm", config.feature_width) if config.norm_before_fc else None
-        self._fc = tables["fc"]
-        self._embedding = tables["embed_tokens"] if "embed_tokens" in tables else target.whole_table(0)
-        self._hidden_norm = loader.norm(config.prefix + "hidden_norm")
-        self._layer = loader.layer(config.prefix, 2 * config.layer.hidden_size)
-        self._final_norm = loader.norm("norm")
-        self._lm_head = tables["lm_head"] if "lm_head" in tables else target.whole_table(-1)
+        self.kv_cache = PagedKvCache(self.backend, kv_layout, allocator.pool.size)
+        self.weight_bytes = config.inventory(loader.formats).num_bytes(self.backend)
+        self.slot_share = self.kv_cache.page_bytes / PAGE_TOKENS / self.weight_bytes  # as in ModelRunner
+        self._token_ids = self.backend.new_indices(token_ids)
+        self._program_runner = self.backend.new_runner()
+        self._weights = Eagle3Weights(config, loader)
+        self._embedding = self._weights.embedding if config.has_embedding else target.whole_embedding()
+        self._lm_head = self._weights.lm_head if config.has_lm_head else target.whole_lm_head()
 
-    def fuse(self, features: Sequence[Activations]) -> Activations:
-        """The states that stand for the target's tapped layers."""
-        ops = self.backend
-        normed = [ops.normalize(one, norm) for one, norm in zip(features, self._feature_norms, strict=True)]
-        return ops.linear(ops.join_columns(normed), self._fc, self._input_norm)
+    def fuse(self, aux_hidden_states: Sequence[Activations]) -> Activations:
+        """Combines the hidden states from the target's auxiliary layers into the head's input."""
+        ops, weights = self.backend, self._weights
+        normed = [ops.normalize(states, norm) for states, norm in zip(aux_hidden_states, weights.fc_norms, strict=True)]
+        return ops.linear(ops.join_columns(normed), weights.fc, weights.input_norm)
 
-    def forward(self, segments: Sequence[Segment], states: Activations) -> tuple[Activations, Activations]:
-        """Writes the rows' KV. For the logit rows, returns logits over the target's tokens and the next states."""
-        attention = Attention(self.backend, self._heads, self._cache, segments)
-        logits, next_states = self._runner.run(self._compute, attention.rows, [states]).of_logit_rows
-        return logits, next_states
+    def forward(self, segments: Sequence[Segment], hidden_states: Activations) -> tuple[Activations, Activations]:
+        """Writes KV. For the logit rows, returns logits over the target's tokens, and the next hidden states."""
+        outputs = self._program_runner.run(self._compute, self.kv_cache.plan(segments), [hidden_states])
+        logits, next_hidden_states = outputs.of_logit_rows
+        return logits, next_hidden_states
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.backend.copy_slots(self._cache, sources, targets)
+        self.kv_cache.copy_slots(sources, targets)
 
-    def _compute(self, rows: Rows, states: Activations) -> Outputs:
-        ops, config, layer = self.backend, self.config, self._layer
-        embedded = ops.embed(self._embedding, rows.token_ids)
-        normed = ops.normalize(states, self._hidden_norm)
-        qkv = ops.linear(ops.join_columns([ops.normalize(embedded, layer.attention_norm), normed]), layer.qkv)
-        attended = ops.attend(qkv, rows.plans[0], 0, layer.attention)
-        residual = normed if config.norm_before_residual else states
-        hidden_states = layer.finish(
-            ops, ops.take_rows(attended, rows.logit_rows), ops.take_rows(residual, rows.logit_rows)
-        )
-        output = ops.normalize(hidden_states, self._final_norm)
-        logits = ops.linear(output, self._lm_head)
-        if config.draft_vocab_size != config.layer.vocab_size:
-            logits = ops.scatter_columns(logits, self._token_ids, config.layer.vocab_size)
-        return Outputs([logits, output if config.norm_output else hidden_states])
-
-    def time_pass(self, rows: int) -> float:
-        """Seconds to compute logits for at most a page of rows."""
-        states = self.backend.from_host(np.zeros((rows, self.config.layer.hidden_size), np.float32))
-        with self.allocator.borrowed(rows) as pages:
+    def time_pass(self, num_rows: int) -> float:
+        """Measures the seconds that logits for `num_rows` rows take. The rows must fit in one page."""
+        hidden_states = self.backend.from_host(np.zeros((num_rows, self.config.decoder.hidden_size), np.float32))
+        with self.allocator.borrowed(num_rows) as pages:
+            segment = Segment([0] * num_rows, range(num_rows), num_rows, shared_table(pages), logit_rows=num_rows)
             started = time.perf_counter()
-            self.forward([Segment([0] * rows, range(rows), rows, shared_table(pages), logit_rows=rows)], states)
+            self.forward([segment], hidden_states)
             self.backend.synchronize()
             return time.perf_counter() - started
+
+    def _compute(self, rows: Rows, hidden_states: Activations) -> Outputs:
+        ops, config, weights = self.backend, self.config, self._weights
+        context = ForwardContext(
+            backend=ops, tp_group=TensorParallelGroup(), kv_layout=self.kv_cache.layout, rows=rows, attend=ops.attend
+        )
+        embedded = ops.normalize(ops.embed(self._embedding, rows.token_ids), weights.layer.input_norm)
+        normed = ops.normalize(hidden_states, weights.hidden_norm)
+        attended = weights.layer.attention.attend(context, ops.join_columns([embedded, normed]), norm=None)
+        residual = normed if config.norm_before_residual else hidden_states
+        hidden_states = weights.layer.after_attention(
+            context, ops.take_rows(attended, rows.logit_rows), ops.take_rows(residual, rows.logit_rows)
+        )
+        output = ops.normalize(hidden_states, weights.final_norm)
+        logits = ops.linear(output, self._lm_head)
+        if config.draft_vocab_size != config.decoder.vocab_size:
+            logits = ops.scatter_columns(logits, self._token_ids, config.decoder.vocab_size)
+        return Outputs([logits, output if config.norm_output else hidden_states])

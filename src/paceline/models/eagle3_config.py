@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from paceline.backends.protocol import Linear, Norm
 from paceline.errors import ModelError
-from paceline.models.config import ModelConfig, parse_config
-from paceline.models.projections import Projection, attention_projections, mlp_projections
+from paceline.models.config import parse_config
+from paceline.models.layers import DecoderLayer
+from paceline.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from paceline.models.weight_loader import Projection, WeightFormats, WeightInventory, WeightProvider
 
 FORMAT_VERSION = 1
-NESTED_LAYER = "transformer_layer_config"  # where `speculators` keeps what the authors have at the top
+NESTED_LAYER = "transformer_layer_config"  # `speculators` keeps under this key what the authors have at the top
 AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _LAYER_KEYS = ["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
 _LAYER_KEYS += ["hidden_act", "rms_norm_eps", "max_position_embeddings", "partial_rotary_factor", "dtype"]
@@ -21,157 +24,182 @@ _UNUSED_TENSORS = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 Shapes = Mapping[str, Sequence[int]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Eagle3Config:
-    layer: ModelConfig  # its `max_model_len` is how many tokens the head attends to
+    decoder: ModelSpec  # a Llama of one layer; its `max_model_len` is how many tokens the head attends to
     prefix: str  # of the layer's tensors
-    aux_layers: tuple[int, ...]  # the target's layers whose inputs are the features
+    aux_layers: tuple[int, ...]  # the target's layers whose input hidden states the head reads
     target_hidden_size: int
     draft_vocab_size: int
-    # Where a head has no table of its own, it uses the target's.
+    # A head that lacks one of these two matrices uses the target's.
     has_embedding: bool
     has_lm_head: bool
     norm_before_residual: bool = False
     norm_before_fc: bool = False
-    fc_norm: bool = False  # one for each feature
-    norm_output: bool = False  # deeper steps get the state after the final norm
+    fc_norm: bool = False  # whether the hidden states of each auxiliary layer have a norm of their own
+    norm_output: bool = False  # whether deeper draft levels get the hidden states after the final norm
 
     @property
-    def feature_width(self) -> int:
+    def attention(self) -> AttentionSpec:
+        return self.decoder.layers[0].attention
+
+    @property
+    def aux_width(self) -> int:
+        """The width of the target's auxiliary hidden states, side by side."""
         return len(self.aux_layers) * self.target_hidden_size
 
     @property
-    def tables(self) -> dict[str, Projection]:
-        """The matrices outside the layer."""
-        hidden_size = self.layer.hidden_size
-        tables = {"fc": Projection({"fc": hidden_size}, self.feature_width)}
-        if self.has_embedding:
-            tables["embed_tokens"] = Projection({"embed_tokens": self.layer.vocab_size}, hidden_size)
-        if self.has_lm_head:
-            tables["lm_head"] = Projection({"lm_head": self.draft_vocab_size}, hidden_size)
-        return tables
-
-    @property
-    def projections(self) -> list[tuple[str, Projection]]:
-        """Every matrix, after the prefix of its tensors."""
-        in_layer = attention_projections(self.layer, inputs=2 * self.layer.hidden_size) + mlp_projections(self.layer)
-        return [("", table) for table in self.tables.values()] + [(self.prefix, one) for one in in_layer]
-
-    @property
     def shapes(self) -> dict[str, list[int]]:
-        """Of every floating-point tensor."""
-        layer, shapes = self.layer, {}
-        for prefix, projection in self.projections:
-            for name, rows in projection.outputs.items():
-                shapes[f"{prefix}{name}.weight"] = [rows, projection.inputs]
-                shapes |= {f"{prefix}{name}.bias": [rows]} if projection.bias else {}
-        in_layer = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-        norms = dict.fromkeys(["norm", *(self.prefix + name for name in in_layer)], layer.hidden_size)
-        if layer.qk_norm:
-            norms |= {f"{self.prefix}self_attn.{name}": layer.head_dim for name in ("q_norm", "k_norm")}
-        if self.norm_before_fc:
-            norms["input_norm"] = self.feature_width
-        if self.fc_norm:
-            norms |= {f"fc_norm.{index}": self.target_hidden_size for index in range(len(self.aux_layers))}
-        return shapes | {f"{name}.weight": [size] for name, size in norms.items()}
+        """The name and shape of every floating-point tensor."""
+        return self.inventory(WeightFormats(self.decoder.dtype)).tensor_shapes()
+
+    def inventory(self, formats: WeightFormats) -> WeightInventory:
+        inventory = WeightInventory(formats)
+        Eagle3Weights(self, inventory)
+        return inventory
 
 
-def default_aux_layers(layers: int) -> tuple[int, ...]:
-    return tuple(sorted((min(2, layers), layers // 2, max(layers - 3, 0))))
+class Eagle3Weights:
+    """The weights of an EAGLE-3 head. One that its config does not have is None."""
+
+    def __init__(self, config: Eagle3Config, weights: WeightProvider) -> None:
+        decoder, hidden_size = config.decoder, config.decoder.hidden_size
+
+        def linear(name: str, num_outputs: int, num_inputs: int = hidden_size) -> Linear:
+            return weights.linear(Projection.whole(name, num_outputs, num_inputs))
+
+        def norm(name: str, size: int = hidden_size) -> Norm:
+            return weights.norm(name, size, decoder.norm_epsilon)
+
+        self.fc = linear("fc", hidden_size, config.aux_width)
+        self.embedding = linear("embed_tokens", decoder.vocab_size) if config.has_embedding else None
+        self.lm_head = linear("lm_head", config.draft_vocab_size) if config.has_lm_head else None
+        # The attention reads the token's embedding and the hidden states side by side.
+        self.layer = DecoderLayer(weights, decoder, 0, config.prefix, input_size=2 * hidden_size)
+        self.hidden_norm = norm(config.prefix + "hidden_norm")
+        self.final_norm = norm("norm")
+        self.input_norm = norm("input_norm", config.aux_width) if config.norm_before_fc else None
+        self.fc_norms = [
+            norm(f"fc_norm.{index}", config.target_hidden_size) if config.fc_norm else None
+            for index in range(len(config.aux_layers))
+        ]
 
 
-def check_kind(name: str, stated: Mapping[str, Any]) -> None:
-    """What can be refused before any weights are fetched."""
-    kind = stated.get("speculators_model_type", "eagle3")
-    eagle = stated.get("eagle_config")
+def is_head(config_json: Mapping[str, Any]) -> bool:
+    """Tells a draft head from a model. The authors' configs may name Llama, so a draft vocabulary is a sign too."""
+    is_marked = "speculators_model_type" in config_json or "draft_vocab_size" in config_json
+    return is_marked or "eagle3" in str(config_json.get("architectures")).lower()
+
+
+def default_aux_layers(num_layers: int) -> tuple[int, ...]:
+    """The paper's choice of an early, a middle and a late layer."""
+    return tuple(sorted((min(2, num_layers), num_layers // 2, max(num_layers - 3, 0))))
+
+
+def check_kind(name: str, config_json: Mapping[str, Any]) -> None:
+    """Refuses what can be refused before any weights are downloaded."""
+    kind = config_json.get("speculators_model_type", "eagle3")
+    eagle = config_json.get("eagle_config")
     if kind != "eagle3" or (isinstance(eagle, dict) and eagle.get("use_aux_hidden_state") is False):
-        found = f"a {kind!r} speculator" if kind != "eagle3" else "a head that reads no inner layers"
-        raise ModelError(f"{name} is {found}; give an EAGLE-3 head or a draft model")
-    ours = stated.get("paceline")
+        what = f"a {kind!r} speculator" if kind != "eagle3" else "a head that reads no inner layers"
+        raise ModelError(f"{name} is {what}; give an EAGLE-3 head or a draft model")
+    ours = config_json.get("paceline")
     if isinstance(ours, dict) and ours.get("version") != FORMAT_VERSION:
         raise ModelError(f"{name} has format version {ours.get('version')!r}, from a later release; upgrade Paceline")
 
 
-def with_trained_rope_base(stated: dict[str, Any]) -> dict[str, Any]:
-    """The code of SpecPV's heads ignores `rope_theta` under YaRN. It is known by the keys that it reads."""
-    rope = stated.get("rope_scaling")
-    is_theirs = isinstance(rope, dict) and rope.get("type") == "yarn" and rope.keys() <= _SPECPV_ROPE_KEYS
-    return stated | {"rope_theta": 10_000.0} if is_theirs else stated
+def with_trained_rope_base(config_json: dict[str, Any]) -> dict[str, Any]:
+    """SpecPV's code ignores `rope_theta` under YaRN and uses 10,000. Its heads are known by their rope's keys."""
+    rope = config_json.get("rope_scaling")
+    is_specpv = isinstance(rope, dict) and rope.get("type") == "yarn" and rope.keys() <= _SPECPV_ROPE_KEYS
+    return config_json | {"rope_theta": 10_000.0} if is_specpv else config_json
 
 
-def parse_head(name: str, stated: Mapping[str, Any], shapes: Shapes, target: ModelConfig) -> Eagle3Config:
-    """The tensors decide wherever they can, since published configs leave much out."""
+def parse_head(name: str, config_json: Mapping[str, Any], shapes: Shapes, target: ModelSpec) -> Eagle3Config:
+    """Published configs leave much out, so the tensors' names and shapes decide wherever they can."""
     prefix = "midlayer." if any(tensor.startswith("midlayer.") for tensor in shapes) else "layers.0."
-    layer = _parse_layer(name, stated.get(NESTED_LAYER, stated), shapes, prefix)
+    decoder = _parse_decoder(name, config_json.get(NESTED_LAYER, config_json), shapes, prefix)
     config = Eagle3Config(
-        layer,
-        prefix,
-        _parse_aux_layers(name, stated, target),
-        target.hidden_size,
-        _rows(shapes, "lm_head.weight") or layer.vocab_size,
-        "embed_tokens.weight" in shapes,
-        "lm_head.weight" in shapes,
-        **{switch: stated.get(switch) is True for switch in _SWITCHES},
+        decoder=decoder,
+        prefix=prefix,
+        aux_layers=_parse_aux_layers(name, config_json, target),
+        target_hidden_size=target.hidden_size,
+        draft_vocab_size=_num_rows(shapes, "lm_head.weight") or decoder.vocab_size,
+        has_embedding="embed_tokens.weight" in shapes,
+        has_lm_head="lm_head.weight" in shapes,
+        **{switch: config_json.get(switch) is True for switch in _SWITCHES},
     )
-    if reason := _misfit(config, stated, target):
+    if reason := _mismatch(config, config_json, target):
         raise ModelError(f"the head {name} does not fit this model: {reason}; give a head that was trained for it")
-    needed = config.shapes | ({"d2t": [config.draft_vocab_size]} if config.draft_vocab_size != layer.vocab_size else {})
-    for tensor, shape in needed.items():
-        if list(shapes.get(tensor, ())) != shape:
-            found = f"has {tensor} in the shape {list(shapes[tensor])}" if tensor in shapes else f"lacks {tensor}"
-            raise ModelError(f"the head {name} {found}, where its config and this model need {shape}")
-    for tensor in sorted(shapes.keys() - {*needed, "d2t", *_UNUSED_TENSORS}):
-        if not tensor.endswith("inv_freq"):
-            raise ModelError(f"the head {name} has {tensor}, which is no part of a one-layer EAGLE-3 head")
+    _check_tensors(name, config, shapes)
     return config
 
 
-def _parse_layer(name: str, stated: object, shapes: Shapes, prefix: str) -> ModelConfig:
-    if not isinstance(stated, Mapping):
+def _check_tensors(name: str, config: Eagle3Config, shapes: Shapes) -> None:
+    needed = config.shapes
+    if config.draft_vocab_size != config.decoder.vocab_size:
+        needed["d2t"] = [config.draft_vocab_size]
+    for tensor, shape in needed.items():
+        if list(shapes.get(tensor, ())) != shape:
+            problem = f"has {tensor} in the shape {list(shapes[tensor])}" if tensor in shapes else f"lacks {tensor}"
+            raise ModelError(f"the head {name} {problem}, where its config and this model need {shape}")
+    for tensor in sorted(shapes.keys() - {*needed, "d2t", *_UNUSED_TENSORS}):
+        if not tensor.endswith("inv_freq"):
+            raise ModelError(f"the head {name} has {tensor}, which is no part of a one-layer EAGLE-3 head")
+
+
+def _parse_decoder(name: str, section: object, shapes: Shapes, prefix: str) -> ModelSpec:
+    if not isinstance(section, Mapping):
         raise ModelError(f"{NESTED_LAYER} of {name} is not a JSON object; correct config.json")
-    settings = {key: stated[key] for key in _LAYER_KEYS if stated.get(key) is not None}
-    heads, queries = settings.get("num_attention_heads"), _rows(shapes, f"{prefix}self_attn.q_proj.weight")
-    if type(heads) is int and 0 < heads <= queries:
-        settings["head_dim"] = queries // heads
-    layer = parse_config(name, settings | {"model_type": "llama", "num_hidden_layers": 1})
-    window, kinds = stated.get("sliding_window"), stated.get("layer_types")
-    slides = type(window) is int and window > 0 and isinstance(kinds, list) and "sliding_attention" in kinds
-    return replace(
-        layer,
-        max_model_len=min(layer.max_model_len, stated["sliding_window"]) if slides else layer.max_model_len,
+    settings = {key: section[key] for key in _LAYER_KEYS if section.get(key) is not None}
+    num_heads = settings.get("num_attention_heads")
+    query_width = _num_rows(shapes, f"{prefix}self_attn.q_proj.weight")
+    if type(num_heads) is int and 0 < num_heads <= query_width:
+        settings["head_dim"] = query_width // num_heads
+    decoder = parse_config(name, settings | {"model_type": "llama", "num_hidden_layers": 1})
+    (layer,) = decoder.layers
+    if layer.mlp.activation != "silu":  # training knows no other
+        raise ModelError(f"the head {name} has hidden_act {settings['hidden_act']!r}; Paceline supports silu in heads")
+    attention = replace(
+        layer.attention,
         qkv_bias=f"{prefix}self_attn.q_proj.bias" in shapes,
         output_bias=f"{prefix}self_attn.o_proj.bias" in shapes,
-        mlp_bias=f"{prefix}mlp.up_proj.bias" in shapes,
         qk_norm=f"{prefix}self_attn.q_norm.weight" in shapes,
     )
+    mlp_bias = f"{prefix}mlp.up_proj.bias" in shapes
+    mlp = MlpSpec(intermediate_size=layer.mlp.intermediate_size, activation="silu", bias=mlp_bias)
+    # The drafter keeps a head within `max_model_len` by leaving pages out, which serves for a sliding window too.
+    window, layer_types = section.get("sliding_window"), section.get("layer_types")
+    if type(window) is int and window > 0 and isinstance(layer_types, list) and "sliding_attention" in layer_types:
+        decoder = replace(decoder, max_model_len=min(decoder.max_model_len, window))
+    return replace(decoder, layers=(LayerSpec(attention=attention, mlp=mlp),))
 
 
-def _parse_aux_layers(name: str, stated: Mapping[str, Any], target: ModelConfig) -> tuple[int, ...]:
-    """At the top of a config the numbers name layers' inputs, as vLLM reads them; in SGLang's section, outputs."""
-    section = stated.get("eagle_config")
-    for numbers, shift in (
-        (stated.get(AUX_LAYERS_KEY), 0),
-        (section.get(AUX_LAYERS_KEY) if isinstance(section, dict) else None, 1),
-    ):
-        if numbers:
-            if not (isinstance(numbers, list) and all(type(one) is int and one + shift >= 0 for one in numbers)):
+def _parse_aux_layers(name: str, config_json: Mapping[str, Any], target: ModelSpec) -> tuple[int, ...]:
+    """At the top of a config the numbers name layers' inputs, as in vLLM. In SGLang's section they name outputs."""
+    sglang_section = config_json.get("eagle_config")
+    for section, shift in (config_json, 0), (sglang_section if isinstance(sglang_section, dict) else {}, 1):
+        if numbers := section.get(AUX_LAYERS_KEY):
+            if not (isinstance(numbers, list) and all(type(number) is int and number >= -shift for number in numbers)):
                 raise ModelError(f"{AUX_LAYERS_KEY} of {name} is not a list of layers' numbers; correct config.json")
             return tuple(sorted(number + shift for number in numbers))
-    return default_aux_layers(target.layers)
+    return default_aux_layers(len(target.layers))
 
 
-def _misfit(config: Eagle3Config, stated: Mapping[str, Any], target: ModelConfig) -> str | None:
-    layer = config.layer
-    if (width := stated.get("target_hidden_size") or layer.hidden_size) != target.hidden_size:
-        return f"it reads features of width {width!r}, and the model's are {target.hidden_size}"
-    if layer.vocab_size != target.vocab_size:
-        return f"it is for a vocabulary of {layer.vocab_size:,}, and the model's has {target.vocab_size:,}"
-    if config.aux_layers[-1] > target.layers:
-        return f"it reads layer {config.aux_layers[-1]}, and the model has {target.layers}"
-    if layer.hidden_size != target.hidden_size and not (config.has_embedding and config.has_lm_head):
-        return f"it borrows the model's tables, whose width is not its own {layer.hidden_size}"
+def _mismatch(config: Eagle3Config, config_json: Mapping[str, Any], target: ModelSpec) -> str | None:
+    """Says why the head cannot draft for this target, if it cannot."""
+    decoder = config.decoder
+    if (width := config_json.get("target_hidden_size") or decoder.hidden_size) != target.hidden_size:
+        return f"it reads hidden states of width {width!r}, and the model's are {target.hidden_size}"
+    if decoder.vocab_size != target.vocab_size:
+        return f"it is for a vocabulary of {decoder.vocab_size:,}, and the model's has {target.vocab_size:,}"
+    if config.aux_layers[-1] > len(target.layers):
+        return f"it reads layer {config.aux_layers[-1]}, and the model has {len(target.layers)}"
+    if decoder.hidden_size != target.hidden_size and not (config.has_embedding and config.has_lm_head):
+        return f"it borrows the model's embedding or LM head, whose width is not its own {decoder.hidden_size}"
     return None
 
 
-def _rows(shapes: Shapes, tensor: str) -> int:
+def _num_rows(shapes: Shapes, tensor: str) -> int:
+    """Zero if there is no such tensor."""
     return next(iter(shapes.get(tensor, ())), 0)

@@ -1,126 +1,158 @@
-"""A decoder layer's weights, packed for a back end."""
+"""The layers that families share, written in the back end's operations.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+Under tensor parallelism they are split as in Megatron-LM. The projections into the heads and into the MLP are split
+by outputs. The projections out of them are split by inputs, and an all-reduce adds up the ranks' results. So that the
+sum has the residual and the bias just once, only rank 0 adds them.
+"""
 
-import torch
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from paceline.backends.protocol import (
-    Activations,
-    Attention,
-    Backend,
-    Experts,
-    Linear,
-    Norm,
-    Routing,
-    default_attention_scale,
-)
-from paceline.distributed.shard import TensorParallelGroup
-from paceline.loader.weights import Weights
-from paceline.models.config import ModelConfig
-from paceline.models.projections import (
-    Projection,
-    attention_projections,
-    expert_projections,
-    mlp_projections,
-    router_projection,
-)
+from paceline.backends.protocol import Activations, Attention, AttentionPlan, Backend, Indices, Norm, Rows
+from paceline.distributed.shard import Shard, TensorParallelGroup
+from paceline.kv_cache.groups import KvCacheLayout
+from paceline.models.spec import MlpSpec, ModelSpec, MoeSpec
+from paceline.models.weight_loader import Matrix, Projection, WeightProvider
+
+Attend = Callable[[Activations, AttentionPlan, int, Attention], Activations]
 
 
-@dataclass(frozen=True)
-class DenseMlp:
-    norm: Norm
-    gate_up: Linear
-    down: Linear
+@dataclass(frozen=True, kw_only=True)
+class ForwardContext:
+    """What every layer needs in one forward pass."""
 
-    def apply(self, ops: Backend, hidden_states: Activations, residual: Activations | None) -> Activations:
-        return ops.linear(ops.linear(hidden_states, self.gate_up, self.norm), self.down, residual=residual)
-
-
-@dataclass(frozen=True)
-class SparseMlp:
-    norm: Norm
-    router: Linear
-    routing: Routing
-    gate_up: Experts
-    down: Experts
-
-    def apply(self, ops: Backend, hidden_states: Activations, residual: Activations | None) -> Activations:
-        normed = ops.normalize(hidden_states, self.norm)
-        return ops.mix_experts(normed, ops.linear(normed, self.router), self.routing, self.gate_up, self.down, residual)
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    attention: Attention
-    output: Linear
-    mlp: DenseMlp | SparseMlp
-    tp_group: TensorParallelGroup
-
-    def finish(self, ops: Backend, attended: Activations, residual: Activations) -> Activations:
-        """All that follows attention. The ranks' results are added up, so only the first adds the residual."""
-        all_reduce, is_first = self.tp_group.all_reduce, self.tp_group.shard.rank == 0
-        hidden_states = all_reduce(ops.linear(attended, self.output, residual=residual if is_first else None))
-        return all_reduce(self.mlp.apply(ops, hidden_states, hidden_states if is_first else None))
-
-
-@dataclass(frozen=True)
-class WeightLoader:
-    config: ModelConfig
     backend: Backend
-    weights: Weights
-    weight_format: str
-    on_packed: Callable[[float], None] = lambda _: None
-    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
+    tp_group: TensorParallelGroup
+    kv_layout: KvCacheLayout
+    rows: Rows
+    attend: Attend  # `Backend.attend`, or a wrapper of it that streams offloaded KV
 
-    def linear(self, projection: Projection, prefix: str = "") -> Linear:
-        bias = self._bias(projection, prefix) if projection.bias else None
-        return self.backend.new_linear(projection.shape(self.weight_format), self._blocks(projection, prefix), bias)
+    def partial_residual(self, residual: Activations) -> Activations | None:
+        """What this rank adds to a result that an all-reduce is about to sum."""
+        return residual if self.tp_group.shard.rank == 0 else None
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        weight = self.weights.vector(f"{name}.weight", size or self.config.hidden_size)
-        return self.backend.new_norm(weight, self.config.norm_epsilon)
 
-    def layer(self, prefix: str, attention_inputs: int | None = None, *, is_sparse: bool = False) -> Layer:
-        config = self.config
-        qkv, output = attention_projections(config, self.tp_group.shard, attention_inputs)
-        return Layer(
-            attention_norm=self.norm(prefix + "input_layernorm"),
-            qkv=self.linear(qkv, prefix),
-            attention=self.backend.new_attention(
-                scale=default_attention_scale(config.head_dim),
-                rope=config.rope,
-                query_norm=self.norm(prefix + "self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-                key_norm=self.norm(prefix + "self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-            ),
-            output=self.linear(output, prefix),
-            mlp=self._mlp(prefix, is_sparse),
-            tp_group=self.tp_group,
-        )
+class SelfAttention:
+    def __init__(self, weights: WeightProvider, model: ModelSpec, index: int, prefix: str, input_size: int) -> None:
+        spec, names = model.layers[index].attention, model.names
+        heads = weights.shard.heads(spec.num_heads, spec.num_kv_heads)
 
-    def _mlp(self, prefix: str, is_sparse: bool) -> DenseMlp | SparseMlp:
-        config, shard, norm = self.config, self.tp_group.shard, self.norm(prefix + "post_attention_layernorm")
-        if not (is_sparse and config.moe):
-            return DenseMlp(norm, *(self.linear(one, prefix) for one in mlp_projections(config, shard)))
-        prefixes = [f"{prefix}mlp.experts.{expert}." for expert in range(config.moe.experts)]
-        gate_up, down = (
-            self.backend.new_experts(one.shape(self.weight_format), [self._blocks(one, own) for own in prefixes])
-            for one in expert_projections(config, shard)
-        )
-        return SparseMlp(norm, self.linear(router_projection(config), prefix), config.moe.routing, gate_up, down)
+        def by_head(name: str, num_heads: int, local_heads: range) -> Matrix:
+            outputs = range(local_heads.start * spec.head_dim, local_heads.stop * spec.head_dim)
+            return Matrix(prefix + name, num_heads * spec.head_dim, outputs)
 
-    def _blocks(self, projection: Projection, prefix: str) -> Iterator[torch.Tensor]:
-        columns = projection.own_inputs
-        for name, rows in projection.outputs.items():
-            own_rows = projection.own_outputs(name)
-            for block in self.weights.matrix(f"{prefix}{name}.weight", rows, projection.inputs, own_rows):
-                yield block[:, columns.start : columns.stop]
-        self.on_packed(self.backend.linear_bytes(projection.shape(self.weight_format)))
+        def head_norm(name: str) -> Norm | None:
+            return weights.norm(prefix + name, spec.head_dim, model.norm_epsilon) if spec.qk_norm else None
 
-    def _bias(self, projection: Projection, prefix: str) -> torch.Tensor:
-        parts = ((name, rows, projection.own_outputs(name)) for name, rows in projection.outputs.items())
-        return torch.cat(
-            [self.weights.vector(f"{prefix}{name}.bias", rows)[own.start : own.stop] for name, rows, own in parts]
-        )
+        query = by_head(names.query, spec.num_heads, heads.queries)
+        key = by_head(names.key, spec.num_kv_heads, heads.keys)
+        value = by_head(names.value, spec.num_kv_heads, heads.keys)
+        qkv = Projection(parts=(query, key, value), num_inputs=input_size, inputs=range(input_size), bias=spec.qkv_bias)
+        output = Projection.whole(prefix + names.attention_output, model.hidden_size, query.num_outputs)
+        self._index = index
+        self._qkv = weights.linears(qkv)
+        self._attention = weights.attention(spec, head_norm(names.query_norm), head_norm(names.key_norm))
+        self._output = weights.linear(_split_by_inputs(output, query.outputs, weights.shard, bias=spec.output_bias))
+
+    def attend(self, context: ForwardContext, hidden_states: Activations, norm: Norm | None) -> Activations:
+        """Normalizes and projects the rows, writes their KV to the cache, and returns the heads' outputs."""
+        ops = context.backend
+        parts = [ops.linear(hidden_states, weight, norm) for weight in self._qkv]
+        qkv = parts[0] if len(parts) == 1 else ops.join_columns(parts)
+        group, layer = context.kv_layout.places[self._index]
+        return context.attend(qkv, context.rows.plans[group], layer, self._attention)
+
+    def project(self, context: ForwardContext, attended: Activations, residual: Activations) -> Activations:
+        """Returns the residual plus the output projection of what `attend` gave."""
+        partial_sum = context.backend.linear(attended, self._output, residual=context.partial_residual(residual))
+        return context.tp_group.all_reduce(partial_sum)
+
+
+class Mlp:
+    def __init__(self, weights: WeightProvider, model: ModelSpec, spec: MlpSpec, prefix: str) -> None:
+        gate_up, down = _mlp_projections(model, spec, weights.shard)
+        self._gate_up = weights.linear(gate_up.under(prefix + model.names.mlp))
+        self._down = weights.linear(down.under(prefix + model.names.mlp))
+
+    def forward(self, context: ForwardContext, hidden_states: Activations, norm: Norm) -> Activations:
+        """Returns hidden_states + mlp(norm(hidden_states))."""
+        ops = context.backend
+        activated = ops.linear(hidden_states, self._gate_up, norm)
+        partial_sum = ops.linear(activated, self._down, residual=context.partial_residual(hidden_states))
+        return context.tp_group.all_reduce(partial_sum)
+
+
+class MixtureOfExperts:
+    """Every rank holds a part of each expert, so the ranks' work is even wherever the tokens are routed."""
+
+    def __init__(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> None:
+        router = Projection.whole(prefix + model.names.router, spec.num_experts, model.hidden_size)
+        expert = MlpSpec(intermediate_size=spec.intermediate_size, activation=spec.activation)
+        gate_up, down = _mlp_projections(model, expert, weights.shard)
+        prefixes = [f"{prefix}{model.names.experts}{number}." for number in range(spec.num_experts)]
+        self._routing = spec.routing
+        self._gate_up = weights.experts(gate_up, prefixes)
+        self._down = weights.experts(down, prefixes)
+        # A small error in the router's logits would send a token to another expert.
+        self._router = weights.linear(replace(router, fixed_format="float32"))
+
+    def forward(self, context: ForwardContext, hidden_states: Activations, norm: Norm) -> Activations:
+        """Returns hidden_states + moe(norm(hidden_states))."""
+        ops = context.backend
+        normed = ops.normalize(hidden_states, norm)
+        router_logits = ops.linear(normed, self._router)
+        residual = context.partial_residual(hidden_states)
+        partial_sum = ops.mix_experts(normed, router_logits, self._routing, self._gate_up, self._down, residual)
+        return context.tp_group.all_reduce(partial_sum)
+
+
+class DecoderLayer:
+    """Attention and then an MLP, each with an RMSNorm before it and a residual connection around it.
+
+    A family whose layer is different subclasses this, and names the subclass as its `layer_class`.
+    """
+
+    def __init__(
+        self, weights: WeightProvider, model: ModelSpec, index: int, prefix: str, *, input_size: int | None = None
+    ) -> None:
+        """`input_size` is the width of the attention's input, where that is not the hidden size."""
+        mlp = model.layers[index].mlp
+        self.input_norm = weights.norm(prefix + model.names.input_norm, model.hidden_size, model.norm_epsilon)
+        self.attention = SelfAttention(weights, model, index, prefix, input_size or model.hidden_size)
+        self.mlp_norm = weights.norm(prefix + model.names.mlp_norm, model.hidden_size, model.norm_epsilon)
+        self.mlp: Mlp | MixtureOfExperts
+        if isinstance(mlp, MoeSpec):
+            self.mlp = MixtureOfExperts(weights, model, mlp, prefix)
+        else:
+            self.mlp = Mlp(weights, model, mlp, prefix)
+
+    def forward(self, context: ForwardContext, hidden_states: Activations, output_rows: Indices | None) -> Activations:
+        """Writes KV for all rows. Returns the new hidden states of `output_rows`, or of all rows if that is None."""
+        attended = self.attention.attend(context, hidden_states, self.input_norm)
+        if output_rows is not None:
+            attended = context.backend.take_rows(attended, output_rows)
+            hidden_states = context.backend.take_rows(hidden_states, output_rows)
+        return self.after_attention(context, attended, hidden_states)
+
+    def after_attention(self, context: ForwardContext, attended: Activations, residual: Activations) -> Activations:
+        hidden_states = self.attention.project(context, attended, residual)
+        return self.mlp.forward(context, hidden_states, self.mlp_norm)
+
+
+def _mlp_projections(model: ModelSpec, spec: MlpSpec, shard: Shard) -> tuple[Projection, Projection]:
+    """The stacked gate and up projections, and the down projection, with no prefix before their names."""
+    names, width = model.names, spec.intermediate_size
+    local = shard.part(width)
+    gate_up = Projection(
+        parts=(Matrix(names.gate, width, local), Matrix(names.up, width, local)),
+        num_inputs=model.hidden_size,
+        inputs=range(model.hidden_size),
+        bias=spec.bias,
+        activation=spec.activation,
+    )
+    down = Projection.whole(names.down, model.hidden_size, width)
+    return gate_up, _split_by_inputs(down, local, shard, bias=spec.bias)
+
+
+def _split_by_inputs(projection: Projection, inputs: range, shard: Shard, *, bias: bool) -> Projection:
+    return replace(projection, inputs=inputs, bias=bias and shard.rank == 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.weights import StoredWeights
-from paceline.models.config import ModelConfig, parse_config
+from paceline.models.config import parse_config
 from paceline.models.eagle3_config import (
     AUX_LAYERS_KEY,
     FORMAT_VERSION,
@@ -19,6 +19,7 @@ from paceline.models.eagle3_config import (
     default_aux_layers,
     parse_head,
 )
+from paceline.models.spec import ModelSpec, MoeSpec
 from paceline.training.dataset import Dataset
 from paceline.training.network import initial_tensors
 from paceline.training.trainer import Teacher
@@ -36,14 +37,14 @@ class TargetWeights:
     teacher: Teacher
 
     @classmethod
-    def read(cls, config: ModelConfig, weights: StoredWeights, device: torch.device) -> Self:
+    def read(cls, spec: ModelSpec, weights: StoredWeights, device: torch.device) -> Self:
         def read_matrix(name: str) -> Tensor:
-            return torch.cat(list(weights.matrix(f"{name}.weight", config.vocab_size, config.hidden_size))).to(device)
+            return torch.cat(list(weights.matrix(f"{name}.weight", spec.vocab_size, spec.hidden_size))).to(device)
 
-        embedding = read_matrix("model.embed_tokens")
-        norm = weights.vector("model.norm.weight", config.hidden_size).float().to(device)
-        lm_head = embedding if config.tied_embeddings else read_matrix("lm_head")
-        return cls(embedding, Teacher(norm, config.norm_epsilon, lm_head))
+        embedding = read_matrix(spec.names.embedding)
+        norm = weights.vector(f"{spec.names.final_norm}.weight", spec.hidden_size).float().to(device)
+        lm_head = embedding if spec.tied_embeddings else read_matrix(spec.names.lm_head)
+        return cls(embedding, Teacher(norm, spec.norm_epsilon, lm_head))
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,14 @@ class TrainableEagle3:
         seed: int,
     ) -> Self:
         """Returns a random initialization. Its LM head is the target's, cut down to the draft vocabulary."""
-        token_ids = dataset.frequent_tokens(target.config.vocab_size, draft_vocab_size)
-        config_json = _new_config(target.config, len(token_ids), context) | _provenance(target)
-        layer = parse_config("the new head", config_json | {"architectures": None})
+        token_ids = dataset.frequent_tokens(target.spec.vocab_size, draft_vocab_size)
+        config_json = _new_config(target.spec, len(token_ids), context) | _provenance(target)
+        decoder = parse_config("the new head", config_json | {"architectures": None})
         config = Eagle3Config(
-            layer=layer,
+            decoder=decoder,
             prefix="midlayer.",
             aux_layers=tuple(config_json[AUX_LAYERS_KEY]),
-            target_hidden_size=layer.hidden_size,
+            target_hidden_size=decoder.hidden_size,
             draft_vocab_size=len(token_ids),
             has_embedding=False,
             has_lm_head=True,
@@ -88,22 +89,22 @@ class TrainableEagle3:
         tensors = {name: head.weights.whole(name).float() for name in head.config.shapes}
         scale = _feature_scale(head.config, dataset)
         tensors["fc.weight"] /= scale
-        config_json = _extend_context(head.stated, head.config.layer, context) | _provenance(target)
+        config_json = _extend_context(head.config_json, head.config.decoder, context) | _provenance(target)
         return cls(config_json, tensors, torch.from_numpy(head.token_ids).long(), scale)
 
     def to(self, device: torch.device) -> "TrainableEagle3":
         tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
         return TrainableEagle3(self.config_json, tensors, self.token_ids, self.feature_scale.to(device))
 
-    def config(self, target: ModelConfig) -> Eagle3Config:
+    def config(self, target: ModelSpec) -> Eagle3Config:
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
         return parse_head("in training", self.config_json, shapes | {"d2t": [len(self.token_ids)]}, target)
 
     def export_tensors(self, config: Eagle3Config) -> dict[str, Tensor]:
         """Returns the tensors of model.safetensors, with the input scale folded into `fc` and the vocabulary maps."""
         tensors = self.tensors | {"fc.weight": self.tensors["fc.weight"] * self.feature_scale}
-        tensors = {name: tensor.detach().to(getattr(torch, config.layer.dtype)) for name, tensor in tensors.items()}
-        in_draft = torch.zeros(config.layer.vocab_size, dtype=torch.bool).index_fill_(0, self.token_ids, True)
+        tensors = {name: tensor.detach().to(getattr(torch, config.decoder.dtype)) for name, tensor in tensors.items()}
+        in_draft = torch.zeros(config.decoder.vocab_size, dtype=torch.bool).index_fill_(0, self.token_ids, True)
         return tensors | {"d2t": self.token_ids - torch.arange(len(self.token_ids)), "t2d": in_draft}
 
 
@@ -112,19 +113,24 @@ def _provenance(target: Checkpoint) -> dict[str, Any]:
     return {"paceline": {"version": FORMAT_VERSION, "target": target.source.name if target.source.on_hub else None}}
 
 
-def _new_config(target: ModelConfig, draft_vocab_size: int, context: int) -> dict[str, Any]:
+def _new_config(target: ModelSpec, draft_vocab_size: int, context: int) -> dict[str, Any]:
     """Returns the config.json of a new EAGLE-3 head: one Llama layer with the target's sizes."""
-    min_kv_heads = min(target.heads, -(-_MIN_KV_WIDTH // target.head_dim))
-    num_kv_heads = next(count for count in range(min_kv_heads, target.heads + 1) if target.heads % count == 0)
+    attention, mlp = target.layers[-1].attention, target.layers[-1].mlp
+    # For a mixture of experts, the MLP is as wide as the experts that one token goes through.
+    intermediate_size = mlp.intermediate_size * (mlp.routing.active if isinstance(mlp, MoeSpec) else 1)
+    min_kv_heads = min(attention.num_heads, -(-_MIN_KV_WIDTH // attention.head_dim))
+    num_kv_heads = next(
+        count for count in range(min_kv_heads, attention.num_heads + 1) if attention.num_heads % count == 0
+    )
     config_json = {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
         "hidden_size": target.hidden_size,
-        "intermediate_size": target.intermediate,
-        "num_attention_heads": target.heads,
+        "intermediate_size": intermediate_size,
+        "num_attention_heads": attention.num_heads,
         "num_key_value_heads": num_kv_heads,
-        "head_dim": target.head_dim,
+        "head_dim": attention.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": target.norm_epsilon,
         "rope_theta": _ROPE_THETA,
@@ -134,21 +140,21 @@ def _new_config(target: ModelConfig, draft_vocab_size: int, context: int) -> dic
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
     }
-    return config_json | {AUX_LAYERS_KEY: list(default_aux_layers(target.layers))}
+    return config_json | {AUX_LAYERS_KEY: list(default_aux_layers(len(target.layers)))}
 
 
-def _extend_context(config_json: dict[str, Any], layer: ModelConfig, context: int) -> dict[str, Any]:
+def _extend_context(config_json: dict[str, Any], decoder: ModelSpec, context: int) -> dict[str, Any]:
     """Returns a copy of the config that allows at least `context` tokens.
 
     The rope is stretched by YaRN from the length of the first training. Any other kind of rope scaling is kept.
     """
     config_json = copy.deepcopy(config_json)
-    if context > layer.max_model_len:
+    if context > decoder.max_model_len:
         section = config_json.get(NESTED_LAYER, config_json)
         key = "rope_parameters" if section.get("rope_parameters") else "rope_scaling"
         rope = section.get(key) or {}
         if rope.get("rope_type", rope.get("type", "default")) in ("default", "yarn"):
-            original = rope.get("original_max_position_embeddings") or layer.max_model_len
+            original = rope.get("original_max_position_embeddings") or decoder.max_model_len
             yarn = {"rope_type": "yarn", "factor": context / original, "original_max_position_embeddings": original}
             section[key] = yarn | ({"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {})
         section["max_position_embeddings"] = context
@@ -160,6 +166,6 @@ def _extend_context(config_json: dict[str, Any], layer: ModelConfig, context: in
 def _feature_scale(config: Eagle3Config, dataset: Dataset) -> Tensor:
     """Returns the factor for each input column of `fc` that brings it to about unit size, unless a norm does that."""
     if config.fc_norm or config.norm_before_fc:
-        return torch.ones(config.feature_width)
-    magnitudes = dataset.mean_magnitudes()[: config.feature_width]
+        return torch.ones(config.aux_width)
+    magnitudes = dataset.mean_magnitudes()[: config.aux_width]
     return 1 / (magnitudes + 1e-3 * magnitudes.median() + 1e-12)

@@ -79,9 +79,9 @@ class Network:
     def _project_heads(self, inputs: Tensor, kind: str) -> Tensor:
         """Returns the "q", "k" or "v" projection, as [heads, rows, head_dim]."""
         name = f"{self.config.prefix}self_attn.{kind}"
-        layer = self.config.layer
-        heads = self._linear(inputs, f"{name}_proj").view(len(inputs), -1, layer.head_dim).transpose(0, 1)
-        return self._norm(heads, f"{name}_norm") if layer.qk_norm and kind != "v" else heads
+        attention = self.config.attention
+        heads = self._linear(inputs, f"{name}_proj").view(len(inputs), -1, attention.head_dim).transpose(0, 1)
+        return self._norm(heads, f"{name}_norm") if attention.qk_norm and kind != "v" else heads
 
     def _mlp(self, inputs: Tensor) -> Tensor:
         name = f"{self.config.prefix}mlp"
@@ -94,10 +94,11 @@ class Network:
 
     def _norm(self, inputs: Tensor, name: str) -> Tensor:
         weight = self.tensors[f"{name}.weight"]
-        return functional.rms_norm(inputs.float(), weight.shape, weight, self.config.layer.norm_epsilon)
+        return functional.rms_norm(inputs.float(), weight.shape, weight, self.config.decoder.norm_epsilon)
 
     def _rope_tables(self, num_positions: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        rope = self.config.layer.rope
+        rope = self.config.attention.rope
+        assert rope is not None
         angles = torch.arange(num_positions, device=device)[:, None] * torch.tensor(rope.frequencies, device=device)
         return angles.cos() * rope.scale, angles.sin() * rope.scale
 
@@ -105,7 +106,7 @@ class Network:
 def initial_tensors(config: Eagle3Config, target_norm: Tensor, seed: int) -> dict[str, Tensor]:
     """Returns the random starting value of every tensor that is not in `FROZEN`."""
     rng = torch.Generator().manual_seed(seed)
-    layer = config.layer
+    attention, hidden_size = config.attention, config.decoder.hidden_size
     tensors = {}
     for name, shape in config.shapes.items():
         if name not in FROZEN:
@@ -114,11 +115,11 @@ def initial_tensors(config: Eagle3Config, target_norm: Tensor, seed: int) -> dic
     tensors["norm.weight"] *= target_norm.cpu()
     # The input token reaches the residual stream only through attention. So most attention heads start with their
     # query equal to their key, which makes a row attend to itself, and with values that carry only the embedding.
-    num_self_attending = math.ceil(layer.kv_heads * 2 / 3)
-    by_kv_head = (layer.kv_heads, -1, layer.head_dim, 2 * layer.hidden_size)
+    num_self_attending = math.ceil(attention.num_kv_heads * 2 / 3)
+    by_kv_head = (attention.num_kv_heads, -1, attention.head_dim, 2 * hidden_size)
     queries, keys, values = (tensors[f"{config.prefix}self_attn.{kind}_proj.weight"].view(by_kv_head) for kind in "qkv")
     queries[:num_self_attending] = keys[:num_self_attending]
-    values[:num_self_attending, ..., layer.hidden_size :] = 0
+    values[:num_self_attending, ..., hidden_size:] = 0
     return tensors
 
 

@@ -13,11 +13,10 @@ import torch
 from paceline.build import build
 from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError, PacelineError
+from paceline.loader.discovery import open_target
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
-from paceline.loader.loading import open_target
 from paceline.loader.source import ModelSource
-from paceline.models.config import is_head
-from paceline.models.eagle3_config import default_aux_layers
+from paceline.models.eagle3_config import default_aux_layers, is_head
 from paceline.training.collection import collect
 from paceline.training.dataset import Dataset
 from paceline.training.draft import TargetWeights, TrainableEagle3
@@ -70,13 +69,13 @@ class _Run:
         self._device = _training_device(options.device)
         self._reporter = Reporter(options.quiet)
         self._data = UserData(settings.data) if settings.data else None
-        self._target = open_target(model, options)
+        target = open_target(model, options)
         if self._data:
-            self._data.check(self._target.tokenizer)
-        self._weights = self._target.weights(self._reporter)
+            self._data.check(target.tokenizer)
+        self._target, self._weights = target.fetch(self._reporter)
         self._base_eagle3 = self._open_eagle3(settings.start_from) if settings.start_from is not None else None
-        target_max_len = min(self._target.config.max_model_len, options.max_model_len or 2**31)
-        head_max_len = self._base_eagle3.config.layer.max_model_len if self._base_eagle3 else target_max_len
+        target_max_len = min(self._target.spec.max_model_len, options.max_model_len or 2**31)
+        head_max_len = self._base_eagle3.config.decoder.max_model_len if self._base_eagle3 else target_max_len
         self._context = settings.context or min(DEFAULT_CONTEXT, head_max_len, target_max_len)
         if self._context > target_max_len:
             raise OptionError(
@@ -94,10 +93,10 @@ class _Run:
     def identity(self) -> dict[str, object]:
         """Returns what a resumed run may not change. Files are identified by content, so that they may move."""
         settings = self._settings
-        last_layer = f"model.layers.{self._target.config.layers - 1}"
+        names = self._target.spec.names
+        last_layer = names.layer_prefix(len(self._target.spec.layers) - 1)
         # Even a LoRA fine-tune changes at least one of these tensors.
-        projections = ("self_attn.q_proj", "self_attn.v_proj", "mlp.down_proj")
-        tensor_names = [f"{last_layer}.{projection}.weight" for projection in projections]
+        tensor_names = [f"{last_layer}{name}.weight" for name in (names.query, names.value, names.mlp + names.down)]
         return {
             "model": _digest(*(self._weights.whole(name) for name in tensor_names if name in self._weights.shapes)),
             "--hf-overrides": self._options.hf_overrides,
@@ -126,7 +125,7 @@ class _Run:
             info.recording_seconds = earlier_seconds + time.monotonic() - started
             self._save_info(folder)
 
-        num_layers = self._target.config.layers
+        num_layers = len(self._target.spec.layers)
         aux_layers = self._base_eagle3.config.aux_layers if self._base_eagle3 else default_aux_layers(num_layers)
         # The input of layer `num_layers` is the last layer's output, from which the teacher computes its logits.
         recorder = Recorder((*aux_layers, num_layers), settings.seed)
@@ -216,7 +215,7 @@ class _Run:
         """
         target = self._target
         settings = self._settings
-        target_weights = TargetWeights.read(target.config, self._weights, self._device)
+        target_weights = TargetWeights.read(target.spec, self._weights, self._device)
         if state := folder.load_checkpoint():
             draft = state.draft
         elif self._base_eagle3:
@@ -235,7 +234,7 @@ class _Run:
             "embed_tokens.weight": target_weights.embedding,
             "lm_head.weight": target_weights.teacher.lm_head,
         }
-        network = Network(draft.config(target.config), shared_with_target | draft.tensors, draft.feature_scale)
+        network = Network(draft.config(target.spec), shared_with_target | draft.tensors, draft.feature_scale)
         trainer = Trainer(network, target_weights.teacher, draft.token_ids, dataset.store, depth=settings.depth)
         if state:
             for name, tensor in state.optimizer.items():

@@ -128,7 +128,7 @@ class Trainer:
         hidden_states = self._store.read_hidden_states(document, num_needed).to(self._device)
         num_missing = num_needed - len(tokens)
         hidden_states = functional.pad(hidden_states, (0, 0, 0, num_missing))
-        aux_width = self.network.config.feature_width
+        aux_width = self.network.config.aux_width
         return _WindowTensors(
             aux_hidden_states=hidden_states[:padded_end, :aux_width],
             tokens=functional.pad(tokens, (0, num_missing)),

@@ -43,7 +43,7 @@ class Eagle3Drafter(LocalDrafter):
         to_prefill = []
         for span in spans:
             if not (context := self._contexts.get(span.request_id)):
-                context = Eagle3Context(model.allocator, span, model.config.layer.max_model_len, self._context_ratio)
+                context = Eagle3Context(model.allocator, span, model.config.decoder.max_model_len, self._context_ratio)
                 self._contexts[span.request_id] = context
             context.add(span, [HiddenStateRef(fused, next(rows)) for _ in range(span.rows)])
             if not context.reserve():
@@ -78,7 +78,7 @@ class Eagle3Drafter(LocalDrafter):
             return []
         model.backend.synchronize()
         started = time.perf_counter()
-        batch = ExpansionBatch(items, model.config.layer.vocab_size, self._branches)
+        batch = ExpansionBatch(items, model.config.decoder.vocab_size, self._branches)
         inputs = self._gather([ref for context, _, nodes in items for ref in context.expansion_inputs(nodes)])
         logits, outputs = model.forward(batch.segments, inputs)
         rows = count()

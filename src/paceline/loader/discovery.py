@@ -1,0 +1,114 @@
+"""Finds the target and the drafter that the options name, and checks them against each other and the options."""
+
+from dataclasses import dataclass
+
+from paceline.backends.protocol import Backend
+from paceline.config import EngineOptions
+from paceline.distributed.shard import UNSHARDED, Shard
+from paceline.errors import ModelError, OptionError
+from paceline.kv_cache.groups import KvCacheLayout
+from paceline.loader.checkpoint import Checkpoint
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.siblings import known_siblings
+from paceline.loader.source import ModelSource
+from paceline.models.eagle3_config import is_head
+from paceline.utils.progress import Reporter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    """The models that one process will load."""
+
+    target: Checkpoint
+    drafter: Checkpoint | Eagle3Checkpoint | None
+    max_model_len: int
+
+
+def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank: int = 0) -> Checkpoints:
+    """Does not download the target's weights, so that a mistake is reported at once."""
+    shard = Shard(rank, options.tensor_parallel_size)
+    target = open_target(model, options, shard, kv_follows_weights=backend.traits.kv_follows_weights)
+    for notice in target.spec.notices:
+        Reporter(options.quiet).notice(notice)
+    check_long_context_options(target.source.name, target.kv_layout, options)
+    max_model_len = _max_model_len(target, options)
+    drafter = _find_drafter(target, options, backend) if options.draft_tokens != 0 else None
+    return Checkpoints(target=target, drafter=drafter, max_model_len=max_model_len)
+
+
+def open_target(
+    model: str, options: EngineOptions, shard: Shard = UNSHARDED, *, kv_follows_weights: bool = False
+) -> Checkpoint:
+    return Checkpoint.open(
+        ModelSource.find(model, options.revision),
+        quantization=options.quantization,
+        dtype=options.dtype,
+        kv_cache_dtype=options.kv_cache_dtype,
+        overrides=options.hf_overrides,
+        kv_follows_weights=kv_follows_weights,
+        shard=shard,
+    )
+
+
+def check_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> None:
+    if difference := draft_model.tokenizer.difference_from(target.tokenizer):
+        raise ModelError(
+            f"{draft_model.source.name} cannot draft for {target.source.name}: their tokenizers differ ({difference}); "
+            "choose a drafter of the same family, or draft lookup"
+        )
+
+
+def check_long_context_options(name: str, kv_layout: KvCacheLayout, options: EngineOptions) -> None:
+    if not kv_layout.is_uniform and (options.verify != "full" or options.kv_offload):
+        option = "kv_offload" if options.kv_offload else "verify"
+        raise OptionError(
+            f"partial verification and kv_offload need the same full attention in every layer, which {name} does not "
+            f"have; leave out {option}",
+            option,
+        )
+
+
+def _max_model_len(target: Checkpoint, options: EngineOptions) -> int:
+    limit = target.spec.max_model_len
+    if (options.max_model_len or limit) > limit:
+        remedy = " ".join(target.spec.notices)
+        remedy = remedy or "lower it, or stretch the model with a YaRN rope_scaling in hf_overrides"
+        raise OptionError(
+            f"max_model_len {options.max_model_len:,} is past the model's limit of {limit:,}; {remedy}", "max_model_len"
+        )
+    return options.max_model_len or limit
+
+
+def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) -> Checkpoint | Eagle3Checkpoint | None:
+    reporter = Reporter(options.quiet)
+
+    def open_draft_model(source: ModelSource) -> Checkpoint:
+        draft_model = Checkpoint.open(
+            source,
+            quantization=options.draft_quantization,
+            dtype=options.dtype,
+            kv_cache_dtype=options.kv_cache_dtype,
+            kv_follows_weights=backend.traits.kv_follows_weights,
+        )
+        check_same_tokens(draft_model, target)
+        return draft_model
+
+    if options.draft_model:
+        source = ModelSource.find(options.draft_model)
+        config_json = source.read_json("config.json") or {}
+        if is_head(config_json):
+            return Eagle3Checkpoint.open(
+                source, target, quantization=options.draft_quantization, dtype=options.dtype, quiet=options.quiet
+            )
+        if config_json.get("num_hidden_layers") == 1 and not any(source.folder.glob("tokenizer*")):
+            raise ModelError(f"{source.name} looks like an EAGLE-1 or EAGLE-2 head; give an EAGLE-3 head or a model")
+        return open_draft_model(source)
+    if options.draft == ("auto",) and options.load_format != "dummy":
+        for name in known_siblings(target.spec):
+            try:
+                # The weights are fetched here, where a failure costs only speed.
+                sibling, _ = open_draft_model(ModelSource.find(name)).fetch(reporter)
+                return sibling
+            except ModelError as error:
+                reporter.notice(f"Not using the usual draft model: {error}")
+    return None

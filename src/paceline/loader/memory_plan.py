@@ -1,0 +1,69 @@
+"""Decides how many pages each KV cache gets, and refuses a model that cannot fit."""
+
+from paceline.backends.protocol import Backend, pages_for
+from paceline.config import EngineOptions
+from paceline.errors import ModelError, OptionError
+from paceline.loader.discovery import Checkpoints
+from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.utils.resources import format_bytes
+
+_DRAFT_PAGES = 4  # what a request needs for its draft, beyond the pages of its tokens
+_USABLE_SHARE = 0.9  # of the memory that the weights leave, for a KV cache whose size is not given
+# The offload store holds this many full contexts. Without a limit, cached prefixes would grow it for ever.
+_OFFLOADED_CONTEXTS = 2
+# An EAGLE-3 head has this many pages for each of the target's, so that it still has what the target has cached.
+_HEAD_PAGES_PER_PAGE = 2
+
+
+def target_pages(checkpoints: Checkpoints, options: EngineOptions, backend: Backend, free_bytes: int) -> int:
+    """The number of pages in the target's KV cache. A draft model gets as many.
+
+    On a CPU a page takes memory only once it is used, but all of them must fit.
+    """
+    target, drafter = checkpoints.target, checkpoints.drafter
+    target_page_bytes = target.kv_layout.page_bytes(backend)
+    page_bytes = target_page_bytes
+    fixed_bytes = target.weight_bytes(backend) + backend.traits.workspace_bytes
+    if drafter:
+        num_pages_each = _HEAD_PAGES_PER_PAGE if isinstance(drafter, Eagle3Checkpoint) else 1
+        page_bytes += num_pages_each * drafter.kv_layout.page_bytes(backend)
+        fixed_bytes += drafter.weight_bytes(backend)
+
+    spare_bytes = free_bytes - fixed_bytes
+    if spare_bytes < page_bytes:
+        remedy = "quantization int8, a smaller model" if options.quantization == "none" else "a smaller model"
+        more = "a machine with more" if backend.device.type == "cpu" else "a higher tensor_parallel_size"
+        raise ModelError(
+            f"{target.source.name} does not fit in memory: it needs {format_bytes(fixed_bytes)} "
+            f"and {format_bytes(free_bytes)} is free; try {remedy}, or {more}"
+        )
+    if options.kv_cache_memory_bytes is None:
+        one_context = _context_pages(checkpoints)
+        wanted = min(
+            max(one_context, backend.traits.default_max_kv_bytes // page_bytes), one_context * options.max_num_seqs
+        )
+        return max(1, min(wanted, int(_USABLE_SHARE * spare_bytes) // page_bytes))
+    num_pages, max_pages = options.kv_cache_memory_bytes // target_page_bytes, spare_bytes // page_bytes
+    if not 1 <= num_pages <= max_pages:
+        raise OptionError(
+            f"kv_cache_memory_bytes must be from {target_page_bytes} (one page) to {max_pages * target_page_bytes} "
+            f"(the memory left beside the weights), not {options.kv_cache_memory_bytes}",
+            "kv_cache_memory_bytes",
+        )
+    return num_pages
+
+
+def offload_pages(checkpoints: Checkpoints, options: EngineOptions) -> int:
+    """The number of pages in the offload store."""
+    if not options.kv_offload:
+        return 0
+    return min(_OFFLOADED_CONTEXTS, options.max_num_seqs) * _context_pages(checkpoints)
+
+
+def head_pages(num_target_pages: int, num_offload_pages: int) -> int:
+    """The number of pages in an EAGLE-3 head's KV cache. A head's KV is never offloaded."""
+    return _HEAD_PAGES_PER_PAGE * num_target_pages + num_offload_pages
+
+
+def _context_pages(checkpoints: Checkpoints) -> int:
+    return pages_for(checkpoints.max_model_len) + _DRAFT_PAGES

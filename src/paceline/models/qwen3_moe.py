@@ -1,0 +1,25 @@
+"""Qwen3-MoE: Qwen3's attention, with a mixture of experts in place of most MLPs."""
+
+from paceline.backends.protocol import Routing
+from paceline.models.qwen3 import Qwen3
+from paceline.models.spec import MlpSpec, MoeSpec
+
+
+class Qwen3Moe(Qwen3):
+    architecture = "Qwen3MoeForCausalLM"
+
+    def sliding_window(self, index: int) -> int | None:
+        """This config has no `layer_types`: a window applies to every layer."""
+        return None if self.config.sliding_window is None else self.window_size
+
+    def mlp(self, index: int) -> MlpSpec | MoeSpec:
+        is_dense = not self.config.num_experts or index in self.config.mlp_only_layers
+        if is_dense or (index + 1) % self.size("decoder_sparse_step"):
+            return super().mlp(index)
+        num_experts = self.size("num_experts", 1024)
+        return MoeSpec(
+            num_experts=num_experts,
+            intermediate_size=self.size("moe_intermediate_size"),
+            activation=self.activation,
+            routing=Routing(self.size("num_experts_per_tok", num_experts), self.config.norm_topk_prob),
+        )

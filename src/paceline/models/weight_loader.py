@@ -1,0 +1,199 @@
+"""How a model gets its weights. Its constructor asks a `WeightProvider` for each one by name and shape.
+
+The same constructor runs twice. With a `WeightInventory` it loads nothing, and yields the list from which the memory
+is planned and the checkpoint is checked. With a `WeightLoader` it packs the weights for a back end.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Protocol, Self
+
+import torch
+
+from paceline.backends.protocol import Activation, Attention, Backend, Experts, Linear, LinearShape, Norm
+from paceline.distributed.shard import UNSHARDED, Shard
+from paceline.errors import ModelError
+from paceline.models.spec import AttentionSpec
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One [outputs, inputs] matrix of a checkpoint."""
+
+    name: str  # without `.weight`
+    num_outputs: int
+    outputs: range  # the rows that this rank holds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projection:
+    """Matrices that read the same input, such as Q, K and V. They are stacked, so that one product computes them."""
+
+    parts: tuple[Matrix, ...]
+    num_inputs: int
+    inputs: range  # the columns that this rank holds
+    bias: bool = False
+    activation: Activation | None = None  # makes a gate and an up projection into activation(gate) * up
+    fixed_format: str | None = None  # for a matrix that must never be quantized
+
+    @classmethod
+    def whole(cls, name: str, num_outputs: int, num_inputs: int) -> Self:
+        """One matrix with no bias, of which every rank holds all."""
+        matrix = Matrix(name, num_outputs, range(num_outputs))
+        return cls(parts=(matrix,), num_inputs=num_inputs, inputs=range(num_inputs))
+
+    def under(self, prefix: str) -> Self:
+        """The same projection, with a prefix before its tensors' names."""
+        return replace(self, parts=tuple(replace(part, name=prefix + part.name) for part in self.parts))
+
+
+@dataclass(frozen=True)
+class WeightFormats:
+    """The format in which a back end keeps each matrix. Formats mix freely within a model."""
+
+    default: str
+    by_tensor: Mapping[str, str] = field(default_factory=dict)  # by `Matrix.name`
+
+    def split(self, projection: Projection) -> list[Projection]:
+        """Cuts a projection wherever the format changes, since stacked matrices must share one."""
+        runs = groupby(projection.parts, lambda part: self._format_of(projection, part))
+        return [replace(projection, parts=tuple(parts)) for _, parts in runs]
+
+    def shape(self, *projections: Projection) -> LinearShape:
+        """The shape of a projection, or the common shape of a layer's experts."""
+        first = projections[0]
+        weight_format = self._format_of(first, first.parts[0])
+        for projection in projections:
+            for part in projection.parts:
+                if self._format_of(projection, part) != weight_format:
+                    raise ModelError(f"{part.name} must have the format of {first.parts[0].name}, {weight_format}")
+        num_outputs = sum(len(part.outputs) for part in first.parts)
+        return LinearShape(num_outputs, len(first.inputs), weight_format, first.activation)
+
+    def _format_of(self, projection: Projection, part: Matrix) -> str:
+        return projection.fixed_format or self.by_tensor.get(part.name, self.default)
+
+
+class TensorReader(Protocol):
+    """Reads a checkpoint's floating-point tensors. It raises ModelError for one that is missing or damaged."""
+
+    def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
+        """Yields `rows`, or all rows, in consecutive blocks, so that a large matrix is never in memory whole."""
+
+    def vector(self, name: str, size: int) -> torch.Tensor: ...
+
+
+class WeightProvider(Protocol):
+    """What a model's constructor gets its weights from. The results are handles for the back end's operations."""
+
+    shard: Shard
+
+    def linear(self, projection: Projection) -> Linear:
+        """The parts of the projection must have one format."""
+
+    def linears(self, projection: Projection) -> list[Linear]:
+        """Returns a handle for each run of parts with the same format. Their outputs, joined, are the projection's."""
+
+    def experts(self, projection: Projection, prefixes: Sequence[str]) -> Experts:
+        """Each expert has the `projection`, under its own prefix."""
+
+    def norm(self, name: str, size: int, epsilon: float) -> Norm: ...
+
+    def attention(self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None) -> Attention: ...
+
+
+class WeightInventory:
+    """A `WeightProvider` that only notes what it is asked for."""
+
+    def __init__(self, formats: WeightFormats, shard: Shard = UNSHARDED) -> None:
+        self.shard = shard
+        self._formats = formats
+        self._projections: list[tuple[Projection, Sequence[str]]] = []  # each with the prefixes of its copies
+        self._norms: dict[str, int] = {}
+
+    def linear(self, projection: Projection) -> None:
+        self._projections.append((projection, [""]))
+
+    def linears(self, projection: Projection) -> list[Linear]:
+        self._projections += [(run, [""]) for run in self._formats.split(projection)]
+        return []
+
+    def experts(self, projection: Projection, prefixes: Sequence[str]) -> None:
+        self._projections.append((projection, prefixes))
+
+    def norm(self, name: str, size: int, epsilon: float) -> None:
+        self._norms[name] = size
+
+    def attention(self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None) -> None:
+        pass
+
+    @property
+    def num_parameters(self) -> int:
+        """The number of weights in this rank's matrices."""
+        return sum(shape.outputs * shape.inputs * count for shape, count in self._shapes())
+
+    def num_bytes(self, backend: Backend, *, without: Collection[str] = ()) -> int:
+        """The memory that this rank's packed matrices take, leaving out those that are named in `without`."""
+        return sum(backend.linear_bytes(shape) * count for shape, count in self._shapes(without))
+
+    def tensor_shapes(self) -> dict[str, list[int]]:
+        """The name and shape of every tensor that was asked for, as a checkpoint stores it."""
+        shapes = {}
+        for projection, prefixes in self._projections:
+            for prefix in prefixes:
+                for part in projection.parts:
+                    shapes[f"{prefix}{part.name}.weight"] = [part.num_outputs, projection.num_inputs]
+                    if projection.bias:
+                        shapes[f"{prefix}{part.name}.bias"] = [part.num_outputs]
+        return shapes | {f"{name}.weight": [size] for name, size in self._norms.items()}
+
+    def _shapes(self, without: Collection[str] = ()) -> Iterator[tuple[LinearShape, int]]:
+        for projection, prefixes in self._projections:
+            if projection.parts[0].name not in without:
+                yield self._formats.shape(projection.under(prefixes[0])), len(prefixes)
+
+
+@dataclass(kw_only=True)
+class WeightLoader:
+    """A `WeightProvider` that reads this rank's part of each tensor and packs it for a back end."""
+
+    backend: Backend
+    tensors: TensorReader
+    formats: WeightFormats
+    shard: Shard = UNSHARDED
+    on_packed: Callable[[float], None] = lambda num_bytes: None
+
+    def linear(self, projection: Projection) -> Linear:
+        shape = self.formats.shape(projection)
+        bias = self._bias(projection) if projection.bias else None
+        return self.backend.new_linear(shape, self._blocks(projection, shape), bias)
+
+    def linears(self, projection: Projection) -> list[Linear]:
+        return [self.linear(run) for run in self.formats.split(projection)]
+
+    def experts(self, projection: Projection, prefixes: Sequence[str]) -> Experts:
+        experts = [projection.under(prefix) for prefix in prefixes]
+        shape = self.formats.shape(*experts)
+        return self.backend.new_experts(shape, [self._blocks(expert, shape) for expert in experts])
+
+    def norm(self, name: str, size: int, epsilon: float) -> Norm:
+        return self.backend.new_norm(self.tensors.vector(f"{name}.weight", size), epsilon)
+
+    def attention(self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None) -> Attention:
+        return self.backend.new_attention(scale=spec.scale, rope=spec.rope, query_norm=query_norm, key_norm=key_norm)
+
+    def _blocks(self, projection: Projection, shape: LinearShape) -> Iterator[torch.Tensor]:
+        for part in projection.parts:
+            for block in self.tensors.matrix(
+                f"{part.name}.weight", part.num_outputs, projection.num_inputs, part.outputs
+            ):
+                yield block[:, projection.inputs.start : projection.inputs.stop]
+        self.on_packed(self.backend.linear_bytes(shape))
+
+    def _bias(self, projection: Projection) -> torch.Tensor:
+        pieces = [
+            self.tensors.vector(f"{part.name}.bias", part.num_outputs)[part.outputs.start : part.outputs.stop]
+            for part in projection.parts
+        ]
+        return torch.cat(pieces)
