@@ -11,6 +11,7 @@ from tests.models.logits import oracle_logits, our_logits
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 WINDOW = {"use_sliding_window": True, "sliding_window": 21, "num_hidden_layers": 3}
+SMOLLM3 = {"family": "smollm3", "num_hidden_layers": 4, "pad_token_id": None}
 FAMILIES = {
     "llama2": {"num_key_value_heads": 4},
     "llama-biases": {"attention_bias": True, "mlp_bias": True},
@@ -22,13 +23,16 @@ FAMILIES = {
         "dtype": torch.bfloat16,
     },
     "smollm2": {"tie_word_embeddings": True, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "smollm3": SMOLLM3,
+    "smollm3-window": SMOLLM3 | {"use_sliding_window": True, "sliding_window": 21, "no_rope_layers": [0, 1, 1, 0]},
     "qwen2": {"family": "qwen2", "dtype": torch.float16},
     "qwen2-yarn": {"family": "qwen2", "rope_parameters": YARN | {"rope_theta": 1e6}},
     "qwen2-window": WINDOW | {"family": "qwen2", "max_window_layers": 1},
     "qwen3-window": WINDOW
     | {"family": "qwen3", "layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"num_hidden_layers": 4, "head_dim": 16},
-    "qwen3-moe-window": MOE | WINDOW | {"hidden_act": "gelu_pytorch_tanh", "num_hidden_layers": 2},
+    # Every expert is active, since int8's rounding would send many of these random tokens to another.
+    "qwen3-moe-window": MOE | WINDOW | {"hidden_act": "gelu_pytorch_tanh", "num_experts_per_tok": 6},
     "qwen3": {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
     "qwen3-yarn": {
         "family": "qwen3",
@@ -52,7 +56,7 @@ def test_tiny_checkpoints(tmp_path, family):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["llama-biases", "smollm2", "qwen2-window", "qwen3-yarn", "qwen3-moe"])
+@pytest.mark.parametrize("family", ["llama-biases", "smollm2", "smollm3", "qwen2-window", "qwen3-yarn", "qwen3-moe"])
 def test_tiny_checkpoints_on_cuda(tmp_path, family):
     folder, tokens = write_checkpoint(tmp_path, **FAMILIES[family]), random_prompt(40)
     np.testing.assert_allclose(our_logits(folder, tokens, device="cuda"), oracle_logits(folder, tokens), atol=5e-4)

@@ -9,6 +9,7 @@ FAMILIES = {
     "qwen2": "paceline.models.qwen2:Qwen2",
     "qwen3": "paceline.models.qwen3:Qwen3",
     "qwen3_moe": "paceline.models.qwen3_moe:Qwen3Moe",
+    "smollm3": "paceline.models.smollm3:SmolLm3",
 }
 
 
