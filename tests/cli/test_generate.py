@@ -19,6 +19,12 @@ def test_the_prompt_may_be_an_argument_a_file_or_piped(cli, tiny, plain, tmp_pat
         assert "12 tokens, first after" in done.err.splitlines()[-1]
 
 
+def test_a_system_message_comes_before_the_prompt(cli, tiny, plain):
+    expected = plain.chat([{"role": "system", "content": "Be brief."}, user("a")], endless(12))[0].text + "\n"
+    assert cli("generate", tiny, "a", "--system", "Be brief.", *FLAGS).out == expected
+    assert cli("generate", tiny, "a", *FLAGS).out != expected
+
+
 def test_flags_reach_the_engine_and_the_sampler(cli, tiny, plain):
     sampling = "--temperature", 0.8, "--top-k", 9, "--top-p", 0.9, "--seed", 3, "--max-tokens", 20, "--ignore-eos"
     engine = "--draft", "lookup", "--draft", tiny, "--draft-tokens", 3, "--threads", 1, "--no-enable-prefix-caching"
@@ -37,6 +43,7 @@ def test_flags_reach_the_engine_and_the_sampler(cli, tiny, plain):
         (["a", "--hf-overrides", "{"], "--hf-overrides must be a JSON object"),
         (["a", "--quantisation", "int8"], "--quantization"),
         (["a" * 300], "raise --max-model-len"),
+        (["a", "--system", "b", "--raw"], "--system cannot go with --raw"),
         (["a", "--prompt-file", "b"], "only one of"),
         (["--prompt-file", "/no/such\nfile"], "cannot read /no/such file"),
         (["a", "--output", "b"], "give --input too"),

@@ -24,6 +24,9 @@ def generate(
     ] = None,
     *,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
+    system: Annotated[
+        str | None, typer.Option(help="System message before the prompt. For SmolLM3, /no_think turns thinking off.")
+    ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, without applying the chat template.")
     ] = False,
@@ -52,6 +55,8 @@ def generate(
     """
     if sum(source is not None for source in (prompt, prompt_file, input_file)) > 1:
         raise OptionError("give only one of PROMPT, --prompt-file and --input")
+    if system is not None and (raw or input_file is not None):
+        raise OptionError("--system cannot go with --raw or --input; in a batch, give each line its own `messages`")
     if input_file is not None:
         from paceline.cli.batch import run_batch
 
@@ -59,11 +64,13 @@ def generate(
     if output_file is not None:
         raise OptionError("--output holds a batch's results; give --input too, or redirect standard output")
     text = _read_prompt(prompt, prompt_file)
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": text})
 
     from paceline.llm import LLM
 
     with LLM(model, **vars(options)) as llm:
-        print_stream(llm.stream(text if raw else [{"role": "user", "content": text}], params), Reporter(options.quiet))
+        print_stream(llm.stream(text if raw else messages, params), Reporter(options.quiet))
 
 
 def _read_prompt(argument: str | None, file: Path | None) -> str:
