@@ -1,6 +1,6 @@
-"""Rotary embedding frequencies, with the llama3 and YaRN stretches.
+"""The frequencies of rotary position embeddings, with linear, llama3 and YaRN scaling.
 
-In float32, as the models were trained: at a far position, a more exact frequency is a different angle.
+They are computed in float32, as in training. At a far position, a more exact frequency would give a different angle.
 """
 
 import math
@@ -34,6 +34,8 @@ def make_rope(head_dim: int, settings: Mapping[str, Any]) -> Rope:
 
 
 def _yarn_ramp(head_dim: int, settings: Mapping[str, Any]) -> torch.Tensor:
+    """Rises from 0 for the pairs that turn often within the trained context to 1 for those that hardly turn."""
+
     def pair_that_turns(times: float) -> float:
         wavelength = settings["original_max_position_embeddings"] / times
         return head_dim / 2 * math.log(wavelength / (2 * math.pi), settings["rope_theta"])
@@ -46,6 +48,7 @@ def _yarn_ramp(head_dim: int, settings: Mapping[str, Any]) -> torch.Tensor:
 
 
 def _yarn_scale(settings: Mapping[str, Any]) -> float:
+    """YaRN's attention factor, which multiplies the cosines and sines."""
     if settings.get("attention_factor") is not None:
         return float(settings["attention_factor"])
     growth = 0.1 * math.log(max(settings["factor"], 1))
