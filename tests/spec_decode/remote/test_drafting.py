@@ -49,7 +49,7 @@ def verify_until_the_drafter_is_done(target, drafter):
         {"draft_mode": "parallel"},
         {"draft_fanout": 0},
         {"draft_fanout": 1},
-        {"draft_context_ratio": 0.5},
+        {"draft_context_ratio": 0.5, "draft_mode": "ordinary"},  # Its pre-drafts seldom survive.
         {"max_num_batched_tokens": 16},
         {"kv_cache_memory_bytes": 12 * 12288},  # so that requests are preempted
     ],
