@@ -59,15 +59,21 @@ def random_draws(random, count):
     ]
 
 
-def test_tokens_and_shares_match_the_oracle(backend):
+@pytest.fixture(scope="module")
+def cases():
+    """Logits, a SampleSpec for each row, and the oracle's scores for it. All back ends share them."""
     random = np.random.default_rng(0)
     logits = (random.standard_normal((300, VOCAB + 12)) * 3).astype(np.float32)
     logits[:, VOCAB:] = 100  # padding, never to be chosen
     sample_specs = random_draws(random, len(logits))
+    return logits, sample_specs, [oracle_scores(logits[spec.row], spec) for spec in sample_specs]
+
+
+def test_tokens_and_shares_match_the_oracle(backend, cases):
+    logits, sample_specs, expected_scores = cases
     winners = backend.sample(backend.from_host(logits), VOCAB, sample_specs)
     rankings = backend.sample(backend.from_host(logits), VOCAB, sample_specs, 3, 0.7)
-    for sample_spec, winner, ranking in zip(sample_specs, winners, rankings, strict=True):
-        scores = oracle_scores(logits[sample_spec.row], sample_spec)
+    for scores, winner, ranking in zip(expected_scores, winners, rankings, strict=True):
         best = [token for token in np.argsort(-scores)[:3] if scores[token] > scores.max() - 7]
         shares = np.exp((scores - scores.max()) / 0.7)
         assert winner == [(best[0], 1.0)]

@@ -65,14 +65,21 @@ def test_logprobs_are_those_of_attention_over_the_view(deep, oracle, steps, back
     drafting = {"draft": deep, "draft_tokens": 5} if drafts else {}
     runtime = engine(deep, **SMALL_VIEW, **drafting, backend=backend, refresh=refresh, kv_score=score)
     result = run(runtime, PROMPT, endless(40, logprobs=0))
-    tokens, inexact = PROMPT + result.token_ids, []
+    tokens = PROMPT + result.token_ids
+    # A row does not depend on later rows' masks, so one oracle pass serves all steps between two rectifications.
+    periods = [([], [])]  # each has its partial steps, and the positions at which its steps chose a token
     for selection, positions, _ in steps:
+        inexact = periods[-1][0]
         if selection.kind == "partial":
             inexact.append((selection, positions, None))
         elif refresh == "rectify":  # the step's first rows only computed the buffer again
-            positions, inexact = range(inexact[-1][1].stop if inexact else positions.start, positions.stop), []
-        expected = masked_logprobs(oracle, tokens, inexact)
-        for position in range(max(positions.start, 299), min(positions.stop, 339)):
+            positions = range(inexact[-1][1].stop if inexact else positions.start, positions.stop)
+            periods.append(([], []))
+        periods[-1][1].extend(range(max(positions.start, 299), min(positions.stop, 339)))
+    assert [position for _, positions in periods for position in positions] == list(range(299, 339))
+    for inexact, positions in periods:
+        expected = masked_logprobs(oracle, tokens, inexact) if positions else None
+        for position in positions:
             actual = result.logprobs[position - 299].logprob
             assert actual == pytest.approx(expected[position, tokens[position + 1]].item(), abs=2e-3)
     counts, kinds = result.partial_verification, [selection.kind for selection, _, _ in steps]

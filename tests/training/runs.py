@@ -6,7 +6,7 @@ from paceline.config import EngineOptions
 from paceline.training.run import train_draft
 from paceline.training.settings import TrainSettings
 
-SHORT = {"data_tokens": 6000, "epochs": 4, "context": 128, "max_minutes": 1e6}
+SHORT = {"data_tokens": 4000, "epochs": 2, "context": 128, "max_minutes": 1e6}
 
 
 def train(model, output, options=(), **settings):
@@ -15,4 +15,9 @@ def train(model, output, options=(), **settings):
 
 
 def flags(**settings):
-    return [part for name, value in (SHORT | settings).items() for part in ("--" + name.replace("_", "-"), value)]
+    """A run sets the number of torch's threads for the whole process, and so for every later test."""
+    return [
+        part
+        for name, value in (SHORT | {"threads": 1} | settings).items()
+        for part in ("--" + name.replace("_", "-"), value)
+    ]

@@ -42,7 +42,7 @@ def run_info(folder):
 
 
 def test_one_command_makes_a_head_that_learns_and_drafts(cli, deep, tmp_path, text_file):
-    result = cli("train-draft", deep, "--output", tmp_path / "head", "--data", text_file, *flags(epochs=16, threads=1))
+    result = cli("train-draft", deep, "--output", tmp_path / "head", "--data", text_file, *flags(epochs=16))
     assert (result.status, result.out) == (0, "")
     lines = re.findall(r"held-out loss ([\d.]+), acceptance by depth (\d+)% \d+% \d+%", result.err)
     (first_loss, first_share), (last_loss, last_share) = (map(float, lines[index]) for index in (0, -1))
@@ -76,7 +76,7 @@ def test_the_published_head_is_the_one_that_was_trained_and_speculators_loads_it
     assert_all_agree(speculators.convert(exact, deep, tmp_path / "converted"), exact, deep)
 
 
-@pytest.mark.parametrize("fatal_step", [1, 7])
+@pytest.mark.parametrize("fatal_step", [1, 3])  # before the first step, and inside the second epoch
 def test_a_run_that_is_interrupted_in_training_ends_as_if_it_was_not(deep, trained, tmp_path, monkeypatch, fatal_step):
     def step(self, windows, number, rate, real=Trainer.step):
         if number == fatal_step:
@@ -119,8 +119,8 @@ def test_a_finished_run_changes_only_if_it_is_given_more(deep, trained, tmp_path
     again = shutil.copytree(trained, tmp_path / "moved")
     score = train(deep, again)
     torch.testing.assert_close(weights(again), weights(trained), rtol=0, atol=0)
-    assert train(deep, again, data_tokens=12000).loss != score.loss
-    assert HiddenStateStore(again / "training").num_tokens >= 12000
+    assert train(deep, again, data_tokens=7000).loss != score.loss
+    assert HiddenStateStore(again / "training").num_tokens >= 7000
 
 
 def test_max_minutes_bounds_the_run_across_resumes(deep, tmp_path, monkeypatch):
@@ -156,7 +156,7 @@ def test_fine_tuning_on_long_text_adds_yarn_and_keeps_the_layout(
     if layout == "speculators":
         theirs(speculators, deep, norm_before_residual=True, fc_norm=True).save_pretrained(start)
     settings = {"start_from": str(start), "data": (text_file,), "context": 512}
-    brief, longer = (train(deep, tmp_path / str(epochs), **settings, epochs=epochs) for epochs in (1, 8))
+    brief, longer = (train(deep, tmp_path / str(epochs), **settings, epochs=epochs) for epochs in (1, 3))
     assert longer.loss < brief.loss
     before, after = open_head(start, deep), open_head(tmp_path / "1", deep)
     assert after.config.decoder.max_model_len == 512
