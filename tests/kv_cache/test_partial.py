@@ -148,13 +148,13 @@ def test_a_budget_that_covers_the_context_and_a_request_that_opts_out_are_exact(
     assert (covered.partial_verification, opted_out.partial_verification) == (PartialMetrics(), None)
 
 
-@pytest.mark.parametrize(("refresh", "reduction"), [("rectify", "mean"), ("rectify", "max"), ("reselect", "mean")])
+@pytest.mark.parametrize(("refresh", "reduction"), [("rectify", "mean"), ("reselect", "max")])
 def test_a_batch_that_mixes_all_kinds_of_step_gives_each_request_its_own_tokens(deep, refresh, reduction):
     """Under these reductions every scoring row counts, so a refresh that lost some to the step's budget would show."""
     options = SMALL_VIEW | {"refresh": refresh, "kv_reduction": reduction, "enable_prefix_caching": False}
     prompts = [random_prompt(length, length) for length in (300, 20, 90, 203, 417)]
     params = [endless(60, temperature=1, seed=1, logprobs=1)] * 5
-    together = complete(engine(deep, **options, max_num_batched_tokens=37), prompts, params)
+    together = complete(engine(deep, **options, max_num_batched_tokens=33), prompts, params)
     alone = engine(deep, **options)
     assert list(map(outcome, together)) == [outcome(run(alone, prompt, params[0])) for prompt in prompts]
 
