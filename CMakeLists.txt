@@ -15,7 +15,9 @@ endif()
 
 if(PACELINE_SANITIZE)
   add_compile_definitions(PACELINE_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1)
+  # Only the kernels run for long enough to repay the time that optimizing them takes.
+  set_source_files_properties(csrc/kernels.cpp PROPERTIES COMPILE_OPTIONS -O1)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O0)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -60,7 +62,11 @@ if(PACELINE_PYTHON)
   nanobind_add_module(_kernels NOMINSIZE csrc/module.cpp)
   target_link_libraries(_kernels PRIVATE paceline_core)
   install(TARGETS _kernels LIBRARY DESTINATION paceline/backends/cpu)
-else()
-  add_executable(kernel_check tests/native/kernel_check.cpp)
-  target_link_libraries(kernel_check PRIVATE paceline_core)
+  if(PACELINE_SANITIZE)
+    set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # Python.h is parsed once
+  endif()
 endif()
+
+# Only tests/native builds this program, and runs it under an emulator.
+add_executable(kernel_check EXCLUDE_FROM_ALL tests/native/kernel_check.cpp)
+target_link_libraries(kernel_check PRIVATE paceline_core)

@@ -15,13 +15,19 @@ NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
 GPU_TESTS := tests/cuda/test_engine.py tests/models/test_logits.py $(addprefix tests/backends/test_,conformance.py retrieval.py sample.py)
 
-.PHONY: run test gpu-check lint format lock
+.PHONY: run packages setup test gpu-check lint format lock
 
 run: $(VENV)/.built
 	$(BIN)/paceline generate $(MODEL) "$(PROMPT)" --quantization int8 --temperature 0 --max-tokens 400
 
-test: $(VENV)/.built $(VENV)/.checkers
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+# Everything that test and lint download from the package index.
+packages: $(VENV)/.checkers
+
+setup: packages $(VENV)/.built
+
+# The files start in the order that tests/conftest.py gives them.
+test: setup
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # With this Python's own torch, triton, transformers and pytest. It installs and compiles nothing.
 gpu-check:
@@ -29,7 +35,7 @@ gpu-check:
 	PYTHONPATH=src PACELINE_TEST_GPU=1 $(PYTHON) -m pytest -q -m cuda $(GPU_TESTS)
 	PYTHONPATH=src $(PYTHON) -m paceline.bench.gpu
 
-lint: $(VENV)/.built $(VENV)/.checkers
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
