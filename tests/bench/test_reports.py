@@ -30,8 +30,10 @@ def text(tmp_path):
 
 def titles(path):
     page = path.read_text()
-    assert all(b"<svg" in base64.b64decode(picture) for picture in re.findall(r'base64,([^"]+)', page))
-    return re.findall("<figcaption>(.*)</figcaption>", page)
+    captions = re.findall("<figcaption>(.*)</figcaption>", page)
+    pictures = re.findall(r'base64,([^"]+)', page)
+    assert [b"<svg" in base64.b64decode(picture) for picture in pictures] == [True] * len(captions)
+    return captions
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_schema_holds_for_eight_at_once_and_drafts_change_nothing(real):
 
 
 def test_json_object(real):
-    messages = [{"role": "user", "content": 'GenerationResponse in JSON with the keys "name" and "age": Ann is 31.'}]
+    messages = [{"role": "user", "content": 'Reply in JSON with the keys "name" and "age": Ann is 31.'}]
     choice = real.chat(messages, response_format={"type": "json_object"}, max_tokens=200).json()["choices"][0]
     assert json.loads(choice["message"]["content"]) == {"name": "Ann", "age": 31}
 
