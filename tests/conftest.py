@@ -152,7 +152,7 @@ def real_pair():
 
 @pytest.fixture
 def patient_target(monkeypatch):
-    """For tests that count a remote drafter's guesses: a stall of this machine must not open the breaker."""
+    """For tests that count a remote drafter's draft tokens: a stall of this machine must not open the breaker."""
     from paceline.spec_decode.remote.client import breaker
 
     monkeypatch.setattr(breaker, "_MIN_TIMEOUT", 30.0)

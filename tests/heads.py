@@ -27,9 +27,9 @@ def write_head(folder, *, tensors=(), pickled=False, **changes):
     layer |= {"mlp.down_proj": (64, 80), "input_layernorm": (64,), "hidden_norm": (64,)}
     shapes = {f"midlayer.{name}": shape for name, shape in (layer | {"post_attention_layernorm": (64,)}).items()}
     shapes |= {"fc": (64, 192), "norm": (64,), "lm_head": (len(DRAFT_TOKENS), 64)}
-    chance = torch.Generator().manual_seed(3)
+    rng = torch.Generator().manual_seed(3)
     stored = {
-        f"{name}.weight": torch.randn(shape, generator=chance) * (0.01 if name == "fc" else 0.13) + ("norm" in name)
+        f"{name}.weight": torch.randn(shape, generator=rng) * (0.01 if name == "fc" else 0.13) + ("norm" in name)
         for name, shape in shapes.items()
     }
     stored |= {"d2t": DRAFT_TOKENS - torch.arange(len(DRAFT_TOKENS)), "t2d": torch.arange(VOCAB) % 3 != 1}
@@ -64,12 +64,12 @@ class HeadOracle:
         self._target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
     @torch.no_grad()
-    def features(self, text):
+    def hidden_states(self, text):
         states = self._target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
         return torch.cat([states[layer][0] for layer in self._network.config.aux_layers], dim=1)
 
     @torch.no_grad()
-    def logits(self, features, text, path):
-        """Over the target's tokens, for the token after the guesses `path`."""
-        *_, last = self._network.unroll(features, torch.tensor(text + path), len(text) - 2, len(path) + 1)
+    def logits(self, hidden_states, text, path):
+        """Over the target's tokens, for the token after the draft tokens `path`."""
+        *_, last = self._network.unroll(hidden_states, torch.tensor(text + path), len(text) - 2, len(path) + 1)
         return torch.full((VOCAB,), -torch.inf).index_copy_(0, self.token_ids, last[0])

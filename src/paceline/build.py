@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from paceline.backends.protocol import Backend
+from paceline.backends.protocol import Backend, KvStore
 from paceline.backends.reference import ReferenceBackend
 from paceline.config import EngineOptions
 from paceline.distributed.rank import RankInfo
@@ -23,7 +23,7 @@ from paceline.engine.input_processor import InputProcessor
 from paceline.engine.model_runner import ModelRunner
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.sync_engine import SyncEngine
-from paceline.errors import OptionError
+from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.manager import KvCacheManager, OffloadPool
 from paceline.kv_cache.partial.full_view import FullView
@@ -68,14 +68,14 @@ class LoadedModels:
 
     checkpoints: list[Checkpoint]  # the target's, and then any draft model's
     models: list[ModelRunner]  # in the same order
-    head: Eagle3Model | None
+    eagle3: Eagle3Model | None
     offload_pool: OffloadPool | None
     defaults: GenerationDefaults
 
     @property
     def all_models(self) -> list[ModelRunner | Eagle3Model]:
         """Everything that has weights and a KV cache."""
-        return [*self.models, self.head] if self.head else [*self.models]
+        return [*self.models, self.eagle3] if self.eagle3 else [*self.models]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +127,7 @@ def build(
     options = replace(options, device=_device(options), draft=("none",) if drafter else options.draft)
     rank_info = RankInfo.find(options.tensor_parallel_size)
     backend = new_backend(options, rank_info)
+    store = backend.new_store(os.fspath(options.kv_offload)) if options.kv_offload else None
     checkpoints = find_checkpoints(model, options, backend)
     tp_group = TensorParallelGroup()
     runner_class = ModelRunner
@@ -138,7 +139,7 @@ def build(
             tp_group = start_driver(model, options, rank_info, backend)
             runner_class = DriverModelRunner
             on_failure.callback(tp_group.close)
-        loaded = load_models(checkpoints, options, backend, tp_group, runner_class)
+        loaded = load_models(checkpoints, options, backend, tp_group, runner_class=runner_class, store=store)
         runtime = replace(assemble(loaded, options, drafter, service, connect), tp_group=tp_group)
         runtime.engine.runner.warm_up(runtime.engine.speculator.aux_layers)
         for draft_model in loaded.models[1:]:
@@ -167,11 +168,12 @@ def load_models(
     options: EngineOptions,
     backend: Backend,
     tp_group: TensorParallelGroup,
+    *,
     runner_class: type[ModelRunner] = ModelRunner,
+    store: KvStore | None = None,
 ) -> LoadedModels:
     """Downloads and packs the weights. Only the target is split among `tp_group`, and only it gets `runner_class`."""
     reporter = Reporter(options.quiet)
-    store = backend.new_store(os.fspath(options.kv_offload)) if options.kv_offload else None
     defaults = GenerationDefaults.read(checkpoints.target.source, checkpoints.target.tokenizer.eos_token_id)
     free_bytes = backend.free_bytes(tp_group.local_ranks)
     # This refuses a model that cannot fit before it is downloaded. The plan is made again once the files are known.
@@ -200,18 +202,25 @@ def load_models(
         allocator=new_allocator(num_pages),
         max_model_len=checkpoints.max_model_len,
     )
-    loaded = LoadedModels(checkpoints=[target], models=[runner], head=None, offload_pool=None, defaults=defaults)
+    loaded = LoadedModels(checkpoints=[target], models=[runner], eagle3=None, offload_pool=None, defaults=defaults)
     if store:
         num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
         offload_pool = OffloadPool(store, new_allocator(num_offload_pages), num_layers, page_bytes)
         runner.enable_offloading(offload_pool)
         loaded = replace(loaded, offload_pool=offload_pool)
     if isinstance(drafter, Eagle3Checkpoint):
-        allocator = new_allocator(memory_plan.head_pages(num_pages, num_offload_pages))
-        return replace(loaded, head=drafter.load(backend, runner.decoder, allocator))
+        allocator = new_allocator(memory_plan.eagle3_pages(num_pages, num_offload_pages))
+        return replace(loaded, eagle3=drafter.load(backend, runner.decoder, allocator))
     if drafter and drafter_weights:
+        try:
+            draft_decoder = drafter.load(drafter_weights, backend, reporter)
+        except ModelError as error:
+            if options.draft_model:
+                raise
+            reporter.notice(f"Not using the usual draft model: {error}")
+            return loaded
         draft_runner = ModelRunner(
-            drafter.load(drafter_weights, backend, reporter),
+            draft_decoder,
             inventory=drafter.inventory,
             backend=backend,
             tp_group=TensorParallelGroup(),
@@ -329,9 +338,9 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         drafters[f"{checkpoint.source.name} ({checkpoint.formats.default})"] = ModelDrafter(
             runner, loaded.models[0].vocab_size, _measure_latency(runner), ratio, options.draft_branches
         )
-    elif (head := loaded.head) and options.draft_model:
-        latency_model = LatencyModel.measure(head.time_pass, head.slot_share)
-        drafters[head.name] = Eagle3Drafter(head, latency_model, ratio, options.draft_branches)
+    elif (eagle3 := loaded.eagle3) and options.draft_model:
+        latency_model = LatencyModel.measure(eagle3.time_pass, eagle3.slot_share)
+        drafters[eagle3.name] = Eagle3Drafter(eagle3, latency_model, ratio, options.draft_branches)
     return drafters
 
 

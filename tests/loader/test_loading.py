@@ -30,6 +30,19 @@ def refusal(model, kind=ModelError, **options):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta must be a number above 0"),
+        ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta must be a number above 0"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0.0}}, "factor must be a number above 0"),
+        (
+            {
+                "model_type": "smollm3",
+                "architectures": None,
+                "layer_types": ["full_attention"] * 2,
+                "no_rope_layers": [1],
+            },
+            "no_rope_layers must have an entry for each layer",
+        ),
+        ({"dual_chunk_attention_config": {"a": 1}}, "has dual_chunk_attention_config"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
@@ -67,7 +80,12 @@ def test_a_config_key_that_would_change_the_result_is_named(tiny, tmp_path, chan
 
 def test_keys_that_change_nothing_are_passed_over(tiny, tmp_path, plain):
     harmless = {"rope_interleaved": False, "attn_logit_softcapping": None, "unsloth_version": "1", "logit_scale": 1.0}
-    harmless |= {"sliding_window": 8, "use_sliding_window": False, "layer_types": ["full_attention"] * 2}
+    harmless |= {
+        "use_qk_norm": True,
+        "sliding_window": 8,
+        "use_sliding_window": False,
+        "layer_types": ["full_attention"] * 2,
+    }
     llm = load(edited_copy(tiny, tmp_path / "model", **harmless), draft="none")
     assert llm.generate("a", endless(20))[0].token_ids == plain.generate("a", endless(20))[0].token_ids
 
@@ -186,6 +204,30 @@ def test_one_weight_that_is_not_finite_is_named(tiny, tmp_path, name, value, qua
     assert "NaN or infinity" in message
 
 
+def test_a_weight_that_overflows_float16_is_named(tiny, tmp_path):
+    name = "model.layers.0.mlp.gate_proj.weight"
+    folder = with_tensors(tiny, tmp_path / "model", {name: load_file(tiny / "model.safetensors")[name] * 2**24})
+    assert refusal(folder, dtype="float16").startswith(f"{name} has values too large for float16")
+
+
+def test_a_tensor_that_differs_between_two_shards_is_named(tmp_path):
+    first, *_, last = sorted(write_checkpoint(tmp_path, shard="40KB").glob("*.safetensors"))
+    name, tensor = load_file(first).popitem()
+    tensors = {key: value.clone() for key, value in load_file(last).items()}
+    save_file(tensors | {name: tensor}, last)
+    load(tmp_path)
+    save_file(tensors | {name: tensor + 1}, last)
+    assert refusal(tmp_path).startswith(f"{name} of {tmp_path} is in both")
+
+
+def test_a_damaged_sibling_costs_only_speed_unless_it_was_asked_for(tiny, tmp_path, monkeypatch, capsys):
+    damaged = with_tensors(tiny, tmp_path / "sibling", {"model.norm.weight": torch.full((64,), float("nan"))})
+    monkeypatch.setattr(paceline.loader.discovery, "known_siblings", lambda spec: [str(damaged)])
+    assert len(paceline.LLM(tiny).generate("a", endless(5))[0].token_ids) == 5
+    assert "Not using the usual draft model: model.norm.weight" in capsys.readouterr().err
+    assert refusal(tiny, draft=damaged).startswith("model.norm.weight")
+
+
 def test_logits_that_overflow_fail_the_request(tiny, tmp_path):
     huge = {"model.norm.weight": torch.full((64,), 3e38), "lm_head.weight": torch.full((258, 64), 3e38)}
     with pytest.raises(paceline.PacelineError, match="finite logit"):
@@ -198,6 +240,7 @@ def test_logits_that_overflow_fail_the_request(tiny, tmp_path):
         ({}, {"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, {}, "model.layers.0.self_attn.q_proj.bias"),
         ({"model.layers.1.self_attn.q_norm.weight": torch.ones(16)}, {}, "model.layers.1.self_attn.q_norm.weight"),
+        ({"model.layers.0.mlp.up_proj.bias": torch.tensor(1.0)}, {}, "model.layers.0.mlp.up_proj.bias"),
         ({"lm_head.bias": torch.ones(258)}, {}, "lm_head.bias"),
     ],
 )
@@ -208,6 +251,7 @@ def test_a_tensor_that_the_config_has_no_place_for_is_named(tiny, tmp_path, tens
 def test_spare_tensors_that_change_nothing_are_passed_over(tiny, tmp_path, plain):
     spare = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "score.weight": torch.ones(1, 64)}
     spare["model.layers.0.self_attn.o_proj.bias"] = torch.zeros(64)
+    spare["model.layers.0.self_attn.k_scale"] = torch.tensor(0.5)
     llm = load(with_tensors(tiny, tmp_path / "model", spare), draft="none")
     assert llm.generate("a", endless(20))[0].token_ids == plain.generate("a", endless(20))[0].token_ids
 

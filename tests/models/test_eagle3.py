@@ -36,32 +36,32 @@ def theirs(speculators, model, family="llama", draft_vocab_size=172, layer=(), *
         },
         **switches,
     )
-    head, chance = speculators.draft_model(config), torch.Generator().manual_seed(5)
+    head, rng = speculators.draft_model(config), torch.Generator().manual_seed(5)
     head.load_vocab_mappings(torch.arange(VOCAB) % 3 != 1, DRAFT_TOKENS - torch.arange(len(DRAFT_TOKENS)))
     with torch.no_grad():
         for name, parameter in head.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=chance)
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=rng)
     return head
 
 
-def random_features(width):
+def random_hidden_states(width):
     return torch.randn(LENGTH + STEPS - 1, width, generator=torch.Generator().manual_seed(6))
 
 
-def their_logits(head, features):
+def their_logits(head, hidden_states):
     """[steps, rows, draft tokens]"""
-    steps, rows = [], len(features)
+    steps, rows = [], len(hidden_states)
     head.lm_head.register_forward_hook(lambda module, inputs, logits: steps.append(logits[0, :LENGTH]))
     with torch.no_grad():
-        head(features[None], torch.tensor([TOKENS[1:]]), torch.zeros(1, rows, dtype=torch.long), ttt_steps=STEPS)
+        head(hidden_states[None], torch.tensor([TOKENS[1:]]), torch.zeros(1, rows, dtype=torch.long), ttt_steps=STEPS)
     return torch.stack(steps).numpy()
 
 
-def inference_logits(folder, model, backend, features):
-    """[steps, draft tokens], after the last row: the text in one pass, then a pass for each guess."""
-    head = runtime_with(model, draft=folder, draft_quantization="none", backend=backend).loaded.head
+def inference_logits(folder, model, backend, hidden_states):
+    """[steps, draft tokens], after the last row: the text in one pass, then a pass for each draft token."""
+    head = runtime_with(model, draft=folder, draft_quantization="none", backend=backend).loaded.eagle3
     ops, table = head.backend, shared_table([2, 0, 1])
-    states = head.fuse([ops.from_host(part.contiguous().numpy()) for part in features[:LENGTH].split(64, dim=1)])
+    states = head.fuse([ops.from_host(part.contiguous().numpy()) for part in hidden_states[:LENGTH].split(64, dim=1)])
     segment, steps = Segment(TOKENS[1 : LENGTH + 1], range(LENGTH), LENGTH, table), []
     for position in range(LENGTH, LENGTH + STEPS):
         logits, states = head.forward([segment], states)
@@ -74,14 +74,14 @@ def inference_logits(folder, model, backend, features):
 
 def assert_all_agree(their_head, folder, model):
     network = network_of(folder, model)
-    features = random_features(network.config.aux_width)
-    expected = their_logits(their_head, features)
+    hidden_states = random_hidden_states(network.config.aux_width)
+    expected = their_logits(their_head, hidden_states)
     assert expected.std() > 0.2
     for first in 0, 25:
-        unrolled = torch.stack(list(network.unroll(features[:LENGTH], torch.tensor(TOKENS), first, STEPS)))
+        unrolled = torch.stack(list(network.unroll(hidden_states[:LENGTH], torch.tensor(TOKENS), first, STEPS)))
         np.testing.assert_allclose(unrolled.numpy(), expected[:, first:], atol=2e-4)
     for backend in "auto", "reference":
-        np.testing.assert_allclose(inference_logits(folder, model, backend, features), expected[:, -1], atol=2e-4)
+        np.testing.assert_allclose(inference_logits(folder, model, backend, hidden_states), expected[:, -1], atol=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -110,15 +110,15 @@ def test_the_authors_layout_means_what_speculators_converts_it_to(speculators, d
 
 
 @pytest.mark.parametrize(
-    ("changes", "taps"),
+    ("changes", "aux_layers"),
     [
         ({}, (2, 3, 4)),
         ({"eagle_aux_hidden_state_layer_ids": [0, 3, 7]}, (0, 3, 7)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 6]}}, (1, 4, 7)),
     ],
 )
-def test_the_layers_that_a_config_names(deep, tmp_path, changes, taps):
-    assert open_head(write_head(tmp_path, **changes), deep).config.aux_layers == taps
+def test_the_layers_that_a_config_names(deep, tmp_path, changes, aux_layers):
+    assert open_head(write_head(tmp_path, **changes), deep).config.aux_layers == aux_layers
 
 
 @pytest.mark.parametrize(("spelling", "base"), [("type", 1e4), ("rope_type", 1e6)])
@@ -151,7 +151,7 @@ def test_a_head_with_no_tables_borrows_both(deep, tmp_path):
     target = load_file(deep / "model.safetensors")
     tables = {"lm_head.weight": target["lm_head.weight"], "embed_tokens.weight": target["model.embed_tokens.weight"]}
     whole = write_head(tmp_path / "whole", tensors=tables | {"d2t": None, "t2d": None})
-    borrowed, own = (inference_logits(folder, deep, "auto", random_features(192)) for folder in (bare, whole))
+    borrowed, own = (inference_logits(folder, deep, "auto", random_hidden_states(192)) for folder in (bare, whole))
     np.testing.assert_array_equal(borrowed, own)
 
 

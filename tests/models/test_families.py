@@ -124,6 +124,7 @@ def test_trees_and_the_prefix_cache_work_in_every_group(windowed):
 
 
 @pytest.mark.parametrize("option", [{"verify": "partial"}, {"kv_offload": "folder"}])
-def test_a_sliding_window_rules_out_partial_verification_and_offloading(windowed, option):
+def test_a_sliding_window_rules_out_partial_verification_and_offloading(windowed, tmp_path, monkeypatch, option):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(OptionError, match=f"full attention in every layer.*leave out {next(iter(option))}"):
         load(windowed, **option)

@@ -68,7 +68,7 @@ def subject(request, tiny, tmp_path, patient_target):
             eventually(lambda: all(client.is_up for client in target.remote.clients))
             yield Subject(target.remote, server.runtime.models[0], server.runtime.engine)
     elif request.param == "head":
-        eagle3_head = runtime_with(tiny, draft=write_head(tmp_path)).loaded.head
+        eagle3_head = runtime_with(tiny, draft=write_head(tmp_path)).loaded.eagle3
         yield Subject(FedHead(eagle3_head), eagle3_head)
     else:
         model = runtime_with(tiny, draft="none").models[0]

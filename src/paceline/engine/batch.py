@@ -18,7 +18,7 @@ class ScheduledRequest:
     request: Request
     start: int
     end: int
-    samples: bool  # whether the rows reach the request's last token, so that the step samples a new one
+    samples_token: bool  # whether the rows reach the request's last token, so that the step samples a new one
     selection: KvSelection
     prompt_logprob_positions: range
 
@@ -112,7 +112,7 @@ class BatchLayout:
                 draft_rows=pass_rows.take(len(draft)),
                 prompt_logprob_rows=logit_rows.take(len(scheduled.prompt_logprob_positions)),
                 recheck_rows=logit_rows.take(len(scheduled.selection.rechecks)),
-                sample_rows=logit_rows.take(1 + len(draft) if scheduled.samples else 0),
+                sample_rows=logit_rows.take(1 + len(draft) if scheduled.samples_token else 0),
             )
             self.requests.append(rows)
 

@@ -4,7 +4,6 @@ import time
 from typing import NamedTuple
 
 from paceline.engine.aux_workload import AuxWorkload
-from paceline.engine.batch import Batch
 from paceline.engine.model_runner import ModelRunner
 from paceline.engine.output_processor import OutputProcessor, engine_error
 from paceline.engine.outputs import RequestOutput
@@ -48,10 +47,10 @@ class Engine:
         batch = self.scheduler.schedule(self.aux_workload.begin(self.scheduler.demand))
         for request in (*batch.preempted, *batch.failed):
             self.speculator.release(request.request_id)
-        outputs = [engine_error(request, reason) for request, reason in batch.failed.items()]
-        return outputs if batch.is_empty else outputs + self._run(batch)
+        failures = [engine_error(request, reason) for request, reason in batch.failed.items()]
+        if batch.is_empty:
+            return failures
 
-    def _run(self, batch: Batch) -> list[RequestOutput]:
         started = time.perf_counter()
         drafts = self.speculator.propose(batch)
         drafted = time.perf_counter()
@@ -69,4 +68,4 @@ class Engine:
                 self.scheduler.finish_step(scheduled.request)
             if request_id in outputs and outputs[request_id].is_last:
                 self.remove(scheduled.request)
-        return list(outputs.values())
+        return [*failures, *outputs.values()]

@@ -26,7 +26,7 @@ class OutputProcessor:
                 outputs[request_id] = engine_error(rows.request, result.errors[request_id])
                 continue
             self._add_prompt_logprobs(rows, result.logits)
-            if rows.scheduled.samples:
+            if rows.scheduled.samples_token:
                 outputs[request_id] = self._emit_pending(rows, accepted[request_id], result.logits)
         return outputs
 

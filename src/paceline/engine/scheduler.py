@@ -129,7 +129,7 @@ def _next_chunk(request: Request, max_rows: int) -> ScheduledRequest:
         request=request,
         start=request.kv.computed,
         end=end,
-        samples=end == num_tokens,
+        samples_token=end == num_tokens,
         selection=request.view.select(request.kv, end, num_tokens),
         prompt_logprob_positions=request.missing_prompt_logprobs(end),
     )

@@ -1,12 +1,12 @@
 """The fourth stage of a step: samples the target's tokens, follows each draft tree, and compacts the KV."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-from paceline.backends.protocol import Ranking, SampleSpec
+from paceline.backends.protocol import SampleSpec
 from paceline.engine.batch import Accepted, ForwardResult, RequestRows
 from paceline.engine.model_runner import ModelRunner
-from paceline.spec_decode.tree import ROOT, TokenTree
+from paceline.spec_decode.tree import ROOT
 
 
 class Verifier:
@@ -24,12 +24,12 @@ class Verifier:
         requests = [rows for rows in result.layout.requests if rows.request.request_id not in result.errors]
         sample_specs = {spec.row: spec for rows in requests for spec in self._sample_specs(rows)}
         rankings = self._runner.backend.sample(result.logits, self._runner.vocab_size, list(sample_specs.values()))
-        samples = dict(zip(sample_specs, rankings, strict=True))
+        samples = {row: ranking[0][0] if ranking else None for row, ranking in zip(sample_specs, rankings, strict=True)}
 
         accepted = {}
         for rows in requests:
             request, scheduled = rows.request, rows.scheduled
-            token_ids, path = _follow_draft(rows.draft, [samples[row] for row in rows.sample_rows])
+            token_ids, path = _follow_draft(rows, samples) if scheduled.samples_token else ([], [])
             request.add_pending(token_ids)
             request.view.record_samples(
                 scheduled.selection,
@@ -40,8 +40,8 @@ class Verifier:
             self._runner.compact(request.kv, scheduled.end, path)
             retrieved = result.retrieved_blocks.get(rows.segment_index)
             request.view.advance(request.kv, scheduled.selection, scheduled.end + len(path), retrieved)
-            sampling_failed = scheduled.samples and len(token_ids) == len(path)
-            accepted[request.request_id] = Accepted(path, sampling_failed)
+            has_bonus_token = len(token_ids) > len(path)
+            accepted[request.request_id] = Accepted(path, scheduled.samples_token and not has_bonus_token)
         return accepted
 
     def _sample_specs(self, rows: RequestRows) -> list[SampleSpec]:
@@ -54,17 +54,17 @@ class Verifier:
         return sample_specs
 
 
-def _follow_draft(draft: TokenTree, samples: Sequence[Ranking]) -> tuple[list[int], list[int]]:
+def _follow_draft(rows: RequestRows, samples: Mapping[int, int | None]) -> tuple[list[int], list[int]]:
     """Walks down the tree for as long as it holds the target's samples. Returns the tokens and the accepted nodes.
 
-    `samples` has the sample after the root and then the one after each node. It is empty in a chunk of prefill.
+    `samples` has the token for each row of the logits, or None where no token has a finite logit.
     """
     token_ids: list[int] = []
     path: list[int] = []
-    node: int | None = ROOT if samples else None
-    while node is not None and (ranking := samples[node - ROOT]):
-        token_ids.append(ranking[0][0])
-        node = draft.child(node, token_ids[-1])
+    node: int | None = ROOT
+    while node is not None and (token := samples[rows.logits_after(node)]) is not None:
+        token_ids.append(token)
+        node = rows.draft.child(node, token)
         if node is not None:
             path.append(node)
     return token_ids, path

@@ -100,7 +100,7 @@ class PageAllocator:
         """Lends pages to a forward pass that belongs to no request, such as a warm-up."""
         kv = KvState()
         if not self.resize(kv, num_slots):
-            raise ValueError(f"the KV cache has no room for {num_slots} tokens")
+            raise ValueError(f"the KV cache has too few free pages for {num_slots} tokens")
         try:
             yield kv.pages
         finally:

@@ -30,7 +30,7 @@ class RequestKv(KvState):
     # The working pages. A request that is not offloaded has only summaries.
     summaries: list[int] = field(default_factory=list)
     ring: list[int] = field(default_factory=list)  # holds the blocks from `num_stored` on
-    view: list[int] = field(default_factory=list)  # holds copies of the blocks that the last refresh kept
+    kept: list[int] = field(default_factory=list)  # holds copies of the blocks that the last refresh kept
     staging: list[int] = field(default_factory=list)  # holds two layers of the stored blocks during a refresh
     num_stored: int = 0  # the number of blocks that have been written to the store
 
@@ -41,7 +41,7 @@ class RequestKv(KvState):
     @property
     def working_pages(self) -> list[list[int]]:
         """In the order of the fields of `_WorkingPageCounts`."""
-        return [self.summaries, self.ring, self.view, self.staging]
+        return [self.summaries, self.ring, self.kept, self.staging]
 
     def page_in_memory(self, block: int) -> int:
         return self.ring[block % len(self.ring)] if self.ring else self.pages[block]
@@ -50,7 +50,7 @@ class RequestKv(KvState):
 class _WorkingPageCounts(NamedTuple):
     summaries: int
     ring: int = 0
-    view: int = 0
+    kept: int = 0
     staging: int = 0
 
 
@@ -203,6 +203,6 @@ class KvCacheManager:
         return _WorkingPageCounts(
             summaries=summaries,
             ring=pages_for(num_unstored + PAGE_TOKENS),
-            view=min(footprint.kept_blocks, num_blocks),
+            kept=min(footprint.kept_blocks, num_blocks),
             staging=2 * -(-num_blocks // self._offload_pool.num_layers),
         )

@@ -62,7 +62,7 @@ class OffloadStream:
         for request in self._requests:
             if request.selection.retrieval:
                 kept = request.selection.blocks_to_keep(retrieved_blocks(request.segment_index, layer))
-                targets = request.kv.view[: kept.shape[1]]
+                targets = request.kv.kept[: kept.shape[1]]
                 self._mover.gather(layer, targets, request.source_layers[layer, 0, kept], request.table[layer, 0, kept])
         self._start_fetch(layer + _STAGED_LAYERS)
 

@@ -14,7 +14,7 @@ from paceline.loader.tokenizer import Tokenizer
 from paceline.loader.weights import SafetensorsWeights, StoredWeights
 from paceline.models.config import parse_config
 from paceline.models.decoder import Decoder
-from paceline.models.eagle3_config import is_head
+from paceline.models.eagle3_config import is_draft_head
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightInventory, WeightLoader
 from paceline.utils.progress import Reporter
@@ -103,7 +103,7 @@ def read_spec(source: ModelSource, overrides: Mapping[str, Any] | None = None) -
     config_json = source.read_json("config.json")
     if config_json is None:
         raise ModelError(f"{source.name} has no config.json; give a Hugging Face model's name or folder")
-    if is_head(config_json):
+    if is_draft_head(config_json):
         raise ModelError(f"{source.name} is a draft head, not a model; name its model, and give the head as the draft")
     return parse_config(source.name, config_json, overrides)
 
@@ -134,6 +134,8 @@ def _would_change_result(name: str, spec: ModelSpec, weights: StoredWeights) -> 
     in_decoder = name.startswith((names.layers, f"{names.embedding}.", f"{names.final_norm}.", f"{names.lm_head}."))
     is_tied_copy = name == f"{names.lm_head}.weight"
     is_rope_buffer = ".rotary_emb." in name  # older versions of transformers saved these
-    if not in_decoder or is_tied_copy or is_rope_buffer:
+    is_fp8_kv_scale = name.endswith((".k_scale", ".v_scale", ".kv_scale"))
+    if not in_decoder or is_tied_copy or is_rope_buffer or is_fp8_kv_scale:
         return False
-    return not name.endswith(".bias") or bool(weights.whole(name).any())
+    is_zero_bias = name.endswith(".bias") and len(weights.shapes[name]) == 1 and not weights.whole(name).any()
+    return not is_zero_bias

@@ -11,7 +11,7 @@ from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.siblings import known_siblings
 from paceline.loader.source import ModelSource
-from paceline.models.eagle3_config import is_head
+from paceline.models.eagle3_config import is_draft_head
 from paceline.utils.progress import Reporter
 
 
@@ -96,7 +96,7 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
     if options.draft_model:
         source = ModelSource.find(options.draft_model)
         config_json = source.read_json("config.json") or {}
-        if is_head(config_json):
+        if is_draft_head(config_json):
             return Eagle3Checkpoint.open(
                 source, target, quantization=options.draft_quantization, dtype=options.dtype, quiet=options.quiet
             )

@@ -16,7 +16,7 @@ from paceline.loader.source import ModelSource
 from paceline.loader.weights import StoredWeights, open_any_weights
 from paceline.models.decoder import Decoder
 from paceline.models.eagle3 import Eagle3Model
-from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_head, with_trained_rope_base
+from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_eagle3_config, with_trained_rope_base
 from paceline.models.weight_loader import WeightFormats, WeightLoader
 
 
@@ -38,7 +38,7 @@ class Eagle3Checkpoint:
         config_json = with_trained_rope_base(source.read_json("config.json") or {})
         check_kind(source.name, config_json)
         weights = open_any_weights(source, quiet=quiet)
-        config = parse_head(source.name, config_json, weights.shapes, target.spec)
+        config = parse_eagle3_config(source.name, config_json, weights.shapes, target.spec)
         dtype = config.decoder.dtype if dtype == "auto" else dtype
         return cls(
             source=source,

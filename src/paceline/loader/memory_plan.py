@@ -12,7 +12,7 @@ _USABLE_SHARE = 0.9  # of the memory that the weights leave, for a KV cache whos
 # The offload store holds this many full contexts. Without a limit, cached prefixes would grow it for ever.
 _OFFLOADED_CONTEXTS = 2
 # An EAGLE-3 head has this many pages for each of the target's, so that it still has what the target has cached.
-_HEAD_PAGES_PER_PAGE = 2
+_EAGLE3_PAGES_PER_PAGE = 2
 
 
 def target_pages(checkpoints: Checkpoints, options: EngineOptions, backend: Backend, free_bytes: int) -> int:
@@ -25,7 +25,7 @@ def target_pages(checkpoints: Checkpoints, options: EngineOptions, backend: Back
     page_bytes = target_page_bytes
     fixed_bytes = target.weight_bytes(backend) + backend.traits.workspace_bytes
     if drafter:
-        num_pages_each = _HEAD_PAGES_PER_PAGE if isinstance(drafter, Eagle3Checkpoint) else 1
+        num_pages_each = _EAGLE3_PAGES_PER_PAGE if isinstance(drafter, Eagle3Checkpoint) else 1
         page_bytes += num_pages_each * drafter.kv_layout.page_bytes(backend)
         fixed_bytes += drafter.weight_bytes(backend)
 
@@ -60,9 +60,9 @@ def offload_pages(checkpoints: Checkpoints, options: EngineOptions) -> int:
     return min(_OFFLOADED_CONTEXTS, options.max_num_seqs) * _context_pages(checkpoints)
 
 
-def head_pages(num_target_pages: int, num_offload_pages: int) -> int:
+def eagle3_pages(num_target_pages: int, num_offload_pages: int) -> int:
     """The number of pages in an EAGLE-3 head's KV cache. A head's KV is never offloaded."""
-    return _HEAD_PAGES_PER_PAGE * num_target_pages + num_offload_pages
+    return _EAGLE3_PAGES_PER_PAGE * num_target_pages + num_offload_pages
 
 
 def _context_pages(checkpoints: Checkpoints) -> int:

@@ -79,6 +79,13 @@ class SafetensorsWeights(StoredWeights):
             path = source.weights_file(filename, quiet=quiet)
             with _open(path) as file:
                 names = file.keys()
+                for name in self._files.keys() & names:
+                    with _open(self._files[name]) as earlier:
+                        if not torch.equal(earlier.get_tensor(name), file.get_tensor(name)):
+                            raise ModelError(
+                                f"{name} of {source.name} is in both {self._files[name].name} and {filename}, with "
+                                "different values; its files must belong together"
+                            )
                 self._files.update(dict.fromkeys(names, path))
                 self.shapes.update({name: file.get_slice(name).get_shape() for name in names})
 

@@ -12,7 +12,7 @@ from paceline.models.family import ACTIVATIONS, UnsupportedConfigError
 from paceline.models.registry import find_family, supported_architectures
 from paceline.models.rope import ROPE_TYPES
 from paceline.models.spec import ModelSpec
-from paceline.utils.checks import check_integer, check_known
+from paceline.utils.checks import check_integer, check_known, check_list
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _LEGACY_KEYS = ("rope_theta", "rope_scaling", "torch_dtype", "head_dim")
@@ -49,7 +49,6 @@ _RESULT_CHANGING_KEYS: dict[str, tuple[object, ...]] = {
     "use_alibi": (False,),
     "use_bidirectional_attention": (False,),
     "use_parallel_residual": (False,),
-    "use_qk_norm": (False,),
 }
 _WHAT_IS_SUPPORTED = (
     "causal attention, full or with a sliding window",
@@ -64,7 +63,7 @@ def parse_config(name: str, config_json: dict[str, Any], overrides: Mapping[str,
     model_type = str(settings.get("model_type"))
     family = find_family(model_type)
     architectures = settings.get("architectures")
-    if family is None or architectures not in (None, [], [family.architecture]):
+    if family is None or architectures not in (None, [], [family.architecture], family.architecture):
         named = f"{architectures!r} (model_type {model_type!r})" if architectures else repr(model_type)
         raise ModelError(f"{name} has the architecture {named}; Paceline runs {', '.join(supported_architectures())}")
     if settings.get("quantization_config"):
@@ -111,7 +110,7 @@ def _refuse_result_changing_keys(foreign: Mapping[str, Any]) -> None:
     for key, neutral_values in _RESULT_CHANGING_KEYS.items():
         if key in foreign and foreign[key] not in neutral_values:
             raise UnsupportedConfigError(key, foreign[key], _WHAT_IS_SUPPORTED)
-    for layer_type in foreign.get("layer_types", ()):
+    for layer_type in check_list("layer_types", foreign.get("layer_types", ()), "a list"):
         if layer_type != "full_attention":
             raise UnsupportedConfigError("layer_types", layer_type, ["full_attention"])
 
@@ -120,6 +119,8 @@ def _limit_context(name: str, spec: ModelSpec, foreign: Mapping[str, Any]) -> Mo
     """Some keys change attention only past a certain length. Up to that length the model runs exactly."""
     limits = {}
     if dual_chunk := foreign.get("dual_chunk_attention_config"):
+        if not isinstance(dual_chunk, dict) or "chunk_size" not in dual_chunk:
+            raise UnsupportedConfigError("dual_chunk_attention_config", dual_chunk, _WHAT_IS_SUPPORTED)
         chunk_length = dual_chunk["chunk_size"] - dual_chunk.get("local_size", 0)
         unscaled_length = dual_chunk.get("original_max_position_embeddings") or chunk_length
         limits["dual_chunk_attention_config"] = min(chunk_length, unscaled_length)

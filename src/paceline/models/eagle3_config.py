@@ -85,7 +85,7 @@ class Eagle3Weights:
         ]
 
 
-def is_head(config_json: Mapping[str, Any]) -> bool:
+def is_draft_head(config_json: Mapping[str, Any]) -> bool:
     """Tells a draft head from a model. The authors' configs may name Llama, so a draft vocabulary is a sign too."""
     is_marked = "speculators_model_type" in config_json or "draft_vocab_size" in config_json
     return is_marked or "eagle3" in str(config_json.get("architectures")).lower()
@@ -115,7 +115,7 @@ def with_trained_rope_base(config_json: dict[str, Any]) -> dict[str, Any]:
     return config_json | {"rope_theta": 10_000.0} if is_specpv else config_json
 
 
-def parse_head(name: str, config_json: Mapping[str, Any], shapes: Shapes, target: ModelSpec) -> Eagle3Config:
+def parse_eagle3_config(name: str, config_json: Mapping[str, Any], shapes: Shapes, target: ModelSpec) -> Eagle3Config:
     """Published configs leave much out, so the tensors' names and shapes decide wherever they can."""
     prefix = "midlayer." if any(tensor.startswith("midlayer.") for tensor in shapes) else "layers.0."
     decoder = _parse_decoder(name, config_json.get(NESTED_LAYER, config_json), shapes, prefix)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from paceline.backends.protocol import Activation, Rope, default_attention_scale
 from paceline.models.layers import DecoderLayer
-from paceline.models.rope import ROPE_TYPES, make_rope
+from paceline.models.rope import ROPE_TYPES, check_rope_parameters, make_rope
 from paceline.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 from paceline.utils.checks import check_integer, check_number
 
@@ -81,9 +81,16 @@ class Family:
         """Reads a positive integer from the config."""
         return check_integer(key, getattr(self.config, key), 1, maximum)
 
+    def per_layer(self, key: str, index: int) -> Any:
+        """Reads one layer's entry from a list in the config."""
+        entries = getattr(self.config, key)
+        if index >= len(entries):
+            raise ValueError(f"{key} must have an entry for each layer, and has {len(entries)}")
+        return entries[index]
+
     def sliding_window(self, index: int) -> int | None:
         """The window of layer `index`, for a family whose config has `layer_types`."""
-        layer_type = self.config.layer_types[index]
+        layer_type = self.per_layer("layer_types", index)
         if layer_type not in LAYER_TYPES:
             raise UnsupportedConfigError("layer_types", layer_type, LAYER_TYPES)
         return self.window_size if layer_type == "sliding_attention" else None
@@ -123,10 +130,11 @@ class Family:
     @cached_property
     def _rope_parameters(self) -> dict[str, Any]:
         rope = dict(self.config.rope_parameters)
-        if rope["rope_type"] not in ROPE_TYPES:
-            raise UnsupportedConfigError("rope_type", rope["rope_type"], ROPE_TYPES)
+        if rope.get("rope_type") not in ROPE_TYPES:
+            raise UnsupportedConfigError("rope_type", rope.get("rope_type"), ROPE_TYPES)
         if rope.get("partial_rotary_factor") not in (None, 1):
             raise UnsupportedConfigError("partial_rotary_factor", rope["partial_rotary_factor"], [1])
         if rope["rope_type"] == "yarn" and not rope.get("factor"):
             rope["factor"] = self.config.max_position_embeddings / rope["original_max_position_embeddings"]
+        check_rope_parameters(rope)
         return rope

@@ -10,8 +10,28 @@ from typing import Any
 import torch
 
 from paceline.backends.protocol import Rope
+from paceline.utils.checks import check_number
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# The numbers that each rope type needs. Each must be positive, or the angles would be NaN.
+_REQUIRED_PARAMETERS = {
+    "default": ("rope_theta",),
+    "linear": ("rope_theta", "factor"),
+    "llama3": ("rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("rope_theta", "factor", "original_max_position_embeddings"),
+}
+_OPTIONAL_YARN_PARAMETERS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+ROPE_TYPES = tuple(_REQUIRED_PARAMETERS)
+
+
+def check_rope_parameters(settings: Mapping[str, Any]) -> None:
+    """Raises an error that names a parameter from which no valid frequencies follow."""
+    for key in _REQUIRED_PARAMETERS[settings["rope_type"]]:
+        check_number(key, settings.get(key), 0, 1e30, above=True)
+    if settings["rope_type"] == "yarn":
+        for key in _OPTIONAL_YARN_PARAMETERS:
+            check_number(key, settings.get(key) or 0, 0, 1e30)
+    if settings["rope_type"] == "llama3" and settings["high_freq_factor"] < settings["low_freq_factor"]:
+        raise ValueError("high_freq_factor must not be below low_freq_factor")
 
 
 def make_rope(head_dim: int, settings: Mapping[str, Any]) -> Rope:

@@ -11,5 +11,5 @@ class SmolLm3(Llama):
 
     def attention(self, index: int) -> AttentionSpec:
         spec = replace(super().attention(index), sliding_window=self.sliding_window(index))
-        uses_rope = self.config.no_rope_layers[index]  # despite the key's name, 1 means that the layer has rope
+        uses_rope = self.per_layer("no_rope_layers", index)  # despite the key's name, 1 means that the layer has rope
         return spec if uses_rope else replace(spec, rope=None)

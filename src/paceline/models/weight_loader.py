@@ -16,6 +16,8 @@ from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError
 from paceline.models.spec import AttentionSpec
 
+_MAX_FLOAT16 = torch.finfo(torch.float16).max
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -188,6 +190,8 @@ class WeightLoader:
             for block in self.tensors.matrix(
                 f"{part.name}.weight", part.num_outputs, projection.num_inputs, part.outputs
             ):
+                if shape.format == "float16" and block.dtype != torch.float16 and block.abs().max() > _MAX_FLOAT16:
+                    raise ModelError(f"{part.name}.weight has values too large for float16; use dtype auto")
                 yield block[:, projection.inputs.start : projection.inputs.stop]
         self.on_packed(self.backend.linear_bytes(shape))
 

@@ -25,7 +25,7 @@ logger = logging.getLogger("paceline")
 class Proposal(Drafts):
     """A step's drafts, with what the policy needs in order to learn from their outcome."""
 
-    load: Load | None = None  # None if the drafter was not draft_request for a draft
+    load: Load | None = None  # None if the drafter was not asked for a draft
     candidates: Mapping[int, TokenTree] = field(default_factory=dict)  # the drafter's trees, before pruning
     seconds: float = 0.0
 
@@ -46,7 +46,8 @@ class Speculator:
         self._backend = backend
         self._vocab_size = vocab_size
         self._num_observed: dict[int, int] = {}  # how many of each request's tokens the drafter has been given
-        self._backoff_steps_left = 0  # the drafter is left alone while this is not negative
+        self._step = 0
+        self._last_backoff_step = 0  # after a failure, the drafter is left alone up to this step
         self._next_backoff_steps = 1
 
     @property
@@ -56,12 +57,12 @@ class Speculator:
     @property
     def is_resting(self) -> bool:
         """Whether the drafter has failed, and will be left alone in the next step."""
-        return self._backoff_steps_left > 0
+        return self._step < self._last_backoff_step
 
     def propose(self, batch: Batch) -> Proposal:
         """Returns the trees to verify in this step, with KV slots reserved for them."""
         started = time.monotonic()
-        self._backoff_steps_left -= 1
+        self._step += 1
         wanting = [scheduled for scheduled in batch.requests if _wants_draft(scheduled.request)]
         drafter = self._working_drafter
         # A request that shares a pass with an auxiliary workload must not hold that up with drafts of its own.
@@ -70,10 +71,10 @@ class Speculator:
 
         load = _load(batch)
         budget = self._policy.plan(load)
-        draft_requests = [_draft_request(scheduled.request) for scheduled in wanting]
-        due = [
-            draft_request for draft_request, scheduled in zip(draft_requests, wanting, strict=True) if scheduled.samples
-        ]
+        draft_requests = {scheduled.request.request_id: _draft_request(scheduled.request) for scheduled in wanting}
+        # A request that is still in prefill is shown to the drafter, but gets no draft yet.
+        due_ids = [scheduled.request.request_id for scheduled in wanting if scheduled.samples_token]
+        due = {request_id: draft_requests[request_id] for request_id in due_ids}
         candidates: dict[int, TokenTree] = {}
         with self._guarding_against_drafter():
             for scheduled in wanting:
@@ -82,13 +83,12 @@ class Speculator:
                 candidates = self._collect(drafter, due, budget, deadline=started + budget.wait_seconds)
 
         candidates = _allowed_by_grammars(candidates, due)
-        chosen = choose_drafts(
-            candidates, {draft_request.request_id: draft_request.max_depth for draft_request in due}, budget
-        )
+        max_depths = {request_id: due[request_id].max_depth for request_id in due}
+        chosen = choose_drafts(candidates, max_depths, budget)
         trees = self._reserve_slots(chosen, wanting)
         if self._working_drafter:
             with self._guarding_against_drafter():
-                drafter.predraft(draft_requests, trees, budget)
+                drafter.predraft(list(draft_requests.values()), trees, budget)
         return Proposal(
             trees=trees,
             aux_layers=self.aux_layers,
@@ -114,7 +114,7 @@ class Speculator:
 
     @property
     def _working_drafter(self) -> Drafter | None:
-        return self._drafter if self._backoff_steps_left < 0 else None
+        return self._drafter if self._step > self._last_backoff_step else None
 
     @contextmanager
     def _guarding_against_drafter(self) -> Iterator[None]:
@@ -126,7 +126,7 @@ class Speculator:
             yield
         except Exception as error:
             logger.warning("the drafter failed (%r); decoding without it for %d steps", error, self._next_backoff_steps)
-            self._backoff_steps_left = self._next_backoff_steps
+            self._last_backoff_step = self._step + self._next_backoff_steps
             self._next_backoff_steps = min(2 * self._next_backoff_steps + 1, _MAX_BACKOFF_STEPS)
             for request_id in list(self._num_observed):
                 self.release(request_id)
@@ -137,15 +137,11 @@ class Speculator:
         drafter.observe(request.request_id, request.tokens[num_known:])
 
     def _collect(
-        self, drafter: Drafter, due: Sequence[DraftRequest], budget: Budget, *, deadline: float
+        self, drafter: Drafter, due: Mapping[int, DraftRequest], budget: Budget, *, deadline: float
     ) -> dict[int, TokenTree]:
-        drafter.submit(due, budget)
+        drafter.submit(list(due.values()), budget)
         collected = drafter.collect(deadline)
-        trees = {
-            draft_request.request_id: collected[draft_request.request_id]
-            for draft_request in due
-            if draft_request.request_id in collected
-        }
+        trees = {request_id: collected[request_id] for request_id in due if request_id in collected}
         if not all(len(tree) <= _MAX_PROPOSED_NODES and tree.is_valid(self._vocab_size) for tree in trees.values()):
             raise ValueError("a draft is not a valid token tree")
         self._next_backoff_steps = max(1, self._next_backoff_steps - 1)
@@ -220,11 +216,11 @@ def _load(batch: Batch) -> Load:
     return Load(batch.concurrency, num_rows, batch.num_spare_rows, num_slots, max(num_refresh_slots, 0))
 
 
-def _allowed_by_grammars(trees: Mapping[int, TokenTree], due: Sequence[DraftRequest]) -> dict[int, TokenTree]:
+def _allowed_by_grammars(trees: Mapping[int, TokenTree], due: Mapping[int, DraftRequest]) -> dict[int, TokenTree]:
     """Drops the nodes that a request's grammar forbids, which the target could never accept."""
     allowed = dict(trees)
-    for draft_request in due:
-        if (grammar := draft_request.sampler.grammar) and (tree := trees.get(draft_request.request_id)):
+    for request_id, tree in trees.items():
+        if grammar := due[request_id].sampler.grammar:
             nodes = [node for node in range(len(tree)) if grammar.allows(tree.path_tokens(node))]
-            allowed[draft_request.request_id] = tree.select(nodes)
+            allowed[request_id] = tree.select(nodes)
     return allowed

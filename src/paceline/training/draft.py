@@ -17,7 +17,7 @@ from paceline.models.eagle3_config import (
     NESTED_LAYER,
     Eagle3Config,
     default_aux_layers,
-    parse_head,
+    parse_eagle3_config,
 )
 from paceline.models.spec import ModelSpec, MoeSpec
 from paceline.training.dataset import Dataset
@@ -98,7 +98,7 @@ class TrainableEagle3:
 
     def config(self, target: ModelSpec) -> Eagle3Config:
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
-        return parse_head("in training", self.config_json, shapes | {"d2t": [len(self.token_ids)]}, target)
+        return parse_eagle3_config("in training", self.config_json, shapes | {"d2t": [len(self.token_ids)]}, target)
 
     def export_tensors(self, config: Eagle3Config) -> dict[str, Tensor]:
         """Returns the tensors of model.safetensors, with the input scale folded into `fc` and the vocabulary maps."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import add
 
-from paceline.backends.protocol import Ranking, SampleSpec
+from paceline.backends.protocol import SampleSpec
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class DriftTracker:
     def unchecked_before(self, end: int) -> dict[int, SampleSpec]:
         return {position: spec for position, spec in self._unchecked.items() if position < end}
 
-    def check(self, rechecks: Mapping[int, SampleSpec], samples: Sequence[Ranking], tokens: Sequence[int]) -> None:
+    def check(self, rechecks: Mapping[int, SampleSpec], samples: Sequence[int | None], tokens: Sequence[int]) -> None:
         """Compares the samples from exact logits with the tokens that the request has."""
         num_drifted = 0
-        for position, ranking in zip(rechecks, samples, strict=True):
+        for position, sample in zip(rechecks, samples, strict=True):
             del self._unchecked[position]
-            num_drifted += not ranking or ranking[0][0] != tokens[position + 1]
+            num_drifted += sample != tokens[position + 1]
         self.metrics += PartialMetrics(num_checked_tokens=len(rechecks), num_drifted_tokens=num_drifted)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from paceline.backends.protocol import Ranking, SampleSpec
+from paceline.backends.protocol import SampleSpec
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.drift import DriftTracker, PartialMetrics
 from paceline.kv_cache.partial.protocol import Blocks, KvSelection
@@ -32,7 +32,7 @@ class FullView:
         return _EVERY_BLOCK
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[Ranking], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
     ) -> None:
         pass
 
@@ -61,6 +61,6 @@ class RecheckView(FullView):
         return KvSelection(rechecks=self._drift.unchecked_before(end))
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[Ranking], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
     ) -> None:
         self._drift.check(selection.rechecks, rechecked, tokens)

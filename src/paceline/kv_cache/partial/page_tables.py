@@ -24,7 +24,7 @@ def visible_pages(kv: RequestKv, selection: KvSelection, num_slots: int, num_lay
     tail = [kv.page_in_memory(block) for block in range(selection.tail, len(kv.pages))]
     *layers_and_heads, num_kept = selection.kept.shape
     if kv.is_offloaded:
-        return VisiblePages(shared_table(kv.view[:num_kept] + tail))
+        return VisiblePages(shared_table(kv.kept[:num_kept] + tail))
     kept_pages = np.array(kv.pages, dtype=np.int32).take(selection.kept)
     tail_pages = np.broadcast_to(shared_table(tail), (*layers_and_heads, len(tail)))
     return VisiblePages(np.concatenate([kept_pages, tail_pages], axis=-1))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from paceline.backends.protocol import PAGE_TOKENS, Ranking, Retrieval, SampleSpec, pages_for
+from paceline.backends.protocol import PAGE_TOKENS, Retrieval, SampleSpec, pages_for
 from paceline.config import EngineOptions
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.drift import DriftTracker, PartialMetrics
@@ -78,7 +78,7 @@ class PartialView:
         )
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[Ranking], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
     ) -> None:
         self._drift.check(selection.rechecks, rechecked, tokens)
         if selection.kind == "refresh":

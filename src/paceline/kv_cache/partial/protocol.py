@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import PAGE_TOKENS, Ranking, Retrieval, SampleSpec
+from paceline.backends.protocol import PAGE_TOKENS, Retrieval, SampleSpec
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.drift import PartialMetrics
 
@@ -80,11 +80,11 @@ class KvView(Protocol):
         """Chooses the blocks for the rows from `kv.computed` to `end`, and for any draft after them."""
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[Ranking], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
     ) -> None:
         """Takes note of what a step sampled.
 
-        `rechecked` has a sample for each of `selection.rechecks`. `new` says how each token that the step added to
+        `rechecked` has a token for each of `selection.rechecks`. `new` says how each token that the step added to
         the end of `tokens` was sampled.
         """
 
