@@ -1,7 +1,6 @@
 """Other builds of the native code: sanitized, for other CPUs, and as a wheel."""
 
 import os
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -88,7 +87,7 @@ def test_a_wheel_generates_outside_the_checkout(wheel, tmp_path, tiny, plain):
 
     run(*PIP, "install", "--no-deps", "--target", tmp_path / "site", wheel)
     # -S leaves out the hook that points this environment at the checkout.
-    search_path = os.pathsep.join([str(tmp_path / "site"), *site.getsitepackages()])
+    search_path = os.pathsep.join([str(tmp_path / "site"), *(path for path in sys.path if path.endswith("-packages"))])
     arguments = "generate", tiny, "hello", "--raw", "--temperature=0", "--max-tokens=8"
     output = run(sys.executable, "-S", tmp_path / "site/bin/paceline", *arguments, cwd=tmp_path, PYTHONPATH=search_path)
     assert output.split() == plain.generate("hello", greedy(8))[0].text.split()
