@@ -202,6 +202,9 @@ class EngineOptions:
 
     # Loading
     revision: str | None = _option(None, "Branch, tag or commit of the model on the Hugging Face Hub.")
+    tokenizer: str | None = _option(
+        None, "Name or folder of a model whose tokenizer and chat template to use. Default: the model's."
+    )
     hf_overrides: Mapping[str, Any] | None = _option(
         None, "JSON object of values that override the model's config.json."
     )
@@ -248,6 +251,10 @@ class EngineOptions:
             raise OptionError(f"backend must be auto with device cuda, since {self.backend} is for a CPU", "backend")
         if not isinstance(self.revision, str | None):
             refuse("revision", self.revision, "a branch, tag or commit")
+        if self.tokenizer is not None:
+            if not isinstance(self.tokenizer, str | os.PathLike) or not self.tokenizer:
+                refuse("tokenizer", self.tokenizer, "a Hugging Face name or a folder")
+            object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
         if not isinstance(self.hf_overrides, Mapping | None):
             refuse("hf_overrides", self.hf_overrides, "a JSON object")
         object.__setattr__(self, "draft", _checked_drafts(self.draft))

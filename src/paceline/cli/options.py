@@ -16,7 +16,12 @@ from paceline.config import EngineOptions
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import refuse
 
-Model = Annotated[str, typer.Argument(help="Name of a model on the Hugging Face Hub, or a local folder.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A model on the Hugging Face Hub, a local folder, a GGUF file, or REPO:TYPE for GGUF on the Hub."
+    ),
+]
 Command = Callable[..., None]
 _METAVARS = {int: "N", float: "X", Path: "FILE"}
 

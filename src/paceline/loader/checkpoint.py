@@ -9,6 +9,9 @@ from paceline.backends.protocol import Backend
 from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
+from paceline.loader.gguf.config import read_gguf_spec
+from paceline.loader.gguf.source import GgufSource
+from paceline.loader.gguf.weights import GgufWeights
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.loader.weights import SafetensorsWeights, StoredWeights
@@ -22,7 +25,7 @@ from paceline.utils.progress import Reporter
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    source: ModelSource
+    source: ModelSource | GgufSource
     spec: ModelSpec
     tokenizer: Tokenizer
     formats: WeightFormats
@@ -32,32 +35,46 @@ class Checkpoint:
     @classmethod
     def open(
         cls,
-        source: ModelSource,
+        source: ModelSource | GgufSource,
         *,
         quantization: str,
         dtype: str,
         kv_cache_dtype: str,
+        tokenizer: Tokenizer | None = None,
         overrides: Mapping[str, Any] | None = None,
         kv_follows_weights: bool = False,
         shard: Shard = UNSHARDED,
     ) -> Self:
+        """A `tokenizer` takes the place of the model's."""
         spec = read_spec(source, overrides)
         if shard.size > (max_size := spec.max_tensor_parallel_size):
             raise OptionError(
                 f"tensor_parallel_size must be at most {max_size} for {source.name}, not {shard.size}",
                 "tensor_parallel_size",
             )
+        requested_format = dtype if quantization == "none" else quantization
+        if isinstance(source, GgufSource):
+            formats = _open_gguf(source, spec).formats(None if requested_format == "auto" else requested_format)
+        else:
+            formats = WeightFormats(spec.dtype if requested_format == "auto" else requested_format)
         dtype = spec.dtype if dtype == "auto" else dtype
         if kv_cache_dtype == "auto":
             kv_cache_dtype = dtype if dtype == "float32" or kv_follows_weights else "float16"
         return cls(
             source=source,
             spec=spec,
-            tokenizer=Tokenizer(source),
-            formats=WeightFormats(dtype if quantization == "none" else quantization),
+            tokenizer=tokenizer or Tokenizer(source),
+            formats=formats,
             kv_format=kv_cache_dtype,
             shard=shard,
         )
+
+    @property
+    def vocabulary(self) -> Mapping[int, str]:
+        """The token that the model means by each id."""
+        if isinstance(self.source, GgufSource) and self.source.vocabulary:
+            return self.source.vocabulary
+        return self.tokenizer.vocabulary
 
     @cached_property
     def inventory(self) -> WeightInventory:
@@ -76,6 +93,8 @@ class Checkpoint:
 
         The checkpoint is returned with them, because the tensors decide whether its embeddings are really tied.
         """
+        if isinstance(self.source, GgufSource):
+            return self, _open_gguf(self.source, self.spec)
         weights = SafetensorsWeights(self.source, quiet=reporter.quiet)
         spec = _resolve_tied_embeddings(self.spec, weights)
         if spec.tied_embeddings != self.spec.tied_embeddings:
@@ -92,6 +111,11 @@ class Checkpoint:
         return replace(self, spec=spec), weights
 
     def load(self, weights: TensorReader, backend: Backend, reporter: Reporter) -> Decoder:
+        if isinstance(weights, GgufWeights) and (ggml_types := weights.requantized_types(self.formats)):
+            reporter.notice(
+                f"The {', '.join(ggml_types)} weights of {self.source.name} are converted to int8, "
+                "so they are rounded again and take a byte each."
+            )
         with reporter.task(f"Loading {self.source.name}", self.weight_bytes(backend)) as advance:
             loader = WeightLoader(
                 backend=backend, tensors=weights, formats=self.formats, shard=self.shard, on_packed=advance
@@ -99,10 +123,15 @@ class Checkpoint:
             return Decoder(self.spec, loader)
 
 
-def read_spec(source: ModelSource, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+def read_spec(source: ModelSource | GgufSource, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    if isinstance(source, GgufSource):
+        return read_gguf_spec(source, overrides)
     config_json = source.read_json("config.json")
     if config_json is None:
-        raise ModelError(f"{source.name} has no config.json; give a Hugging Face model's name or folder")
+        gguf = f"{source.name}:TYPE, such as :Q4_K_M" if source.on_hub else "the file itself"
+        raise ModelError(
+            f"{source.name} has no config.json; give a Hugging Face model's name or folder, or for GGUF {gguf}"
+        )
     if is_draft_head(config_json):
         raise ModelError(f"{source.name} is a draft head, not a model; name its model, and give the head as the draft")
     return parse_config(source.name, config_json, overrides)
@@ -112,6 +141,10 @@ def list_weights(spec: ModelSpec, formats: WeightFormats, shard: Shard = UNSHARD
     inventory = WeightInventory(formats, shard)
     Decoder(spec, inventory)
     return inventory
+
+
+def _open_gguf(source: GgufSource, spec: ModelSpec) -> GgufWeights:
+    return GgufWeights(source, spec, list_weights(spec, WeightFormats(spec.dtype)).tensor_shapes())
 
 
 def _resolve_tied_embeddings(spec: ModelSpec, weights: StoredWeights) -> ModelSpec:

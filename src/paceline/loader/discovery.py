@@ -9,8 +9,12 @@ from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.fingerprint import first_difference
+from paceline.loader.gguf.source import GgufSource, find_source
+from paceline.loader.gguf.tokenizer import check_fits
 from paceline.loader.siblings import known_siblings
 from paceline.loader.source import ModelSource
+from paceline.loader.tokenizer import Tokenizer
 from paceline.models.eagle3_config import is_draft_head
 from paceline.utils.progress import Reporter
 
@@ -25,7 +29,7 @@ class Checkpoints:
 
 
 def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank: int = 0) -> Checkpoints:
-    """Does not download the target's weights, so that a mistake is reported at once."""
+    """Does not download the target's safetensors, so that a mistake is reported at once."""
     shard = Shard(rank, options.tensor_parallel_size)
     target = open_target(model, options, shard, kv_follows_weights=backend.traits.kv_follows_weights)
     for notice in target.spec.notices:
@@ -39,8 +43,17 @@ def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank:
 def open_target(
     model: str, options: EngineOptions, shard: Shard = UNSHARDED, *, kv_follows_weights: bool = False
 ) -> Checkpoint:
+    source = find_source(model, options.revision, quiet=options.quiet)
+    if isinstance(source, GgufSource) and options.load_format == "safetensors":
+        raise OptionError(f"{model} is a GGUF model, not safetensors; leave out load_format", "load_format")
+    tokenizer = None
+    if options.tokenizer:
+        tokenizer = Tokenizer(find_source(options.tokenizer, quiet=options.quiet))
+        if isinstance(source, GgufSource):
+            check_fits(source, options.tokenizer, tokenizer.vocabulary)
     return Checkpoint.open(
-        ModelSource.find(model, options.revision),
+        source,
+        tokenizer=tokenizer,
         quantization=options.quantization,
         dtype=options.dtype,
         kv_cache_dtype=options.kv_cache_dtype,
@@ -51,7 +64,7 @@ def open_target(
 
 
 def check_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> None:
-    if difference := draft_model.tokenizer.difference_from(target.tokenizer):
+    if difference := first_difference(draft_model.vocabulary, target.vocabulary):
         raise ModelError(
             f"{draft_model.source.name} cannot draft for {target.source.name}: their tokenizers differ ({difference}); "
             "choose a drafter of the same family, or draft lookup"
@@ -82,9 +95,11 @@ def _max_model_len(target: Checkpoint, options: EngineOptions) -> int:
 def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) -> Checkpoint | Eagle3Checkpoint | None:
     reporter = Reporter(options.quiet)
 
-    def open_draft_model(source: ModelSource) -> Checkpoint:
+    def open_draft_model(source: ModelSource | GgufSource) -> Checkpoint:
         draft_model = Checkpoint.open(
             source,
+            # A draft model splits no text, so a GGUF file's tokenizer need not be built. Its vocabulary is compared.
+            tokenizer=target.tokenizer if isinstance(source, GgufSource) and source.vocabulary else None,
             quantization=options.draft_quantization,
             dtype=options.dtype,
             kv_cache_dtype=options.kv_cache_dtype,
@@ -94,7 +109,9 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
         return draft_model
 
     if options.draft_model:
-        source = ModelSource.find(options.draft_model)
+        source = find_source(options.draft_model, quiet=options.quiet)
+        if isinstance(source, GgufSource):
+            return open_draft_model(source)
         config_json = source.read_json("config.json") or {}
         if is_draft_head(config_json):
             return Eagle3Checkpoint.open(

@@ -4,9 +4,9 @@ transformers has a converter too, but which of the model's settings it follows d
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
@@ -23,8 +23,8 @@ _TrainerSpec = _SCHEMA.TrainerSpec
 class SentencePieceModel:
     """A parsed `tokenizer.model`, with the settings of tokenizer_config.json that change how it splits text."""
 
-    def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
-        self._proto = _parse(path)
+    def __init__(self, proto: Any, config: Mapping[str, Any]) -> None:
+        self._proto = proto
         self._pieces = self._proto.pieces
         # Fine-tuned models give spare pieces new names, such as <|im_start|>.
         for token_id, token in config.get("added_tokens_decoder", {}).items():
@@ -36,6 +36,29 @@ class SentencePieceModel:
         self._prefix_scheme = "first" if config.get("legacy") is False else "always"
         if not has_prefix:
             self._prefix_scheme = "never"
+
+    @classmethod
+    def read(cls, path: Path, config: Mapping[str, Any]) -> Self:
+        return cls(_parse(path), config)
+
+    @classmethod
+    def from_pieces(
+        cls,
+        pieces: Sequence[tuple[str, float, int]],
+        *,
+        unknown_id: int,
+        removes_extra_spaces: bool,
+        config: Mapping[str, Any],
+    ) -> Self:
+        """Makes a BPE model from the text, the score and the type of each piece."""
+        proto = _SCHEMA.ModelProto()
+        for text, score, piece_type in pieces:
+            proto.pieces.add(piece=text, score=score, type=piece_type)
+        proto.trainer_spec.model_type = _TrainerSpec.BPE
+        proto.trainer_spec.unk_id = unknown_id
+        proto.trainer_spec.byte_fallback = any(piece.type == _Piece.BYTE for piece in proto.pieces)
+        proto.normalizer_spec.remove_extra_whitespaces = removes_extra_spaces
+        return cls(proto, config)
 
     @property
     def special_tokens(self) -> dict[str, str]:

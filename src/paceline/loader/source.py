@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import huggingface_hub
-from huggingface_hub import errors as hub_errors
+from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from paceline.errors import FileError, ModelError, first_line
@@ -37,7 +37,7 @@ class MissingFileError(ModelError):
         super().__init__(f"{model} has no {filename}; Paceline needs all the weights, as safetensors")
 
 
-class _HiddenProgressBar(tqdm):
+class HiddenProgressBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
@@ -45,6 +45,8 @@ class _HiddenProgressBar(tqdm):
 @dataclass(frozen=True)
 class ModelSource:
     """Gives access to a model's files. A hub model's weights are downloaded only when `weights_file` asks for them."""
+
+    generation_config_name: ClassVar[str] = "generation_config.json"  # for error messages
 
     name: str  # as the user gave it
     folder: Path
@@ -58,9 +60,9 @@ class ModelSource:
             return cls(name, path)
         if os.path.exists(path) and name:  # noqa: PTH110
             raise ModelError(f"{name} is a file; give the folder that holds config.json and safetensors weights")
-        with _hub_errors(name):
+        with hub_errors(name):
             folder = huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=_METADATA_PATTERNS, tqdm_class=_HiddenProgressBar
+                name, revision=revision, allow_patterns=_METADATA_PATTERNS, tqdm_class=HiddenProgressBar
             )
         return cls(name, Path(folder), on_hub=True)
 
@@ -78,13 +80,18 @@ class ModelSource:
             raise ModelError(f"{filename} of {self.name} is not a JSON object; repair it or download it again")
         return value
 
+    def generation_config(self) -> dict[str, Any]:
+        """Returns generation_config.json. If that names no end tokens, those of config.json are filled in."""
+        config = self.read_json("generation_config.json") or {}
+        return {"eos_token_id": (self.read_json("config.json") or {}).get("eos_token_id")} | config
+
     def weights_file(self, filename: str, *, quiet: bool = False) -> Path:
         """Returns the local path of a file of weights, which is downloaded first if need be."""
         path = self.folder / filename
         if self.on_hub and not path.exists():
-            with _hub_errors(self.name, filename):
+            with hub_errors(self.name, filename):
                 # The folder is named after its commit, so the weights belong to the config that was read.
-                bar = _HiddenProgressBar if quiet else None
+                bar = HiddenProgressBar if quiet else None
                 huggingface_hub.hf_hub_download(self.name, filename, revision=self.folder.name, tqdm_class=bar)
         if not path.is_file():
             raise MissingFileError(self.name, filename)
@@ -92,17 +99,17 @@ class ModelSource:
 
 
 @contextmanager
-def _hub_errors(name: str, filename: str | None = None) -> Iterator[None]:
+def hub_errors(name: str, filename: str | None = None) -> Iterator[None]:
     """Turns the hub client's exceptions into errors that tell the user what to do."""
     try:
         yield
-    except hub_errors.GatedRepoError as error:
+    except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated; accept its terms on huggingface.co and run `hf auth login`") from error
-    except hub_errors.RevisionNotFoundError as error:
+    except errors.RevisionNotFoundError as error:
         raise ModelError(f"{name} has no such revision; check the branch, tag or commit") from error
-    except hub_errors.RemoteEntryNotFoundError as error:
+    except errors.RemoteEntryNotFoundError as error:
         raise MissingFileError(name, filename) from error
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ModelError(
             f"{name!r} is neither a folder nor a model on the hub; check the name, or run `hf auth login`"
         ) from error

@@ -11,7 +11,9 @@ import tokenizers
 import transformers
 
 from paceline.errors import ModelError, OptionError, first_line
-from paceline.loader.fingerprint import Fingerprint, first_difference
+from paceline.loader.fingerprint import Fingerprint
+from paceline.loader.gguf.source import GgufSource
+from paceline.loader.gguf.tokenizer import load_gguf_tokenizer
 from paceline.loader.source import ModelSource
 from paceline.utils.checks import refuse
 
@@ -24,9 +26,9 @@ _ALLOWED_PARAMETERS = ("tools", "documents", "add_generation_prompt", "continue_
 class Tokenizer:
     """Converts between text and a model's token ids, and renders chat messages with the model's template."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource | GgufSource) -> None:
         try:
-            self._tokenizer = _load(source)
+            self._tokenizer = load_gguf_tokenizer(source) if isinstance(source, GgufSource) else _load(source)
         except ModelError:
             raise
         except Exception as error:  # the tokenizers library raises plain Exception
@@ -128,10 +130,6 @@ class Tokenizer:
         added = {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
         return Fingerprint(hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(), added)
 
-    def difference_from(self, other: "Tokenizer") -> str | None:
-        """Describes the first id that the two tokenizers map to different tokens. Ids that one lacks are ignored."""
-        return first_difference(self.vocabulary, other.vocabulary)
-
 
 def _load(source: ModelSource) -> Any:
     """Returns a transformers tokenizer, made from the most exact description that the model's folder has."""
@@ -187,7 +185,7 @@ def _load_sentencepiece(source: ModelSource) -> Any:
     from paceline.loader.sentencepiece_model import SentencePieceModel
 
     config = source.read_json("tokenizer_config.json") or {}
-    model = SentencePieceModel(source.folder / "tokenizer.model", config)
+    model = SentencePieceModel.read(source.folder / "tokenizer.model", config)
     # The empty `vocab_file` keeps transformers from converting the file a second time.
     tokenizer = transformers.TokenizersBackend.from_pretrained(
         source.folder, tokenizer_object=model.build_pipeline(), vocab_file=""

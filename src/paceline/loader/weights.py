@@ -22,13 +22,15 @@ _PICKLE = "pytorch_model.bin"
 class StoredWeights(ABC):
     """A `TensorReader` over a checkpoint's files. It checks each tensor's shape, type and values as it reads."""
 
+    block_elements = _BLOCK_ELEMENTS
+
     def __init__(self, model: str) -> None:
         self.shapes: dict[str, list[int]] = {}
         self._model = model
 
     def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
         self.check_shape(name, [num_rows, num_columns])
-        for start, stop in _blocks(rows or range(num_rows), num_columns):
+        for start, stop in _blocks(rows or range(num_rows), num_columns, self.block_elements):
             yield self._finite_floats(name, slice(start, stop))
 
     def vector(self, name: str, size: int) -> torch.Tensor:
@@ -133,7 +135,7 @@ class DummyWeights:
         self._noise = torch.randn(_BLOCK_ELEMENTS + 2**16, generator=self._generator).mul_(0.02)
 
     def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
-        for start, stop in _blocks(rows or range(num_rows), num_columns):
+        for start, stop in _blocks(rows or range(num_rows), num_columns, _BLOCK_ELEMENTS):
             offset = int(torch.randint(2**16, (), generator=self._generator))
             yield self._noise[offset : offset + (stop - start) * num_columns].view(-1, num_columns)
 
@@ -141,8 +143,8 @@ class DummyWeights:
         return torch.zeros(size) if name.endswith(".bias") else torch.ones(size)
 
 
-def _blocks(rows: range, num_columns: int) -> Iterator[tuple[int, int]]:
-    step = max(1, _BLOCK_ELEMENTS // num_columns)
+def _blocks(rows: range, num_columns: int, block_elements: int) -> Iterator[tuple[int, int]]:
+    step = max(1, block_elements // num_columns)
     return ((start, min(start + step, rows.stop)) for start in rows[::step])
 
 

@@ -14,7 +14,7 @@ from paceline.models.rope import ROPE_TYPES
 from paceline.models.spec import ModelSpec
 from paceline.utils.checks import check_integer, check_known, check_list
 
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")
+ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _LEGACY_KEYS = ("rope_theta", "rope_scaling", "torch_dtype", "head_dim")
 
 # Keys that change the result in some engine, each with the values at which it changes nothing; None always counts as
@@ -57,8 +57,14 @@ _WHAT_IS_SUPPORTED = (
 )
 
 
-def parse_config(name: str, config_json: dict[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelSpec:
-    """`name` is the model's, for error messages. `overrides` are the option hf_overrides."""
+def parse_config(
+    name: str,
+    config_json: dict[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    config_name: str = "config.json",
+) -> ModelSpec:
+    """`name` is the model's, and like `config_name` is for error messages. `overrides` are the option hf_overrides."""
     settings = _apply_overrides(config_json, overrides or {})
     model_type = str(settings.get("model_type"))
     family = find_family(model_type)
@@ -83,7 +89,9 @@ def parse_config(name: str, config_json: dict[str, Any], overrides: Mapping[str,
         ) from None
     except Exception as error:  # transformers refuses a bad value with any of several types
         cause = " ".join(str(error).split())
-        raise ModelError(f"the config of {name} is not valid ({cause}); correct config.json or hf_overrides") from error
+        raise ModelError(
+            f"the config of {name} is not valid ({cause}); correct {config_name} or hf_overrides"
+        ) from error
     check_known(overrides or {}, sorted({*config_json, *family_keys, *_LEGACY_KEYS}), "key in hf_overrides:")
     return spec
 
@@ -91,17 +99,17 @@ def parse_config(name: str, config_json: dict[str, Any], overrides: Mapping[str,
 def _apply_overrides(config_json: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Rope settings have an old and a new spelling. An override in either replaces both, but keeps `rope_theta`."""
     settings = {key: dict(value) if isinstance(value, dict) else value for key, value in config_json.items()}
-    for key in _ROPE_KEYS:
+    for key in ROPE_KEYS:
         if isinstance(settings.get(key), dict) and "rope_theta" in settings[key]:
             settings["rope_theta"] = settings[key].pop("rope_theta")
-        if any(other in overrides for other in _ROPE_KEYS):
+        if any(other in overrides for other in ROPE_KEYS):
             settings.pop(key, None)
     return settings | {key: dict(value) if isinstance(value, Mapping) else value for key, value in overrides.items()}
 
 
 def _foreign_settings(settings: Mapping[str, Any], family_keys: Collection[str]) -> dict[str, Any]:
     """The settings that are given, at the top or among the rope's, and that the family's config class lacks."""
-    sections = [settings, *(settings[key] for key in _ROPE_KEYS if isinstance(settings.get(key), dict))]
+    sections = [settings, *(settings[key] for key in ROPE_KEYS if isinstance(settings.get(key), dict))]
     given = (item for section in sections for item in section.items())
     return {key: value for key, value in given if key not in family_keys and value is not None}
 

@@ -1,6 +1,7 @@
 """The base class of a model family, which maps a transformers config to a `ModelSpec`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -26,6 +27,16 @@ class UnsupportedConfigError(Exception):
         self.supported = ", ".join(map(str, supported))
 
 
+@dataclass(frozen=True, kw_only=True)
+class GgufMapping:
+    """What is particular to a family's GGUF files. The rules that all families share are in loader/gguf/."""
+
+    architecture: str  # the value of general.architecture
+    interleaves_rope: bool = False  # the converter reorders the rows of Q and K, to make each rope pair adjacent
+    keys: Mapping[str, str] = field(default_factory=dict)  # further metadata keys, each with its key in config.json
+    implied_config: Mapping[str, Any] = field(default_factory=dict)  # settings that hold for every such file
+
+
 class Family:
     """Describes a plain decoder: grouped-query attention with rope, a gated MLP, and RMSNorm before each.
 
@@ -34,6 +45,7 @@ class Family:
     """
 
     architecture: ClassVar[str]  # the class name under `architectures` in config.json
+    gguf: ClassVar[GgufMapping]  # not inherited: a family that does not set it has no GGUF files
     names: ClassVar[TensorNames] = TensorNames()
     layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
 

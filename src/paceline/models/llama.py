@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from paceline.models.family import Family
+from paceline.models.family import Family, GgufMapping
 from paceline.models.spec import AttentionSpec, MlpSpec
 
 
 class Llama(Family):
     architecture = "LlamaForCausalLM"
+    gguf = GgufMapping(architecture="llama", interleaves_rope=True)
 
     def attention(self, index: int) -> AttentionSpec:
         bias = self.config.attention_bias

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from paceline.models.family import Family
+from paceline.models.family import Family, GgufMapping
 from paceline.models.spec import AttentionSpec
 
 
 class Qwen3(Family):
     architecture = "Qwen3ForCausalLM"
+    gguf = GgufMapping(architecture="qwen3")
 
     def attention(self, index: int) -> AttentionSpec:
         return replace(

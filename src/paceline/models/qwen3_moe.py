@@ -1,12 +1,23 @@
 """Qwen3-MoE: Qwen3's attention, with a mixture of experts in place of most MLPs."""
 
 from paceline.backends.protocol import Routing
+from paceline.models.family import GgufMapping
 from paceline.models.qwen3 import Qwen3
 from paceline.models.spec import MlpSpec, MoeSpec
 
 
 class Qwen3Moe(Qwen3):
     architecture = "Qwen3MoeForCausalLM"
+    gguf = GgufMapping(
+        architecture="qwen3moe",
+        keys={
+            "expert_count": "num_experts",
+            "expert_used_count": "num_experts_per_tok",
+            "expert_feed_forward_length": "moe_intermediate_size",
+            "expert_weights_norm": "norm_topk_prob",
+        },
+        implied_config={"norm_topk_prob": True},
+    )
 
     def sliding_window(self, index: int) -> int | None:
         """This config has no `layer_types`: a window applies to every layer."""

@@ -1,8 +1,9 @@
-"""Finds a model's family by the `model_type` in its config.json."""
+"""Finds a model's family by the `model_type` in its config.json, or by the architecture in its GGUF file."""
 
 from pkgutil import resolve_name
 
-from paceline.models.family import Family
+from paceline.errors import ModelError
+from paceline.models.family import Family, GgufMapping
 
 FAMILIES = {
     "llama": "paceline.models.llama:Llama",
@@ -15,6 +16,17 @@ FAMILIES = {
 
 def find_family(model_type: str) -> type[Family] | None:
     return resolve_name(FAMILIES[model_type]) if model_type in FAMILIES else None
+
+
+def find_gguf_family(name: str, architecture: str | None) -> tuple[str, GgufMapping]:
+    """Returns the family's `model_type` and mapping. `name` is the model's, for the error if there is no family."""
+    supported = []
+    for model_type, path in FAMILIES.items():
+        if mapping := vars(resolve_name(path)).get("gguf"):
+            if mapping.architecture == architecture:
+                return model_type, mapping
+            supported.append(mapping.architecture)
+    raise ModelError(f"{name} has the GGUF architecture {architecture!r}; Paceline runs {', '.join(supported)}")
 
 
 def supported_architectures() -> list[str]:

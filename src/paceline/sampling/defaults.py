@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from paceline.errors import ModelError, OptionError
+from paceline.loader.gguf.source import GgufSource
 from paceline.loader.source import ModelSource
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import check_integer
@@ -27,19 +28,19 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int]
 
     @classmethod
-    def read(cls, source: ModelSource, tokenizer_eos: int | None) -> Self:
-        """Reads generation_config.json. Its end tokens, or else those of config.json, join the tokenizer's."""
-        config = source.read_json("generation_config.json") or {}
+    def read(cls, source: ModelSource | GgufSource, tokenizer_eos: int | None) -> Self:
+        """Reads the model's generation config, whose end tokens join the tokenizer's."""
+        config = source.generation_config()
         settings: dict[str, Any] = {name: config.get(key) for name, key in _CONFIG_KEYS.items()}
         if config.get("do_sample") is False:
             settings["temperature"] = 0
-        eos = config.get("eos_token_id", (source.read_json("config.json") or {}).get("eos_token_id"))
+        eos = config["eos_token_id"]
         eos_tokens = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
         try:
             checked = frozenset(check_integer("eos_token_id", token, 0) for token in eos_tokens if token is not None)
             return cls(SamplingParams(**settings), checked)
         except OptionError as error:
-            raise ModelError(f"generation_config.json of {source.name} is not valid: {error}") from error
+            raise ModelError(f"{source.generation_config_name} of {source.name} is not valid: {error}") from error
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """Returns `params` with the model's default in place of each setting that is None."""

@@ -1,0 +1,133 @@
+"""GGUF models against transformers, which runs the checkpoint that they were converted from."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from paceline.config import EngineOptions
+from paceline.loader.discovery import open_target
+from paceline.loader.gguf.weights import GgufWeights
+from paceline.utils.progress import Reporter
+from tests.checkpoints import MOE, write_checkpoint
+from tests.engines import endless, greedy, load, random_prompt, runtime_with
+from tests.gguf_files import as_gguf, convert, with_weights
+from tests.models.logits import oracle_logits, our_logits
+from tests.models.test_logits import FAMILIES, YARN
+
+TOKENS = random_prompt(90)
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}  # a K-quant's block has 256 weights
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+def open_weights(path, **options):
+    return open_target(str(path), EngineOptions(**options)).fetch(Reporter())
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["llama-biases", "llama-linear", "llama3-sharded", "smollm2", "smollm3", "qwen2-yarn", "qwen3", "qwen3-moe"],
+)
+def test_logits(tmp_path, family):
+    folder = write_checkpoint(tmp_path / "original", **FAMILIES[family])
+    expected = oracle_logits(folder, TOKENS)
+    for fuse in False, True:
+        path = as_gguf(folder, tmp_path / f"{fuse}.gguf", fuse=fuse)
+        np.testing.assert_allclose(our_logits(path, TOKENS), expected, atol=5e-4)
+
+
+def test_the_layers_without_rope_come_from_the_file(tmp_path):
+    folder = write_checkpoint(tmp_path, **FAMILIES["smollm3"], no_rope_layers=[0, 1, 1, 1])
+    path = as_gguf(folder, tmp_path / "a.gguf", metadata={"smollm3.attention.rope_pattern": [False, True, True, True]})
+    np.testing.assert_allclose(our_logits(path, TOKENS), oracle_logits(folder, TOKENS), atol=5e-4)
+
+
+def test_a_rope_override_replaces_the_scaling_of_the_file(tiny, tmp_path):
+    path = as_gguf(
+        tiny,
+        tmp_path / "a.gguf",
+        metadata={"llama.rope.scaling.factor": 2.0, "llama.rope.scaling.yarn_attn_factor": 0.9},
+        tensors={"rope_freqs.weight": np.full(8, 3, np.float32)},
+    )
+    overrides = {"rope_scaling": YARN}
+    expected = our_logits(tiny, TOKENS, hf_overrides=overrides)
+    np.testing.assert_allclose(our_logits(path, TOKENS, hf_overrides=overrides), expected, atol=5e-4)
+
+
+def test_each_float_tensor_keeps_its_format(tiny, tmp_path):
+    types = {"blk.0.attn_k": "F16", "blk.0.ffn_gate": "BF16", "blk.0.ffn_up": "F16", "output": "BF16"}
+    path = tmp_path / "a.gguf"
+    weights = convert(tiny, path, types=lambda name: types.get(name.removesuffix(".weight"), "F32"))
+    expected = oracle_logits(with_weights(tiny, tmp_path / "rounded", weights), TOKENS)
+    np.testing.assert_allclose(our_logits(path, TOKENS), expected, atol=5e-4)
+    formats = open_weights(path)[0].formats.by_tensor
+    narrow = {name: chosen for name, chosen in formats.items() if chosen != "float32"}
+    assert narrow == {"model.layers.0.self_attn.k_proj": "float16", "lm_head": "bfloat16"}
+    for options, chosen in ({"dtype": "bfloat16"}, "bfloat16"), ({"quantization": "int8"}, "int8"):
+        assert set(open_weights(path, **options)[0].formats.by_tensor.values()) == {chosen}
+
+
+def test_every_type_that_the_package_reads(tmp_path, monkeypatch):
+    """Ranges of rows begin and end inside heads, as blocks do."""
+    monkeypatch.setattr(GgufWeights, "block_elements", 256 * 50)
+    folder = write_checkpoint(tmp_path, **WIDE | {"num_hidden_layers": 4})
+    unused = [ggml_type.name for ggml_type in gguf.quants._type_traits]
+    expected = convert(folder, tmp_path / "a.gguf", types=lambda name: unused.pop() if unused else "F32")
+    assert not unused
+    _, weights = open_weights(tmp_path / "a.gguf")
+    for name, values in expected.items():
+        if values.ndim == 2:
+            blocks = list(weights.matrix(name, *values.shape, range(7, 121)))
+            assert len(blocks) == 3
+            assert torch.equal(torch.cat(blocks).float(), values[7:121]), name
+
+
+@pytest.mark.parametrize("settings", [{}, MOE | {"moe_intermediate_size": 256, "num_experts_per_tok": 6}])
+def test_quantized_types_mix(tmp_path, capsys, settings):
+    folder = write_checkpoint(tmp_path / "original", **WIDE | settings)
+    types = {"attn_q": "Q4_K", "attn_k": "F16", "attn_v": "Q6_K", "ffn_gate": "Q3_K", "ffn_up": "F32", "embd": "Q8_0"}
+    path = tmp_path / "a.gguf"
+    weights = convert(folder, path, types=lambda name: next((types[key] for key in types if key in name), "Q5_1"))
+    expected = oracle_logits(with_weights(folder, tmp_path / "dequantized", weights), TOKENS)
+    capsys.readouterr()
+    actual = our_logits(path, TOKENS, quiet=False)
+    assert np.linalg.norm(actual - expected) < 0.12 * np.linalg.norm(expected)
+    (notice,) = [line for line in capsys.readouterr().err.splitlines() if "converted to int8" in line]
+    assert "Q3_K" in notice
+    assert "F32" not in notice
+
+
+def test_a_file_is_known_by_its_content(tiny, plain, tmp_path):
+    llm = load(as_gguf(tiny, tmp_path / "sha256-0123abcd"), draft="none")
+    (actual,), (expected,) = llm.chat(CHAT, greedy(20)), plain.chat(CHAT, greedy(20))
+    assert (actual.prompt_token_ids, actual.text) == (expected.prompt_token_ids, expected.text)
+
+
+def test_a_split_file(tiny, tmp_path):
+    convert(tiny, tmp_path / "a.gguf", split_max_tensors=8, small_first_shard=True)
+    actual = our_logits(tmp_path / "a-00001-of-00004.gguf", TOKENS)
+    np.testing.assert_allclose(actual, oracle_logits(tiny, TOKENS), atol=5e-4)
+
+
+def test_sampling_defaults_and_end_tokens(tiny, tmp_path):
+    sampling = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1}
+    metadata = {f"general.sampling.{key}": value for key, value in sampling.items()}
+    metadata |= {"tokenizer.ggml.eos_token_id": 5, "tokenizer.ggml.eot_token_id": 9}
+    defaults = runtime_with(as_gguf(tiny, tmp_path / "a.gguf", metadata=metadata), draft="none").loaded.defaults
+    params = defaults.params
+    assert [params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty] == [
+        *sampling.values()
+    ]
+    assert defaults.eos_token_ids == {0, 5, 9}  # token 0 is <|end|>
+
+
+@pytest.mark.parametrize(("target_is_gguf", "drafter_is_gguf"), [(True, True), (True, False), (False, True)])
+def test_drafting(tiny, plain, tmp_path, target_is_gguf, drafter_is_gguf):
+    """The drafter's vocabulary is padded, and its split rule is one that cannot be built."""
+    target = as_gguf(tiny, tmp_path / "target.gguf") if target_is_gguf else tiny
+    drafter = write_checkpoint(tmp_path / "drafter", pad_to=288)
+    if drafter_is_gguf:
+        drafter = as_gguf(drafter, tmp_path / "drafter.gguf", metadata={"tokenizer.ggml.pre": "unheard-of"})
+    (result,) = load(target, draft=drafter, draft_tokens=3).generate([TOKENS], endless(24))
+    assert result.token_ids == plain.generate([TOKENS], endless(24))[0].token_ids
+    assert result.speculation.num_accepted_draft_tokens >= 8
