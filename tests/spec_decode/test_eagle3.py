@@ -63,10 +63,10 @@ def worst_error(drafts, oracle, rounds=8):
     """Of a confidence, in a sample of the trees. Any wrong hidden state, KV, position or noise would show in it."""
     errors = []
     for text, tree, sample_specs in drafts[:: max(1, len(drafts) // rounds)]:
-        features = oracle.features(text)
+        hidden_states = oracle.hidden_states(text)
         own = [node for node in tree.nodes if node.source in (Source.MODEL, Source.RUNNER_UP)]
         for parent in {node.parent for node in own}:
-            scores, sample_spec = oracle.logits(features, text, tree.path_tokens(parent)), sample_specs[parent]
+            scores, sample_spec = oracle.logits(hidden_states, text, tree.path_tokens(parent)), sample_specs[parent]
             scores[list(sample_spec.bias)] += torch.tensor(list(sample_spec.bias.values()))
             shares = (
                 (scores + sample_spec.temperature * torch.from_numpy(gumbel_noise(sample_spec.noise_key, VOCAB))) / 0.7
@@ -160,7 +160,7 @@ def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_i
 def test_after_a_failure_it_drafts_again_from_the_next_page(deep, head, undrafted, drafts):
     runtime, params = engine(deep, head), endless(120, **FEW_TOKENS)
     fuse, calls = runtime.loaded.eagle3.fuse, count()
-    runtime.loaded.eagle3.fuse = lambda features: 1 / 0 if next(calls) == 3 else fuse(features)
+    runtime.loaded.eagle3.fuse = lambda hidden_states: 1 / 0 if next(calls) == 3 else fuse(hidden_states)
     (result,) = complete(runtime, [random_prompt(40)], [params])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(40), params)[0])
     assert len(drafts[-1][0]) > 150

@@ -42,7 +42,7 @@ def test_the_loss_is_the_cross_entropy_of_each_draft_token_against_transformers(
     for row in range(window.start, window.end):
         text = tokens[: row + 2]
         for step in range(min(3, len(tokens) - 1 - row)):
-            logits = oracle.logits(oracle.features(text), text, tokens[row + 2 : row + 2 + step])[oracle.token_ids]
+            logits = oracle.logits(oracle.hidden_states(text), text, tokens[row + 2 : row + 2 + step])[oracle.token_ids]
             total += 0.8**step * float(functional.cross_entropy(logits, truth[row + 1 + step].softmax(0)))
     expected = pytest.approx(total / 6 / (1 + 0.8 + 0.64), rel=0.004)
     assert trainer.evaluate([window]).loss == expected
