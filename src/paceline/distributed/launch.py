@@ -43,8 +43,11 @@ def start_driver(model: str, options: EngineOptions, rank_info: RankInfo, backen
         _wait_until_ready(store, rank_info, children)
         kill_unblocks_driver = bool(children) and backend.device.type == "cpu"
         on_loss = partial(_on_loss, children, kill_unblocks_driver)
-        on_close = stack.pop_all().close
-        return DriverGroup(store, rank_info, backend, on_loss=on_loss, on_close=on_close)
+        # The group takes over the clean-up only once it exists, so a failure to join leaves no worker behind.
+        cleanup = ExitStack()
+        group = DriverGroup(store, rank_info, backend, on_loss=on_loss, on_close=cleanup.close)
+        cleanup.push(stack.pop_all())
+        return group
 
 
 def read_job(store: dist.Store) -> tuple[str, EngineOptions]:
