@@ -4,6 +4,7 @@
 #include <cstring>
 #include <limits>
 
+#include "coded_packing.h"
 #include "dispatch.h"
 #include "require.h"
 
@@ -22,6 +23,10 @@ const Kernels& find_kernels(const std::string& name) {
 int checked_threads(int threads) {
   require(threads > 0 && threads <= 1024, "threads must be 1 to 1024");
   return threads;
+}
+
+void require_rows(const Weight& weight, int first_output, int rows) {
+  require(first_output >= 0 && rows >= 0 && rows <= weight.outputs - first_output, "the rows do not fit the weight");
 }
 
 void require_norm(const NormPtr& norm, int size) {
@@ -58,14 +63,46 @@ void Device::reserve_floats(size_t count) {
 }
 
 void Device::pack(Weight& weight, int first_output, const void* source, int rows, int columns, Format source_format) {
-  require(source_format != Format::int8, "weights are packed from a floating-point format");
-  require(columns == weight.inputs, "the rows' length differs from the weight's inputs");
-  require(first_output >= 0 && rows >= 0 && rows <= weight.outputs - first_output, "the rows do not fit the weight");
+  require(is_float(source_format), "weights are packed from a floating-point format");
+  require_rows(weight, first_output, rows);
+  const FloatRows source_rows{static_cast<const std::byte*>(source), source_format,
+                              columns * element_bytes(source_format)};
+  if (is_coded(weight.format)) return quantize(weight, first_output, source_rows, rows, columns);
+  require(columns == weight.stored_inputs(), "the rows' length differs from the weight's inputs");
   const auto lock = drain();
-  const size_t row_bytes = columns * element_bytes(source_format);
   pool_.for_each(rows, [&](int row, int) {
     kernels_.pack_row(weight.packed(), weight.packed_row(first_output + row),
-                      static_cast<const std::byte*>(source) + row * row_bytes, source_format);
+                      source_rows.data + row * source_rows.row_bytes, source_format);
+  });
+}
+
+// The rows may go on to the end of the last chunk, so that a shard gets the scales that the whole matrix would.
+void Device::quantize(Weight& weight, int first_output, const FloatRows& source, int rows, int columns) {
+  require(weight.format == Format::q4_k || weight.format == Format::q5_k, "this format has no quantizer");
+  require(columns >= weight.stored_inputs() && columns <= round_up(weight.stored_inputs(), kChunk),
+          "the rows' length differs from the weight's inputs");
+  const auto lock = drain();
+  pool_.for_each(ceil_div(rows, kPanel), [&](int index, int) {
+    const int first_row = index * kPanel, count = lesser(kPanel, rows - first_row);
+    for (int start = 0; start < columns; start += kChunk) {
+      FloatRows chunk = source;
+      chunk.data += first_row * source.row_bytes + start * element_bytes(source.format);
+      KQuantPanel panel;
+      kernels_.quantize_k(chunk, count, lesser(kChunk, columns - start), weight.format, panel);
+      for (int lane = 0; lane < count; ++lane)
+        pack_quantized_chunk(weight.packed(), weight.packed_row(first_output + first_row + lane), start, panel, lane);
+    }
+  });
+}
+
+void Device::pack_coded(Weight& weight, int first_output, const uint8_t* blocks, int rows, size_t row_bytes) {
+  require(is_coded(weight.format), "only a coded weight is packed from blocks");
+  require(row_bytes == coded_row_bytes(weight.format, weight.stored_inputs()),
+          "the rows' length differs from the weight's inputs");
+  require_rows(weight, first_output, rows);
+  const auto lock = drain();
+  pool_.for_each(rows, [&](int row, int) {
+    pack_coded_row(weight.packed(), weight.packed_row(first_output + row), blocks + row * row_bytes);
   });
 }
 
@@ -89,11 +126,13 @@ std::vector<float> Device::download(Matrix& matrix) {
 
 MatrixPtr Device::embed(WeightPtr table, std::vector<int32_t> token_ids) {
   for (int token : token_ids) require_index(token, table->outputs, "token id");
+  require(table->columns.empty(), "an embedding's columns must be in order");
+  const auto unpack_row = is_coded(table->format) ? kernels_.unpack_coded_row : kernels_.unpack_row;
   auto output = std::make_shared<Matrix>(int(token_ids.size()), table->inputs);
   enqueue([=, this] {
     output->allocate();
     pool_.for_each(output->rows, [&](int row, int) {
-      kernels_.unpack_row(table->packed(), table->packed_row(token_ids[row]), output->row(row));
+      unpack_row(table->packed(), table->packed_row(token_ids[row]), output->row(row));
     });
   });
   return output;
@@ -181,26 +220,51 @@ MatrixPtr Device::linear(MatrixPtr input, WeightPtr weight, NormPtr norm, Matrix
 }
 
 void Device::run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output) {
-  const size_t chunk_bytes = weight.format == Format::int8 ? sizeof(QuantizedChunk) : kChunk * sizeof(float);
+  const int inputs = weight.stored_inputs();
+  const auto prepare_row = is_coded(weight.format) ? kernels_.prepare_coded_row : kernels_.prepare_row;
+  const size_t row_bytes = ceil_div(inputs, kChunk) * activation_bytes(weight.format);
   const int block_rows = ceil_div(input.rows, ceil_div(input.rows, kMaxLinearRows));
-  std::byte* prepared = activations_.reserve<std::byte>(ceil_div(weight.inputs, kChunk) * chunk_bytes * block_rows);
-  reserve_floats(input.columns);
+  std::byte* prepared = activations_.reserve<std::byte>(row_bytes * block_rows);
+  const size_t scratch = input.columns + weight.columns.size();
+  reserve_floats(scratch);
   input.allocate();
   for (int first = 0; first < input.rows; first += block_rows) {
     const Activations activations{prepared, std::min(block_rows, input.rows - first)};
     pool_.for_each(activations.rows, [&](int row, int thread) {
       const float* values = input.row(first + row);
+      float* normed = workspaces_[thread].floats.reserve<float>(scratch);
       if (norm) {
-        float* normed = workspaces_[thread].floats.reserve<float>(input.columns);
         kernels_.rms_norm(values, norm->weight.data(), norm->epsilon, input.columns, normed);
         values = normed;
       }
-      kernels_.prepare_row(values, input.columns, weight.format, activations, row);
+      if (!weight.columns.empty()) {
+        float* gathered = normed + input.columns;
+        std::ranges::transform(weight.columns, gathered, [&](int index) { return index < 0 ? 0.f : values[index]; });
+        values = gathered;
+      }
+      prepare_row(values, inputs, weight.format, activations, row);
     });
-    const LinearArgs args{weight.packed(),   activations,   weight.bias(), residual ? residual->row(first) : nullptr,
+    const LinearArgs args{weight.packed(),   activations,   weight.bias(),    residual ? residual->row(first) : nullptr,
                           output.row(first), output.stride, weight.activation};
     pool_.for_each(weight.strips, [&](int strip, int) { kernels_.linear(args, strip); });
   }
+}
+
+MatrixPtr Device::gate(MatrixPtr gates, MatrixPtr ups, Activation activation, MatrixPtr residual) {
+  require(activation != Activation::none, "a gate needs an activation");
+  for (const MatrixPtr& other : {ups, residual}) {
+    require(!other || (other->rows == gates->rows && other->columns == gates->columns),
+            "the gates' shape differs from that of the ups or the residual");
+  }
+  auto output = std::make_shared<Matrix>(gates->rows, gates->columns);
+  enqueue([=, this] {
+    output->allocate();
+    pool_.for_each(output->rows, [&](int row, int) {
+      kernels_.gate(gates->row(row), ups->row(row), residual ? residual->row(row) : nullptr, activation,
+                    output->columns, output->row(row));
+    });
+  });
+  return output;
 }
 
 MatrixPtr Device::attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {

@@ -41,12 +41,14 @@ class Device {
   MatrixPtr scatter_columns(MatrixPtr input, std::vector<int32_t> columns, int width);  // the rest are minus infinity
   MatrixPtr normalize(MatrixPtr input, NormPtr norm);
   MatrixPtr linear(MatrixPtr input, WeightPtr weight, NormPtr norm, MatrixPtr residual);
+  MatrixPtr gate(MatrixPtr gates, MatrixPtr ups, Activation activation, MatrixPtr residual);
   MatrixPtr attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
   void copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sources, std::vector<int32_t> targets);
 
   // These operations run the queue first.
   void synchronize();
   void pack(Weight& weight, int first_output, const void* source, int rows, int columns, Format source_format);
+  void pack_coded(Weight& weight, int first_output, const uint8_t* blocks, int rows, size_t row_bytes);
   std::vector<float> download(Matrix& matrix);
   std::vector<int32_t> chosen_blocks(AttentionPlan& plan, int segment, int layer);
   Samples sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& specs, int count, double spread);
@@ -70,6 +72,7 @@ class Device {
   void enqueue(std::function<void()> operation);
   [[nodiscard]] std::unique_lock<std::mutex> drain();
   void reserve_floats(size_t count);
+  void quantize(Weight& weight, int first_output, const FloatRows& source, int rows, int columns);
   void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output);
   void write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys);
   void summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer);

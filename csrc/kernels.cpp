@@ -9,7 +9,9 @@
 #include PACELINE_QUOTE(simd/PACELINE_ISA.h)
 #include "kernels/elementwise.h"
 #include "kernels/packing.h"
+#include "kernels/k_quant.h"
 #include "kernels/tile.h"
+#include "kernels/coded.h"
 #include "kernels/linear.h"
 #include "kernels/attention.h"
 #include "kernels/summaries.h"
@@ -21,10 +23,14 @@ extern const Kernels PACELINE_ISA;
 const Kernels PACELINE_ISA{
     PACELINE_QUOTE(PACELINE_ISA),
     pack_row,
+    quantize_k,
     unpack_row,
+    unpack_coded_row,
     rms_norm,
     prepare_row,
+    prepare_coded_row,
     linear,
+    gate,
     rotate,
     write_kv,
     attend,

@@ -12,11 +12,25 @@ struct PackedMatrix {
   int inputs;
 };
 
-// The input rows of a linear layer, as [chunk][row]. An entry is one QuantizedChunk if the weights are int8, and
-// kChunk floats otherwise.
+// The input rows of a linear layer, as [chunk][row]. An entry is one QuantizedChunk if the weights are int8, one
+// GroupedChunk if they are coded, and kChunk floats otherwise.
 struct Activations {
   std::byte* data;
   int rows;
+};
+
+// Rows of weights as a checkpoint has them, in a floating-point format.
+struct FloatRows {
+  const std::byte* data;
+  Format format;
+  size_t row_bytes;
+};
+
+// One chunk of 16 outputs, quantized to Q4_K or Q5_K but not yet packed.
+struct KQuantPanel {
+  uint16_t factors[2][kPanel];                   // float16, for the scales and for the minima
+  uint32_t fields[2 * kChunk / kBlock][kPanel];  // each block's scale, and then each block's minimum, in 6 bits
+  uint32_t quads[kChunk / 4][kPanel];            // the codes, one to a byte
 };
 
 // With any activation but `none`, a matrix is gated: its result is activation(gate) * up.
@@ -91,10 +105,15 @@ constexpr size_t score_stride(int slots) { return round_up(slots, kStrip) + kPan
 struct Kernels {
   const char* name;
   void (*pack_row)(const PackedMatrix& matrix, int packed_row, const void* source, Format source_format);
+  void (*quantize_k)(const FloatRows& source, int rows, int inputs, Format format, KQuantPanel& output);
   void (*unpack_row)(const PackedMatrix& matrix, int packed_row, float* output);
+  void (*unpack_coded_row)(const PackedMatrix& matrix, int packed_row, float* output);
   void (*rms_norm)(const float* input, const float* weight, float epsilon, int size, float* output);
   void (*prepare_row)(const float* input, int size, Format format, const Activations& output, int row);
+  void (*prepare_coded_row)(const float* input, int size, Format format, const Activations& output, int row);
   void (*linear)(const LinearArgs& args, int strip);
+  void (*gate)(const float* gates, const float* ups, const float* residual, Activation activation, int size,
+               float* output);
   void (*rotate)(const float* input, const float* cos_then_sin, float scale, int head_dim, float* output);
   void (*write_kv)(const KvLayer& layer, int kv_head, int page, int offset, const float* key, const float* value);
   void (*attend)(const AttentionArgs& args);

@@ -6,7 +6,15 @@
 
 namespace paceline {
 
-enum class Format { float32, float16, bfloat16, int8 };
+// clang-format off
+enum class Format {
+  float32, float16, bfloat16, int8,
+  // The rest are the coded formats. These are named after the ggml types whose values they hold exactly.
+  q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_nl, iq4_xs,
+  // These hold AWQ, GPTQ and compressed-tensors weights, of 4 or 8 bits, in groups of 32 or 128.
+  w4_g32, w4_g128, w8_g32, w8_g128,
+};
+// clang-format on
 
 // A weight matrix is cut into panels of 16 outputs. A panel holds its inputs in order, so a kernel streams it
 // once and broadcasts activations against it: no horizontal sums, and one summation order for any row count.
@@ -39,6 +47,66 @@ struct alignas(64) QuantizedChunk {
   float scale;
 };
 
+// A coded matrix keeps the integer codes and the scales of a checkpoint that is already quantized, so no weight is
+// rounded again. Within a group of inputs, weight = scale * (code - zero) + offset. Panels, strips and chunks are as
+// above, and a chunk of a panel holds its scales and then its codes. Both are made of lines of 64 bytes. A line of
+// codes is [16 outputs][4 inputs], so shifts and masks alone turn it into the operand of a dot product.
+//
+// How the codes lie and how the scales lie are separate choices. Only the codes select a kernel. The scales are
+// expanded to floats once a chunk, so another kind of scale costs no kernel.
+constexpr int kLine = 4 * kPanel;
+
+// The lines of one block. Quad q is the block's inputs 4q to 4q + 3.
+enum class Codes {
+  bits4,   // 4 lines: line j has quad 2j in its low nibbles and quad 2j + 1 in its high ones
+  bits5,   // those 4 lines, then a line whose bit q is the fifth bit of quad q
+  bits6,   // 3 lines for each group of 16: line j has quad j in its low 6 bits, and bits 2j and 2j + 1 of quad 3 above
+  bits8,   // 8 lines, each byte offset by 128
+  table4,  // as bits4, but a nibble is an index into kCodeTable
+};
+
+// The scales of one chunk. The K-quants keep their two levels: a product of the two needs a float32, and one for
+// each group would make the matrix a quarter larger.
+enum class Scales {
+  // [block][16 outputs], padded to a line. Codes of 4 or 5 bits get the offset that centres them.
+  float16,
+  // A line of 16 float16 factors for the scales and 16 for the offsets. Then 3 lines of [16 outputs] words, which
+  // hold 8 scales and then 8 negated offsets of 6 bits each: five to a word, and the last in the words' top 2 bits.
+  six_bit_pairs,
+  // A line of 16 float32 factors, then signed bytes as [group quad][16 outputs][4].
+  signed_bytes,
+  // A line of float32 scales for each block, or for each 128 inputs. With 4-bit codes, the lowest 4 bits of a scale
+  // are its group's zero point instead. Checkpoints have scales of 16 bits, so nothing is lost.
+  float32_by_block,
+  float32_by_128,
+};
+
+struct CodedLayout {
+  Codes codes;
+  Scales scales;
+};
+
+// The levels of IQ4_NL and IQ4_XS, which are closer together near zero.
+constexpr int8_t kCodeTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+// Activations for a coded matrix. A checkpoint's codes obey no bound on their norm, so the bounds that keep sums
+// exact without a dot-product instruction are on the activations alone:
+//   bits4, bits6   Any int8 values will do, and half of a group is summed in 16 bits.
+//   bits5          The same sum fits if |a0| + |a1| is at most kActivationPair.
+//   bits8, table4  That bound keeps one pair from saturating, and pairs are summed in 32 bits.
+static_assert(15 * INT8_MAX * (kBlock / 2) <= INT16_MAX && 32 * INT8_MAX * (kBlock / 4) <= INT16_MAX);
+static_assert(31 * kActivationPair * (kBlock / 4) <= INT16_MAX);
+constexpr int kMaxGroups = kChunk / 16;
+
+struct alignas(64) GroupedChunk {
+  int8_t values[kChunk];
+  // The sum of each group's values. With offsets it is a float that includes the multiplier. Without them it is
+  // multiplied by minus the codes' zero, and encoded by the instruction set.
+  int32_t sums[kMaxGroups];
+  int32_t multipliers[kChunk / kBlock];  // encoded by the instruction set
+  float scale;
+};
+
 // For each layer, page and KV head: keys as [head_dim][16 tokens], which is a panel, then values as
 // [16 tokens][head_dim padded to a strip].
 constexpr int kPageTokens = kPanel;
@@ -56,6 +124,63 @@ constexpr size_t element_bytes(Format format) { return format == Format::float32
 constexpr size_t panel_bytes(Format format, int inputs) {
   const size_t scales = format == Format::int8 ? ceil_div(inputs, kChunk) * sizeof(float) : 0;
   return kPanel * (round_up(inputs, kBlock) * element_bytes(format) + scales);
+}
+
+constexpr bool is_float(Format format) { return format < Format::int8; }
+constexpr bool is_coded(Format format) { return format > Format::int8; }
+
+// The bytes that one row of activations takes for each chunk.
+constexpr size_t activation_bytes(Format format) {
+  if (is_float(format)) return kChunk * sizeof(float);
+  return is_coded(format) ? sizeof(GroupedChunk) : sizeof(QuantizedChunk);
+}
+
+constexpr CodedLayout coded_layout(Format format) {
+  constexpr CodedLayout kLayouts[] = {
+      {Codes::bits4, Scales::float16},           // q4_0
+      {Codes::bits5, Scales::float16},           // q5_0
+      {Codes::bits8, Scales::float16},           // q8_0
+      {Codes::bits4, Scales::six_bit_pairs},     // q4_k
+      {Codes::bits5, Scales::six_bit_pairs},     // q5_k
+      {Codes::bits6, Scales::signed_bytes},      // q6_k
+      {Codes::table4, Scales::float16},          // iq4_nl
+      {Codes::table4, Scales::signed_bytes},     // iq4_xs
+      {Codes::bits4, Scales::float32_by_block},  // w4_g32
+      {Codes::bits4, Scales::float32_by_128},    // w4_g128
+      {Codes::bits8, Scales::float32_by_block},  // w8_g32
+      {Codes::bits8, Scales::float32_by_128},    // w8_g128
+  };
+  return kLayouts[int(format) - int(Format::q4_0)];
+}
+
+constexpr int block_lines(Codes codes) {
+  return codes == Codes::bits8 ? 8 : codes == Codes::bits6 ? 6 : codes == Codes::bits5 ? 5 : 4;
+}
+constexpr int group_inputs(Codes codes) { return codes == Codes::bits6 ? 16 : kBlock; }
+constexpr bool unpacks_to_8_bits(Codes codes) { return codes == Codes::bits8 || codes == Codes::table4; }
+// Codes have either a zero, which costs nothing since it only starts the integer sum, or an offset for each group.
+constexpr int code_zero(Codes codes) { return unpacks_to_8_bits(codes) ? 128 : codes == Codes::bits6 ? 32 : 0; }
+constexpr bool has_offsets(Codes codes) { return code_zero(codes) == 0; }
+
+// The bytes of a panel's scales in a chunk of `inputs` inputs.
+constexpr size_t scale_bytes(CodedLayout layout, int inputs) {
+  if (layout.scales == Scales::float16) return ceil_div(inputs, 2 * kBlock) * kLine;
+  if (layout.scales == Scales::float32_by_block) return ceil_div(inputs, kBlock) * kLine;
+  if (layout.scales == Scales::float32_by_128) return ceil_div(inputs, 128) * kLine;
+  return layout.scales == Scales::six_bit_pairs ? 4 * kLine : kLine + kChunk / group_inputs(layout.codes) * kPanel;
+}
+
+// The bytes that the first `inputs` inputs of a coded panel take.
+constexpr size_t coded_panel_bytes(CodedLayout layout, int inputs) {
+  const size_t last_scales = inputs % kChunk ? scale_bytes(layout, inputs % kChunk) : 0;
+  const size_t scales = inputs / kChunk * scale_bytes(layout, kChunk) + last_scales;
+  return scales + size_t(ceil_div(inputs, kBlock)) * block_lines(layout.codes) * kLine;
+}
+
+// Where the chunk of `panel` that begins at `first_input` lies, in a coded matrix of `inputs` inputs.
+constexpr size_t coded_chunk_offset(CodedLayout layout, int inputs, int panel, int first_input) {
+  const size_t beside = panel % 2 * coded_panel_bytes(layout, lesser(kChunk, inputs - first_input));
+  return 2 * (panel / 2 * coded_panel_bytes(layout, inputs) + coded_panel_bytes(layout, first_input)) + beside;
 }
 
 constexpr size_t key_bytes(Format format, int head_dim) { return kPageTokens * head_dim * element_bytes(format); }

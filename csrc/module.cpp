@@ -47,7 +47,19 @@ void bind_tensors(nb::module_& module) {
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("q4_0", Format::q4_0)
+      .value("q5_0", Format::q5_0)
+      .value("q8_0", Format::q8_0)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("w4_g32", Format::w4_g32)
+      .value("w4_g128", Format::w4_g128)
+      .value("w8_g32", Format::w8_g32)
+      .value("w8_g128", Format::w8_g128);
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
@@ -63,13 +75,14 @@ void bind_tensors(nb::module_& module) {
 
   nb::class_<Handle<Weight>>(module, "Weight")
       .def("__init__",
-           [](Handle<Weight>* self, int outputs, int inputs, Format format, Activation activation) {
-             new (self) Handle<Weight>{std::make_shared<Weight>(outputs, inputs, format, activation)};
+           [](Handle<Weight>* self, int outputs, int inputs, Format format, Activation activation,
+              std::vector<int32_t> columns) {
+             new (self)
+                 Handle<Weight>{std::make_shared<Weight>(outputs, inputs, format, activation, std::move(columns))};
            })
       .def_static("bytes_for", &Weight::bytes_for)
-      .def("set_bias", [](Handle<Weight>& self, Input<float, 1> bias) {
-        self.value->set_bias({bias.data(), bias.size()});
-      });
+      .def("set_bias",
+           [](Handle<Weight>& self, Input<float, 1> bias) { self.value->set_bias({bias.data(), bias.size()}); });
 
   nb::class_<Handle<Norm>>(module, "Norm")
       .def("__init__", [](Handle<Norm>* self, Input<float, 1> weight, float epsilon) {
@@ -161,6 +174,11 @@ void bind_device(nb::module_& module) {
              const nb::gil_scoped_release release;
              self.pack(*weight.value, first_output, rows.data(), extent(rows.shape(0)), columns, format);
            })
+      .def("pack_coded",
+           [](Device& self, Handle<Weight>& weight, int first_output, Input<uint8_t, 2> rows) {
+             const nb::gil_scoped_release release;
+             self.pack_coded(*weight.value, first_output, rows.data(), extent(rows.shape(0)), rows.shape(1));
+           })
       .def(
           "plan",
           [](Device& self, Handle<KvCache>& cache, std::vector<Segment> segments, int heads,
@@ -198,6 +216,12 @@ void bind_device(nb::module_& module) {
             return MatrixHandle{self.linear(input.value, weight.value, or_null(norm), or_null(residual))};
           },
           "input"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
+      .def(
+          "gate",
+          [](Device& self, MatrixHandle& gates, MatrixHandle& ups, Activation activation, MatrixHandle* residual) {
+            return MatrixHandle{self.gate(gates.value, ups.value, activation, or_null(residual))};
+          },
+          "gates"_a, "ups"_a, "activation"_a, "residual"_a.none())
       .def("attend",
            [](Device& self, MatrixHandle& qkv, Handle<AttentionPlan>& plan, int layer, const Attention& attention) {
              return MatrixHandle{self.attend(qkv.value, plan.value, layer, attention)};
@@ -225,16 +249,15 @@ void bind_device(nb::module_& module) {
              return nb::ndarray<nb::numpy, float>(data, {size_t(matrix.value->rows), size_t(matrix.value->columns)},
                                                   owner);
            })
-      .def("sample",
-           [](Device& self, MatrixHandle& logits, int vocab, const std::vector<SampleSpec>& specs, int count,
-              double spread) {
-             Samples samples;
-             {
-               const nb::gil_scoped_release release;
-               samples = self.sample(*logits.value, vocab, specs, count, spread);
-             }
-             return nb::make_tuple(samples.tokens, samples.shares);
-           });
+      .def("sample", [](Device& self, MatrixHandle& logits, int vocab, const std::vector<SampleSpec>& specs, int count,
+                        double spread) {
+        Samples samples;
+        {
+          const nb::gil_scoped_release release;
+          samples = self.sample(*logits.value, vocab, specs, count, spread);
+        }
+        return nb::make_tuple(samples.tokens, samples.shares);
+      });
 }
 
 }  // namespace

@@ -15,6 +15,12 @@ int count_strips(int outputs, int inputs, Activation activation) {
   return ceil_div(outputs, kStrip);
 }
 
+std::vector<int32_t> checked_columns(std::vector<int32_t> columns, int inputs) {
+  require(columns.size() <= kMaxSide, "a weight's sides must be 1 to 2^24");
+  for (int input : columns) require(input >= -1 && input < inputs, "a column must multiply one of the inputs, or none");
+  return columns;
+}
+
 size_t checked_stride(int rows, int columns) {
   require(rows >= 0 && rows <= kMaxSide && columns > 0 && columns <= kMaxSide, "a matrix's sides must be at most 2^24");
   return round_up(columns, kStrip);
@@ -29,17 +35,19 @@ size_t checked_pages(int pages) {
 
 Matrix::Matrix(int rows, int columns) : rows(rows), columns(columns), stride(checked_stride(rows, columns)) {}
 
-Weight::Weight(int outputs, int inputs, Format format, Activation activation)
+Weight::Weight(int outputs, int inputs, Format format, Activation activation, std::vector<int32_t> columns)
     : outputs(outputs),
       inputs(inputs),
       format(format),
       activation(activation),
       strips(count_strips(outputs, inputs, activation)),
-      storage_(bytes_for(outputs, inputs, format, activation)) {}
+      columns(checked_columns(std::move(columns), inputs)),
+      storage_(bytes_for(outputs, stored_inputs(), format, activation)) {}
 
-size_t Weight::bytes_for(int outputs, int inputs, Format format, Activation activation) {
-  const size_t strips = count_strips(outputs, inputs, activation);
-  return 2 * strips * panel_bytes(format, inputs);
+size_t Weight::bytes_for(int outputs, int stored_inputs, Format format, Activation activation) {
+  const size_t panels = 2 * count_strips(outputs, stored_inputs, activation);
+  if (is_coded(format)) return panels * coded_panel_bytes(coded_layout(format), stored_inputs);
+  return panels * panel_bytes(format, stored_inputs);
 }
 
 int Weight::packed_row(int output) const {
@@ -65,7 +73,7 @@ KvCache::KvCache(int layers, int kv_heads, int head_dim, int pages, Format forma
 size_t KvCache::page_bytes(int layers, int kv_heads, int head_dim, Format format) {
   require(layers > 0 && layers <= 1024 && kv_heads > 0 && kv_heads <= 1024, "layers and KV heads must be 1 to 1024");
   require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "the head size must be even and at most 256");
-  require(format != Format::int8, "KV must be a floating-point format");
+  require(is_float(format), "KV must be a floating-point format");
   return size_t(layers) * kv_heads * head_page_bytes(format, head_dim);
 }
 

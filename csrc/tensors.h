@@ -28,23 +28,28 @@ class Matrix {
 
 // A packed [outputs, inputs] matrix with an optional bias. With an activation it is gated: the first half of the
 // outputs are gates, and the second half are what they multiply.
+//
+// `columns` may say which input each stored column multiplies, with -1 for none. LinearShape in backends/protocol.py
+// says when that is needed. If it is empty, column i multiplies input i.
 class Weight {
  public:
-  Weight(int outputs, int inputs, Format format, Activation activation);
+  Weight(int outputs, int inputs, Format format, Activation activation, std::vector<int32_t> columns = {});
 
-  static size_t bytes_for(int outputs, int inputs, Format format, Activation activation);
+  static size_t bytes_for(int outputs, int stored_inputs, Format format, Activation activation);
 
   void set_bias(std::span<const float> values);
   const float* bias() const { return bias_.empty() ? nullptr : bias_.data(); }
   bool gated() const { return activation != Activation::none; }
   int packed_row(int output) const;  // a gated matrix alternates panels of gates with the panels that they multiply
   int result_columns() const { return gated() ? outputs / 2 : outputs; }
-  PackedMatrix packed() const { return {storage_.data(), format, inputs}; }
+  int stored_inputs() const { return columns.empty() ? inputs : int(columns.size()); }
+  PackedMatrix packed() const { return {storage_.data(), format, stored_inputs()}; }
 
   const int outputs, inputs;
   const Format format;
   const Activation activation;
   const int strips;
+  const std::vector<int32_t> columns;
 
  private:
   Mapping storage_;

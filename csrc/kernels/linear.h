@@ -78,7 +78,7 @@ __attribute__((noinline)) void multiply_int8(const ChunkProduct& __restrict prod
 
 template <Format kFormat>
 void multiply_strip(const LinearArgs& args, int strip, float* sums) {
-  constexpr size_t kRowBytes = kFormat == Format::int8 ? sizeof(QuantizedChunk) : kChunk * sizeof(float);
+  constexpr size_t kRowBytes = activation_bytes(kFormat);
   const int inputs = round_up(args.weight.inputs, kBlock);
   constexpr int kMaxRows = kFormat == Format::int8 ? kInt8TileRows : kTileRows;
   const RowTiles tiles(args.input.rows, kMaxRows);
@@ -106,6 +106,20 @@ void multiply_strip(const LinearArgs& args, int strip, float* sums) {
   }
 }
 
+PACELINE_INLINE Floats activate(Activation activation, Floats x) {
+  return activation == Activation::silu ? silu(x) : gelu_tanh(x);
+}
+
+// Joins a gate and an up projection that were multiplied apart, as `linear` joins those of one matrix. The rows are
+// padded to a strip, and the residual may be null.
+void gate(const float* gates, const float* ups, const float* residual, Activation activation, int size, float* output) {
+  for (int i = 0; i < size; i += kLanes) {
+    Floats value = activate(activation, load<Floats>(gates + i)) * load<Floats>(ups + i);
+    if (residual) value += load<Floats>(residual + i);
+    store(output + i, value);
+  }
+}
+
 void linear(const LinearArgs& args, int strip) {
   const int rows = args.input.rows;
   alignas(64) float sums[kMaxLinearRows * kStrip];
@@ -114,7 +128,9 @@ void linear(const LinearArgs& args, int strip) {
       store(sums + r * kStrip + i, args.bias ? load<Floats>(args.bias + strip * kStrip + i) : Floats{});
     }
   }
-  if (args.weight.format == Format::int8)
+  if (is_coded(args.weight.format))
+    multiply_coded_strip(args, strip, sums);
+  else if (args.weight.format == Format::int8)
     multiply_strip<Format::int8>(args, strip, sums);
   else
     with_float_format(args.weight.format, [&](auto tag) { multiply_strip<tag.value>(args, strip, sums); });
@@ -125,10 +141,7 @@ void linear(const LinearArgs& args, int strip) {
     const size_t at = r * args.output_stride + strip * width;
     for (int i = 0; i < width; i += kLanes) {
       Floats value = load<Floats>(sums + r * kStrip + i);
-      if (gated) {
-        const Floats activated = args.activation == Activation::silu ? silu(value) : gelu_tanh(value);
-        value = activated * load<Floats>(sums + r * kStrip + kPanel + i);
-      }
+      if (gated) value = activate(args.activation, value) * load<Floats>(sums + r * kStrip + kPanel + i);
       if (args.residual) value += load<Floats>(args.residual + at + i);
       store(args.output + at + i, value);
     }

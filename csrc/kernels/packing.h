@@ -66,6 +66,13 @@ PACELINE_INLINE void copy_padded(void* target, const void* source, int size, siz
                    (round_up(size, kBlock) - size) * bytes_each);
 }
 
+// Returns `values` if `count` of them make whole blocks, and otherwise a padded copy in `buffer`.
+PACELINE_INLINE const float* in_whole_blocks(const float* values, int count, float* buffer) {
+  if (count % kBlock == 0) return values;
+  copy_padded(buffer, values, count, sizeof(float));
+  return buffer;
+}
+
 // Writes one input row in the form that weights of `format` are multiplied with.
 void prepare_row(const float* input, int size, Format format, const Activations& output, int row) {
   for (int start = 0; start < size; start += kChunk) {
@@ -73,9 +80,7 @@ void prepare_row(const float* input, int size, Format format, const Activations&
     const size_t index = size_t(start / kChunk) * output.rows + row;
     if (format == Format::int8) {
       float padded[kChunk];
-      const bool whole = count % kBlock == 0;
-      if (!whole) copy_padded(padded, input + start, count, sizeof(float));
-      quantize_activations(whole ? input + start : padded, ceil_div(count, kBlock),
+      quantize_activations(in_whole_blocks(input + start, count, padded), ceil_div(count, kBlock),
                            reinterpret_cast<QuantizedChunk*>(output.data)[index]);
     } else {
       copy_padded(reinterpret_cast<float*>(output.data) + index * kChunk, input + start, count, sizeof(float));

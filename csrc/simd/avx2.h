@@ -12,6 +12,7 @@ namespace {
 constexpr int kRegisters = 16;
 constexpr int kTileRows = 6;
 constexpr int kInt8TileRows = 6;
+constexpr int kCodedTileRows = 6;
 constexpr int kWideTileRows = 2;
 
 // A full tile needs all sixteen registers. Given intrinsics, compilers move its sums about and spill some, which
@@ -27,6 +28,9 @@ PACELINE_INLINE void narrow_float16(void* target, Floats values) {
 
 PACELINE_INLINE Ints multiply_bytes(Ints a, Ints b) { return Ints(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 PACELINE_INLINE Words multiply_halves(Ints a, Ints b) { return Words(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+PACELINE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
 
 }  // namespace
 }  // namespace paceline

@@ -22,5 +22,13 @@ struct BlockSum {
   PACELINE_INLINE Words finish(int32_t multiplier) const { return Words(lanes) * uint32_t(multiplier); }
 };
 
+constexpr bool kDotTakesSignedCodes = false;
+PACELINE_INLINE Ints add_dot(Ints sums, Ints codes, Ints quad) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(quad)));
+}
+using NarrowSum = struct WideSum;
+
 }  // namespace
 }  // namespace paceline
+
+#include "simd/wide_sum.h"

@@ -12,6 +12,7 @@ namespace {
 constexpr int kRegisters = 32;
 constexpr int kTileRows = 6;
 constexpr int kInt8TileRows = 6;
+constexpr int kCodedTileRows = 6;
 constexpr int kWideTileRows = 2;
 
 PACELINE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
@@ -32,5 +33,17 @@ struct BlockSum {
   PACELINE_INLINE Words finish(int32_t multiplier) const { return Words(lanes) * uint32_t(multiplier); }
 };
 
+constexpr bool kDotTakesSignedCodes = true;
+PACELINE_INLINE Ints add_dot(Ints sums, Ints codes, Ints quad) {
+  return vdotq_s32(sums, int8x16_t(codes), int8x16_t(quad));
+}
+using NarrowSum = struct WideSum;
+
+PACELINE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
+  return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
 }  // namespace
 }  // namespace paceline
+
+#include "simd/wide_sum.h"

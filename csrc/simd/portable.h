@@ -10,6 +10,7 @@ namespace {
 constexpr int kRegisters = 16;
 constexpr int kTileRows = 2;
 constexpr int kInt8TileRows = 2;
+constexpr int kCodedTileRows = 2;
 constexpr int kWideTileRows = 1;
 
 PACELINE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
@@ -54,5 +55,23 @@ struct BlockSum {
   }
 };
 
+// Two products fit in 16 bits (see layout.h).
+constexpr bool kDotTakesSignedCodes = true;
+PACELINE_INLINE Ints add_dot(Ints sums, Ints codes, Ints quad) {
+  const Ints pairs = Ints(BlockSum::UnsignedShorts(BlockSum::low_bytes(codes) * BlockSum::low_bytes(quad)) +
+                          BlockSum::UnsignedShorts(BlockSum::high_bytes(codes) * BlockSum::high_bytes(quad)));
+  return sums + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+}
+using NarrowSum = struct WideSum;
+
+PACELINE_INLINE Ints look_up_bytes(Ints table, Ints indices) {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+  Bytes entries{};
+  for (size_t i = 0; i < sizeof(Bytes); ++i) entries[i] = Bytes(table)[Bytes(indices)[i]];
+  return Ints(entries);
+}
+
 }  // namespace
 }  // namespace paceline
+
+#include "simd/wide_sum.h"

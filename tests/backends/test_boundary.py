@@ -48,6 +48,11 @@ BAD_CALLS = {
     "even number": lambda k: k.ops.new_linear(LinearShape(3, 8, "int8", "silu"), []),
     "do not fit": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [torch.ones(3, 8)] * 2),
     "length differs": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [torch.ones(4, 7)]),
+    "rows' length": lambda k: k.ops.new_linear(LinearShape(4, 256, "q4_k"), [torch.ones(4, 143, dtype=torch.uint8)]),
+    "rows do not fit": lambda k: k.ops.new_linear(LinearShape(4, 8, "q4_0"), [torch.ones(5, 18, dtype=torch.uint8)]),
+    "only a coded": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [torch.ones(4, 8, dtype=torch.uint8)]),
+    "no quantizer": lambda k: k.ops.new_linear(LinearShape(4, 8, "q4_0"), [torch.ones(4, 8)]),
+    "one of the inputs": lambda k: k.ops.new_linear(LinearShape(4, 8, "q4_0", columns=np.array([8])), []),
     "one value per output": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [], torch.ones(5)),
     "head size": lambda k: k.ops.new_cache(KvShape(1, 1, 258, "float16"), 1),
     "floating-point": lambda k: k.ops.new_cache(KvShape(1, 1, 8, "int8"), 1),
@@ -116,8 +121,9 @@ def test_queued_work_outlives_its_python_objects():
     np.testing.assert_array_equal(ops.to_host(result), 8 * ones(3, 4))
 
 
+@pytest.mark.parametrize("weight_format", ["int8", "q4_k"])
 @pytest.mark.parametrize("value", [math.nan, math.inf, 1e30, 1e-30, 0])
-def test_an_extreme_row_leaves_the_others_alone(native, value):
-    weight, x = native.new_linear(LinearShape(4, 64, "int8"), [torch.ones(4, 64)]), ones(2, 64)
+def test_an_extreme_row_leaves_the_others_alone(native, value, weight_format):
+    weight, x = native.new_linear(LinearShape(4, 64, weight_format), [torch.ones(4, 64)]), ones(2, 64)
     x[0] = value
     np.testing.assert_allclose(native.to_host(native.linear(native.from_host(x), weight))[1], 64, rtol=0.03)

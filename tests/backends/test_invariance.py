@@ -73,7 +73,7 @@ def chain(start, end, pages=PAGES):
     return Segment(TOKENS[start:end], range(start, end), end, pages, logit_rows=end - start)
 
 
-@pytest.fixture(scope="module", params=WEIGHT_FORMATS)
+@pytest.fixture(scope="module", params=[*WEIGHT_FORMATS, "q4_k"])
 def weight_format(request):
     return request.param
 

@@ -28,6 +28,9 @@ def launch_everything(ops):
     weight = ops.new_linear(LinearShape(256, HIDDEN, "int8", "silu"), [])
     for count in 1, 100, 300:
         ops.linear(rows(count, HIDDEN), weight, norm)
+    # Between them these formats take every branch of the dequantizing code, in the smallest and the largest tile.
+    for weight_format, count in ("q5_k", 1), ("iq4_xs", 1), ("w8_g128", 1), ("w4_g32", 100), ("q6_k", 300):
+        ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, weight_format), []))
     shapes = LinearShape(256, HIDDEN, "bfloat16", "gelu_tanh"), LinearShape(HIDDEN, 128, "int8")
     experts = [ops.new_experts(shape, [[]] * 4) for shape in shapes]
     ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts)

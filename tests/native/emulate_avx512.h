@@ -2,8 +2,10 @@
 #include <immintrin.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 
 // SIMDe lacks the 512-bit float16 conversions; each is two of the 256-bit ones.

@@ -4,8 +4,10 @@
 #include <cstdlib>
 #include <cstring>
 #include <numbers>
+#include <numeric>
 #include <random>
 
+#include "coded_packing.h"
 #include "device.h"
 #include "dispatch.h"
 
@@ -76,6 +78,44 @@ void check_linear(Device& device, Format format, Activation activation) {
          "embed", format);
 }
 
+// The weights are read back as an embedding, which tests/backends checks against the gguf package.
+void check_coded(Device& device, Device& portable, Format format) {
+  constexpr int kOutputs = 35, kInputs = 320, kRows = 14;
+  std::mt19937 random(0);
+  std::vector<uint8_t> blocks(kOutputs * coded_row_bytes(format, kInputs));
+  // Any odd byte may be the top of a scale, so it is kept to an exponent that neither overflows nor underflows.
+  for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = i % 2 ? 0x38 | (random() & 0x81) : random();
+  auto weight = std::make_shared<Weight>(kOutputs, kInputs, format, Activation::none);
+  device.pack_coded(*weight, 0, blocks.data(), kOutputs, blocks.size() / kOutputs);
+  std::vector<int32_t> outputs(kOutputs);
+  std::iota(outputs.begin(), outputs.end(), 0);
+  const Values weights = portable.download(*portable.embed(weight, outputs)), x = random_values(kRows * kInputs);
+  expect(device.download(*device.embed(weight, outputs)) == weights, "embed", format);
+
+  std::vector<double> expected;
+  for (const float* row = x.data(); row < x.data() + x.size(); row += kInputs) {
+    for (int output : outputs)
+      expected.push_back(std::inner_product(row, row + kInputs, &weights[output * kInputs], 0.));
+  }
+  const auto multiply = [&](int rows) {
+    return device.download(*device.linear(Device::upload(x.data(), rows, kInputs), weight, nullptr, nullptr));
+  };
+  const Values all = multiply(kRows);
+  expect(relative_error(all, expected) < 0.012, "linear", format);
+  for (int rows = 1; rows < kRows; ++rows) {
+    expect(!std::memcmp(multiply(rows).data(), all.data(), rows * kOutputs * sizeof(float)), "same bits", format);
+  }
+}
+
+void check_quantizer(Device& device, Format format, double tolerance) {
+  constexpr int kInputs = 300;
+  const Values weights = random_values(kInputs);
+  auto weight = std::make_shared<Weight>(1, kInputs, format, Activation::none);
+  device.pack(*weight, 0, weights.data(), 1, kInputs, Format::float32);
+  const Values row = device.download(*device.embed(weight, {0}));
+  expect(relative_error(row, {weights.begin(), weights.end()}) < tolerance, "quantize", format);
+}
+
 void check_attention(Device& device, Format format, std::optional<int> window) {
   constexpr int kDim = 48, kRows = 70, kDecoy = kRows - 3;
   const Values qkv = random_values(kRows * 3 * kDim);
@@ -111,6 +151,7 @@ void check_attention(Device& device, Format format, std::optional<int> window) {
 }  // namespace
 
 int main() {
+  Device portable(1, "portable");
   for (const Kernels* kernels : runnable_kernels()) {
     Device device(2, kernels->name);
     for (Format format : {Format::float32, Format::float16, Format::bfloat16, Format::int8}) {
@@ -120,6 +161,10 @@ int main() {
       check_attention(device, format, std::nullopt);
       check_attention(device, format, 21);
     }
+    for (int format = int(Format::q4_0); format <= int(Format::w8_g128); ++format)
+      check_coded(device, portable, Format(format));
+    check_quantizer(device, Format::q4_k, 0.07);
+    check_quantizer(device, Format::q5_k, 0.035);
     std::printf("%s\n", kernels->name);
   }
 }

@@ -38,6 +38,7 @@ PageTable: TypeAlias = NDArray[np.int32]
 Activation = Literal["silu", "gelu_tanh"]  # gelu_tanh is gelu_pytorch_tanh in transformers
 
 NO_TOKEN = -1  # fills the places of a ranking for which no token is left
+NO_INPUT = -1  # marks a stored column that another rank multiplies
 PAGE_TOKENS = 16
 
 
@@ -80,9 +81,19 @@ class LinearShape:
 
     outputs: int
     inputs: int
-    format: str  # one of WEIGHT_FORMATS in weight_formats.py
+    format: str  # one of WEIGHT_FORMATS in weight_formats.py, or of CODED_FORMATS in coded_formats.py
     # If set, the matrix is gated: its result is activation(first half of the outputs) * second half.
     activation: Activation | None = None
+    # The input that each stored column multiplies, or NO_INPUT. Without this, column i multiplies input i. A coded
+    # matrix needs it if GPTQ's act-order has shuffled its groups, or if a shard begins inside a block and keeps the
+    # whole of that block.
+    columns: NDArray[np.int32] | None = None
+    # A gated matrix's second half, if that is stored differently. `format` and `columns` are then the first half's.
+    up: LinearShape | None = None
+
+    @property
+    def stored_inputs(self) -> int:
+        return self.inputs if self.columns is None else len(self.columns)
 
 
 @dataclass(frozen=True)
@@ -290,6 +301,8 @@ class Backend(Protocol):
         """Packs a matrix into the back end's layout, quantizing it if its format says so.
 
         `rows` are consecutive blocks of the [outputs, inputs] matrix, so that the source is never in memory whole.
+        A matrix in a coded format comes as uint8 rows of that format. Q4_K and Q5_K may come as floats too. Either way
+        the rows may run on to the end of the block of the format in which the stored columns end.
         """
 
     def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> Experts:

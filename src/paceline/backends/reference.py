@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.host import HostBackend
 from paceline.backends.noise import gumbel_noise
 from paceline.backends.protocol import (
+    NO_INPUT,
     PAGE_TOKENS,
     Activation,
     KvShape,
@@ -28,7 +30,14 @@ from paceline.backends.protocol import (
     check_sliding_window,
 )
 from paceline.backends.retrieval import best_blocks
-from paceline.backends.weight_formats import FLOAT_DTYPES, dequantize_int8, quantize_int8, storage_dtype
+from paceline.backends.weight_formats import (
+    FLOAT_DTYPES,
+    decode_or_quantize,
+    dequantize_int8,
+    quantize_int8,
+    split_halves,
+    storage_dtype,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -73,7 +82,8 @@ class ReferenceBackend(HostBackend):
     name = "reference"
 
     def linear_bytes(self, shape: LinearShape) -> int:
-        dtype = FLOAT_DTYPES.get(shape.format, torch.float32)  # quantized weights are held dequantized
+        # Quantized weights are held dequantized, and so are halves that differ in format.
+        dtype = torch.float32 if shape.up else FLOAT_DTYPES.get(shape.format, torch.float32)
         return shape.outputs * shape.inputs * dtype.itemsize
 
     def page_bytes(self, shape: KvShape) -> int:
@@ -81,10 +91,7 @@ class ReferenceBackend(HostBackend):
         return elements * FLOAT_DTYPES[shape.format].itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> _Linear:
-        if shape.format == "int8":
-            blocks = [dequantize_int8(*quantize_int8(block)) for block in rows]
-        else:
-            blocks = [block.to(storage_dtype(shape.format)) for block in rows]
+        blocks = [_stored(part, block) for part, part_rows in split_halves(shape, rows) for block in part_rows]
         return _Linear(torch.cat(blocks), None if bias is None else bias.float(), shape.activation)
 
     def new_norm(self, weight: Tensor, epsilon: float) -> _Norm:
@@ -303,3 +310,18 @@ def _rank(scores: Tensor, count: int, spread: float) -> Ranking:
     ordered, tokens = scores.sort(descending=True, stable=True)
     probs = (ordered[ordered >= ordered[0] - 10 * spread] / spread).softmax(0)
     return list(zip(tokens[:count].tolist(), probs[:count].tolist(), strict=False))
+
+
+def _stored(shape: LinearShape, rows: Tensor) -> Tensor:
+    """Returns the values that `rows` have in the shape's format, with column i for input i."""
+    if shape.format in CODED_FORMATS:
+        decoded = decode_or_quantize(shape.format, rows)
+        values = CODED_FORMATS[shape.format].dequantize(decoded)[:, : shape.stored_inputs]
+    elif shape.format == "int8":
+        values = dequantize_int8(*quantize_int8(rows))
+    else:
+        values = rows.to(storage_dtype(shape.format))
+    if shape.columns is None:
+        return values
+    columns = torch.from_numpy(shape.columns)
+    return values[:, columns.argsort()[columns.eq(NO_INPUT).sum() :]]

@@ -1,21 +1,21 @@
-"""The formats in which a back end can hold a weight matrix.
+"""The formats in which a back end can hold a weight matrix, and what the back ends share in packing one.
 
-A new format is named here, with its quantizer in torch. Each back end then stores and multiplies it:
-
-- reference: `new_linear` in reference.py, which quantizes and at once dequantizes.
-- CPU: `Format` and the sizes in csrc/layout.h, packing in csrc/kernels/packing.h, and the product in
-  csrc/kernels/linear.h. The enum is bound in csrc/module.cpp and declared in cpu/_kernels.pyi.
-- CUDA: cuda/weights.py, and the product in cuda/kernels/matmul.py.
-
-tests/backends runs every format in `WeightFormat` on every back end.
+docs/architecture.md says how to add a format.
 """
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from paceline.backends.coded_formats import CODED_FORMATS, Decoded
+from paceline.backends.k_quant import quantize_k
+from paceline.backends.protocol import LinearShape
+
+# The formats that have no blocks. The others are CODED_FORMATS.
 WeightFormat = Literal["float32", "float16", "bfloat16", "int8"]
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
 
@@ -54,3 +54,32 @@ def quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
 def dequantize_int8(values: Tensor, scales: Tensor) -> Tensor:
     """Returns the float32 weights that the results of `quantize_int8` stand for."""
     return values * scales.repeat_interleave(INT8_CHUNK, dim=1)[:, : values.shape[1]]
+
+
+def decode_or_quantize(weight_format: str, rows: Tensor) -> Decoded:
+    """Returns the codes and scales of rows that `Backend.new_linear` was given for a coded format."""
+    if rows.dtype == torch.uint8:
+        return CODED_FORMATS[weight_format].decode(rows)
+    if weight_format not in ("q4_k", "q5_k"):
+        raise ValueError("this format has no quantizer")
+    return quantize_k(rows, CODED_FORMATS[weight_format].bits)
+
+
+def split_halves(shape: LinearShape, rows: Iterable[Tensor] = ()) -> list[tuple[LinearShape, Iterable[Tensor]]]:
+    """Returns the matrix as it is, or as two plain matrices if its gate and its up projection are stored differently.
+
+    The halves share one iterator over `rows`, so they must be read in order. No block may have rows of both.
+    """
+    if shape.up is None:
+        return [(shape, rows)]
+    gate = replace(shape, outputs=shape.outputs // 2, activation=None, up=None)
+    remaining = iter(rows)
+
+    def gate_rows() -> Iterator[Tensor]:
+        num_rows = 0
+        for block in remaining:
+            yield block
+            if (num_rows := num_rows + len(block)) == gate.outputs:
+                return
+
+    return [(gate, gate_rows()), (shape.up, remaining)]

@@ -1,6 +1,7 @@
 """The native CPU back end, which wraps the C++ kernels in csrc/."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,11 +11,21 @@ from paceline.backends.cpu import _kernels
 from paceline.backends.cpu._kernels import Activation, Attention, AttentionPlan, Format, KvCache, Matrix, Norm, Weight
 from paceline.backends.host import HostBackend
 from paceline.backends.protocol import NO_TOKEN, KvShape, LinearShape, Ranking, Rope, Routing, SampleSpec, Segment
+from paceline.backends.weight_formats import split_halves
 from paceline.errors import OptionError
 
 _SOURCE_FORMATS = {torch.float32: Format.float32, torch.float16: Format.float16, torch.bfloat16: Format.bfloat16}
 # A forward pass with this many rows returns to Python after each layer, so that Ctrl-C can interrupt it.
 _INTERRUPTIBLE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class _GatedPair:
+    """A gated matrix whose halves are stored differently. A strip has one format, so they are multiplied apart."""
+
+    gate: Weight
+    up: Weight
+    activation: Activation
 
 
 class CpuBackend(HostBackend):
@@ -31,17 +42,33 @@ class CpuBackend(HostBackend):
         self._ropes: dict[Rope, _kernels.Rope] = {}  # layers with equal ropes share one, and so share its angles
 
     def linear_bytes(self, shape: LinearShape) -> int:
-        return Weight.bytes_for(shape.outputs, shape.inputs, Format[shape.format], _activation(shape))
+        return sum(
+            Weight.bytes_for(part.outputs, part.stored_inputs, Format[part.format], _activation(part))
+            for part, _ in split_halves(shape)
+        )
 
     def page_bytes(self, shape: KvShape) -> int:
         return KvCache.page_bytes(shape.num_layers, shape.num_kv_heads, shape.head_dim, Format[shape.format])
 
-    def new_linear(self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None = None) -> Weight:
-        weight = Weight(shape.outputs, shape.inputs, Format[shape.format], _activation(shape))
+    def new_linear(
+        self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None = None
+    ) -> Weight | _GatedPair:
+        if shape.up is None:
+            return self._pack(shape, rows, bias)
+        gate, up = split_halves(shape, rows)
+        gate_bias, up_bias = (None, None) if bias is None else bias.chunk(2)
+        return _GatedPair(self._pack(*gate, gate_bias), self._pack(*up, up_bias), _activation(shape))
+
+    def _pack(self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None) -> Weight:
+        columns = [] if shape.columns is None else shape.columns.tolist()
+        weight = Weight(shape.outputs, shape.inputs, Format[shape.format], _activation(shape), columns)
         num_packed = 0
         for block in rows:
             raw_bytes = block.contiguous().view(torch.uint8).numpy()
-            self._device.pack(weight, num_packed, raw_bytes, _SOURCE_FORMATS[block.dtype])
+            if block.dtype == torch.uint8:
+                self._device.pack_coded(weight, num_packed, raw_bytes)
+            else:
+                self._device.pack(weight, num_packed, raw_bytes, _SOURCE_FORMATS[block.dtype])
             num_packed += len(block)
         if bias is not None:
             weight.set_bias(bias.float().numpy())
@@ -87,7 +114,13 @@ class CpuBackend(HostBackend):
     def normalize(self, x: Matrix, norm: Norm | None) -> Matrix:
         return x if norm is None else self._device.normalize(x, norm)
 
-    def linear(self, x: Matrix, weight: Weight, norm: Norm | None = None, residual: Matrix | None = None) -> Matrix:
+    def linear(
+        self, x: Matrix, weight: Weight | _GatedPair, norm: Norm | None = None, residual: Matrix | None = None
+    ) -> Matrix:
+        if isinstance(weight, _GatedPair):
+            gates = self._device.linear(x, weight.gate, norm, None)
+            ups = self._device.linear(x, weight.up, norm, None)
+            return self._device.gate(gates, ups, weight.activation, residual)
         return self._device.linear(x, weight, norm, residual)
 
     def mix_experts(
@@ -95,7 +128,7 @@ class CpuBackend(HostBackend):
         x: Matrix,
         router_logits: Matrix,
         routing: Routing,
-        gate_up: Sequence[Weight],
+        gate_up: Sequence[Weight | _GatedPair],
         down: Sequence[Weight],
         residual: Matrix | None = None,
     ) -> Matrix:

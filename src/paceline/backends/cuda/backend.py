@@ -80,12 +80,11 @@ class CudaBackend(Backend):
         return elements * FLOAT_DTYPES[shape.format].itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> Weight:
-        values, scales = weights.pack(self._device, shape, [rows])
         bias = None if bias is None else bias.to(self.device, torch.float32)
-        return Weight(values[0], None if scales is None else scales[0], bias, shape.activation)
+        return Weight(weights.pack(self._device, shape, [rows]), shape.inputs, bias, shape.activation)
 
     def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]]) -> Weight:
-        return Weight(*weights.pack(self._device, shape, matrices), None, shape.activation)
+        return Weight(weights.pack(self._device, shape, matrices), shape.inputs, None, shape.activation)
 
     def new_norm(self, weight: Tensor, epsilon: float) -> RmsNorm:
         return RmsNorm(weight.to(self.device, torch.float32).contiguous(), float(epsilon))
@@ -161,7 +160,7 @@ class CudaBackend(Backend):
         down: Weight,
         residual: Tensor | None = None,
     ) -> Tensor:
-        mixed = weights.mix_experts(x, router_logits, routing, gate_up, down)
+        mixed = weights.mix_experts(self._device, x, router_logits, routing, gate_up, down)
         return mixed if residual is None else residual + mixed
 
     def attend(self, qkv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> Tensor:

@@ -1,0 +1,204 @@
+"""The coded formats, which keep a quantized checkpoint's own integer codes and scales.
+
+A loader hands a row over as a run of blocks, each of which has its scales and then its codes. The formats that are
+named after ggml types have that type's block, so a GGUF file's bytes need no conversion. The `w4` and `w8` formats
+hold AWQ, GPTQ and compressed-tensors weights, in blocks that `encode_groups` makes.
+
+The CPU back end repacks blocks in csrc/coded_packing.cpp. The other back ends take them apart with `decode`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+SUPERBLOCK = 256  # the inputs that share a K-quant's factors
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+class Decoded(NamedTuple):
+    """Rows of a matrix in a coded format. With factors, which a superblock's groups share, a weight is
+
+        factors[0] * scale * level - factors[1] * min
+
+    and without them it is scale * (level - min). `CodedFormat` says which level a code stands for.
+    """
+
+    codes: Tensor  # uint8, [rows, inputs]
+    scales: Tensor  # [rows, groups]: int8 if there are factors, and floats otherwise
+    mins: Tensor | None = None  # uint8, [rows, groups]
+    factors: Tensor | None = None  # float16, [rows, superblocks, 2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodedFormat:
+    bits: int  # of a code
+    block_inputs: int
+    block_bytes: int
+    split_block: Callable[[Tensor], Decoded]  # takes [blocks, block_bytes], and returns a row for each block
+    group_size: int = 32  # the inputs that share a scale
+    zero: int = 0  # a code's level is code - zero
+    uses_table: bool = False  # a code's level is IQ4_LEVELS[code]
+    float_offsets: tuple[int, ...] = (0,)  # where a block has floats, of `float_dtype`
+    float_dtype: torch.dtype = torch.float16
+
+    def row_bytes(self, num_inputs: int) -> int:
+        """The bytes of the whole blocks that hold this many inputs."""
+        return -(-num_inputs // self.block_inputs) * self.block_bytes
+
+    def decode(self, rows: Tensor) -> Decoded:
+        parts = self.split_block(rows.reshape(-1, self.block_bytes))
+        codes, scales = parts.codes.reshape(len(rows), -1), parts.scales.reshape(len(rows), -1)
+        mins = None if parts.mins is None else parts.mins.reshape(len(rows), -1)
+        return Decoded(codes, scales, mins, None if parts.factors is None else parts.factors.view(len(rows), -1, 2))
+
+    def dequantize(self, decoded: Decoded) -> Tensor:
+        """Returns the float32 weights."""
+        codes = torch.unflatten(decoded.codes, 1, (-1, self.group_size))
+        levels = _look_up_levels(codes) if self.uses_table else codes.float() - self.zero
+        scales = min_units = decoded.scales.float()
+        if decoded.factors is not None:
+            factors = decoded.factors.float().repeat_interleave(SUPERBLOCK // self.group_size, 1)
+            scales, min_units = scales * factors[..., 0], factors[..., 1]
+        weights = levels * scales[..., None]
+        if decoded.mins is not None:
+            weights -= (min_units * decoded.mins)[..., None]
+        return weights.flatten(1)
+
+    def is_finite(self, rows: Tensor) -> bool:
+        """Every code is valid, so only a block's floats can show damage."""
+        blocks = rows.reshape(-1, self.block_bytes)
+        return all(_floats(blocks, offset, self.float_dtype).isfinite().all() for offset in self.float_offsets)
+
+    def random_rows(self, num_rows: int, num_inputs: int, generator: torch.Generator) -> Tensor:
+        """Returns valid blocks of small weights, for timing."""
+        rows = torch.randint(256, (num_rows, self.row_bytes(num_inputs)), dtype=torch.uint8, generator=generator)
+        scale = torch.tensor([1e-4], dtype=self.float_dtype).view(torch.uint8)
+        for offset in self.float_offsets:
+            rows.view(-1, self.block_bytes)[:, offset : offset + len(scale)] = scale
+        return rows
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    """Splits the last axis, as a little-endian stream of bits, into uint8 values of `bits` bits each."""
+    stream = packed.contiguous().view(torch.uint8)
+    if bits == 8:
+        return stream
+    padded = functional.pad(stream, (0, -stream.shape[-1] % bits))
+    runs = torch.unflatten(padded, -1, (-1, bits))  # each has eight values
+    values = []
+    for byte, shift in (divmod(index * bits, 8) for index in range(8)):
+        value = runs[..., byte] >> shift
+        if shift + bits > 8:
+            value |= runs[..., byte + 1] << (8 - shift)
+        values.append(value & (2**bits - 1))
+    return torch.stack(values, -1).flatten(-2)[..., : stream.shape[-1] * 8 // bits]
+
+
+def encode_groups(weight_format: str, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    """Makes rows of a `w4` or `w8` format, in which weight = scale * (code - zero).
+
+    `codes` is [rows, groups, group size], and the others are [rows, groups]. A `w8` format stores code - zero, which
+    must fit in int8. A `w4` format keeps the zero in the lowest 4 bits of the float32 scale.
+    """
+    words = scales.float().contiguous().view(torch.int32)
+    if CODED_FORMATS[weight_format].bits == 4:
+        words = (words + 8) & ~15 | zeros
+        low, high = torch.unflatten(codes, 2, (-1, 2, 16)).unbind(3)
+        payload = (low | high << 4).flatten(2)
+    else:
+        payload = codes - zeros[..., None]  # wraps around to the bits of a signed byte
+    return torch.cat([words[..., None].view(torch.uint8), payload], 2).flatten(1)
+
+
+def _look_up_levels(codes: Tensor) -> Tensor:
+    # Plain arithmetic, since a CUDA graph cannot record the upload of a table.
+    levels = torch.zeros_like(codes, dtype=torch.float32)
+    for code, level in enumerate(IQ4_LEVELS):
+        levels.masked_fill_(codes == code, level)
+    return levels
+
+
+def _floats(blocks: Tensor, offset: int, dtype: torch.dtype = torch.float16, count: int = 1) -> Tensor:
+    field = blocks[:, offset : offset + count * dtype.itemsize]
+    return field.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+def _planes(packed: Tensor, run_bytes: int, bits: int) -> Tensor:
+    """Unpacks ggml's usual order: a run of bytes has its first values in its lowest bits, the next above, and so on."""
+    runs = torch.unflatten(packed, 1, (-1, run_bytes))
+    return torch.stack([runs >> shift & (2**bits - 1) for shift in range(0, 8, bits)], 2).flatten(1)
+
+
+def _split_q4_0(blocks: Tensor) -> Decoded:
+    return Decoded(_planes(blocks[:, 2:], 16, 4), _floats(blocks, 0))
+
+
+def _split_q5_0(blocks: Tensor) -> Decoded:
+    return Decoded(_planes(blocks[:, 6:], 16, 4) | unpack_bits(blocks[:, 2:6], 1) << 4, _floats(blocks, 0))
+
+
+def _split_q8_0(blocks: Tensor) -> Decoded:
+    return Decoded(blocks[:, 2:] ^ 128, _floats(blocks, 0))
+
+
+def _split_q4_k(blocks: Tensor) -> Decoded:
+    """The first four scales and minima have a byte each, whose top 2 bits complete a nibble of the last four."""
+    first_scales, first_mins, nibbles = torch.split(blocks[:, 4:16], 4, 1)
+    scales = torch.cat([first_scales & 63, nibbles & 15 | first_scales >> 6 << 4], 1)
+    mins = torch.cat([first_mins & 63, nibbles >> 4 | first_mins >> 6 << 4], 1)
+    return Decoded(_planes(blocks[:, -128:], 32, 4), scales.view(torch.int8), mins, _floats(blocks, 0, count=2))
+
+
+def _split_q5_k(blocks: Tensor) -> Decoded:
+    low = _split_q4_k(blocks)
+    return low._replace(codes=low.codes | _planes(blocks[:, 16:48], 32, 1) << 4)
+
+
+def _split_q6_k(blocks: Tensor) -> Decoded:
+    codes = _planes(blocks[:, :128], 64, 4) | _planes(blocks[:, 128:192], 32, 2) << 4
+    return Decoded(codes, blocks[:, 192:208].view(torch.int8), None, functional.pad(_floats(blocks, 208), (0, 1)))
+
+
+def _split_iq4_xs(blocks: Tensor) -> Decoded:
+    scales = (unpack_bits(blocks[:, 4:8], 4) | unpack_bits(blocks[:, 2:4], 2) << 4).view(torch.int8) - 32
+    return Decoded(_planes(blocks[:, 8:], 16, 4), scales, None, functional.pad(_floats(blocks, 0), (0, 1)))
+
+
+def _split_w4(blocks: Tensor) -> Decoded:
+    scales = (_floats(blocks, 0, torch.int32) & ~15).view(torch.float32)
+    return Decoded(_planes(blocks[:, 4:], 16, 4), scales, blocks[:, :1] & 15)
+
+
+def _split_w8(blocks: Tensor) -> Decoded:
+    return Decoded(blocks[:, 4:] ^ 128, _floats(blocks, 0, torch.float32))
+
+
+def _grouped(bits: int, group_size: int) -> CodedFormat:
+    return CodedFormat(
+        bits=bits,
+        block_inputs=group_size,
+        block_bytes=4 + group_size * bits // 8,
+        split_block=_split_w4 if bits == 4 else _split_w8,
+        group_size=group_size,
+        zero=0 if bits == 4 else 128,
+        float_dtype=torch.float32,
+    )
+
+
+CODED_FORMATS = {
+    "q4_0": CodedFormat(bits=4, block_inputs=32, block_bytes=18, split_block=_split_q4_0, zero=8),
+    "q5_0": CodedFormat(bits=5, block_inputs=32, block_bytes=22, split_block=_split_q5_0, zero=16),
+    "q8_0": CodedFormat(bits=8, block_inputs=32, block_bytes=34, split_block=_split_q8_0, zero=128),
+    "q4_k": CodedFormat(bits=4, block_inputs=256, block_bytes=144, split_block=_split_q4_k, float_offsets=(0, 2)),
+    "q5_k": CodedFormat(bits=5, block_inputs=256, block_bytes=176, split_block=_split_q5_k, float_offsets=(0, 2)),
+    "q6_k": CodedFormat(
+        bits=6, block_inputs=256, block_bytes=210, split_block=_split_q6_k, group_size=16, zero=32, float_offsets=(208,)
+    ),
+    "iq4_nl": CodedFormat(bits=4, block_inputs=32, block_bytes=18, split_block=_split_q4_0, uses_table=True),
+    "iq4_xs": CodedFormat(bits=4, block_inputs=256, block_bytes=136, split_block=_split_iq4_xs, uses_table=True),
+    **{f"w{bits}_g{group_size}": _grouped(bits, group_size) for bits in (4, 8) for group_size in (32, 128)},
+}
