@@ -23,13 +23,13 @@ def vocabulary_metadata(folder, *, rule="gpt-2", pad_to=0):
         tokens[token["id"]] = (token["content"], kind)
     size = max(pad_to, max(tokens) + 1)
     rows = [tokens.get(token_id, (f"[PAD{token_id}]", gguf.TokenType.UNUSED)) for token_id in range(size)]
-    special = gguf.SpecialVocab(folder)
+    special, merges = gguf.SpecialVocab(folder), state["model"]["merges"]
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": rule,
         "tokenizer.ggml.tokens": [token for token, _ in rows],
         "tokenizer.ggml.token_type": [int(kind) for _, kind in rows],
-        "tokenizer.ggml.merges": [" ".join(pair) for pair in state["model"]["merges"]],
+        "tokenizer.ggml.merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
         "tokenizer.ggml.bos_token_id": special.special_token_ids.get("bos"),
         "tokenizer.ggml.eos_token_id": special.special_token_ids.get("eos"),
         "tokenizer.chat_template": special.chat_template,

@@ -7,7 +7,7 @@ the missing ones, so those are stood in for while it is imported.
 import sys
 from unittest.mock import MagicMock
 
-_UNUSED = ("datasets", "hs_connectors", "loguru")
+_UNUSED = ("datasets", "hs_connectors")
 
 sys.modules.update({name: MagicMock() for name in _UNUSED})
 try:

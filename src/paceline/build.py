@@ -299,7 +299,7 @@ def _threads(options: EngineOptions, local_ranks: int) -> int:
 
 def _describe(loaded: LoadedModels, options: EngineOptions, drafters: list[str], kv_manager: KvCacheManager) -> str:
     target, runner = loaded.checkpoints[0], loaded.models[0]
-    text = f"{target.source.name}: {target.formats.default}, {runner.backend.name} kernels"
+    text = f"{target.source.name}: {target.inventory.main_format}, {runner.backend.name} kernels"
     if runner.backend.device.type == "cpu":
         threads = _threads(options, runner.tp_group.local_ranks)
         text += f", {threads} thread{'s' * (threads > 1)}"
@@ -335,7 +335,7 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         drafters[", ".join(options.draft_addresses) or "remote drafters"] = remote
     elif len(loaded.models) > 1 and (options.draft_model or "auto" in options.draft):
         checkpoint, runner = loaded.checkpoints[1], loaded.models[1]
-        drafters[f"{checkpoint.source.name} ({checkpoint.formats.default})"] = ModelDrafter(
+        drafters[f"{checkpoint.source.name} ({checkpoint.inventory.main_format})"] = ModelDrafter(
             runner, loaded.models[0].vocab_size, _measure_latency(runner), ratio, options.draft_branches
         )
     elif (eagle3 := loaded.eagle3) and options.draft_model:

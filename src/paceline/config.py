@@ -18,7 +18,7 @@ KV_REDUCTIONS = ("mean", "max", "last")
 REFRESHES = ("rectify", "reselect")
 _MAX_KV_TOKENS = 2**24
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
-_QUANTIZATIONS = ("none", "int8")
+_QUANTIZATIONS = ("none", "int8", "int4")
 
 
 # An option's metadata holds its --help text and the values that it allows. cli/options.py makes the flags from it.
@@ -85,7 +85,9 @@ class EngineOptions:
         False, "Allow remote drafting with other hosts without a key. Prompts then cross the network unencrypted."
     )
     draft_quantization: str = _choice(
-        "int8", _QUANTIZATIONS, "Quantization of the weights of a draft model or an EAGLE-3 head."
+        "int8",
+        _QUANTIZATIONS,
+        "Quantization of the weights of a draft model or an EAGLE-3 head that is not already quantized.",
     )
 
     # Long contexts
@@ -152,7 +154,12 @@ class EngineOptions:
     )
 
     # Number formats and hardware
-    quantization: str = _choice("none", _QUANTIZATIONS, "Quantize the model's weights as they are loaded.")
+    quantization: str = _choice(
+        "none",
+        _QUANTIZATIONS,
+        "Quantize the model's weights as they are loaded, to 8 bits or to under 5. A GGUF, AWQ, GPTQ, FP8 or "
+        "compressed-tensors model is already quantized, and needs no flag.",
+    )
     dtype: str = _choice("auto", _DTYPES, "Data type of unquantized weights. auto keeps the checkpoint's.")
     kv_cache_dtype: str = _choice(
         "auto",

@@ -38,7 +38,7 @@ def test_flags_reach_the_engine_and_the_sampler(cli, tiny, plain):
     [
         (["a", "--top-p", 2], "--top-p must be"),
         (["a", "--seed", "x"], "--seed"),
-        (["a", "--quantization", "int4"], "--quantization must be one of none, int8"),
+        (["a", "--quantization", "int3"], "--quantization must be one of none, int8, int4"),
         (["a", "--draft-tokens", "-1"], "--draft-tokens must be"),
         (["a", "--hf-overrides", "{"], "--hf-overrides must be a JSON object"),
         (["a", "--quantisation", "int8"], "--quantization"),

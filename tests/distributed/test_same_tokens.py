@@ -17,6 +17,7 @@ from paceline.config import EngineOptions
 from paceline.distributed.group import DriverGroup
 from tests.checkpoints import MOE, write_checkpoint
 from tests.engines import REAL_MODEL, ScriptedDrafter, assert_idle, complete, endless, random_prompt, runtime_with
+from tests.gguf_files import as_gguf
 from tests.heads import write_head
 from tests.kv_cache.views import SMALL_VIEW
 from tests.spec_decode.remote.fleet import drafter_thread
@@ -102,6 +103,15 @@ def test_experts_and_a_partial_view(tmp_path):
         (result,) = complete(runtime, *asked)
     assert (result.token_ids, result.partial_verification) == (expected.token_ids, expected.partial_verification)
     assert result.partial_verification.num_partial_steps > 0
+
+
+def test_a_gguf_file_whose_blocks_the_ranks_share(tmp_path):
+    """The reference back end rounds no activations, whose blocks would differ from those of one rank."""
+    folder = write_checkpoint(tmp_path, hidden_size=256, intermediate_size=768, num_hidden_layers=1)
+    model = as_gguf(folder, tmp_path / "a.gguf", types=lambda name: "Q6_K" if "down" in name else "Q4_K")
+    options, asked = {"draft": "none", "backend": "reference"}, ([random_prompt(20)], [endless(12)])
+    with closing(runtime_with(model, tensor_parallel_size=2, **options)) as runtime:
+        assert tokens(complete(runtime, *asked)) == tokens(complete(runtime_with(model, **options), *asked))
 
 
 def private_bytes(process):

@@ -78,7 +78,7 @@ def test_a_bad_file(tmp_path, text, words):
         ("{gpus: 2}", "one for each rank"),
         ("{gpus: 0.5}", "needs the option kv_cache_memory_bytes"),
         ("{options: {device: cuda}}", "follows from gpus"),
-        ("{options: {quantization: int4}}", "quantization must be"),
+        ("{options: {quantization: int3}}", "quantization must be"),
         ("{drafted_by: smal}", "did you mean 'small'"),
         ("{drafted_by: large}", "circle"),
         ("{drafted_by: small, options: {draft: other}}", "lookup or none"),

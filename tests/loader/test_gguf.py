@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from paceline.config import EngineOptions
+from paceline.loader import siblings
 from paceline.loader.discovery import open_target
 from paceline.loader.gguf.weights import GgufWeights
+from paceline.models.weight_loader import WeightFormats
 from paceline.utils.progress import Reporter
 from tests.checkpoints import MOE, write_checkpoint
 from tests.engines import endless, greedy, load, random_prompt, runtime_with
@@ -62,9 +64,14 @@ def test_each_float_tensor_keeps_its_format(tiny, tmp_path):
     np.testing.assert_allclose(our_logits(path, TOKENS), expected, atol=5e-4)
     formats = open_weights(path)[0].formats.by_tensor
     narrow = {name: chosen for name, chosen in formats.items() if chosen != "float32"}
-    assert narrow == {"model.layers.0.self_attn.k_proj": "float16", "lm_head": "bfloat16"}
+    assert narrow == {
+        "model.layers.0.self_attn.k_proj": "float16",
+        "model.layers.0.mlp.gate_proj": "bfloat16",
+        "model.layers.0.mlp.up_proj": "float16",
+        "lm_head": "bfloat16",
+    }
     for options, chosen in ({"dtype": "bfloat16"}, "bfloat16"), ({"quantization": "int8"}, "int8"):
-        assert set(open_weights(path, **options)[0].formats.by_tensor.values()) == {chosen}
+        assert open_weights(path, **options)[0].formats == WeightFormats(chosen)
 
 
 def test_every_type_that_the_package_reads(tmp_path, monkeypatch):
@@ -93,8 +100,26 @@ def test_quantized_types_mix(tmp_path, capsys, settings):
     actual = our_logits(path, TOKENS, quiet=False)
     assert np.linalg.norm(actual - expected) < 0.12 * np.linalg.norm(expected)
     (notice,) = [line for line in capsys.readouterr().err.splitlines() if "converted to int8" in line]
-    assert "Q3_K" in notice
-    assert "F32" not in notice
+    assert notice.startswith("The Q3_K, Q5_1 weights")
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({"backend": "reference"}, 1e-4), ({}, 0.05), pytest.param({"device": "cuda"}, 0.05, marks=pytest.mark.cuda)],
+)
+def test_the_coded_types_in_one_model(tmp_path, options, tolerance):
+    """The reference back end rounds no activations, so it shows that no weight is rounded again."""
+    folder = write_checkpoint(tmp_path / "original", **WIDE)
+    unused = ["Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q8_0", "IQ4_XS", "IQ4_NL", "Q6_K"]
+    weights = convert(folder, tmp_path / "a.gguf", types=lambda name: unused.pop())
+    expected = oracle_logits(with_weights(folder, tmp_path / "dequantized", weights), TOKENS[:12])
+    error = np.linalg.norm(our_logits(tmp_path / "a.gguf", TOKENS[:12], **options) - expected)
+    assert error < tolerance * np.linalg.norm(expected)
+
+
+def test_draft_auto_finds_the_sibling(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(siblings, "_SIBLINGS", [siblings._Sibling("llama", {258}, str(tiny), 1)])
+    assert f"{tiny} (int" in runtime_with(as_gguf(tiny, tmp_path / "a.gguf")).description
 
 
 def test_a_file_is_known_by_its_content(tiny, plain, tmp_path):

@@ -28,7 +28,6 @@ def refusal(model, kind=ModelError, **options):
     [
         ({"model_type": "gpt2"}, "(model_type 'gpt2'); Paceline runs LlamaForCausalLM, Qwen2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta must be a number above 0"),
         ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta must be a number above 0"),
@@ -141,7 +140,7 @@ def test_a_drafter_with_two_vocabulary_entries_swapped(tiny, tmp_path):
     ("options", "words"),
     [
         ({"quantisation": "int8"}, "did you mean 'quantization'"),
-        ({"quantization": "int4"}, "one of none, int8"),
+        ({"quantization": "int3"}, "one of none, int8"),
         ({"threads": 0}, "threads must be"),
         ({"threads": True}, "threads must be"),
         ({"draft_tokens": "many"}, "auto or a whole number"),

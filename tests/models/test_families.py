@@ -19,7 +19,7 @@ from paceline.models.layers import DecoderLayer
 from paceline.models.registry import FAMILIES
 from paceline.models.spec import TensorNames
 from paceline.models.weight_loader import WeightFormats
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import MOE, write_checkpoint
 from tests.engines import ScriptedDrafter, assert_idle, complete, endless, load, random_prompt, runtime_with
 from tests.models.logits import oracle_logits, oracle_model, our_logits, runner_logits
 
@@ -80,6 +80,7 @@ def test_each_tensor_has_its_own_format(tmp_path, backend):
     folder = write_checkpoint(tmp_path, attention_bias=True)
     formats = {"model.layers.0.self_attn.k_proj": "bfloat16", "model.layers.1.mlp.down_proj": "bfloat16"}
     formats |= {"model.layers.1.self_attn.v_proj": "float16", "lm_head": "bfloat16"}
+    formats |= {"model.layers.0.mlp.up_proj": "bfloat16"}
     oracle = oracle_model(folder)
     unrounded = oracle(torch.tensor([TOKENS])).logits[0].numpy()
     for name, weight_format in formats.items():
@@ -92,9 +93,10 @@ def test_each_tensor_has_its_own_format(tmp_path, backend):
     )
 
 
-def test_a_gate_and_its_up_projection_must_share_a_format(tiny):
-    with pytest.raises(ModelError, match=r"mlp\.up_proj must have the format of .*mlp\.gate_proj"):
-        load_with_formats(tiny, ReferenceBackend(), {"model.layers.0.mlp.gate_proj": "int8"})
+def test_the_experts_of_a_layer_must_share_a_format(tmp_path):
+    folder = write_checkpoint(tmp_path, **MOE)
+    with pytest.raises(ModelError, match=r"experts\.1\.up_proj must have the format of .*experts\.0\.up_proj"):
+        load_with_formats(folder, ReferenceBackend(), {"model.layers.0.mlp.experts.1.up_proj": "int8"})
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,12 @@ from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.gguf.config import read_gguf_spec
 from paceline.loader.gguf.source import GgufSource
-from paceline.loader.gguf.weights import GgufWeights
+from paceline.loader.gguf.weights import FLOAT_TYPES, GgufWeights
+from paceline.loader.quantization_config import QuantizationConfig, parse_quantization_config
+from paceline.loader.quantized import QuantizedWeights
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
-from paceline.loader.weights import SafetensorsWeights, StoredWeights
+from paceline.loader.weights import FALLBACK_FORMAT, SafetensorsWeights, StoredWeights
 from paceline.models.config import parse_config
 from paceline.models.decoder import Decoder
 from paceline.models.eagle3_config import is_draft_head
@@ -28,7 +30,8 @@ class Checkpoint:
     source: ModelSource | GgufSource
     spec: ModelSpec
     tokenizer: Tokenizer
-    formats: WeightFormats
+    quantization_config: QuantizationConfig | None
+    formats: WeightFormats  # with a `quantization_config`, only an estimate until the weights are fetched
     kv_format: str
     shard: Shard
 
@@ -53,10 +56,19 @@ class Checkpoint:
                 "tensor_parallel_size",
             )
         requested_format = dtype if quantization == "none" else quantization
+        formats = WeightFormats(spec.dtype if requested_format == "auto" else requested_format)
+        quantization_config = None
         if isinstance(source, GgufSource):
-            formats = _open_gguf(source, spec).formats(None if requested_format == "auto" else requested_format)
+            weights = GgufWeights(source, spec, _tensor_shapes(spec))
+            formats = _stored_formats(
+                formats.default, weights, weights.float_formats() if requested_format == "auto" else {}
+            )
         else:
-            formats = WeightFormats(spec.dtype if requested_format == "auto" else requested_format)
+            config_json = {**(source.read_json("config.json") or {}), **(overrides or {})}
+            if quantization_config := parse_quantization_config(source.name, config_json):
+                in_layers = (name for name in _tensor_shapes(spec) if name.startswith(spec.names.layers))
+                names = (name.removesuffix(".weight") for name in in_layers)
+                formats = replace(formats, by_tensor=dict.fromkeys(names, quantization_config.smallest_format))
         dtype = spec.dtype if dtype == "auto" else dtype
         if kv_cache_dtype == "auto":
             kv_cache_dtype = dtype if dtype == "float32" or kv_follows_weights else "float16"
@@ -64,6 +76,7 @@ class Checkpoint:
             source=source,
             spec=spec,
             tokenizer=tokenizer or Tokenizer(source),
+            quantization_config=quantization_config,
             formats=formats,
             kv_format=kv_cache_dtype,
             shard=shard,
@@ -85,6 +98,13 @@ class Checkpoint:
     def kv_layout(self) -> KvCacheLayout:
         return self.spec.kv_layout(self.kv_format, self.shard)
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the files have quantized weights."""
+        if isinstance(self.source, GgufSource):
+            return any(tensor.ggml_type not in FLOAT_TYPES for tensor in self.source.tensors.values())
+        return self.quantization_config is not None
+
     def weight_bytes(self, backend: Backend) -> int:
         return self.inventory.num_bytes(backend)
 
@@ -94,12 +114,18 @@ class Checkpoint:
         The checkpoint is returned with them, because the tensors decide whether its embeddings are really tied.
         """
         if isinstance(self.source, GgufSource):
-            return self, _open_gguf(self.source, self.spec)
-        weights = SafetensorsWeights(self.source, quiet=reporter.quiet)
+            return self, GgufWeights(self.source, self.spec, _tensor_shapes(self.spec))
+        files = SafetensorsWeights(self.source, quiet=reporter.quiet)
+        weights: StoredWeights = files
+        formats = self.formats
+        if self.quantization_config:
+            with_lm_head = _tensor_shapes(replace(self.spec, tied_embeddings=False))
+            weights = QuantizedWeights(self.source.name, files, self.quantization_config, with_lm_head)
+            formats = _stored_formats(formats.default, weights, {})
         spec = _resolve_tied_embeddings(self.spec, weights)
         if spec.tied_embeddings != self.spec.tied_embeddings:
             reporter.notice(f"{self.source.name} has an LM head of its own, so tie_word_embeddings is ignored.")
-        needed = list_weights(spec, self.formats).tensor_shapes()
+        needed = _tensor_shapes(spec)
         for name, shape in needed.items():
             weights.check_shape(name, shape)
         for name in sorted(weights.shapes.keys() - needed.keys()):
@@ -108,12 +134,13 @@ class Checkpoint:
                     f"{self.source.name} has the tensor {name}, which its config has no place for; "
                     "its weights and config.json must belong together"
                 )
-        return replace(self, spec=spec), weights
+        return replace(self, spec=spec, formats=formats), weights
 
     def load(self, weights: TensorReader, backend: Backend, reporter: Reporter) -> Decoder:
-        if isinstance(weights, GgufWeights) and (ggml_types := weights.requantized_types(self.formats)):
+        quantized = weights.quantized.values() if isinstance(weights, StoredWeights) else ()
+        if kinds := sorted({matrix.kind for matrix in quantized if matrix.format == FALLBACK_FORMAT}):
             reporter.notice(
-                f"The {', '.join(ggml_types)} weights of {self.source.name} are converted to int8, "
+                f"The {', '.join(kinds)} weights of {self.source.name} are converted to int8, "
                 "so they are rounded again and take a byte each."
             )
         with reporter.task(f"Loading {self.source.name}", self.weight_bytes(backend)) as advance:
@@ -143,8 +170,19 @@ def list_weights(spec: ModelSpec, formats: WeightFormats, shard: Shard = UNSHARD
     return inventory
 
 
-def _open_gguf(source: GgufSource, spec: ModelSpec) -> GgufWeights:
-    return GgufWeights(source, spec, list_weights(spec, WeightFormats(spec.dtype)).tensor_shapes())
+def _tensor_shapes(spec: ModelSpec) -> dict[str, list[int]]:
+    return list_weights(spec, WeightFormats(spec.dtype)).tensor_shapes()
+
+
+def _stored_formats(default: str, weights: StoredWeights, float_formats: Mapping[str, str]) -> WeightFormats:
+    """A quantized matrix keeps its codes, whatever the options say. Others take `float_formats`, or the default."""
+    by_tensor = {name.removesuffix(".weight"): weight_format for name, weight_format in float_formats.items()}
+    column_orders = {}
+    for name, matrix in weights.quantized.items():
+        by_tensor[name.removesuffix(".weight")] = matrix.format
+        if matrix.column_order is not None:
+            column_orders[name.removesuffix(".weight")] = matrix.column_order
+    return WeightFormats(default, by_tensor, column_orders)
 
 
 def _resolve_tied_embeddings(spec: ModelSpec, weights: StoredWeights) -> ModelSpec:

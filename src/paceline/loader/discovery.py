@@ -34,6 +34,9 @@ def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank:
     target = open_target(model, options, shard, kv_follows_weights=backend.traits.kv_follows_weights)
     for notice in target.spec.notices:
         Reporter(options.quiet).notice(notice)
+    if target.is_quantized and options.quantization != "none":
+        notice = f"is already quantized, so {options.quantization} applies only to the matrices that are not."
+        Reporter(options.quiet).notice(f"{target.source.name} {notice}")
     check_long_context_options(target.source.name, target.kv_layout, options)
     max_model_len = _max_model_len(target, options)
     drafter = _find_drafter(target, options, backend) if options.draft_tokens != 0 else None

@@ -31,7 +31,8 @@ def target_pages(checkpoints: Checkpoints, options: EngineOptions, backend: Back
 
     spare_bytes = free_bytes - fixed_bytes
     if spare_bytes < page_bytes:
-        remedy = "quantization int8, a smaller model" if options.quantization == "none" else "a smaller model"
+        smaller_format = None if target.is_quantized else {"none": "int8", "int8": "int4"}.get(options.quantization)
+        remedy = f"quantization {smaller_format}, a smaller model" if smaller_format else "a smaller model"
         more = "a machine with more" if backend.device.type == "cpu" else "a higher tensor_parallel_size"
         raise ModelError(
             f"{target.source.name} does not fit in memory: it needs {format_bytes(fixed_bytes)} "

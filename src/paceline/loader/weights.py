@@ -6,17 +6,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.errors import ModelError, first_line
 from paceline.loader.source import MissingFileError, ModelSource
 
+FALLBACK_FORMAT = "int8"  # for quantized weights that no coded format holds
 _BLOCK_ELEMENTS = 2**24
 _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
+
+
+class Quantized(NamedTuple):
+    """How a checkpoint stores a matrix that is already quantized."""
+
+    kind: str  # for messages, such as Q3_K or FP8
+    format: str  # the coded format that holds its values, or else FALLBACK_FORMAT
+    column_order: NDArray[np.int32] | None = None  # the input of each column of its coded rows, if they are shuffled
 
 
 class StoredWeights(ABC):
@@ -26,12 +38,22 @@ class StoredWeights(ABC):
 
     def __init__(self, model: str) -> None:
         self.shapes: dict[str, list[int]] = {}
+        self.quantized: dict[str, Quantized] = {}
         self._model = model
 
-    def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
+    def matrix(
+        self, name: str, num_rows: int, num_columns: int, rows: range | None = None, weight_format: str = "float32"
+    ) -> Iterator[torch.Tensor]:
         self.check_shape(name, [num_rows, num_columns])
+        is_coded = weight_format in CODED_FORMATS and name in self.quantized
         for start, stop in _blocks(rows or range(num_rows), num_columns, self.block_elements):
-            yield self._finite_floats(name, slice(start, stop))
+            if not is_coded:
+                yield self._finite_floats(name, slice(start, stop))
+                continue
+            block = self._read_coded(name, range(start, stop))
+            if not CODED_FORMATS[weight_format].is_finite(block):
+                raise self._not_finite(name)
+            yield block
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         self.check_shape(name, [size])
@@ -63,11 +85,19 @@ class StoredWeights(ABC):
         # Quantizing would turn a NaN into some number, and so into a wrong answer. The extremes show any NaN or
         # infinity, in a fraction of the time that torch.isfinite takes.
         if not all(math.isfinite(extreme) for extreme in block.aminmax()):
-            raise ModelError(f"{name} of {self._model} holds NaN or infinity; it is damaged, so download it again")
+            raise self._not_finite(name)
         return block
 
+    def _not_finite(self, name: str) -> ModelError:
+        return ModelError(f"{name} of {self._model} holds NaN or infinity; it is damaged, so download it again")
+
     @abstractmethod
-    def _read(self, name: str, rows: slice) -> torch.Tensor: ...
+    def _read(self, name: str, rows: slice) -> torch.Tensor:
+        """Returns a quantized matrix's rows dequantized."""
+
+    def _read_coded(self, name: str, rows: range) -> torch.Tensor:
+        """Returns rows in the matrix's coded format. Only a reader that fills `quantized` needs this."""
+        raise NotImplementedError
 
 
 class SafetensorsWeights(StoredWeights):
@@ -75,6 +105,7 @@ class SafetensorsWeights(StoredWeights):
 
     def __init__(self, source: ModelSource, *, quiet: bool = False) -> None:
         super().__init__(source.name)
+        self.types: dict[str, str] = {}  # as safetensors names them, such as BF16
         self._files: dict[str, Path] = {}
         # Opening every file now finds one that is cut off before any time goes into packing.
         for filename in _shard_names(source):
@@ -90,11 +121,16 @@ class SafetensorsWeights(StoredWeights):
                             )
                 self._files.update(dict.fromkeys(names, path))
                 self.shapes.update({name: file.get_slice(name).get_shape() for name in names})
+                self.types.update({name: file.get_slice(name).get_dtype() for name in names})
 
     def _read(self, name: str, rows: slice) -> torch.Tensor:
+        return self.read(name, rows)
+
+    def read(self, name: str, index: slice | tuple[slice, slice]) -> torch.Tensor:
+        """Reads a part of a tensor, with no checks."""
         # The file is opened anew each time, since a mapping that stays open keeps all that was read in memory.
         with _open(self._files[name]) as file:
-            block: torch.Tensor = file.get_slice(name)[rows]
+            block: torch.Tensor = file.get_slice(name)[index] if self.shapes[name] else file.get_tensor(name)
             return block
 
 
@@ -134,8 +170,13 @@ class DummyWeights:
         self._generator = torch.Generator().manual_seed(0)
         self._noise = torch.randn(_BLOCK_ELEMENTS + 2**16, generator=self._generator).mul_(0.02)
 
-    def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
+    def matrix(
+        self, name: str, num_rows: int, num_columns: int, rows: range | None = None, weight_format: str = "float32"
+    ) -> Iterator[torch.Tensor]:
         for start, stop in _blocks(rows or range(num_rows), num_columns, _BLOCK_ELEMENTS):
+            if weight_format in CODED_FORMATS:
+                yield CODED_FORMATS[weight_format].random_rows(stop - start, num_columns, self._generator)
+                continue
             offset = int(torch.randint(2**16, (), generator=self._generator))
             yield self._noise[offset : offset + (stop - start) * num_columns].view(-1, num_columns)
 

@@ -72,11 +72,6 @@ def parse_config(
     if family is None or architectures not in (None, [], [family.architecture], family.architecture):
         named = f"{architectures!r} (model_type {model_type!r})" if architectures else repr(model_type)
         raise ModelError(f"{name} has the architecture {named}; Paceline runs {', '.join(supported_architectures())}")
-    if settings.get("quantization_config"):
-        raise ModelError(
-            f"{name} is already quantized (its config has quantization_config); Paceline reads float32, float16 and "
-            "bfloat16 weights, so give the unquantized model, with quantization int8"
-        )
     family_keys = AutoConfig.for_model(model_type).to_dict().keys()
     try:
         foreign = _foreign_settings(settings, family_keys)

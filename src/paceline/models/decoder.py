@@ -68,7 +68,7 @@ class Decoder:
 
     def _by_token(self, name: str, shard: Shard) -> Projection:
         vocab_size, hidden_size = self.spec.vocab_size, self.spec.hidden_size
-        matrix = Matrix(name, vocab_size, shard.part(vocab_size))
+        matrix = Matrix(name, vocab_size, shard.part(vocab_size), is_sensitive=True)
         return Projection(parts=(matrix,), num_inputs=hidden_size, inputs=range(hidden_size))
 
     def _whole(self, name: str, local: Linear) -> Linear:

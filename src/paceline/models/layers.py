@@ -46,7 +46,7 @@ class SelfAttention:
 
         query = by_head(names.query, spec.num_heads, heads.queries)
         key = by_head(names.key, spec.num_kv_heads, heads.keys)
-        value = by_head(names.value, spec.num_kv_heads, heads.keys)
+        value = replace(by_head(names.value, spec.num_kv_heads, heads.keys), is_sensitive=True)
         qkv = Projection(parts=(query, key, value), num_inputs=input_size, inputs=range(input_size), bias=spec.qkv_bias)
         output = Projection.whole(prefix + names.attention_output, model.hidden_size, query.num_outputs)
         self._index = index
@@ -150,7 +150,8 @@ def _mlp_projections(model: ModelSpec, spec: MlpSpec, shard: Shard) -> tuple[Pro
         bias=spec.bias,
         activation=spec.activation,
     )
-    down = Projection.whole(names.down, model.hidden_size, width)
+    down_matrix = Matrix(names.down, model.hidden_size, range(model.hidden_size), is_sensitive=True)
+    down = Projection(parts=(down_matrix,), num_inputs=width, inputs=range(width))
     return gate_up, _split_by_inputs(down, local, shard, bias=spec.bias)
 
 

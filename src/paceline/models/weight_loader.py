@@ -4,14 +4,18 @@ The same constructor runs twice. With a `WeightInventory` it loads nothing, and 
 is planned and the checkpoint is checked. With a `WeightLoader` it packs the weights for a back end.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activation, Attention, Backend, Experts, Linear, LinearShape, Norm
+from paceline.backends.coded_formats import CODED_FORMATS
+from paceline.backends.protocol import NO_INPUT, Activation, Attention, Backend, Experts, Linear, LinearShape, Norm
 from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError
 from paceline.models.spec import AttentionSpec
@@ -26,6 +30,7 @@ class Matrix:
     name: str  # without `.weight`
     num_outputs: int
     outputs: range  # the rows that this rank holds
+    is_sensitive: bool = False  # whether rounding it harms the model so much that int4 gives it a fifth bit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,34 +59,76 @@ class Projection:
 class WeightFormats:
     """The format in which a back end keeps each matrix. Formats mix freely within a model."""
 
-    default: str
+    default: str  # a format, or int4, which stands for a mix of two
     by_tensor: Mapping[str, str] = field(default_factory=dict)  # by `Matrix.name`
+    # The input of each column, for the coded matrices whose columns are shuffled.
+    column_orders: Mapping[str, NDArray[np.int32]] = field(default_factory=dict)
 
     def split(self, projection: Projection) -> list[Projection]:
-        """Cuts a projection wherever the format changes, since stacked matrices must share one."""
-        runs = groupby(projection.parts, lambda part: self._format_of(projection, part))
+        """Cuts a projection wherever its storage changes, since stacked matrices must be stored alike."""
+        runs = groupby(projection.parts, lambda part: self._storage(projection, part))
         return [replace(projection, parts=tuple(parts)) for _, parts in runs]
 
     def shape(self, *projections: Projection) -> LinearShape:
         """The shape of a projection, or the common shape of a layer's experts."""
         first = projections[0]
-        weight_format = self._format_of(first, first.parts[0])
         for projection in projections:
-            for part in projection.parts:
-                if self._format_of(projection, part) != weight_format:
-                    raise ModelError(f"{part.name} must have the format of {first.parts[0].name}, {weight_format}")
+            for index, part in enumerate(projection.parts):
+                model = first.parts[index if first.activation else 0]
+                if self._storage(projection, part) != self._storage(first, model):
+                    raise ModelError(f"{part.name} must have the format of {model.name}, {self.of(first, model)}")
         num_outputs = sum(len(part.outputs) for part in first.parts)
-        return LinearShape(num_outputs, len(first.inputs), weight_format, first.activation)
+        _, *others = self.split(replace(first, activation=None))
+        up = self.shape(others[0]) if others else None
+        weight_format = self.of(first, first.parts[0])
+        return LinearShape(num_outputs, len(first.inputs), weight_format, first.activation, self._columns(first), up)
 
-    def _format_of(self, projection: Projection, part: Matrix) -> str:
-        return projection.fixed_format or self.by_tensor.get(part.name, self.default)
+    def of(self, projection: Projection, part: Matrix) -> str:
+        weight_format = projection.fixed_format or self.by_tensor.get(part.name, self.default)
+        if weight_format == "int4":
+            return "q5_k" if part.is_sensitive else "q4_k"
+        return weight_format
+
+    def stored_inputs(self, projection: Projection, part: Matrix) -> range:
+        """The checkpoint's columns that this rank keeps.
+
+        A coded matrix is cut at the start of a block. If its columns are shuffled, any block may have inputs of this
+        rank, so it is not cut at all.
+        """
+        if self._column_order(projection, part) is not None:
+            return range(projection.num_inputs)
+        coded = CODED_FORMATS.get(self.of(projection, part))
+        start = projection.inputs.start
+        return range(start - start % coded.block_inputs if coded else start, projection.inputs.stop)
+
+    def _columns(self, projection: Projection) -> NDArray[np.int32] | None:
+        stored, inputs = self.stored_inputs(projection, projection.parts[0]), projection.inputs
+        order = self._column_order(projection, projection.parts[0])
+        if order is None:
+            if stored == inputs:
+                return None
+            order = np.arange(stored.start, stored.stop, dtype=np.int32)
+        return np.where((order >= inputs.start) & (order < inputs.stop), order - inputs.start, np.int32(NO_INPUT))
+
+    def _column_order(self, projection: Projection, part: Matrix) -> NDArray[np.int32] | None:
+        return None if projection.fixed_format else self.column_orders.get(part.name)
+
+    def _storage(self, projection: Projection, part: Matrix) -> tuple[str, bytes]:
+        order = self._column_order(projection, part)
+        return self.of(projection, part), b"" if order is None else order.tobytes()
 
 
 class TensorReader(Protocol):
-    """Reads a checkpoint's floating-point tensors. It raises ModelError for one that is missing or damaged."""
+    """Reads a checkpoint's tensors. It raises ModelError for one that is missing or damaged."""
 
-    def matrix(self, name: str, num_rows: int, num_columns: int, rows: range | None = None) -> Iterator[torch.Tensor]:
-        """Yields `rows`, or all rows, in consecutive blocks, so that a large matrix is never in memory whole."""
+    def matrix(
+        self, name: str, num_rows: int, num_columns: int, rows: range | None = None, weight_format: str = "float32"
+    ) -> Iterator[torch.Tensor]:
+        """Yields `rows`, or all rows, in consecutive blocks, so that a large matrix is never in memory whole.
+
+        If the checkpoint has the matrix in `weight_format`, and that is a coded format, the rows are its bytes.
+        Otherwise they are floats.
+        """
 
     def vector(self, name: str, size: int) -> torch.Tensor: ...
 
@@ -92,7 +139,7 @@ class WeightProvider(Protocol):
     shard: Shard
 
     def linear(self, projection: Projection) -> Linear:
-        """The parts of the projection must have one format."""
+        """The parts of the projection must have one format, unless they are a gate and its up projection."""
 
     def linears(self, projection: Projection) -> list[Linear]:
         """Returns a handle for each run of parts with the same format. Their outputs, joined, are the projection's."""
@@ -134,6 +181,16 @@ class WeightInventory:
     def num_parameters(self) -> int:
         """The number of weights in this rank's matrices."""
         return sum(shape.outputs * shape.inputs * count for shape, count in self._shapes())
+
+    @property
+    def main_format(self) -> str:
+        """The format of the most weights, by the name that users know."""
+        sizes: Counter[str] = Counter()
+        for projection, prefixes in self._projections:
+            for part in projection.under(prefixes[0]).parts:
+                weight_format = self._formats.by_tensor.get(part.name, self._formats.default)
+                sizes[weight_format] += len(part.outputs) * len(projection.inputs) * len(prefixes)
+        return sizes.most_common(1)[0][0]
 
     def num_bytes(self, backend: Backend, *, without: Collection[str] = ()) -> int:
         """The memory that this rank's packed matrices take, leaving out those that are named in `without`."""
@@ -187,12 +244,14 @@ class WeightLoader:
 
     def _blocks(self, projection: Projection, shape: LinearShape) -> Iterator[torch.Tensor]:
         for part in projection.parts:
+            name, weight_format = f"{part.name}.weight", self.formats.of(projection, part)
+            columns = self.formats.stored_inputs(projection, part)
             for block in self.tensors.matrix(
-                f"{part.name}.weight", part.num_outputs, projection.num_inputs, part.outputs
+                name, part.num_outputs, projection.num_inputs, part.outputs, weight_format
             ):
-                if shape.format == "float16" and block.dtype != torch.float16 and block.abs().max() > _MAX_FLOAT16:
-                    raise ModelError(f"{part.name}.weight has values too large for float16; use dtype auto")
-                yield block[:, projection.inputs.start : projection.inputs.stop]
+                if weight_format == "float16" and block.dtype != torch.float16 and block.abs().max() > _MAX_FLOAT16:
+                    raise ModelError(f"{name} has values too large for float16; use dtype auto")
+                yield _cut(block, columns, weight_format)
         self.on_packed(self.backend.linear_bytes(shape))
 
     def _bias(self, projection: Projection) -> torch.Tensor:
@@ -201,3 +260,13 @@ class WeightLoader:
             for part in projection.parts
         ]
         return torch.cat(pieces)
+
+
+def _cut(rows: torch.Tensor, columns: range, weight_format: str) -> torch.Tensor:
+    """Takes `columns` of the rows. For a coded format it takes whole blocks, so all ranks agree on a block's scales."""
+    coded = CODED_FORMATS.get(weight_format)
+    if coded is None:
+        return rows[:, columns.start : columns.stop]
+    if rows.dtype == torch.uint8:
+        return rows[:, coded.row_bytes(columns.start) : coded.row_bytes(columns.stop)]
+    return rows[:, columns.start : columns.stop + -columns.stop % coded.block_inputs]

@@ -1,7 +1,6 @@
 """Reads a GGUF file's tensors under the names, and in the row order, of the checkpoint that it was converted from."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,28 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.weight_formats import FLOAT_DTYPES
 from paceline.errors import ModelError
 from paceline.loader.gguf.header import GgufTensor
 from paceline.loader.gguf.source import GgufSource
-from paceline.loader.weights import StoredWeights
+from paceline.loader.weights import FALLBACK_FORMAT, Quantized, StoredWeights
 from paceline.models.registry import find_gguf_family
 from paceline.models.spec import ModelSpec, MoeSpec
-from paceline.models.weight_loader import WeightFormats
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 ROPE_FACTORS = "rope_freqs.weight"  # part of the config, and not a weight
-_FALLBACK_FORMAT = "int8"  # for a quantized type that no back end computes from
-
-
-def weight_format(ggml_type: str, float_format: str | None) -> str:
-    """The format in which a back end holds a matrix of this type.
-
-    `float_format` is what the options ask for. It applies only to a matrix that is not already quantized.
-    """
-    if ggml_type in FLOAT_TYPES:
-        return float_format or FLOAT_TYPES[ggml_type]
-    return _FALLBACK_FORMAT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,44 +69,31 @@ class GgufWeights(StoredWeights):
                     f"{name} of {source.name} has the type {tensor.ggml_type}, which Paceline cannot read; "
                     "give another quantization of the model, such as Q4_K_M"
                 )
-        self._names = spec.names
+        for name, view in self._views.items():
+            if len(view.shape) == 2 and (kind := view.tensor.ggml_type) not in FLOAT_TYPES:
+                self.quantized[name] = Quantized(
+                    kind, kind.lower() if kind.lower() in CODED_FORMATS else FALLBACK_FORMAT
+                )
 
-    def formats(self, float_format: str | None) -> WeightFormats:
-        """The format of each matrix. The default, which users see at start, is the format of the most weights."""
-        matrices = {name.removesuffix(".weight"): view for name, view in self._views.items() if len(view.shape) == 2}
-        by_tensor = {name: weight_format(view.tensor.ggml_type, float_format) for name, view in matrices.items()}
-        # One kernel computes a gate and its up projection, so they need a format that can hold both.
-        for gate in [name for name in by_tensor if name.endswith(f".{self._names.gate}")]:
-            up = gate.removesuffix(self._names.gate) + self._names.up
-            if len(pair := {by_tensor[gate], by_tensor[up]}) > 1:
-                by_tensor[gate] = by_tensor[up] = "float32" if pair <= FLOAT_DTYPES.keys() else _FALLBACK_FORMAT
-        sizes: Counter[str] = Counter()
-        for name, view in matrices.items():
-            sizes[by_tensor[name]] += math.prod(view.shape)
-        return WeightFormats(sizes.most_common(1)[0][0], by_tensor)
+    def float_formats(self) -> dict[str, str]:
+        """The format in the file of each matrix that is not quantized."""
+        types = {name: view.tensor.ggml_type for name, view in self._views.items() if len(view.shape) == 2}
+        return {name: FLOAT_TYPES[ggml_type] for name, ggml_type in types.items() if ggml_type in FLOAT_TYPES}
 
-    def requantized_types(self, formats: WeightFormats) -> list[str]:
-        """The quantized types that `formats` rounds a second time."""
-        names = [name for name, chosen in formats.by_tensor.items() if chosen == _FALLBACK_FORMAT]
-        return sorted({self.ggml_type(f"{name}.weight") for name in names} - FLOAT_TYPES.keys())
-
-    def ggml_type(self, name: str) -> str:
-        return self._views[name].tensor.ggml_type
-
-    def raw_rows(self, name: str, rows: range) -> NDArray[np.uint8]:
+    def _read_coded(self, name: str, rows: range) -> torch.Tensor:
         """Returns rows of a matrix in the original's order, but still in the file's type, as [rows, bytes]."""
         view = self._views[name]
         stored_rows = view.stored_rows(rows)
         first = int(stored_rows.min())
         block = _read_rows(view.tensor, range(first, int(stored_rows.max()) + 1))
-        return block[stored_rows - first] if view.interleaved_head_dim else block
+        return torch.from_numpy(block[stored_rows - first] if view.interleaved_head_dim else block)
 
     def _read(self, name: str, rows: slice) -> torch.Tensor:
         view = self._views[name]
         row_range = range(view.shape[0])[rows]
         if len(view.shape) == 1:
             return read_vector(view.tensor)[torch.from_numpy(view.stored_rows(row_range))]
-        return _to_floats(self.raw_rows(name, row_range), view.tensor.ggml_type)
+        return _to_floats(self._read_coded(name, row_range).numpy(), view.tensor.ggml_type)
 
     def _find_views(
         self, spec: ModelSpec, needed: Mapping[str, list[int]], *, interleaves_rope: bool
