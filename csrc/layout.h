@@ -96,6 +96,8 @@ constexpr int8_t kCodeTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 
 //   bits8, table4  That bound keeps one pair from saturating, and pairs are summed in 32 bits.
 static_assert(15 * INT8_MAX * (kBlock / 2) <= INT16_MAX && 32 * INT8_MAX * (kBlock / 4) <= INT16_MAX);
 static_assert(31 * kActivationPair * (kBlock / 4) <= INT16_MAX);
+// A block's scale is its chunk's times a power of two, which simd/wide_sum.h applies at no cost.
+constexpr int kMaxGroupMultiplier = 1 << 14;
 constexpr int kMaxGroups = kChunk / 16;
 
 struct alignas(64) GroupedChunk {

@@ -1,9 +1,8 @@
 // Computes from the coded layouts of layout.h.
 //
-// For each chunk of a strip, the scales are expanded to floats and the codes to bytes, once for all rows, into
-// buffers that stay in the L1 cache. Three kernels then serve every format: one for codes with offsets, one for groups
-// of 16, and one for codes of 8 bits. A fourth unpacks 4-bit codes in registers, for rows that fit in one tile. It
-// does the arithmetic of the first, so a row's result does not depend on which of them ran.
+// For each chunk of a strip, the scales are expanded to floats once for all rows. A few rows then unpack the codes in
+// registers. For many rows the codes are unpacked to bytes first, into a buffer that stays in the L1 cache. The
+// arithmetic is the same either way, so a row's result does not depend on its batch.
 #pragma once
 
 namespace paceline {
@@ -50,7 +49,11 @@ PACELINE_INLINE void with_codes(Codes codes, Body body) {
   }
 }
 
-// Quantizes one chunk of a row. As for int8, each block's scale is an integer multiple of the chunk's.
+PACELINE_INLINE float next_power_of_two(float x) {
+  return __builtin_bit_cast(float, (__builtin_bit_cast(uint32_t, x) + 0x007fffff) & 0x7f800000);
+}
+
+// Quantizes one chunk of a row. The block with the largest values gets just the scale that it needs.
 template <class Sum>
 void quantize_groups(const float* input, int blocks, Codes codes, GroupedChunk& output) {
   const bool bounds_pairs = codes == Codes::bits5 || unpacks_to_8_bits(codes);
@@ -61,9 +64,10 @@ void quantize_groups(const float* input, int blocks, Codes codes, GroupedChunk& 
     needed[b] = bounds_pairs ? size.pair * (1 / (kActivationPair - kPairSlack)) : size.element * (1.f / INT8_MAX);
     largest = larger(needed[b], largest);
   }
-  output.scale = largest / (kMaxMultiplier - 1);
+  output.scale = largest / kMaxGroupMultiplier;
   for (int b = 0; b < blocks; ++b) {
-    const int multiplier = int(smaller(needed[b] / output.scale, float(kMaxMultiplier - 1))) + 1;
+    const float wanted = larger(smaller(needed[b] / output.scale, float(kMaxGroupMultiplier)), 1.f);
+    const int multiplier = int(next_power_of_two(wanted));
     int32_t rounded[kBlock];
     round_block(input + b * kBlock, 1 / (output.scale * float(multiplier)), rounded);
     for (int i = 0; i < kBlock; ++i) output.values[b * kBlock + i] = int8_t(rounded[i]);
@@ -74,7 +78,7 @@ void quantize_groups(const float* input, int blocks, Codes codes, GroupedChunk& 
     const auto encode = [&](QuadBits sum) {
       const int first_half = int16_t(sum[0] + sum[1]), second_half = int16_t(sum[2] + sum[3]);
       if (has_offsets(codes)) return __builtin_bit_cast(int32_t, float((first_half + second_half) * multiplier));
-      return Sum::encode_offset(-zero * first_half, -zero * second_half);
+      return Sum::encode_offset(-zero * first_half, -zero * second_half, multiplier);
     };
     if (group_inputs(codes) == kBlock) {
       output.sums[b] = encode(sums[0] + sums[1]);
@@ -257,7 +261,7 @@ __attribute__((noinline)) void multiply_codes(const CodedProduct& __restrict pro
       Shape::for_each([&](int r, int c) {
         const Ints quad = splat<Ints>(load<int32_t>(x[r].values + (g * kQuads + q) * 4));
         if (has_offsets(kCodes) && q == 0)
-          group[r][c].begin(codes[c], quad);
+          group[r][c].begin(codes[c], quad, x[r].multipliers[g]);
         else
           group[r][c].add(codes[c], quad);
       });
@@ -296,18 +300,20 @@ void multiply_coded_tile(CodedProduct& product, int rows, StreamPrefetcher& pref
 }
 
 constexpr size_t kPrefetchDistance = 8192;
+// Unpacking in registers is repeated for each tile of rows. Past this many tiles, unpacking once into the cache wins.
+constexpr int kMaxTilesInRegisters = 3;
 
 // Adds the product of the input rows and one strip to `sums`.
 void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
   const CodedLayout layout = coded_layout(args.weight.format);
   const RowTiles tiles(args.input.rows, kCodedTileRows);
-  const bool unpacks_in_registers = layout.codes == Codes::bits4 && tiles.count == 1;
-  const bool unpacks = layout.codes != Codes::bits8 && !unpacks_in_registers;
+  const bool unpacks = layout.codes != Codes::bits8 && tiles.count > kMaxTilesInRegisters;
   auto expand = expand_chunk<Codes::bits4>;
   auto multiply = multiply_coded_tile<Codes::bits4, Codes::bits4>;
   with_codes(layout.codes, [&](auto tag) {
     expand = expand_chunk<tag.value>;
-    if (!unpacks_in_registers) multiply = multiply_coded_tile<multiplied_as(tag.value), Codes::bits8>;
+    multiply = unpacks ? multiply_coded_tile<multiplied_as(tag.value), Codes::bits8>
+                       : multiply_coded_tile<multiplied_as(tag.value), tag.value>;
   });
 
   const int prefetches_per_block = (unpacks ? 4 : 0) + tiles.count * tile_prefetches(layout.codes);

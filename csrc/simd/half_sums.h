@@ -24,11 +24,11 @@ struct BlockSum {
 struct NarrowSum {
   Ints lanes;
 
-  static int32_t encode_offset(int first_half, int second_half) { return BlockSum::pair(first_half, second_half); }
+  static int32_t encode_offset(int first_half, int second_half, int) { return BlockSum::pair(first_half, second_half); }
   static int32_t encode_multiplier(int multiplier) { return BlockSum::encode_multiplier(multiplier); }
 
   PACELINE_INLINE void begin(int32_t offset) { lanes = splat<Ints>(offset); }
-  PACELINE_INLINE void begin(Ints codes, Ints quad) {
+  PACELINE_INLINE void begin(Ints codes, Ints quad, int32_t) {
     lanes = multiply_bytes(codes, quad);
     asm volatile("" : "+v"(lanes));  // keeps the product in its place in the order, so its operands die early
   }
