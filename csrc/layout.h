@@ -102,9 +102,10 @@ constexpr int kMaxGroups = kChunk / 16;
 
 struct alignas(64) GroupedChunk {
   int8_t values[kChunk];
-  // The sum of each group's values. With offsets it is a float that includes the multiplier. Without them it is
-  // multiplied by minus the codes' zero, and encoded by the instruction set.
-  int32_t sums[kMaxGroups];
+  union {
+    float sums[kChunk / kBlock];  // for codes with offsets: the sum of each block's values, times its multiplier
+    int32_t starts[kMaxGroups];   // for the others: cancels the codes' zero; encoded by the instruction set
+  };
   int32_t multipliers[kChunk / kBlock];  // encoded by the instruction set
   float scale;
 };

@@ -75,16 +75,14 @@ void quantize_groups(const float* input, int blocks, Codes codes, GroupedChunk& 
 
     QuadBits sums[2] = {};  // of the block's first and last 16 inputs
     PACELINE_UNROLL for (int i = 0; i < kBlock; i += 4) sums[i / 16] += load<QuadBits>(rounded + i) & 0xffff;
-    const auto encode = [&](QuadBits sum) {
-      const int first_half = int16_t(sum[0] + sum[1]), second_half = int16_t(sum[2] + sum[3]);
-      if (has_offsets(codes)) return __builtin_bit_cast(int32_t, float((first_half + second_half) * multiplier));
-      return Sum::encode_offset(-zero * first_half, -zero * second_half, multiplier);
-    };
-    if (group_inputs(codes) == kBlock) {
-      output.sums[b] = encode(sums[0] + sums[1]);
-    } else {
-      output.sums[2 * b] = encode(sums[0]);
-      output.sums[2 * b + 1] = encode(sums[1]);
+    const int groups = kBlock / group_inputs(codes);
+    if (groups == 1) sums[0] += sums[1];
+    for (int g = 0; g < groups; ++g) {
+      const int first_half = int16_t(sums[g][0] + sums[g][1]), second_half = int16_t(sums[g][2] + sums[g][3]);
+      if (has_offsets(codes))
+        output.sums[b] = float((first_half + second_half) * multiplier);
+      else
+        output.starts[b * groups + g] = Sum::encode_offset(-zero * first_half, -zero * second_half, multiplier);
     }
   }
 }
@@ -233,7 +231,7 @@ constexpr int tile_prefetches(Codes codes) { return unpacks_to_8_bits(codes) ? 8
 
 // Multiplies by codes that have the arithmetic of `kCodes`, and lie as `kStored`.
 template <Codes kCodes, Codes kStored, int kRows, int kPanels>
-__attribute__((noinline)) void multiply_codes(const CodedProduct& __restrict product,
+__attribute__((noinline, flatten)) void multiply_codes(const CodedProduct& __restrict product,
                                               StreamPrefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
   constexpr int kQuads = group_inputs(kCodes) / 4, kGroupsPerBlock = kBlock / group_inputs(kCodes);
@@ -243,12 +241,23 @@ __attribute__((noinline)) void multiply_codes(const CodedProduct& __restrict pro
   const GroupedChunk* x = product.activations;
   const std::byte* w = product.codes;
   const ptrdiff_t stride = product.panel_stride;
-  Floats totals[kRows][Shape::kColumns];
-  Shape::for_each([&](int r, int c) { totals[r][c] = Floats{}; });
   const size_t groups = product.blocks * kGroupsPerBlock;
+  const ExpandedChunk* expanded = product.expanded;
+  const auto lane = [](int c) { return c % kPanelVectors * kLanes; };
+
+  // The offsets are a small product of their own, which has all the registers to itself here.
+  Shape offsets;
+  offsets.clear();
+  for (size_t g = 0; has_offsets(kCodes) && g < groups; ++g) {
+    offsets.add(&x->sums[g], sizeof(GroupedChunk) / sizeof(float),
+                [&](int c) { return load<Floats>(&expanded[c / kPanelVectors].offsets[g][lane(c)]); });
+  }
+  Floats totals[kRows][Shape::kColumns];
+  Shape::for_each([&](int r, int c) { totals[r][c] = offsets.sums[r][c]; });
+
   for (size_t g = 0; g < groups; ++g, w += block_lines(kStored) * kLine / kGroupsPerBlock) {
     GroupSum<kCodes> group[kRows][Shape::kColumns];
-    if constexpr (!has_offsets(kCodes)) Shape::for_each([&](int r, int c) { group[r][c].begin(x[r].sums[g]); });
+    if constexpr (!has_offsets(kCodes)) Shape::for_each_register([&](int r, int c) { group[r][c].begin(x[r].starts[g]); });
     PACELINE_UNROLL for (int q = 0; q < kQuads; ++q) {
       PACELINE_UNROLL for (int i = q * kPrefetches / kQuads; i < (q + 1) * kPrefetches / kQuads; ++i) {
         prefetcher.advance();
@@ -258,7 +267,7 @@ __attribute__((noinline)) void multiply_codes(const CodedProduct& __restrict pro
         codes[c] = unpack_quad<kStored>(w + Shape::column(c, stride, 4), q);
         if constexpr (centres_codes(kCodes)) codes[c] ^= int32_t(0x80808080);
       }
-      Shape::for_each([&](int r, int c) {
+      Shape::for_each_register([&](int r, int c) {
         const Ints quad = splat<Ints>(load<int32_t>(x[r].values + (g * kQuads + q) * 4));
         if (has_offsets(kCodes) && q == 0)
           group[r][c].begin(codes[c], quad, x[r].multipliers[g]);
@@ -266,14 +275,14 @@ __attribute__((noinline)) void multiply_codes(const CodedProduct& __restrict pro
           group[r][c].add(codes[c], quad);
       });
     }
-    Shape::for_each([&](int r, int c) {
-      const ExpandedChunk& panel = product.expanded[c / kPanelVectors];
-      const int lane = c % kPanelVectors * kLanes;
-      Floats total = multiply_add(group[r][c].finish(x[r].multipliers[g / kGroupsPerBlock]),
-                                  load<Floats>(&panel.scales[g][lane]), totals[r][c]);
-      if constexpr (has_offsets(kCodes))
-        total = multiply_add(splat<Floats>(load<float>(&x[r].sums[g])), load<Floats>(&panel.offsets[g][lane]), total);
-      totals[r][c] = total;
+    Floats scales[Shape::kColumns];
+    PACELINE_UNROLL for (int c = 0; c < Shape::kColumns; ++c) {
+      scales[c] = load<Floats>(&expanded[c / kPanelVectors].scales[g][lane(c)]);
+    }
+    int32_t multiplier = 0;  // read once for each row, since the compiler must assume that the asm below changes it
+    Shape::for_each_register([&](int r, int c) {
+      if (c == 0) multiplier = x[r].multipliers[g / kGroupsPerBlock];
+      totals[r][c] = multiply_add(group[r][c].finish(multiplier), scales[c], totals[r][c]);
       if constexpr (kTotalsInMemory) asm volatile("" : "+m"(totals[r][c]));
     });
   }

@@ -41,7 +41,7 @@ __attribute__((noinline)) void multiply_floats(const ChunkProduct& product, Pref
 }
 
 template <int kRows, int kPanels>
-__attribute__((noinline)) void multiply_int8(const ChunkProduct& __restrict product, Prefetcher& shared_prefetcher) {
+__attribute__((noinline, flatten)) void multiply_int8(const ChunkProduct& __restrict product, Prefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
   // If the registers cannot hold both the block's sums and the chunk's totals, beside the weights and a broadcast,
   // the totals are kept in memory.
@@ -54,16 +54,16 @@ __attribute__((noinline)) void multiply_int8(const ChunkProduct& __restrict prod
   Shape::for_each([&](int r, int c) { totals[r][c] = Words{}; });
   for (int b = 0; b < product.inputs / kBlock; ++b) {
     BlockSum block[kRows][Shape::kColumns];
-    Shape::for_each([&](int r, int c) { block[r][c].begin(x[r].offsets[b]); });
+    Shape::for_each_register([&](int r, int c) { block[r][c].begin(x[r].offsets[b]); });
     PACELINE_UNROLL for (int i = 0; i < kBlock; i += 4, w += 4 * kPanel) {
       if (kPanels == 2 || i % 8 == 0) prefetcher.advance();
       Ints weights[Shape::kColumns];
       PACELINE_UNROLL for (int c = 0; c < Shape::kColumns; ++c) weights[c] =
           load<Ints>(w + Shape::column(c, stride, 4));
-      Shape::for_each(
+      Shape::for_each_register(
           [&](int r, int c) { block[r][c].add(weights[c], splat<Ints>(load<int32_t>(x[r].values + b * kBlock + i))); });
     }
-    Shape::for_each([&](int r, int c) {
+    Shape::for_each_register([&](int r, int c) {
       totals[r][c] += block[r][c].finish(x[r].multipliers[b]);
       if constexpr (kTotalsInMemory) asm volatile("" : "+m"(totals[r][c]));
     });

@@ -57,6 +57,14 @@ struct Tile {
     PACELINE_UNROLL for (int r = 0; r < kRows; ++r) { PACELINE_UNROLL for (int c = 0; c < kColumns; ++c) body(r, c); }
   }
 
+  // As for_each, but unrolled by the template. GCC unrolls a loop too late to see that an array which it indexes
+  // needs no memory, and then stores every element of it. The caller must be `flatten`, so that `body` is inlined.
+  template <int kIndex = 0, class Body>
+  static PACELINE_INLINE void for_each_register(Body body) {
+    body(kIndex / kColumns, kIndex % kColumns);
+    if constexpr (kIndex + 1 < kRows * kColumns) for_each_register<kIndex + 1>(body);
+  }
+
   // The offset of column `c` when panels lie `panel_stride` apart and an output takes `bytes_each`.
   static PACELINE_INLINE ptrdiff_t column(int c, ptrdiff_t panel_stride, size_t bytes_each) {
     return c / kPanelVectors * panel_stride + c % kPanelVectors * kLanes * bytes_each;
