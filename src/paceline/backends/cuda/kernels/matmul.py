@@ -55,7 +55,8 @@ def matmul(x: Tensor, matrix: Matrix, multiprocessors: int, groups: Groups | Non
     elif rows_per_expert <= 128:
         block_rows, block_outputs, read_bytes = 64, 64, 128
     else:
-        block_rows, block_outputs, read_bytes = 128, 128, 128
+        # A dequantized tile passes through shared memory too, and an A10 or an L4 has only 99 KB of it.
+        block_rows, block_outputs, read_bytes = 128, 128, 64 if matrix.format in CODED_FORMATS else 128
     block_inputs = min(read_bytes // matrix.values.element_size(), block_of(inputs))
     tiles = min(rows, min(experts, rows) + triton.cdiv(rows, block_rows))
     grid = tiles, triton.cdiv(outputs, block_outputs)
