@@ -87,8 +87,9 @@ def test_an_overloaded_drafter_says_so_and_helps_as_many_as_it_can(tiny, plain, 
     drafter = drafter_process("--draft-max-requests", 1).start()
     with target_of(tiny, drafter.address) as target:
         wait_until_drafting(target, plain)
-        eventually(lambda: accepted_with_same_tokens(target, plain, requests=6) > 0)
-        assert only_client(target).counts.declined_requests >= 5
+        counts = only_client(target).counts
+        # The target offers no request for a while after a refusal, so one batch need not meet all five.
+        eventually(lambda: accepted_with_same_tokens(target, plain, requests=6) > 0 and counts.declined_requests >= 5)
         wait_until_empty(drafter.http)
     assert read_metrics(drafter.http)["draft_service_ended_requests_total[overloaded]"] >= 5
 
