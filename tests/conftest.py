@@ -151,6 +151,15 @@ def real_pair():
 
 
 @pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A hub with the one repository a/b. Set its `files`."""
+    from tests.hub import serve
+
+    with serve(tmp_path_factory.mktemp("cache"), monkeypatch) as server:
+        yield server
+
+
+@pytest.fixture
 def patient_target(monkeypatch):
     """For tests that count a remote drafter's draft tokens: a stall of this machine must not open the breaker."""
     from paceline.spec_decode.remote.client import breaker

@@ -2,12 +2,10 @@
 
 import io
 import json
-import shutil
 
 import pytest
 import sentencepiece
 import tokenizers
-from huggingface_hub.utils import filter_repo_objects
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -15,6 +13,7 @@ from paceline.errors import ModelError
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.sampling.grammar import ByteVocabulary
+from tests.hub import files_in
 
 CORPUS = [
     "The quick brown fox jumps over the lazy dog, and then the dog sleeps.",
@@ -273,7 +272,7 @@ def test_a_json_file_that_is_nested_too_deeply_is_named(tmp_path):
         ModelSource.find(str(tmp_path)).read_json("tokenizer_config.json")
 
 
-def test_the_hub_gives_every_file_that_a_tokenizer_reads_from_a_folder(tmp_path, monkeypatch):
+def test_the_hub_gives_every_file_that_a_tokenizer_reads_from_a_folder(tmp_path, hub):
     repository = tmp_path / "repository"
     (repository / "additional_chat_templates").mkdir(parents=True)
     save(byte_level_pipeline(), repository)
@@ -288,19 +287,11 @@ def test_the_hub_gives_every_file_that_a_tokenizer_reads_from_a_folder(tmp_path,
     }
     for name, text in files.items():
         (repository / name).write_text(text)
-    snapshot = tmp_path / "snapshot"
-
-    def download(name, *, allow_patterns, **_):
-        for file in filter_repo_objects([*files, "tokenizer.json"], allow_patterns=allow_patterns):
-            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(repository / file, snapshot / file)
-        return str(snapshot)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    tokenizer = Tokenizer(ModelSource.find("maker/model"))
+    hub.files = files_in(repository)
+    tokenizer = Tokenizer(ModelSource.find("a/b"))
     messages = [{"role": "user", "content": "Hi"}]
     assert tokenizer.render_chat(messages) == "plain"
     assert tokenizer.render_chat(messages, {"tools": [{"type": "function"}]}) == "with tools"
     assert tokenizer.eos_token_id == 1
     assert "<extra>" in tokenizer.added_tokens
-    assert not (snapshot / "model.safetensors").exists()
+    assert "model.safetensors" not in hub.fetched

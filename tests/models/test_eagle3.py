@@ -1,10 +1,7 @@
 """EAGLE-3 heads: both layouts, against the `speculators` package's model."""
 
 import os
-import shutil
 
-import httpx
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -16,6 +13,7 @@ from paceline.backends.protocol import Segment, shared_table
 from tests.checkpoints import VOCAB
 from tests.engines import endless, load, random_prompt, runtime_with
 from tests.heads import DRAFT_TOKENS, network_of, open_head, write_head
+from tests.hub import files_in
 
 LENGTH, STEPS = 40, 3
 TOKENS = random_prompt(LENGTH + STEPS)
@@ -130,20 +128,9 @@ def test_yarn_as_specpv_spells_it_has_the_base_of_specpvs_code(deep, tmp_path, s
 
 
 @pytest.mark.parametrize("pickled", [False, True])
-def test_a_head_on_the_hub_is_fetched_in_whichever_format_it_has(deep, tmp_path, monkeypatch, pickled):
-    remote, snapshot = write_head(tmp_path / "hub", pickled=pickled), tmp_path / "commit"
-    snapshot.mkdir()
-    shutil.copy(remote / "config.json", snapshot)
-
-    def download(name, filename, **options):
-        if not (remote / filename).exists():
-            response = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1/"))
-            raise huggingface_hub.errors.RemoteEntryNotFoundError("none", response=response)
-        shutil.copy(remote / filename, snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: snapshot)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert "the EAGLE-3 head owner/head (int8)" in runtime_with(deep, draft="owner/head").description
+def test_a_head_on_the_hub_is_fetched_in_whichever_format_it_has(deep, tmp_path, hub, pickled):
+    hub.files = files_in(write_head(tmp_path, pickled=pickled))
+    assert "the EAGLE-3 head a/b (int8)" in runtime_with(deep, draft="a/b").description
 
 
 def test_a_head_with_no_tables_borrows_both(deep, tmp_path):

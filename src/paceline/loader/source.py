@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -61,6 +61,13 @@ class ModelSource:
         if os.path.exists(path) and name:  # noqa: PTH110
             raise ModelError(f"{name} is a file; give the folder that holds config.json and safetensors weights")
         with hub_errors(name):
+            # The config's download names the commit, as in transformers. A caching mirror's API can name an older
+            # one, of which the mirror has no files. A missing config is reported when it is read.
+            with suppress(errors.EntryNotFoundError):
+                config = huggingface_hub.hf_hub_download(
+                    name, "config.json", revision=revision, tqdm_class=HiddenProgressBar
+                )
+                revision = Path(config).parent.name
             folder = huggingface_hub.snapshot_download(
                 name, revision=revision, allow_patterns=_METADATA_PATTERNS, tqdm_class=HiddenProgressBar
             )

@@ -1,0 +1,73 @@
+"""Models on the hub, as a repository of safetensors or as `REPO:TYPE`."""
+
+import huggingface_hub
+import pytest
+
+from paceline import ModelError
+from paceline.loader.gguf.source import find_source
+from tests.engines import greedy, load
+from tests.gguf_files import convert
+from tests.hub import files_in
+
+
+@pytest.fixture(scope="module")
+def files(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    convert(tiny, folder / "m-Q4_K_M.gguf")
+    convert(tiny, folder / "m-Q8_0.gguf", split_max_tensors=12)
+    others = "README.md", "m-UD-Q4_K_M.gguf", "m-IQ4_XS.gguf", "mmproj-F16.gguf", "m-Q6_K.gguf", "n-Q6_K.gguf"
+    stored = {("Q8_0/" if "Q8_0" in path.name else "") + path.name: path.read_bytes() for path in folder.iterdir()}
+    return stored | dict.fromkeys(others, b"unread")
+
+
+@pytest.fixture
+def hub(hub, files):
+    hub.files = files
+    return hub
+
+
+def test_a_mirror_whose_api_lags_behind_its_files_gives_a_model_that_then_opens_offline(hub, tiny, plain, monkeypatch):
+    hub.files, hub.commit_in_api = files_in(tiny), "1" * 40
+    expected = plain.generate("hello", greedy(4))[0].token_ids
+    for offline in False, True:
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        assert load("a/b", draft="none").generate("hello", greedy(4))[0].token_ids == expected
+
+
+def test_a_repository_of_gguf_files_asks_for_a_type(hub):
+    with pytest.raises(ModelError, match=r"has no config\.json.* a/b:TYPE"):
+        load("a/b")
+    assert not hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("file_type", "expected"),
+    [
+        ("Q4_K_M", {"m-Q4_K_M.gguf"}),
+        ("q4_k_m", {"m-Q4_K_M.gguf"}),
+        ("Q8_0", {"Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"}),
+    ],
+)
+def test_only_the_named_model_is_fetched_and_it_then_opens_offline(hub, monkeypatch, file_type, expected):
+    assert len(find_source(f"a/b:{file_type}", quiet=True).tensors) == 21
+    assert hub.fetched == expected
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert len(find_source(f"a/b:{file_type}", quiet=True).tensors) == 21
+    with pytest.raises(ModelError, match="the hub cannot be reached"):
+        find_source("a/b:IQ4_XS")
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "words"),
+    [
+        ("a/b:F16", "llama", "no GGUF file of the type F16; it has IQ4_XS, Q4_K_M, Q6_K, Q8_0"),
+        ("a/b:Q6_K", "llama", "give one of m-Q6_K, n-Q6_K"),
+        ("a/b:Q4_K_M", "rwkv7", "architecture 'rwkv7'"),
+        ("a/c:Q4_K_M", "llama", "nor a model on the hub"),
+    ],
+)
+def test_a_mistake_costs_no_download(hub, name, family, words):
+    hub.family = family
+    with pytest.raises(ModelError, match=words):
+        find_source(name)
+    assert not hub.fetched
