@@ -1,7 +1,8 @@
 """Times this checkout beside another Paceline, such as the last release, and checks that their answers are the same.
 
 Each runs in a process of its own through the public API. They take turns on every prompt, since a machine's speed
-drifts, and the figure is the median of the ratios.
+drifts, and the figure is the median of the ratios. Both start afresh for each prompt: on a virtual machine, two
+processes of the same code can differ by a tenth for as long as they live.
 
     python benchmarks/against_release.py MODEL --other-python ../release/.venv/bin/python --dataset spec_bench.jsonl
 """
@@ -13,7 +14,9 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,42 +45,46 @@ def run_job(worker: subprocess.Popen[str], job: dict[str, Any]) -> dict[str, Any
     return json.loads(worker.stdout.readline() or sys.exit("a worker has ended"))
 
 
-def make_jobs(arguments: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+def make_jobs(arguments: argparse.Namespace) -> Iterator[dict[str, dict[str, Any]]]:
+    """Yields the jobs for each prompt, by the name of what they measure."""
     rng = random.Random(0)
     questions = [json.loads(line)["turns"][0] for line in arguments.dataset.read_text("utf-8").splitlines()]
     short_questions = [question for question in questions if len(question) < 1000]
-    chats = [[{"role": "user", "content": question}] for question in rng.sample(short_questions, arguments.num_prompts)]
-    return {
-        "decode, default drafting": [{"prompt": chat, "params": {"max_tokens": 96}} for chat in chats],
-        "decode, no drafts": [{"prompt": chat, "params": {"max_tokens": 32, "speculative": False}} for chat in chats],
-        "prefill, 256 tokens": [
-            {"prompt": rng.choices(range(100, 10_000), k=256), "params": {"max_tokens": 1}} for _ in chats
-        ],
-    }
+    for question in rng.sample(short_questions, arguments.num_prompts):
+        chat = [{"role": "user", "content": question}]
+        yield {
+            "decode, default drafting": {"prompt": chat, "params": {"max_tokens": 96}},
+            "decode, no drafts": {"prompt": chat, "params": {"max_tokens": 32, "speculative": False}},
+            "prefill, 256 tokens": {"prompt": rng.choices(range(100, 10_000), k=256), "params": {"max_tokens": 1}},
+        }
+
+
+@contextmanager
+def start_worker(python: str, arguments: argparse.Namespace) -> Iterator[subprocess.Popen[str]]:
+    command = [python, __file__, "--worker", arguments.model, arguments.options]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+        # The next worker starts only after this warm-up, since each times its passes while it loads.
+        run_job(worker, {"prompt": "Count to twenty.", "params": {"max_tokens": 32}})
+        yield worker
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    with ExitStack() as stack:
-        workers = []
-        for python in sys.executable, arguments.other_python:
-            command = [python, __file__, "--worker", arguments.model, arguments.options]
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            workers.append(stack.enter_context(worker))
-            # The next worker starts only after this warm-up, since each times its passes while it loads.
-            run_job(worker, {"prompt": "Count to twenty.", "params": {"max_tokens": 32}})
-        for name, jobs in make_jobs(arguments).items():
-            pairs = []
-            for number, job in enumerate(jobs):
-                answers = {worker: run_job(worker, job) for worker in (workers if number % 2 else workers[::-1])}
-                pairs.append([answers[worker] for worker in workers])
-            ratios = [this["rate"] / other["rate"] for this, other in pairs]
-            this_rate, other_rate = (statistics.median(pair[side]["rate"] for pair in pairs) for side in (0, 1))
-            num_same = sum(this["token_ids"] == other["token_ids"] for this, other in pairs)
-            print(
-                f"{name}: {this_rate:.1f} against {other_rate:.1f} tokens/s, ratio {statistics.median(ratios):.3f} "
-                f"({min(ratios):.2f} to {max(ratios):.2f}); the same tokens for {num_same} of {len(pairs)} prompts",
-                flush=True,
-            )
+    pythons = {"this": sys.executable, "other": arguments.other_python}
+    trials = defaultdict(list)
+    for number, jobs in enumerate(make_jobs(arguments)):
+        with ExitStack() as stack:
+            sides = sorted(pythons, reverse=bool(number % 2))
+            workers = {side: stack.enter_context(start_worker(pythons[side], arguments)) for side in sides}
+            for name, job in jobs.items():
+                trials[name].append({side: run_job(worker, job) for side, worker in workers.items()})
+    for name, pairs in trials.items():
+        ratios = [pair["this"]["rate"] / pair["other"]["rate"] for pair in pairs]
+        this_rate, other_rate = (statistics.median(pair[side]["rate"] for pair in pairs) for side in pythons)
+        num_same = sum(pair["this"]["token_ids"] == pair["other"]["token_ids"] for pair in pairs)
+        print(
+            f"{name}: {this_rate:.1f} against {other_rate:.1f} tokens/s, ratio {statistics.median(ratios):.3f} "
+            f"({min(ratios):.2f} to {max(ratios):.2f}); the same tokens for {num_same} of {len(pairs)} prompts"
+        )
 
 
 if __name__ == "__main__":
