@@ -29,13 +29,26 @@ void write_kv(const KvLayer& layer, int kv_head, int page, int offset, const flo
   });
 }
 
+// Prefetches its way through the keys of two pages that a later tile will need.
+struct KeyPrefetcher {
+  const std::byte* next;
+  ptrdiff_t second;  // from the first page to the other
+  size_t step;
+
+  PACELINE_INLINE void advance() {
+    prefetch(next);
+    prefetch(next + second);
+    next += step;
+  }
+};
+
 // Computes the scores of kRows queries against the two pages from `slot` on.
 template <Format kFormat, int kRows>
 void score_pages(const AttentionArgs& args, const float* queries, int slot, float* scores,
-                 Prefetcher& shared_prefetcher) {
+                 KeyPrefetcher& shared_prefetcher) {
   constexpr int kPanels = panels_at_once(kRows);
   constexpr size_t kBytes = element_bytes(kFormat);
-  Prefetcher prefetcher = shared_prefetcher;
+  KeyPrefetcher prefetcher = shared_prefetcher;
   const int dim = args.layer.head_dim;
   for (int p = 0; p < 2; p += kPanels) {
     const std::byte* keys = keys_near(args, slot + p * kPageTokens);
@@ -125,8 +138,8 @@ void attend_as(const AttentionArgs& args) {
   for (int slot = args.first_slot; slot < args.slots; slot += 2 * kPageTokens) {
     const std::byte* later = keys_near(args, slot + 4 * kPageTokens);
     const int passes = tiles.count * 2 / panels_at_once(tiles.base);
-    Prefetcher prefetcher{later, keys_near(args, slot + 5 * kPageTokens) - later,
-                          size_t(ceil_div(kPageTokens * element_bytes(kFormat), passes))};
+    KeyPrefetcher prefetcher{later, keys_near(args, slot + 5 * kPageTokens) - later,
+                             size_t(ceil_div(kPageTokens * element_bytes(kFormat), passes))};
     for (int t = 0; t < tiles.count; ++t) {
       const int q = tiles.first(t);
       with_rows(tiles.rows(t), [&](auto height) {

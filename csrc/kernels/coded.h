@@ -100,17 +100,6 @@ void prepare_coded_row(const float* input, int size, Format format, const Activa
   }
 }
 
-// Prefetches its way through the weights that follow. Every stage of a chunk takes a share, so memory is never idle.
-struct StreamPrefetcher {
-  const std::byte* next;
-  size_t step;
-
-  PACELINE_INLINE void advance() {
-    prefetch(next);
-    next += step;
-  }
-};
-
 // One chunk of a panel with its scales as floats, and its codes as bytes unless a kernel reads them where they lie.
 struct alignas(64) ExpandedChunk {
   float scales[kMaxGroups][kPanel];
@@ -118,11 +107,12 @@ struct alignas(64) ExpandedChunk {
   std::byte codes[kChunk * kPanel];
 };
 
-constexpr int kScalePrefetches = 8;  // for a whole chunk of one panel
+// Every stage of a chunk takes a share of the prefetching, so memory is never idle.
+constexpr int kScalePrefetches = 4;  // for a whole chunk of one panel
 
 template <Codes kCodes>
 PACELINE_INLINE void expand_scales(Scales kind, const std::byte* source, int blocks, ExpandedChunk& output,
-                                   StreamPrefetcher& prefetcher) {
+                                   WeightPrefetcher& prefetcher) {
   const auto to_floats = [](auto integers) { return __builtin_convertvector(Ints(integers), Floats); };
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     const auto words = [&](int line) { return load<Words>(source + line * kLine + lane * 4); };
@@ -130,14 +120,14 @@ PACELINE_INLINE void expand_scales(Scales kind, const std::byte* source, int blo
     if (kind == Scales::float16) {
       constexpr float kCentre = kCodes == Codes::bits4 ? 8 : 16;
       for (int b = 0; b < blocks; ++b) {
-        if (lane == 0) prefetcher.advance();
+        if (lane == 0 && b % 2 == 0) prefetcher.advance();
         const Floats scale = halves(b);
         store(&output.scales[b][lane], scale);
         if constexpr (has_offsets(kCodes)) store(&output.offsets[b][lane], scale * -kCentre);
       }
     } else if (kind == Scales::float32_by_block || kind == Scales::float32_by_128) {
       for (int b = 0; b < blocks; ++b) {
-        if (lane == 0) prefetcher.advance();
+        if (lane == 0 && b % 2 == 0) prefetcher.advance();
         const Words word = words(kind == Scales::float32_by_block ? b : b / (128 / kBlock));
         const Floats scale = Floats(has_offsets(kCodes) ? word & ~15u : word);
         store(&output.scales[b][lane], scale);
@@ -151,7 +141,7 @@ PACELINE_INLINE void expand_scales(Scales kind, const std::byte* source, int blo
         return to_floats(packed[0] >> 30 | packed[1] >> 30 << 2 | packed[2] >> 30 << 4);
       };
       PACELINE_UNROLL for (int b = 0; b < kChunk / kBlock; ++b) {
-        if (lane == 0) prefetcher.advance();
+        if (lane == 0 && b % 2 == 0) prefetcher.advance();
         store(&output.scales[b][lane], scale_factor * field(b));
         store(&output.offsets[b][lane], offset_factor * field(kChunk / kBlock + b));
       }
@@ -199,8 +189,8 @@ PACELINE_INLINE Ints unpack_quad(const std::byte* block, int quad) {
 // Expands one chunk of a panel: its scales, and its codes too if `unpacks`.
 template <Codes kCodes>
 __attribute__((noinline)) void expand_chunk(Scales scales, const std::byte* __restrict source, int blocks, bool unpacks,
-                                            ExpandedChunk& __restrict output, StreamPrefetcher& shared_prefetcher) {
-  StreamPrefetcher prefetcher = shared_prefetcher;
+                                            ExpandedChunk& __restrict output, WeightPrefetcher& shared_prefetcher) {
+  WeightPrefetcher prefetcher = shared_prefetcher;
   expand_scales<kCodes>(scales, source, blocks, output, prefetcher);
   source += scale_bytes({kCodes, scales}, blocks * kBlock);
   for (int b = 0; unpacks && b < blocks; ++b, source += block_lines(kCodes) * kLine) {
@@ -208,7 +198,7 @@ __attribute__((noinline)) void expand_chunk(Scales scales, const std::byte* __re
       Ints quads[kBlock / 4];
       PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) quads[q] = unpack_quad<kCodes>(source + at, q);
       PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) {
-        if (q % (2 * kPanelVectors) == 0) prefetcher.advance();
+        if (q % (4 * kPanelVectors) == 0) prefetcher.advance();
         store(output.codes + (b * kBlock / 4 + q) * kLine + at, quads[q]);
       }
     }
@@ -227,17 +217,17 @@ struct CodedProduct {
 };
 
 // The prefetches that a tile makes for each block of each panel.
-constexpr int tile_prefetches(Codes codes) { return unpacks_to_8_bits(codes) ? 8 : 4; }
+constexpr int tile_prefetches(Codes codes) { return unpacks_to_8_bits(codes) ? 4 : 2; }
 
 // Multiplies by codes that have the arithmetic of `kCodes`, and lie as `kStored`.
 template <Codes kCodes, Codes kStored, int kRows, int kPanels>
 __attribute__((noinline, flatten)) void multiply_codes(const CodedProduct& __restrict product,
-                                              StreamPrefetcher& shared_prefetcher) {
+                                                       WeightPrefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
   constexpr int kQuads = group_inputs(kCodes) / 4, kGroupsPerBlock = kBlock / group_inputs(kCodes);
   constexpr int kPrefetches = tile_prefetches(kCodes) * kPanels / kGroupsPerBlock;  // for each group
   constexpr bool kTotalsInMemory = (2 * kRows + 1) * Shape::kColumns + 3 > kRegisters;
-  StreamPrefetcher prefetcher = shared_prefetcher;
+  WeightPrefetcher prefetcher = shared_prefetcher;
   const GroupedChunk* x = product.activations;
   const std::byte* w = product.codes;
   const ptrdiff_t stride = product.panel_stride;
@@ -257,7 +247,8 @@ __attribute__((noinline, flatten)) void multiply_codes(const CodedProduct& __res
 
   for (size_t g = 0; g < groups; ++g, w += block_lines(kStored) * kLine / kGroupsPerBlock) {
     GroupSum<kCodes> group[kRows][Shape::kColumns];
-    if constexpr (!has_offsets(kCodes)) Shape::for_each_register([&](int r, int c) { group[r][c].begin(x[r].starts[g]); });
+    if constexpr (!has_offsets(kCodes))
+      Shape::for_each_register([&](int r, int c) { group[r][c].begin(x[r].starts[g]); });
     PACELINE_UNROLL for (int q = 0; q < kQuads; ++q) {
       PACELINE_UNROLL for (int i = q * kPrefetches / kQuads; i < (q + 1) * kPrefetches / kQuads; ++i) {
         prefetcher.advance();
@@ -295,7 +286,7 @@ __attribute__((noinline, flatten)) void multiply_codes(const CodedProduct& __res
 
 // Runs one tile of `rows` rows over both panels of a strip.
 template <Codes kCodes, Codes kStored>
-void multiply_coded_tile(CodedProduct& product, int rows, StreamPrefetcher& prefetcher) {
+void multiply_coded_tile(CodedProduct& product, int rows, WeightPrefetcher& prefetcher) {
   with_rows<kCodedTileRows>(rows, [&](auto height) {
     constexpr int kPanels = panels_at_once(height.value);
     multiply_codes<kCodes, kStored, height.value, kPanels>(product, prefetcher);
@@ -308,7 +299,6 @@ void multiply_coded_tile(CodedProduct& product, int rows, StreamPrefetcher& pref
   });
 }
 
-constexpr size_t kPrefetchDistance = 8192;
 // Unpacking in registers is repeated for each tile of rows. Past this many tiles, unpacking once into the cache wins.
 constexpr int kMaxTilesInRegisters = 3;
 
@@ -325,16 +315,16 @@ void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
                        : multiply_coded_tile<multiplied_as(tag.value), tag.value>;
   });
 
-  const int prefetches_per_block = (unpacks ? 4 : 0) + tiles.count * tile_prefetches(layout.codes);
+  const int prefetches_per_block = (unpacks ? 2 : 0) + tiles.count * tile_prefetches(layout.codes);
   const int prefetches = kScalePrefetches + kChunk / kBlock * prefetches_per_block;
-  const size_t prefetch_step = ceil_div(int(coded_panel_bytes(layout, kChunk)), prefetches);
+  const size_t prefetch_step = ceil_div(int(coded_panel_bytes(layout, kChunk)), 2 * prefetches);
   const std::byte* weights = args.weight.data + coded_chunk_offset(layout, args.weight.inputs, 2 * strip, 0);
   const auto* activations = reinterpret_cast<const GroupedChunk*>(args.input.data);
   ExpandedChunk expanded[2];
   for (int start = 0; start < args.weight.inputs; start += kChunk, activations += args.input.rows) {
     const int inputs = round_up(lesser(kChunk, args.weight.inputs - start), kBlock);
     const ptrdiff_t panel_size = coded_panel_bytes(layout, inputs);
-    StreamPrefetcher prefetcher{weights + kPrefetchDistance, prefetch_step};
+    WeightPrefetcher prefetcher(weights, prefetch_step);
     for (int p = 0; p < 2; ++p)
       expand(layout.scales, weights + p * panel_size, inputs / kBlock, unpacks, expanded[p], prefetcher);
     for (int t = 0; t < tiles.count; ++t) {
@@ -358,7 +348,7 @@ void unpack_coded_row(const PackedMatrix& matrix, int packed_row, float* output)
   for (int start = 0; start < matrix.inputs; start += kChunk) {
     const int inputs = round_up(lesser(kChunk, matrix.inputs - start), kBlock);
     const std::byte* chunk = matrix.data + coded_chunk_offset(layout, matrix.inputs, packed_row / kPanel, start);
-    StreamPrefetcher idle{chunk, 0};
+    WeightPrefetcher idle(chunk, 0);
     with_codes(layout.codes,
                [&](auto tag) { expand_chunk<tag.value>(layout.scales, chunk, inputs / kBlock, true, expanded, idle); });
     for (int g = 0; g < inputs / group; ++g) {

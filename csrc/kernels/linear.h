@@ -14,9 +14,9 @@ struct ChunkProduct {
 };
 
 template <Format kFormat, int kRows, int kPanels>
-__attribute__((noinline)) void multiply_floats(const ChunkProduct& product, Prefetcher& shared_prefetcher) {
+__attribute__((noinline)) void multiply_floats(const ChunkProduct& product, WeightPrefetcher& shared_prefetcher) {
   constexpr size_t kInputBytes = kPanel * element_bytes(kFormat);
-  Prefetcher prefetcher = shared_prefetcher;
+  WeightPrefetcher prefetcher = shared_prefetcher;
   const float* x = reinterpret_cast<const float*>(product.activations);
   const std::byte* w = product.weights;
   const ptrdiff_t stride = product.panel_stride;
@@ -41,12 +41,13 @@ __attribute__((noinline)) void multiply_floats(const ChunkProduct& product, Pref
 }
 
 template <int kRows, int kPanels>
-__attribute__((noinline, flatten)) void multiply_int8(const ChunkProduct& __restrict product, Prefetcher& shared_prefetcher) {
+__attribute__((noinline, flatten)) void multiply_int8(const ChunkProduct& __restrict product,
+                                                      WeightPrefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
   // If the registers cannot hold both the block's sums and the chunk's totals, beside the weights and a broadcast,
   // the totals are kept in memory.
   constexpr bool kTotalsInMemory = (2 * kRows + 1) * Shape::kColumns + 2 > kRegisters;
-  Prefetcher prefetcher = shared_prefetcher;
+  WeightPrefetcher prefetcher = shared_prefetcher;
   const auto* x = reinterpret_cast<const QuantizedChunk*>(product.activations);
   const std::byte* w = product.weights + kPanel * sizeof(float);
   const ptrdiff_t stride = product.panel_stride;
@@ -86,10 +87,10 @@ void multiply_strip(const LinearArgs& args, int strip, float* sums) {
     const std::byte* weights = chunk_of(args.weight, 2 * strip, start);
     const std::byte* activations = args.input.data + size_t(start / kChunk) * args.input.rows * kRowBytes;
     const ptrdiff_t panel_stride = panel_bytes(kFormat, lesser(kChunk, inputs - start));
-    // The tiles share the fetching of the chunk after next evenly, so memory stays busy while they compute.
-    Prefetcher prefetcher{weights + 4 * panel_bytes(kFormat, kChunk), 64, 128};
+    // The tiles share the prefetching evenly, so memory stays busy while they compute.
+    WeightPrefetcher prefetcher(weights, kLine);
     if constexpr (kFormat == Format::int8) prefetcher.advance();  // an int8 chunk is longer by its scales
-    prefetcher.step = ceil_div(128, tiles.count);
+    prefetcher.step = ceil_div(kLine, tiles.count);
     for (int t = 0; t < tiles.count; ++t) {
       with_rows<kMaxRows>(tiles.rows(t), [&](auto height) {
         constexpr int kPanels = panels_at_once(height.value);

@@ -34,15 +34,22 @@ constexpr int panels_at_once(int rows) { return rows <= kWideTileRows ? 2 : 1; }
 // Prefetches into the L2 cache, which keeps more misses in flight than L1 does, and so reads memory faster.
 PACELINE_INLINE void prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
 
-// Prefetches its way through two stretches of memory that a later tile will need.
-struct Prefetcher {
-  const std::byte* next;
-  ptrdiff_t second;  // from the first stretch to the other
+// Prefetches weights that are read in order. A core reads memory faster from two places at once than from one, since
+// its hardware prefetcher runs ahead of each. So each window of the weights is fetched as two halves, side by side.
+struct WeightPrefetcher {
+  static constexpr size_t kHalfWindow = 16384;
+  static constexpr size_t kLead = 8192;  // the least distance by which a prefetch precedes its read
+
+  const std::byte* next;  // in the first half of a window
   size_t step;
+
+  WeightPrefetcher(const std::byte* reading, size_t step) : next(reading + kHalfWindow + kLead), step(step) {
+    next -= reinterpret_cast<uintptr_t>(next) % (2 * kHalfWindow) / 2;
+  }
 
   PACELINE_INLINE void advance() {
     prefetch(next);
-    prefetch(next + second);
+    prefetch(next + kHalfWindow);
     next += step;
   }
 };
