@@ -221,8 +221,8 @@ constexpr int tile_prefetches(Codes codes) { return unpacks_to_8_bits(codes) ? 4
 
 // Multiplies by codes that have the arithmetic of `kCodes`, and lie as `kStored`.
 template <Codes kCodes, Codes kStored, int kRows, int kPanels>
-__attribute__((noinline, flatten)) void multiply_codes(const CodedProduct& __restrict product,
-                                                       WeightPrefetcher& shared_prefetcher) {
+__attribute__((noinline)) PACELINE_FLATTEN void multiply_codes(const CodedProduct& __restrict product,
+                                                               WeightPrefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
   constexpr int kQuads = group_inputs(kCodes) / 4, kGroupsPerBlock = kBlock / group_inputs(kCodes);
   constexpr int kPrefetches = tile_prefetches(kCodes) * kPanels / kGroupsPerBlock;  // for each group

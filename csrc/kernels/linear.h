@@ -41,8 +41,8 @@ __attribute__((noinline)) void multiply_floats(const ChunkProduct& product, Weig
 }
 
 template <int kRows, int kPanels>
-__attribute__((noinline, flatten)) void multiply_int8(const ChunkProduct& __restrict product,
-                                                      WeightPrefetcher& shared_prefetcher) {
+__attribute__((noinline)) PACELINE_FLATTEN void multiply_int8(const ChunkProduct& __restrict product,
+                                                              WeightPrefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
   // If the registers cannot hold both the block's sums and the chunk's totals, beside the weights and a broadcast,
   // the totals are kept in memory.

@@ -3,8 +3,16 @@
 
 #include "layout.h"
 
+// The sanitizers instrument every inlined and unrolled copy of the code, which takes minutes and checks nothing more.
+#ifdef PACELINE_SANITIZE
+#define PACELINE_INLINE inline
+#define PACELINE_FLATTEN
+#define PACELINE_UNROLL
+#else
 #define PACELINE_INLINE inline __attribute__((always_inline))
+#define PACELINE_FLATTEN __attribute__((flatten))
 #define PACELINE_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace paceline {
 namespace {
