@@ -390,38 +390,63 @@ void Device::copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sou
   for (int slot : targets) require_index(slot, cache->pages * kPageTokens, "slot");
   enqueue([=, this] {
     pool_.for_each(cache->layers, [&](int layer, int) {
-      for (size_t i = 0; i < sources.size(); ++i) cache->copy_slot(layer, sources[i], targets[i]);
+      for (size_t i = 0; i < sources.size(); ++i) {
+        if (sources[i] != targets[i]) cache->copy_slot(layer, sources[i], targets[i]);
+      }
     });
   });
 }
 
-Samples Device::sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& specs, int count, double spread) {
+void Device::prepare_to_sample(Matrix& logits, int vocab) {
   require(vocab > 0 && vocab <= logits.columns, "the vocabulary is wider than the logits");
+  logits.allocate();
+  for (Workspace& workspace : workspaces_) workspace.sampler.reserve(vocab);
+}
+
+Rankings Device::sample(Matrix& logits, int vocab, const SampleBatch& batch, int count, double spread) {
   require(count > 0 && count <= vocab && spread >= 0,
           "count must be 1 to the vocabulary's size, and spread not negative");
-  for (const SampleSpec& spec : specs) {
-    require_index(spec.row, logits.rows, "row");
-    require(spec.temperature >= 0 && spec.top_k >= 0 && spec.top_p > 0 && spec.min_p >= 0 && spec.min_p <= 1,
-            "a sampling setting is out of range");
-    require(spec.allowed.empty() || spec.allowed.size() * 8 >= size_t(vocab),
-            "the mask is shorter than the vocabulary");
-    for (const auto& entry : spec.bias) require_index(entry.first, vocab, "token id");
-    for (int token : spec.repeated) require_index(token, vocab, "token id");
-    for (const auto& entry : spec.penalties) require_index(entry.first, vocab, "token id");
-  }
+  batch.check(logits.rows, vocab);
   const auto lock = drain();
-  logits.allocate();
-  for (Workspace& workspace : workspaces_) {
-    workspace.sampler.edited.reserve(vocab);
-    workspace.sampler.sorted.reserve(vocab);
-    workspace.sampler.candidates.reserve(vocab);
-  }
-  Samples samples{std::vector<int32_t>(specs.size() * count), std::vector<float>(specs.size() * count)};
-  pool_.for_each(int(specs.size()), [&](int index, int thread) {
-    paceline::sample(logits.row(specs[index].row), vocab, specs[index], count, spread, workspaces_[thread].sampler,
-                     &samples.tokens[size_t(index) * count], &samples.shares[size_t(index) * count]);
+  prepare_to_sample(logits, vocab);
+  const size_t size = batch.rows.size() * count;
+  Rankings rankings{std::vector<int64_t>(size), std::vector<float>(size)};
+  pool_.for_each(int(batch.rows.size()), [&](int index, int thread) {
+    paceline::sample(logits.row(int(batch.rows[index])), vocab, batch.draw(index), count, spread,
+                     workspaces_[thread].sampler, &rankings.tokens[size_t(index) * count],
+                     &rankings.shares[size_t(index) * count]);
   });
-  return samples;
+  return rankings;
+}
+
+Verified Device::follow(Matrix& logits, int vocab, const SampleBatch& batch, int max_depth) {
+  require(max_depth >= 0 && max_depth <= kMaxTreeNodes, "a tree is at most 1024 deep");
+  batch.check(logits.rows, vocab);
+  require(std::ranges::is_sorted(batch.requests), "the rows must be in the order of the requests");
+  const auto lock = drain();
+  prepare_to_sample(logits, vocab);
+  const size_t requests = batch.samplers.size();
+  Verified verified{std::vector<int64_t>(requests * (max_depth + 1), kNoToken),
+                    std::vector<int64_t>(requests * max_depth, kRoot)};
+  pool_.for_each(int(requests), [&](int request, int thread) {
+    const auto own = std::ranges::equal_range(batch.requests, request);
+    const size_t end = own.end() - batch.requests.begin();
+    size_t index = end - own.size();
+    for (int depth = 0; index < end; ++depth) {
+      const Draw draw = batch.draw(index);
+      int64_t& token = verified.tokens[size_t(request) * (max_depth + 1) + depth];
+      float share;
+      paceline::sample(logits.row(int(batch.rows[index])), vocab, draw, 1, 0, workspaces_[thread].sampler, &token,
+                       &share);
+      if (token == kNoToken || depth == max_depth) return;
+      const auto is_accepted = [&](int64_t node) {
+        return node != kRoot && draw.tree.parents[node] == draw.node && draw.tree.tokens[node] == token;
+      };
+      while (++index < end && !is_accepted(batch.nodes[index])) continue;
+      if (index < end) verified.paths[size_t(request) * max_depth + depth] = batch.nodes[index];
+    }
+  });
+  return verified;
 }
 
 }  // namespace paceline

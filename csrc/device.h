@@ -20,9 +20,15 @@ using MatrixPtr = std::shared_ptr<Matrix>;
 using WeightPtr = std::shared_ptr<Weight>;
 using NormPtr = std::shared_ptr<Norm>;
 
-struct Samples {
-  std::vector<int32_t> tokens;  // [specs][count]
+// Mirrors Rankings in backends/sampling.py.
+struct Rankings {
+  std::vector<int64_t> tokens;  // [rows][count]
   std::vector<float> shares;
+};
+
+// Mirrors Verified in backends/sampling.py.
+struct Verified {
+  std::vector<int64_t> tokens, paths;  // [requests][max_depth + 1] and [requests][max_depth]
 };
 
 class Device {
@@ -51,7 +57,9 @@ class Device {
   void pack_coded(Weight& weight, int first_output, const uint8_t* blocks, int rows, size_t row_bytes);
   std::vector<float> download(Matrix& matrix);
   std::vector<int32_t> chosen_blocks(AttentionPlan& plan, int segment, int layer);
-  Samples sample(Matrix& logits, int vocab, const std::vector<SampleSpec>& specs, int count, double spread);
+  Rankings sample(Matrix& logits, int vocab, const SampleBatch& batch, int count, double spread);
+  // Samples only the rows that lie on the accepted paths.
+  Verified follow(Matrix& logits, int vocab, const SampleBatch& batch, int max_depth);
 
   static MatrixPtr upload(const float* source, int rows, int columns);
 
@@ -72,6 +80,7 @@ class Device {
   void enqueue(std::function<void()> operation);
   [[nodiscard]] std::unique_lock<std::mutex> drain();
   void reserve_floats(size_t count);
+  void prepare_to_sample(Matrix& logits, int vocab);
   void quantize(Weight& weight, int first_output, const FloatRows& source, int rows, int columns);
   void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output);
   void write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys);

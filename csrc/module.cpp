@@ -4,6 +4,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "device.h"
@@ -23,6 +24,110 @@ int extent(size_t size) {
   require(size <= INT32_MAX, "the array is too large");
   return int(size);
 }
+
+using Ints = Input<int64_t, 1>;
+
+template <class Array>
+auto span_of(const Array& array) {
+  return std::span(array.data(), array.size());
+}
+
+std::vector<int32_t> narrowed(std::span<const int64_t> values) {
+  for (int64_t value : values) require(value >= INT32_MIN && value <= INT32_MAX, "an index needs more than 32 bits");
+  return {values.begin(), values.end()};
+}
+
+template <class Element>
+nb::ndarray<nb::numpy, Element> to_numpy(std::vector<Element> values, size_t rows, size_t columns) {
+  values.reserve(1);  // numpy takes a null pointer to mean that there is no array
+  auto owned = std::make_unique<std::vector<Element>>(std::move(values));
+  nb::capsule owner(owned.get(), [](void* vector) noexcept { delete static_cast<std::vector<Element>*>(vector); });
+  return {owned.release()->data(), {rows, columns}, owner};
+}
+
+template <class Call>
+auto without_gil(const Call& call) {
+  const nb::gil_scoped_release release;
+  return call();
+}
+
+// Copies the entries of a page table that a segment of this length reads.
+std::vector<int32_t> used_entries(const Input<int32_t, 3>& table, int length) {
+  const size_t width = table.shape(2);
+  const size_t used = std::min<size_t>(width, (size_t(std::max(length, 0)) + kPageTokens - 1) / kPageTokens);
+  std::vector<int32_t> entries;
+  for (size_t row = 0; row < table.shape(0) * table.shape(1); ++row)
+    entries.insert(entries.end(), table.data() + row * width, table.data() + row * width + used);
+  return entries;
+}
+
+// The fields of SegmentBatch in backends/segments.py that attention needs, a segment at a time.
+struct Segments {
+  Segments(Ints positions, Ints num_rows, Ints lengths, Ints tree_sizes, Input<int64_t, 2> parents,
+           const std::vector<Input<int32_t, 3>>& tables) {
+    for (size_t size : {num_rows.size(), lengths.size(), tree_sizes.size(), parents.shape(0)})
+      require(size == tables.size(), "every segment needs an entry in each array");
+    auto positions_left = span_of(positions);
+    const std::vector<int32_t> narrow_lengths = narrowed(span_of(lengths));
+    for (size_t index = 0; index < tables.size(); ++index) {
+      require_index(num_rows(index), positions_left.size() + 1, "number of rows");
+      require_index(tree_sizes(index), parents.shape(1) + 1, "tree size");
+      all.push_back({narrowed(positions_left.first(num_rows(index))),
+                     narrow_lengths[index],
+                     narrowed(span_of(parents).subspan(index * parents.shape(1), tree_sizes(index))),
+                     used_entries(tables[index], narrow_lengths[index]),
+                     extent(tables[index].shape(0)),
+                     extent(tables[index].shape(1)),
+                     {},
+                     {}});
+      positions_left = positions_left.subspan(num_rows(index));
+    }
+  }
+
+  std::vector<Segment> all;
+};
+
+// The samplers of a batch. It keeps alive the arrays that they point into.
+struct Samplers {
+  using Edits = std::map<size_t, std::tuple<Input<float, 1>, Input<int32_t, 1>>>;
+
+  Samplers(Input<double, 2> settings, const std::vector<int64_t>& positions, Edits given) : edits(std::move(given)) {
+    require(settings.shape(0) == positions.size() && settings.shape(1) == Sampler::kRecordFields,
+            "every request needs a whole record of settings");
+    for (size_t index = 0; index < positions.size(); ++index) all.emplace_back(&settings(index, 0), positions[index]);
+    for (const auto& [index, arrays] : edits) {
+      all.at(index).bias = span_of(std::get<0>(arrays));
+      all.at(index).marks = span_of(std::get<1>(arrays));
+    }
+  }
+
+  const Edits edits;
+  std::vector<Sampler> all;
+};
+
+// A SampleBatch, with the arrays that it points into.
+struct OwnedSampleBatch {
+  using Masks = std::map<size_t, nb::bytes>;
+
+  OwnedSampleBatch(const Samplers& samplers, Input<int64_t, 2> tokens, Input<int64_t, 2> parents, Ints rows,
+                   Ints requests, Ints nodes, Masks given)
+      : edits(samplers.edits),
+        trees{tokens, parents},
+        per_row{rows, requests, nodes},
+        masks(std::move(given)),
+        batch{samplers.all,  tokens.shape(1),   span_of(tokens), span_of(parents),
+              span_of(rows), span_of(requests), span_of(nodes),  {}} {
+    batch.masks.resize(rows.size());
+    for (const auto& [index, mask] : masks)
+      batch.masks.at(index) = {static_cast<const uint8_t*>(mask.data()), mask.size()};
+  }
+
+  const Samplers::Edits edits;
+  const Input<int64_t, 2> trees[2];
+  const Ints per_row[3];
+  const Masks masks;
+  SampleBatch batch;
+};
 
 // nanobind's own shared_ptr keeps the Python object alive, and would take the GIL to let go of it in the middle
 // of a queued pass. These handles share only the C++ object.
@@ -125,38 +230,26 @@ void bind_descriptions(nb::module_& module) {
       .value("max", Reduction::max)
       .value("last", Reduction::last);
 
-  nb::class_<Segment>(module, "Segment")
-      .def("__init__",
-           [](Segment* self, std::vector<int32_t> positions, int length, std::vector<int32_t> parents,
-              Input<int32_t, 3> pages) {
-             new (self) Segment{std::move(positions),
-                                length,
-                                std::move(parents),
-                                {pages.data(), pages.data() + pages.size()},
-                                extent(pages.shape(0)),
-                                extent(pages.shape(1)),
-                                {},
-                                {}};
-           })
+  nb::class_<Segments>(module, "Segments")
+      .def(nb::init<Ints, Ints, Ints, Ints, Input<int64_t, 2>, const std::vector<Input<int32_t, 3>>&>())
       .def("set_source_layers",
-           [](Segment& self, Input<int32_t, 3> source_layers) {
-             self.source_layers.assign(source_layers.data(), source_layers.data() + source_layers.size());
+           [](Segments& self, size_t index, Input<int32_t, 3> source_layers) {
+             self.all.at(index).source_layers = used_entries(source_layers, self.all.at(index).length);
            })
-      .def("retrieve", [](Segment& self, int first_block, int end_block, int count, int chain_rows, Reduction reduction,
-                          std::vector<int32_t> summary_pages, int summarized, int lookahead) {
-        self.retrieval = {first_block, end_block, count, chain_rows, reduction, std::move(summary_pages),
-                          summarized,  lookahead};
+      .def("retrieve", [](Segments& self, size_t index, int first_block, int end_block, int count, int chain_rows,
+                          Reduction reduction, std::vector<int32_t> summary_pages, int summarized, int lookahead) {
+        self.all.at(index).retrieval = {first_block, end_block, count, chain_rows, reduction, std::move(summary_pages),
+                                        summarized,  lookahead};
       });
 
   nb::class_<Handle<AttentionPlan>>(module, "AttentionPlan");
 
-  nb::class_<SampleSpec>(module, "SampleSpec")
-      .def(nb::init<int, uint64_t, double, int, double, double, std::map<int, float>, std::vector<int>, float,
-                    std::map<int, float>>())
-      .def("allow_only", [](SampleSpec& self, const nb::bytes& mask) {
-        const auto* bits = static_cast<const uint8_t*>(mask.data());
-        self.allowed.assign(bits, bits + mask.size());
-      });
+  nb::class_<Samplers>(module, "Samplers")
+      .def(nb::init<Input<double, 2>, const std::vector<int64_t>&, Samplers::Edits>());
+
+  nb::class_<OwnedSampleBatch>(module, "SampleBatch")
+      .def(
+          nb::init<const Samplers&, Input<int64_t, 2>, Input<int64_t, 2>, Ints, Ints, Ints, OwnedSampleBatch::Masks>());
 }
 
 void bind_device(nb::module_& module) {
@@ -181,20 +274,16 @@ void bind_device(nb::module_& module) {
            })
       .def(
           "plan",
-          [](Device& self, Handle<KvCache>& cache, std::vector<Segment> segments, int heads,
+          [](Device& self, Handle<KvCache>& cache, const Segments& segments, int heads,
              std::optional<int> sliding_window) {
-            return Handle<AttentionPlan>{std::make_shared<AttentionPlan>(cache.value, heads, sliding_window,
-                                                                         std::move(segments), self.threads())};
+            return Handle<AttentionPlan>{
+                std::make_shared<AttentionPlan>(cache.value, heads, sliding_window, segments.all, self.threads())};
           },
           "cache"_a, "segments"_a, "num_heads"_a, "sliding_window"_a.none())
-      .def("embed",
-           [](Device& self, Handle<Weight>& table, std::vector<int32_t> token_ids) {
-             return MatrixHandle{self.embed(table.value, std::move(token_ids))};
-           })
-      .def("take_rows",
-           [](Device& self, MatrixHandle& input, std::vector<int32_t> rows) {
-             return MatrixHandle{self.take_rows(input.value, std::move(rows))};
-           })
+      .def("embed", [](Device& self, Handle<Weight>& table,
+                       Ints token_ids) { return MatrixHandle{self.embed(table.value, narrowed(span_of(token_ids)))}; })
+      .def("take_rows", [](Device& self, MatrixHandle& input,
+                           Ints rows) { return MatrixHandle{self.take_rows(input.value, narrowed(span_of(rows)))}; })
       .def("stack_rows",
            [](Device& self, const std::vector<MatrixHandle>& parts) {
              return MatrixHandle{self.stack_rows(unwrap(parts))};
@@ -227,8 +316,8 @@ void bind_device(nb::module_& module) {
              return MatrixHandle{self.attend(qkv.value, plan.value, layer, attention)};
            })
       .def("copy_slots",
-           [](Device& self, Handle<KvCache>& cache, std::vector<int32_t> sources, std::vector<int32_t> targets) {
-             self.copy_slots(cache.value, std::move(sources), std::move(targets));
+           [](Device& self, Handle<KvCache>& cache, Input<int64_t, 2> sources, Input<int64_t, 2> targets) {
+             self.copy_slots(cache.value, narrowed(span_of(sources)), narrowed(span_of(targets)));
            })
       .def(
           "chosen_blocks",
@@ -238,25 +327,21 @@ void bind_device(nb::module_& module) {
           Release())
       .def("download",
            [](Device& self, MatrixHandle& matrix) {
-             auto values = std::make_unique<std::vector<float>>();
-             {
-               const nb::gil_scoped_release release;
-               *values = self.download(*matrix.value);
-             }
-             float* data = values->data();
-             nb::capsule owner(values.release(),
-                               [](void* owned) noexcept { delete static_cast<std::vector<float>*>(owned); });
-             return nb::ndarray<nb::numpy, float>(data, {size_t(matrix.value->rows), size_t(matrix.value->columns)},
-                                                  owner);
+             return to_numpy(without_gil([&] { return self.download(*matrix.value); }), matrix.value->rows,
+                             matrix.value->columns);
            })
-      .def("sample", [](Device& self, MatrixHandle& logits, int vocab, const std::vector<SampleSpec>& specs, int count,
-                        double spread) {
-        Samples samples;
-        {
-          const nb::gil_scoped_release release;
-          samples = self.sample(*logits.value, vocab, specs, count, spread);
-        }
-        return nb::make_tuple(samples.tokens, samples.shares);
+      .def("sample",
+           [](Device& self, MatrixHandle& logits, int vocab, const OwnedSampleBatch& owned, int count, double spread) {
+             auto rankings = without_gil([&] { return self.sample(*logits.value, vocab, owned.batch, count, spread); });
+             const size_t rows = owned.batch.rows.size();
+             return nb::make_tuple(to_numpy(std::move(rankings.tokens), rows, count),
+                                   to_numpy(std::move(rankings.shares), rows, count));
+           })
+      .def("follow", [](Device& self, MatrixHandle& logits, int vocab, const OwnedSampleBatch& owned, int max_depth) {
+        auto verified = without_gil([&] { return self.follow(*logits.value, vocab, owned.batch, max_depth); });
+        const size_t requests = owned.batch.samplers.size();
+        return nb::make_tuple(to_numpy(std::move(verified.tokens), requests, max_depth + 1),
+                              to_numpy(std::move(verified.paths), requests, max_depth));
       });
 }
 

@@ -9,7 +9,7 @@ namespace paceline {
 
 enum class Reduction { mean, max, last };
 
-// Mirrors Retrieval in backends/protocol.py. A count of zero asks for nothing.
+// Mirrors Retrieval in backends/segments.py. A count of zero asks for nothing.
 struct Retrieval {
   int first_block = 0, end_block = 0, count = 0;
   int chain_rows = 0;

@@ -8,12 +8,23 @@
 #include <numbers>
 #include <span>
 
+#include "require.h"
+
 namespace paceline {
 namespace {
 
 constexpr float kMinLogit = std::numeric_limits<float>::lowest();
 constexpr double kNegligibleSpreads = 10;  // a token this many spreads behind the winner has a negligible share
 constexpr int kRun = 16;                   // tokens that are ruled out together, by loops that the compiler vectorizes
+
+constexpr int32_t kInPrompt = 1, kIsEndToken = 2, kOneOccurrence = 4;  // the fields of a token's mark
+
+uint64_t split_mix(uint64_t x) {
+  x += 0x9e3779b97f4a7c15u;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+  return x ^ x >> 31;
+}
 
 uint32_t mix(uint32_t x) {
   x = (x ^ x >> 16) * 0x7feb352du;
@@ -46,18 +57,38 @@ void for_each_passing(int vocab, Test test, Visit visit) {
   }
 }
 
+// Applies the bias and the penalties to one logit. `on_path` counts the token among the draft tokens before it.
+float edited_logit(float logit, int token, int on_path, const Sampler& sampler, bool may_end) {
+  const int32_t mark = sampler.marks[token];
+  logit += may_end || !(mark & kIsEndToken) ? sampler.bias[token] : sampler.end_token_bias;
+  const int count = mark / kOneOccurrence + on_path;
+  if (count > 0 || mark & kInPrompt)
+    logit = logit > 0 ? logit / sampler.repetition_penalty : logit * sampler.repetition_penalty;
+  return count > 0 ? logit - float(sampler.presence_penalty + sampler.frequency_penalty * count) : logit;
+}
+
 // Applies the bias, the penalties and the mask to a copy of the logits. With no edits, nothing is copied.
-const float* apply_edits(const float* logits, int vocab, const SampleSpec& spec, std::vector<float>& edited) {
-  if (spec.bias.empty() && spec.repeated.empty() && spec.penalties.empty() && spec.allowed.empty()) return logits;
+const float* apply_edits(const float* logits, int vocab, const Draw& draw, int64_t position,
+                         std::vector<float>& edited) {
+  const Sampler& sampler = draw.sampler;
+  if (sampler.marks.empty() && !draw.mask) return logits;
   edited.assign(logits, logits + vocab);
-  for (auto [token, bias] : spec.bias) edited[token] += bias;
-  for (int token : spec.repeated) {
-    float& logit = edited[token];
-    logit = logit > 0 ? logit / spec.repetition_penalty : logit * spec.repetition_penalty;
+  if (!sampler.marks.empty()) {
+    const bool may_end = double(position) >= sampler.min_end_position;
+    for_each_passing(
+        vocab, [&](int token) { return (sampler.marks[token] != 0) | (sampler.bias[token] != 0); },
+        [&](int token) { edited[token] = edited_logit(logits[token], token, 0, sampler, may_end); });
+    const auto [tokens, parents] = draw.tree;
+    for (int64_t node = draw.node; node != kRoot; node = parents[node]) {
+      const int64_t token = tokens[node];
+      if (token < 0 || token >= vocab) continue;
+      int on_path = 0;
+      for (int64_t other = draw.node; other != kRoot; other = parents[other]) on_path += tokens[other] == token;
+      edited[token] = edited_logit(logits[token], int(token), on_path, sampler, may_end);
+    }
   }
-  for (auto [token, penalty] : spec.penalties) edited[token] -= penalty;
-  for (int first = 0; first < vocab && !spec.allowed.empty(); first += 8) {
-    const uint8_t bits = spec.allowed[first / 8];
+  for (int first = 0; first < vocab && draw.mask; first += 8) {
+    const uint8_t bits = draw.mask[first / 8];
     for (int i = 0; bits != UINT8_MAX && i < std::min(8, vocab - first); ++i) {
       if (!(bits >> i & 1)) edited[first + i] = -std::numeric_limits<float>::infinity();
     }
@@ -66,11 +97,11 @@ const float* apply_edits(const float* logits, int vocab, const SampleSpec& spec,
 }
 
 // The lowest logit that min-p, then top-k, then top-p keep. Ties are kept together.
-double min_kept_logit(std::span<const float> logits, double peak, const SampleSpec& spec, std::vector<float>& kept) {
+double min_kept_logit(std::span<const float> logits, double peak, const Sampler& sampler, std::vector<float>& kept) {
   double cutoff = kMinLogit;
-  if (spec.min_p > 0) cutoff = std::max(cutoff, peak + spec.temperature * std::log(spec.min_p));
-  if (spec.top_k > 0 && size_t(spec.top_k) < logits.size()) {
-    kept.assign(spec.top_k, kMinLogit);  // a heap of the best so far, worst on top
+  if (sampler.min_p > 0) cutoff = std::max(cutoff, peak + sampler.temperature * std::log(sampler.min_p));
+  if (sampler.top_k >= 1 && sampler.top_k < double(logits.size())) {
+    kept.assign(size_t(sampler.top_k), kMinLogit);  // a heap of the best so far, worst on top
     for (float logit : logits) {
       if (!(logit > kept.front())) continue;
       std::pop_heap(kept.begin(), kept.end(), std::greater<>());
@@ -79,11 +110,11 @@ double min_kept_logit(std::span<const float> logits, double peak, const SampleSp
     }
     cutoff = std::max<double>(cutoff, kept.front());
   }
-  if (spec.top_p >= 1) return cutoff;
+  if (sampler.top_p >= 1) return cutoff;
 
-  const auto mass = [&](float logit) { return std::exp(float((logit - peak) / spec.temperature)); };
+  const auto mass = [&](float logit) { return std::exp(float((logit - peak) / sampler.temperature)); };
   // Tokens lighter than this weigh less than 1 - top_p all together, so they need no sorting.
-  const double too_light = (1 - spec.top_p) / double(logits.size());
+  const double too_light = (1 - sampler.top_p) / double(logits.size());
   double total = 0;
   kept.clear();
   for (float logit : logits) {
@@ -96,49 +127,106 @@ double min_kept_logit(std::span<const float> logits, double peak, const SampleSp
   double above = 0;
   for (float logit : kept) {
     cutoff = logit;
-    if ((above += mass(logit)) >= spec.top_p * total) break;
+    if ((above += mass(logit)) >= sampler.top_p * total) break;
   }
   return cutoff;
 }
 
 }  // namespace
 
-void sample(const float* raw_logits, int vocab, const SampleSpec& spec, int count, double spread,
-            SamplerScratch& scratch, int32_t* tokens, float* shares) {
-  std::fill_n(tokens, count, -1);
+Sampler::Sampler(const double* record, int64_t position)
+    : position(position),
+      temperature(record[2]),
+      top_k(record[3]),
+      top_p(record[4]),
+      min_p(record[5]),
+      repetition_penalty(float(record[6])),
+      presence_penalty(record[7]),
+      frequency_penalty(record[8]),
+      min_end_position(record[9]),
+      end_token_bias(float(record[10])) {
+  require(record[0] >= 0 && record[0] < 0x1p32 && record[1] >= 0 && record[1] < 0x1p32, "a seed's key is malformed");
+  seed_key = uint64_t(record[0]) | uint64_t(record[1]) << 32;
+}
+
+void Sampler::check(int vocab) const {
+  require(
+      temperature >= 0 && top_k >= 0 && top_p > 0 && min_p >= 0 && min_p <= 1 && position >= 0 && position <= INT32_MAX,
+      "a sampling setting is out of range");
+  require(bias.size() == marks.size() && (marks.empty() || marks.size() >= size_t(vocab)),
+          "the edits are shorter than the vocabulary");
+}
+
+void SampleBatch::check(int logit_rows, int vocab) const {
+  require(tokens.size() == samplers.size() * tree_width && parents.size() == tokens.size(),
+          "every request needs a tree of the same width");
+  require(requests.size() == rows.size() && nodes.size() == rows.size() && masks.size() == rows.size(),
+          "every row needs a request and a node");
+  for (const Sampler& sampler : samplers) sampler.check(vocab);
+  for (size_t place = 0; place < parents.size(); ++place)
+    require(parents[place] >= kRoot && parents[place] < int64_t(place % tree_width), "a parent must precede its child");
+  for (size_t index = 0; index < rows.size(); ++index) {
+    require_index(rows[index], logit_rows, "row");
+    require_index(requests[index], samplers.size(), "request");
+    if (nodes[index] != kRoot) require_index(nodes[index], tree_width, "node");
+    require(masks[index].empty() || masks[index].size() * 8 >= size_t(vocab),
+            "the mask is shorter than the vocabulary");
+  }
+}
+
+Draw SampleBatch::draw(size_t index) const {
+  const size_t first = requests[index] * tree_width;
+  return {samplers[requests[index]],
+          {tokens.data() + first, parents.data() + first},
+          nodes[index],
+          masks[index].empty() ? nullptr : masks[index].data()};
+}
+
+void SamplerScratch::reserve(int vocab) {
+  edited.reserve(vocab);
+  sorted.reserve(vocab);
+  candidates.reserve(vocab);
+}
+
+void sample(const float* raw_logits, int vocab, const Draw& draw, int count, double spread, SamplerScratch& scratch,
+            int64_t* tokens, float* shares) {
+  std::fill_n(tokens, count, kNoToken);
   std::fill_n(shares, count, 0.f);
-  const float* logits = apply_edits(raw_logits, vocab, spec, scratch.edited);
+  const Sampler& sampler = draw.sampler;
+  int64_t position = sampler.position;
+  for (int64_t node = draw.node; node != kRoot; node = draw.tree.parents[node]) ++position;
+  const uint64_t key = split_mix(sampler.seed_key + uint64_t(position));
+  const float* logits = apply_edits(raw_logits, vocab, draw, position, scratch.edited);
   int likeliest = -1;
   float peak = -std::numeric_limits<float>::infinity();
   for_each_passing(
       vocab, [&](int token) { return logits[token] > peak; }, [&](int token) { peak = logits[likeliest = token]; });
   if (!std::isfinite(peak)) return;
 
-  const double temperature = spec.temperature;
+  const double temperature = sampler.temperature;
   const bool noisy = temperature > 0;
   double floor = peak - kNegligibleSpreads * spread;  // the lowest noisy score that can matter
   double cutoff = floor;                              // the lowest logit that the filters keep
   if (noisy) {
-    floor = peak + temperature * gumbel(noise_bits(spec.noise_key, likeliest)) - kNegligibleSpreads * spread;
-    cutoff = min_kept_logit({logits, size_t(vocab)}, peak, spec, scratch.sorted);
+    floor = peak + temperature * gumbel(noise_bits(key, likeliest)) - kNegligibleSpreads * spread;
+    cutoff = min_kept_logit({logits, size_t(vocab)}, peak, sampler, scratch.sorted);
   }
   std::vector<Candidate>& candidates = scratch.candidates;
   candidates.clear();
   const auto consider = [&](int token) {
-    const double score = logits[token] + (noisy ? temperature * gumbel(noise_bits(spec.noise_key, token)) : 0);
+    const double score = logits[token] + (noisy ? temperature * gumbel(noise_bits(key, token)) : 0);
     if (logits[token] >= cutoff && score >= floor) candidates.push_back({token, score});
   };
   // The cheap tests below work in floats, so their bounds are loosened to allow for rounding.
   const float loose_floor = float(floor - 1e-5 * (std::abs(floor) + 1)), scale = float(temperature);
   if (noisy && cutoff == kMinLogit) {
-    const auto may_win = [&, key = spec.noise_key](int token) {
+    const auto may_win = [&, key](int token) {
       return logits[token] + scale * gumbel_bound(noise_bits(key, token)) >= loose_floor;
     };
     for_each_passing(vocab, may_win, consider);
   } else {
     const float loose_cutoff = float(cutoff - 1e-5 * (std::abs(cutoff) + 1));
-    for_each_passing(
-        vocab, [&](int token) { return logits[token] >= loose_cutoff; }, consider);
+    for_each_passing(vocab, [&](int token) { return logits[token] >= loose_cutoff; }, consider);
   }
 
   count = std::min(count, int(candidates.size()));

@@ -4,10 +4,11 @@ import random
 from dataclasses import replace
 
 from paceline import LLM, SamplingParams
+from paceline.backends.segments import ROOT
 from paceline.build import build
 from paceline.config import EngineOptions
 from paceline.spec_decode.protocol import Drafter
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A second thread would mostly spin, on the core that another test worker needs.

@@ -60,7 +60,7 @@ def test_the_model_works_after_an_interrupt_in_mid_step(tiny, plain, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._runtime.engine.runner.backend, "sample", interrupt)
+        patch.setattr(llm._runtime.engine.runner.backend, "verify", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(random_prompt(40), endless(9))
     with pytest.raises(PacelineError, match="interrupted"):

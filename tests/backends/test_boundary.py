@@ -9,7 +9,9 @@ import torch
 
 from paceline.backends.cpu._kernels import Device
 from paceline.backends.cpu.backend import CpuBackend
-from paceline.backends.protocol import KvShape, LinearShape, Retrieval, Rope, SampleSpec, Segment, shared_table
+from paceline.backends.protocol import KvShape, LinearShape, Rope
+from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
+from paceline.backends.segments import Retrieval, Segment, SegmentBatch, ints, shared_table
 
 
 def ones(rows, columns):
@@ -24,12 +26,17 @@ def kit():
     def plan(length=2, rows=2, pages=(0,), parents=(), heads=2, window=None, **more):
         table = pages if isinstance(pages, np.ndarray) else shared_table(pages)
         segment = Segment([0] * rows, range(rows), length, table, parents, **more)
-        return ops.plan(cache, [segment], num_heads=heads, sliding_window=window)
+        return ops.plan(cache, SegmentBatch.of([segment]), num_heads=heads, sliding_window=window)
 
     def attention(pairs=4, key_norm=None):
         return ops.new_attention(scale=1.0, rope=Rope((1.0,) * pairs), query_norm=None, key_norm=key_norm)
 
+    def sample(columns=8, vocab_size=8, count=1, **changes):
+        batch = SampleBatch.of_chain(SamplerState(SamplerSettings(), 0, [], 8), [3], 0)._replace(**changes)
+        return ops.sample(ops.from_host(ones(2, columns)), vocab_size, batch, count, 0.0)
+
     return SimpleNamespace(
+        sample=sample,
         ops=ops,
         cache=cache,
         plan=plan,
@@ -94,17 +101,21 @@ BAD_CALLS = {
     "rows differ": lambda k: k.ops.attend(k.x(3, 48), k.plan(), 0, k.attention()),
     "Q, K and V": lambda k: k.ops.attend(k.x(2, 40), k.plan(), 0, k.attention()),
     "size differs": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 0, k.attention(key_norm=k.norm)),
-    "slot 48": lambda k: k.ops.copy_slots(k.cache, [0], [48]),
-    "slot -1": lambda k: k.ops.copy_slots(k.cache, [-1], [0]),
-    "one target": lambda k: k.ops.copy_slots(k.cache, [0, 1], [0]),
-    "wider": lambda k: k.ops.sample(k.x(), 9, [SampleSpec(0)]),
-    "count must": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0)], 0),
-    "mask is shorter": lambda k: k.ops.sample(k.ops.from_host(np.ones((1, 9), "f")), 9, [SampleSpec(0, allowed=b"a")]),
-    "row 5": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(5)]),
-    "token id 8": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, bias={8: 1.0})]),
-    "token id 9": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, repeated=[9])]),
-    "token id -2": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, penalties={-2: 1.0})]),
-    "out of range": lambda k: k.ops.sample(k.x(), 8, [SampleSpec(0, temperature=math.nan)]),
+    "slot 48": lambda k: k.ops.copy_slots(k.cache, ints([[0]]), ints([[48]])),
+    "slot -1": lambda k: k.ops.copy_slots(k.cache, ints([[-1]]), ints([[0]])),
+    "one target": lambda k: k.ops.copy_slots(k.cache, ints([[0, 1]]), ints([[0]])),
+    "wider": lambda k: k.sample(vocab_size=9),
+    "count must": lambda k: k.sample(count=0),
+    "mask is shorter": lambda k: k.sample(columns=9, vocab_size=9, masks={0: b"a"}),
+    "row 5": lambda k: k.sample(rows=ints([5, 0])),
+    "request 1": lambda k: k.sample(requests=ints([0, 1])),
+    "node 1": lambda k: k.sample(nodes=ints([0, 1])),
+    "precede its child": lambda k: k.sample(parents=ints([[0]])),
+    "of the same width": lambda k: k.sample(parents=ints([[-1, -1]])),
+    "needs a request and a node": lambda k: k.sample(nodes=ints([0])),
+    "edits are shorter": lambda k: k.sample(states=[SamplerState(SamplerSettings(), 0, [], 7, {0: 1.0})]),
+    "out of range": lambda k: k.sample(states=[SamplerState(SamplerSettings(temperature=math.nan), 0, [], 8)]),
+    "more than 32 bits": lambda k: k.ops.embed(k.weight, [2**32]),
 }
 
 

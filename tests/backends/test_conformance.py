@@ -8,18 +8,8 @@ import pytest
 import torch
 
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import (
-    KvShape,
-    LinearShape,
-    Outputs,
-    Retrieval,
-    Rope,
-    Routing,
-    Rows,
-    Segment,
-    default_attention_scale,
-    shared_table,
-)
+from paceline.backends.protocol import KvShape, LinearShape, Outputs, Rope, Routing, Rows, default_attention_scale
+from paceline.backends.segments import Retrieval, Segment, SegmentBatch, ints, shared_table
 from paceline.backends.weight_formats import WEIGHT_FORMATS
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -192,7 +182,7 @@ def attend(backend, cache, heads, rope, segments, qkv, layer=0, norms=(None, Non
     settings = backend.new_attention(
         scale=default_attention_scale(dim), rope=rope, query_norm=norms[0], key_norm=norms[1]
     )
-    plan = backend.plan(cache, segments, num_heads=heads, sliding_window=window)
+    plan = backend.plan(cache, SegmentBatch.of(segments), num_heads=heads, sliding_window=window)
     return backend.to_host(backend.attend(backend.from_host(qkv), plan, layer, settings))
 
 
@@ -255,7 +245,12 @@ def test_a_sliding_window_goes_by_depth_and_reads_no_page_behind_it(backend, win
 def test_a_sliding_window_refuses_what_it_cannot_do(backend, window, extra, message):
     cache = backend.new_cache(KvShape(1, 1, 16, "float32"), 2)
     with pytest.raises(ValueError, match=message):
-        backend.plan(cache, [Segment([0], [19], 20, shared_table([0, 1]), **extra)], num_heads=1, sliding_window=window)
+        backend.plan(
+            cache,
+            SegmentBatch.of([Segment([0], [19], 20, shared_table([0, 1]), **extra)]),
+            num_heads=1,
+            sliding_window=window,
+        )
 
 
 def test_layers_that_share_a_plan_have_their_own_ropes_and_scales(backend):
@@ -264,7 +259,9 @@ def test_layers_that_share_a_plan_have_their_own_ropes_and_scales(backend):
     settings = [backend.new_attention(scale=scale, rope=rope, query_norm=None, key_norm=None) for rope, scale in layers]
     qkv, cache = normal(8, 4 * 16), backend.new_cache(KvShape(len(layers), 1, 16, "float32"), 1)
     for start, end in (0, 4), (4, 8):  # as many rows at other positions, so that stale angles would show
-        plan = backend.plan(cache, [Segment([0] * 4, range(start, end), end, shared_table([0]))], num_heads=2)
+        plan = backend.plan(
+            cache, SegmentBatch.of([Segment([0] * 4, range(start, end), end, shared_table([0]))]), num_heads=2
+        )
         for layer, (rope, scale) in enumerate(layers):
             actual = backend.to_host(backend.attend(backend.from_host(qkv[start:end]), plan, layer, settings[layer]))
             expected = [
@@ -283,7 +280,7 @@ def test_a_runner_replays_passes_over_two_kv_cache_groups(backend):
     runner, plans_run = backend.new_runner(), []
 
     def program(rows):
-        plans_run.append(rows.plans)
+        plans_run.append(getattr(rows.plans[0], "layout", rows.plans))
         x = backend.embed(table, rows.token_ids)
         attended = [backend.attend(x, plan, 0, layer) for plan, layer in zip(rows.plans, settings, strict=True)]
         return Outputs([backend.take_rows(values, rows.logit_rows) for values in attended])
@@ -292,8 +289,8 @@ def test_a_runner_replays_passes_over_two_kv_cache_groups(backend):
         rows, plans = range(start, end), []
         for cache, (heads, _, window, _, pages) in zip(caches, groups, strict=True):
             segment = Segment(rows, rows, end, shared_table(pages), logit_rows=2)
-            plans.append(backend.plan(cache, [segment], num_heads=heads, sliding_window=window))
-        outputs = runner.run(program, Rows.of([segment], plans)).of_logit_rows
+            plans.append(backend.plan(cache, SegmentBatch.of([segment]), num_heads=heads, sliding_window=window))
+        outputs = runner.run(program, Rows(ints(rows), SegmentBatch.of([segment]).logit_rows, plans)).of_logit_rows
         for actual, (heads, kv_heads, window, rope, _) in zip(outputs, groups, strict=True):
             seen = [list(range(row + 1))[-(window or end) :] for row in rows[-2:]]
             expected = [attention(qkv, heads, kv_heads, visible, range(23), rope) for visible in seen]
@@ -331,7 +328,7 @@ def test_each_layer_and_kv_head_reads_its_own_page_table(backend):
 def test_copied_slots_stand_in_for_the_originals(backend, kv_format):
     qkv, cache, table = normal(21, 6 * 16), backend.new_cache(KvShape(1, 2, 16, kv_format), 2), shared_table([1, 0])
     attend(backend, cache, 2, None, [Segment([0] * 20, range(20), 20, table)], qkv[:20])
-    backend.copy_slots(cache, [31, 1, 3], [30, 31, 0])  # rows 15, 17 and 19 to places 14, 15 and 16
+    backend.copy_slots(cache, ints([[31, 1, 3]]), ints([[30, 31, 0]]))  # rows 15, 17 and 19 to places 14, 15 and 16
     actual = attend(backend, cache, 2, None, [Segment([0], [17], 18, table)], qkv[20:])
     np.testing.assert_allclose(
         actual[0], attention(qkv, 2, 2, [*range(14), 15, 17, 19, 20], range(21), None), atol=2e-3

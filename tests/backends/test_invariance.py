@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from paceline.backends.cpu.backend import CpuBackend
-from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing, Rows, Segment, shared_table
+from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing, Rows
+from paceline.backends.segments import Segment, SegmentBatch, shared_table
 from paceline.backends.weight_formats import FLOAT_DTYPES, WEIGHT_FORMATS
 
 VOCAB, HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS = 70, 288, 6, 2, 24, 5
@@ -54,10 +55,11 @@ class Model:
     def bits(self, *segments):
         ops = self.backend
         plans = [
-            ops.plan(cache, segments, num_heads=HEADS, sliding_window=window)
+            ops.plan(cache, SegmentBatch.of(segments), num_heads=HEADS, sliding_window=window)
             for cache, (window, _) in zip(self.caches, LAYERS, strict=True)
         ]
-        rows = Rows.of(segments, plans)
+        batch = SegmentBatch.of(segments)
+        rows = Rows(batch.token_ids, batch.logit_rows, plans)
         x = ops.embed(self.table, rows.token_ids)
         for layer, plan in enumerate(plans):
             attended = ops.attend(ops.linear(x, self.qkv, self.norm), plan, 0, self.attentions[layer])

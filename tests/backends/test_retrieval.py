@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import KvShape, Retrieval, Segment, shared_table
+from paceline.backends.protocol import KvShape
+from paceline.backends.segments import Retrieval, Segment, SegmentBatch, shared_table
 
 HEADS, KV_HEADS, DIM, LENGTH = 6, 2, 24, 340
 SCALE = 0.5  # far from 1 / sqrt(DIM), so that scores which ignored it would choose other blocks
@@ -16,7 +17,7 @@ QKV = np.random.default_rng(0).integers(-64, 64, (LENGTH, HEADS + 2 * KV_HEADS, 
 
 
 def attend(backend, cache, segments, rows, layer=1):
-    plan = backend.plan(cache, segments, num_heads=HEADS)
+    plan = backend.plan(cache, SegmentBatch.of(segments), num_heads=HEADS)
     attention = backend.new_attention(scale=SCALE, rope=None, query_norm=None, key_norm=None)
     attended = backend.attend(backend.from_host(rows.reshape(len(rows), -1)), plan, layer, attention)
     return plan, backend.to_host(attended)

@@ -15,9 +15,13 @@ from triton.runtime.jit import JITFunction
 
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
-from paceline.backends.protocol import KvShape, LinearShape, Retrieval, Rope, Routing, SampleSpec, Segment, shared_table
+from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing
+from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
+from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, TreeSlots, ints, shared_table
 
-HIDDEN, HEADS, KV_HEADS, DIM = 4096, 32, 8, 128
+HIDDEN, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
+# Of one block. The first is that of the smallest GPUs that run sm_80 code, such as the A10 and the L4.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
 def launch_everything(ops):
@@ -39,19 +43,26 @@ def launch_everything(ops):
     attention = ops.new_attention(scale=0.1, rope=Rope((0.0,) * (DIM // 2)), query_norm=head_norm, key_norm=head_norm)
     for count, asked in (1, Retrieval(range(9), 3, 1)), (60, Retrieval(range(9), 3, 1, "max", [0])), (512, None):
         segment = Segment([0] * count, range(count), 1024, table, retrieval=asked)
-        plan = ops.plan(cache, [segment], num_heads=HEADS)
+        plan = ops.plan(cache, SegmentBatch.of([segment]), num_heads=HEADS)
         ops.attend(rows(count, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, attention)
+        plan.choose_blocks()
     no_rope = ops.new_attention(scale=0.1, rope=None, query_norm=None, key_norm=None)
-    plan = ops.plan(cache, [Segment([0], [1023], 1024, table)], num_heads=HEADS, sliding_window=512)
+    plan = ops.plan(cache, SegmentBatch.of([Segment([0], [1023], 1024, table)]), num_heads=HEADS, sliding_window=512)
     ops.attend(rows(1, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, no_rope)
-    ops.copy_slots(cache, [1], [0])
+    ops.copy_slots(cache, ints([[1]]), ints([[0]]))
     ops.new_mover(cache, ops.new_store("cpu")).gather(0, [1], *np.zeros((2, KV_HEADS, 1), np.int32))
-    ops.sample(rows(1, 4096), 4096, [SampleSpec(0, temperature=1.0, top_k=5)])
+    state = SamplerState(SamplerSettings(temperature=1.0, top_k=5, presence_penalty=1.0), 0, [1], VOCAB)
+    ops.sample(rows(2, VOCAB), VOCAB, SampleBatch.of_chain(state, [1], 0), 4, 0.7)
+    state.commit([1])
+    ops.verify(
+        rows(2, VOCAB), VOCAB, SampleBatch.of_chain(state, [1], 0), [cache], TreeSlots([PageTable(table)], ints([0]))
+    )
 
 
 def main(capability):
     device, shared, run = InterpretedDevice(), {}, JITFunction.run
     device.multiprocessors = 108
+    device.shared_bytes = SHARED_BYTES[capability]
     cuda._open_gpu = lambda index: device
     triton.runtime.driver.set_active(
         SimpleNamespace(

@@ -10,9 +10,7 @@ from pathlib import Path
 import pytest
 
 from paceline.backends.cuda import kernels
-
-# Of one block. The first is that of the smallest GPUs that run sm_80 code, such as the A10 and the L4.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+from tests.cuda.compile_kernels import SHARED_BYTES
 
 
 @pytest.mark.toolchain

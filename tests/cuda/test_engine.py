@@ -45,7 +45,7 @@ def syncs(monkeypatch):
     """Counts what makes the host wait."""
     calls = []
     for kind in Device, InterpretedDevice:
-        for name in "download", "synchronize":
+        for name in "start_download", "synchronize":
             usual = getattr(kind, name)
             monkeypatch.setattr(kind, name, lambda *given, usual=usual: calls.append(usual) or usual(*given))
     return calls
@@ -63,7 +63,7 @@ def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expecte
         for update in runtime.engine.step():
             answers[update.request_id] += update.token_ids
     assert answers == expected
-    assert len(syncs) == steps < 8
+    assert len(syncs) == steps - 1 < 8  # the last step only takes the result of the one before
 
 
 @pytest.mark.parametrize("drafter", ["model", "head"])

@@ -77,7 +77,7 @@ def test_the_context_fills_exactly_and_no_draft_passes_it(tiny, plain, monkeypat
     model, positions = llm._runtime.engine.runner, []
     plan = model.kv_cache.plan
     monkeypatch.setattr(
-        model.kv_cache, "plan", lambda segments: positions.extend(segments[0].positions) or plan(segments)
+        model.kv_cache, "plan", lambda segments: positions.extend(segments.positions) or plan(segments)
     )
     for length in range(36, 48):
         (result,) = llm.generate(random_prompt(length), endless(max_tokens))

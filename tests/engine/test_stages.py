@@ -2,11 +2,12 @@
 
 import pytest
 
-from paceline.backends.protocol import Segment, shared_table
+from paceline.backends.segments import ROOT, Segment, SegmentBatch, shared_table
 from paceline.engine.aux_workload import AuxBatch
-from paceline.engine.batch import BatchLayout, Drafts
+from paceline.engine.batch import BatchLayout
+from paceline.engine.output_processor import emit
 from paceline.spec_decode import speculator
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import ScriptedDrafter, complete, endless, greedy, runtime_with
 
 
@@ -18,24 +19,21 @@ def add(runtime, prompt, params):
 
 def test_the_layout_places_every_kind_of_row(tiny):
     runtime = runtime_with(tiny, draft="none", max_num_batched_tokens=12)
-    drafted = add(runtime, [5, 6, 7], endless(9))
+    add(runtime, [5, 6, 7], endless(9))
     add(runtime, [5, 6, 7, 8], endless(9, prompt_logprobs=0))
     add(runtime, [9] * 20, endless(9))
-    aux = Segment([1, 2, 3], range(3), 3, shared_table([0]), logit_rows=2)
-    tree = TokenTree([Node(1, ROOT, Source.MODEL, 0.5), Node(2, ROOT, Source.MODEL, 0.5), Node(3, 1, Source.MODEL, 1)])
+    aux = SegmentBatch.of([Segment([1, 2, 3], range(3), 3, shared_table([0]), logit_rows=2)])
+    tree = [Node(1, ROOT, Source.MODEL, 0.5), Node(2, ROOT, Source.MODEL, 0.5), Node(3, 1, Source.MODEL, 1)]
 
-    batch = runtime.engine.scheduler.schedule(AuxBatch([aux]))
-    first, second, chunk = BatchLayout(batch, Drafts(trees={drafted.request_id: tree})).requests
+    layout = BatchLayout(runtime.engine.scheduler.schedule(AuxBatch(aux)), TreeBatch.of([tree, [], []]))
 
-    assert (first.segment_index, first.token_rows, first.draft_rows) == (1, range(3, 6), range(6, 9))
-    assert [first.logits_after(node) for node in (ROOT, 0, 1, 2)] == [2, 3, 4, 5]
-    assert first.rows_along([1, 2]) == [3, 4, 5, 7, 8]
-    assert second.token_rows == range(9, 13)
-    assert [*map(second.logits_of_prompt, range(3)), second.logits_after(ROOT)] == [6, 7, 8, 9]
-    assert (chunk.token_rows, chunk.num_logit_rows) == (range(13, 18), 0)
+    assert layout.first_segment == 1
+    assert (layout.first_rows.tolist(), layout.first_draft_rows.tolist()) == ([3, 9, 13], [6, 13, 18])
+    assert (layout.first_logit_rows.tolist(), layout.root_logit_rows.tolist()) == ([2, 6, 10], [2, 9, 10])
+    assert layout.num_logit_rows.tolist() == [4, 4, 0]
 
 
-def test_accepted_tokens_are_pending_until_they_are_emitted_and_those_past_a_stop_are_taken_back(tiny, plain):
+def test_accepted_tokens_past_an_end_token_are_not_committed(tiny, plain):
     prompt = [5, 6]
     answer = plain.generate(prompt, endless(7))[0].token_ids
     assert answer[2] not in answer[:2]
@@ -43,15 +41,14 @@ def test_accepted_tokens_are_pending_until_they_are_emitted_and_those_past_a_sto
     engine, request = runtime.engine, add(runtime, prompt, greedy(20, ignore_eos=True, stop_token_ids=[answer[2]]))
 
     batch = engine.scheduler.schedule(AuxBatch())
-    result = engine.runner.execute(batch, engine.speculator.propose(batch))
+    commit = engine.verifier.start(engine.runner.execute(batch, engine.speculator.propose(batch)))
     assert request.tokens == prompt
-    accepted = engine.verifier.verify(result)
-    assert (request.tokens, request.num_pending, request.output_state.remaining) == (prompt + answer, 7, 20)
-
-    (output,) = engine.output_processor.emit(result, accepted).values()
-    assert (output.token_ids, output.finish_reason) == (answer[:3], "stop")
-    assert (request.tokens, request.num_pending) == (prompt + answer[:3], 0)
+    accepted = commit()
+    assert (request.tokens, request.remaining) == (prompt + answer[:3], 0)
     assert request.kv.computed == request.kv.exact == 5
+
+    (output,) = emit(accepted).values()
+    assert (output.token_ids, output.finish_reason) == (answer[:3], "stop")
 
 
 def test_a_fault_in_choosing_drafts_is_not_blamed_on_the_drafter(tiny, monkeypatch):

@@ -34,7 +34,8 @@ def test_counters_stay_ordered_and_new_rows_land_in_their_own_pages(make):
     while end < 600:
         assert kv_manager.reserve(state, end)
         selection, exact = view.select(state, end, end), state.exact
-        table = visible_pages(state, selection, end, num_layers=2).table
+        table = visible_pages(state, selection, end, num_layers=2).table.values
+        table = table[..., : len(state.pages) - selection.num_skipped_slots // 16]
         assert all(len(set(pages)) == len(pages) for pages in table.reshape(-1, table.shape[-1]))
         assert (table[..., state.computed // 16 - len(state.pages) :] == state.pages[state.computed // 16 :]).all()
         assert selection.kept is None or selection.kept.shape[-1] <= view.footprint.kept_blocks

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from paceline.backends.protocol import Segment
+from paceline.backends.segments import Segment
 from tests.engines import runtime_with
 
 

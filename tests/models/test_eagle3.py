@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from paceline import ModelError
-from paceline.backends.protocol import Segment, shared_table
+from paceline.backends.segments import Segment, shared_table
 from tests.checkpoints import VOCAB
 from tests.engines import endless, load, random_prompt, runtime_with
 from tests.heads import DRAFT_TOKENS, network_of, open_head, write_head

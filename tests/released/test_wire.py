@@ -5,9 +5,10 @@ from typing import get_args
 
 import pytest
 
+from paceline.backends.segments import ROOT
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.remote import wire
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
 from tests.engines import runtime_with
 from tests.released.fixtures import RELEASE, read_json
 

@@ -1,3 +1,6 @@
+from collections import defaultdict
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,10 +8,16 @@ from tokenizers import Tokenizer, decoders, models
 
 from paceline.sampling.output_state import Detokenizer, OutputState
 
+KNOWN_TEXTS = defaultdict(dict)  # shared by all examples, as it is by all requests
+
 
 def answer_of(decode, max_tokens, stops=(), min_tokens=0, prompt=()):
     return OutputState(
-        Detokenizer(decode, prompt), stops=stops, end_tokens={-1}, min_tokens=min_tokens, max_tokens=max_tokens
+        Detokenizer(decode, prompt, KNOWN_TEXTS[decode]),
+        stops=stops,
+        end_tokens={-1},
+        min_tokens=min_tokens,
+        max_tokens=max_tokens,
     )
 
 
@@ -18,10 +27,10 @@ def decode_bytes(tokens):
 
 def stream(answer, tokens, cuts=None):
     pieces = []
-    for index, token in enumerate(tokens):
-        answer.add(token)
-        if answer.finish_reason or cuts is None or index in cuts:
-            pieces.append(answer.take_text())
+    ends = [index + 1 for index in range(len(tokens)) if cuts is None or index in cuts or index == len(tokens) - 1]
+    for start, end in pairwise([0, *ends]):
+        answer.add_all(list(tokens[start:end]))
+        pieces.append(answer.take_text())
         if answer.finish_reason:
             break
     return pieces

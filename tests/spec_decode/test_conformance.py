@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from paceline.backends.segments import ROOT
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
@@ -15,7 +16,6 @@ from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from paceline.spec_decode.protocol import DraftRequest, HiddenStateSpan
-from paceline.spec_decode.tree import ROOT
 from tests.checkpoints import edited_copy
 from tests.engines import greedy, random_prompt, runtime_with
 from tests.heads import write_head
@@ -83,7 +83,7 @@ def drafter(subject):
 
 def submit(drafter, request_ids, depth=4):
     """As the engine does, it first announces the pass that prefills the prompts."""
-    sampler = RequestSampler(greedy(9), 0, TEXT, ())
+    sampler = RequestSampler(greedy(9), 0, TEXT, set(), 258)
     budget = FixedPolicy(6, LatencyModel(1e-3, 1e-4)).plan(Load(len(request_ids), len(request_ids), 100))
     requests = [DraftRequest(request_id, sampler, depth) for request_id in request_ids]
     drafter.predraft(requests, {}, budget)

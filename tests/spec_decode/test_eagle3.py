@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from paceline import SamplingParams
-from paceline.backends.noise import gumbel_noise
-from paceline.backends.protocol import Segment
+from paceline.backends.noise import gumbel_noise, noise_key
+from paceline.backends.segments import Segment, SegmentBatch
 from paceline.engine.aux_workload import AuxBatch
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
-from paceline.spec_decode.tree import ROOT, Source
+from paceline.spec_decode.tree import Source
 from tests.checkpoints import VOCAB
 from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
 from tests.heads import HeadOracle, write_head
@@ -38,17 +38,14 @@ def undrafted(deep):
 
 @pytest.fixture
 def drafts(monkeypatch):
-    """Each tree that a head proposes, with its text and a draw for each node."""
+    """Each tree that a head proposes, with its text and its request's sampler."""
     seen, collect = [], Eagle3Drafter.collect
 
     def spy(self, deadline):
         samplers = {order.request_id: order.sampler for order in self._pending[0]}
         trees = collect(self, deadline)
         for key, tree in trees.items():
-            sample_specs = {
-                node: samplers[key].sample_spec(0, tree.path_tokens(node), VOCAB) for node in range(ROOT, len(tree))
-            }
-            seen.append((list(self._contexts[key]._tokens), tree.select(range(len(tree))), sample_specs))
+            seen.append((list(self._contexts[key]._tokens), tree.select(range(len(tree))), samplers[key]))
         return trees
 
     monkeypatch.setattr(Eagle3Drafter, "collect", spy)
@@ -62,15 +59,15 @@ def engine(deep, head, *more, **options):
 def worst_error(drafts, oracle, rounds=8):
     """Of a confidence, in a sample of the trees. Any wrong hidden state, KV, position or noise would show in it."""
     errors = []
-    for text, tree, sample_specs in drafts[:: max(1, len(drafts) // rounds)]:
+    for text, tree, sampler in drafts[:: max(1, len(drafts) // rounds)]:
         hidden_states = oracle.hidden_states(text)
         own = [node for node in tree.nodes if node.source in (Source.MODEL, Source.RUNNER_UP)]
         for parent in {node.parent for node in own}:
-            scores, sample_spec = oracle.logits(hidden_states, text, tree.path_tokens(parent)), sample_specs[parent]
-            scores[list(sample_spec.bias)] += torch.tensor(list(sample_spec.bias.values()))
-            shares = (
-                (scores + sample_spec.temperature * torch.from_numpy(gumbel_noise(sample_spec.noise_key, VOCAB))) / 0.7
-            ).softmax(0)
+            path, params = tree.path_tokens(parent), sampler.params
+            scores = oracle.logits(hidden_states, text, path)
+            scores[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()))
+            noise = gumbel_noise(noise_key(sampler.seed, len(text) + len(path)), VOCAB)
+            shares = ((scores + params.temperature * torch.from_numpy(noise)) / 0.7).softmax(0)
             errors += [abs(node.confidence - float(shares[node.token])) for node in own if node.parent == parent]
     return max(errors)
 
@@ -194,7 +191,8 @@ def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undr
 def test_in_passes_that_begin_with_an_aux_workloads_rows(deep, head, oracle, drafts):
     runtime, steps = engine(deep, head), count()
     with runtime.engine.runner.borrowed_pages(3) as page:
-        aux_batches = [AuxBatch(), AuxBatch([Segment([1, 2, 3], range(3), 3, page)])]
+        aux_batches = [AuxBatch(), AuxBatch(SegmentBatch.of([Segment([1, 2, 3], range(3), 3, page)]))]
+        runtime.engine.aux_workload.shares_steps = True
         runtime.engine.aux_workload.begin = lambda demand: aux_batches[next(steps) % 2]
         complete(runtime, [random_prompt(30)], [endless(30, **FEW_TOKENS)])
     assert worst_error(drafts, oracle) < 1e-3

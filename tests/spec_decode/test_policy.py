@@ -4,11 +4,12 @@ import random
 
 import pytest
 
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, Load, Round, choose_drafts
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
 
 
 def machine(rows):

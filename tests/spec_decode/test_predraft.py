@@ -1,9 +1,9 @@
 """Draft nodes that outlive a round, and the outcomes that are drafted for."""
 
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.predraft import PredraftPlanner
-from paceline.spec_decode.tree import ROOT
 
 
 def grown(*paths):

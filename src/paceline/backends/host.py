@@ -1,7 +1,9 @@
 """The code that the reference and native CPU back ends share."""
 
+import math
+import time
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from paceline.backends.kv_file import KvFile
 from paceline.backends.protocol import (
     Activations,
     Backend,
+    Indices,
     KvCache,
     KvStore,
     Linear,
@@ -20,6 +23,8 @@ from paceline.backends.protocol import (
     ProgramRunner,
     Traits,
 )
+from paceline.backends.sampling import Logprobs, SampleBatch, Verified
+from paceline.backends.segments import Ints, TreeSlots, ints
 from paceline.errors import OptionError
 from paceline.utils.resources import available_memory
 
@@ -39,6 +44,10 @@ class HostBackend(Backend):
     @abstractmethod
     def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
         """Returns a view of the cache as [layers, pages, kv_heads, bytes]. Touch no part that queued work uses."""
+
+    @abstractmethod
+    def follow(self, logits: Activations, vocab_size: int, batch: SampleBatch) -> Verified:
+        """Does all of `verify` but moving the KV."""
 
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
@@ -61,11 +70,39 @@ class HostBackend(Backend):
     def new_runner(self) -> ProgramRunner:
         return ProgramRunner()
 
-    def embed_part(self, table: Linear, token_ids: Sequence[int], token_range: range) -> Activations:
+    def embed_part(self, table: Linear, token_ids: Indices, token_range: range) -> Activations:
         table_rows = np.array(token_ids) - token_range.start
         clipped = table_rows.clip(0, len(token_range) - 1)
-        embedded = self.to_host(self.embed(table, clipped.tolist()))
+        embedded = self.to_host(self.embed(table, clipped))
         return self.from_host(np.where((table_rows == clipped)[:, None], embedded, np.float32(0)))
+
+    def verify(
+        self, logits: Activations, vocab_size: int, batch: SampleBatch, caches: Sequence[KvCache], slots: TreeSlots
+    ) -> Callable[[], Verified]:
+        verified = self.follow(logits, vocab_size, batch)
+        sources, targets = slots.moves(verified.paths)
+        if len(sources):
+            for cache in caches:
+                self.copy_slots(cache, sources, targets)
+        return lambda: verified
+
+    def logprobs(self, logits: Activations, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
+        scored = []
+        for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):  # a row at a time stays in the CPU's cache
+            (values,) = self.to_host(self.take_rows(logits, [row]))
+            peak = values.max()
+            normalizer = float(peak) + math.log(np.exp(values - peak).sum(dtype=np.float64))
+            top = np.argpartition(values, -num_top)[-num_top:] if num_top else ints([])
+            rank = np.count_nonzero(values > values[token]) + 1
+            scored.append((float(values[token]) - normalizer, rank, top, values[top].astype(np.float64) - normalizer))
+        return Logprobs._make(map(np.array, zip(*scored, strict=True)))
+
+    def mark_time(self) -> float:
+        self.synchronize()
+        return time.perf_counter()
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
 
     def to_tensor(self, x: Activations) -> torch.Tensor:
         return torch.from_numpy(self.to_host(x))

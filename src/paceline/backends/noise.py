@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 _MASK = 2**64 - 1
 
 
+def seed_key(seed: int) -> int:
+    """Returns the part of `noise_key` that depends on the seed alone. The kernels compute the rest."""
+    return _split_mix(seed)
+
+
 def noise_key(seed: int, position: int) -> int:
     """Returns the 64-bit key of the noise for the token at `position` of a request."""
-    return _split_mix(_split_mix(seed) + position)
+    return _split_mix(seed_key(seed) + position)
 
 
 def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:

@@ -2,21 +2,24 @@
 
 A back end owns the layout of weights, activations and the KV cache. A model holds them only as opaque handles.
 
-One forward pass goes like this. The batch is a list of `Segment`s, whose rows (tokens) lie one after another with no
+One forward pass goes like this. The batch is a `SegmentBatch`, whose rows (tokens) lie one after another with no
 padding. `Backend.plan` turns the segments into attention metadata, once for each KV cache group. The model then
-calls `embed`, `linear`, `attend` and so on for each layer, and `sample` picks tokens from the logits.
+calls `embed`, `linear`, `attend` and so on for each layer, and `verify` picks tokens from the logits.
 
 Operations may be queued, as on a CUDA stream. Only those that return values to the host wait for the queue.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
+from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
 
 if TYPE_CHECKING:
     import torch
@@ -30,31 +33,16 @@ Attention: TypeAlias = Any  # one layer's softmax scale, rope, and norms of Q an
 KvCache: TypeAlias = Any  # the pages of one KV cache group
 AttentionPlan: TypeAlias = Any  # the attention metadata of one KV cache group in one forward pass
 Indices: TypeAlias = Any  # a sequence of integers, or a back end's copy of one
-
-# A request's page numbers (vLLM's block table), as [layers, kv_heads, pages]. Either of the first two axes may have
-# a length of one, and is then shared. They differ only where each layer and KV head attends to blocks of its choice.
-PageTable: TypeAlias = NDArray[np.int32]
+TimeMark: TypeAlias = Any  # a point in the queue of operations
 
 Activation = Literal["silu", "gelu_tanh"]  # gelu_tanh is gelu_pytorch_tanh in transformers
 
-NO_TOKEN = -1  # fills the places of a ranking for which no token is left
 NO_INPUT = -1  # marks a stored column that another rank multiplies
-PAGE_TOKENS = 16
-
-
-def pages_for(tokens: int) -> int:
-    """Returns how many pages hold this many tokens."""
-    return -(-tokens // PAGE_TOKENS)
 
 
 def default_attention_scale(head_dim: int) -> float:
     """Returns 1 / sqrt(head_dim), with each step rounded to float32. Rounding it otherwise would change logits."""
     return float(np.float32(1) / np.sqrt(np.float32(head_dim)))
-
-
-def shared_table(pages: Sequence[int]) -> PageTable:
-    """Returns a page table that gives the same pages to every layer and KV head."""
-    return np.array(pages, dtype=np.int32).reshape(1, 1, -1)
 
 
 @dataclass(frozen=True)
@@ -73,6 +61,8 @@ class Traits:
     kv_follows_weights: bool = False
     # The (rows, segments) of forward passes to run at startup, because their first run compiles or records.
     warm_up_passes: Sequence[tuple[int, int]] = ()
+    # Whether queued work runs while the host does other things. The engine then emits tokens during the next pass.
+    is_asynchronous: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,80 +112,12 @@ class Rope:
     scale: float = 1.0  # multiplies the cosines and sines, as YaRN's attention factor does
 
 
-@dataclass(frozen=True)
-class Retrieval:
-    """Asks a forward pass for the `count` best of a segment's `blocks`, in each layer and KV head.
-
-    Partial verification uses this to choose the blocks that later steps attend to. `Backend.chosen_blocks` gives the
-    result.
-
-    The scoring rows are the tree's rows and the `chain_rows` rows before them. Each of their queries scores each
-    block. The scores are reduced over those rows, and then averaged over the query heads that share a KV head. A block
-    then takes the best score of itself and the `lookahead` blocks before it, because a model that is copying a passage
-    will need the blocks that follow. Ties go to the later block.
-
-    With no `summary_pages`, a score is the attention weight that falls on the block. With them, it is the larger of
-    the query's dot products with the element-wise maximum and the element-wise minimum of the block's keys.
-    """
-
-    blocks: range  # the candidates, which are whole blocks before the tree
-    count: int
-    chain_rows: int
-    reduction: str = "mean"  # "mean", "max", or "last" for the last row before the tree alone
-    summary_pages: Sequence[int] = ()  # pages of the KV cache that hold the maxima and minima, of 16 blocks each
-    summarized: int = 0  # how many blocks have summaries already; the pass adds the rest
-    lookahead: int = 0
-
-
-@dataclass(frozen=True)
-class Segment:
-    """One request's rows in a batch. Prefill, decode and the verification of a draft tree all take this form.
-
-    The request has `seq_len` slots in `pages`, and the rows write their KV to the last of them.
-
-    The last len(parents) slots form a tree. A node's parent is an earlier node, or -1 for the slot before the tree.
-    The tree may begin among slots that earlier passes wrote. A row before the tree attends causally. A row in the
-    tree attends to every slot before the tree, to its ancestors and to itself.
-    """
-
-    token_ids: Sequence[int]
-    positions: Sequence[int]  # for rope; a position differs from its slot in a tree, or when blocks are left out
-    seq_len: int
-    pages: PageTable
-    parents: Sequence[int] = ()
-    logit_rows: int = 1  # how many of the last rows need logits
-    # Offloaded KV is staged in whichever layer's part of a page is free. For each entry of `pages`, which must then
-    # have a table for each layer, this gives the layer whose part is meant. Without it, a layer reads its own part.
-    source_layers: PageTable | None = None
-    retrieval: Retrieval | None = None
-
-
-def check_sliding_window(segments: Sequence[Segment], sliding_window: int | None) -> None:
-    """Raises ValueError unless `Backend.plan` can take these segments with this window."""
-    if sliding_window is None:
-        return
-    if sliding_window < 1:
-        raise ValueError("a sliding window must hold at least one token")
-    if any(segment.retrieval or segment.source_layers is not None for segment in segments):
-        raise ValueError("a layer with a sliding window takes neither a retrieval nor source_layers")
-
-
 class Rows(NamedTuple):
     """Everything that a forward pass reads of its batch. A CUDA graph replaces these with buffers that it refills."""
 
     token_ids: Indices
     logit_rows: Indices  # the rows of the batch that need logits
     plans: Sequence[AttentionPlan]  # one for each KV cache group
-
-    @classmethod
-    def of(cls, segments: Sequence[Segment], plans: Sequence[AttentionPlan]) -> Rows:
-        """Lays the segments' rows one after another."""
-        token_ids: list[int] = []
-        logit_rows: list[int] = []
-        for segment in segments:
-            token_ids += segment.token_ids
-            logit_rows += range(len(token_ids) - segment.logit_rows, len(token_ids))
-        return cls(token_ids, logit_rows, plans)
 
 
 class Outputs(NamedTuple):
@@ -207,32 +129,6 @@ class Outputs(NamedTuple):
 
 # A model's forward function. It takes `Rows`, and then any inputs that were given to `ProgramRunner.run`.
 Program: TypeAlias = Callable[..., Outputs]
-
-
-@dataclass(frozen=True)
-class SampleSpec:
-    """How to sample a token from one row of logits, by Gumbel-max.
-
-    A token's score is its logit + temperature * noise(noise_key, token id), and the best score wins. The logits are
-    first edited by `bias`, `repetition_penalty`, `penalties` and `allowed`, in that order. They are then filtered by
-    `min_p`, `top_k` and `top_p`, in that order.
-    """
-
-    row: int
-    noise_key: int = 0  # from noise.noise_key
-    temperature: float = 0.0
-    top_k: int = 0  # zero keeps all tokens
-    top_p: float = 1.0
-    min_p: float = 0.0
-    bias: Mapping[int, float] = field(default_factory=dict)  # added to logits; minus infinity bans a token
-    repeated: Sequence[int] = ()  # the distinct tokens that repetition_penalty applies to
-    repetition_penalty: float = 1.0
-    penalties: Mapping[int, float] = field(default_factory=dict)  # subtracted from logits
-    allowed: bytes = b""  # a bit mask over the vocabulary, lowest bit first; empty allows all tokens
-
-
-# The result of one SampleSpec: (token id, probability) pairs, best first. It is empty if no logit is finite.
-Ranking: TypeAlias = list[tuple[int, float]]
 
 
 class ProgramRunner:
@@ -336,7 +232,7 @@ class Backend(Protocol):
         """Connects a cache to a store that came from `new_store`."""
 
     def plan(
-        self, cache: KvCache, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
+        self, cache: KvCache, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None
     ) -> AttentionPlan:
         """Builds the attention metadata that all layers of one KV cache group share in a forward pass.
 
@@ -402,21 +298,15 @@ class Backend(Protocol):
         The result is [kv_heads, count], flattened. Each KV head's blocks are in ascending order.
         """
 
-    def copy_slots(self, cache: KvCache, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copies KV from each source slot to its target, in order and in every layer. A slot is page * 16 + offset.
+    def copy_slots(self, cache: KvCache, sources: Ints, targets: Ints) -> None:
+        """Copies KV from each source slot to its target, in every layer. A slot is page * 16 + offset.
 
-        This moves the accepted path of a draft tree into consecutive slots.
+        Both arrays are [requests, copies]. One request's copies are made in order, and a slot that is its own target
+        is skipped. No two requests may touch the same slot.
         """
 
-    def sample(
-        self,
-        logits: Activations,
-        vocab_size: int,
-        sample_specs: Sequence[SampleSpec],
-        count: int = 1,
-        spread: float = 0.0,
-    ) -> list[Ranking]:
-        """Ranks the first `vocab_size` tokens by their noisy scores, once for each spec.
+    def sample(self, logits: Activations, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
+        """Ranks the first `vocab_size` tokens by their noisy scores, for each row of the batch.
 
         With a `spread` of zero, a ranking holds only the winner, which is an exact sample.
 
@@ -424,6 +314,26 @@ class Backend(Protocol):
         up to `count` tokens, with their probabilities under softmax(score / spread). Tokens that are more than ten
         spreads behind the winner are left out.
         """
+
+    def verify(
+        self, logits: Activations, vocab_size: int, batch: SampleBatch, caches: Sequence[KvCache], slots: TreeSlots
+    ) -> Callable[[], Verified]:
+        """Walks down each request's tree for as long as it holds the tokens that are sampled.
+
+        The KV of the accepted nodes is moved to the first slots of the tree. A request has either no row in the batch,
+        or one for ROOT and then one for each node. The rows are in the order of the requests.
+
+        Returns a function that waits for the result.
+        """
+
+    def logprobs(self, logits: Activations, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
+        """Scores one token in each of these rows of raw logits, and the row's `num_top` most likely tokens."""
+
+    def mark_time(self) -> TimeMark:
+        """Notes the time at which the work that is queued so far is done."""
+
+    def seconds_between(self, start: TimeMark, end: TimeMark) -> float:
+        """Returns the time between two marks, once the queue has reached the second."""
 
     def from_host(self, values: NDArray[np.float32]) -> Activations:
         """Copies a [rows, width] array to the device."""

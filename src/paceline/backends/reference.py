@@ -11,25 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from paceline.backends import reference_sampler
 from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.host import HostBackend
-from paceline.backends.noise import gumbel_noise
-from paceline.backends.protocol import (
-    NO_INPUT,
-    PAGE_TOKENS,
-    Activation,
-    KvShape,
-    LinearShape,
-    PageTable,
-    Ranking,
-    Retrieval,
-    Rope,
-    Routing,
-    SampleSpec,
-    Segment,
-    check_sliding_window,
-)
+from paceline.backends.protocol import NO_INPUT, Activation, Indices, KvShape, LinearShape, Rope, Routing
 from paceline.backends.retrieval import best_blocks
+from paceline.backends.sampling import Rankings, SampleBatch, Verified
+from paceline.backends.segments import PAGE_TOKENS, Ints, PageArray, Retrieval, Segment, SegmentBatch, ints
 from paceline.backends.weight_formats import (
     FLOAT_DTYPES,
     decode_or_quantize,
@@ -110,18 +98,17 @@ class ReferenceBackend(HostBackend):
         return cache.flatten(3).view(torch.uint8).numpy()
 
     def plan(
-        self, cache: Tensor, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
+        self, cache: Tensor, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None
     ) -> _Plan:
-        check_sliding_window(segments, sliding_window)
-        positions = torch.tensor([position for segment in segments for position in segment.positions])
+        segments.check_sliding_window(sliding_window)
         masks = [_mask(segment, sliding_window) for segment in segments]
-        return _Plan(cache, num_heads, positions, segments, masks)
+        return _Plan(cache, num_heads, torch.tensor(segments.positions), list(segments), masks)
 
-    def embed(self, table: _Linear, token_ids: Sequence[int]) -> Tensor:
-        return table.weight[list(token_ids)].float()
+    def embed(self, table: _Linear, token_ids: Indices) -> Tensor:
+        return table.weight[torch.tensor(ints(token_ids))].float()
 
-    def take_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return x[list(rows)]
+    def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
+        return x[torch.tensor(ints(rows))]
 
     def stack_rows(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
@@ -194,15 +181,16 @@ class ReferenceBackend(HostBackend):
     def chosen_blocks(self, plan: _Plan, segment: int, layer: int) -> NDArray[np.int32]:
         return plan.chosen[segment, layer].int().flatten().numpy()
 
-    def copy_slots(self, cache: Tensor, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for source, target in zip(sources, targets, strict=True):
+    def copy_slots(self, cache: Tensor, sources: Ints, targets: Ints) -> None:
+        for source, target in zip(sources.ravel().tolist(), targets.ravel().tolist(), strict=True):
             moved = cache[:, source // PAGE_TOKENS, :, :, source % PAGE_TOKENS]
             cache[:, target // PAGE_TOKENS, :, :, target % PAGE_TOKENS] = moved
 
-    def sample(
-        self, logits: Tensor, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
-    ) -> list[Ranking]:
-        return [_rank(_noisy_scores(logits[spec.row, :vocab_size], spec), count, spread) for spec in sample_specs]
+    def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
+        return reference_sampler.sample(logits[:, :vocab_size], batch, count, spread)
+
+    def follow(self, logits: Tensor, vocab_size: int, batch: SampleBatch) -> Verified:
+        return reference_sampler.follow(batch, self.sample(logits, vocab_size, batch, 1, 0.0).tokens[:, 0])
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return torch.tensor(values)
@@ -233,7 +221,7 @@ def _cache_indices(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor,
     num_layers, _, num_kv_heads = cache.shape[:3]
     slots = torch.arange(segment.seq_len)
 
-    def by_slot(table: PageTable) -> Tensor:
+    def by_slot(table: PageArray) -> Tensor:
         return torch.from_numpy(table).long().expand(num_layers, num_kv_heads, -1)[layer][:, slots // PAGE_TOKENS]
 
     layers = np.full_like(segment.pages, layer) if segment.source_layers is None else segment.source_layers
@@ -274,42 +262,6 @@ def _mask(segment: Segment, sliding_window: int | None) -> Tensor:
     if sliding_window is not None:
         mask &= mask.flip(1).cumsum(1).flip(1) <= sliding_window
     return mask
-
-
-def _noisy_scores(raw_logits: Tensor, spec: SampleSpec) -> Tensor:
-    """Edits and filters one row of logits, and adds the noise. A token that is ruled out scores minus infinity."""
-    logits = raw_logits.clone()
-    logits[list(spec.bias)] += torch.tensor(list(spec.bias.values()))
-    repeated = logits[list(spec.repeated)]
-    penalty = spec.repetition_penalty
-    logits[list(spec.repeated)] = torch.where(repeated > 0, repeated / penalty, repeated * penalty)
-    logits[list(spec.penalties)] -= torch.tensor(list(spec.penalties.values()))
-    if spec.allowed:
-        allowed = np.unpackbits(np.frombuffer(spec.allowed, np.uint8), count=len(logits), bitorder="little")
-        logits[torch.from_numpy(allowed == 0)] = -math.inf
-    logits = logits.double().masked_fill(logits.isnan(), -math.inf)
-    if spec.temperature == 0 or not logits.max().isfinite():
-        return logits
-
-    mass = ((logits - logits.max()) / spec.temperature).exp()
-    logits[mass < spec.min_p] = -math.inf
-    if 0 < spec.top_k < len(logits):
-        logits[logits < logits.topk(spec.top_k).values[-1]] = -math.inf
-    if spec.top_p < 1:
-        ordered, order = logits.sort(descending=True)
-        cumulative = (mass[order] * ordered.isfinite()).cumsum(0)
-        logits[logits < ordered[torch.searchsorted(cumulative, spec.top_p * cumulative[-1])]] = -math.inf
-    return logits + spec.temperature * torch.from_numpy(gumbel_noise(spec.noise_key, len(logits)))
-
-
-def _rank(scores: Tensor, count: int, spread: float) -> Ranking:
-    if not scores.max().isfinite():
-        return []
-    if spread == 0:
-        return [(int(scores.argmax()), 1.0)]
-    ordered, tokens = scores.sort(descending=True, stable=True)
-    probs = (ordered[ordered >= ordered[0] - 10 * spread] / spread).softmax(0)
-    return list(zip(tokens[:count].tolist(), probs[:count].tolist(), strict=False))
 
 
 def _stored(shape: LinearShape, rows: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.backends.protocol import Retrieval
+from paceline.backends.segments import Retrieval
 
 
 def best_blocks(retrieval: Retrieval, scores: Tensor) -> Tensor:

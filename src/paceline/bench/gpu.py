@@ -16,7 +16,7 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from paceline.backends.protocol import PAGE_TOKENS, PageTable, Segment, pages_for
+from paceline.backends.segments import PAGE_TOKENS, PageArray, Segment, pages_for
 from paceline.build import Runtime, build
 from paceline.config import EngineOptions
 from paceline.engine.model_runner import ModelRunner
@@ -97,7 +97,7 @@ def _partial_over_full(model: ModelRunner, sizes: Sizes) -> float:
     rows = sizes.tree + 1
     tail = pages_for(rows)  # the pages at the end of the table, which the tree's rows are written to
 
-    def time_tree(table: PageTable) -> float:
+    def time_tree(table: PageArray) -> float:
         length = table.shape[-1] * PAGE_TOKENS
         started = time.perf_counter()
         model.forward([Segment([0] * rows, [sizes.long_context] * rows, length, table, parents, rows)])

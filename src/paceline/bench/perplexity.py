@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from paceline.backends.protocol import Segment
+from paceline.backends.segments import Segment
 from paceline.bench.charts import Chart
 from paceline.bench.report import Report
 from paceline.build import Runtime

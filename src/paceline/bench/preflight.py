@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from paceline.backends.protocol import PAGE_TOKENS, pages_for
+from paceline.backends.segments import PAGE_TOKENS, pages_for
 from paceline.build import Runtime
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams

@@ -124,12 +124,12 @@ def recheck(runtime: Runtime, results: Sequence[Result], params: Sequence[Sampli
     total = PartialMetrics()
     for result, request_params in zip(results, params, strict=False):
         (request,) = runtime.input_processor.create_requests(result.prompt_token_ids, request_params)
-        sample_specs = []
+        grammar = request.sampler.grammar
+        masks = []
         for token in result.token_ids[:-1]:
-            sample_specs.append(request.sampler.sample_spec(0, (), runtime.models[0].vocab_size))
-            request.add_pending([token])
-            request.emit_next()
-        request.view = RecheckView(request.prompt_length, sample_specs)
+            masks.append(grammar.mask(()) if grammar else b"")
+            request.commit([token])
+        request.view = RecheckView(request.prompt_length, masks)
         with closing(runtime.sync_engine.run([request])) as outputs:
             output = next(outputs)
         if output.error or not output.partial:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import torch
 
-from paceline.backends.protocol import PAGE_TOKENS
+from paceline.backends.segments import PAGE_TOKENS
 from paceline.bench.charts import Chart
 from paceline.bench.report import Report, Spread
 from paceline.build import Runtime

@@ -11,9 +11,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from paceline.backends.protocol import Ranking
 from paceline.bench.remote_setup import Latencies
-from paceline.spec_decode.draft_tree import DraftTree
+from paceline.spec_decode.draft_tree import DraftTree, Ranking
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
-from paceline.backends.protocol import Retrieval, Segment
+from paceline.backends.segments import Ints, PageTable, Retrieval, SegmentBatch, TreeSlots
 from paceline.distributed.group import DistributedGroup, DriverGroup
 from paceline.engine.model_runner import ModelOutput, ModelRunner
 from paceline.errors import first_line
@@ -21,7 +21,7 @@ from paceline.models.decoder import Decoder
 
 # The msgpack extension types.
 _RANGE = 1
-_PAGE_TABLE = 2
+_ARRAY = 2
 
 
 class DriverModelRunner(ModelRunner):
@@ -32,40 +32,42 @@ class DriverModelRunner(ModelRunner):
     def __init__(self, decoder: Decoder, **settings: Any) -> None:
         super().__init__(decoder, **settings)
         # KV copies wait here, and travel with the next pass.
-        self._copy_sources: list[int] = []
-        self._copy_targets: list[int] = []
+        self._copies: list[tuple[Ints, Ints]] = []
         _wait_until_all_have_loaded(self.tp_group)
 
     def run(
-        self, segments: Sequence[Segment], aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
+        self, segments: SegmentBatch, aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
     ) -> ModelOutput:
         self.tp_group.check()
-        command = self._copy_sources, self._copy_targets, aux_layers, segments
+        command = self._copies, aux_layers, segments
         message = msgspec.msgpack.encode(command, enc_hook=_encode)
         with _deferring_interrupts():
             try:
                 self.tp_group.broadcast(message)
-                self._copy_sources.clear()
-                self._copy_targets.clear()
+                self._copies.clear()
                 return super().run(segments, aux_layers, stream)
             except BaseException as error:  # the workers are left in the middle of the pass
                 self.tp_group.close(f"rank 0 failed in a pass ({first_line(error)}); start the model again")
                 raise
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def copy_slots(self, sources: Ints, targets: Ints) -> None:
         super().copy_slots(sources, targets)
-        self._copy_sources += sources
-        self._copy_targets += targets
+        self._copies.append((sources, targets))
+
+    def note_compaction(self, slots: TreeSlots, paths: Ints) -> None:
+        sources, targets = slots.moves(paths)
+        if len(sources):
+            self._copies.append((sources, targets))
 
 
 def repeat_passes(runner: ModelRunner, group: DistributedGroup) -> NoReturn:
     """A worker's loop."""
     _wait_until_all_have_loaded(group)
     while True:
-        sources, targets, aux_layers, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)
-        if sources:
+        copies, aux_layers, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)
+        for sources, targets in copies:
             runner.copy_slots(sources, targets)
-        runner.run([_segment(**fields) for fields in segments], aux_layers)
+        runner.run(_segment_batch(**segments), aux_layers)
         runner.backend.synchronize()  # the CPU back end would otherwise leave the end of the pass in its queue
 
 
@@ -74,21 +76,27 @@ def _wait_until_all_have_loaded(group: DistributedGroup) -> None:
     group.all_reduce_min(0)
 
 
-def _segment(retrieval: dict[str, Any] | None, **others: Any) -> Segment:
-    return Segment(**others, retrieval=Retrieval(**retrieval) if retrieval else None)
+def _segment_batch(tables: list[Any], retrievals: dict[int, dict[str, Any]], **others: Any) -> SegmentBatch:
+    decoded = {index: Retrieval(**fields) for index, fields in retrievals.items()}
+    return SegmentBatch(**others, tables=list(map(PageTable, tables)), retrievals=decoded)
 
 
 def _encode(value: Any) -> object:
     if isinstance(value, range):
-        return msgspec.msgpack.Ext(_RANGE, np.array([value.start, value.stop], np.int32).tobytes())
+        return msgspec.msgpack.Ext(_RANGE, msgspec.msgpack.encode([value.start, value.stop]))
+    if isinstance(value, PageTable):
+        value = value.values
     if isinstance(value, np.ndarray):
-        return msgspec.msgpack.Ext(_PAGE_TABLE, np.concatenate([value.shape, value.ravel()], dtype=np.int32).tobytes())
+        return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode([value.dtype.str, value.shape, value.tobytes()]))
     return int(value)
 
 
 def _decode(kind: int, data: memoryview) -> object:
-    numbers = np.frombuffer(data, np.int32).copy()
-    return range(*numbers.tolist()) if kind == _RANGE else numbers[3:].reshape(numbers[:3])
+    fields = msgspec.msgpack.decode(data)
+    if kind == _RANGE:
+        return range(*fields)
+    dtype, shape, values = fields
+    return np.frombuffer(values, dtype).reshape(shape).copy()
 
 
 @contextmanager

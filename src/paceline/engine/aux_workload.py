@@ -2,11 +2,11 @@
 
 import sys
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from paceline.backends.protocol import Activations, Segment
+from paceline.backends.protocol import Activations
+from paceline.backends.segments import SegmentBatch
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Demand:
 class AuxBatch:
     """What an auxiliary workload adds to one step."""
 
-    segments: Sequence[Segment] = ()  # these come first in the forward pass, and so in its logits
+    segments: SegmentBatch | None = None  # these come first in the forward pass, and so in its logits
     max_request_rows: int = sys.maxsize  # the most rows that the engine's requests may add
 
 
@@ -32,10 +32,12 @@ class AuxWorkload(Protocol):
     It must leave available the pages that the engine's requests are about to need.
     """
 
+    shares_steps: bool = True  # if not, the engine calls neither `begin` nor `finish`
+
     def begin(self, demand: Demand) -> AuxBatch:
         """Chooses the workload's rows. The engine calls this before it schedules each step."""
 
-    def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
+    def finish(self, logits: Activations, segments: SegmentBatch) -> None:
         """Takes the results of the forward pass. `segments` are all those of the pass, the workload's first."""
 
     def wait(self) -> bool:
@@ -51,13 +53,15 @@ class AuxWorkload(Protocol):
 class NoAuxWorkload:
     """The workload of an engine that serves only its requests. Its `wait` is where the idle engine sleeps."""
 
+    shares_steps = False
+
     def __init__(self) -> None:
         self._woken = threading.Event()
 
     def begin(self, demand: Demand) -> AuxBatch:
         return AuxBatch()
 
-    def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
+    def finish(self, logits: Activations, segments: SegmentBatch) -> None:
         pass
 
     def wait(self) -> bool:

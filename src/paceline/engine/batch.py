@@ -1,39 +1,33 @@
-"""What the stages of a step hand to one another, and the layout of the step's rows."""
+"""What the stages of a step hand to one another, and the layout of the step's rows.
 
-from collections.abc import Mapping, Sequence
+The arrays here have an entry for each of `Batch.requests`. What only some requests have is kept by that index.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from paceline.backends.protocol import Activations, Segment
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.backends.protocol import Activations, TimeMark
+from paceline.backends.segments import Ints, SegmentBatch
 from paceline.engine.request import Request
 from paceline.kv_cache.partial.protocol import Blocks, KvSelection
-from paceline.spec_decode.tree import ROOT, TokenTree
-
-_NO_DRAFT = TokenTree()
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ScheduledRequest:
-    """A request's part in one step: a row for each of `request.tokens[start:end]`."""
-
-    request: Request
-    start: int
-    end: int
-    samples_token: bool  # whether the rows reach the request's last token, so that the step samples a new one
-    selection: KvSelection
-    prompt_logprob_positions: range
-
-    @property
-    def num_visible_slots(self) -> int:
-        """The KV slots that the last of these rows attends to."""
-        return self.end - self.selection.num_skipped_slots
+from paceline.sampling.logprobs import TokenLogprob
+from paceline.spec_decode.tree import TreeBatch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """The scheduler's result: which tokens of which requests the step computes."""
+    """The scheduler's result. A request gets a row for each of `request.tokens[start:end]`."""
 
-    requests: Sequence[ScheduledRequest]
-    aux_segments: Sequence[Segment] = ()
+    requests: Sequence[Request]
+    starts: Ints
+    ends: Ints
+    samples_token: NDArray[np.bool_]  # whether the rows reach the request's last token, so that the step adds one
+    selections: Mapping[int, KvSelection]  # a request that has none attends to every block, and has no view to tell
+    prompt_logprob_positions: Mapping[int, range]
+    aux_segments: SegmentBatch | None = None
     num_spare_rows: int = 0  # the rows that are left for draft tokens
     concurrency: int = 0  # the requests that decode together, now or as soon as their prefill is done
     preempted: Sequence[Request] = ()
@@ -43,49 +37,21 @@ class Batch:
     def is_empty(self) -> bool:
         return not self.requests and not self.aux_segments
 
+    @property
+    def num_visible_slots(self) -> Ints:
+        """The KV slots that the last of each request's rows attends to."""
+        counts = self.ends.copy()
+        for index, selection in self.selections.items():
+            counts[index] -= selection.num_skipped_slots
+        return counts
+
 
 @dataclass(frozen=True, kw_only=True)
 class Drafts:
     """The speculator's result: the token trees that the step verifies. Their KV slots are already reserved."""
 
-    trees: Mapping[int, TokenTree] = field(default_factory=dict)  # by request id
+    trees: TreeBatch  # each tree's nodes come before its empty places
     aux_layers: Sequence[int] = ()  # the layers whose input hidden states the drafter wants from this pass
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class RequestRows:
-    """Where one request's rows are in the forward pass, and in its logits."""
-
-    scheduled: ScheduledRequest
-    draft: TokenTree
-    segment_index: int
-    # Rows of the pass, and so of its hidden states.
-    token_rows: range
-    draft_rows: range
-    # Rows of the logits.
-    prompt_logprob_rows: range
-    recheck_rows: range
-    sample_rows: range  # the logits after the last token, then those after each draft node
-
-    @property
-    def request(self) -> Request:
-        return self.scheduled.request
-
-    @property
-    def num_logit_rows(self) -> int:
-        return self.sample_rows.stop - self.prompt_logprob_rows.start
-
-    def logits_after(self, node: int) -> int:
-        """The row of the logits that predict the token after a draft node, or after ROOT."""
-        return self.sample_rows[node - ROOT]
-
-    def logits_of_prompt(self, position: int) -> int:
-        """The row of the logits at one of the scheduled `prompt_logprob_positions`."""
-        return self.prompt_logprob_rows[position - self.scheduled.prompt_logprob_positions.start]
-
-    def rows_along(self, path: Sequence[int]) -> list[int]:
-        """The rows of the scheduled tokens, and then those of the draft nodes in `path`."""
-        return [*self.token_rows, *(self.draft_rows[node] for node in path)]
 
 
 class BatchLayout:
@@ -98,49 +64,49 @@ class BatchLayout:
     again to measure drift, the request's last token, and the draft nodes.
     """
 
-    def __init__(self, batch: Batch, drafts: Drafts) -> None:
-        pass_rows = _RowCounter(sum(len(segment.token_ids) for segment in batch.aux_segments))
-        logit_rows = _RowCounter(sum(segment.logit_rows for segment in batch.aux_segments))
-        self.requests: list[RequestRows] = []
-        for index, scheduled in enumerate(batch.requests, len(batch.aux_segments)):
-            draft = drafts.trees.get(scheduled.request.request_id, _NO_DRAFT)
-            rows = RequestRows(
-                scheduled=scheduled,
-                draft=draft,
-                segment_index=index,
-                token_rows=pass_rows.take(scheduled.end - scheduled.start),
-                draft_rows=pass_rows.take(len(draft)),
-                prompt_logprob_rows=logit_rows.take(len(scheduled.prompt_logprob_positions)),
-                recheck_rows=logit_rows.take(len(scheduled.selection.rechecks)),
-                sample_rows=logit_rows.take(1 + len(draft) if scheduled.samples_token else 0),
-            )
-            self.requests.append(rows)
-
-
-class _RowCounter:
-    def __init__(self, start: int) -> None:
-        self._next = start
-
-    def take(self, count: int) -> range:
-        self._next += count
-        return range(self._next - count, self._next)
+    def __init__(self, batch: Batch, trees: TreeBatch) -> None:
+        aux = batch.aux_segments
+        self.first_segment = len(aux) if aux else 0
+        self.num_rows = batch.ends - batch.starts + trees.sizes
+        self.num_sample_rows = batch.samples_token + trees.sizes
+        self.num_logit_rows = self.num_sample_rows.copy()
+        for index, selection in batch.selections.items():
+            self.num_logit_rows[index] += len(selection.rechecks)
+        for index, positions in batch.prompt_logprob_positions.items():
+            self.num_logit_rows[index] += len(positions)
+        # Rows of the pass, and so of its hidden states.
+        end_rows = self.num_rows.cumsum() + (len(aux.token_ids) if aux else 0)
+        self.first_rows = end_rows - self.num_rows
+        self.first_draft_rows = end_rows - trees.sizes
+        # Rows of the logits. Those after a draft node follow those after the request's last token, which is ROOT.
+        end_logit_rows = self.num_logit_rows.cumsum() + (aux.num_logit_rows.sum() if aux else 0)
+        self.first_logit_rows = end_logit_rows - self.num_logit_rows
+        self.root_logit_rows = end_logit_rows - self.num_sample_rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardResult:
-    """The model runner's result: what the target's forward pass computed."""
+    """The model runner's result: what the target's forward pass computes. The pass may still be running."""
 
+    batch: Batch
+    trees: TreeBatch
     layout: BatchLayout
-    segments: Sequence[Segment]
+    segments: SegmentBatch
+    started: TimeMark
     logits: Activations
     aux_hidden_states: Sequence[Activations]  # a matrix for each of `Drafts.aux_layers`
-    retrieved_blocks: Mapping[int, Blocks]  # by segment index, for each refresh
+    retrieved_blocks: Callable[[int], Blocks]  # waits for the blocks of the refresh in the segment of this index
     errors: Mapping[int, str]  # by request id, for each request whose offloaded KV could not be read or written
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Accepted:
-    """The verifier's result for one request. The tokens themselves are pending in the request."""
+    """The verifier's result. Its tokens are already committed to the requests."""
 
-    path: Sequence[int] = ()  # the accepted draft nodes, from the root down
-    sampling_failed: bool = False  # the bonus token is missing, because no token had a finite logit
+    result: ForwardResult
+    seconds: float  # that the forward pass and the verification took
+    new_tokens: Mapping[int, list[int]]  # for each request that was due a token, and is still in the engine
+    tokens: Ints  # the same as [requests, depth + 1], with NO_TOKEN past the end
+    paths: Ints  # [requests, depth]: the draft nodes whose tokens were committed, and then ROOT
+    logprobs: Mapping[int, list[TokenLogprob]]
+    failed: Mapping[int, str]  # the requests for which no token could be sampled, with the reason

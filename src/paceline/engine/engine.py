@@ -1,16 +1,17 @@
 """The step. Plain decoding is a step with empty drafts, and prefill is a step with more rows."""
 
-import time
+from collections.abc import Callable
 from typing import NamedTuple
 
-from paceline.engine.aux_workload import AuxWorkload
+from paceline.engine.aux_workload import AuxBatch, AuxWorkload
+from paceline.engine.batch import Accepted
 from paceline.engine.model_runner import ModelRunner
-from paceline.engine.output_processor import OutputProcessor, engine_error
+from paceline.engine.output_processor import emit, engine_error
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.verifier import Verifier
-from paceline.spec_decode.speculator import Speculator
+from paceline.spec_decode.speculator import Proposal, Speculator
 
 
 class StepTimes(NamedTuple):
@@ -18,6 +19,16 @@ class StepTimes(NamedTuple):
 
     drafting: float
     verifying: float
+
+
+class _RunningPass(NamedTuple):
+    proposal: Proposal
+    commit: Callable[[], Accepted]
+
+
+class _Committed(NamedTuple):
+    proposal: Proposal
+    accepted: Accepted
 
 
 class Engine:
@@ -30,42 +41,77 @@ class Engine:
         self.speculator = speculator
         self.runner = runner
         self.verifier = Verifier(runner)
-        self.output_processor = OutputProcessor(runner.backend)
         self.aux_workload = aux_workload
-        self.last_step = StepTimes(0.0, 0.0)
+        self.last_step = StepTimes(0.0, 0.0)  # of the pass whose outputs `step` returned last
+        self._running_pass: _RunningPass | None = None
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
 
     def remove(self, request: Request) -> None:
         """Ends a request at any stage, finished or not, and frees all that it holds."""
+        request.is_removed = True
+        request.sampler.release()
         self.scheduler.remove(request)
         self.speculator.release(request.request_id)
 
     def step(self) -> list[RequestOutput]:
-        """Runs one forward pass of the target, and returns an output for each request that it advanced or failed."""
-        batch = self.scheduler.schedule(self.aux_workload.begin(self.scheduler.demand))
-        for request in (*batch.preempted, *batch.failed):
+        """Starts a forward pass of the target, and returns an output for each request that has advanced or failed.
+
+        If the back end is asynchronous, the pass is still running on return, and the outputs are those of the pass
+        before it. Only committing the tokens then lies between two passes. Detokenizing, learning and whatever the
+        caller does with the outputs take place while the device works.
+        """
+        failures: dict[Request, str] = {}
+        committed = self._commit(failures)
+        self._start_pass(failures)
+        if not self.runner.backend.traits.is_asynchronous:
+            committed = self._commit(failures)
+        outputs = self._emit(*committed) if committed else {}
+        errors = [
+            engine_error(request, why) for request, why in failures.items() if not request.output_state.finish_reason
+        ]
+        return [*outputs.values(), *errors]
+
+    def _start_pass(self, failures: dict[Request, str]) -> None:
+        workload = self.aux_workload
+        batch = self.scheduler.schedule(workload.begin(self.scheduler.demand) if workload.shares_steps else AuxBatch())
+        for request in batch.preempted:
             self.speculator.release(request.request_id)
-        failures = [engine_error(request, reason) for request, reason in batch.failed.items()]
+        for request in batch.failed:
+            self.remove(request)
+        failures |= batch.failed
         if batch.is_empty:
-            return failures
+            return
+        proposal = self.speculator.propose(batch)
+        result = self.runner.execute(batch, proposal)
+        self._running_pass = _RunningPass(proposal, self.verifier.start(result))
+        if workload.shares_steps:
+            workload.finish(result.logits, result.segments)
 
-        started = time.perf_counter()
-        drafts = self.speculator.propose(batch)
-        drafted = time.perf_counter()
-        result = self.runner.execute(batch, drafts)
-        accepted = self.verifier.verify(result)
-        self.last_step = StepTimes(drafted - started, time.perf_counter() - drafted)
-        self.aux_workload.finish(result.logits, result.segments)
-        outputs = self.output_processor.emit(result, accepted)
+    def _commit(self, failures: dict[Request, str]) -> _Committed | None:
+        """Waits for the running pass, if there is one, and does all that the next pass depends on."""
+        running, self._running_pass = self._running_pass, None
+        if running is None:
+            return None
+        accepted = running.commit()
+        requests, errors = accepted.result.batch.requests, accepted.result.errors
+        for request in requests if errors else ():
+            if request.request_id in errors and not request.is_removed:
+                failures[request] = errors[request.request_id]
+                self.remove(request)
+        self.speculator.observe(accepted)
+        self.scheduler.finish_step([request for request in requests if not request.is_removed])
+        for index in accepted.new_tokens:
+            if not requests[index].remaining or index in accepted.failed:
+                self.remove(requests[index])
+        return _Committed(running.proposal, accepted)
 
-        # The stages that plan ahead learn what came of their plans.
-        self.speculator.update(drafts, result, self.last_step.verifying)
-        for scheduled in batch.requests:
-            request_id = scheduled.request.request_id
-            if request_id not in result.errors:
-                self.scheduler.finish_step(scheduled.request)
-            if request_id in outputs and outputs[request_id].is_last:
-                self.remove(scheduled.request)
-        return [*failures, *outputs.values()]
+    def _emit(self, proposal: Proposal, accepted: Accepted) -> dict[Request, RequestOutput]:
+        self.last_step = StepTimes(proposal.seconds, accepted.seconds)
+        self.speculator.learn(proposal, accepted)
+        outputs = emit(accepted)
+        for request, output in outputs.items():
+            if output.finish_reason and not request.is_removed:  # it has met a stop string
+                self.remove(request)
+        return outputs

@@ -44,6 +44,7 @@ class InputProcessor:
         self._new_view = new_view
         self._offloads = kv_manager.offloads
         self._max_kv_tokens = cache(kv_manager.max_tokens)
+        self._token_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}  # by skip_special_tokens
         self._request_ids = itertools.count()
 
     @cached_property
@@ -89,7 +90,7 @@ class InputProcessor:
             # A later choice's seed is a hash, so that the second choice of one seed is not the first of the next.
             choice_seed = noise_key(seed, -choice) if choice else seed
             output_state = OutputState(
-                Detokenizer(decode, tokens),
+                Detokenizer(decode, tokens, self._token_texts[params.skip_special_tokens]),
                 stops=params.stop or (),
                 end_tokens=end_tokens,
                 min_tokens=params.min_tokens,
@@ -98,7 +99,10 @@ class InputProcessor:
             request = Request(
                 request_id=next(self._request_ids),
                 tokens=list(tokens),
-                sampler=RequestSampler(params, choice_seed, tokens, end_tokens, grammar and grammar.fresh()),
+                remaining=max_tokens,
+                sampler=RequestSampler(
+                    params, choice_seed, tokens, end_tokens, self._vocab_size, grammar and grammar.fresh()
+                ),
                 output_state=output_state,
                 view=self._new_view(params.verify),
                 prediction=prediction,

@@ -1,7 +1,7 @@
 """The third stage of a step: one forward pass of a model over its KV cache."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -9,24 +9,31 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.backends.protocol import (
-    PAGE_TOKENS,
     Activations,
     Attention,
     AttentionPlan,
     Backend,
     KvMover,
     Outputs,
-    PageTable,
     ProgramRunner,
     Rows,
-    SampleSpec,
+)
+from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
+from paceline.backends.segments import (
+    PAGE_TOKENS,
+    Ints,
+    PageArray,
+    PageTable,
     Segment,
+    SegmentBatch,
+    TreeSlots,
+    ints,
     pages_for,
     shared_table,
 )
 from paceline.distributed.shard import TensorParallelGroup
-from paceline.engine.batch import Batch, BatchLayout, Drafts, ForwardResult, RequestRows
-from paceline.kv_cache.allocator import KvState, PageAllocator
+from paceline.engine.batch import Batch, BatchLayout, Drafts, ForwardResult
+from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
 from paceline.kv_cache.manager import OffloadPool
 from paceline.kv_cache.offload import OffloadStream, StreamedRequest
@@ -35,12 +42,14 @@ from paceline.kv_cache.partial.protocol import Blocks
 from paceline.models.decoder import Decoder
 from paceline.models.layers import Attend, ForwardContext
 from paceline.models.weight_loader import WeightInventory
+from paceline.spec_decode.tree import TreeBatch
 
 
 class ModelOutput(NamedTuple):
     logits: Activations
     aux_hidden_states: Sequence[Activations]
-    retrieved_blocks: dict[int, Blocks]  # by segment index, as [num_layers, KV heads of all ranks, count]
+    # Takes a segment's index, and waits for its blocks: [num_layers, KV heads of all ranks, count].
+    retrieved_blocks: Callable[[int], Blocks]
 
 
 class ModelRunner:
@@ -78,18 +87,21 @@ class ModelRunner:
         self._offload = pool, self.kv_cache.new_mover(pool.store)
 
     def execute(self, batch: Batch, drafts: Drafts) -> ForwardResult:
-        """Runs a step's forward pass over the scheduled tokens and their drafts."""
-        layout = BatchLayout(batch, drafts)
-        num_layers = self.kv_cache.layout.num_layers
-        segments = [*batch.aux_segments, *(_segment(rows, num_layers) for rows in layout.requests)]
+        """Queues a step's forward pass over the scheduled tokens and their drafts."""
+        started = self.backend.mark_time()
+        layout = BatchLayout(batch, drafts.trees)
+        segments = _segments(batch, drafts.trees, layout, self.kv_cache.layout.num_layers)
         stream = None
-        if self._offload and (streamed := _streamed_requests(layout, segments)):
+        if self._offload and (streamed := _streamed_requests(batch, layout, segments)):
             stream = OffloadStream(*self._offload, streamed)
         with stream.streaming() if stream else nullcontext():
             output = self.run(segments, drafts.aux_layers, stream)
         return ForwardResult(
+            batch=batch,
+            trees=drafts.trees,
             layout=layout,
             segments=segments,
+            started=started,
             logits=output.logits,
             aux_hidden_states=output.aux_hidden_states,
             retrieved_blocks=output.retrieved_blocks,
@@ -98,10 +110,10 @@ class ModelRunner:
 
     def forward(self, segments: Sequence[Segment]) -> Activations:
         """Runs a forward pass, and returns just its logits."""
-        return self.run(segments).logits
+        return self.run(SegmentBatch.of(segments)).logits
 
     def run(
-        self, segments: Sequence[Segment], aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
+        self, segments: SegmentBatch, aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
     ) -> ModelOutput:
         """Every forward pass goes through here, so that tensor parallelism can have the workers repeat it."""
         rows = self.kv_cache.plan(segments)
@@ -113,24 +125,19 @@ class ModelRunner:
             attend = partial(self._attend_streaming, stream, rows)
         program = partial(self._forward_program, aux_layers, attend)
         (logits,), aux_hidden_states = program_runner.run(program, rows, variant=tuple(aux_layers))
-        refreshes = [index for index, segment in enumerate(segments) if segment.retrieval]
-        return ModelOutput(logits, aux_hidden_states, {index: self._retrieved(rows, index) for index in refreshes})
+        retrieved_blocks: Callable[[int], Blocks] = partial(self._retrieved, rows)
+        if self.tp_group.shard.size > 1:  # the workers take part in gathering the blocks, which they do at once
+            retrieved_blocks = {index: retrieved_blocks(index) for index in segments.retrievals}.__getitem__
+        return ModelOutput(logits, aux_hidden_states, retrieved_blocks)
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def copy_slots(self, sources: Ints, targets: Ints) -> None:
         self.kv_cache.copy_slots(sources, targets)
 
-    def compact(self, kv: KvState, tree_start: int, path: Sequence[int]) -> None:
-        """Moves the KV of a path through a draft tree to consecutive slots. The tree begins at slot `tree_start`."""
-
-        def slot(node: int) -> int:
-            block, offset = divmod(tree_start + node, PAGE_TOKENS)
-            return kv.page_in_memory(block) * PAGE_TOKENS + offset
-
-        if moves := [(slot(node), slot(depth)) for depth, node in enumerate(path) if node != depth]:
-            self.copy_slots(*zip(*moves, strict=True))
+    def note_compaction(self, slots: TreeSlots, paths: Ints) -> None:
+        """Learns which KV `Backend.verify` has moved, so that tensor parallelism can have the workers move it too."""
 
     @contextmanager
-    def borrowed_pages(self, num_slots: int) -> Iterator[PageTable]:
+    def borrowed_pages(self, num_slots: int) -> Iterator[PageArray]:
         """Lends a page table to a forward pass that belongs to no request."""
         with self.allocator.borrowed(num_slots) as pages:
             yield shared_table(pages)
@@ -142,10 +149,17 @@ class ModelRunner:
                 length = num_rows // num_segments
                 table = page.repeat(pages_for(length), axis=-1)
                 segment = Segment([0] * length, range(length), length, table, logit_rows=length)
-                logits = self.run([segment] * num_segments, aux_layers).logits
-                slot = int(page[0, 0, 0]) * PAGE_TOKENS
-                self.copy_slots([slot], [slot + 1])
-                self.backend.sample(logits, self.vocab_size, [SampleSpec(0)])
+                logits = self.run(SegmentBatch.of([segment] * num_segments), aux_layers).logits
+                self._warm_up_verification(logits, table)
+
+    def _warm_up_verification(self, logits: Activations, table: PageArray) -> None:
+        slots = TreeSlots([PageTable(table)], ints([0]))
+        for top_p in 1.0, 0.5:
+            for presence_penalty in 0.0, 1.0:
+                settings = SamplerSettings(temperature=1.0, top_p=top_p, presence_penalty=presence_penalty)
+                batch = SampleBatch.of_chain(SamplerState(settings, 0, [0], self.vocab_size), [0], 0)
+                batch = batch._replace(rows=0 * batch.rows)
+                self.backend.verify(logits, self.vocab_size, batch, self.kv_cache.tensors, slots)()
 
     def bytes_per_pass(self, context: int) -> int:
         """The bytes that one forward pass of a dense model reads, after `context` tokens."""
@@ -171,7 +185,8 @@ class ModelRunner:
         seconds = 0.0
         with self.borrowed_pages(1) as page:  # one page is read again and again, so that memory plays no part
             segment = Segment([0] * num_rows, range(num_rows), num_slots, page.repeat(traits.num_probe_pages, axis=-1))
-            for group, plan in zip(self.kv_cache.layout.groups, self.kv_cache.plan([segment]).plans, strict=True):
+            plans = self.kv_cache.plan(SegmentBatch.of([segment])).plans
+            for group, plan in zip(self.kv_cache.layout.groups, plans, strict=True):
                 width = (len(group.heads.queries) + 2 * len(group.heads.keys)) * group.spec.head_dim
                 qkv = backend.from_host(np.zeros((num_rows, width), np.float32))
                 backend.synchronize()
@@ -202,37 +217,45 @@ class ModelRunner:
         return self.tp_group.all_gather_blocks(local, group.heads)
 
 
-def _segment(rows: RequestRows, num_layers: int) -> Segment:
-    """Describes one request's rows to the back end."""
-    scheduled, draft = rows.scheduled, rows.draft
-    start, end = scheduled.start, scheduled.end
-    pages = visible_pages(rows.request.kv, scheduled.selection, end + len(draft), num_layers)
-    return Segment(
-        token_ids=rows.request.tokens[start:end] + [node.token for node in draft.nodes],
-        positions=[*range(start, end), *(end - 1 + depth for depth in draft.depths())],
-        seq_len=scheduled.num_visible_slots + len(draft),
-        pages=pages.table,
-        parents=[node.parent for node in draft.nodes],
-        logit_rows=rows.num_logit_rows,
-        source_layers=pages.source_layers,
-        retrieval=scheduled.selection.retrieval,
+def _segments(batch: Batch, trees: TreeBatch, layout: BatchLayout, num_layers: int) -> SegmentBatch:
+    """Describes the step's rows to the back end."""
+    requests, selections = batch.requests, batch.selections
+    if batch.aux_segments and not requests:
+        return batch.aux_segments
+    ends = batch.ends.tolist()
+    visible = {
+        index: visible_pages(requests[index].kv, selection, ends[index] + trees.sizes[index], num_layers)
+        for index, selection in selections.items()
+    }
+    segments = SegmentBatch.of_trees(
+        [request.tokens[start:end] for request, start, end in zip(requests, batch.starts.tolist(), ends, strict=True)],
+        batch.ends,
+        (trees.tokens, trees.parents, trees.depths),
+        num_visible_slots=batch.num_visible_slots,
+        num_logit_rows=layout.num_logit_rows,
+        tables=[
+            visible[index].table if index in visible else request.kv.table.follow(request.kv.pages)
+            for index, request in enumerate(requests)
+        ],
     )
+    segments.source_layers = {i: pages.source_layers for i, pages in visible.items() if pages.source_layers is not None}
+    segments.retrievals = {i: selection.retrieval for i, selection in selections.items() if selection.retrieval}
+    return batch.aux_segments + segments if batch.aux_segments else segments
 
 
-def _streamed_requests(layout: BatchLayout, segments: Sequence[Segment]) -> list[StreamedRequest]:
+def _streamed_requests(batch: Batch, layout: BatchLayout, segments: SegmentBatch) -> list[StreamedRequest]:
     """The requests whose segments read from staging pages, which the pass must fill from the offload store."""
     streamed = []
-    for rows in layout.requests:
-        segment = segments[rows.segment_index]
-        if segment.source_layers is not None:
-            request = StreamedRequest(
-                request_id=rows.request.request_id,
-                segment_index=rows.segment_index,
-                kv=rows.request.kv,
-                selection=rows.scheduled.selection,
-                end=rows.scheduled.end,
-                table=segment.pages,
-                source_layers=segment.source_layers,
-            )
-            streamed.append(request)
+    for segment_index, source_layers in segments.source_layers.items():
+        index = segment_index - layout.first_segment
+        request = StreamedRequest(
+            request_id=batch.requests[index].request_id,
+            segment_index=segment_index,
+            kv=batch.requests[index].kv,
+            selection=batch.selections[index],
+            end=int(batch.ends[index]),
+            table=segments.tables[segment_index].values,
+            source_layers=source_layers,
+        )
+        streamed.append(request)
     return streamed

@@ -54,24 +54,33 @@ class TokenOrigin(NamedTuple):
     is_partial: bool  # whether the token was verified against only a part of the KV cache
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)  # freezing it would make it several times slower to build
 class RequestOutput:
     """What one step added to one request. The text and the tokens are the new ones; the counts are running totals."""
 
     request_id: int
     text: str
     token_ids: list[int]
-    origins: list[TokenOrigin]
-    logprobs: list[TokenLogprob] | None
+    # The fields of each token's `TokenOrigin`, with a source of 0 for None.
+    token_texts: list[str]
+    token_sources: list[int]
+    token_is_partial: list[bool]
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     cached_tokens: int
     speculation: SpeculationMetrics
     partial: PartialMetrics | None  # None under full verification
     prediction_use: PredictionUse
-    prompt_logprobs: list[TokenLogprob] | None  # only in the first output; the prompt's first token has no entry
+    logprobs: list[TokenLogprob] | None = None
+    # Only the first output has these. The prompt's first token has no entry.
+    prompt_logprobs: list[TokenLogprob] | None = None
     error: str | None = None  # why the request failed; a failed request is over
     is_engines_fault: bool = False  # whether the failed request may succeed if it is sent again
+
+    @property
+    def origins(self) -> list[TokenOrigin]:
+        sources = [Source(source) if source else None for source in self.token_sources]
+        return list(map(TokenOrigin, self.token_texts, sources, self.token_is_partial))
 
     @property
     def is_last(self) -> bool:
@@ -85,7 +94,9 @@ def join_outputs(outputs: Sequence[RequestOutput]) -> RequestOutput:
         last,
         text="".join(output.text for output in outputs),
         token_ids=[token for output in outputs for token in output.token_ids],
-        origins=[origin for output in outputs for origin in output.origins],
+        token_texts=[text for output in outputs for text in output.token_texts],
+        token_sources=[source for output in outputs for source in output.token_sources],
+        token_is_partial=[is_partial for output in outputs for is_partial in output.token_is_partial],
         logprobs=None if last.logprobs is None else [entry for output in outputs for entry in output.logprobs or ()],
         prompt_logprobs=outputs[0].prompt_logprobs,
     )

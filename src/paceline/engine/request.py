@@ -15,13 +15,14 @@ from paceline.sampling.sampler import RequestSampler
 class Request:
     """One answer in the making. A prompt with `n` choices becomes `n` requests.
 
-    `tokens` has three parts: the prompt, the emitted tokens and the pending tokens. The verifier adds the tokens
-    that it accepts as pending. The output processor then emits them one by one, or takes them back. Only an emitted
-    token has reached the sampler's penalties and grammar, the stop conditions and the client.
+    `tokens` has the prompt and the committed tokens. The verifier commits tokens as soon as it has them, since the next
+    step needs them. The output processor turns them into text afterwards, and a stop string may then end the answer
+    before its last committed token.
     """
 
     request_id: int
     tokens: list[int]
+    remaining: int  # how many more tokens may be committed; an end token leaves none
     sampler: RequestSampler
     output_state: OutputState
     view: KvView
@@ -29,7 +30,7 @@ class Request:
     # The logprobs of the prompt's tokens after the first, if they were asked for. The choices of one prompt share
     # this list, and whichever choice is prefilled first fills it.
     prompt_logprobs: list[TokenLogprob] | None = None
-    num_pending: int = 0
+    is_removed: bool = False  # whether the request has left the engine, perhaps in the middle of a forward pass
     num_cached_tokens: int | None = None  # the prompt tokens that the prefix cache had at the first admission
     speculation: SpeculationMetrics = field(default_factory=SpeculationMetrics)
     prediction_use: PredictionUse = field(default_factory=PredictionUse)
@@ -56,20 +57,14 @@ class Request:
             return range(0)
         return range(len(self.prompt_logprobs), min(end, self.prompt_length - 1))
 
-    def add_pending(self, token_ids: Sequence[int]) -> None:
+    def commit(self, token_ids: list[int]) -> list[int]:
+        """Appends the tokens up to the answer's end, and returns those."""
+        if len(token_ids) > self.remaining:
+            token_ids = token_ids[: self.remaining]
+        self.remaining -= len(token_ids)
+        if not (end_tokens := self.sampler.end_tokens).isdisjoint(token_ids):
+            token_ids = token_ids[: [token in end_tokens for token in token_ids].index(True) + 1]
+            self.remaining = 0
         self.tokens += token_ids
-        self.num_pending += len(token_ids)
-
-    def emit_next(self) -> str:
-        """Emits the first pending token, and returns the text that it completes."""
-        token = self.tokens[-self.num_pending]
-        self.num_pending -= 1
-        self.sampler.commit(token)
-        return self.output_state.add(token)
-
-    def take_back_pending(self) -> None:
-        """Drops the pending tokens and their KV."""
-        del self.tokens[len(self.tokens) - self.num_pending :]
-        self.num_pending = 0
-        self.kv.computed = min(self.kv.computed, len(self.tokens))
-        self.kv.exact = min(self.kv.exact, len(self.tokens))
+        self.sampler.commit(token_ids)
+        return token_ids

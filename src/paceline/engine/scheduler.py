@@ -1,12 +1,15 @@
 """The first stage of a step: chooses the tokens to compute and finds pages for them, first come, first served."""
 
 from collections import deque
+from collections.abc import Iterable
 
+from paceline.backends.segments import PAGE_TOKENS, ints
 from paceline.engine.aux_workload import AuxBatch, Demand
-from paceline.engine.batch import Batch, ScheduledRequest
+from paceline.engine.batch import Batch
 from paceline.engine.request import Request
 from paceline.errors import FileError
 from paceline.kv_cache.manager import KvCacheManager
+from paceline.kv_cache.partial.protocol import KvSelection
 
 # An answer is expected to end within this many tokens, however high its max_tokens. That decides whether to offload it.
 _EXPECTED_ANSWER_TOKENS = 512
@@ -63,14 +66,26 @@ class Scheduler:
     def schedule(self, aux_batch: AuxBatch) -> Batch:
         """Spends the step's rows on the running requests, oldest first, and then on those that can be admitted."""
         num_rows_left = min(self.max_num_batched_tokens, aux_batch.max_request_rows)
-        scheduled: list[ScheduledRequest] = []
+        starts: list[int] = []
+        ends: list[int] = []
+        selections: dict[int, KvSelection] = {}
+        prompt_logprob_positions: dict[int, range] = {}
         preempted: list[Request] = []
         failed: dict[Request, str] = {}
         while num_rows_left > 0:
-            is_running = len(scheduled) < len(self._running)
-            request = self._running[len(scheduled)] if is_running else self._next_to_admit()
+            index = len(starts)
+            is_running = index < len(self._running)
+            request = self._running[index] if is_running else self._next_to_admit()
             if request is None:
                 break
+            kv, num_tokens = request.kv, len(request.tokens)
+            has_a_slot = num_tokens <= len(kv.pages) * PAGE_TOKENS and not kv.ring
+            if has_a_slot and kv.computed == num_tokens - 1 and request.view.is_trivial:
+                # Most requests in most steps come this way, which does the same as the rest of the loop.
+                starts.append(kv.computed)
+                ends.append(num_tokens)
+                num_rows_left -= 1
+                continue
             try:
                 has_pages = self._reserve_or_preempt(request, preempted) if is_running else self._admit(request)
             except FileError as error:
@@ -79,10 +94,22 @@ class Scheduler:
                 continue
             if not has_pages:
                 break
-            scheduled.append(_next_chunk(request, num_rows_left))
-            num_rows_left -= scheduled[-1].end - scheduled[-1].start
+            end = request.view.chunk_end(kv, num_tokens, num_rows_left)
+            starts.append(kv.computed)
+            ends.append(end)
+            num_rows_left -= end - kv.computed
+            if kv.is_offloaded or not request.view.is_trivial:
+                selections[index] = request.view.select(kv, end, num_tokens)
+            if positions := request.missing_prompt_logprobs(end):
+                prompt_logprob_positions[index] = positions
+        requests = self._running[: len(starts)]
         return Batch(
-            requests=scheduled,
+            requests=requests,
+            starts=ints(starts),
+            ends=ints(ends),
+            samples_token=ints([len(request.tokens) for request in requests]) == ends,
+            selections=selections,
+            prompt_logprob_positions=prompt_logprob_positions,
             aux_segments=aux_batch.segments,
             num_spare_rows=max(num_rows_left, 0),
             concurrency=self.concurrency,
@@ -90,9 +117,10 @@ class Scheduler:
             failed=failed,
         )
 
-    def finish_step(self, request: Request) -> None:
-        """Settles the pages of a request that was in the step, once its tokens are emitted."""
-        self._kv_manager.finish_step(request.kv, request.tokens)
+    def finish_step(self, requests: Iterable[Request]) -> None:
+        """Settles the pages of requests that were in the step, once their tokens are committed."""
+        for request in requests:
+            self._kv_manager.finish_step(request.kv, request.tokens)
 
     def _next_to_admit(self) -> Request | None:
         return self._waiting[0] if self._waiting and len(self._running) < self.max_num_seqs else None
@@ -122,19 +150,6 @@ class Scheduler:
         return True
 
 
-def _next_chunk(request: Request, max_rows: int) -> ScheduledRequest:
-    num_tokens = len(request.tokens)
-    end = request.view.chunk_end(request.kv, num_tokens, max_rows)
-    return ScheduledRequest(
-        request=request,
-        start=request.kv.computed,
-        end=end,
-        samples_token=end == num_tokens,
-        selection=request.view.select(request.kv, end, num_tokens),
-        prompt_logprob_positions=request.missing_prompt_logprobs(end),
-    )
-
-
 def _expected_growth(request: Request) -> int:
     """The further tokens that are likely to need KV. An answer's last token needs none."""
-    return min(max(request.output_state.remaining - 1, 0), _EXPECTED_ANSWER_TOKENS)
+    return min(max(request.remaining - 1, 0), _EXPECTED_ANSWER_TOKENS)

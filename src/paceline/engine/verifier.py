@@ -1,12 +1,17 @@
-"""The fourth stage of a step: samples the target's tokens, follows each draft tree, and compacts the KV."""
+"""The fourth stage of a step: samples the target's tokens, follows each draft tree, and commits what was accepted."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from paceline.backends.protocol import SampleSpec
-from paceline.engine.batch import Accepted, ForwardResult, RequestRows
+import numpy as np
+
+from paceline.backends.protocol import TimeMark
+from paceline.backends.sampling import SampleBatch, Verified
+from paceline.backends.segments import NO_TOKEN, ROOT, Ints, TreeSlots, ints, padded_rows, ranges
+from paceline.engine.batch import Accepted, ForwardResult
 from paceline.engine.model_runner import ModelRunner
-from paceline.spec_decode.tree import ROOT
+from paceline.engine.request import Request
+from paceline.sampling.logprobs import TokenLogprob, token_logprobs
 
 
 class Verifier:
@@ -18,53 +23,159 @@ class Verifier:
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
+        self._backend = runner.backend
 
-    def verify(self, result: ForwardResult) -> dict[int, Accepted]:
-        """Adds each request's new tokens to it as pending, and returns what was accepted, by request id."""
-        requests = [rows for rows in result.layout.requests if rows.request.request_id not in result.errors]
-        sample_specs = {spec.row: spec for rows in requests for spec in self._sample_specs(rows)}
-        rankings = self._runner.backend.sample(result.logits, self._runner.vocab_size, list(sample_specs.values()))
-        samples = {row: ranking[0][0] if ranking else None for row, ranking in zip(sample_specs, rankings, strict=True)}
-
-        accepted = {}
-        for rows in requests:
-            request, scheduled = rows.request, rows.scheduled
-            token_ids, path = _follow_draft(rows, samples) if scheduled.samples_token else ([], [])
-            request.add_pending(token_ids)
-            request.view.record_samples(
-                scheduled.selection,
-                request.tokens,
-                rechecked=[samples[row] for row in rows.recheck_rows],
-                new=[sample_specs[rows.logits_after(node)] for node in (ROOT, *path)[: len(token_ids)]],
+    def start(self, result: ForwardResult) -> Callable[[], Accepted]:
+        """Queues the verification after the pass. Returns a function that waits for it, and commits the tokens."""
+        own = slice(result.layout.first_segment, None)
+        slots = TreeSlots(result.segments.tables[own], (result.segments.seq_lens - result.segments.tree_sizes)[own])
+        wait = None
+        if result.batch.samples_token.any():
+            runner = self._runner
+            wait = self._backend.verify(
+                result.logits, runner.vocab_size, _sample_batch(result), runner.kv_cache.tensors, slots
             )
-            self._runner.compact(request.kv, scheduled.end, path)
-            retrieved = result.retrieved_blocks.get(rows.segment_index)
-            request.view.advance(request.kv, scheduled.selection, scheduled.end + len(path), retrieved)
-            has_bonus_token = len(token_ids) > len(path)
-            accepted[request.request_id] = Accepted(path, scheduled.samples_token and not has_bonus_token)
-        return accepted
+        return partial(self._commit, result, slots, wait, self._backend.mark_time())
 
-    def _sample_specs(self, rows: RequestRows) -> list[SampleSpec]:
-        """Says how to sample each of the request's rows that are rechecked or that may yield a token."""
-        rechecks = zip(rows.recheck_rows, rows.scheduled.selection.rechecks.values(), strict=True)
-        sample_specs = [replace(spec, row=row) for row, spec in rechecks]
-        for node, row in enumerate(rows.sample_rows, ROOT):
-            path_tokens = rows.draft.path_tokens(node)
-            sample_specs.append(rows.request.sampler.sample_spec(row, path_tokens, self._runner.vocab_size))
-        return sample_specs
+    def _commit(
+        self, result: ForwardResult, slots: TreeSlots, wait: Callable[[], Verified] | None, ended: TimeMark
+    ) -> Accepted:
+        batch = result.batch
+        no_tokens = np.full((len(batch.requests), 1), NO_TOKEN)
+        tokens, paths = wait() if wait else (no_tokens, no_tokens[:, :0])
+        self._runner.note_compaction(slots, paths)
+        rechecked = self._recheck(result)
+        num_sampled, num_accepted = (tokens >= 0).sum(1), (paths >= 0).sum(1)
+
+        new_tokens: dict[int, list[int]] = {}
+        num_committed = [0] * len(batch.requests)
+        columns = batch.requests, batch.samples_token.tolist(), tokens.tolist(), num_sampled.tolist()
+        computed = (batch.ends + num_accepted).tolist()
+        for index, (request, samples_token, row, count) in enumerate(zip(*columns, strict=True)):
+            if request.is_removed or request.request_id in result.errors:
+                continue
+            if index in batch.selections:
+                committed = self._commit_with_view(
+                    result, index, row[:count], computed[index], rechecked.get(index, [])
+                )
+            else:
+                committed = request.commit(row[:count])
+                request.kv.computed = request.kv.exact = min(computed[index], len(request.tokens))
+            if samples_token:
+                new_tokens[index] = committed
+                num_committed[index] = len(committed)
+
+        is_committed = np.arange(tokens.shape[1]) < ints(num_committed)[:, None]
+        paths = np.where(is_committed[:, :-1], paths, ROOT)
+        self._add_prompt_logprobs(result)
+        lacks_bonus_token = (batch.samples_token & (num_sampled == num_accepted)).nonzero()[0].tolist()
+        return Accepted(
+            result=result,
+            seconds=self._backend.seconds_between(result.started, ended),
+            new_tokens=new_tokens,
+            tokens=np.where(is_committed, tokens, NO_TOKEN),
+            paths=paths,
+            logprobs=self._logprobs(result, new_tokens, paths),
+            failed={
+                index: _why_no_token(batch.requests[index])
+                for index in lacks_bonus_token
+                if index in new_tokens and batch.requests[index].remaining
+            },
+        )
+
+    def _commit_with_view(
+        self, result: ForwardResult, index: int, token_ids: list[int], computed: int, rechecked: list[int]
+    ) -> list[int]:
+        request, selection = result.batch.requests[index], result.batch.selections[index]
+        grammar = request.sampler.grammar
+        masks = [grammar.mask(token_ids[:depth]) if grammar else b"" for depth in range(len(token_ids))]
+        committed = request.commit(token_ids)
+        request.view.record_samples(selection, request.tokens, rechecked, masks[: len(committed)])
+        retrieved = result.retrieved_blocks(result.layout.first_segment + index) if selection.retrieval else None
+        request.view.advance(request.kv, selection, min(computed, len(request.tokens)), retrieved)
+        return committed
+
+    def _recheck(self, result: ForwardResult) -> dict[int, list[int]]:
+        """Samples again, from exact logits, the tokens that partial steps chose. Each request's form a chain."""
+        rechecks = {index: one.rechecks for index, one in result.batch.selections.items() if one.rechecks}
+        if not rechecks:
+            return {}
+        requests = [result.batch.requests[index] for index in rechecks]
+        starts = [min(positions) + 1 for positions in rechecks.values()]  # of the first token that is checked
+        counts = ints(list(map(len, rechecks.values())))
+        chains = [
+            request.tokens[start:][:count] for request, start, count in zip(requests, starts, counts, strict=True)
+        ]
+        tokens = padded_rows(chains, NO_TOKEN)
+        depths = ranges(0 * counts, counts)
+        masks = [mask for positions in rechecks.values() for mask in positions.values()]
+        batch = SampleBatch(
+            states=[request.sampler.rewound(start) for request, start in zip(requests, starts, strict=True)],
+            tokens=tokens,
+            parents=np.tile(np.arange(tokens.shape[1]) + ROOT, (len(tokens), 1)),
+            rows=ranges(result.layout.root_logit_rows[list(rechecks)] - counts, counts),
+            requests=np.arange(len(counts)).repeat(counts),
+            nodes=depths + ROOT,
+            depths=depths,
+            masks={row: mask for row, mask in enumerate(masks) if mask},
+        )
+        samples = self._backend.sample(result.logits, self._runner.vocab_size, batch, 1, 0.0).tokens[:, 0]
+        return {index: part.tolist() for index, part in zip(rechecks, np.split(samples, counts.cumsum()), strict=False)}
+
+    def _add_prompt_logprobs(self, result: ForwardResult) -> None:
+        for index, scheduled in result.batch.prompt_logprob_positions.items():
+            request = result.batch.requests[index]
+            # Fewer positions are missing than were scheduled if another choice of this prompt was in the same step.
+            missing = request.missing_prompt_logprobs(scheduled.stop)
+            if missing and request.prompt_logprobs is not None and request.request_id not in result.errors:
+                rows = ints(missing) + result.layout.first_logit_rows[index] - scheduled.start
+                token_ids = request.tokens[missing.start + 1 : missing.stop + 1]
+                nums_top = [request.sampler.params.prompt_logprobs or 0] * len(missing)
+                request.prompt_logprobs += self._score(result, rows, token_ids, nums_top)
+
+    def _logprobs(
+        self, result: ForwardResult, new_tokens: Mapping[int, list[int]], paths: Ints
+    ) -> dict[int, list[TokenLogprob]]:
+        requests = result.batch.requests
+        wanted = {i: num_top for i in new_tokens if (num_top := requests[i].sampler.params.logprobs) is not None}
+        if not wanted:
+            return {}
+        rows = [
+            result.layout.root_logit_rows[index] + parent - ROOT
+            for index in wanted
+            for parent in [ROOT, *paths[index]][: len(new_tokens[index])]
+        ]
+        token_ids = [token for index in wanted for token in new_tokens[index]]
+        nums_top = [num_top for index, num_top in wanted.items() for _ in new_tokens[index]]
+        scored = iter(self._score(result, ints(rows), token_ids, nums_top) if rows else ())
+        return {index: [next(scored) for _ in new_tokens[index]] for index in wanted}
+
+    def _score(
+        self, result: ForwardResult, rows: Ints, token_ids: list[int], nums_top: list[int]
+    ) -> list[TokenLogprob]:
+        num_top = min(max(nums_top), self._runner.vocab_size)
+        return token_logprobs(
+            self._backend.logprobs(result.logits, rows, ints(token_ids), num_top), token_ids, nums_top
+        )
 
 
-def _follow_draft(rows: RequestRows, samples: Mapping[int, int | None]) -> tuple[list[int], list[int]]:
-    """Walks down the tree for as long as it holds the target's samples. Returns the tokens and the accepted nodes.
+def _sample_batch(result: ForwardResult) -> SampleBatch:
+    """Asks for the token after ROOT and after each draft node, for the requests that are due one."""
+    trees, counts = result.trees, result.layout.num_sample_rows
+    samplers = [request.sampler for request in result.batch.requests]
+    requests = np.arange(len(counts)).repeat(counts)
+    places = ranges(0 * counts, counts)  # ROOT's is 0
+    depths = np.zeros_like(places)
+    depths[places > 0] = trees.depths[trees.is_node]
+    masks: dict[int, bytes] = {}
+    for index, grammar in [(index, sampler.grammar) for index, sampler in enumerate(samplers) if sampler.grammar]:
+        paths = [(), *trees.path_tokens(index)][: counts[index]]
+        masks.update(enumerate(map(grammar.mask, paths), int(counts[:index].sum())))
+    rows = result.layout.root_logit_rows[requests] + places
+    return SampleBatch(samplers, trees.tokens, trees.parents, rows, requests, places + ROOT, depths, masks)
 
-    `samples` has the token for each row of the logits, or None where no token has a finite logit.
-    """
-    token_ids: list[int] = []
-    path: list[int] = []
-    node: int | None = ROOT
-    while node is not None and (token := samples[rows.logits_after(node)]) is not None:
-        token_ids.append(token)
-        node = rows.draft.child(node, token)
-        if node is not None:
-            path.append(node)
-    return token_ids, path
+
+def _why_no_token(request: Request) -> str:
+    if (grammar := request.sampler.grammar) and grammar.error:
+        return f"the schema is too complex to enforce ({grammar.error}); simplify it"
+    return "the model gave no token a finite logit; check its weights, and that the request leaves some token allowed"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from paceline.backends.protocol import PAGE_TOKENS, pages_for
+from paceline.backends.segments import PAGE_TOKENS, PageTable, pages_for
 from paceline.kv_cache.pool import PagePool
 from paceline.kv_cache.prefix_cache import PrefixIndex, page_digest
 
@@ -17,6 +17,7 @@ class KvState:
     computed: int = 0  # the number of tokens that have KV
     exact: int = 0  # the number of those whose KV came from full attention; only these may enter the prefix cache
     digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the prefix cache
+    table: PageTable = field(default_factory=PageTable)  # what attention last read of the pages
 
     def page_in_memory(self, block: int) -> int:
         """The page of the KV cache that holds this block of the request's tokens."""
@@ -29,7 +30,7 @@ class PageAllocator:
     def __init__(self, num_pages: int, *, prefix_caching: bool) -> None:
         self.pool = PagePool(num_pages)
         self._index = PrefixIndex()
-        self._prefix_caching = prefix_caching
+        self.prefix_caching = prefix_caching
 
     @property
     def capacity(self) -> int:
@@ -79,7 +80,7 @@ class PageAllocator:
 
     def publish(self, kv: KvState, tokens: Sequence[int], max_pages: int | None = None) -> None:
         """Adds the pages that have filled with exact KV since the last call to the prefix cache."""
-        if self._prefix_caching:
+        if self.prefix_caching:
             for block in range(kv.exact // PAGE_TOKENS)[len(kv.digests) : max_pages]:
                 kv.digests.append(_digest(kv.digests[-1] if block else b"", tokens, block))
                 self._index.add(kv.digests[-1], kv.pages[block])
@@ -92,7 +93,7 @@ class PageAllocator:
 
     def offer(self, digest: bytes, page: int) -> None:
         """Adds one page to the prefix cache. This is for callers that hash their own pages."""
-        if self._prefix_caching:
+        if self.prefix_caching:
             self._index.add(digest, page)
 
     @contextmanager
@@ -114,6 +115,7 @@ class PageAllocator:
     def release(self, kv: KvState) -> None:
         self.resize(kv, 0)
         kv.digests = []
+        kv.table = PageTable()
         kv.computed = kv.exact = 0
 
     def _cached_prefix(self, tokens: Sequence[int], end: int) -> dict[bytes, int]:

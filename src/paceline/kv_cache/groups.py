@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Backend, KvMover, KvShape, KvStore, Rows, Segment
+from paceline.backends.protocol import Backend, KvMover, KvShape, KvStore, Rows
+from paceline.backends.segments import Ints, PageTable, SegmentBatch
 from paceline.distributed.shard import HeadShard, Shard
 
 
@@ -40,6 +41,7 @@ class KvCacheLayout:
 
     def __init__(self, layer_specs: Sequence[KvSpec], kv_format: str, shard: Shard) -> None:
         self.format = kv_format
+        self.is_sharded = shard.size > 1
         group_numbers = {spec: number for number, spec in enumerate(dict.fromkeys(layer_specs))}
         sizes = dict.fromkeys(group_numbers, 0)
         self.places: list[LayerPlace] = []
@@ -73,20 +75,20 @@ class PagedKvCache:
         self.layout = layout
         self.page_bytes = layout.page_bytes(backend)
         self._backend = backend
-        self._tensors = [backend.new_cache(group.shape, num_pages) for group in layout.groups]
+        self.tensors = [backend.new_cache(group.shape, num_pages) for group in layout.groups]
 
-    def plan(self, segments: Sequence[Segment]) -> Rows:
+    def plan(self, segments: SegmentBatch) -> Rows:
         """Prepares a forward pass over `segments`, with an attention plan for each group."""
         plans = [
             self._backend.plan(
                 tensor,
-                [_with_local_tables(segment, group.heads) for segment in segments],
+                _with_local_tables(segments, group.heads) if self.layout.is_sharded else segments,
                 num_heads=len(group.heads.queries),
                 sliding_window=group.spec.sliding_window,
             )
-            for tensor, group in zip(self._tensors, self.layout.groups, strict=True)
+            for tensor, group in zip(self.tensors, self.layout.groups, strict=True)
         ]
-        return Rows.of(segments, plans)
+        return Rows(segments.token_ids, segments.logit_rows, plans)
 
     def retrieved_blocks(self, rows: Rows, segment: int, layer: int) -> NDArray[np.int32]:
         """The blocks that a segment's retrieval chose in a layer, as [this rank's KV heads, count]."""
@@ -94,18 +96,21 @@ class PagedKvCache:
         blocks = self._backend.chosen_blocks(rows.plans[place.group], segment, place.layer)
         return blocks.reshape(self.layout.groups[place.group].shape.num_kv_heads, -1)
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for tensor in self._tensors:
+    def copy_slots(self, sources: Ints, targets: Ints) -> None:
+        for tensor in self.tensors:
             self._backend.copy_slots(tensor, sources, targets)
 
     def new_mover(self, store: KvStore) -> KvMover:
         """Connects a uniform cache to an offload store."""
-        (tensor,) = self._tensors
+        (tensor,) = self.tensors
         return self._backend.new_mover(tensor, store)
 
 
-def _with_local_tables(segment: Segment, heads: HeadShard) -> Segment:
+def _with_local_tables(segments: SegmentBatch, heads: HeadShard) -> SegmentBatch:
     """Keeps only this rank's page tables, where a segment has one for each KV head."""
-    if segment.pages.shape[1] in (1, len(heads.tables)):
-        return segment
-    return replace(segment, pages=np.ascontiguousarray(segment.pages[:, heads.tables.start : heads.tables.stop]))
+    local = slice(heads.tables.start, heads.tables.stop)
+    tables = [
+        table if table.values.shape[1] in (1, len(heads.tables)) else PageTable(table.values[:, local])
+        for table in segments.tables
+    ]
+    return replace(segments, tables=tables)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.backends.protocol import PAGE_TOKENS, KvStore, pages_for
+from paceline.backends.protocol import KvStore
+from paceline.backends.segments import PAGE_TOKENS, pages_for
 from paceline.config import MAX_DRAFT_TOKENS
 from paceline.errors import FileError
 from paceline.kv_cache.allocator import KvState, PageAllocator
@@ -33,6 +34,7 @@ class RequestKv(KvState):
     kept: list[int] = field(default_factory=list)  # holds copies of the blocks that the last refresh kept
     staging: list[int] = field(default_factory=list)  # holds two layers of the stored blocks during a refresh
     num_stored: int = 0  # the number of blocks that have been written to the store
+    table_leads_with: object = None  # the kept blocks whose pages `table` begins with, if it is for partial steps
 
     @property
     def is_offloaded(self) -> bool:
@@ -154,9 +156,11 @@ class KvCacheManager:
 
     def finish_step(self, kv: RequestKv, tokens: Sequence[int]) -> None:
         """Returns the pages of rejected draft tokens, and adds the pages that have filled to the prefix cache."""
-        allocator = self._allocator_of(kv)
-        allocator.resize(kv, max(kv.computed, len(tokens) - 1))
-        allocator.publish(kv, tokens, kv.num_stored if kv.is_offloaded else None)
+        num_slots = max(kv.computed, len(tokens) - 1)
+        if not 0 <= len(kv.pages) * PAGE_TOKENS - num_slots < PAGE_TOKENS:
+            self._allocator_of(kv).resize(kv, num_slots)
+        if kv.exact // PAGE_TOKENS > len(kv.digests) and self.memory.prefix_caching:
+            self._allocator_of(kv).publish(kv, tokens, kv.num_stored if kv.is_offloaded else None)
 
     def release(self, kv: RequestKv) -> None:
         self._allocator_of(kv).release(kv)
@@ -165,6 +169,7 @@ class KvCacheManager:
         for pages in kv.working_pages:
             self.memory.fit(pages, 0)
         kv.num_stored = 0
+        kv.table_leads_with = None
 
     def _allocator_of(self, kv: RequestKv) -> PageAllocator:
         return self._offload_pool.allocator if self._offload_pool and kv.is_offloaded else self.memory

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from paceline.backends.protocol import PAGE_TOKENS, KvMover, PageTable
+from paceline.backends.protocol import KvMover
+from paceline.backends.segments import PAGE_TOKENS, PageArray
 from paceline.errors import FileError
 from paceline.kv_cache.manager import OffloadPool, RequestKv
 from paceline.kv_cache.partial.protocol import Blocks, KvSelection
@@ -20,8 +21,8 @@ class StreamedRequest(NamedTuple):
     kv: RequestKv
     selection: KvSelection
     end: int  # the number of its tokens that have KV after the step, not counting the draft
-    table: PageTable
-    source_layers: PageTable
+    table: PageArray
+    source_layers: PageArray
 
 
 class OffloadStream:

@@ -1,6 +1,7 @@
 """Decides how many pages each KV cache gets, and refuses a model that cannot fit."""
 
-from paceline.backends.protocol import Backend, pages_for
+from paceline.backends.protocol import Backend
+from paceline.backends.segments import pages_for
 from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError
 from paceline.loader.discovery import Checkpoints

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import PAGE_TOKENS, Activations, Outputs, Rows, Segment, shared_table
+from paceline.backends.protocol import Activations, Outputs, Rows
+from paceline.backends.segments import PAGE_TOKENS, Segment, SegmentBatch, ints, shared_table
 from paceline.distributed.shard import TensorParallelGroup
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
@@ -55,12 +56,14 @@ class Eagle3Model:
 
     def forward(self, segments: Sequence[Segment], hidden_states: Activations) -> tuple[Activations, Activations]:
         """Writes KV. For the logit rows, returns logits over the target's tokens, and the next hidden states."""
-        outputs = self._program_runner.run(self._compute, self.kv_cache.plan(segments), [hidden_states])
+        outputs = self._program_runner.run(
+            self._compute, self.kv_cache.plan(SegmentBatch.of(segments)), [hidden_states]
+        )
         logits, next_hidden_states = outputs.of_logit_rows
         return logits, next_hidden_states
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.kv_cache.copy_slots(sources, targets)
+        self.kv_cache.copy_slots(ints(sources)[None], ints(targets)[None])
 
     def time_pass(self, num_rows: int) -> float:
         """Measures the seconds that logits for `num_rows` rows take. The rows must fit in one page."""

@@ -1,10 +1,12 @@
 """Log-probabilities of the model's raw distribution, before temperature, filters and penalties."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from paceline.backends.sampling import Logprobs
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,13 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
     return result
 
 
-def token_logprob(logits: NDArray[np.float32], token: int, num_top: int) -> TokenLogprob:
-    """Scores `token`, and the `num_top` most likely tokens, under one row of logits."""
-    max_logit = logits.max()
-    normalizer = float(max_logit) + math.log(np.exp(logits - max_logit).sum(dtype=np.float64))
-    num_top = min(num_top, len(logits))
-    top_ids = np.argpartition(logits, -num_top)[-num_top:].tolist() if num_top else []
-    top_ids.sort(key=lambda token_id: (-logits[token_id], token_id))
-    return TokenLogprob(
-        token_id=token,
-        logprob=float(logits[token]) - normalizer,
-        top={token_id: float(logits[token_id]) - normalizer for token_id in top_ids},
-        rank=int((logits > logits[token]).sum()) + 1,
-    )
+def token_logprobs(scored: Logprobs, token_ids: Sequence[int], nums_top: Sequence[int]) -> list[TokenLogprob]:
+    """Unpacks a back end's result. Each row keeps only as many of the most likely tokens as its request asked for."""
+    order = np.lexsort((scored.top_tokens, -scored.top_logprobs))
+    top_tokens = np.take_along_axis(scored.top_tokens, order, 1).tolist()
+    top_logprobs = np.take_along_axis(scored.top_logprobs, order, 1).tolist()
+    tops = [
+        dict(zip(tokens[:num_top], logprobs, strict=False))
+        for tokens, logprobs, num_top in zip(top_tokens, top_logprobs, nums_top, strict=True)
+    ]
+    return list(map(TokenLogprob, token_ids, scored.logprobs.tolist(), tops, scored.ranks.tolist()))

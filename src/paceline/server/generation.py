@@ -66,7 +66,7 @@ def check_logprob_volume(requests: list[Request]) -> None:
     params = requests[0].sampler.params
     num_entries = 0
     if params.logprobs is not None:
-        num_entries += (params.logprobs + 1) * sum(request.output_state.remaining for request in requests)
+        num_entries += (params.logprobs + 1) * sum(request.remaining for request in requests)
     if params.prompt_logprobs is not None:
         num_entries += (params.prompt_logprobs + 1) * sum(request.prompt_length for request in requests)
     if num_entries > MAX_LOGPROB_ENTRIES:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from paceline.backends.protocol import Ranking
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.hints import LOOKUP_SOURCES, add_hints, rescore
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
+
+Ranking = list[tuple[int, float]]
 
 _MAX_NODES = 768
 _NODES_PER_EXPANSION = 4  # How many children an expansion is assumed to add, in keeping to _MAX_NODES.

@@ -5,7 +5,8 @@ A hint is a node that another drafter proposed, which in practice is prompt look
 
 from collections.abc import Container
 
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.backends.segments import ROOT
+from paceline.spec_decode.tree import Node, Source, TokenTree
 
 MODEL_SOURCES = (Source.MODEL, Source.RUNNER_UP)
 LOOKUP_SOURCES = (Source.LOOKUP, Source.PREDICTION)

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from paceline.backends.protocol import Backend
-from paceline.engine.batch import Batch, Drafts, ForwardResult, ScheduledRequest
+from paceline.engine.batch import Accepted, Batch, Drafts
 from paceline.engine.request import Request
 from paceline.kv_cache.manager import KvCacheManager
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.policies import Load, Policy, Round, choose_drafts
 from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
-from paceline.spec_decode.tree import TokenTree
+from paceline.spec_decode.tree import TokenTree, TreeBatch
 
 _MAX_PROPOSED_NODES = 4096
 _MAX_BACKOFF_STEPS = 1024
@@ -63,45 +63,60 @@ class Speculator:
         """Returns the trees to verify in this step, with KV slots reserved for them."""
         started = time.monotonic()
         self._step += 1
-        wanting = [scheduled for scheduled in batch.requests if _wants_draft(scheduled.request)]
+        wanting = {index: request for index, request in enumerate(batch.requests) if _wants_draft(request)}
         drafter = self._working_drafter
         # A request that shares a pass with an auxiliary workload must not hold that up with drafts of its own.
         if drafter is None or not wanting or batch.aux_segments:
-            return Proposal(aux_layers=self.aux_layers)
+            return Proposal(trees=TreeBatch.empty(len(batch.requests)), aux_layers=self.aux_layers)
 
         load = _load(batch)
         budget = self._policy.plan(load)
-        draft_requests = {scheduled.request.request_id: _draft_request(scheduled.request) for scheduled in wanting}
+        draft_requests = {request.request_id: _draft_request(request) for request in wanting.values()}
         # A request that is still in prefill is shown to the drafter, but gets no draft yet.
-        due_ids = [scheduled.request.request_id for scheduled in wanting if scheduled.samples_token]
+        due_ids = [request.request_id for index, request in wanting.items() if batch.samples_token[index]]
         due = {request_id: draft_requests[request_id] for request_id in due_ids}
         candidates: dict[int, TokenTree] = {}
         with self._guarding_against_drafter():
-            for scheduled in wanting:
-                self._send_new_tokens(drafter, scheduled.request)
+            for request in wanting.values():
+                self._send_new_tokens(drafter, request)
             if due:
                 candidates = self._collect(drafter, due, budget, deadline=started + budget.wait_seconds)
 
         candidates = _allowed_by_grammars(candidates, due)
         max_depths = {request_id: due[request_id].max_depth for request_id in due}
         chosen = choose_drafts(candidates, max_depths, budget)
-        trees = self._reserve_slots(chosen, wanting)
+        trees = self._reserve_slots(chosen, list(wanting.values()))
         if self._working_drafter:
             with self._guarding_against_drafter():
                 drafter.predraft(list(draft_requests.values()), trees, budget)
         return Proposal(
-            trees=trees,
+            trees=TreeBatch.of([trees.get(request.request_id, TokenTree()).nodes for request in batch.requests]),
             aux_layers=self.aux_layers,
             load=load if due else None,
             candidates=candidates,
             seconds=time.monotonic() - started,
         )
 
-    def update(self, proposal: Proposal, result: ForwardResult, verify_seconds: float) -> None:
-        """Tells the policy and the drafter how the step went. The engine calls this once the tokens are emitted."""
-        self._update_policy(proposal, result, verify_seconds)
-        if result.aux_hidden_states:
-            self._update_hidden_states(result)
+    def observe(self, accepted: Accepted) -> None:
+        """Gives the drafter what it needs of a step before it can draft for the next."""
+        if accepted.result.aux_hidden_states:
+            self._update_hidden_states(accepted)
+
+    def learn(self, proposal: Proposal, accepted: Accepted) -> None:
+        """Tells the policy how a step went. The next step may have begun already."""
+        if proposal.load is None:
+            return
+        num_accepted = {}
+        for index, new_tokens in accepted.new_tokens.items():
+            request = accepted.result.batch.requests[index]
+            if _wants_draft(request) or proposal.trees.sizes[index]:
+                num_accepted[request.request_id] = int((accepted.paths[index] >= 0).sum())
+            if request.request_id in proposal.candidates:
+                self._policy.acceptance.observe(request.request_id, proposal.candidates[request.request_id], new_tokens)
+            if request.is_removed:
+                self._policy.acceptance.release(request.request_id)
+        num_draft_rows = int(proposal.trees.sizes.sum())
+        self._policy.observe(Round(proposal.load, num_draft_rows, num_accepted, proposal.seconds, accepted.seconds))
 
     def release(self, request_id: int) -> None:
         """Forgets a request that has ended or was preempted."""
@@ -147,47 +162,32 @@ class Speculator:
         self._next_backoff_steps = max(1, self._next_backoff_steps - 1)
         return trees
 
-    def _reserve_slots(
-        self, chosen: Mapping[int, TokenTree], wanting: Sequence[ScheduledRequest]
-    ) -> dict[int, TokenTree]:
+    def _reserve_slots(self, chosen: Mapping[int, TokenTree], wanting: Sequence[Request]) -> dict[int, TokenTree]:
         """Returns a tree for each request, cut to the KV slots that it can have. The likeliest drafts go first."""
-        by_id = {scheduled.request.request_id: scheduled for scheduled in wanting}
+        by_id = {request.request_id: request for request in wanting}
         trees = {request_id: TokenTree() for request_id in by_id}
         for request_id, tree in chosen.items():
-            scheduled = by_id[request_id]
-            num_granted = self._kv_manager.reserve_draft(scheduled.request.kv, scheduled.end, len(tree))
+            request = by_id[request_id]
+            num_granted = self._kv_manager.reserve_draft(request.kv, len(request.tokens), len(tree))
             trees[request_id] = TokenTree(tree.nodes[:num_granted])
         return trees
 
-    def _update_policy(self, proposal: Proposal, result: ForwardResult, verify_seconds: float) -> None:
-        if proposal.load is None:
-            return
-        num_accepted = {}
-        for rows in result.layout.requests:
-            request = rows.request
-            new_tokens = request.tokens[rows.scheduled.end :]
-            if _wants_draft(request) or rows.draft:
-                num_accepted[request.request_id] = len(rows.draft.follow(new_tokens))
-            if request.request_id in proposal.candidates:
-                self._policy.acceptance.observe(request.request_id, proposal.candidates[request.request_id], new_tokens)
-        num_draft_rows = sum(map(len, proposal.trees.values()))
-        self._policy.observe(Round(proposal.load, num_draft_rows, num_accepted, proposal.seconds, verify_seconds))
-
-    def _update_hidden_states(self, result: ForwardResult) -> None:
+    def _update_hidden_states(self, accepted: Accepted) -> None:
         """Gives the drafter the hidden states of the step's tokens whose next token is known."""
         drafter = self._working_drafter
         if drafter is None:
             return
         kept_rows: list[int] = []
         spans = []
-        for rows in result.layout.requests:
-            request, start = rows.request, rows.scheduled.start
+        result, layout = accepted.result, accepted.result.layout
+        for index, (request, start) in enumerate(zip(result.batch.requests, result.batch.starts.tolist(), strict=True)):
             # Even a prompt that wants no drafts enters the prefix cache, where a request that does may find it.
             is_wanted = request.sampler.params.speculative or start < request.prompt_length
-            if not is_wanted or request.request_id in result.errors:
+            if not is_wanted or request.is_removed:
                 continue
-            path = rows.draft.follow(request.tokens[rows.scheduled.end :])
-            if request_rows := rows.rows_along(path)[: len(request.tokens) - 1 - start]:
+            path = accepted.paths[index][accepted.paths[index] >= 0] + layout.first_draft_rows[index]
+            rows = [*range(layout.first_rows[index], layout.first_draft_rows[index]), *path.tolist()]
+            if request_rows := rows[: len(request.tokens) - 1 - start]:
                 self._num_observed.setdefault(request.request_id, 0)
                 spans.append(
                     HiddenStateSpan(request.request_id, request.tokens, start, len(request_rows), request.kv.exact)
@@ -200,19 +200,19 @@ class Speculator:
 
 
 def _wants_draft(request: Request) -> bool:
-    return request.sampler.params.speculative and request.output_state.remaining > 1
+    return request.sampler.params.speculative and request.remaining > 1
 
 
 def _draft_request(request: Request) -> DraftRequest:
     # The bonus token comes free, so a draft stops one token short of the answer's end.
-    max_depth = request.output_state.remaining - 1
+    max_depth = request.remaining - 1
     return DraftRequest(request.request_id, request.sampler, max_depth, request.prediction)
 
 
 def _load(batch: Batch) -> Load:
-    num_rows = sum(scheduled.end - scheduled.start for scheduled in batch.requests)
-    num_slots = sum(scheduled.num_visible_slots for scheduled in batch.requests)
-    num_refresh_slots = sum(scheduled.selection.num_refresh_only_slots for scheduled in batch.requests)
+    num_rows = int((batch.ends - batch.starts).sum())
+    num_slots = int(batch.num_visible_slots.sum())
+    num_refresh_slots = sum(selection.num_refresh_only_slots for selection in batch.selections.values())
     return Load(batch.concurrency, num_rows, batch.num_spare_rows, num_slots, max(num_refresh_slots, 0))
 
 

@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
-ROOT = -1  # The index that stands for the request's last committed token, which is not stored in the tree.
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.backends.segments import NO_TOKEN, ROOT, Ints
 
 
 class Source(IntEnum):
@@ -113,3 +117,89 @@ class TokenTree:
             and 0 <= node.confidence <= 1
             for index, node in enumerate(self.nodes)
         )
+
+
+_Values = TypeVar("_Values", bound=NDArray[Any])
+
+
+@dataclass(eq=False)
+class TreeBatch:
+    """A token tree for each of several requests. Every array is [requests, nodes], and none is changed once it is made.
+
+    A parent comes before its children, and siblings have different tokens. A place that holds no node has NO_TOKEN,
+    ROOT, a source of 0 and a confidence of 0. The methods assume all this, so a drafter's trees are checked first.
+    """
+
+    tokens: Ints
+    parents: Ints  # an index into the same row, or ROOT
+    sources: Ints  # the values of `Source`
+    # The drafter's estimate of the probability that a token is accepted if its parent is.
+    confidences: NDArray[np.float64]
+
+    @classmethod
+    def empty(cls, num_requests: int, width: int = 0) -> "TreeBatch":
+        shape = num_requests, width
+        return cls(np.full(shape, NO_TOKEN), np.full(shape, ROOT), np.zeros(shape, np.int64), np.zeros(shape))
+
+    @classmethod
+    def of(cls, trees: Sequence[Sequence[Node]]) -> "TreeBatch":
+        batch = cls.empty(len(trees), max(map(len, trees), default=0))
+        for row, nodes in enumerate(trees):
+            for array, values in zip(batch.arrays, zip(*nodes, strict=True), strict=False):
+                array[row, : len(nodes)] = values
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def arrays(self) -> tuple[Ints, Ints, Ints, NDArray[np.float64]]:
+        return self.tokens, self.parents, self.sources, self.confidences
+
+    @property
+    def width(self) -> int:
+        return int(self.tokens.shape[1])
+
+    @cached_property
+    def is_node(self) -> NDArray[np.bool_]:
+        return self.tokens >= 0
+
+    @cached_property
+    def sizes(self) -> Ints:
+        sizes: Ints = self.is_node.sum(1)
+        return sizes
+
+    @cached_property
+    def depths(self) -> Ints:
+        """The root's children have depth 1, and an empty place has 0."""
+        return self.along_paths(self.is_node.astype(np.int64), np.add)
+
+    def along_paths(self, values: _Values, combine: np.ufunc) -> _Values:
+        """Combines each node's value with those of all its ancestors, in about log2(depth) operations."""
+        flat = np.empty(values.size + 1, values.dtype)
+        flat[:-1] = values.ravel()
+        flat[-1] = combine.identity
+        for ancestors in self._jumps:
+            combine(flat, flat[ancestors], out=flat)
+        return flat[:-1].reshape(values.shape)  # type: ignore[return-value]
+
+    def path_tokens(self, request: int) -> list[tuple[int, ...]]:
+        """Returns, for each place of one tree, the tokens that would be committed if its node were accepted."""
+        paths: list[tuple[int, ...]] = []
+        for token, parent in zip(self.tokens[request].tolist(), self.parents[request].tolist(), strict=True):
+            paths.append((token,) if parent == ROOT else (*paths[parent], token))
+        return paths
+
+    @cached_property
+    def _jumps(self) -> list[Ints]:
+        """Entry k has the flat index of each node's ancestor 2**k levels up. ROOT is the one index past the nodes."""
+        size = self.parents.size
+        ancestors = np.full(size + 1, size)
+        row_starts = np.arange(0, size, max(self.width, 1))[:, None]
+        if size:
+            np.add(self.parents, row_starts, out=ancestors[:-1].reshape(self.parents.shape), where=self.parents >= 0)
+        jumps = []
+        while ancestors.min() < size:
+            jumps.append(ancestors)
+            ancestors = ancestors[ancestors]
+        return jumps

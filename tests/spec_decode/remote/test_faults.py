@@ -8,10 +8,11 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.breaker import State
 from paceline.spec_decode.remote.keys import write_keys
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
 from tests.checkpoints import edited_copy
 from tests.engines import endless, random_prompt
 from tests.server.servers import eventually, read_metrics

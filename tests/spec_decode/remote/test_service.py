@@ -10,17 +10,18 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.backends.segments import ROOT
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_to_wire
 from paceline.spec_decode.remote.server import sessions as sessions
 from paceline.spec_decode.remote.sockets import Connection
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
 from tests.engines import endless, greedy, random_prompt
 from tests.server.servers import eventually
 from tests.spec_decode.remote.fleet import drafting_runtime
 
-GREEDY = sampler_to_wire(RequestSampler(greedy(9), 0, [], ()), 258)
+GREEDY = sampler_to_wire(RequestSampler(greedy(9), 0, [], set(), 258), 258)
 PAGE_BYTES = 12288
 
 

@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.backends.noise import noise_key
+from paceline.backends.segments import ROOT
 from paceline.loader.fingerprint import Fingerprint
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_from_wire, sampler_to_wire
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
 
 TREE = TokenTree([Node(5, ROOT, Source.MODEL, 0.75), Node(9, 0, Source.LOOKUP, 0.5)])
 SAMPLING = wire.SamplingSettings(-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0})
@@ -37,7 +39,7 @@ def decode_every_way(frame):
     with suppress(wire.WireError):
         message = wire.decode_for_drafter(frame)
         if isinstance(message, wire.OpenSession):
-            sampler_from_wire(message.sampling, message.prompt).sample_spec(0, [], 258)
+            assert sampler_from_wire(message.sampling, message.prompt, 258).edits
     with suppress(wire.WireError):
         message = wire.decode_for_target(frame)
         for draft in message.drafts.values() if isinstance(message, wire.RoundReply) else ():
@@ -110,10 +112,12 @@ def test_the_drafter_draws_as_the_target_does(seed):
         temperature=0.7, top_k=10**30, top_p=0.9, min_p=0.1, min_tokens=10**30, logit_bias={3: 1.5},
         repetition_penalty=1.2, presence_penalty=0.5, frequency_penalty=-1,
     )  # fmt: skip
-    original = RequestSampler(params, seed, [1, 2], {0})
+    original = RequestSampler(params, seed, [1, 2], {0}, 258)
     opened = wire.decode_for_drafter(
         wire.encode(wire.OpenSession(0, [1, 2], [], sampler_to_wire(original, 258), None, 0.0))
     )
-    assert sampler_from_wire(opened.sampling, opened.prompt).sample_spec(0, [4, 4], 258) == original.sample_spec(
-        0, [4, 4], 258
-    )
+    copy = sampler_from_wire(opened.sampling, opened.prompt, 258)
+    assert copy.settings._replace(min_end_position=0) == original.settings._replace(min_end_position=0)
+    assert copy.settings.min_end_position > wire.MAX_TEXT_TOKENS
+    assert noise_key(copy.seed, 5) == noise_key(seed, 5)
+    assert all((mine.values == theirs.values).all() for mine, theirs in zip(copy.edits, original.edits, strict=True))

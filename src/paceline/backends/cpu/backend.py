@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from paceline.backends.cpu import _kernels
 from paceline.backends.cpu._kernels import Activation, Attention, AttentionPlan, Format, KvCache, Matrix, Norm, Weight
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import NO_TOKEN, KvShape, LinearShape, Ranking, Rope, Routing, SampleSpec, Segment
+from paceline.backends.protocol import Indices, KvShape, LinearShape, Rope, Routing
+from paceline.backends.sampling import Rankings, SampleBatch, SamplerState, Verified, settings_table
+from paceline.backends.segments import Ints, SegmentBatch, ints
 from paceline.backends.weight_formats import split_halves
 from paceline.errors import OptionError
 
@@ -91,16 +93,15 @@ class CpuBackend(HostBackend):
         return cache.bytes()
 
     def plan(
-        self, cache: KvCache, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
+        self, cache: KvCache, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None
     ) -> AttentionPlan:
-        native = [_native_segment(segment) for segment in segments]
-        return self._device.plan(cache, native, num_heads, sliding_window)
+        return self._device.plan(cache, _native_segments(segments), num_heads, sliding_window)
 
-    def embed(self, table: Weight, token_ids: Sequence[int]) -> Matrix:
-        return self._device.embed(table, token_ids)
+    def embed(self, table: Weight, token_ids: Indices) -> Matrix:
+        return self._device.embed(table, ints(token_ids))
 
-    def take_rows(self, x: Matrix, rows: Sequence[int]) -> Matrix:
-        return self._device.take_rows(x, rows)
+    def take_rows(self, x: Matrix, rows: Indices) -> Matrix:
+        return self._device.take_rows(x, ints(rows))
 
     def stack_rows(self, parts: Sequence[Matrix]) -> Matrix:
         return self._device.stack_rows(parts)
@@ -139,7 +140,7 @@ class CpuBackend(HostBackend):
         order = np.argsort(chosen, axis=None, kind="stable")
         experts, starts = np.unique(chosen.ravel()[order], return_index=True)
         parts = [
-            self.linear(self.linear(self.take_rows(x, rows.tolist()), gate_up[expert]), down[expert])
+            self.linear(self.linear(self.take_rows(x, rows), gate_up[expert]), down[expert])
             for expert, rows in zip(experts, np.split(order // routing.active, starts[1:]), strict=True)
         ]
         results = self.to_host(self.stack_rows(parts))
@@ -157,19 +158,14 @@ class CpuBackend(HostBackend):
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int) -> NDArray[np.int32]:
         return np.array(self._device.chosen_blocks(plan, segment, layer), dtype=np.int32)
 
-    def copy_slots(self, cache: KvCache, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def copy_slots(self, cache: KvCache, sources: Ints, targets: Ints) -> None:
         self._device.copy_slots(cache, sources, targets)
 
-    def sample(
-        self, logits: Matrix, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
-    ) -> list[Ranking]:
-        native_specs = [_native_sample_spec(spec) for spec in sample_specs]
-        tokens, probs = self._device.sample(logits, vocab_size, native_specs, count, spread)
-        entries = list(zip(tokens, probs, strict=True))
-        return [
-            [entry for entry in entries[start : start + count] if entry[0] != NO_TOKEN]
-            for start in range(0, len(entries), count)
-        ]
+    def sample(self, logits: Matrix, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
+        return Rankings(*self._device.sample(logits, vocab_size, _native_batch(batch), count, spread))
+
+    def follow(self, logits: Matrix, vocab_size: int, batch: SampleBatch) -> Verified:
+        return Verified(*self._device.follow(logits, vocab_size, _native_batch(batch), batch.depths.max(initial=0)))
 
     def from_host(self, values: NDArray[np.float32]) -> Matrix:
         return Matrix(values)
@@ -194,12 +190,16 @@ def _route(logits: NDArray[np.float32], routing: Routing) -> tuple[NDArray[np.in
         return chosen, chosen_mass / (chosen_mass if routing.renormalizes else mass).sum(1, keepdims=True)
 
 
-def _native_segment(segment: Segment) -> _kernels.Segment:
-    native = _kernels.Segment(segment.positions, segment.seq_len, segment.parents, segment.pages)
-    if segment.source_layers is not None:
-        native.set_source_layers(segment.source_layers)
-    if retrieval := segment.retrieval:
+def _native_segments(segments: SegmentBatch) -> _kernels.Segments:
+    tables = [table.values for table in segments.tables]
+    native = _kernels.Segments(
+        segments.positions, segments.num_rows, segments.seq_lens, segments.tree_sizes, segments.parents, tables
+    )
+    for index, source_layers in segments.source_layers.items():
+        native.set_source_layers(index, source_layers)
+    for index, retrieval in segments.retrievals.items():
         native.retrieve(
+            index,
             retrieval.blocks.start,
             retrieval.blocks.stop,
             retrieval.count,
@@ -212,19 +212,15 @@ def _native_segment(segment: Segment) -> _kernels.Segment:
     return native
 
 
-def _native_sample_spec(spec: SampleSpec) -> _kernels.SampleSpec:
-    native = _kernels.SampleSpec(
-        spec.row,
-        spec.noise_key,
-        spec.temperature,
-        spec.top_k,
-        spec.top_p,
-        spec.min_p,
-        spec.bias,
-        spec.repeated,
-        spec.repetition_penalty,
-        spec.penalties,
+def _native_samplers(states: Sequence[SamplerState]) -> _kernels.Samplers:
+    edits = {
+        i: (state.edits.bias.values, state.edits.marks.values) for i, state in enumerate(states) if state.has_edits
+    }
+    return _kernels.Samplers(settings_table(states), [state.position for state in states], edits)
+
+
+def _native_batch(batch: SampleBatch) -> _kernels.SampleBatch:
+    samplers = _native_samplers(batch.states)
+    return _kernels.SampleBatch(
+        samplers, batch.tokens, batch.parents, batch.rows, batch.requests, batch.nodes, batch.masks
     )
-    if spec.allowed:
-        native.allow_only(spec.allowed)
-    return native

@@ -5,7 +5,7 @@ Activations are tensors on the device. They are float32, except where only a mat
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,21 +23,9 @@ from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import Weight
-from paceline.backends.protocol import (
-    PAGE_TOKENS,
-    Backend,
-    Indices,
-    KvShape,
-    KvStore,
-    LinearShape,
-    Ranking,
-    Rope,
-    Routing,
-    SampleSpec,
-    Segment,
-    Traits,
-    check_sliding_window,
-)
+from paceline.backends.protocol import Backend, Indices, KvShape, KvStore, LinearShape, Rope, Routing, TimeMark, Traits
+from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
+from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, TreeSlots
 from paceline.backends.weight_formats import FLOAT_DTYPES
 from paceline.errors import OptionError
 
@@ -49,6 +37,7 @@ _TRAITS = Traits(
     num_probe_rows=16,
     num_probe_pages=2**14,
     kv_follows_weights=True,
+    is_asynchronous=True,
     # The largest passes come first, so that the graphs of the others fit in the memory that those have used.
     warm_up_passes=(
         (1024, 1),
@@ -116,10 +105,8 @@ class CudaBackend(Backend):
         assert isinstance(store, PinnedStore)
         return PinnedMover(self._device, cache, store)
 
-    def plan(
-        self, cache: Tensor, segments: Sequence[Segment], *, num_heads: int, sliding_window: int | None = None
-    ) -> Plan:
-        check_sliding_window(segments, sliding_window)
+    def plan(self, cache: Tensor, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None) -> Plan:
+        segments.check_sliding_window(sliding_window)
         return Plan(self._device, cache, segments, num_heads=num_heads, sliding_window=sliding_window)
 
     def new_runner(self) -> CudaGraphRunner:
@@ -169,13 +156,25 @@ class CudaBackend(Backend):
     def chosen_blocks(self, plan: Plan, segment: int, layer: int) -> NDArray[np.int32]:
         return plan.chosen_blocks(segment, layer)
 
-    def copy_slots(self, cache: Tensor, sources: Sequence[int], targets: Sequence[int]) -> None:
-        kv.copy_slots(cache, self._device.upload(np.stack([sources, targets], axis=1)))
+    def copy_slots(self, cache: Tensor, sources: Ints, targets: Ints) -> None:
+        kv.copy_slots(cache, self._device.upload(np.stack([sources, targets])))
 
-    def sample(
-        self, logits: Tensor, vocab_size: int, sample_specs: Sequence[SampleSpec], count: int = 1, spread: float = 0.0
-    ) -> list[Ranking]:
-        return sampler.sample(self._device, logits, vocab_size, sample_specs, count, spread) if sample_specs else []
+    def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
+        return sampler.sample(self._device, logits, vocab_size, batch, count, spread)
+
+    def verify(
+        self, logits: Tensor, vocab_size: int, batch: SampleBatch, caches: Sequence[Tensor], slots: TreeSlots
+    ) -> Callable[[], Verified]:
+        return sampler.verify(self._device, logits, vocab_size, batch, caches, slots)
+
+    def logprobs(self, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
+        return sampler.logprobs(self._device, logits, rows, tokens, num_top)
+
+    def mark_time(self) -> TimeMark:
+        return self._device.mark_time()
+
+    def seconds_between(self, start: TimeMark, end: TimeMark) -> float:
+        return self._device.seconds_between(start, end)
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return self._device.upload(np.ascontiguousarray(values))

@@ -1,6 +1,7 @@
 """Everything that needs a real GPU, and a stand-in for it on the CPU for Triton's interpreter."""
 
 import gc
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ Work = Callable[[], None]  # a function that queues operations on the device
 
 
 class Device:
-    """One GPU's memory, streams and graphs. Only `download` and `synchronize` make the host wait for it."""
+    """One GPU's memory, streams and graphs. Only downloads and `synchronize` make the host wait for it."""
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
@@ -22,6 +23,7 @@ class Device:
         self.torch = torch.device("cuda", index)
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
+        self.shared_bytes: int = properties.shared_memory_per_multiprocessor
         self._side_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
         # torch's shared capture stream will not do: its cuBLAS workspace is freed with any engine's graphs.
         self._recording_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
@@ -44,8 +46,27 @@ class Device:
         staged = torch.from_numpy(values).pin_memory()
         return staged.to(self.torch, non_blocking=True) if into is None else into.copy_(staged, non_blocking=True)
 
+    def start_download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
+        """Queues a copy to the host, and returns a function that waits for it, and for nothing that is queued later."""
+        staged = torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values, non_blocking=True)
+        done = torch.cuda.current_stream(self.torch).record_event()
+
+        def wait() -> NDArray[Any]:
+            done.synchronize()
+            return staged.numpy()
+
+        return wait
+
     def download(self, values: Tensor) -> NDArray[Any]:
-        return values.cpu().numpy()
+        return self.start_download(values)()
+
+    def mark_time(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        return torch.cuda.current_stream(self.torch).record_event(event)
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()
@@ -95,6 +116,7 @@ class InterpretedDevice(Device):
         self.torch = torch.device("cpu")
         self.name = "interpreted, which is only for tests"
         self.multiprocessors = 4
+        self.shared_bytes = 99 * 2**10
         self._is_replaying = False
 
     def free_bytes(self) -> int:
@@ -107,9 +129,15 @@ class InterpretedDevice(Device):
         assert not self._is_replaying, "a recording cannot take anything from the host"
         return torch.from_numpy(values.copy()) if into is None else into.copy_(torch.from_numpy(values))
 
-    def download(self, values: Tensor) -> NDArray[Any]:
+    def start_download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
         assert not self._is_replaying, "a recording cannot give anything to the host"
-        return values.clone().numpy()
+        return values.clone().numpy
+
+    def mark_time(self) -> float:
+        return time.perf_counter()
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
 
     def synchronize(self) -> None:
         assert not self._is_replaying, "a recording cannot wait"

@@ -10,11 +10,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device, Work
-from paceline.backends.cuda.layout import Layout, Size
+from paceline.backends.cuda.kernels.retrieval import ScoringQueries
+from paceline.backends.cuda.layout import Size
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.protocol import Outputs, Program, ProgramRunner, Rows
+from paceline.backends.segments import SegmentBatch
 
-_MAX_ROWS = 512  # in a larger pass, launching keeps ahead of the GPU and a graph gains nothing
+MAX_ROWS = 1024  # in a larger pass, launching keeps ahead of the GPU and a graph gains nothing
+_MIN_SCORING_ROWS = 256  # enough for the refreshes of a few requests
 
 
 class _PlanKey(NamedTuple):
@@ -28,7 +31,7 @@ class _PlanKey(NamedTuple):
 
 @dataclass(frozen=True)
 class _Recording:
-    layouts: Sequence[Layout]  # the buffers that the graph reads its segments from, one for each plan
+    plans: Sequence[Plan]  # these have the buffers that the graph reads its segments from, and keeps queries in
     replay: Work
 
 
@@ -40,14 +43,15 @@ class CudaGraphRunner(ProgramRunner):
         self._recordings: dict[tuple[Hashable, tuple[_PlanKey, ...]], _Recording] = {}
         self._inputs: dict[Hashable, list[Tensor]] = {}
         self._outputs: dict[Hashable, Outputs] = {}
+        self._scoring_queries: dict[tuple[int, int], ScoringQueries | None] = {}  # by cache and number of rows
 
     def run(self, program: Program, rows: Rows, inputs: Sequence[Tensor] = (), variant: Hashable = ()) -> Outputs:
+        if len(rows.token_ids) > MAX_ROWS:
+            return program(rows, *inputs)
         plans: Sequence[Plan] = rows.plans
         num_rows = len(rows.token_ids)
         num_logit_rows = len(rows.logit_rows)
-        if num_rows > _MAX_ROWS or any(segment.retrieval for plan in plans for segment in plan.segments):
-            return program(rows, *inputs)
-        sizes = [padded(Size(num_rows, num_logit_rows, len(plan.segments))) for plan in plans]
+        sizes = [padded(plan.size) for plan in plans]
         plan_keys = tuple(
             _PlanKey(plan.cache.data_ptr(), plan.num_heads, plan.sliding_window, size)
             for plan, size in zip(plans, sizes, strict=True)
@@ -56,10 +60,15 @@ class CudaGraphRunner(ProgramRunner):
             self._inputs[variant] = _new_buffers(inputs)
         _copy_into(self._inputs[variant], inputs)
         if recording := self._recordings.get((variant, plan_keys)):
-            _fill(recording.layouts, rows)
+            _fill(recording.plans, rows)
             recording.replay()
         else:
-            self._recordings[variant, plan_keys] = self._run_and_record(program, rows, variant, sizes)
+            recording = self._recordings[variant, plan_keys] = self._run_and_record(program, rows, variant, sizes)
+        for plan, recorded in zip(plans, recording.plans, strict=True):
+            if recorded.scoring_queries:
+                plan.layout, plan.scoring_queries = recorded.layout, recorded.scoring_queries
+                plan.unscored_layers = list(range(len(plan.cache)))
+                plan.choose_blocks()
         # The caller gets copies, since it may keep them beyond the next pass.
         of_logit_rows, of_all_rows = self._outputs[variant]
         return Outputs(
@@ -68,47 +77,63 @@ class CudaGraphRunner(ProgramRunner):
         )
 
     def _run_and_record(self, program: Program, rows: Rows, variant: Hashable, sizes: Sequence[Size]) -> _Recording:
-        layouts = [plan.new_layout(size) for plan, size in zip(rows.plans, sizes, strict=True)]
-        _fill(layouts, rows)
-        plans = [replace(plan, segments=(), layout=layout) for plan, layout in zip(rows.plans, layouts, strict=True)]
-        recorded_rows = Rows(layouts[0].token_ids, layouts[0].logit_rows, plans)
+        plans = [self._recorded_plan(plan, size) for plan, size in zip(rows.plans, sizes, strict=True)]
+        _fill(plans, rows)
         inputs = [buffer[: sizes[0].rows] for buffer in self._inputs[variant]]
         output_buffers = self._outputs  # `work` must not hold `self`, or a cycle would delay freeing the graphs
 
         def work() -> None:
-            outputs = program(recorded_rows, *inputs)
+            outputs = program(recorded_rows(plans), *inputs)
             if variant not in output_buffers:
                 output_buffers[variant] = Outputs(*map(_new_buffers, outputs))
             for buffers, values in zip(output_buffers[variant], outputs, strict=True):
                 _copy_into(buffers, values)
 
         work()  # this computes the pass and compiles its kernels; recording does neither
-        return _Recording(layouts, self._device.record(work))
+        return _Recording(plans, self._device.record(work))
+
+    def _recorded_plan(self, plan: Plan, size: Size) -> Plan:
+        key = plan.cache.data_ptr(), size.scoring_rows
+        if key not in self._scoring_queries:
+            self._scoring_queries[key] = plan.new_scoring_queries(size)
+        return replace(
+            plan, segments=SegmentBatch.of([]), layout=plan.new_layout(size), scoring_queries=self._scoring_queries[key]
+        )
+
+
+def recorded_rows(plans: Sequence[Plan]) -> Rows:
+    """Returns the rows that are in the plans' layouts, with a new copy of each plan for one run of a pass."""
+    assert plans[0].layout is not None
+    return Rows(plans[0].layout.token_ids, plans[0].layout.logit_rows, [replace(p, unscored_layers=[]) for p in plans])
 
 
 def padded(size: Size) -> Size:
     """Rounds a pass's size up to one of the few that are recorded."""
-    if size.rows <= 16:
-        rows = _power_of_two(size.rows)
-    else:
-        multiple = 16 if size.rows <= 64 else 32
-        rows = size.rows + -size.rows % multiple
+    rows = padded_count(size.rows)
     logit_rows = min(max(_power_of_two(size.logit_rows), 16), rows) if size.logit_rows else 0
-    return Size(rows, logit_rows, _power_of_two(size.segments))
+    scoring_rows = max(_power_of_two(size.scoring_rows), _MIN_SCORING_ROWS) if size.scoring_rows else 0
+    return Size(rows, logit_rows, scoring_rows, rows, size.tile_pairs)
+
+
+def padded_count(num_rows: int) -> int:
+    if num_rows <= 16:
+        return _power_of_two(num_rows)
+    multiple = 8 if num_rows <= 32 else 16 if num_rows <= 128 else 32 if num_rows <= 512 else 64
+    return num_rows + -num_rows % multiple
 
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _fill(layouts: Sequence[Layout], rows: Rows) -> None:
-    """Uploads each plan's segments. The token ids and logit rows travel in the first layout's buffer."""
-    for index, (layout, plan) in enumerate(zip(layouts, rows.plans, strict=True)):
-        layout.fill(plan.segments, rows if index == 0 else None)
+def _fill(recorded_plans: Sequence[Plan], rows: Rows) -> None:
+    for recorded, plan in zip(recorded_plans, rows.plans, strict=True):
+        assert recorded.layout is not None
+        recorded.layout.fill(plan.segments, rows.logit_rows)
 
 
 def _new_buffers(examples: Sequence[Tensor]) -> list[Tensor]:
-    return [example.new_zeros((_MAX_ROWS, example.shape[1])) for example in examples]
+    return [example.new_zeros((MAX_ROWS, example.shape[1])) for example in examples]
 
 
 def _copy_into(buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:

@@ -1,64 +1,58 @@
 """The attention metadata of a forward pass, in the form that the Triton kernels read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels import common
-from paceline.backends.protocol import Rows, Segment
+from paceline.backends.cuda.resident import addresses_of
+from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, ranges
 
-_MAX_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
 class Size(NamedTuple):
-    """The capacity of a layout. Rows beyond a batch's are padding, which attends to nothing and writes no KV."""
-
-    rows: int
-    logit_rows: int
-    segments: int
-
-    @classmethod
-    def of(cls, segments: Sequence[Segment]) -> Self:
-        """Returns the size that holds these segments with no padding."""
-        rows = sum(len(segment.positions) for segment in segments)
-        return cls(rows, sum(segment.logit_rows for segment in segments), len(segments))
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How the attention kernel's work is divided among Triton programs.
+    """The capacity of a layout. Rows beyond a batch's are padding, which attends to nothing and writes no KV.
 
     A pair is one query head of one row. A tile holds pairs of one segment and one KV head, which share each read of KV.
     """
 
-    pairs: int  # in a tile
-    tiles: int  # for each KV head: enough for any batch of the size
-    splits: int  # of the context, as in flash-decoding, when the tiles alone would leave the GPU idle
+    rows: int
+    logit_rows: int
+    scoring_rows: int  # the rows whose queries score blocks for a retrieval
+    segments: int
+    tile_pairs: int
 
     @classmethod
-    def of(cls, size: Size, num_heads: int, cache: Tensor, multiprocessors: int) -> Self:
-        num_kv_heads = cache.shape[2]
-        head_bytes = cache.shape[5] * cache.element_size()
-        num_pairs = size.rows * num_heads // num_kv_heads
-        if head_bytes > 256:
-            max_pairs = 32
-        elif num_pairs > 512 * size.segments:
-            max_pairs = 128
+    def of(cls, segments: SegmentBatch, num_heads: int, cache: Tensor) -> Self:
+        """Returns the size that holds these segments with no padding."""
+        rows = len(segments.positions)
+        num_scoring_rows = sum(map(len, scoring_rows(segments).values()))
+        pairs = tile_pairs(-(-rows // len(segments)), num_heads, cache)
+        return cls(rows, int(segments.num_logit_rows.sum()), num_scoring_rows, len(segments), pairs)
+
+
+def tile_pairs(rows_per_segment: int, num_heads: int, cache: Tensor) -> int:
+    num_pairs = rows_per_segment * num_heads // cache.shape[2]
+    if cache.shape[5] * cache.element_size() > 256:
+        return min(common.block_of(num_pairs), 32)
+    return 128 if num_pairs > 512 else min(common.block_of(num_pairs), 64)
+
+
+def scoring_rows(segments: SegmentBatch) -> dict[int, range]:
+    """Returns the rows of the batch that score blocks, for each segment that has a retrieval."""
+    result = {}
+    for index, retrieval in segments.retrievals.items():
+        end = int(segments.num_rows[: index + 1].sum())
+        first_tree_row = end - int(segments.tree_sizes[index])
+        if retrieval.reduction == "last":
+            result[index] = range(first_tree_row - 1, first_tree_row)
         else:
-            max_pairs = 64
-        pairs = min(common.block_of(-(-num_pairs // size.segments)), max_pairs)
-        full_tiles = -(-num_pairs // pairs)
-        num_programs = max(full_tiles, size.segments) * num_kv_heads
-        useful_splits = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // num_programs
-        splits = min(1 << max(useful_splits.bit_length() - 1, 0), _MAX_SPLITS)
-        return cls(pairs, full_tiles + size.segments, splits)
+            result[index] = range(first_tree_row - retrieval.chain_rows, end)
+    return result
 
 
 class Layout:
@@ -69,120 +63,103 @@ class Layout:
 
     def __init__(self, device: Device, cache: Tensor, num_heads: int, sliding_window: int | None, size: Size) -> None:
         self.size = size
-        self.tiling = Tiling.of(size, num_heads, cache, device.multiprocessors)
+        self.sliding_window = sliding_window
+        self.shared_bytes = device.shared_bytes
+        # For each KV head, this many programs fill the GPU. Contexts are split into no more work items than that.
+        self.max_split_items = max(_PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // cache.shape[2], 2)
         self._device = device
-        self._sliding_window = sliding_window
         self._group_size = num_heads // cache.shape[2]
         self._num_pages = cache.shape[1]
+        self.num_items = size.rows * self._group_size // size.tile_pairs + size.segments + 1 + self.max_split_items
         lengths = {
             "token_ids": size.rows,
             "logit_rows": size.logit_rows,
+            "scoring_rows": size.scoring_rows,
             "positions": size.rows,
             "row_segments": size.rows,  # the segment of each row
-            "window_starts": 0 if sliding_window is None else size.rows,
-            "tiles": 2 * self.tiling.tiles,  # the segment and first pair of each tile
+            "items": common.ITEM_FIELDS.value * self.num_items,
             "records": common.FIELDS.value * (size.segments + 1),  # the padding rows are one more segment
         }
-        self._starts: dict[str, int] = {}
+        self._places: dict[str, slice] = {}
         end = 0
         for name, length in lengths.items():
-            self._starts[name] = end
+            self._places[name] = slice(end, end + length)
             end += length + length % 2  # Triton would recompile a kernel for a pointer that is not 16-byte aligned
         self._buffer = device.empty(end, dtype=torch.int64)
-        arrays = {name: self._buffer[start : start + lengths[name]] for name, start in self._starts.items()}
+        arrays = {name: self._buffer[place] for name, place in self._places.items()}
         self.token_ids = arrays["token_ids"]
         self.logit_rows = arrays["logit_rows"]
+        self.scoring_rows = arrays["scoring_rows"]
         self.positions = arrays["positions"]
         self.row_segments = arrays["row_segments"]
-        self.window_starts = None if sliding_window is None else arrays["window_starts"]
-        self.tiles = arrays["tiles"]
+        self.items = arrays["items"]
         self.records = arrays["records"]
+        # The device works these out, in `trace_ancestors`.
+        self.ancestors = device.empty(size.rows, common.ANCESTOR_WORDS.value, dtype=torch.int64)
+        self.window_starts = None if sliding_window is None else device.empty(size.rows, dtype=torch.int64)
 
-    def fill(self, segments: Sequence[Segment], rows: Rows | None = None) -> None:
-        """Uploads the segments. A recorded pass also gives `rows`, for its token ids and logit rows."""
-        positions = [position for segment in segments for position in segment.positions]
-        row_counts = [*(len(segment.positions) for segment in segments), self.size.rows - len(positions)]
-        arrays: dict[str, Sequence[int] | NDArray[np.int64]] = {
-            "positions": positions,
-            "row_segments": np.repeat(np.arange(len(row_counts)), row_counts),
-            "tiles": self._tiles(row_counts),
-            "records": self._upload_tables(segments),
+    def fill(self, segments: SegmentBatch, logit_rows: Ints | None = None, parents: Tensor | None = None) -> None:
+        """Uploads the segments. `parents` takes the place of theirs, for trees that only the device knows."""
+        row_counts = np.append(segments.num_rows, self.size.rows - len(segments.positions))
+        if parents is None and segments.parents.size:
+            parents = self._device.upload(segments.parents)
+        arrays = {
+            "token_ids": segments.token_ids,
+            "positions": segments.positions,
+            "row_segments": np.arange(len(row_counts)).repeat(row_counts),
+            "items": self._work_items(row_counts, np.append(segments.seq_lens, 0)).ravel(),
+            "records": self._records(segments, row_counts, parents).ravel(),
         }
-        if window := self._sliding_window:
-            arrays["window_starts"] = [slot for segment in segments for slot in _window_starts(segment, window)]
-        if rows is not None:
-            arrays["token_ids"] = rows.token_ids
-            arrays["logit_rows"] = rows.logit_rows
+        if logit_rows is not None:
+            arrays["logit_rows"] = logit_rows
+        if segments.retrievals:
+            arrays["scoring_rows"] = ints([row for rows in scoring_rows(segments).values() for row in rows])
         staged = np.zeros(len(self._buffer), np.int64)
         for name, values in arrays.items():
-            start = self._starts[name]
-            staged[start : start + len(values)] = values
+            staged[self._places[name]][: len(values)] = values
         self._device.upload(staged, into=self._buffer)
 
-    def _tiles(self, row_counts: Sequence[int]) -> list[int]:
-        tiles: list[int] = []
-        for index, count in enumerate(row_counts):
-            for first_pair in range(0, count * self._group_size, self.tiling.pairs):
-                tiles += index, first_pair
-        return tiles + [-1] * (2 * self.tiling.tiles - len(tiles))
+    def _work_items(self, row_counts: Ints, seq_lens: Ints) -> Ints:
+        """Divides attention among Triton programs. An item is one tile, over one split of its segment's context.
 
-    def _upload_tables(self, segments: Sequence[Segment]) -> list[int]:
-        """Uploads the page tables and tree spans. Returns the records that point to them; see kernels/common.py."""
-        pieces = [piece for segment in segments for piece in (self._table(segment), _subtree_spans(segment.parents))]
+        As in flash-decoding, a context is split if it would take more than one program's share of the batch's work.
+        The items of split contexts come first, since they are the ones that need merging.
+        """
+        pairs = self.size.tile_pairs
+        tiles = -(-row_counts * self._group_size // pairs)
+        work = seq_lens if self.sliding_window is None else np.minimum(seq_lens, self.sliding_window)
+        splits = np.minimum(np.maximum(work * self.max_split_items // (tiles @ work), 1), common.MAX_SPLITS.value)
+        order = (splits == 1).argsort(kind="stable")
+        counts = (tiles * splits)[order]
+        segment = order.repeat(counts)
+        items = np.full((self.num_items, common.ITEM_FIELDS.value), -1)
+        used = items[: len(segment)].T
+        used[common.SEGMENT.value] = segment
+        used[common.SPLITS.value] = splits[segment]
+        tile, used[common.SPLIT.value] = np.divmod(ranges(0 * counts, counts), used[common.SPLITS.value])
+        used[common.FIRST_PAIR.value] = tile * pairs
+        return items
+
+    def _records(self, segments: SegmentBatch, row_counts: Ints, parents: Tensor | None) -> Ints:
+        """Returns a record for each segment and one for the padding; see kernels/common.py."""
+        records = np.zeros((len(row_counts), common.FIELDS.value), np.int64)
+        records[:, common.ROWS.value] = row_counts
+        records[:, common.FIRST_ROW.value] = row_counts.cumsum() - row_counts
+        fields = records[:-1].T
+        fields[common.LENGTH.value] = segments.seq_lens
+        fields[common.TREE_START.value] = segments.seq_lens - segments.tree_sizes
+        fields[common.LAYER_PARTS.value] = self._num_pages
+        tables = list(segments.tables)
+        for index, source_layers in segments.source_layers.items():
+            tables[index] = PageTable(source_layers * self._num_pages + tables[index].values)
+            fields[common.LAYER_PARTS.value, index] = 0
+        fields[common.TABLE.value] = addresses_of(self._device, tables)
+        for index in [index for index, table in enumerate(tables) if table.values.size > table.values.shape[2]]:
+            num_layers, num_kv_heads, width = tables[index].values.shape
+            fields[common.LAYER_STRIDE.value, index] = num_kv_heads * width if num_layers > 1 else 0
+            fields[common.HEAD_STRIDE.value, index] = width if num_kv_heads > 1 else 0
+        if parents is not None:
+            fields[common.PARENTS.value] = parents.data_ptr() + 8 * parents.stride(0) * np.arange(len(tables))
         # The records hold only addresses, so this attribute is what keeps the memory alive.
-        self._tables = self._device.upload(np.concatenate([piece.ravel() for piece in pieces]))
-        addresses = (self._tables.data_ptr() + 4 * np.cumsum([0, *(piece.size for piece in pieces)])).tolist()
-        records: list[int] = []
-        first_row = 0
-        for index, segment in enumerate(segments):
-            num_layers, num_kv_heads, width = pieces[2 * index].shape
-            records += (
-                segment.seq_len,
-                first_row,
-                len(segment.positions),
-                segment.seq_len - len(segment.parents),
-                self._num_pages if segment.source_layers is None else 0,
-                num_kv_heads * width if num_layers > 1 else 0,
-                width if num_kv_heads > 1 else 0,
-                addresses[2 * index],
-                addresses[2 * index + 1],
-            )
-            first_row += len(segment.positions)
-        padding = 0, first_row, self.size.rows - first_row, 0, 0, 0, 0, addresses[0], addresses[0]
-        return [*records, *padding]
-
-    def _table(self, segment: Segment) -> NDArray[np.int32]:
-        if segment.source_layers is None:
-            return segment.pages
-        return segment.source_layers * self._num_pages + segment.pages
-
-
-def _window_starts(segment: Segment, window: int) -> list[int]:
-    """Returns the first slot in each row's sliding window. What a row sees rises in slot, so this bound is enough."""
-    tree_start = segment.seq_len - len(segment.parents)
-    starts = []
-    for slot in range(segment.seq_len - len(segment.positions), segment.seq_len):
-        steps_back = window - 1
-        while steps_back and slot >= tree_start:
-            slot = tree_start + segment.parents[slot - tree_start]
-            steps_back -= 1
-        starts.append(max(slot - steps_back, 0))
-    return starts
-
-
-def _subtree_spans(parents: Sequence[int]) -> NDArray[np.int32]:
-    """Returns, for each node, the start and end of its subtree in a depth-first numbering.
-
-    A node descends from another if its start lies in the other's span. This takes two numbers for each node, where a
-    mask would take a bit for each pair of nodes.
-    """
-    sizes = [1] * len(parents) + [0]  # the last stands for the root, whose index is -1
-    for node in reversed(range(len(parents))):
-        sizes[parents[node]] += sizes[node]
-    spans: list[int] = []
-    next_index = [0] * len(sizes)
-    for node, parent in enumerate(parents):
-        spans += next_index[parent], next_index[parent] + sizes[node]
-        next_index[node] = next_index[parent] + 1
-        next_index[parent] += sizes[node]
-    return np.array(spans, dtype=np.int32)
+        self._memory = parents, tables
+        return records

@@ -1,6 +1,5 @@
 """The CUDA back end's AttentionPlan, which launches a layer's attention kernels and collects retrievals."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,21 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels.attention import attend
+from paceline.backends.cuda.kernels.attention import attend, base2_scale
 from paceline.backends.cuda.kernels.kv import LayerAttention, rotate_and_write
-from paceline.backends.cuda.kernels.retrieval import BlockScorer
-from paceline.backends.cuda.layout import Layout, Size
-from paceline.backends.protocol import Segment
+from paceline.backends.cuda.kernels.retrieval import BlockScorer, ScoringQueries
+from paceline.backends.cuda.kernels.trees import trace_ancestors
+from paceline.backends.cuda.layout import Layout, Size, scoring_rows
 from paceline.backends.retrieval import best_blocks
-
-
-@dataclass
-class _RetrievalState:
-    """The progress of one segment's retrieval through the layers."""
-
-    scorer: BlockScorer
-    scores: dict[int, Tensor] = field(default_factory=dict)  # by layer, for the layers that have not chosen yet
-    chosen: dict[int, NDArray[np.int32]] = field(default_factory=dict)  # by layer
+from paceline.backends.segments import SegmentBatch
 
 
 @dataclass(eq=False)
@@ -37,37 +28,81 @@ class Plan:
 
     device: Device
     cache: Tensor
-    segments: Sequence[Segment]
+    segments: SegmentBatch
     num_heads: int
     sliding_window: int | None
     layout: Layout | None = None
+    scoring_queries: ScoringQueries | None = None
+    unscored_layers: list[int] = field(default_factory=list)  # consecutive layers that have attended
+    _is_traced: bool = field(default=False, init=False)
+    # The retrieved blocks, as [layers, kv_heads * count] for each segment, until the host asks for them.
+    _on_device: list[tuple[range, list[Tensor]]] = field(default_factory=list, init=False)
+    _chosen: dict[tuple[int, int], NDArray[np.int32]] = field(default_factory=dict, init=False)  # by segment and layer
+
+    @property
+    def size(self) -> Size:
+        return Size.of(self.segments, self.num_heads, self.cache)
 
     def new_layout(self, size: Size) -> Layout:
         return Layout(self.device, self.cache, self.num_heads, self.sliding_window, size)
 
+    def new_scoring_queries(self, size: Size) -> ScoringQueries | None:
+        if not size.scoring_rows:
+            return None
+        return ScoringQueries.allocate(self.device, self.cache, size.scoring_rows, self.num_heads)
+
     def attend(self, qkv: Tensor, layer: int, attention: LayerAttention) -> Tensor:
         if self.layout is None:
-            self.layout = self.new_layout(Size.of(self.segments))
+            self.layout = self.new_layout(self.size)
             self.layout.fill(self.segments)
+            self.scoring_queries = self.new_scoring_queries(self.layout.size)
+        if not self._is_traced:
+            trace_ancestors(self.layout)
+            self._is_traced = True
         queries = rotate_and_write(qkv, self.cache, self.layout, layer, attention)
         values, log_sums = attend(queries, self.cache, self.layout, layer, attention.scale)
-        for state in self._retrievals.values():
-            state.scores[layer] = state.scorer.score(queries, log_sums, self.cache, self.layout, layer, attention.scale)
+        if kept := self.scoring_queries:
+            torch.index_select(queries, 0, self.layout.scoring_rows, out=kept.queries[layer])
+            torch.index_select(log_sums, 0, self.layout.scoring_rows, out=kept.log_sums[layer])
+            kept.scales[layer].fill_(base2_scale(attention.scale))
+            self.unscored_layers.append(layer)
+            if self.segments.retrievals and layer == len(self.cache) - 1:
+                self.choose_blocks()
         return values.flatten(1)
 
+    def choose_blocks(self) -> None:
+        """Queues the retrievals of all the layers that have attended since the last call.
+
+        This is no part of a recorded pass, so a refresh can share a graph with any other.
+        """
+        if not (self.unscored_layers and self.scoring_queries and self.layout):
+            return
+        layers = range(min(self.unscored_layers), max(self.unscored_layers) + 1)
+        self.unscored_layers = []
+        best = [
+            best_blocks(
+                scorer.retrieval, scorer.score(self.scoring_queries, self.cache, self.layout, layers).flatten(0, 1)
+            )
+            for scorer in self._scorers
+        ]
+        self._on_device.append((layers, [blocks.view(len(layers), -1) for blocks in best]))
+
     def chosen_blocks(self, segment: int, layer: int) -> NDArray[np.int32]:
-        """Chooses blocks for every layer that has attended so far, so that the host waits once for them all."""
-        state = self._retrievals[segment]
-        if scores := state.scores:
-            best = self.device.download(best_blocks(state.scorer.retrieval, torch.cat(list(scores.values()))).int())
-            state.chosen |= zip(scores, best.reshape(len(scores), -1), strict=True)
-            scores.clear()
-        return state.chosen[layer]
+        """Downloads the blocks of every segment and of every layer so far, so that the host waits once for them all."""
+        self.choose_blocks()
+        while self._on_device:
+            layers, best = self._on_device.pop()
+            downloaded = self.device.download(torch.cat(best, dim=1).int())
+            parts = np.split(downloaded, np.cumsum([blocks.shape[1] for blocks in best[:-1]], dtype=int), axis=1)
+            for index, part in zip(self.segments.retrievals, parts, strict=True):
+                self._chosen |= {(index, number): blocks for number, blocks in zip(layers, part, strict=True)}
+        return self._chosen[segment, layer]
 
     @cached_property
-    def _retrievals(self) -> dict[int, _RetrievalState]:
-        return {
-            index: _RetrievalState(BlockScorer(self.device, index, segment, segment.retrieval))
-            for index, segment in enumerate(self.segments)
-            if segment.retrieval
-        }
+    def _scorers(self) -> list[BlockScorer]:
+        scorers = []
+        kept_rows = range(0)
+        for index, rows in scoring_rows(self.segments).items():
+            kept_rows = range(kept_rows.stop, kept_rows.stop + len(rows))
+            scorers.append(BlockScorer(self.device, index, self.segments.retrievals[index], kept_rows))
+        return scorers

@@ -1,107 +1,106 @@
-"""Sampling on the device. Only the best tokens are copied to the host, never the logits."""
+"""Sampling and verification on the device. Only tokens and their probabilities are copied to the host."""
 
-import math
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels.sampling import noisy_scores
-from paceline.backends.protocol import Ranking, SampleSpec
+from paceline.backends.cuda.kernels import kv, sampling, trees
+from paceline.backends.cuda.resident import addresses_of
+from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, SamplerState, Verified, settings_table
+from paceline.backends.segments import Ints, TreeSlots
 
-_MAX_SPREADS_BEHIND = 10  # a token further behind the winner is left out of a ranking
-
-
-def sample(
-    device: Device, logits: Tensor, vocab_size: int, specs: Sequence[SampleSpec], count: int, spread: float
-) -> list[Ranking]:
-    """Implements Backend.sample."""
-    rows: Sequence[int] = [spec.row for spec in specs]
-    floors = None
-    any_filtered = any(map(_is_filtered, specs))
-    if any_filtered or any(spec.bias or spec.repeated or spec.penalties or spec.allowed for spec in specs):
-        logits = _apply_edits(device, logits[:, :vocab_size][device.upload(np.array(rows))], specs)
-        rows = range(len(specs))
-        if any_filtered:
-            floors = _floors(device, logits, specs)
-    settings = [
-        (row, spec.temperature, spec.noise_key % 2**32, spec.noise_key >> 32)
-        for row, spec in zip(rows, specs, strict=True)
-    ]
-    scores = noisy_scores(logits, vocab_size, device.upload(np.array(settings, np.float64)), floors)
-    if spread == 0:
-        best, tokens = scores.max(1, keepdim=True)
-        probs = best - best + 1  # NaN where the winner is not finite
-    else:
-        best, tokens = scores.topk(min(count, vocab_size))
-        mass = torch.nn.functional.threshold((scores - best[:, :1]) / spread, -_MAX_SPREADS_BEHIND, -math.inf).exp_()
-        probs = mass.gather(1, tokens) / mass.sum(1, keepdim=True)
-    rankings = device.download(torch.stack([tokens, probs], dim=2)).tolist()  # float32 holds a token id exactly
-    return [[(int(token), prob) for token, prob in ranking if prob > 0] for ranking in rankings]
+_LOGPROB_ROWS = 128  # at a time, which bounds the memory that a prompt's logprobs take
 
 
-def _is_filtered(spec: SampleSpec) -> bool:
-    return spec.temperature > 0 and (spec.top_k > 0 or spec.top_p < 1 or spec.min_p > 0)
+def sample(device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
+    """Implements `Backend.sample`."""
+    uploaded = UploadedBatch(device, vocab_size, batch)
+    tokens, probs = sampling.rank(logits, vocab_size, uploaded.draws, count, spread)
+    both = device.download(torch.stack([tokens, probs]))  # float32 holds a token id exactly
+    return Rankings(both[0].astype(np.int64), both[1])
 
 
-def _apply_edits(device: Device, logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
-    """Applies biases, penalties and masks in place. `logits` has a row for each spec."""
-    flat = logits.view(-1)
-    vocab_size = logits.shape[1]
+def verify(
+    device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, caches: Sequence[Tensor], slots: TreeSlots
+) -> Callable[[], Verified]:
+    """Implements `Backend.verify`."""
+    max_depth = int(batch.depths.max())
+    num_samples = np.bincount(batch.requests, minlength=len(batch.states))
+    places = [num_samples.cumsum() - num_samples, num_samples, addresses_of(device, slots.tables), slots.starts]
+    uploaded = UploadedBatch(device, vocab_size, batch, np.stack(places, axis=1))
+    samples, _ = sampling.rank(logits, vocab_size, uploaded.draws, 1, 0.0)
+    verified, copies = trees.follow(
+        samples, uploaded.draws.tokens, uploaded.draws.parents, uploaded.extras[0], max_depth
+    )
+    wait = device.start_download(verified)
+    if max_depth:
+        for cache in caches:
+            kv.copy_slots(cache, copies)
+    return lambda: Verified(*np.split(wait(), [max_depth + 1], axis=1))
 
-    def flat_indices(tokens: Sequence[Iterable[int]]) -> Tensor:
-        parts = [np.fromiter(row_tokens, np.int64) + row * vocab_size for row, row_tokens in enumerate(tokens)]
-        return device.upload(np.concatenate(parts))
 
-    def values(numbers: Iterable[Iterable[float]]) -> Tensor:
-        return device.upload(np.fromiter(chain.from_iterable(numbers), np.float32))
+def logprobs(device: Device, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
+    """Implements `Backend.logprobs`."""
+    parts = []
+    for some_rows, some_tokens in device.upload(np.stack([rows, tokens])).split(_LOGPROB_ROWS, dim=1):  # type: ignore[no-untyped-call]
+        values = logits[some_rows]
+        chosen = values.gather(1, some_tokens[:, None])
+        normalizers = values.logsumexp(1, keepdim=True)
+        top, top_tokens = values.topk(num_top)
+        ranks = (values > chosen).sum(1, keepdim=True) + 1
+        parts.append(torch.cat([chosen - normalizers, ranks, top_tokens, top - normalizers], dim=1))
+    table = device.download(torch.cat(parts)).astype(np.float64)
+    integers = table[:, 1 : 2 + num_top].astype(np.int64)
+    return Logprobs(table[:, 0], integers[:, 0], integers[:, 1:], table[:, 2 + num_top :])
 
-    if any(spec.bias for spec in specs):
-        flat.index_add_(
-            0,
-            flat_indices([spec.bias for spec in specs]),
-            values(spec.bias.values() for spec in specs),
+
+def request_records(device: Device, states: Sequence[SamplerState]) -> NDArray[np.float64]:
+    """Returns `Draws.requests`, after bringing the device's copies of the requests' edits up to date."""
+    records = np.zeros((len(states), sampling.REQUEST_FIELDS.value))
+    records[:, : sampling.POSITION.value] = settings_table(states)
+    records[:, sampling.POSITION.value] = [state.position for state in states]
+    if edited := [index for index, state in enumerate(states) if state.has_edits]:
+        addresses = addresses_of(device, [array for index in edited for array in states[index].edits])
+        records[edited, sampling.BIAS.value : sampling.MARKS.value + 1] = addresses.reshape(-1, 2)
+    return records
+
+
+class UploadedBatch:
+    """A `SampleBatch` and any further arrays on the device, from one upload, and one more if there are masks.
+
+    The draws hold only the masks' addresses, so this object must live until their kernels are launched.
+    """
+
+    def __init__(self, device: Device, vocab_size: int, batch: SampleBatch, *extras: Ints) -> None:
+        masks = np.zeros_like(batch.rows)
+        self._masks = None
+        if batch.masks:
+            size = -(-vocab_size // 8)
+            joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in batch.masks.values())
+            self._masks = device.upload(np.frombuffer(joined, np.uint8))
+            masks[list(batch.masks)] = self._masks.data_ptr() + size * np.arange(len(batch.masks))
+        draws = np.stack([batch.rows, batch.requests, batch.nodes, batch.depths, masks], axis=1)
+        records = request_records(device, batch.states).view(np.int64)
+        requests, tokens, parents, device_draws, *self.extras = upload_together(
+            device, [records, batch.tokens, batch.parents, draws, *extras]
         )
-    if any(spec.repeated for spec in specs):
-        repeated = flat_indices([spec.repeated for spec in specs])
-        old = flat[repeated]
-        penalty = values([spec.repetition_penalty] * len(spec.repeated) for spec in specs)
-        flat.index_copy_(0, repeated, torch.where(old > 0, old / penalty, old * penalty))
-    if any(spec.penalties for spec in specs):
-        penalties = values(spec.penalties.values() for spec in specs)
-        flat.index_add_(0, flat_indices([spec.penalties for spec in specs]), penalties, alpha=-1)
-    if any(spec.allowed for spec in specs):
-        size = -(-vocab_size // 8)
-        masks = bytearray().join((spec.allowed or b"\xff" * size)[:size].ljust(size, b"\0") for spec in specs)
-        packed = device.upload(np.frombuffer(masks, np.uint8)).view(len(specs), size, 1)
-        bits = (packed >> torch.arange(8, dtype=torch.uint8, device=device.torch)) & 1
-        logits.masked_fill_(bits.flatten(1)[:, :vocab_size] == 0, -math.inf)
-    return logits.nan_to_num_(-math.inf, math.inf, -math.inf)
+        has_edits = bool(batch.masks) or any(map(attrgetter("has_edits"), batch.states))
+        has_filters = any(map(attrgetter("has_filters"), batch.states))
+        self.draws = sampling.Draws(requests.view(torch.float64), tokens, parents, device_draws, has_edits, has_filters)
 
 
-def _floors(device: Device, logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
-    """Returns the lowest logit that passes each spec's filters. Only top_p without top_k sorts a whole row."""
-    needs_full_sort = np.array([_is_filtered(spec) and spec.top_p < 1 and not spec.top_k for spec in specs])
-    if needs_full_sort.any() and not needs_full_sort.all():
-        floors = logits.new_empty((len(specs), 1))
-        for rows in np.flatnonzero(needs_full_sort), np.flatnonzero(~needs_full_sort):
-            indices = device.upload(rows)
-            floors.index_copy_(0, indices, _floors(device, logits[indices], [specs[row] for row in rows.tolist()]))
-        return floors
-    vocab_size = logits.shape[1]
-    settings = [
-        (max(spec.temperature, 1e-30), spec.min_p, min(spec.top_k, vocab_size), spec.top_p)
-        if _is_filtered(spec)
-        else (1, 0, 0, 1)
-        for spec in specs
+def upload_together(device: Device, arrays: Sequence[Ints]) -> list[Tensor]:
+    """Uploads arrays as parts of one buffer. Each begins at a multiple of 16 bytes, for which Triton compiles once."""
+    starts = np.cumsum([0, *(array.size + array.size % 2 for array in arrays)]).tolist()
+    staged = np.zeros(starts[-1], np.int64)
+    for array, start in zip(arrays, starts, strict=False):
+        staged[start : start + array.size] = array.ravel()
+    buffer = device.upload(staged)
+    return [
+        buffer.as_strided(array.shape, (array.shape[1], 1), start) for array, start in zip(arrays, starts, strict=False)
     ]
-    temperature, min_p, top_k, top_p = device.upload(np.array(settings, np.float32)).split(1, dim=1)  # type: ignore[no-untyped-call]
-    ordered = logits.topk(max(k or (vocab_size if p < 1 else 1) for _, _, k, p in settings)).values
-    by_rank = torch.where(top_k > 0, ordered.gather(1, (top_k.long() - 1).clamp(min=0)), -math.inf)
-    floors = torch.maximum(ordered[:, :1] + temperature * min_p.log(), by_rank)
-    cumulative = (((ordered - ordered[:, :1]) / temperature).exp() * (ordered >= floors)).cumsum(1)
-    last = (cumulative < top_p * cumulative[:, -1:]).sum(1, keepdim=True)
-    return torch.where(top_p < 1, torch.maximum(floors, ordered.gather(1, last)), floors)

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import add
 
-from paceline.backends.protocol import SampleSpec
-
 
 @dataclass(frozen=True)
 class PartialMetrics:
@@ -31,26 +29,25 @@ def partial_figures(counts: PartialMetrics) -> dict[str, float | None]:
 
 
 class DriftTracker:
-    """Remembers how a request's unchecked tokens were sampled, until a step has exact logits for them.
+    """Remembers a request's unchecked tokens, until a step has exact logits for them.
 
-    The noise is keyed by position, so sampling again with the same `SampleSpec` gives another token only if the
-    logits differ enough to matter.
+    The noise is keyed by position, so sampling again gives another token only if the logits differ enough to matter.
     """
 
     def __init__(self) -> None:
         self.metrics = PartialMetrics()
-        self._unchecked: dict[int, SampleSpec] = {}  # by the position of the logits, in rising order
+        self._unchecked: dict[int, bytes] = {}  # as in `KvSelection.rechecks`
 
     def first_unchecked(self, default: int) -> int:
         return min(self._unchecked, default=default)
 
-    def remember(self, first_position: int, sample_specs: Sequence[SampleSpec]) -> None:
-        self._unchecked.update(enumerate(sample_specs, first_position))
+    def remember(self, first_position: int, masks: Sequence[bytes]) -> None:
+        self._unchecked.update(enumerate(masks, first_position))
 
-    def unchecked_before(self, end: int) -> dict[int, SampleSpec]:
-        return {position: spec for position, spec in self._unchecked.items() if position < end}
+    def unchecked_before(self, end: int) -> dict[int, bytes]:
+        return {position: mask for position, mask in self._unchecked.items() if position < end}
 
-    def check(self, rechecks: Mapping[int, SampleSpec], samples: Sequence[int | None], tokens: Sequence[int]) -> None:
+    def check(self, rechecks: Mapping[int, bytes], samples: Sequence[int], tokens: Sequence[int]) -> None:
         """Compares the samples from exact logits with the tokens that the request has."""
         num_drifted = 0
         for position, sample in zip(rechecks, samples, strict=True):

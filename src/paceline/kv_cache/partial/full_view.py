@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from paceline.backends.protocol import SampleSpec
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.drift import DriftTracker, PartialMetrics
 from paceline.kv_cache.partial.protocol import Blocks, KvSelection
@@ -14,6 +13,7 @@ class FullView:
     """The `KvView` of a request that is not partially verified. It has no state."""
 
     footprint = Footprint()
+    is_trivial = True
 
     @property
     def metrics(self) -> PartialMetrics | None:
@@ -32,7 +32,7 @@ class FullView:
         return _EVERY_BLOCK
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
     ) -> None:
         pass
 
@@ -46,9 +46,11 @@ class RecheckView(FullView):
     `bench quality` needs this for `reselect`, which computes no token twice and so reports no drift itself.
     """
 
-    def __init__(self, prompt_length: int, sample_specs: Sequence[SampleSpec]) -> None:
+    is_trivial = False
+
+    def __init__(self, prompt_length: int, masks: Sequence[bytes]) -> None:
         self._drift = DriftTracker()
-        self._drift.remember(prompt_length - 1, sample_specs)
+        self._drift.remember(prompt_length - 1, masks)
 
     @property
     def metrics(self) -> PartialMetrics:
@@ -61,6 +63,6 @@ class RecheckView(FullView):
         return KvSelection(rechecks=self._drift.unchecked_before(end))
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
     ) -> None:
         self._drift.check(selection.rechecks, rechecked, tokens)

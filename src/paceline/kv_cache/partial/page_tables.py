@@ -4,30 +4,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.backends.protocol import PageTable, pages_for, shared_table
+from paceline.backends.segments import PageArray, PageTable, pages_for, shared_table
 from paceline.kv_cache.manager import RequestKv
-from paceline.kv_cache.partial.protocol import KvSelection
+from paceline.kv_cache.partial.protocol import Blocks, KvSelection
 
 
 class VisiblePages(NamedTuple):
     """The `pages` and `source_layers` of a request's `Segment`."""
 
     table: PageTable  # ends with the request's last pages, which take the KV of the new rows
-    source_layers: PageTable | None = None
+    source_layers: PageArray | None = None
 
 
 def visible_pages(kv: RequestKv, selection: KvSelection, num_slots: int, num_layers: int) -> VisiblePages:
     """The pages of a step after which the request's first `num_slots` slots are filled."""
     assert not kv.is_offloaded or pages_for(num_slots) - kv.num_stored <= len(kv.ring)
-    if selection.kept is None:
-        return _staged_pages(kv, num_layers) if kv.is_offloaded else VisiblePages(shared_table(kv.pages))
-    tail = [kv.page_in_memory(block) for block in range(selection.tail, len(kv.pages))]
-    *layers_and_heads, num_kept = selection.kept.shape
+    kept = selection.kept
+    if kept is None and kv.is_offloaded:
+        return _staged_pages(kv, num_layers)
+    if kept is not kv.table_leads_with:  # the pages of the kept blocks stay the same until the next refresh
+        kv.table_leads_with = kept
+        kv.table = PageTable() if kept is None else PageTable(_kept_pages(kv, kept))
+    if kept is None:
+        return VisiblePages(kv.table.follow(kv.pages))
+    return VisiblePages(kv.table.follow([kv.page_in_memory(block) for block in range(selection.tail, len(kv.pages))]))
+
+
+def _kept_pages(kv: RequestKv, kept: Blocks) -> PageArray:
     if kv.is_offloaded:
-        return VisiblePages(shared_table(kv.kept[:num_kept] + tail))
-    kept_pages = np.array(kv.pages, dtype=np.int32).take(selection.kept)
-    tail_pages = np.broadcast_to(shared_table(tail), (*layers_and_heads, len(tail)))
-    return VisiblePages(np.concatenate([kept_pages, tail_pages], axis=-1))
+        return shared_table(kv.kept[: kept.shape[-1]])
+    return np.array(kv.pages, dtype=np.int32).take(kept)
 
 
 def _staged_pages(kv: RequestKv, num_layers: int) -> VisiblePages:
@@ -44,4 +50,4 @@ def _staged_pages(kv: RequestKv, num_layers: int) -> VisiblePages:
     source_layers[:, 0, : kv.num_stored] = stored % num_layers
     table[:, 0, kv.num_stored :] = [kv.page_in_memory(block) for block in range(kv.num_stored, len(kv.pages))]
     source_layers[:, 0, kv.num_stored :] = layer
-    return VisiblePages(table, source_layers)
+    return VisiblePages(PageTable(table), source_layers)

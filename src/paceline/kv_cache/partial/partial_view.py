@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from paceline.backends.protocol import PAGE_TOKENS, Retrieval, SampleSpec, pages_for
+from paceline.backends.segments import PAGE_TOKENS, Retrieval, pages_for
 from paceline.config import EngineOptions
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.drift import DriftTracker, PartialMetrics
@@ -20,6 +20,8 @@ class PartialView:
     until the buffer of new tokens reaches `refresh_interval`. Under `rectify` the next refresh computes the buffer
     again with full attention, which makes its KV exact and measures drift.
     """
+
+    is_trivial = False
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
@@ -78,7 +80,7 @@ class PartialView:
         )
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
     ) -> None:
         self._drift.check(selection.rechecks, rechecked, tokens)
         if selection.kind == "refresh":
@@ -86,7 +88,7 @@ class PartialView:
         elif selection.kind == "partial":
             self._drift.metrics += PartialMetrics(num_partial_steps=1)
             if self._rectifies:
-                self._drift.remember(len(tokens) - len(new) - 1, new)
+                self._drift.remember(len(tokens) - len(masks) - 1, masks)
 
     def advance(self, kv: RequestKv, selection: KvSelection, computed: int, retrieved: Blocks | None) -> None:
         if selection.kind != "partial" and kv.exact == kv.computed:

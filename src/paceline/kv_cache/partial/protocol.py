@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import PAGE_TOKENS, Retrieval, SampleSpec
+from paceline.backends.segments import PAGE_TOKENS, Retrieval
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.drift import PartialMetrics
 
@@ -25,9 +25,9 @@ class KvSelection:
     tail: int = 0
     kept: Blocks | None = None
     retrieval: Retrieval | None = None
-    # Positions whose next token came from a partial step, with how that token was sampled. This step samples each
-    # again from exact logits, which measures drift. The positions are consecutive.
-    rechecks: Mapping[int, SampleSpec] = field(default_factory=dict)
+    # Positions whose next token came from a partial step, with the grammar's mask for that token, or else empty
+    # bytes. This step samples each again from exact logits, which measures drift. The positions are consecutive.
+    rechecks: Mapping[int, bytes] = field(default_factory=dict)
     num_refresh_only_slots: int = 0  # the slots that this refresh reads and the partial steps after it will not
 
     @property
@@ -62,6 +62,8 @@ class KvView(Protocol):
     """
 
     footprint: Footprint
+    # Whether the view always selects every block, and only counts all KV as exact. The engine then need not call it.
+    is_trivial: bool
 
     @property
     def metrics(self) -> PartialMetrics | None:
@@ -80,12 +82,12 @@ class KvView(Protocol):
         """Chooses the blocks for the rows from `kv.computed` to `end`, and for any draft after them."""
 
     def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int | None], new: Sequence[SampleSpec]
+        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
     ) -> None:
         """Takes note of what a step sampled.
 
-        `rechecked` has a token for each of `selection.rechecks`. `new` says how each token that the step added to
-        the end of `tokens` was sampled.
+        `rechecked` has a token for each of `selection.rechecks`. `masks` has an entry like theirs for each token that
+        the step added to the end of `tokens`.
         """
 
     def advance(self, kv: RequestKv, selection: KvSelection, computed: int, retrieved: Blocks | None) -> None:

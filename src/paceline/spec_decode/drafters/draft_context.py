@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from paceline.backends.protocol import PAGE_TOKENS, Segment, shared_table
+from paceline.backends.segments import PAGE_TOKENS, ROOT, Segment, TreeSlots, ints, shared_table
 from paceline.engine.model_runner import ModelRunner
 from paceline.kv_cache.allocator import KvState
 from paceline.spec_decode.draft_tree import DraftTree
-from paceline.spec_decode.tree import ROOT, TokenTree
+from paceline.spec_decode.tree import TokenTree
 
 _DRAFT_SLOTS = 16  # The text leaves this many of the window's slots for the draft tree.
 
@@ -35,7 +35,10 @@ class DraftContext:
         tokens = [token if token < self._model.vocab_size else 0 for token in token_ids]
         self._tokens += tokens
         self._num_removable += len(tokens)
-        self._model.compact(self._kv, self._kv.computed, self.draft_tree.advance(tokens))
+        slots = TreeSlots([self._kv.table.follow(self._kv.pages)], ints([self._kv.computed]))
+        sources, targets = slots.moves(ints(self.draft_tree.advance(tokens))[None])
+        if len(sources):
+            self._model.copy_slots(sources, targets)
         self._publish_computed()
         window = self.draft_tree.max_slots
         if len(self._tokens) > window - min(_DRAFT_SLOTS, window // 4):

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from paceline.backends.protocol import PAGE_TOKENS, Activations, Segment, pages_for, shared_table
+from paceline.backends.protocol import Activations
+from paceline.backends.segments import PAGE_TOKENS, Segment, pages_for, shared_table
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.prefix_cache import page_digest
 from paceline.spec_decode.draft_tree import DraftTree

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from paceline.backends.protocol import Activations, Backend, SampleSpec, Segment
+import numpy as np
+
+from paceline.backends.protocol import Activations, Backend
+from paceline.backends.sampling import SampleBatch
+from paceline.backends.segments import Segment, ints
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.forecast import BRANCHES
-from paceline.spec_decode.tree import Node
+from paceline.spec_decode.tree import Node, TreeBatch
 
 # The target's logits are modelled as the drafter's plus noise of this scale. That turns the lead of one token over the
 # drafter's other choices into a confidence, at any temperature.
@@ -55,17 +59,30 @@ class ExpansionBatch:
         self._items = items
         self._vocab_size = vocab_size
         self._branches = min(branches, vocab_size)
-        self._sample_specs: list[SampleSpec] = []
-        for context, sampler, nodes in items:
-            for node in nodes:
-                row = len(self._sample_specs)
-                path = context.draft_tree.token_tree.path_tokens(node)
-                self._sample_specs.append(sampler.sample_spec(row, path, vocab_size))
+        trees = TreeBatch.of([item.context.draft_tree.token_tree.nodes for item in items])
+        rows = [(index, node) for index, item in enumerate(items) for node in item.nodes]
+        paths = [items[index].context.draft_tree.token_tree.path_tokens(node) for index, node in rows]
+        grammars = [items[index].sampler.grammar for index, _ in rows]
+        self._batch = SampleBatch(
+            [item.sampler for item in items],
+            trees.tokens,
+            trees.parents,
+            np.arange(len(rows)),
+            ints([index for index, _ in rows]),
+            ints([node for _, node in rows]),
+            ints(list(map(len, paths))),
+            {row: grammar.mask(paths[row]) for row, grammar in enumerate(grammars) if grammar},
+        )
 
     def finish(self, backend: Backend, logits: Activations) -> list[ExpandedNode]:
         """Gives each node its children, and returns them node by node. `logits` must begin with this batch's rows."""
-        sampled = backend.sample(logits, self._vocab_size, self._sample_specs, self._branches, _LOGIT_NOISE_SCALE)
-        rankings = iter(sampled)
+        if not self._items:
+            return []
+        tokens, probs = backend.sample(logits, self._vocab_size, self._batch, self._branches, _LOGIT_NOISE_SCALE)
+        rankings = (
+            [(token, prob) for token, prob in zip(*row, strict=True) if token >= 0]
+            for row in zip(tokens.tolist(), probs.tolist(), strict=True)
+        )
         expanded = []
         for context, _, nodes in self._items:
             draft_tree = context.draft_tree

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 from itertools import cycle, islice
 
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.protocol import Drafter, DraftRequest
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TokenTree
 
 _MAX_MATCH_LENGTH = 24
 _MAX_MATCHES_PER_LENGTH = 6  # The latest ones are used.

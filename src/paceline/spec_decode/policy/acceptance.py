@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.spec_decode.tree import ROOT, Node, Source, TokenTree
+from paceline.backends.segments import ROOT
+from paceline.spec_decode.tree import Node, Source, TokenTree
 
 _NUM_BUCKETS = 8
 _PRIOR_TRIALS = 8  # The drafter's confidence counts as much as this many observed outcomes.

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.tree import ROOT
 
 MIN_NODE_GAIN = 0.03  # A node whose expected gain is no higher is never expanded.
 _MIN_IMPROVEMENT = 0.01  # A wider pass must gain this many more tokens to be preferred.

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Segment
+from paceline.backends.segments import Segment
 
 _KNEE = 8  # The exponent of the smooth maximum. The higher it is, the sharper the turn from memory- to compute-bound.
 _PROBE_ROWS = 16  # One page, which every KV cache has.

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.growth import MIN_NODE_GAIN, Leaf
-from paceline.spec_decode.tree import ROOT, TokenTree
+from paceline.spec_decode.tree import TokenTree
 
 # Roughly what a draft pass costs a waiting target, in tokens. A node that gains more would be expanded in any case, so
 # expanding it early saves only this much. The cap also makes the drafter finish the pre-draft for one outcome before

@@ -31,12 +31,12 @@ def sampler_to_wire(sampler: RequestSampler, vocab_size: int) -> SamplingSetting
     )
 
 
-def sampler_from_wire(sampling: SamplingSettings, prompt: Sequence[int]) -> RequestSampler:
+def sampler_from_wire(sampling: SamplingSettings, prompt: Sequence[int], vocab_size: int) -> RequestSampler:
     """Returns a sampler that has committed no output yet. Raises `WireError` if a setting is out of range."""
     settings = msgspec.structs.asdict(sampling)
     seed = settings.pop("seed")
     end_tokens = settings.pop("end_tokens")
     try:
-        return RequestSampler(SamplingParams(**settings), seed, prompt, set(end_tokens))
+        return RequestSampler(SamplingParams(**settings), seed, prompt, set(end_tokens), vocab_size)
     except OptionError as error:
         raise WireError(str(error)) from error

@@ -1,6 +1,6 @@
 """Paged flash attention. One kernel serves prefill, decode and draft trees, and only its tiling differs.
 
-The softmax is computed in base 2. A pair is one query head of one row; see `Tiling` in layout.py.
+The softmax is computed in base 2. A pair is one query head of one row; see `Size` in layout.py.
 """
 
 import math
@@ -12,12 +12,19 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.cuda.kernels.common import (
+    ANCESTOR_WORDS,
     FIELDS,
+    FIRST_PAIR,
     FIRST_ROW,
+    INTERPRETED,
+    ITEM_FIELDS,
     LENGTH,
+    MAX_SPLITS,
     PAGE,
     ROWS,
-    SPANS,
+    SEGMENT,
+    SPLIT,
+    SPLITS,
     TREE_START,
     block_of,
     key_offset,
@@ -28,12 +35,13 @@ from paceline.backends.cuda.kernels.common import (
 from paceline.backends.cuda.layout import Layout
 
 _TILE_BYTES = 2**14  # of keys that one iteration of the loop loads
-_MERGE_TILE = 4096
+_MERGES_PER_ITEM = 4  # the programs that share the merging of one work item's pairs
+_AMPLE_SHARED_BYTES = 160 * 2**10  # as on an A100 or an H100
 _MIN_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no visible slot gives no NaN
 
 
 class Attended(NamedTuple):
-    """The output of attention, over a whole context or over one split of it."""
+    """The output of attention, over whole contexts."""
 
     values: Tensor  # [rows, heads, head_dim]
     log_sums: Tensor  # [rows, heads], log2 of the softmax's denominator
@@ -48,42 +56,44 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int, scale: fl
     """Attends over the KV in the cache, which must hold that of the rows themselves already."""
     rows, heads, dim = queries.shape
     kv_heads = cache.shape[2]
-    tiling = layout.tiling
+    pairs = layout.size.tile_pairs
     block_dim = block_of(dim)
     # float32 products do not run on tensor cores, so their tile must be small.
     block_slots = 16 if cache.dtype == torch.float32 else min(64, _TILE_BYTES // block_dim // cache.element_size())
-    whole = parts = Attended(torch.empty_like(queries), queries.new_empty((rows, heads), dtype=torch.float32))
-    if tiling.splits > 1:
-        parts = Attended(*(full.new_empty((tiling.splits, *full.shape), dtype=torch.float32) for full in whole))
-    _attend[tiling.tiles, kv_heads, tiling.splits](
-        queries, cache, layout.records, layout.tiles, layout.window_starts, *parts, base2_scale(scale), layer, rows,
-        kv_heads, heads // kv_heads, dim, block_dim, tiling.pairs, block_slots,
-        num_warps=8 if tiling.pairs == 128 else 4, num_stages=5 if tiling.pairs == 16 else 3,
+    whole = Attended(torch.empty_like(queries), queries.new_empty((rows, heads), dtype=torch.float32))
+    # The results of the work items of split contexts, as [items, kv_heads, pairs].
+    part_log_sums = queries.new_empty((layout.max_split_items, kv_heads, pairs), dtype=torch.float32)
+    parts = part_log_sums.new_empty((*part_log_sums.shape, dim)), part_log_sums
+    # The page table is one more load before that of the KV, so only five stages overlap both with the products.
+    stages = 5 if pairs < 128 or layout.shared_bytes >= _AMPLE_SHARED_BYTES else 3
+    shapes = kv_heads, heads // kv_heads, dim, block_dim, pairs
+    _attend[layout.num_items, kv_heads](
+        queries, cache, layout.records, layout.items, layout.ancestors, layout.window_starts, *whole, *parts,
+        base2_scale(scale), layer, *shapes, block_slots, num_warps=8 if pairs == 128 else 4, num_stages=stages,
     )  # fmt: skip
-    if tiling.splits > 1:
-        block = max(1, _MERGE_TILE // (tiling.splits * block_dim))
-        _merge[(triton.cdiv(rows * heads, block),)](*parts, *whole, rows * heads, tiling.splits, dim, block, block_dim)
+    merges = 1 if INTERPRETED else _MERGES_PER_ITEM
+    _merge[layout.max_split_items, kv_heads, merges](layout.records, layout.items, *whole, *parts, *shapes)
     return whole
 
 
-@triton.jit(do_not_specialize=["layer", "all_rows"])
+@triton.jit(do_not_specialize=["layer"])
 def _attend(
-    queries, cache, records, tiles, window_starts, out, log_sums, scale, layer, all_rows,
+    queries, cache, records, items, ancestors, window_starts, out, log_sums, parts, part_log_sums, scale, layer,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one tile of pairs, one KV head and one split of the context."""
-    tile = tiles + 2 * tl.program_id(0)
+    """One program takes one work item and one KV head."""
+    item = items + ITEM_FIELDS * tl.program_id(0)
     kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    segment = tl.load(tile)
-    if segment >= 0:  # a tile that the batch does not need is marked with -1
+    segment = tl.load(item + SEGMENT)
+    if segment >= 0:
         record = records + segment * FIELDS
-        first_pair = tl.load(tile + 1).to(tl.int32)
+        first_pair = tl.load(item + FIRST_PAIR).to(tl.int32)
+        split = tl.load(item + SPLIT).to(tl.int32)
+        splits = tl.load(item + SPLITS).to(tl.int32)
         length = tl.load(record + LENGTH).to(tl.int32)
         rows = tl.load(record + ROWS).to(tl.int32)
         tree_start = tl.load(record + TREE_START).to(tl.int32)
-        spans = tl.load(record + SPANS).to(tl.pointer_type(tl.int32))
         table, first_part = table_of(record, layer, kv_head)
 
         pair = first_pair + tl.arange(0, BLOCK_PAIRS)
@@ -95,16 +105,16 @@ def _attend(
         live = is_pair[:, None] & (column < DIM)
         query = tl.load(queries + vector[:, None] * DIM + column, live, 0.0)
         chain_end = tl.minimum(row_slot + 1, tree_start)
-        dfs_index = tl.load(spans + 2 * (row_slot - tree_start), is_pair & (row_slot >= tree_start), -1)
 
         # This split covers the slots from `start` to `stop`. Every pair sees those before `middle`.
         end_slot = tl.minimum(length, length - rows + (first_pair + BLOCK_PAIRS - 1) // GROUP + 1)
         if window_starts is not None:
             window_start = tl.load(window_starts + row, is_pair, length).to(tl.int32)
-            earliest = tl.min(window_start, 0) // PAGE * PAGE
+            first_needed = tl.min(window_start, 0)
+            earliest = first_needed // BLOCK_SLOTS * BLOCK_SLOTS
         else:
             earliest = 0
-        round_size = tl.num_programs(2) * BLOCK_SLOTS
+        round_size = splits * BLOCK_SLOTS
         split_size = tl.maximum((end_slot - earliest + round_size - 1) // round_size, 1) * BLOCK_SLOTS
         start = earliest + split * split_size
         stop = tl.maximum(start, tl.minimum(start + split_size, end_slot))
@@ -121,16 +131,17 @@ def _attend(
             for first_slot in range(middle if is_masked else start, stop if is_masked else middle, BLOCK_SLOTS):
                 slot = first_slot + tl.arange(0, BLOCK_SLOTS)
                 is_slot = slot < stop if is_masked else tl.full((BLOCK_SLOTS,), True, tl.int1)
+                if window_starts is not None:
+                    is_slot &= slot >= first_needed  # the pages behind the window may hold anything
                 part = first_part + tl.load(table + slot // PAGE, is_slot, 0)
                 at = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM)[:, None] + column
                 is_stored = is_slot[:, None] & (column < DIM)
                 scores = product(query, tl.trans(tl.load(at, is_stored, 0.0))) * scale
                 if is_masked:
-                    span = spans + 2 * (slot - tree_start)
+                    word = tl.maximum(first_slot // 64 - tree_start // 64, 0)  # a block of slots lies within one word
+                    bits = tl.load(ancestors + row * ANCESTOR_WORDS + word, is_pair, 0)
                     is_node = is_slot & (slot >= tree_start)
-                    span_start = tl.load(span, is_node, 0)[None, :]
-                    span_end = tl.load(span + 1, is_node, 0)[None, :]
-                    is_ancestor = (span_start <= dfs_index[:, None]) & (dfs_index[:, None] < span_end)
+                    is_ancestor = ((bits[:, None] >> (slot % 64)[None, :]) & 1 != 0) & is_node[None, :]
                     in_chain = slot[None, :] < tl.minimum(chain_end, stop)[:, None]
                     is_visible = in_chain | is_ancestor
                     if window_starts is not None:
@@ -143,28 +154,51 @@ def _attend(
                 total = total * rescale[:, None] + product(narrowed(weights, values.dtype), values)
                 peak, mass = new_peak, mass * rescale + tl.sum(weights, 1)
 
-        vector += split.to(tl.int64) * all_rows * (KV_HEADS * GROUP)
         mass = tl.maximum(mass, 1.0)  # the best slot alone weighs 1, so this changes only a sum over no slots
-        tl.store(out + vector[:, None] * DIM + column, narrowed(total / mass[:, None], out.dtype.element_ty), live)
-        tl.store(log_sums + vector, peak + tl.log2(mass), is_pair)
+        if splits == 1:
+            tl.store(out + vector[:, None] * DIM + column, narrowed(total / mass[:, None], out.dtype.element_ty), live)
+            tl.store(log_sums + vector, peak + tl.log2(mass), is_pair)
+        else:
+            place = (tl.program_id(0) * KV_HEADS + kv_head) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
+            tl.store(parts + place[:, None] * DIM + column, total / mass[:, None], live)
+            tl.store(part_log_sums + place, peak + tl.log2(mass), is_pair)
 
 
-@triton.jit(do_not_specialize=["vectors"])
+@triton.jit
 def _merge(
-    parts, part_log_sums, out, log_sums, vectors,
-    SPLITS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    records, items, out, log_sums, parts, part_log_sums,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """Combines the splits' outputs, each weighted by its part of the softmax's denominator."""
-    vector = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    column = tl.arange(0, BLOCK_DIM)
-    is_vector = vector < vectors
-    at = vector[:, None] + tl.arange(0, SPLITS).to(tl.int64)[None, :] * vectors
-    split_log_sums = tl.load(part_log_sums + at, is_vector[:, None], 0.0)
-    peak = tl.max(split_log_sums, 1)
-    weights = tl.exp2(split_log_sums - peak[:, None])
-    live = is_vector[:, None] & (column < DIM)[None, :]
-    values = tl.load(parts + at[:, :, None] * DIM + column[None, None, :], live[:, None, :], 0.0)
-    mass = tl.sum(weights, 1)
-    merged = tl.sum(values * weights[:, :, None], 1) / mass[:, None]
-    tl.store(out + vector[:, None] * DIM + column[None, :], narrowed(merged, out.dtype.element_ty), live)
-    tl.store(log_sums + vector, peak + tl.log2(mass), is_vector)
+    """Combines the splits' outputs, each weighted by its part of the softmax's denominator.
+
+    The programs of all the work items of a tile share its pairs between them.
+    """
+    BLOCK: tl.constexpr = BLOCK_PAIRS if INTERPRETED else 1  # the interpreter's time goes by operations, not elements
+    item = items + ITEM_FIELDS * tl.program_id(0)
+    kv_head = tl.program_id(1)
+    splits = tl.load(item + SPLITS).to(tl.int32)
+    if splits > 1:
+        record = records + tl.load(item + SEGMENT) * FIELDS
+        first_pair = tl.load(item + FIRST_PAIR).to(tl.int32)
+        own_split = tl.load(item + SPLIT).to(tl.int32)
+        num_pairs = tl.minimum(tl.load(record + ROWS).to(tl.int32) * GROUP - first_pair, BLOCK_PAIRS)
+        split = tl.arange(0, MAX_SPLITS)[None, :]
+        column = tl.arange(0, BLOCK_DIM)
+        first_place = ((tl.program_id(0) - own_split + split) * KV_HEADS + kv_head) * BLOCK_PAIRS
+        first = (tl.program_id(2) * splits + own_split) * BLOCK
+        for start in range(first, num_pairs, tl.num_programs(2) * splits * BLOCK):
+            offset = start + tl.arange(0, BLOCK)
+            is_pair = offset < num_pairs
+            place = first_place + offset[:, None]
+            is_part = is_pair[:, None] & (split < splits)
+            split_log_sums = tl.load(part_log_sums + place, is_part, 2 * _MIN_SCORE)
+            peak = tl.max(split_log_sums, 1)
+            weights = tl.exp2(split_log_sums - peak[:, None])
+            is_column = (column < DIM)[None, :]
+            values = tl.load(parts + place[:, :, None] * DIM + column, is_part[:, :, None] & is_column[:, None, :], 0.0)
+            mass = tl.sum(weights, 1)
+            merged = narrowed(tl.sum(values * weights[:, :, None], 1) / mass[:, None], out.dtype.element_ty)
+            pair = first_pair + offset
+            vector = ((tl.load(record + FIRST_ROW) + pair // GROUP) * KV_HEADS + kv_head) * GROUP + pair % GROUP
+            tl.store(out + vector[:, None] * DIM + column, merged, is_pair[:, None] & is_column)
+            tl.store(log_sums + vector, peak + tl.log2(mass), is_pair)

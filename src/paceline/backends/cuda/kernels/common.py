@@ -7,7 +7,7 @@ layer * pages + page.
 import triton
 import triton.language as tl
 
-from paceline.backends.protocol import PAGE_TOKENS
+from paceline.backends.segments import MAX_TREE_NODES, PAGE_TOKENS
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -22,8 +22,19 @@ LAYER_PARTS = tl.constexpr(4)  # times the layer, this turns an entry of the pag
 LAYER_STRIDE = tl.constexpr(5)  # of the page table; zero if all layers share it
 HEAD_STRIDE = tl.constexpr(6)  # of the page table; zero if all KV heads share it
 TABLE = tl.constexpr(7)  # the address of the page table
-SPANS = tl.constexpr(8)  # the address of the tree's spans; see _subtree_spans in layout.py
+PARENTS = tl.constexpr(8)  # the address of the tree's parents, each an int64
 FIELDS = tl.constexpr(9)
+
+# The fields of a work item of attention, each an int64. See `Layout._work_items`.
+SEGMENT = tl.constexpr(0)  # -1 in an item that the batch does not need
+FIRST_PAIR = tl.constexpr(1)
+SPLIT = tl.constexpr(2)
+SPLITS = tl.constexpr(3)
+ITEM_FIELDS = tl.constexpr(4)
+
+MAX_SPLITS = tl.constexpr(32)
+# A row's ancestors are a bit for each slot, in words of 64 that are aligned to the slots. So a tree may span one more.
+ANCESTOR_WORDS = tl.constexpr(triton.next_power_of_2(MAX_TREE_NODES // 64 + 1))
 
 
 def block_of(size: int) -> int:

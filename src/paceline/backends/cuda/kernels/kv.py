@@ -1,6 +1,8 @@
 """Kernels that write KV into the cache, and that copy it."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,7 +20,9 @@ from paceline.backends.cuda.kernels.common import (
     table_of,
 )
 from paceline.backends.cuda.kernels.elementwise import RmsNorm
-from paceline.backends.cuda.layout import Layout
+
+if TYPE_CHECKING:
+    from paceline.backends.cuda.layout import Layout
 
 _TILE = 512
 _COPY_WORDS = 4096
@@ -51,12 +55,19 @@ def rotate_and_write(qkv: Tensor, cache: Tensor, layout: Layout, layer: int, att
     return queries
 
 
-def copy_slots(cache: Tensor, pairs: Tensor) -> None:
-    """Copies KV in every layer. Each row of `pairs` is a source slot and a target slot."""
+def copy_slots(cache: Tensor, copies: Tensor) -> None:
+    """Copies KV in every layer. `copies` is [2, requests, copies]: the sources and targets of `Backend.copy_slots`."""
     layers, pages, kv_heads, _, _, dim = cache.shape
-    _copy_slots[(layers,)](
-        cache, pairs, len(pairs), pages, kv_heads, dim, triton.next_power_of_2(2 * kv_heads), block_of(dim)
+    _, requests, count = copies.shape
+    _copy_slots[requests, layers](
+        cache, copies, count, pages, kv_heads, dim, triton.next_power_of_2(2 * kv_heads), block_of(dim)
     )
+
+
+def write_words(writes: Tensor) -> None:
+    """`writes` is [2, count]: addresses, and the four bytes to write at each."""
+    count = writes.shape[1]
+    _write_words[(triton.cdiv(count, _TILE),)](writes, count, _TILE)
 
 
 def copy_memory(jobs: Tensor, programs: int) -> None:
@@ -118,20 +129,29 @@ def _norm(first, second, applies, weight, epsilon, pair, DIM: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "pages"])
 def _copy_slots(
-    cache, pairs, count, pages,
+    cache, copies, count, pages,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     vector = tl.arange(0, BLOCK_VECTORS)[:, None]
     column = tl.arange(0, BLOCK_DIM)[None, :]
     within = cache + vector * (PAGE * DIM) + column
     live = (vector < 2 * KV_HEADS) & (column < DIM)
-    first_part = tl.program_id(0).to(tl.int64) * pages
+    first_part = tl.program_id(1).to(tl.int64) * pages
+    copies += tl.program_id(0) * count
     for index in range(count):
-        source = tl.load(pairs + 2 * index)
-        target = tl.load(pairs + 2 * index + 1)
-        values = tl.load(within + key_offset(first_part + source // PAGE, 0, source, KV_HEADS, DIM), live)
-        tl.store(within + key_offset(first_part + target // PAGE, 0, target, KV_HEADS, DIM), values, live)
-        tl.debug_barrier()  # one pair's source may be the next one's target
+        source = tl.load(copies + index)
+        target = tl.load(copies + tl.num_programs(0) * count + index)
+        if source != target:
+            values = tl.load(within + key_offset(first_part + source // PAGE, 0, source, KV_HEADS, DIM), live)
+            tl.store(within + key_offset(first_part + target // PAGE, 0, target, KV_HEADS, DIM), values, live)
+            tl.debug_barrier()  # one copy's source may be the next one's target
+
+
+@triton.jit(do_not_specialize=["count"])
+def _write_words(writes, count, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    address = tl.load(writes + index, index < count, 0).to(tl.pointer_type(tl.int32))
+    tl.store(address, tl.load(writes + count + index, index < count, 0).to(tl.int32), index < count)
 
 
 @triton.jit(do_not_specialize=["count"])

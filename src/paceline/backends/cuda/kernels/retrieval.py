@@ -1,5 +1,7 @@
 """Scores a segment's blocks for a retrieval. Means are left as sums, which rank the same."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import triton
@@ -7,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels.attention import base2_scale
 from paceline.backends.cuda.kernels.common import (
     FIELDS,
     FIRST_ROW,
@@ -20,40 +21,48 @@ from paceline.backends.cuda.kernels.common import (
     table_of,
 )
 from paceline.backends.cuda.layout import Layout
-from paceline.backends.protocol import Retrieval, Segment
+from paceline.backends.segments import Retrieval
 
 _BLOCK_ROWS = 32  # scoring rows in one matrix product
 
 
-class BlockScorer:
-    """Launches the kernels that score blocks for the retrieval of the batch's segment number `index`."""
+class ScoringQueries(NamedTuple):
+    """What each layer's attention keeps of the layout's `scoring_rows`, so that blocks can be scored after the pass."""
 
-    def __init__(self, device: Device, index: int, segment: Segment, retrieval: Retrieval) -> None:
+    queries: Tensor  # [layers, rows, heads, head_dim]
+    log_sums: Tensor  # [layers, rows, heads]
+    scales: Tensor  # [layers], in base 2
+
+    @classmethod
+    def allocate(cls, device: Device, cache: Tensor, num_rows: int, num_heads: int) -> "ScoringQueries":
+        shape = len(cache), num_rows, num_heads
+        return cls(
+            device.empty(*shape, cache.shape[5], dtype=cache.dtype), device.empty(*shape), device.empty(shape[0])
+        )
+
+
+class BlockScorer:
+    """Scores blocks for the retrieval of segment number `index`, whose queries are `rows` of the `ScoringQueries`."""
+
+    def __init__(self, device: Device, index: int, retrieval: Retrieval, rows: range) -> None:
         self.retrieval = retrieval
         self._index = index
+        self._rows = rows
         self._summary_pages = device.upload(np.array(retrieval.summary_pages)) if retrieval.summary_pages else None
-        first_tree_row = len(segment.positions) - len(segment.parents)
-        if retrieval.reduction == "last":
-            self._scoring_rows = range(first_tree_row - 1, first_tree_row)
-        else:
-            self._scoring_rows = range(first_tree_row - retrieval.chain_rows, len(segment.positions))
 
-    def score(
-        self, queries: Tensor, log_sums: Tensor, cache: Tensor, layout: Layout, layer: int, scale: float
-    ) -> Tensor:
-        """Returns [kv_heads, blocks], after writing any missing summaries. `log_sums` come from the attention."""
-        _, heads, dim = queries.shape
+    def score(self, kept: ScoringQueries, cache: Tensor, layout: Layout, layers: range) -> Tensor:
+        """Returns [layers, kv_heads, blocks], after writing any missing summaries."""
+        _, num_rows, heads, dim = kept.queries.shape
         _, pages, kv_heads = cache.shape[:3]
         blocks = self.retrieval.blocks.stop
         summarized = self.retrieval.summarized
-        shared = cache, layout.records, self._summary_pages, layer, self._index, pages
+        shared = cache, layout.records, self._summary_pages, layers.start, self._index, pages
         if self._summary_pages is not None and blocks > summarized:
-            _summarize[blocks - summarized, kv_heads](*shared, summarized, kv_heads, dim, block_of(dim))
-        scores = queries.new_empty((kv_heads, blocks), dtype=torch.float32)
+            _summarize[blocks - summarized, kv_heads, len(layers)](*shared, summarized, kv_heads, dim, block_of(dim))
+        scores = cache.new_empty((len(layers), kv_heads, blocks), dtype=torch.float32)
         blocks_per_program = 4 if self._summary_pages is None else PAGE.value
-        _score[triton.cdiv(blocks, blocks_per_program), kv_heads](
-            *shared, queries, log_sums, scores, base2_scale(scale),
-            self._scoring_rows.start, self._scoring_rows.stop, blocks,
+        _score[triton.cdiv(blocks, blocks_per_program), kv_heads, len(layers)](
+            *shared, *kept, layout.scoring_rows, scores, num_rows, self._rows.start, self._rows.stop, blocks,
             self.retrieval.reduction == "max", kv_heads, heads // kv_heads, dim,
             block_of(dim), _BLOCK_ROWS, blocks_per_program, num_stages=1,
         )  # fmt: skip
@@ -68,6 +77,7 @@ def _summarize(
     """Writes a block's element-wise maximum where a slot's key would lie, and its minimum where the value would."""
     block = first_block + tl.program_id(0)
     kv_head = tl.program_id(1)
+    layer += tl.program_id(2)
     column = tl.arange(0, BLOCK_DIM)
     table, first_part = table_of(records + segment * FIELDS, layer, kv_head)
     source = cache + key_offset(first_part + tl.load(table + block), kv_head, tl.arange(0, PAGE), KV_HEADS, DIM)
@@ -78,15 +88,17 @@ def _summarize(
     tl.store(target + PAGE * DIM, tl.min(keys, 0).to(cache.dtype.element_ty), column < DIM)
 
 
-@triton.jit(do_not_specialize=["layer", "segment", "pages", "start_row", "end_row", "blocks"])
+@triton.jit(do_not_specialize=["layer", "segment", "pages", "num_rows", "start_row", "end_row", "blocks"])
 def _score(
-    cache, records, summary_pages, layer, segment, pages, queries, log_sums, out, scale, start_row, end_row, blocks,
+    cache, records, summary_pages, layer, segment, pages, queries, log_sums, scales, batch_rows, out,
+    num_rows, start_row, end_row, blocks,
     TAKES_MAX: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """Scores BLOCKS blocks for one KV head, against the segment's rows from `start_row` to `end_row`."""
+    """Scores BLOCKS blocks for one layer and KV head, against the kept rows from `start_row` to `end_row`."""
     record = records + segment * FIELDS
     kv_head = tl.program_id(1)
+    layer += tl.program_id(2)
     column = tl.arange(0, BLOCK_DIM)[None, :]
     block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     if summary_pages is None:
@@ -104,19 +116,19 @@ def _score(
     if summary_pages is not None:
         minima = tl.trans(tl.load(at + PAGE * DIM, is_stored, 0.0))
 
-    first_row = tl.load(record + FIRST_ROW)
-    first_slot = tl.load(record + LENGTH) - tl.load(record + ROWS)
+    scale = tl.load(scales + layer)
+    slot_of_row_0 = tl.load(record + LENGTH) - tl.load(record + ROWS) - tl.load(record + FIRST_ROW)
     total = tl.full((BLOCKS,), 0.0, tl.float32)
     for member in range(GROUP):
         reduced = tl.full((BLOCKS,), -float("inf") if TAKES_MAX else 0.0, tl.float32)
         for start in range(start_row, end_row, BLOCK_ROWS):
             row = start + tl.arange(0, BLOCK_ROWS)[:, None]
             is_row = row < end_row
-            vector = ((first_row + row) * KV_HEADS + kv_head) * GROUP + member
+            vector = ((layer.to(tl.int64) * num_rows + row) * KV_HEADS + kv_head) * GROUP + member
             query = tl.load(queries + vector * DIM + column, is_row & (column < DIM), 0.0)
             if summary_pages is None:
                 weights = tl.exp2(product(query, keys) * scale - tl.load(log_sums + vector, is_row, 0.0))
-                weights = tl.where(slot[None, :] <= first_slot + row, weights, 0.0)
+                weights = tl.where(slot[None, :] <= slot_of_row_0 + tl.load(batch_rows + row, is_row, 0), weights, 0.0)
                 scores = tl.sum(tl.reshape(weights, (BLOCK_ROWS, BLOCKS, PAGE)), 2)
             else:
                 scores = tl.maximum(product(query, keys), product(query, minima))
@@ -125,4 +137,4 @@ def _score(
             else:
                 reduced += tl.sum(tl.where(is_row, scores, 0.0), 0)
         total += reduced
-    tl.store(out + kv_head * blocks + block, total, block < blocks)
+    tl.store(out + (tl.program_id(2) * KV_HEADS + kv_head) * blocks + block, total, block < blocks)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from paceline.backends.segments import ROOT
 from paceline.spec_decode.draft_tree import DraftTree
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.growth import Leaf, drafting_may_help, select_leaves
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.predraft import DraftsByOutcome, PredraftPlanner, marginal_row_costs
-from paceline.spec_decode.tree import ROOT
 
 _MAX_INLINE_PREFILL = 32  # More uncomputed tokens than this are prefilled in chunks, apart from the draft's passes.
 _EFFICIENT_PASS = 1.15  # A pass that takes this many times as long as the shortest has the most rows for its time.

@@ -1,12 +1,12 @@
 """Runs draft work for remote targets inside the steps of an ordinary engine."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from paceline.backends.protocol import Activations, Segment
-from paceline.engine.aux_workload import AuxBatch, Demand
+from paceline.backends.protocol import Activations
+from paceline.backends.segments import Segment, SegmentBatch
+from paceline.engine.aux_workload import AuxBatch, AuxWorkload, Demand
 from paceline.engine.model_runner import ModelRunner
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
@@ -37,7 +37,7 @@ class _RunningPass:
     prefill: _PrefillChunk | None
 
 
-class DraftService:
+class DraftService(AuxWorkload):
     """The `AuxWorkload` of a server that has `--draft-listen`. It shares the engine's model and KV cache."""
 
     def __init__(
@@ -85,15 +85,15 @@ class DraftService:
         runs_local = bool(max_local_rows and (demand.decoding or demand.has_prompts))
         if not runs_drafts:
             sessions.counts.steps["own"] += runs_local
-            return AuxBatch([], max_local_rows)
+            return AuxBatch(None, max_local_rows)
         sessions.counts.steps["shared" if runs_local else "drafts"] += 1
         sessions.counts.rows += num_rows
         vocab_size = min([self._model.vocab_size, *(sessions.targets[identity].vocab_size for identity, _ in items)])
         expansion = ExpansionBatch([item for _, item in items], vocab_size)
         self._running_pass = _RunningPass(started, items, expansion, prefill)
-        return AuxBatch(expansion.segments + ([prefill.segment] if prefill else []), max_local_rows)
+        return AuxBatch(SegmentBatch.of(expansion.segments + ([prefill.segment] if prefill else [])), max_local_rows)
 
-    def finish(self, logits: Activations, segments: Sequence[Segment]) -> None:
+    def finish(self, logits: Activations, segments: SegmentBatch) -> None:
         """Grows the draft trees from the logits of the pass, and updates the latency model."""
         finished = self._running_pass
         self._running_pass = None
@@ -109,7 +109,7 @@ class DraftService:
         if finished.prefill:
             finished.prefill.context.finish_prefill(finished.prefill.segment)
         seconds = time.monotonic() - finished.started
-        self.latency_model.observe_pass(segments, seconds)
+        self.latency_model.observe_pass(list(segments), seconds)
         self.sessions.counts.busy_seconds += seconds
 
     def wait(self) -> bool:

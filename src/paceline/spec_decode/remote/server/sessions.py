@@ -132,15 +132,14 @@ class SessionManager:
         request_id = message.request_id
         wire.check_tokens(message.prompt, target.vocab_size)
         wire.check_tokens(message.output, target.vocab_size)
-        sampler = sampler_from_wire(message.sampling, message.prompt)
+        sampler = sampler_from_wire(message.sampling, message.prompt, self._model.vocab_size)
         self._close_session(identity, request_id)
         num_uncomputed = sum(session.context.draft_tree.num_uncomputed for _, session in self.all_sessions())
         backlog_seconds = num_uncomputed * self._latency_model.row_seconds
         if self.open_requests >= self._max_requests or backlog_seconds > _MAX_PREFILL_BACKLOG_SECONDS:
             self.decline(identity, request_id, "overloaded")
             return
-        for token in message.output:
-            sampler.commit(token)
+        sampler.commit(message.output)
         prompt = compress_prompt(message.prompt, message.context_ratio, self._latency_model, message.overlap_seconds)
         context = DraftContext(self._model, request_id, prompt + message.output)
         num_tokens = len(message.prompt) + len(message.output)

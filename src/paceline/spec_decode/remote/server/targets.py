@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from paceline.backends.segments import ROOT
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
@@ -13,7 +14,7 @@ from paceline.spec_decode.policy.forecast import Forecast
 from paceline.spec_decode.policy.predraft import PredraftPlanner
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.server.scheduler import DraftJob
-from paceline.spec_decode.tree import ROOT, Source, TokenTree
+from paceline.spec_decode.tree import Source, TokenTree
 
 
 @dataclass
@@ -108,8 +109,7 @@ class Target:
             for node in (old_tree.nodes[index] for index in old_tree.children(parent)):
                 if node.source in (Source.MODEL, Source.AGREED):
                     self.counts.first_choices["right" if node.token == token else "wrong"] += 1
-        for token in tokens:
-            session.sampler.commit(token)
+        session.sampler.commit(tokens)
         session.num_tokens += len(tokens)
         session.context.extend(tokens)
         self.counts.rollbacks += bool(old_tree) and draft_tree.num_uncomputed > 0
