@@ -1,151 +1,12 @@
 // The Python bindings; their types are in backends/cpu/_kernels.pyi.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include "device.h"
+#include "arguments.h"
 #include "dispatch.h"
-#include "require.h"
+#include "growth.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 using namespace paceline;
 
 namespace {
-
-template <class Element, int kDimensions>
-using Input = nb::ndarray<const Element, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
-
-int extent(size_t size) {
-  require(size <= INT32_MAX, "the array is too large");
-  return int(size);
-}
-
-using Ints = Input<int64_t, 1>;
-
-template <class Array>
-auto span_of(const Array& array) {
-  return std::span(array.data(), array.size());
-}
-
-std::vector<int32_t> narrowed(std::span<const int64_t> values) {
-  for (int64_t value : values) require(value >= INT32_MIN && value <= INT32_MAX, "an index needs more than 32 bits");
-  return {values.begin(), values.end()};
-}
-
-template <class Element>
-nb::ndarray<nb::numpy, Element> to_numpy(std::vector<Element> values, size_t rows, size_t columns) {
-  values.reserve(1);  // numpy takes a null pointer to mean that there is no array
-  auto owned = std::make_unique<std::vector<Element>>(std::move(values));
-  nb::capsule owner(owned.get(), [](void* vector) noexcept { delete static_cast<std::vector<Element>*>(vector); });
-  return {owned.release()->data(), {rows, columns}, owner};
-}
-
-template <class Call>
-auto without_gil(const Call& call) {
-  const nb::gil_scoped_release release;
-  return call();
-}
-
-// Copies the entries of a page table that a segment of this length reads.
-std::vector<int32_t> used_entries(const Input<int32_t, 3>& table, int length) {
-  const size_t width = table.shape(2);
-  const size_t used = std::min<size_t>(width, (size_t(std::max(length, 0)) + kPageTokens - 1) / kPageTokens);
-  std::vector<int32_t> entries;
-  for (size_t row = 0; row < table.shape(0) * table.shape(1); ++row)
-    entries.insert(entries.end(), table.data() + row * width, table.data() + row * width + used);
-  return entries;
-}
-
-// The fields of SegmentBatch in backends/segments.py that attention needs, a segment at a time.
-struct Segments {
-  Segments(Ints positions, Ints num_rows, Ints lengths, Ints tree_sizes, Input<int64_t, 2> parents,
-           const std::vector<Input<int32_t, 3>>& tables) {
-    for (size_t size : {num_rows.size(), lengths.size(), tree_sizes.size(), parents.shape(0)})
-      require(size == tables.size(), "every segment needs an entry in each array");
-    auto positions_left = span_of(positions);
-    const std::vector<int32_t> narrow_lengths = narrowed(span_of(lengths));
-    for (size_t index = 0; index < tables.size(); ++index) {
-      require_index(num_rows(index), positions_left.size() + 1, "number of rows");
-      require_index(tree_sizes(index), parents.shape(1) + 1, "tree size");
-      all.push_back({narrowed(positions_left.first(num_rows(index))),
-                     narrow_lengths[index],
-                     narrowed(span_of(parents).subspan(index * parents.shape(1), tree_sizes(index))),
-                     used_entries(tables[index], narrow_lengths[index]),
-                     extent(tables[index].shape(0)),
-                     extent(tables[index].shape(1)),
-                     {},
-                     {}});
-      positions_left = positions_left.subspan(num_rows(index));
-    }
-  }
-
-  std::vector<Segment> all;
-};
-
-// The samplers of a batch. It keeps alive the arrays that they point into.
-struct Samplers {
-  using Edits = std::map<size_t, std::tuple<Input<float, 1>, Input<int32_t, 1>>>;
-
-  Samplers(Input<double, 2> settings, const std::vector<int64_t>& positions, Edits given) : edits(std::move(given)) {
-    require(settings.shape(0) == positions.size() && settings.shape(1) == Sampler::kRecordFields,
-            "every request needs a whole record of settings");
-    for (size_t index = 0; index < positions.size(); ++index) all.emplace_back(&settings(index, 0), positions[index]);
-    for (const auto& [index, arrays] : edits) {
-      all.at(index).bias = span_of(std::get<0>(arrays));
-      all.at(index).marks = span_of(std::get<1>(arrays));
-    }
-  }
-
-  const Edits edits;
-  std::vector<Sampler> all;
-};
-
-// A SampleBatch, with the arrays that it points into.
-struct OwnedSampleBatch {
-  using Masks = std::map<size_t, nb::bytes>;
-
-  OwnedSampleBatch(const Samplers& samplers, Input<int64_t, 2> tokens, Input<int64_t, 2> parents, Ints rows,
-                   Ints requests, Ints nodes, Masks given)
-      : edits(samplers.edits),
-        trees{tokens, parents},
-        per_row{rows, requests, nodes},
-        masks(std::move(given)),
-        batch{samplers.all,  tokens.shape(1),   span_of(tokens), span_of(parents),
-              span_of(rows), span_of(requests), span_of(nodes),  {}} {
-    batch.masks.resize(rows.size());
-    for (const auto& [index, mask] : masks)
-      batch.masks.at(index) = {static_cast<const uint8_t*>(mask.data()), mask.size()};
-  }
-
-  const Samplers::Edits edits;
-  const Input<int64_t, 2> trees[2];
-  const Ints per_row[3];
-  const Masks masks;
-  SampleBatch batch;
-};
-
-// nanobind's own shared_ptr keeps the Python object alive, and would take the GIL to let go of it in the middle
-// of a queued pass. These handles share only the C++ object.
-template <class Value>
-struct Handle {
-  std::shared_ptr<Value> value;
-};
-
-template <class Value>
-std::shared_ptr<Value> or_null(const Handle<Value>* handle) {
-  return handle ? handle->value : nullptr;
-}
-
-std::vector<MatrixPtr> unwrap(const std::vector<Handle<Matrix>>& handles) {
-  std::vector<MatrixPtr> matrices;
-  for (const Handle<Matrix>& handle : handles) matrices.push_back(handle.value);
-  return matrices;
-}
 
 void bind_tensors(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
@@ -345,6 +206,106 @@ void bind_device(nb::module_& module) {
       });
 }
 
+// A Program has the methods of a Device that a forward pass calls. They take and return the indices of values.
+void bind_program(nb::module_& module) {
+  using Frame = Program::Frame;
+  using Optional = std::optional<size_t>;
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def_rw("outputs", &Program::outputs)
+      .def(
+          "add_group",
+          [](Program& self, Handle<KvCache>& cache, int heads, std::optional<int> sliding_window) {
+            self.groups.push_back({cache.value, heads, sliding_window});
+          },
+          "cache"_a, "num_heads"_a, "sliding_window"_a.none())
+      .def("embed",
+           [](Program& self, Handle<Weight> table) {
+             return self.add([=](Frame& f) { return f.device.embed(table.value, f.token_ids); });
+           })
+      .def("join_columns",
+           [](Program& self, std::vector<size_t> parts) {
+             return self.add([=](Frame& f) {
+               std::vector<MatrixPtr> matrices;
+               for (size_t part : parts) matrices.push_back(f.at(part));
+               return f.device.join_columns(std::move(matrices));
+             });
+           })
+      .def("scatter_columns",
+           [](Program& self, size_t input, Input<int32_t, 1> given, int width) {
+             const std::vector<int32_t> columns(given.data(), given.data() + given.size());
+             return self.add([=](Frame& f) { return f.device.scatter_columns(f.at(input), columns, width); });
+           })
+      .def("normalize",
+           [](Program& self, size_t input, Handle<Norm> norm) {
+             return self.add([=](Frame& f) { return f.device.normalize(f.at(input), norm.value); });
+           })
+      .def(
+          "linear",
+          [](Program& self, size_t input, Handle<Weight> weight, Handle<Norm>* norm, Optional residual) {
+            return self.add([=, norm = or_null(norm)](Frame& f) {
+              return f.device.linear(f.at(input), weight.value, norm, f.or_null(residual));
+            });
+          },
+          "input"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
+      .def(
+          "gate",
+          [](Program& self, size_t gates, size_t ups, Activation activation, Optional residual) {
+            return self.add(
+                [=](Frame& f) { return f.device.gate(f.at(gates), f.at(ups), activation, f.or_null(residual)); });
+          },
+          "gates"_a, "ups"_a, "activation"_a, "residual"_a.none())
+      .def("attend", [](Program& self, size_t qkv, size_t group, int layer, Attention attention) {
+        return self.add([=](Frame& f) { return f.device.attend(f.at(qkv), f.plans.at(group), layer, attention); });
+      });
+}
+
+// The arrays of a Growth are written in place, so they are never converted.
+template <class Element>
+std::span<Element> writable(nb::handle owner, const char* name) {
+  return span_of(nb::cast<nb::ndarray<Element, nb::c_contig, nb::device::cpu>>(owner.attr(name), false));
+}
+
+void bind_growth(nb::module_& module) {
+  using Rule = std::tuple<Input<double, 1>, Input<double, 1>, Input<double, 2>>;
+
+  const auto grow_trees = [](Device& device, const Program& program, nb::handle trees,
+                             const std::vector<Input<int32_t, 3>>& tables, const Samplers& samplers, Ints num_slots,
+                             Ints ends, int vocab, const std::vector<Handle<Matrix>>& root_outputs, int levels,
+                             int width, std::optional<Rule> given_rule) {
+    const auto max_slots = nb::cast<Ints>(trees.attr("max_slots")),
+               max_depths = nb::cast<Ints>(trees.attr("max_depths"));
+    const auto calibration = nb::cast<Input<double, 3>>(trees.attr("calibration"));
+    Growth growth{nb::cast<Input<int64_t, 2>>(trees.attr("tokens")).shape(1),
+                  writable<int64_t>(trees, "tokens"),
+                  writable<int64_t>(trees, "parents"),
+                  writable<int64_t>(trees, "depths"),
+                  writable<int64_t>(trees, "slots"),
+                  writable<double>(trees, "confidences"),
+                  writable<double>(trees, "probs"),
+                  writable<double>(trees, "floors"),
+                  nb::cast<int>(trees.attr("num_seeds")),
+                  nb::cast<int>(trees.attr("branches")),
+                  writable<int64_t>(trees, "num_slots"),
+                  span_of(max_slots),
+                  span_of(max_depths),
+                  span_of(calibration)};
+    DraftTexts texts{{}, samplers.all, span_of(num_slots), span_of(ends), vocab};
+    for (const auto& table : tables) texts.tables.push_back(span_of(table));
+    std::optional<StopRule> rule;
+    if (given_rule) {
+      const auto& [row_costs, level_costs, child_probs] = *given_rule;
+      rule = {span_of(row_costs), span_of(level_costs), span_of(child_probs), child_probs.shape(0)};
+    }
+    return without_gil([&] {
+      return grow(device, program, growth, texts, unwrap(root_outputs), levels, width, rule ? &*rule : nullptr);
+    });
+  };
+  module.def("grow", grow_trees, "device"_a, "program"_a, "growth"_a, "tables"_a, "samplers"_a, "num_slots"_a, "ends"_a,
+             "vocab_size"_a, "root_outputs"_a, "levels"_a, "width"_a, "rule"_a.none());
+}
+
 }  // namespace
 
 NB_MODULE(_kernels, module) {
@@ -352,6 +313,8 @@ NB_MODULE(_kernels, module) {
   bind_tensors(module);
   bind_descriptions(module);
   bind_device(module);
+  bind_program(module);
+  bind_growth(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : runnable_kernels()) names.emplace_back(kernels->name);

@@ -8,7 +8,7 @@ from paceline.backends.segments import ROOT
 from paceline.build import build
 from paceline.config import EngineOptions
 from paceline.spec_decode.protocol import Drafter
-from paceline.spec_decode.tree import Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TreeBatch
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A second thread would mostly spin, on the core that another test worker needs.
@@ -78,39 +78,39 @@ class ScriptedDrafter(Drafter):
         self.moods = moods
         self.texts = {}
         self.random = random.Random(seed)
-        self.requests = []
 
-    def observe(self, request_id, token_ids):
-        self.texts.setdefault(request_id, []).extend(token_ids)
+    def observe(self, new_tokens):
+        for request_id, token_ids in new_tokens.items():
+            self.texts.setdefault(request_id, []).extend(token_ids)
 
     def truncate(self, request_id, num_tokens):
         del self.texts.get(request_id, [])[num_tokens:]
 
-    def submit(self, requests, budget):
-        self.requests = requests
-
-    def collect(self, deadline):
+    def propose(self, batch, budget, deadline):
         mood = self.random.choice(self.moods)
         if mood == "dead":
             raise ConnectionError(DEAD)
-        if mood == "stalling":
-            return {}
-        return {request.request_id: self._tree(mood, request.request_id) for request in self.requests}
+        if mood == "malformed":
+            return self._malformed(len(batch))
+        return TreeBatch.of([[] if mood == "stalling" else self._tree(mood, id_) for id_ in batch.request_ids])
 
     def release(self, request_id):
         self.texts.pop(request_id, None)
 
+    def _malformed(self, num_requests):
+        def trees(token=5, parent=ROOT, confidence=0.5, extra_rows=0):
+            return TreeBatch.of([[Node(token, parent, Source.MODEL, confidence)]] * (num_requests + extra_rows))
+
+        bad_values = [trees(token=10**6), trees(token=-2), trees(parent=3), trees(confidence=float("nan"))]
+        return self.random.choice([*bad_values, trees(extra_rows=1), replace(trees(), tokens=trees().tokens * 1.0)])
+
     def _tree(self, mood, request_id):
-        if mood == "malformed":
-            bad = [(10**6, ROOT, 0.5), (-1, ROOT, 0.5), (5, 3, 0.5), (5, ROOT, float("nan")), (5.0, ROOT, 0.5)]
-            token, parent, confidence = self.random.choice(bad)
-            return TokenTree([Node(token, parent, Source.MODEL, confidence)])
         # It runs past the end of the answer, which the engine must not follow.
         future = (self.truths[request_id][len(self.texts[request_id]) :] + [7] * 6)[:6]
-        tree, parent = TokenTree(), ROOT
+        nodes = []
         for token in future:
-            decoy = (token + self.random.randrange(1, 200)) % 258
+            parent, decoy = len(nodes) - 1, (token + self.random.randrange(1, 200)) % 258
             if mood == "bushy":  # the decoy comes first, so the accepted path's KV has to move
-                tree.add(Node(decoy, parent, Source.RUNNER_UP, 0.9))
-            parent = tree.add(Node(decoy if mood == "wrong" else token, parent, Source.MODEL, 0.8))
-        return tree
+                nodes.append(Node(decoy, parent, Source.RUNNER_UP, 0.9))
+            nodes.append(Node(decoy if mood == "wrong" else token, parent, Source.MODEL, 0.8))
+        return nodes

@@ -14,6 +14,7 @@ import torch
 
 from paceline.backends.protocol import Backend, KvStore
 from paceline.backends.reference import ReferenceBackend
+from paceline.backends.segments import ints
 from paceline.config import EngineOptions
 from paceline.distributed.rank import RankInfo
 from paceline.distributed.shard import TensorParallelGroup
@@ -250,18 +251,19 @@ def assemble(
         drafters = _drafters(loaded, options, remote)
     if drafters:
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
-    latency_model = _measure_latency(runner, min(runner.time_attention() for _ in range(3))) if drafter else None
+    latency_model = runner.measure_latency() if drafter else None
     draft_service = _draft_service(service, target, runner) if service else None
 
-    max_num_batched_tokens = options.max_num_batched_tokens or runner.backend.traits.default_max_num_batched_tokens
+    traits = runner.backend.traits
+    max_num_batched_tokens = options.max_num_batched_tokens or traits.default_max_num_batched_tokens
     kv_manager = KvCacheManager(runner.allocator, loaded.offload_pool, max_num_batched_tokens)
-    policy = _policy(options, latency_model or LatencyModel(1.0, 1.0))
+    policy = _policy(options, latency_model or LatencyModel(1.0, 1.0), traits.max_draft_tokens)
     engine = Engine(
         scheduler=Scheduler(
             kv_manager, max_num_seqs=options.max_num_seqs, max_num_batched_tokens=max_num_batched_tokens
         ),
         speculator=Speculator(
-            drafter, policy, kv_manager=kv_manager, backend=runner.backend, vocab_size=runner.vocab_size
+            drafter, policy, kv_manager=kv_manager, vocab_size=runner.vocab_size, is_asynchronous=traits.is_asynchronous
         ),
         runner=runner,
         aux_workload=draft_service or NoAuxWorkload(),
@@ -319,9 +321,9 @@ def _new_view(options: EngineOptions, verify: str | None) -> KvView:
     return PartialView(options) if (verify or options.verify) == "partial" else FullView()
 
 
-def _policy(options: EngineOptions, latency_model: LatencyModel) -> Policy:
+def _policy(options: EngineOptions, latency_model: LatencyModel, max_draft_tokens: int) -> Policy:
     if options.draft_tokens == "auto":
-        return AdaptivePolicy(latency_model)
+        return AdaptivePolicy(latency_model, max_draft_tokens)
     return FixedPolicy(int(options.draft_tokens), latency_model)
 
 
@@ -336,10 +338,12 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
     elif len(loaded.models) > 1 and (options.draft_model or "auto" in options.draft):
         checkpoint, runner = loaded.checkpoints[1], loaded.models[1]
         drafters[f"{checkpoint.source.name} ({checkpoint.inventory.main_format})"] = ModelDrafter(
-            runner, loaded.models[0].vocab_size, _measure_latency(runner), ratio, options.draft_branches
+            runner, loaded.models[0].vocab_size, runner.measure_latency(), ratio, options.draft_branches
         )
     elif (eagle3 := loaded.eagle3) and options.draft_model:
-        latency_model = LatencyModel.measure(eagle3.time_pass, eagle3.slot_share)
+        traits = eagle3.backend.traits
+        unfitted = LatencyModel(0.0, 0.0, eagle3.slot_share, padded_rows=ints(traits.padded_rows))
+        latency_model = unfitted.fitted(eagle3.time_pass, traits.probe_rows)
         drafters[eagle3.name] = Eagle3Drafter(eagle3, latency_model, ratio, options.draft_branches)
     return drafters
 
@@ -348,12 +352,12 @@ def _remote_drafter(loaded: LoadedModels, options: EngineOptions, connect: Conne
     from paceline.spec_decode.remote.client.drafter import RemoteDrafter
     from paceline.spec_decode.remote.client.pool import DrafterPool
     from paceline.spec_decode.remote.keys import read_keys
-    from paceline.spec_decode.remote.wire import Hello
+    from paceline.spec_decode.remote.wire import VERSION, Hello
 
     vocab_size = loaded.models[0].vocab_size
     fanout = None if options.draft_fanout == "auto" else int(options.draft_fanout)
     connect = connect or partial(DrafterPool, options.draft_addresses, read_keys(options.draft_key))
-    pool = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab_size))
+    pool = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab_size, VERSION))
     pool.greet()
     return RemoteDrafter(pool, vocab_size, options.draft_mode, fanout, _context_ratio(options))
 
@@ -361,12 +365,8 @@ def _remote_drafter(loaded: LoadedModels, options: EngineOptions, connect: Conne
 def _draft_service(service: ServiceOptions, target: Checkpoint, runner: ModelRunner) -> DraftService:
     from paceline.spec_decode.remote.server.service import DraftService
 
-    return DraftService(service, runner, target.source.name, target.tokenizer.fingerprint, _measure_latency(runner))
+    return DraftService(service, runner, target.source.name, target.tokenizer.fingerprint, runner.measure_latency())
 
 
 def _context_ratio(options: EngineOptions) -> float | None:
     return None if options.draft_context_ratio == "auto" else float(options.draft_context_ratio)
-
-
-def _measure_latency(runner: ModelRunner, slot_row_seconds: float = 0.0) -> LatencyModel:
-    return LatencyModel.measure(runner.time_pass, runner.slot_share, slot_row_seconds)

@@ -50,8 +50,11 @@ def test_a_fixed_draft_length_runs_only_at_the_lowest_load():
     assert (sweep.groups(1), sweep.groups(4)) == ([(["fixed"], 0.0)], [])
 
 
-def test_plain_decoding_takes_one_pass_a_token():
-    assert simulate(Scenario(IDEAL, 8, draft_tokens=0), 3).tokens_per_second == pytest.approx(8 / 0.05)
+def test_plain_decoding_takes_one_pass_a_token_and_the_hosts_time():
+    def host_seconds(requests):
+        return requests / simulate(Scenario(IDEAL, requests, draft_tokens=0), 3).tokens_per_second - 0.05
+
+    assert 1e-4 < host_seconds(8) < host_seconds(256) < 3e-3
 
 
 def test_a_perfect_drafter_gives_the_papers_throughputs():
@@ -73,12 +76,12 @@ def test_more_outcomes_survive_more_often():
     assert simulate(replace(single, fanout=16), 100).survival > 2 * simulate(single, 100).survival
 
 
-def test_plan_says_that_it_is_simulated_and_what_it_lacks(cli, tmp_path):
+def test_plan_says_that_it_is_simulated_and_what_it_includes(cli, tmp_path):
     done = cli("bench", "plan", "--verify-ms", 10, "--draft-ms", 50, "--concurrency", 64)
     assert "does not pay" in done.out
     assert "These figures are simulated.\n" in done.out
-    assert "for a GPU are an upper bound" in done.out
-    assert "for a GPU are an upper bound" in " ".join(cli("bench", "plan", "--help").out.split())
+    assert "the host spends in Python" in done.out
+    assert "the host spends in Python" in " ".join(cli("bench", "plan", "--help").out.split())
     assert "--draft-ms" in cli("bench", "plan", "--verify-ms", 10).err
     (tmp_path / "other").write_text('{"version": 1, "results": {}}')
     assert "is not a result of bench remote" in cli("bench", "plan", "--from", tmp_path / "other").err

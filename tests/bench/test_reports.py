@@ -58,7 +58,7 @@ def test_a_benchmarks_plots(cli, model, text, tmp_path, command, first, count):
     assert done.status == 0, done.err
     found = titles(tmp_path / "page.html")
     assert (found[0].partition(",")[0], len(found)) == (first, count)
-    for caveat in "(simulated)", "for a GPU are an upper bound":
+    for caveat in "(simulated)", "the host spends in Python":
         assert (caveat in (tmp_path / "page.html").read_text()) == (words[0] == "plan")
 
 

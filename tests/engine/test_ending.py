@@ -76,9 +76,7 @@ def test_the_context_fills_exactly_and_no_draft_passes_it(tiny, plain, monkeypat
     llm = load_self_drafting(tiny, max_model_len=48)
     model, positions = llm._runtime.engine.runner, []
     plan = model.kv_cache.plan
-    monkeypatch.setattr(
-        model.kv_cache, "plan", lambda segments: positions.extend(segments.positions) or plan(segments)
-    )
+    monkeypatch.setattr(model.kv_cache, "plan", lambda segments: positions.extend(segments.positions) or plan(segments))
     for length in range(36, 48):
         (result,) = llm.generate(random_prompt(length), endless(max_tokens))
         assert outcome(result) == outcome(plain.generate(random_prompt(length), endless(48 - length))[0])

@@ -6,7 +6,7 @@ from paceline.backends.segments import ROOT, Segment, SegmentBatch, shared_table
 from paceline.engine.aux_workload import AuxBatch
 from paceline.engine.batch import BatchLayout
 from paceline.engine.output_processor import emit
-from paceline.spec_decode import speculator
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import ScriptedDrafter, complete, endless, greedy, runtime_with
 
@@ -52,6 +52,6 @@ def test_accepted_tokens_past_an_end_token_are_not_committed(tiny, plain):
 
 
 def test_a_fault_in_choosing_drafts_is_not_blamed_on_the_drafter(tiny, monkeypatch):
-    monkeypatch.setattr(speculator, "choose_drafts", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(Budget, "choose", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         complete(runtime_with(tiny, draft="lookup"), [[5, 6]], [endless(5)])

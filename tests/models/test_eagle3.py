@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from paceline import ModelError
-from paceline.backends.segments import Segment, shared_table
+from paceline.backends.segments import Segment, SegmentBatch, shared_table
 from tests.checkpoints import VOCAB
 from tests.engines import endless, load, random_prompt, runtime_with
 from tests.heads import DRAFT_TOKENS, network_of, open_head, write_head
@@ -62,7 +62,7 @@ def inference_logits(folder, model, backend, hidden_states):
     states = head.fuse([ops.from_host(part.contiguous().numpy()) for part in hidden_states[:LENGTH].split(64, dim=1)])
     segment, steps = Segment(TOKENS[1 : LENGTH + 1], range(LENGTH), LENGTH, table), []
     for position in range(LENGTH, LENGTH + STEPS):
-        logits, states = head.forward([segment], states)
+        logits, states = head.expand(SegmentBatch.of([segment]), states)
         steps.append(ops.to_host(logits)[0])
         segment = Segment(TOKENS[position + 1 : position + 2], [position], position + 1, table)
     token_ids = open_head(folder, model).token_ids

@@ -39,8 +39,9 @@ def test_the_head_drafts_as_it_did_in_the_release():
             params = SamplingParams(max_tokens=24, temperature=released["temperature"], seed=1, ignore_eos=True)
             (result,) = llm.chat([{"role": "user", "content": released["prompt"]}], params)
             assert result.token_ids == released["token_ids"]
-            counts = {name: getattr(result.speculation, name) for name in released["speculation"]}
-            assert counts == released["speculation"]
+            # How many hopeless drafts are verified besides is the policy's choice, and says nothing of the head.
+            for name in "num_spec_steps", "num_accepted_draft_tokens":
+                assert getattr(result.speculation, name) == released["speculation"][name]
 
 
 def test_the_run_is_restored_exactly(cli):

@@ -4,11 +4,12 @@ import inspect
 from typing import get_args
 
 import pytest
+from msgspec import msgpack
 
 from paceline.backends.segments import ROOT
 from paceline.loader.fingerprint import Fingerprint
-from paceline.spec_decode.remote import wire
-from paceline.spec_decode.tree import Node, Source, TokenTree
+from paceline.spec_decode.remote import version_1, wire
+from paceline.spec_decode.tree import Node, Source
 from tests.engines import runtime_with
 from tests.released.fixtures import RELEASE, read_json
 
@@ -19,16 +20,14 @@ FINGERPRINT = Fingerprint(
     digest="fb3f726eee57277426dc4f4dce929902b9b6abf3d2ab15ee01c9426de7666266",
     added_tokens={0: "<|end|>", 1: "<|turn|>"},
 )
-TREE = TokenTree(
-    [
-        Node(token=5, parent=ROOT, source=Source.MODEL, confidence=0.75),
-        Node(token=6, parent=ROOT, source=Source.RUNNER_UP, confidence=0.125),
-        Node(token=257, parent=0, source=Source.AGREED, confidence=0.5),
-        Node(token=8, parent=0, source=Source.DISPUTED, confidence=0.25),
-        Node(token=9, parent=2, source=Source.LOOKUP, confidence=0.375),
-        Node(token=10, parent=4, source=Source.PREDICTION, confidence=1.0),
-    ]
-)
+TREE = [
+    Node(token=5, parent=ROOT, source=Source.MODEL, confidence=0.75),
+    Node(token=6, parent=ROOT, source=Source.RUNNER_UP, confidence=0.125),
+    Node(token=257, parent=0, source=Source.AGREED, confidence=0.5),
+    Node(token=8, parent=0, source=Source.DISPUTED, confidence=0.25),
+    Node(token=9, parent=2, source=Source.LOOKUP, confidence=0.375),
+    Node(token=10, parent=4, source=Source.PREDICTION, confidence=1.0),
+]
 SAMPLING = wire.SamplingSettings(
     seed=2**64 - 1,
     end_tokens=[0, 1],
@@ -57,11 +56,11 @@ TO_DRAFTER = {
         max_tokens_per_request=6,
         tokens_per_second=20.0,
         row_costs=[0.0, 0.5],
-        items=[wire.RoundItem(request_id=3, start=2, tokens=[200, 11], max_depth=9, weight=1.5, nodes=TREE.nodes)],
+        items=[wire.RoundItem(request_id=3, start=2, tokens=[200, 11], max_depth=9, weight=1.5, nodes=TREE)],
     ),
     "close": wire.CloseSession(request_id=3),
 }
-BRANCHES = {(5, 257): wire.encode_tree(TREE), (): wire.encode_tree(TokenTree())}
+BRANCHES = {(5, 257): wire.encode_nodes(TREE), (): wire.encode_nodes([])}
 TO_TARGET = {
     "welcome": wire.Welcome(model="org/small", load=1),
     "refusal": wire.Refusal(reason="the tokenizers differ"),
@@ -79,23 +78,31 @@ TO_TARGET = {
 }
 
 
+def as_released(message):
+    """Leaves out the handshake's last field, which the release does not have and its decoder passes over."""
+    frame = wire.encode(message)
+    if not isinstance(message, wire.Hello | wire.Welcome):
+        return frame
+    return frame[:1] + msgpack.encode(msgpack.decode(frame[1:])[:-1])
+
+
 @pytest.mark.parametrize("name", FRAMES["to_drafter"])
 def test_a_frame_to_the_drafter(name):
     frame = bytes.fromhex(FRAMES["to_drafter"][name])
     assert wire.decode_for_drafter(frame) == TO_DRAFTER[name]
-    assert wire.encode(TO_DRAFTER[name]) == frame
+    assert as_released(TO_DRAFTER[name]) == frame
 
 
 @pytest.mark.parametrize("name", FRAMES["to_target"])
 def test_a_frame_to_the_target(name):
     frame = bytes.fromhex(FRAMES["to_target"][name])
     assert wire.decode_for_target(frame) == TO_TARGET[name]
-    assert wire.encode(TO_TARGET[name]) == frame
+    assert as_released(TO_TARGET[name]) == frame
 
 
 def test_a_tree_in_a_reply_decodes():
     reply = wire.decode_for_target(bytes.fromhex(FRAMES["to_target"]["drafts"]))
-    assert wire.decode_tree(reply.drafts[3].by_outcome[5, 257], 258) == TREE
+    assert version_1.drafts_after(reply, [3], [[5, 257]], 258).nodes(0) == TREE
 
 
 def test_the_tokenizer_has_its_released_fingerprint():

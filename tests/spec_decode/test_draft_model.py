@@ -7,8 +7,8 @@ from tests.engines import assert_idle, complete, endless, load, load_self_drafti
 
 
 def count_rows(model, monkeypatch):
-    rows, forward = [], model.forward
-    monkeypatch.setattr(model, "forward", lambda segments: rows.extend(segments[0].positions) or forward(segments))
+    rows, run = [], model.run
+    monkeypatch.setattr(model, "run", lambda segments: rows.extend(segments.positions) or run(segments))
     return rows
 
 

@@ -10,11 +10,11 @@ from paceline.backends.noise import gumbel_noise, noise_key
 from paceline.backends.segments import Segment, SegmentBatch
 from paceline.engine.aux_workload import AuxBatch
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
-from paceline.spec_decode.tree import Source
 from tests.checkpoints import VOCAB
 from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
 from tests.heads import HeadOracle, write_head
 from tests.kv_cache.views import PAGE_BYTES, SMALL_VIEW
+from tests.spec_decode.trees import by_path
 
 # With so few likely tokens, even a random head's tree holds the truth, and often not on its first branch.
 FEW_TOKENS = {"logit_bias": {5: 30, 6: 30, 8: 30}}
@@ -39,16 +39,17 @@ def undrafted(deep):
 @pytest.fixture
 def drafts(monkeypatch):
     """Each tree that a head proposes, with its text and its request's sampler."""
-    seen, collect = [], Eagle3Drafter.collect
+    seen, propose = [], Eagle3Drafter.propose
 
-    def spy(self, deadline):
-        samplers = {order.request_id: order.sampler for order in self._pending[0]}
-        trees = collect(self, deadline)
-        for key, tree in trees.items():
-            seen.append((list(self._contexts[key]._tokens), tree.select(range(len(tree))), samplers[key]))
+    def spy(self, batch, budget, deadline):
+        trees = propose(self, batch, budget, deadline)
+        for row in trees.sizes.nonzero()[0]:
+            seen.append(
+                (list(self._contexts[batch.request_ids[row]]._tokens), by_path(trees, row), batch.samplers[row])
+            )
         return trees
 
-    monkeypatch.setattr(Eagle3Drafter, "collect", spy)
+    monkeypatch.setattr(Eagle3Drafter, "propose", spy)
     return seen
 
 
@@ -61,14 +62,13 @@ def worst_error(drafts, oracle, rounds=8):
     errors = []
     for text, tree, sampler in drafts[:: max(1, len(drafts) // rounds)]:
         hidden_states = oracle.hidden_states(text)
-        own = [node for node in tree.nodes if node.source in (Source.MODEL, Source.RUNNER_UP)]
-        for parent in {node.parent for node in own}:
-            path, params = tree.path_tokens(parent), sampler.params
+        for parent in {path[:-1] for path in tree}:
+            path, params = list(parent), sampler.params
             scores = oracle.logits(hidden_states, text, path)
             scores[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()))
             noise = gumbel_noise(noise_key(sampler.seed, len(text) + len(path)), VOCAB)
             shares = ((scores + params.temperature * torch.from_numpy(noise)) / 0.7).softmax(0)
-            errors += [abs(node.confidence - float(shares[node.token])) for node in own if node.parent == parent]
+            errors += [abs(value - float(shares[node[-1]])) for node, (_, value) in tree.items() if node[:-1] == parent]
     return max(errors)
 
 
@@ -95,7 +95,7 @@ def test_the_tokens_are_plain_decodings_and_the_drafts_the_oracles(
     assert list(map(outcome, results)) == list(map(outcome, undrafted.generate(prompts, params)))
     assert min(result.speculation.mean_acceptance_length for result in results) > 1.5
     assert worst_error(drafts, oracle) < 1e-3
-    assert max(max(tree.depths()) for _, tree, _ in drafts) >= 3
+    assert max(max(map(len, tree)) for _, tree, _ in drafts) >= 3
     assert bool(runtime.engine.scheduler.preemptions) == ("kv_cache_memory_bytes" in options)
     assert_idle(runtime)
 
@@ -133,7 +133,7 @@ def test_choices_that_find_a_prompt_during_its_prefill_miss_no_page(deep, head, 
 @pytest.mark.drafter_fails("ZeroDivisionError")
 def test_a_pass_that_failed_leaves_nothing_in_the_cache(deep, head):
     runtime = engine(deep, head)
-    runtime.loaded.eagle3.forward = lambda segments, states: 1 / 0
+    runtime.loaded.eagle3.expand = lambda segments, states: 1 / 0
     complete(runtime, [random_prompt(70)], [endless(2)])
     assert runtime.loaded.eagle3.allocator.pool.free_evictable() == []
     assert_idle(runtime)
@@ -142,14 +142,14 @@ def test_a_pass_that_failed_leaves_nothing_in_the_cache(deep, head):
 def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_it_are_found(deep, head, drafts):
     runtime, shared = engine(deep, head), random_prompt(48)
     complete(runtime, [[*shared, 2]], [endless(2)])
-    lengths, forward = [], runtime.loaded.eagle3.forward
-    runtime.loaded.eagle3.forward = lambda parts, states: lengths.append(parts[0].seq_len) or forward(parts, states)
+    lengths, forward = [], runtime.loaded.eagle3.expand
+    runtime.loaded.eagle3.expand = lambda parts, states: lengths.append(parts.seq_lens[0]) or forward(parts, states)
     confidences = []
     for cached in 48, 80:
         drafts.clear(), lengths.clear()
         assert complete(runtime, [shared + [3] * 40], [endless(3)])[0].num_cached_tokens == cached
         assert 88 - 16 in lengths
-        confidences.append([node.confidence for node in drafts[0][1].nodes])
+        confidences.append(drafts[0][1])
     assert confidences[0] == confidences[1]
 
 
@@ -180,8 +180,8 @@ def test_with_no_pages_for_the_head_the_target_goes_on(deep, head, undrafted):
 )
 def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undrafted, changes, options, most):
     runtime = engine(deep, write_head(tmp_path, **changes), **options)
-    segments, forward = [], runtime.loaded.eagle3.forward
-    runtime.loaded.eagle3.forward = lambda parts, states: segments.extend(parts) or forward(parts, states)
+    segments, forward = [], runtime.loaded.eagle3.expand
+    runtime.loaded.eagle3.expand = lambda parts, states: segments.extend(parts) or forward(parts, states)
     (result,) = complete(runtime, [random_prompt(400)], [params := endless(50, **FEW_TOKENS)])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(400), params)[0])
     assert most - 16 < max(one.seq_len - len(one.parents) for one in segments if one.logit_rows) <= most
@@ -200,7 +200,7 @@ def test_in_passes_that_begin_with_an_aux_workloads_rows(deep, head, oracle, dra
 
 def test_one_branch_makes_a_chain(deep, head, drafts):
     complete(engine(deep, head, draft_branches=1), [random_prompt(20)], [endless(30, **FEW_TOKENS)])
-    assert all(tree.depths() == list(range(1, len(tree) + 1)) for _, tree, _ in drafts)
+    assert all(list(map(len, tree)) == list(range(1, len(tree) + 1)) for _, tree, _ in drafts)
     assert max(len(tree) for _, tree, _ in drafts) > 2
 
 

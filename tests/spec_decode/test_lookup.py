@@ -5,8 +5,7 @@ import pytest
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
-from paceline.spec_decode.protocol import DraftRequest
-from paceline.spec_decode.tree import TokenTree
+from tests.spec_decode.trees import by_path, draft_batch
 
 
 @pytest.mark.parametrize(
@@ -22,9 +21,12 @@ from paceline.spec_decode.tree import TokenTree
 )
 def test_continuations(text, branches):
     drafter = LookupDrafter()
-    drafter.observe(0, list(text.encode()))
-    drafter.submit([DraftRequest(0, None, 4)], FixedPolicy(8, LatencyModel(1, 1)).plan(Load(1, 1, 99)))
-    tree = drafter.collect(math.inf).get(0, TokenTree())
-    found = [bytes(tree.path_tokens(node)).decode() for node in range(len(tree)) if not list(tree.children(node))]
+    drafter.observe({0: list(b"the dog. the d"), 1: list(text.encode())})
+    budget = FixedPolicy(8, LatencyModel(1, 1)).plan(Load(2, 2, 99))
+    trees = drafter.propose(draft_batch([0, 1]), budget, math.inf)
+    assert trees.is_valid(256)
+    assert tuple(b"og. ") in by_path(trees, 0)
+    paths = by_path(trees, 1)
+    found = [bytes(path).decode() for path in paths if not any(other[:-1] == path for other in paths)]
     assert len(found) == len(branches)
     assert all(actual.startswith(expected) for actual, expected in zip(found, branches, strict=True))

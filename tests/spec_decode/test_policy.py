@@ -2,14 +2,18 @@
 
 import random
 
+import numpy as np
 import pytest
 
-from paceline.backends.segments import ROOT
+from paceline.backends.sampling import Rankings
+from paceline.backends.segments import NO_TOKEN, ROOT, ints, padded_rows
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
-from paceline.spec_decode.policy.forecast import Forecast
+from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.policy.policies import AdaptivePolicy, Load, Round, choose_drafts
-from paceline.spec_decode.tree import Node, Source, TokenTree
+from paceline.spec_decode.policy.planner import DraftPlanner
+from paceline.spec_decode.policy.policies import AdaptivePolicy, Load, Round
+from paceline.spec_decode.tree import Node, Source, TreeBatch
+from tests.spec_decode.trees import chain
 
 
 def machine(rows):
@@ -17,27 +21,31 @@ def machine(rows):
     return max(0.060, 0.010 * rows)
 
 
-def chain(length, confidence=0.7):
-    return TokenTree([Node(1, index - 1, Source.MODEL, confidence) for index in range(length)])
+def measured(time_pass=machine, probe_rows=(1, 4, 8, 16), **known):
+    return LatencyModel(0.0, 0.0, **known).fitted(time_pass, probe_rows)
+
+
+def choose(budget, trees, max_depths):
+    return budget.choose(range(len(trees)), TreeBatch.of(trees), ints(max_depths)).sizes.tolist()
 
 
 def simulate(requests, acceptance, draft_seconds=0.0, policy=None, rounds=400):
     """The speed over plain decoding, and the draft rows in the last round. The drafter always claims 0.7."""
-    policy, dice = policy or AdaptivePolicy(LatencyModel.measure(machine)), random.Random(0)
+    policy, dice = policy or AdaptivePolicy(measured()), random.Random(0)
     load, tokens, seconds = Load(requests, requests, 200), 0, 0.0
     for _ in range(rounds):
         budget = policy.plan(load)
         waited = min(draft_seconds, budget.wait_seconds)
-        proposed = dict.fromkeys(range(requests), chain(12)) if waited == draft_seconds else {}
-        drafts = choose_drafts(proposed, dict.fromkeys(proposed, 99), budget)
-        rows, accepted = sum(map(len, drafts.values())), dict.fromkeys(range(requests), 0)
-        for request_id, tree in proposed.items():
+        proposed = [chain(12) if waited == draft_seconds else []] * requests
+        sizes = choose(budget, proposed, [99] * requests)
+        rows, accepted, committed = sum(sizes), {}, []
+        for request_id, size in enumerate(sizes):
             run = 0
-            while run < len(drafts.get(request_id, ())) + 1 and dice.random() < acceptance:
+            while run < size + 1 and dice.random() < acceptance:
                 run += 1
-            kept = min(run, len(drafts.get(request_id, ())))
-            policy.acceptance.observe(request_id, tree, [1] * kept + [1 if run > kept else 2])
-            accepted[request_id] = kept
+            accepted[request_id] = kept = min(run, size)
+            committed.append([1] * kept + [1 if run > kept else 2])
+        policy.acceptance.observe(range(requests), TreeBatch.of(proposed), padded_rows(committed, NO_TOKEN))
         policy.observe(Round(load, rows, accepted, waited, machine(requests + rows)))
         tokens += requests + sum(accepted.values())
         seconds += waited + machine(requests + rows)
@@ -60,14 +68,14 @@ def test_a_full_batch_gets_no_drafts():
 
 @pytest.mark.parametrize("draft_seconds", [0.03, 0.1, 1000])
 def test_a_slow_and_useless_drafter_costs_little_and_is_forgiven(draft_seconds):
-    policy = AdaptivePolicy(LatencyModel.measure(machine))
+    policy = AdaptivePolicy(measured())
     assert simulate(1, 0.0, draft_seconds, policy)[0] > 0.95
     simulate(1, 0.9, 0.01, policy)
     assert simulate(1, 0.9, 0.01, policy)[0] > 3
 
 
 def test_a_drafter_is_tried_again_even_if_planning_takes_more_than_the_allowance():
-    policy, load, waits = AdaptivePolicy(LatencyModel.measure(machine)), Load(1, 1, 200), []
+    policy, load, waits = AdaptivePolicy(measured()), Load(1, 1, 200), []
     for _ in range(400):
         waits.append(policy.plan(load).wait_seconds)
         policy.observe(Round(load, 0, {0: 0}, waits[-1] or 0.03 * machine(1), machine(1)))
@@ -75,21 +83,19 @@ def test_a_drafter_is_tried_again_even_if_planning_takes_more_than_the_allowance
 
 
 def test_rows_go_to_the_likeliest_nodes_within_each_depth_limit():
-    budget = AdaptivePolicy(LatencyModel.measure(machine)).plan(Load(3, 3, 3))
-    chosen = choose_drafts({0: chain(5, 0.3), 1: chain(5, 0.95), 2: chain(5, 0.9)}, {0: 9, 1: 2, 2: 9}, budget)
-    assert {request_id: len(tree) for request_id, tree in chosen.items()} == {1: 2, 2: 1}
+    budget = AdaptivePolicy(measured()).plan(Load(3, 3, 3))
+    assert choose(budget, [chain(5, 0.3), chain(5, 0.95), chain(5, 0.9)], [9, 2, 9]) == [0, 2, 1]
 
 
 def test_a_request_that_lags_gets_the_rows():
-    policy, load = AdaptivePolicy(LatencyModel.measure(machine)), Load(2, 2, 3)
+    policy, load = AdaptivePolicy(measured()), Load(2, 2, 3)
     for _ in range(10):
         policy.observe(Round(load, 3, {0: 2, 1: 0}, 0.0, machine(5)))
-    chosen = choose_drafts({0: chain(5, 0.9), 1: chain(5, 0.8)}, {0: 9, 1: 9}, policy.plan(load))
-    assert {request_id: len(tree) for request_id, tree in chosen.items()} == {1: 3}
+    assert choose(policy.plan(load), [chain(5, 0.9), chain(5, 0.8)], [9, 9]) == [0, 3]
 
 
 def test_the_cost_follows_memory_and_arithmetic_apart():
-    cost = LatencyModel.measure(machine)
+    cost = measured()
     for _ in range(40):
         cost.observe(1, 0.030)
         cost.observe(16, 0.320)
@@ -97,7 +103,7 @@ def test_the_cost_follows_memory_and_arithmetic_apart():
 
 
 def test_long_contexts_do_not_make_rows_seem_expensive():
-    cost = LatencyModel.measure(machine, slot_share=1e-4)
+    cost = measured(slot_share=1e-4)
     for _ in range(100):
         cost.observe(16, machine(16) + 0.120, num_slots=20_000)
     assert cost.seconds(17, 20_000) - cost.seconds(16, 20_000) == pytest.approx(0.010, rel=0.05)
@@ -118,21 +124,87 @@ def test_a_refresh_costs_its_rows_at_the_rate_of_the_partial_steps():
     assert budget(30_000).row_costs[6] > 3 * budget(0).row_costs[6]
 
 
+def gpu(rows, experts=1, active=1):
+    """22 microseconds in each of 48 layers, and a roofline. Nine tenths of the weights are in the experts."""
+    touched = 1 - (1 - active / experts) ** rows
+    load, compute = 0.02 * (0.1 + 0.9 * touched), rows * 1e-4 * (0.1 + 0.9 * active / experts)
+    return 48 * 22e-6 + (load**8 + compute**8) ** (1 / 8)
+
+
+@pytest.mark.parametrize(("experts", "active"), [(1, 1), (8, 2), (128, 8)])
+def test_the_fitted_times_are_right_from_one_row_to_a_thousand(experts, active):
+    share = active / experts
+    known = {"idle_expert_share": 0.9 * (1 - share) / (0.1 + 0.9 * share), "active_experts": share}
+    model = measured(lambda rows: gpu(rows, experts, active), (1, 16, 64, 128, 256, 512, 1024), **known)
+    rows = np.arange(1, 1025)
+    assert model.curve(rows, 0) == pytest.approx(gpu(rows, experts, active), rel=0.05)
+    assert model.seconds(num_rows := model.rows_within(0.022)) <= 0.022 < model.seconds(num_rows + 1)
+
+
+def test_a_cpu_whose_loads_and_products_overlap_little_gets_a_soft_knee():
+    model = measured(lambda rows: np.hypot(0.05, 0.01 * rows))
+    assert model.seconds(5) == pytest.approx(np.hypot(0.05, 0.05), rel=0.03)
+
+
+def test_rows_that_only_fill_a_recorded_size_are_free():
+    model = LatencyModel(0.001, 0.001, padded_rows=ints([0, 1, 2, 4, 4]))
+    assert model.curve(ints([3, 4, 9]), 0) == pytest.approx([0.004, 0.004, 0.009], rel=0.001)
+    assert model.seconds(3) == model.seconds(4)
+
+
 def test_acceptance_corrects_a_drafter_and_tells_requests_apart():
-    acceptance, node = AcceptanceEstimator(), Node(1, ROOT, Source.LOOKUP, 0.2)
+    acceptance, trees = AcceptanceEstimator(), TreeBatch.of([[Node(1, ROOT, Source.LOOKUP, 0.2)]] * 3)
     for _ in range(100):
-        acceptance.observe(0, TokenTree([node]), [1])
-        acceptance.observe(1, TokenTree([node]), [2])
-    assert acceptance.estimate(2, node) == pytest.approx(0.5, abs=0.05)
-    assert acceptance.estimate(1, node) < 0.3 < 0.7 < acceptance.estimate(0, node)
+        acceptance.observe([0, 1], trees.take([0, 1]), ints([1, 2])[:, None])
+    right, wrong, unknown = acceptance.accept_probs([0, 1, 2], trees)[:, 0]
+    assert unknown == pytest.approx(0.5, abs=0.05)
+    assert wrong < 0.3 < 0.7 < right
+    acceptance.release(0)
+    acceptance.observe([3], TreeBatch.empty(1), ints([1])[None])
+    assert acceptance.accept_probs([3, 1, 2], trees)[:, 0].tolist() == [unknown, wrong, unknown]
+
+
+def grow(budget, num_requests, levels, width, children):
+    """Grows trees in which each node gets one row of `children`, drawn at random."""
+    rng, count = np.random.default_rng(0), num_requests
+    limits = {"max_slots": np.full(count, levels * width), "max_depths": np.full(count, 99)}
+    trees = DraftTrees(range(count), TreeBatch.empty(count), budget, branches=4, **limits)
+    expansion = trees.first_expansion
+    for level in range(levels + 1):
+        if level:
+            trees.growth.assign_slots(expansion := trees.growth.select(width))
+        probs = rng.choice(np.float32(children), len(expansion.nodes))
+        trees.attach(expansion, Rankings(np.indices(probs.shape)[1], probs))
+    return trees
+
+
+@pytest.mark.parametrize("requests", [1, 8, 32, 64])
+def test_the_planned_shape_is_nearly_as_good_as_the_best_that_a_search_finds(requests):
+    children = [[0.95, 0.02, 0.01, 0], [0.6, 0.2, 0.1, 0.05], [0.85, 0.08, 0.02, 0.01], [0.4, 0.25, 0.1, 0.05]]
+    budget = AdaptivePolicy(measured(gpu, (1, 64, 1024)), 63).plan(Load(requests, requests, 2048))
+    draft_model = LatencyModel(1e-3, 2e-6)
+    planner = DraftPlanner(draft_model, stops_early=False)
+    for _ in range(9):
+        planner.record(grow(budget, 64, 2, 4, children).growth)
+    repeats = 128 // requests
+
+    def net_gain(levels, width):
+        gains = -np.sort(-grow(budget, 128, levels, width, children).gains, axis=1)[:, :63].reshape(repeats, -1)
+        best = -np.sort(-gains, axis=1)[:, : len(budget.row_costs) - 1]
+        verified = (best.cumsum(1) - budget.row_costs[1 : best.shape[1] + 1]).max(1).mean()
+        return verified - levels * draft_model.seconds(requests * width) * budget.tokens_per_second
+
+    plan = planner.plan(requests, 0, budget)
+    shapes = [(levels, width) for levels in range(0, 15, 2) for width in (1, 2, 4, 8, 16) if requests * width <= 512]
+    assert net_gain(plan.levels, plan.width) > 0.95 * max(net_gain(*shape) for shape in shapes)
 
 
 def test_a_draft_model_that_was_given_up_on_is_probed_again():
-    forecast, budget = Forecast(), AdaptivePolicy(LatencyModel.measure(machine)).plan(Load(1, 1, 99))
-    for _ in range(100):
-        forecast.record(AcceptanceEstimator(), 0, chain(1, 0.01).nodes)
-    gains = []
-    for _ in range(20):
-        forecast.begin_round()
-        gains.append(forecast.gain_function([], [1.0], budget)(1))
-    assert gains[0] < 0.02 < 0.5 < gains[-1]
+    planner, budget = (
+        DraftPlanner(LatencyModel(0.01, 0.001), stops_early=True),
+        AdaptivePolicy(measured()).plan(Load(1, 1, 99)),
+    )
+    for _ in range(9):
+        planner.record(grow(budget, 16, 0, 1, [[0.01, 0, 0, 0]]).growth)
+    gains = [planner.plan(1, 0, budget).net_gain for _ in range(20)]
+    assert gains[0] < 0 < 0.5 < gains[-1]

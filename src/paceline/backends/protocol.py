@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.backends.growth import DraftProgram, Grower
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
 from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
 
@@ -63,6 +64,11 @@ class Traits:
     warm_up_passes: Sequence[tuple[int, int]] = ()
     # Whether queued work runs while the host does other things. The engine then emits tokens during the next pass.
     is_asynchronous: bool = False
+    max_draft_tokens: int = 16  # that the adaptive policy verifies for one request
+    probe_rows: Sequence[int] = (1, 4, 8, 16)  # the passes that the latency model is fitted to at startup
+    padded_rows: Sequence[
+        int
+    ] = ()  # entry n is the rows that a pass of n rows computes; beyond its end there is no padding
 
 
 @dataclass(frozen=True)
@@ -224,6 +230,9 @@ class Backend(Protocol):
 
     def new_runner(self) -> ProgramRunner:
         """Returns a runner for one model's forward passes."""
+
+    def new_grower(self, model: DraftProgram) -> Grower | None:
+        """Returns None if the back end cannot run this model without Python. The caller then runs each level."""
 
     def new_store(self, place: str) -> KvStore:
         """Opens the store that the option kv_offload names. Raises OptionError if it does not suit this back end."""

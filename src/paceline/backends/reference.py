@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from paceline.backends import reference_sampler
 from paceline.backends.coded_formats import CODED_FORMATS
+from paceline.backends.growth import DraftProgram
 from paceline.backends.host import HostBackend
 from paceline.backends.protocol import NO_INPUT, Activation, Indices, KvShape, LinearShape, Rope, Routing
 from paceline.backends.retrieval import best_blocks
@@ -96,6 +97,9 @@ class ReferenceBackend(HostBackend):
 
     def cache_bytes(self, cache: Tensor) -> NDArray[np.uint8]:
         return cache.flatten(3).view(torch.uint8).numpy()
+
+    def new_grower(self, model: DraftProgram) -> None:
+        return None
 
     def plan(
         self, cache: Tensor, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None

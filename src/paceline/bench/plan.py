@@ -21,9 +21,7 @@ _REQUEST_ROUNDS = 1500
 _MIN_ROUNDS = 24
 _MIN_USEFUL_SPEEDUP = 1.05
 _MIN_GAIN_KEPT = 0.8  # a shared drafter is advised only while each target keeps this fraction of its gain
-_UPPER_BOUND_NOTE = (
-    "The simulation leaves out the time that the host spends in Python, so its figures for a GPU are an upper bound."
-)
+_HOST_NOTE = "They include the time that the host spends in Python, as on one core of an AMD Zen 5."
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ def plan(
         notes.append("These figures are simulated. Only the column that says so was measured.")
     else:
         notes.append("These figures are simulated.")
-    notes.append(_UPPER_BOUND_NOTE)
+    notes.append(_HOST_NOTE)
     results = {"simulated": True, "cells": cells}
     return Report("plan", settings, results, _table(cells, bool(errors)), notes, list(mode_charts(cells)))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any, TypeVar
 
+from paceline.backends.segments import PAGE_TOKENS
 from paceline.bench.decode import EngineTimer
 from paceline.bench.drafter_process import DrafterProcess
 from paceline.bench.preflight import check_concurrency, check_kv_capacity, num_unshared_tokens
@@ -194,13 +195,14 @@ def _measured_latencies(
         return None
     verify_seconds = mean(target.floor_seconds for target, _ in latency_models)
     draft_seconds = mean(drafter.floor_seconds for _, drafter in latency_models)
+    draft_slot_share = runtime.models[1].kv_cache.page_bytes / PAGE_TOKENS / runtime.models[1].bytes_per_pass(0)
     return Latencies(
         verify_seconds=verify_seconds,
         verify_row_seconds=mean(target.row_seconds for target, _ in latency_models),
-        verify_kv_seconds=verify_seconds * runtime.models[0].slot_share * context,
+        verify_kv_seconds=mean(target.slot_seconds for target, _ in latency_models) * context,
         draft_seconds=draft_seconds,
         draft_row_seconds=mean(drafter.row_seconds for _, drafter in latency_models),
-        draft_kv_seconds=draft_seconds * runtime.models[1].slot_share * context,
+        draft_kv_seconds=draft_seconds * draft_slot_share * context,
         round_trip_seconds=next(iter(runtime.remote.clients)).round_trip,
         acceptance=right / (right + wrong),
     )

@@ -2,26 +2,31 @@
 
 The production code makes the decisions: the policy, the mode controller, the draft scheduler and the growth of trees.
 Only the models are made up. A forward pass is a duration, and a text is a series of random probabilities.
+The host's time is a duration too, since the simulator's own speed must not change its results.
 """
 
 import math
-import random
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from paceline.backends.growth import Expansion, Floats
+from paceline.backends.sampling import Rankings
+from paceline.backends.segments import NO_TOKEN, Ints, ints, padded_rows
 from paceline.bench.remote_setup import Latencies
-from paceline.spec_decode.draft_tree import DraftTree, Ranking
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.forecast import Forecast
+from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Policy, Round, choose_drafts
-from paceline.spec_decode.policy.predraft import DraftsByOutcome, PredraftPlanner
+from paceline.spec_decode.policy.planner import DraftPlanner
+from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Policy, Round
 from paceline.spec_decode.remote.client.modes import REPAIR_SHARE, ModeController
-from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftScheduler, count_rows, count_slots
-from paceline.spec_decode.tree import TokenTree
+from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftScheduler, plan_job
+from paceline.spec_decode.remote.wire import RoundTerms
+from paceline.spec_decode.tree import TreeBatch
 
 # The drafter's second, third and fourth choices get these shares of the probability that its first choice leaves.
 # The shares are those of SmolLM2's 135M drafting for its 1.7B.
@@ -34,6 +39,25 @@ _TOKEN_CONCENTRATION = 2.0
 _CONTEXT_TOKENS = 10**9  # Every text starts this long, so that the time to load its KV stays constant while it grows.
 _SPARE_ROWS_PER_REQUEST = 16
 _WARM_UP_ROUNDS = 12
+_TOKENS_PER_EXTENSION = 512
+_MAX_SECONDS = 1e9  # for a repair under a fixed policy, which waits as long as it takes
+
+
+class _HostTime(NamedTuple):
+    """The time that Python takes while the device is idle."""
+
+    fixed: float
+    per_request: float
+
+    def seconds(self, num_requests: int) -> float:
+        return self.fixed + self.per_request * num_requests
+
+
+# These follow benchmarks/modelled_gpu, on one core of an AMD Zen 5.
+_PLAIN_STEP = _HostTime(0.3e-3, 3e-6)
+_DRAFTED_STEP = _HostTime(0.8e-3, 10e-6)
+_ROUND_REQUEST = _HostTime(1.0e-3, 15e-6)  # for the drafter to start a job and to answer it
+_SHARED_PASS = _HostTime(0.3e-3, 3e-6)  # for each job in a pass, unless one job runs alone
 
 
 @dataclass(frozen=True)
@@ -58,40 +82,38 @@ class Outcome(NamedTuple):
     drafter_busy_share: float
 
 
-class _Position(NamedTuple):
-    ranking: Ranking  # The drafter's choices, with the probability that each is right.
-    token: int  # The target's token.
+class MadeUpTexts:
+    """A batch's outputs, and a drafter's opinion of them. A token's id is its rank among the drafter's choices."""
 
-
-class _Text:
-    """One request's made-up output. A token's id is its rank among the drafter's choices at that position."""
-
-    def __init__(self, acceptance: float, rng: random.Random) -> None:
-        self._num_committed = 0
+    def __init__(self, num_requests: int, acceptance: float, rng: np.random.Generator) -> None:
         self._acceptance = acceptance
         self._rng = rng
-        self._positions: list[_Position] = []
+        self._probs = np.empty((num_requests, 0, 1 + len(_RUNNER_UP_SHARES)))
+        self._tokens = np.empty((num_requests, 0), np.int64)
 
-    def at(self, position: int) -> _Position:
-        while len(self._positions) <= position:
-            stretch_acceptance = self._sample_beta(self._acceptance, _STRETCH_CONCENTRATION)
-            for _ in range(_STRETCH_TOKENS):
-                first = self._sample_beta(stretch_acceptance, _TOKEN_CONCENTRATION)
-                probs = [first, *(min(first, share * (1 - first)) for share in _RUNNER_UP_SHARES)]
-                (token,) = self._rng.choices(range(len(probs) + 1), [*probs, 1 - sum(probs)])
-                self._positions.append(_Position(list(enumerate(probs)), token))
-        return self._positions[position]
+    def probs(self, requests: Ints, positions: Ints) -> Floats:
+        """Returns the probability that each of the drafter's choices is right."""
+        self._extend_past(positions.max())
+        return self._probs[requests, positions]
 
-    def verify(self, draft: TokenTree) -> list[int]:
-        """Commits and returns the accepted tokens of a draft, and the bonus token."""
-        future = [self.at(self._num_committed + offset).token for offset in range(len(draft) + 1)]
-        tokens = future[: len(draft.follow(future)) + 1]
-        self._num_committed += len(tokens)
-        return tokens
+    def tokens(self, requests: Ints, positions: Ints) -> Ints:
+        """Returns the target's tokens. One that the drafter has not chosen has the rank after its last choice."""
+        self._extend_past(positions.max())
+        return self._tokens[requests, positions]
 
-    def _sample_beta(self, mean: float, concentration: float) -> float:
-        mean = min(max(mean, 0.001), 0.999)
-        return self._rng.betavariate(mean * concentration, (1 - mean) * concentration)
+    def _extend_past(self, position: int) -> None:
+        while self._tokens.shape[1] <= position:
+            means = np.full((len(self._tokens), _TOKENS_PER_EXTENSION // _STRETCH_TOKENS), self._acceptance)
+            stretches = self._sample_beta(means, _STRETCH_CONCENTRATION).repeat(_STRETCH_TOKENS, 1)
+            first = self._sample_beta(stretches, _TOKEN_CONCENTRATION)[..., None]
+            probs = np.concatenate([first, np.minimum(first, (1 - first) * _RUNNER_UP_SHARES)], axis=2)
+            tokens = (probs.cumsum(2) < self._rng.random(first.shape)).sum(2)
+            self._probs = np.concatenate([self._probs, probs], axis=1)
+            self._tokens = np.concatenate([self._tokens, tokens], axis=1)
+
+    def _sample_beta(self, means: Floats, concentration: float) -> Floats:
+        means = means.clip(0.001, 0.999)
+        return self._rng.beta(means * concentration, (1 - means) * concentration)
 
 
 class _Sleep(NamedTuple):
@@ -117,17 +139,16 @@ class _Actor:
 
 class _RoundRequest(NamedTuple):
     target: "_Target"
-    round: int
-    is_predraft: bool
-    new_tokens: list[list[int]]  # A request's id is its index here.
-    verifying: dict[int, TokenTree]
+    terms: RoundTerms
+    request_ids: list[int]  # A request's id is its row in the target's batch.
+    new_tokens: list[list[int]]
+    verifying: TreeBatch
     budget: Budget
-    seconds: float
 
 
 class _RoundReply(NamedTuple):
     round: int
-    drafts: dict[int, DraftsByOutcome]
+    drafts: TreeBatch
     arrived_at: float
 
 
@@ -135,9 +156,10 @@ class _RoundReply(NamedTuple):
 class _TargetState:
     """What the drafter keeps for one target."""
 
-    trees: list[DraftTree]
+    planner: DraftPlanner
+    lengths: Ints  # of each request's output
+    grown: dict[int, DraftTrees] = field(default_factory=dict)  # the latest trees that each request was in
     acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
-    forecast: Forecast = field(default_factory=Forecast)
 
 
 class _Drafter(_Actor):
@@ -153,58 +175,100 @@ class _Drafter(_Actor):
         self._states: dict[_Target, _TargetState] = {}
 
     def run(self) -> Iterator[_Sleep]:
+        jobs = self._scheduler.jobs
         while True:
             for request in self.receive():
-                self._scheduler.jobs[request.target] = self._start_job(request)
+                yield self._work(_ROUND_REQUEST.seconds(len(request.request_ids)))
+                jobs.pop(request.target, None)
+                if job := self._start_job(request):
+                    jobs[request.target] = job
+                else:
+                    self._reply(request.target, request.terms, TreeBatch.empty(len(request.request_ids)))
             plan = self._scheduler.plan(self.now)
-            arrival = self.now + self._scenario.latencies.round_trip_seconds / 2
             for target, job in plan.replies.items():
-                target.inbox.append((arrival, _RoundReply(job.round, job.drafts(), arrival)))
-            if not plan.leaves:
+                self._reply(target, job.terms, job.drafts(job.terms.max_tokens_per_request))
+            if not plan.expansions:
                 yield _Sleep(math.inf, wakes_on_message=True)
                 continue
-            seconds = self._latency_model.seconds(count_rows(plan.all_leaves), count_slots(plan.all_leaves))
-            self.busy_seconds += seconds
-            yield _Sleep(self.now + seconds)
-            for target, leaves in plan.leaves.items():
-                job = self._scheduler.jobs[target]
-                job.num_passes += 1
-                for _, draft_tree, node in leaves:
-                    position = draft_tree.num_tokens - _CONTEXT_TOKENS + len(draft_tree.token_tree.path_tokens(node))
-                    children = draft_tree.expand(node, target.texts[draft_tree.request_id].at(position).ranking)
-                    job.forecast.record(job.budget.acceptance, draft_tree.request_id, children)
+            batch_sizes = [len(set(expansion.requests.tolist())) for expansion in plan.expansions.values()]
+            host_seconds = sum(map(_SHARED_PASS.seconds, batch_sizes)) if len(jobs) > 1 else 0.0
+            yield self._work(
+                self._latency_model.seconds(plan.num_rows, sum(batch_sizes) * _CONTEXT_TOKENS) + host_seconds
+            )
+            for target, expansion in plan.expansions.items():
+                self._attach(target, jobs[target].trees, expansion)
+                jobs[target].finish_passes(1)
 
-    def _start_job(self, request: _RoundRequest) -> DraftJob:
+    def _work(self, seconds: float) -> _Sleep:
+        self.busy_seconds += seconds
+        return _Sleep(self.now + seconds)
+
+    def _reply(self, target: "_Target", terms: RoundTerms, drafts: TreeBatch) -> None:
+        arrival = self.now + self._scenario.latencies.round_trip_seconds / 2
+        target.inbox.append((arrival, _RoundReply(terms.round, drafts, arrival)))
+
+    def _attach(self, target: "_Target", trees: DraftTrees, expansion: Expansion) -> None:
+        state = self._states[target]
+        if trees.is_started:
+            trees.growth.assign_slots(expansion)
+        state.grown |= dict.fromkeys(trees.request_ids, trees)
+        requests = ints(trees.request_ids)[expansion.requests]
+        probs = target.texts.probs(requests, state.lengths[requests] + trees.growth.depths[expansion])
+        trees.attach(expansion, Rankings(np.indices(probs.shape)[1], probs.astype(np.float32)))
+
+    def _start_job(self, request: _RoundRequest) -> DraftJob | None:
         if request.target not in self._states:
-            self._states[request.target] = _TargetState(list(map(_new_tree, range(self._scenario.requests))))
-        state = self._states[request.target]
-        for draft_tree, tokens in zip(state.trees, request.new_tokens, strict=True):
-            state.acceptance.observe(draft_tree.request_id, draft_tree.token_tree, tokens)
-            draft_tree.advance(tokens)
-        planners = []
-        for draft_tree in state.trees:
-            verifying = draft_tree.add_hints(request.verifying.get(draft_tree.request_id, TokenTree()))
-            if request.is_predraft and self._scenario.fanout:
-                planners.append(PredraftPlanner(draft_tree, verifying, state.acceptance, self._scenario.fanout))
-        return DraftJob(
-            round=request.round,
-            is_predraft=request.is_predraft,
-            trees=state.trees,
-            planners=planners,
-            budget=replace(request.budget, acceptance=state.acceptance),
-            forecast=state.forecast,
-            started=self.now,
-            seconds=request.seconds,
+            planner = DraftPlanner(self._latency_model, stops_early=True)
+            self._states[request.target] = _TargetState(planner, np.zeros(self._scenario.requests, np.int64))
+        state, request_ids = self._states[request.target], request.request_ids
+        num_text_rows = self._commit(state, request_ids, request.new_tokens)
+        budget, num_slots = replace(request.budget, acceptance=state.acceptance), len(request_ids) * _CONTEXT_TOKENS
+        if not (plan := plan_job(request.terms, budget, state.planner, len(request_ids), num_slots)):
+            return None
+        max_slots = request.verifying.sizes + plan.max_slots
+        max_depths = np.full(
+            len(request_ids), _CONTEXT_TOKENS if request.terms.is_predraft else budget.max_tokens_per_request
         )
+        return DraftJob(
+            terms=request.terms,
+            started=self.now - _ROUND_REQUEST.seconds(len(request_ids)),
+            trees=DraftTrees(
+                request_ids,
+                request.verifying,
+                budget,
+                branches=state.planner.branches,
+                max_slots=max_slots,
+                max_depths=max_depths,
+            ),
+            plan=plan,
+            planner=state.planner,
+            num_text_rows=num_text_rows,
+            num_text_slots=num_slots,
+        )
+
+    def _commit(self, state: _TargetState, request_ids: list[int], new_tokens: list[list[int]]) -> int:
+        """Learns from new tokens, and returns how many rows the next first pass needs for the texts."""
+        num_rows = ints(list(map(len, new_tokens)))
+        state.lengths[request_ids] += num_rows
+        latest = {request_id: state.grown.pop(request_id, None) for request_id in request_ids}
+        by_id = dict(zip(request_ids, new_tokens, strict=True))
+        for trees in dict.fromkeys(filter(None, latest.values())):
+            tokens = padded_rows(
+                [by_id[id_] if latest.get(id_) is trees else [] for id_ in trees.request_ids], NO_TOKEN
+            )
+            state.acceptance.observe(trees.request_ids, trees.trees(), tokens)
+            num_matched = dict(zip(trees.request_ids, (trees.matched_slots(tokens) >= 0).sum(1), strict=True))
+            num_rows -= [num_matched.get(request_id, 0) for request_id in request_ids]
+        return int(num_rows.clip(1).sum())
 
 
 class _Target(_Actor):
     """Stands in for an engine with a `RemoteDrafter`, whose batch is always full and always decoding."""
 
-    def __init__(self, scenario: Scenario, drafter: _Drafter, rng: random.Random) -> None:
+    def __init__(self, scenario: Scenario, drafter: _Drafter, rng: np.random.Generator) -> None:
         super().__init__()
         times = scenario.latencies
-        self.texts = [_Text(times.acceptance, random.Random(rng.random())) for _ in range(scenario.requests)]
+        self.texts = MadeUpTexts(scenario.requests, times.acceptance, rng)
         self.modes = ModeController(scenario.mode)
         self.num_rounds = 0
         self.num_tokens = 0
@@ -217,14 +281,17 @@ class _Target(_Actor):
         self._policy: Policy = (
             AdaptivePolicy(estimate) if scenario.draft_tokens is None else FixedPolicy(scenario.draft_tokens, estimate)
         )
-        self._unsent_tokens: list[list[int]] = [[] for _ in self.texts]
+        self._request_ids = list(range(scenario.requests))
+        self._lengths = np.zeros(scenario.requests, np.int64)
+        self._unsent_tokens: list[list[int]] = [[] for _ in self._request_ids]
+        self._repaired: list[int] = []
         self._round = 0
         self._round_sent_at = 0.0
         self._is_round_outstanding = False
         self._reply: _RoundReply | None = None
 
     def run(self) -> Iterator[_Sleep]:
-        batch_size = len(self.texts)
+        request_ids, batch_size = self._request_ids, self._scenario.requests
         load = Load(
             requests=batch_size,
             rows=batch_size,
@@ -233,74 +300,98 @@ class _Target(_Actor):
         )
         predraft_budget = None
         while True:
+            yield _Sleep(self.now + _PLAIN_STEP.seconds(batch_size))
             started = self.now
             budget = self._policy.plan(load)
             self.modes.begin_round(batch_size, budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
-            proposed: dict[int, TokenTree] = {}
+            proposed, self._repaired = TreeBatch.empty(batch_size), []
             if budget.allows_drafts:
                 predraft_budget = budget
                 if self.modes.is_drafting:
                     proposed = yield from self._collect_drafts(budget)
-            chosen = choose_drafts(proposed, dict.fromkeys(proposed, _CONTEXT_TOKENS), budget)
-            num_draft_rows = sum(map(len, chosen.values()))
+                    yield _Sleep(self.now + _DRAFTED_STEP.seconds(batch_size) - _PLAIN_STEP.seconds(batch_size))
+            chosen = budget.choose(request_ids, proposed, np.full(batch_size, _CONTEXT_TOKENS))
+            num_draft_rows = int(chosen.sizes.sum())
             draft_seconds = self.now - started
             self._is_round_outstanding = False
             if predraft_budget and self.modes.is_drafting:
-                self._send_round(chosen, predraft_budget, budget.step_seconds(num_draft_rows), is_predraft=True)
+                self._send_round(
+                    request_ids, chosen, predraft_budget, budget.step_seconds(num_draft_rows), is_predraft=True
+                )
             verify_seconds = self._latency_model.seconds(batch_size + num_draft_rows, load.slots)
             yield _Sleep(self.now + verify_seconds)
 
-            accepted = {}
-            for request_id, text in enumerate(self.texts):
-                tokens = text.verify(chosen.get(request_id, TokenTree()))
-                self._unsent_tokens[request_id] += tokens
-                self._policy.acceptance.observe(request_id, proposed.get(request_id, TokenTree()), tokens)
-                accepted[request_id] = len(tokens) - 1
-                self.num_tokens += len(tokens)
-            self._policy.observe(Round(load, num_draft_rows, accepted, draft_seconds, verify_seconds))
-            if proposed:
-                self.modes.observe_gain(1 + sum(accepted.values()) / len(proposed), num_draft_rows / len(proposed))
+            gains = self._verify(proposed, chosen)
+            self._policy.observe(
+                Round(load, num_draft_rows, dict(enumerate((gains - 1).tolist())), draft_seconds, verify_seconds)
+            )
+            if len(drafted := gains[proposed.sizes > 0]):
+                self.modes.observe_gain(float(drafted.mean()), num_draft_rows / len(drafted))
+            if self._repaired:
+                self.modes.observe_repair_gain(float(gains[self._repaired].mean()))
             self.num_rounds += 1
 
-    def _collect_drafts(self, budget: Budget) -> Generator[_Sleep, None, dict[int, TokenTree]]:
-        deadline = self.now + budget.wait_seconds
-        drafts: dict[int, TokenTree] = {}
+    def _verify(self, proposed: TreeBatch, chosen: TreeBatch) -> Ints:
+        """Commits the accepted tokens and the bonus token of each request, and returns how many those are."""
+        offsets = np.arange(chosen.width + 1)
+        future = self.texts.tokens(ints(self._request_ids)[:, None], self._lengths[:, None] + offsets)
+        gains: Ints = 1 + chosen.matches(future).sum(1)
+        self._policy.acceptance.observe(
+            self._request_ids, proposed, np.where(offsets < gains[:, None], future, NO_TOKEN)
+        )
+        for unsent, tokens, gain in zip(self._unsent_tokens, future.tolist(), gains.tolist(), strict=True):
+            unsent += tokens[:gain]
+        self._lengths += gains
+        self.num_tokens += int(gains.sum())
+        return gains
+
+    def _collect_drafts(self, budget: Budget) -> Generator[_Sleep, None, TreeBatch]:
+        deadline, batch_size = self.now + budget.wait_seconds, self._scenario.requests
+        drafts = TreeBatch.empty(batch_size)
         if self._scenario.fanout and self._is_round_outstanding:
             arrived_at = yield from self._await_reply(self.now)
             if arrived_at is None and self.modes.awaits_late_predrafts():
                 arrived_at = yield from self._await_reply(deadline)
-            if arrived_at is not None:
+            if arrived_at is not None and self._reply:
                 self.modes.observe_predraft(arrived_at - self._round_sent_at)
-            drafts = self._drafts_in_reply()
-            self.num_predrafts_survived += len(drafts)
-            self.num_predrafts_needed += len(self.texts)
-        rollback_ratio = 1 - len(drafts) / len(self.texts)
-        if self.modes.choose(rollback_ratio) == "ordinary" and rollback_ratio and self.now < deadline:
-            self._send_round({}, budget, REPAIR_SHARE * budget.wait_seconds, is_predraft=False)
+                drafts = self._reply.drafts.after(padded_rows(self._unsent_tokens, NO_TOKEN))
+            self.num_predrafts_survived += int(np.count_nonzero(drafts.sizes))
+            self.num_predrafts_needed += batch_size
+        rolled_back = np.flatnonzero(drafts.sizes == 0).tolist()
+        rollback_ratio = len(rolled_back) / batch_size
+        if self.modes.choose(rollback_ratio) == "ordinary" and rolled_back and self.now < deadline:
+            self._repaired = rolled_back
+            share, no_hints = budget.share(rollback_ratio, 1.0), TreeBatch.empty(len(rolled_back))
+            self._send_round(
+                rolled_back, no_hints, share, min(REPAIR_SHARE * budget.wait_seconds, _MAX_SECONDS), is_predraft=False
+            )
             yield from self._await_reply(deadline)
             self.modes.observe_repair(self.now - self._round_sent_at)
-            drafts |= self._drafts_in_reply()
+            if self._reply:
+                drafts = TreeBatch.gather(batch_size, [(self._request_ids, drafts), (rolled_back, self._reply.drafts)])
         return drafts
 
     def _send_round(
-        self, verifying: dict[int, TokenTree], budget: Budget, seconds: float, *, is_predraft: bool
+        self, request_ids: Sequence[int], verifying: TreeBatch, budget: Budget, seconds: float, *, is_predraft: bool
     ) -> None:
         round_trip = self._scenario.latencies.round_trip_seconds
         self._round += 1
         self._round_sent_at = self.now
         self._is_round_outstanding = True
         self._reply = None
-        request = _RoundRequest(
-            target=self,
+        terms = RoundTerms(
             round=self._round,
             is_predraft=is_predraft,
-            new_tokens=self._unsent_tokens,
-            verifying=verifying,
-            budget=budget,
             seconds=max(seconds - round_trip, 0.0),
+            fanout=self._scenario.fanout,
+            max_tokens_per_request=budget.max_tokens_per_request,
+            tokens_per_second=budget.tokens_per_second,
         )
+        new_tokens = [self._unsent_tokens[request_id] for request_id in request_ids]
+        request = _RoundRequest(self, terms, list(request_ids), new_tokens, verifying, budget)
         self._drafter.inbox.append((self.now + round_trip / 2, request))
-        self._unsent_tokens = [[] for _ in self.texts]
+        for request_id in request_ids:
+            self._unsent_tokens[request_id] = []
 
     def _await_reply(self, deadline: float) -> Generator[_Sleep, None, float | None]:
         """Waits for a reply for the outstanding round. Keeps the latest, and returns when the first one arrived."""
@@ -311,14 +402,6 @@ class _Target(_Actor):
             yield _Sleep(deadline, wakes_on_message=True)
         self._reply = replies[-1] if replies else None
         return replies[0].arrived_at if replies else None
-
-    def _drafts_in_reply(self) -> dict[int, TokenTree]:
-        drafts = self._reply.drafts if self._reply else {}
-        return {
-            request_id: tree
-            for request_id, by_outcome in drafts.items()
-            if (tree := by_outcome.get(tuple(self._unsent_tokens[request_id])))
-        }
 
 
 class _Totals(NamedTuple):
@@ -336,9 +419,9 @@ class _Totals(NamedTuple):
 
 def simulate(scenario: Scenario, rounds: int, seed: int = 0) -> Outcome:
     """Measures the fleet while its first target runs `rounds` rounds, after a warm-up in which the estimates settle."""
-    rng = random.Random(seed)
+    rng = np.random.default_rng(seed)
     drafter = _Drafter(scenario)
-    targets = [_Target(scenario, drafter, rng) for _ in range(scenario.targets)]
+    targets = [_Target(scenario, drafter, own_rng) for own_rng in rng.spawn(scenario.targets)]
     processes: dict[_Actor, Iterator[_Sleep]] = {drafter: drafter.run(), **{target: target.run() for target in targets}}
     sleeps = {actor: _Sleep(rng.random() * scenario.latencies.verify_seconds) for actor in processes}
 
@@ -368,17 +451,6 @@ def simulate(scenario: Scenario, rounds: int, seed: int = 0) -> Outcome:
         survival=measured.predrafts_survived / measured.predrafts_needed if measured.predrafts_needed else None,
         parallel_share=measured.parallel_rounds / rounds_with_mode if rounds_with_mode else None,
         drafter_busy_share=min(measured.drafter_busy_seconds / measured.seconds, 1.0),
-    )
-
-
-def _new_tree(request_id: int) -> DraftTree:
-    """Returns the tree of a request whose prefill is done but for the last token. No limit ever stops its growth."""
-    return DraftTree(
-        request_id,
-        max_slots=2 * _CONTEXT_TOKENS,
-        num_tokens=_CONTEXT_TOKENS,
-        num_uncomputed=1,
-        max_depth=_CONTEXT_TOKENS,
     )
 
 

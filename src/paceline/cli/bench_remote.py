@@ -239,8 +239,8 @@ def plan(
 ) -> None:
     """Simulate remote drafting, without loading a model.
 
-    It estimates whether a remote drafter speeds a target up, and how many targets one drafter can serve. It leaves
-    out the time that the host spends in Python, so its figures for a GPU are an upper bound.
+    It estimates whether a remote drafter speeds a target up, and how many targets one drafter can serve. It includes
+    an estimate of the time that the host spends in Python.
     """
     from paceline.bench.plan import Case, read_cases
     from paceline.bench.plan import plan as simulate_cases

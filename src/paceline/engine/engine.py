@@ -86,6 +86,7 @@ class Engine:
         proposal = self.speculator.propose(batch)
         result = self.runner.execute(batch, proposal)
         self._running_pass = _RunningPass(proposal, self.verifier.start(result))
+        self.speculator.overlap(proposal, result)
         if workload.shares_steps:
             workload.finish(result.logits, result.segments)
 

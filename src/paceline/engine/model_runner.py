@@ -1,6 +1,5 @@
 """The third stage of a step: one forward pass of a model over its KV cache."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paceline.backends.growth import DraftProgram, Grower
 from paceline.backends.protocol import (
     Activations,
     Attention,
@@ -41,8 +41,12 @@ from paceline.kv_cache.partial.page_tables import visible_pages
 from paceline.kv_cache.partial.protocol import Blocks
 from paceline.models.decoder import Decoder
 from paceline.models.layers import Attend, ForwardContext
+from paceline.models.spec import MoeSpec
 from paceline.models.weight_loader import WeightInventory
+from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.tree import TreeBatch
+
+_TOKEN_STRIDE = 7919  # A timed pass has unlike tokens, since a mixture would route equal ones to the same experts.
 
 
 class ModelOutput(NamedTuple):
@@ -55,7 +59,7 @@ class ModelOutput(NamedTuple):
 class ModelRunner:
     """A decoder with its KV cache and that cache's allocator.
 
-    The engine calls `execute` on the target's runner. A draft model has a runner too, and calls `forward`.
+    The engine calls `execute` on the target's runner. A draft model has a runner too, and calls `expand`.
     """
 
     def __init__(
@@ -77,8 +81,6 @@ class ModelRunner:
         self.vocab_size = decoder.spec.vocab_size
         self.max_model_len = max_model_len
         self.weight_bytes = inventory.num_bytes(backend)
-        # The bytes of one token's KV as a share of the weights' bytes. The latency model prices context with it.
-        self.slot_share = self.kv_cache.page_bytes / PAGE_TOKENS / self.weight_bytes
         self._inventory = inventory
         self._program_runner = backend.new_runner()
         self._offload: tuple[OffloadPool, KvMover] | None = None
@@ -112,6 +114,18 @@ class ModelRunner:
         """Runs a forward pass, and returns just its logits."""
         return self.run(SegmentBatch.of(segments)).logits
 
+    def expand(self, segments: SegmentBatch, hidden_states: None = None) -> list[Activations]:
+        """Runs a pass of this model as a draft model. It takes no hidden states, and gives only logits."""
+        return [self.run(segments).logits]
+
+    def new_grower(self) -> Grower | None:
+        if self.tp_group.shard.size > 1:  # the workers must be told of each pass
+            return None
+        program = DraftProgram(
+            lambda ops: partial(self._forward_program, ops, (), ops.attend), self.kv_cache.attention_groups
+        )
+        return self.backend.new_grower(program)
+
     def run(
         self, segments: SegmentBatch, aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
     ) -> ModelOutput:
@@ -123,7 +137,7 @@ class ModelRunner:
             # Streaming has work on the host between the layers, which a CUDA graph would not repeat.
             program_runner = ProgramRunner()
             attend = partial(self._attend_streaming, stream, rows)
-        program = partial(self._forward_program, aux_layers, attend)
+        program = partial(self._forward_program, self.backend, aux_layers, attend)
         (logits,), aux_hidden_states = program_runner.run(program, rows, variant=tuple(aux_layers))
         retrieved_blocks: Callable[[int], Blocks] = partial(self._retrieved, rows)
         if self.tp_group.shard.size > 1:  # the workers take part in gathering the blocks, which they do at once
@@ -162,20 +176,38 @@ class ModelRunner:
                 self.backend.verify(logits, self.vocab_size, batch, self.kv_cache.tensors, slots)()
 
     def bytes_per_pass(self, context: int) -> int:
-        """The bytes that one forward pass of a dense model reads, after `context` tokens."""
+        """The bytes that a forward pass of one row reads, after `context` tokens."""
         spec = self.decoder.spec
         only_looked_up = [] if spec.tied_embeddings else [spec.names.embedding]
-        weight_bytes = self._inventory.num_bytes(self.backend, without=only_looked_up)
+        weight_bytes = self._inventory.num_bytes(self.backend, without=only_looked_up) - self._idle_expert_bytes
         return weight_bytes + pages_for(context) * self.kv_cache.page_bytes
+
+    def measure_latency(self) -> LatencyModel:
+        """Fits a latency model to a few passes."""
+        traits, row_bytes = self.backend.traits, self.bytes_per_pass(0)
+        unfitted = LatencyModel(
+            floor_seconds=0.0,
+            row_seconds=0.0,
+            slot_share=self.kv_cache.page_bytes / PAGE_TOKENS / row_bytes,
+            slot_row_seconds=min(self.time_attention() for _ in range(3)),
+            idle_expert_share=self._idle_expert_bytes / row_bytes,
+            active_experts=self._active_experts,
+            padded_rows=ints(traits.padded_rows),
+        )
+        return unfitted.fitted(self.time_pass, traits.probe_rows)
 
     def time_pass(self, num_rows: int, context: int = 0) -> float:
         """Measures the seconds that logits for `num_rows` tokens take, after `context` slots of arbitrary KV."""
         seq_len = context + num_rows
-        with self.borrowed_pages(seq_len) as table:
-            started = time.perf_counter()
-            self.forward([Segment([0] * num_rows, range(context, seq_len), seq_len, table, logit_rows=num_rows)])
-            self.backend.synchronize()
-            return time.perf_counter() - started
+        token_ids = [row * _TOKEN_STRIDE % self.vocab_size for row in range(num_rows)]
+        with self.borrowed_pages(context + 1) as pages:  # the rows share a page, so any KV cache has room for them
+            table = pages.take(range(pages_for(seq_len)), axis=-1, mode="clip")
+            segments = SegmentBatch.of(
+                [Segment(token_ids, range(context, seq_len), seq_len, table, logit_rows=num_rows)]
+            )
+            started = self.backend.mark_time()
+            self.run(segments)
+            return self.backend.seconds_between(started, self.backend.mark_time())
 
     def time_attention(self) -> float:
         """Measures the seconds of arithmetic that one row takes to attend to one slot, in all layers together."""
@@ -189,16 +221,24 @@ class ModelRunner:
             for group, plan in zip(self.kv_cache.layout.groups, plans, strict=True):
                 width = (len(group.heads.queries) + 2 * len(group.heads.keys)) * group.spec.head_dim
                 qkv = backend.from_host(np.zeros((num_rows, width), np.float32))
-                backend.synchronize()
-                started = time.perf_counter()
+                started = backend.mark_time()
                 backend.attend(qkv, plan, 0, attention)
-                backend.synchronize()
-                seconds += (time.perf_counter() - started) * group.shape.num_layers
+                seconds += backend.seconds_between(started, backend.mark_time()) * group.shape.num_layers
         return seconds / num_rows / num_slots
 
-    def _forward_program(self, aux_layers: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
+    @property
+    def _active_experts(self) -> float:
+        """The fraction of a layer's experts that one row is routed to."""
+        mixtures = [layer.mlp for layer in self.decoder.spec.layers if isinstance(layer.mlp, MoeSpec)]
+        return mixtures[0].routing.active / mixtures[0].num_experts if mixtures else 1.0
+
+    @property
+    def _idle_expert_bytes(self) -> int:
+        return round(self._inventory.expert_bytes(self.backend) * (1 - self._active_experts))
+
+    def _forward_program(self, backend: Backend, aux_layers: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
         context = ForwardContext(
-            backend=self.backend, tp_group=self.tp_group, kv_layout=self.kv_cache.layout, rows=rows, attend=attend
+            backend=backend, tp_group=self.tp_group, kv_layout=self.kv_cache.layout, rows=rows, attend=attend
         )
         return self.decoder.forward(context, aux_layers)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.backends.growth import AttentionGroup
 from paceline.backends.protocol import Backend, KvMover, KvShape, KvStore, Rows
 from paceline.backends.segments import Ints, PageTable, SegmentBatch
 from paceline.distributed.shard import HeadShard, Shard
@@ -76,6 +77,11 @@ class PagedKvCache:
         self.page_bytes = layout.page_bytes(backend)
         self._backend = backend
         self.tensors = [backend.new_cache(group.shape, num_pages) for group in layout.groups]
+
+    @property
+    def attention_groups(self) -> list[AttentionGroup]:
+        groups = zip(self.tensors, self.layout.groups, strict=True)
+        return [AttentionGroup(tensor, len(group.heads.queries), group.spec.sliding_window) for tensor, group in groups]
 
     def plan(self, segments: SegmentBatch) -> Rows:
         """Prepares a forward pass over `segments`, with an attention plan for each group."""

@@ -3,14 +3,15 @@
 Position t pairs the target's auxiliary hidden states of token t with token t + 1, and gives logits for token t + 2.
 """
 
-import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activations, Outputs, Rows
-from paceline.backends.segments import PAGE_TOKENS, Segment, SegmentBatch, ints, shared_table
+from paceline.backends.growth import DraftProgram, Grower
+from paceline.backends.protocol import Activations, Backend, Outputs, Rows
+from paceline.backends.segments import PAGE_TOKENS, Segment, SegmentBatch, ints, pages_for, shared_table
 from paceline.distributed.shard import TensorParallelGroup
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
@@ -41,7 +42,7 @@ class Eagle3Model:
         self.allocator = allocator
         self.kv_cache = PagedKvCache(self.backend, kv_layout, allocator.pool.size)
         self.weight_bytes = config.inventory(loader.formats).num_bytes(self.backend)
-        self.slot_share = self.kv_cache.page_bytes / PAGE_TOKENS / self.weight_bytes  # as in ModelRunner
+        self.slot_share = self.kv_cache.page_bytes / PAGE_TOKENS / self.weight_bytes  # see LatencyModel
         self._token_ids = self.backend.new_indices(token_ids)
         self._program_runner = self.backend.new_runner()
         self._weights = Eagle3Weights(config, loader)
@@ -54,29 +55,30 @@ class Eagle3Model:
         normed = [ops.normalize(states, norm) for states, norm in zip(aux_hidden_states, weights.fc_norms, strict=True)]
         return ops.linear(ops.join_columns(normed), weights.fc, weights.input_norm)
 
-    def forward(self, segments: Sequence[Segment], hidden_states: Activations) -> tuple[Activations, Activations]:
+    def expand(self, segments: SegmentBatch, hidden_states: Activations) -> Sequence[Activations]:
         """Writes KV. For the logit rows, returns logits over the target's tokens, and the next hidden states."""
-        outputs = self._program_runner.run(
-            self._compute, self.kv_cache.plan(SegmentBatch.of(segments)), [hidden_states]
-        )
-        logits, next_hidden_states = outputs.of_logit_rows
-        return logits, next_hidden_states
+        program = partial(self._compute, self.backend)
+        return self._program_runner.run(program, self.kv_cache.plan(segments), [hidden_states]).of_logit_rows
+
+    def new_grower(self) -> Grower | None:
+        groups, hidden_size = self.kv_cache.attention_groups, self.config.decoder.hidden_size
+        return self.backend.new_grower(DraftProgram(lambda ops: partial(self._compute, ops), groups, hidden_size))
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.kv_cache.copy_slots(ints(sources)[None], ints(targets)[None])
 
     def time_pass(self, num_rows: int) -> float:
-        """Measures the seconds that logits for `num_rows` rows take. The rows must fit in one page."""
+        """Measures the seconds that logits for `num_rows` rows take."""
         hidden_states = self.backend.from_host(np.zeros((num_rows, self.config.decoder.hidden_size), np.float32))
-        with self.allocator.borrowed(num_rows) as pages:
-            segment = Segment([0] * num_rows, range(num_rows), num_rows, shared_table(pages), logit_rows=num_rows)
-            started = time.perf_counter()
-            self.forward([segment], hidden_states)
-            self.backend.synchronize()
-            return time.perf_counter() - started
+        with self.allocator.borrowed(1) as page:
+            table = shared_table(page * pages_for(num_rows))
+            segments = SegmentBatch.of([Segment([0] * num_rows, range(num_rows), num_rows, table, logit_rows=num_rows)])
+            started = self.backend.mark_time()
+            self.expand(segments, hidden_states)
+            return self.backend.seconds_between(started, self.backend.mark_time())
 
-    def _compute(self, rows: Rows, hidden_states: Activations) -> Outputs:
-        ops, config, weights = self.backend, self.config, self._weights
+    def _compute(self, ops: Backend, rows: Rows, hidden_states: Activations) -> Outputs:
+        config, weights = self.config, self._weights
         context = ForwardContext(
             backend=ops, tp_group=TensorParallelGroup(), kv_layout=self.kv_cache.layout, rows=rows, attend=ops.attend
         )

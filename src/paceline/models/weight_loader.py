@@ -196,6 +196,10 @@ class WeightInventory:
         """The memory that this rank's packed matrices take, leaving out those that are named in `without`."""
         return sum(backend.linear_bytes(shape) * count for shape, count in self._shapes(without))
 
+    def expert_bytes(self, backend: Backend) -> int:
+        """The part of `num_bytes` that is in the experts of mixtures."""
+        return sum(backend.linear_bytes(shape) * count for shape, count in self._shapes() if count > 1)
+
     def tensor_shapes(self) -> dict[str, list[int]]:
         """The name and shape of every tensor that was asked for, as a checkpoint stores it."""
         shapes = {}

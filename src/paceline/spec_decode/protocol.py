@@ -2,86 +2,100 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from paceline.backends.protocol import Activations
+from paceline.backends.segments import Ints
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.tree import TokenTree
+from paceline.spec_decode.tree import TreeBatch
 
 
 @dataclass(frozen=True)
-class DraftRequest:
-    """Asks a drafter to continue the tokens that it has observed for one request."""
+class DraftBatch:
+    """Asks a drafter to continue the tokens that it has observed for each of some requests."""
 
-    request_id: int
-    # The request's sampler, which the drafter must not change. Sampling with the target's noise raises acceptance.
-    sampler: RequestSampler
-    max_depth: int  # Deeper tokens would lie past the request's last token.
-    prediction: Sequence[int] = ()  # The last tokens of the prompt, followed by the output that the caller predicts.
-    hint: TokenTree = field(default_factory=TokenTree)  # A cheaper drafter's draft, for this one to score and extend.
+    request_ids: Sequence[int]
+    # The drafter must not change the requests' samplers. Sampling with the target's noise raises acceptance.
+    samplers: Sequence[RequestSampler]
+    max_depths: Ints  # Deeper tokens would lie past a request's last token.
+    hints: TreeBatch  # A cheaper drafter's drafts, for this one to score and extend.
+    # By request id: the last tokens of the prompt, followed by the output that the caller predicts.
+    predictions: Mapping[int, Sequence[int]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.request_ids)
+
+    def take(self, rows: Sequence[int]) -> "DraftBatch":
+        """Returns the batch of these rows, which must rise."""
+        if len(rows) == len(self):
+            return self
+        request_ids, samplers = [self.request_ids[row] for row in rows], [self.samplers[row] for row in rows]
+        return DraftBatch(request_ids, samplers, self.max_depths[list(rows)], self.hints.take(rows), self.predictions)
 
 
-@dataclass(frozen=True)
-class HiddenStateSpan:
-    """Says which tokens of one request a run of hidden-state rows belongs to. The token after each of them is known."""
+class HiddenStateSpan(NamedTuple):
+    """Says which rows of hidden states belong to a run of one request's tokens. The token after each is known."""
 
     request_id: int
     tokens: Sequence[int]  # All of the request's known tokens. The sequence is valid only during the call.
     start: int  # The position of the first row's token.
-    rows: int
+    rows: Sequence[int]
     exact: int  # Hidden states from this position on come from partial verification, and may be sent again.
 
 
 class Drafter(Protocol):
-    """Proposes continuations for the target to verify.
+    """Proposes continuations for the target to verify. Every call but the last two is for a whole batch.
 
-    In each step the engine calls `observe`, `submit`, `collect` and `predraft`, runs the target's forward pass, and
-    then calls `observe_hidden_states`. All calls come from the engine's thread. A drafter manages its own KV cache.
-    Whatever it returns or raises costs the target only time, since the engine checks every draft.
+    In each step the engine calls `observe` and `propose`. It calls `predraft` and `combine_hidden_states` as the
+    target's forward pass starts, and `observe_hidden_states` when the pass's tokens are committed. All calls come from
+    the engine's thread. A drafter manages its own KV cache. Whatever it returns or raises costs the target only time,
+    since the engine checks every draft.
     """
 
     aux_layers: Sequence[int] = ()  # The target's layers whose inputs the drafter needs, as auxiliary hidden states.
 
-    def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
-        """Appends tokens to the drafter's copy of a request. The first call for a request includes its whole prompt."""
+    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
+        """Appends tokens to the drafter's copy of each request, by id. The first call has the whole prompt."""
 
-    def observe_hidden_states(self, hidden_states: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
-        """Receives the auxiliary hidden states of a forward pass. Called only if `aux_layers` is not empty.
+    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
+        """Returns a tree for each request, which is empty unless its draft is ready by `deadline`.
 
-        There is one matrix for each of those layers, and it holds the rows of all spans in order. After a prefix-cache
-        hit, a request's first span begins past position 0.
+        The deadline is a `time.monotonic()` value. A drafter that computes in this thread must begin no forward pass
+        that it expects to begin after it. It may propose more nodes than the budget allows, since the policy prunes.
+        """
+
+    def predraft(self, batch: DraftBatch, verifying: TreeBatch, budget: Budget) -> None:
+        """Announces the target's forward pass, during which a remote drafter can prepare the next step's drafts.
+
+        `batch` includes the requests that are still in prefill. `verifying` holds the draft that the pass verifies for
+        each request. Must not block.
+        """
+        return
+
+    def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:
+        """Makes one matrix of the pass's matrices for `aux_layers`. Called only if there are such layers.
+
+        The pass may still be running, so this must only queue operations.
+        """
+        return None
+
+    def observe_hidden_states(self, hidden_states: Activations, spans: Sequence[HiddenStateSpan]) -> None:
+        """Receives the result of `combine_hidden_states`, with the rows of it that belong to committed tokens.
+
+        After a prefix-cache hit, a request's first span begins past position 0.
         """
         return
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         """Forgets a request's tokens from index `num_tokens` on, because the target has taken them back.
 
-        Later drafts must be as if those tokens had never been observed. The call never comes between `submit` and
-        `collect`, and never cuts into the tokens of the first `observe`. It does nothing for an unknown request, or
-        for a length at or past the end.
+        Later drafts must be as if those tokens had never been observed. The call never cuts into the request's first
+        tokens. It does nothing for an unknown request, or for a length at or past the end.
 
         The drafter may have no draft for the request until the next forward pass. If it has `aux_layers`, the next
         span must begin no later than the last token that is kept.
         """
-
-    def submit(self, requests: Sequence[DraftRequest], budget: Budget) -> None:
-        """Asks for drafts for this step, replacing any earlier submission. Must not block."""
-
-    def collect(self, deadline: float) -> dict[int, TokenTree]:
-        """Returns, by request id, the submitted drafts that are ready by `deadline`, a `time.monotonic()` value.
-
-        A draft is returned at most once, and a late one is left out. A drafter that computes in this thread must begin
-        no forward pass after the deadline. It may propose more nodes than the budget allows, since the policy prunes.
-        """
-
-    def predraft(self, requests: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
-        """Announces the target's forward pass, during which a remote drafter can prepare the next step's drafts.
-
-        `requests` includes those that are still in prefill. `verifying` holds the draft that the pass verifies for
-        each request. Must not block.
-        """
-        return
 
     def release(self, request_id: int) -> None:
         """Frees everything that is held for a request. An unknown request is ignored."""

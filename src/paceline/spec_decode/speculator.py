@@ -2,18 +2,21 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from paceline.backends.protocol import Backend
-from paceline.engine.batch import Accepted, Batch, Drafts
+import numpy as np
+
+from paceline.backends.protocol import Activations
+from paceline.backends.segments import PAGE_TOKENS, ints
+from paceline.engine.batch import Accepted, Batch, Drafts, ForwardResult
 from paceline.engine.request import Request
 from paceline.kv_cache.manager import KvCacheManager
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.policies import Load, Policy, Round, choose_drafts
-from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
-from paceline.spec_decode.tree import TokenTree, TreeBatch
+from paceline.spec_decode.policy.policies import Load, Policy, Round
+from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
+from paceline.spec_decode.tree import TreeBatch
 
 _MAX_PROPOSED_NODES = 4096
 _MAX_BACKOFF_STEPS = 1024
@@ -22,11 +25,23 @@ logger = logging.getLogger("paceline")
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Consultation:
+    """What the drafter was asked in one step, and what it answered. Each array has a row for each of `rows`."""
+
+    load: Load
+    budget: Budget
+    rows: list[int]  # the requests of the step that want drafts, even if they are still in prefill
+    batch: DraftBatch
+    candidates: TreeBatch  # before pruning
+    chosen: TreeBatch
+    was_due: bool  # whether any request was past its prefill
+
+
+@dataclass(frozen=True, kw_only=True)
 class Proposal(Drafts):
     """A step's drafts, with what the policy needs in order to learn from their outcome."""
 
-    load: Load | None = None  # None if the drafter was not asked for a draft
-    candidates: Mapping[int, TokenTree] = field(default_factory=dict)  # the drafter's trees, before pruning
+    consultation: _Consultation | None = None
     seconds: float = 0.0
 
 
@@ -38,13 +53,20 @@ class Speculator:
     """
 
     def __init__(
-        self, drafter: Drafter | None, policy: Policy, *, kv_manager: KvCacheManager, backend: Backend, vocab_size: int
+        self,
+        drafter: Drafter | None,
+        policy: Policy,
+        *,
+        kv_manager: KvCacheManager,
+        vocab_size: int,
+        is_asynchronous: bool,
     ) -> None:
         self._drafter = drafter
         self._policy = policy
         self._kv_manager = kv_manager
-        self._backend = backend
         self._vocab_size = vocab_size
+        self._is_asynchronous = is_asynchronous
+        self._hidden_states: Activations | None = None  # of the running pass
         self._num_observed: dict[int, int] = {}  # how many of each request's tokens the drafter has been given
         self._step = 0
         self._last_backoff_step = 0  # after a failure, the drafter is left alone up to this step
@@ -63,60 +85,79 @@ class Speculator:
         """Returns the trees to verify in this step, with KV slots reserved for them."""
         started = time.monotonic()
         self._step += 1
-        wanting = {index: request for index, request in enumerate(batch.requests) if _wants_draft(request)}
         drafter = self._working_drafter
         # A request that shares a pass with an auxiliary workload must not hold that up with drafts of its own.
-        if drafter is None or not wanting or batch.aux_segments:
+        rows = _wanting_drafts(batch.requests) if drafter and not batch.aux_segments else []
+        if drafter is None or not rows:
             return Proposal(trees=TreeBatch.empty(len(batch.requests)), aux_layers=self.aux_layers)
 
-        load = _load(batch)
+        requests = [batch.requests[row] for row in rows]
+        draft_batch, load = _draft_batch(requests), _load(batch)
         budget = self._policy.plan(load)
-        draft_requests = {request.request_id: _draft_request(request) for request in wanting.values()}
         # A request that is still in prefill is shown to the drafter, but gets no draft yet.
-        due_ids = [request.request_id for index, request in wanting.items() if batch.samples_token[index]]
-        due = {request_id: draft_requests[request_id] for request_id in due_ids}
-        candidates: dict[int, TokenTree] = {}
+        due = batch.samples_token[rows].nonzero()[0].tolist()
+        candidates = TreeBatch.empty(len(rows))
         with self._guarding_against_drafter():
-            for request in wanting.values():
-                self._send_new_tokens(drafter, request)
+            drafter.observe(self._unobserved_tokens(requests))
             if due:
-                candidates = self._collect(drafter, due, budget, deadline=started + budget.wait_seconds)
+                proposed = self._checked(
+                    drafter.propose(draft_batch.take(due), budget, started + budget.wait_seconds), len(due)
+                )
+                candidates = TreeBatch.gather(len(rows), [(due, proposed)])
 
-        candidates = _allowed_by_grammars(candidates, due)
-        max_depths = {request_id: due[request_id].max_depth for request_id in due}
-        chosen = choose_drafts(candidates, max_depths, budget)
-        trees = self._reserve_slots(chosen, list(wanting.values()))
-        if self._working_drafter:
-            with self._guarding_against_drafter():
-                drafter.predraft(list(draft_requests.values()), trees, budget)
-        return Proposal(
-            trees=TreeBatch.of([trees.get(request.request_id, TokenTree()).nodes for request in batch.requests]),
-            aux_layers=self.aux_layers,
-            load=load if due else None,
+        candidates = _allowed_by_grammars(candidates, draft_batch)
+        chosen = self._reserve_slots(
+            budget.choose(draft_batch.request_ids, candidates, draft_batch.max_depths), requests
+        )
+        consultation = _Consultation(
+            load=load,
+            budget=budget,
+            rows=rows,
+            batch=draft_batch,
             candidates=candidates,
+            chosen=chosen,
+            was_due=bool(due),
+        )
+        if not self._is_asynchronous:  # The host is about to compute the pass, and can send nothing meanwhile.
+            self._predraft(consultation)
+        return Proposal(
+            trees=TreeBatch.gather(len(batch.requests), [(rows, chosen)]),
+            aux_layers=self.aux_layers,
+            consultation=consultation,
             seconds=time.monotonic() - started,
         )
 
+    def overlap(self, proposal: Proposal, result: ForwardResult) -> None:
+        """Does what can be done once the pass is queued, so that it does not lie between two passes."""
+        if self._is_asynchronous and proposal.consultation:
+            self._predraft(proposal.consultation)
+        if result.aux_hidden_states and (drafter := self._working_drafter):
+            with self._guarding_against_drafter():
+                self._hidden_states = drafter.combine_hidden_states(result.aux_hidden_states)
+
     def observe(self, accepted: Accepted) -> None:
         """Gives the drafter what it needs of a step before it can draft for the next."""
-        if accepted.result.aux_hidden_states:
-            self._update_hidden_states(accepted)
+        hidden_states, self._hidden_states = self._hidden_states, None
+        if hidden_states is not None and (drafter := self._working_drafter) and (spans := _spans(accepted)):
+            self._num_observed = dict.fromkeys([span.request_id for span in spans], 0) | self._num_observed
+            with self._guarding_against_drafter():
+                drafter.observe_hidden_states(hidden_states, spans)
 
     def learn(self, proposal: Proposal, accepted: Accepted) -> None:
         """Tells the policy how a step went. The next step may have begun already."""
-        if proposal.load is None:
+        asked = proposal.consultation
+        if asked is None or not asked.was_due:
             return
-        num_accepted = {}
-        for index, new_tokens in accepted.new_tokens.items():
-            request = accepted.result.batch.requests[index]
-            if _wants_draft(request) or proposal.trees.sizes[index]:
-                num_accepted[request.request_id] = int((accepted.paths[index] >= 0).sum())
-            if request.request_id in proposal.candidates:
-                self._policy.acceptance.observe(request.request_id, proposal.candidates[request.request_id], new_tokens)
-            if request.is_removed:
-                self._policy.acceptance.release(request.request_id)
-        num_draft_rows = int(proposal.trees.sizes.sum())
-        self._policy.observe(Round(proposal.load, num_draft_rows, num_accepted, proposal.seconds, accepted.seconds))
+        request_ids, acceptance = asked.batch.request_ids, self._policy.acceptance
+        if asked.candidates.width:
+            acceptance.observe(request_ids, asked.candidates, accepted.tokens[asked.rows])
+            for request in [request for request in accepted.result.batch.requests if request.is_removed]:
+                acceptance.release(request.request_id)
+        counts = (accepted.paths >= 0).sum(1).tolist()
+        rows = zip(request_ids, asked.rows, strict=True)
+        num_accepted = {request_id: counts[row] for request_id, row in rows if row in accepted.new_tokens}
+        num_draft_rows = int(asked.chosen.sizes.sum())
+        self._policy.observe(Round(asked.load, num_draft_rows, num_accepted, proposal.seconds, accepted.seconds))
 
     def release(self, request_id: int) -> None:
         """Forgets a request that has ended or was preempted."""
@@ -146,67 +187,69 @@ class Speculator:
             for request_id in list(self._num_observed):
                 self.release(request_id)
 
-    def _send_new_tokens(self, drafter: Drafter, request: Request) -> None:
-        num_known = self._num_observed.get(request.request_id, 0)
-        self._num_observed[request.request_id] = len(request.tokens)
-        drafter.observe(request.request_id, request.tokens[num_known:])
+    def _unobserved_tokens(self, requests: Sequence[Request]) -> dict[int, list[int]]:
+        num_observed = self._num_observed
+        tokens = {request.request_id: request.tokens[num_observed.get(request.request_id, 0) :] for request in requests}
+        num_observed |= {request.request_id: len(request.tokens) for request in requests}
+        return tokens
 
-    def _collect(
-        self, drafter: Drafter, due: Mapping[int, DraftRequest], budget: Budget, *, deadline: float
-    ) -> dict[int, TokenTree]:
-        drafter.submit(list(due.values()), budget)
-        collected = drafter.collect(deadline)
-        trees = {request_id: collected[request_id] for request_id in due if request_id in collected}
-        if not all(len(tree) <= _MAX_PROPOSED_NODES and tree.is_valid(self._vocab_size) for tree in trees.values()):
+    def _checked(self, trees: TreeBatch, num_requests: int) -> TreeBatch:
+        if not (trees.is_valid(self._vocab_size) and len(trees) == num_requests and trees.width <= _MAX_PROPOSED_NODES):
             raise ValueError("a draft is not a valid token tree")
         self._next_backoff_steps = max(1, self._next_backoff_steps - 1)
         return trees
 
-    def _reserve_slots(self, chosen: Mapping[int, TokenTree], wanting: Sequence[Request]) -> dict[int, TokenTree]:
-        """Returns a tree for each request, cut to the KV slots that it can have. The likeliest drafts go first."""
-        by_id = {request.request_id: request for request in wanting}
-        trees = {request_id: TokenTree() for request_id in by_id}
-        for request_id, tree in chosen.items():
-            request = by_id[request_id]
-            num_granted = self._kv_manager.reserve_draft(request.kv, len(request.tokens), len(tree))
-            trees[request_id] = TokenTree(tree.nodes[:num_granted])
-        return trees
-
-    def _update_hidden_states(self, accepted: Accepted) -> None:
-        """Gives the drafter the hidden states of the step's tokens whose next token is known."""
-        drafter = self._working_drafter
-        if drafter is None:
-            return
-        kept_rows: list[int] = []
-        spans = []
-        result, layout = accepted.result, accepted.result.layout
-        for index, (request, start) in enumerate(zip(result.batch.requests, result.batch.starts.tolist(), strict=True)):
-            # Even a prompt that wants no drafts enters the prefix cache, where a request that does may find it.
-            is_wanted = request.sampler.params.speculative or start < request.prompt_length
-            if not is_wanted or request.is_removed:
-                continue
-            path = accepted.paths[index][accepted.paths[index] >= 0] + layout.first_draft_rows[index]
-            rows = [*range(layout.first_rows[index], layout.first_draft_rows[index]), *path.tolist()]
-            if request_rows := rows[: len(request.tokens) - 1 - start]:
-                self._num_observed.setdefault(request.request_id, 0)
-                spans.append(
-                    HiddenStateSpan(request.request_id, request.tokens, start, len(request_rows), request.kv.exact)
-                )
-                kept_rows += request_rows
-        if spans:
-            hidden_states = [self._backend.take_rows(states, kept_rows) for states in result.aux_hidden_states]
+    def _predraft(self, asked: _Consultation) -> None:
+        if drafter := self._working_drafter:
             with self._guarding_against_drafter():
-                drafter.observe_hidden_states(hidden_states, spans)
+                drafter.predraft(asked.batch, asked.chosen, asked.budget)
+
+    def _reserve_slots(self, chosen: TreeBatch, requests: Sequence[Request]) -> TreeBatch:
+        """Returns the trees, each cut to the KV slots that its request can have."""
+        sizes = chosen.sizes.tolist()
+        granted = [
+            size
+            if not size or len(request.tokens) + size <= len(request.kv.pages) * PAGE_TOKENS
+            else self._kv_manager.reserve_draft(request.kv, len(request.tokens), size)
+            for request, size in zip(requests, sizes, strict=True)
+        ]
+        return chosen if granted == sizes else chosen.pruned(np.arange(chosen.width) < ints(granted)[:, None])
 
 
-def _wants_draft(request: Request) -> bool:
-    return request.sampler.params.speculative and request.remaining > 1
+def _wanting_drafts(requests: Sequence[Request]) -> list[int]:
+    return [row for row, request in enumerate(requests) if request.sampler.params.speculative and request.remaining > 1]
 
 
-def _draft_request(request: Request) -> DraftRequest:
-    # The bonus token comes free, so a draft stops one token short of the answer's end.
-    max_depth = request.remaining - 1
-    return DraftRequest(request.request_id, request.sampler, max_depth, request.prediction)
+def _draft_batch(requests: Sequence[Request]) -> DraftBatch:
+    return DraftBatch(
+        request_ids=[request.request_id for request in requests],
+        samplers=[request.sampler for request in requests],
+        # The bonus token comes free, so a draft stops one token short of the answer's end.
+        max_depths=ints([request.remaining - 1 for request in requests]),
+        hints=TreeBatch.empty(len(requests)),
+        predictions={request.request_id: request.prediction for request in requests if request.prediction},
+    )
+
+
+def _spans(accepted: Accepted) -> list[HiddenStateSpan]:
+    """Finds the rows of the step's tokens whose next token is known."""
+    batch, layout = accepted.result.batch, accepted.result.layout
+    path_rows = (accepted.paths + layout.first_draft_rows[:, None]).tolist()
+    columns = (
+        batch.starts.tolist(),
+        layout.first_rows.tolist(),
+        layout.first_draft_rows.tolist(),
+        path_rows,
+        (accepted.paths >= 0).sum(1).tolist(),
+    )
+    spans = []
+    for request, start, first_row, first_draft_row, path, depth in zip(batch.requests, *columns, strict=True):
+        # Even a prompt that wants no drafts enters the prefix cache, where a request that does may find it.
+        is_wanted = request.sampler.params.speculative or start < request.prompt_length
+        rows = [*range(first_row, first_draft_row), *path[:depth]][: len(request.tokens) - 1 - start]
+        if is_wanted and rows and not request.is_removed:
+            spans.append(HiddenStateSpan(request.request_id, request.tokens, start, rows, request.kv.exact))
+    return spans
 
 
 def _load(batch: Batch) -> Load:
@@ -216,11 +259,12 @@ def _load(batch: Batch) -> Load:
     return Load(batch.concurrency, num_rows, batch.num_spare_rows, num_slots, max(num_refresh_slots, 0))
 
 
-def _allowed_by_grammars(trees: Mapping[int, TokenTree], due: Mapping[int, DraftRequest]) -> dict[int, TokenTree]:
+def _allowed_by_grammars(trees: TreeBatch, batch: DraftBatch) -> TreeBatch:
     """Drops the nodes that a request's grammar forbids, which the target could never accept."""
-    allowed = dict(trees)
-    for request_id, tree in trees.items():
-        if grammar := due[request_id].sampler.grammar:
-            nodes = [node for node in range(len(tree)) if grammar.allows(tree.path_tokens(node))]
-            allowed[request_id] = tree.select(nodes)
-    return allowed
+    grammars = {row: sampler.grammar for row, sampler in enumerate(batch.samplers) if sampler.grammar}
+    if not grammars or not trees.width:
+        return trees
+    is_allowed = trees.is_node.copy()
+    for row, grammar in grammars.items():
+        is_allowed[row] = [path[-1] >= 0 and grammar.allows(path) for path in trees.path_tokens(row)]
+    return trees.pruned(is_allowed)

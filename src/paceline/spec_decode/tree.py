@@ -1,15 +1,19 @@
 """The token tree, which is the form of every draft. A chain is a tree with one branch."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.segments import NO_TOKEN, ROOT, Ints
+from paceline.backends.growth import Floats
+from paceline.backends.segments import NO_TOKEN, ROOT, Ints, ranges
+
+Bools: TypeAlias = NDArray[np.bool_]
+_Values = TypeVar("_Values", bound=NDArray[Any])
 
 
 class Source(IntEnum):
@@ -33,113 +37,25 @@ class Node(NamedTuple):
     confidence: float  # The drafter's estimate of the probability that this token is accepted if its parent is.
 
 
-@dataclass
-class TokenTree:
-    """Alternative continuations of one request. Methods refer to a node by its index in `nodes`.
-
-    A parent comes before its children, and siblings have different tokens. The methods assume this, so a tree from an
-    untrusted source must pass `is_valid` first.
-    """
-
-    nodes: list[Node] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.nodes)
-
-    def add(self, node: Node) -> int:
-        """Appends a node whose parent is already in the tree, and returns its index."""
-        self.nodes.append(node)
-        return len(self.nodes) - 1
-
-    def children(self, parent: int) -> Iterator[int]:
-        """Yields the indices of a node's children, in the order in which they were added."""
-        return (index for index in range(parent + 1, len(self.nodes)) if self.nodes[index].parent == parent)
-
-    def child(self, parent: int, token: int) -> int | None:
-        """Returns the index of the child that holds `token`, if there is one."""
-        return next((index for index in self.children(parent) if self.nodes[index].token == token), None)
-
-    def path_tokens(self, index: int) -> list[int]:
-        """Returns the tokens that would be committed if this node were accepted: its ancestors', and then its own."""
-        tokens = []
-        while index != ROOT:
-            tokens.append(self.nodes[index].token)
-            index = self.nodes[index].parent
-        return tokens[::-1]
-
-    def depths(self) -> list[int]:
-        """Returns the depth of every node. The root's children have depth 1."""
-        depths: list[int] = []
-        for node in self.nodes:
-            depths.append(1 if node.parent == ROOT else depths[node.parent] + 1)
-        return depths
-
-    def follow(self, tokens: Iterable[int]) -> list[int]:
-        """Returns the path that spells the longest prefix of `tokens`. For the target's tokens, that is accepted."""
-        path: list[int] = []
-        for token in tokens:
-            if (index := self.child(path[-1] if path else ROOT, token)) is None:
-                break
-            path.append(index)
-        return path
-
-    def select(self, indices: Sequence[int], root: int = ROOT) -> "TokenTree":
-        """Returns a new tree of these nodes, in this order. Each one's parent must be `root` or precede it."""
-        new_index = {root: ROOT} | {index: position for position, index in enumerate(indices)}
-        return TokenTree([self.nodes[index]._replace(parent=new_index[self.nodes[index].parent]) for index in indices])
-
-    def below(self, root: int) -> tuple["TokenTree", dict[int, int]]:
-        """Returns the subtree under a node, and a map from indices here to indices there. `root` maps to ROOT."""
-        new_index = {root: ROOT}
-        for index in range(root + 1, len(self.nodes)):
-            if self.nodes[index].parent in new_index:
-                new_index[index] = len(new_index) - 1
-        return self.select(list(new_index)[1:], root), new_index
-
-    def merged(self, other: "TokenTree") -> "TokenTree":
-        """Returns a new tree with the paths of both. Where both have a node, this tree's is the one that is kept."""
-        result = TokenTree(list(self.nodes))
-        new_index = {ROOT: ROOT}
-        for index, node in enumerate(other.nodes):
-            parent = new_index[node.parent]
-            existing = result.child(parent, node.token)
-            new_index[index] = result.add(node._replace(parent=parent)) if existing is None else existing
-        return result
-
-    def is_valid(self, vocab_size: int) -> bool:
-        """Checks the order of the nodes, that siblings differ, and the range of every token and confidence."""
-        return len({(node.parent, node.token) for node in self.nodes}) == len(self.nodes) and all(
-            type(node.token) is int
-            and type(node.parent) is int
-            and isinstance(node.source, Source)
-            and 0 <= node.token < vocab_size
-            and ROOT <= node.parent < index
-            and 0 <= node.confidence <= 1
-            for index, node in enumerate(self.nodes)
-        )
-
-
-_Values = TypeVar("_Values", bound=NDArray[Any])
-
-
 @dataclass(eq=False)
 class TreeBatch:
-    """A token tree for each of several requests. Every array is [requests, nodes], and none is changed once it is made.
+    """A token tree for each of several requests. Every array is [requests, places], and is never changed.
 
-    A parent comes before its children, and siblings have different tokens. A place that holds no node has NO_TOKEN,
-    ROOT, a source of 0 and a confidence of 0. The methods assume all this, so a drafter's trees are checked first.
+    A parent comes before its children. A place that holds no node has NO_TOKEN and ROOT. The methods assume this, so
+    a drafter's trees must pass `is_valid` first. Siblings with the same token do no harm, but waste a row.
     """
 
     tokens: Ints
     parents: Ints  # an index into the same row, or ROOT
-    sources: Ints  # the values of `Source`
-    # The drafter's estimate of the probability that a token is accepted if its parent is.
-    confidences: NDArray[np.float64]
+    sources: Ints  # the values of `Source`; that of an empty place may also be 0
+    confidences: Floats  # as in `Node`
 
     @classmethod
     def empty(cls, num_requests: int, width: int = 0) -> "TreeBatch":
         shape = num_requests, width
-        return cls(np.full(shape, NO_TOKEN), np.full(shape, ROOT), np.zeros(shape, np.int64), np.zeros(shape))
+        links = np.empty((2, *shape), np.int64)
+        links.fill(ROOT)  # which equals NO_TOKEN
+        return cls(links[0], links[1], np.zeros(shape, np.int64), np.zeros(shape))
 
     @classmethod
     def of(cls, trees: Sequence[Sequence[Node]]) -> "TreeBatch":
@@ -149,11 +65,23 @@ class TreeBatch:
                 array[row, : len(nodes)] = values
         return batch
 
+    @classmethod
+    def gather(cls, num_requests: int, parts: Sequence[tuple[Sequence[int], "TreeBatch"]]) -> "TreeBatch":
+        """Joins batches of trees. Each comes with the rising rows that it is to have, and other rows are empty."""
+        if len(parts) == 1 and len(parts[0][0]) == num_requests:
+            return parts[0][1]
+        batch = cls.empty(num_requests, max([part.width for _, part in parts], default=0))
+        for rows, part in parts:
+            index = np.array(rows, np.int64), slice(part.width)
+            for array, values in zip(batch.arrays, part.arrays, strict=True):
+                array[index] = values
+        return batch
+
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
-    def arrays(self) -> tuple[Ints, Ints, Ints, NDArray[np.float64]]:
+    def arrays(self) -> tuple[Ints, Ints, Ints, Floats]:
         return self.tokens, self.parents, self.sources, self.confidences
 
     @property
@@ -161,7 +89,7 @@ class TreeBatch:
         return int(self.tokens.shape[1])
 
     @cached_property
-    def is_node(self) -> NDArray[np.bool_]:
+    def is_node(self) -> Bools:
         return self.tokens >= 0
 
     @cached_property
@@ -174,14 +102,29 @@ class TreeBatch:
         """The root's children have depth 1, and an empty place has 0."""
         return self.along_paths(self.is_node.astype(np.int64), np.add)
 
-    def along_paths(self, values: _Values, combine: np.ufunc) -> _Values:
-        """Combines each node's value with those of all its ancestors, in about log2(depth) operations."""
-        flat = np.empty(values.size + 1, values.dtype)
-        flat[:-1] = values.ravel()
-        flat[-1] = combine.identity
-        for ancestors in self._jumps:
-            combine(flat, flat[ancestors], out=flat)
-        return flat[:-1].reshape(values.shape)  # type: ignore[return-value]
+    def is_valid(self, vocab_size: int) -> bool:
+        """Checks the arrays' types and shapes, the order of the nodes, and the range of every value."""
+        tokens, parents, sources, confidences = arrays = self.arrays
+        if [array.dtype for array in arrays] != [np.int64, np.int64, np.int64, np.float64]:
+            return False
+        if tokens.ndim != 2 or any(array.shape != tokens.shape for array in arrays):
+            return False
+        return not tokens.size or bool(
+            NO_TOKEN <= tokens.min() <= tokens.max() < vocab_size
+            and parents.min() >= ROOT
+            and (parents < np.arange(self.width) * self.is_node).all()
+            and (sources >= self.is_node).all()
+            and sources.max() <= max(Source)
+            and 0 <= confidences.min() <= confidences.max() <= 1
+            and self.of_parents(self.is_node, True).all()
+        )
+
+    def nodes(self, request: int) -> list[Node]:
+        """Returns one tree as a list. Its nodes must come before its empty places."""
+        columns = (array[request, : self.sizes[request]].tolist() for array in self.arrays)
+        return [
+            Node(token, parent, Source(source), value) for token, parent, source, value in zip(*columns, strict=True)
+        ]
 
     def path_tokens(self, request: int) -> list[tuple[int, ...]]:
         """Returns, for each place of one tree, the tokens that would be committed if its node were accepted."""
@@ -190,16 +133,83 @@ class TreeBatch:
             paths.append((token,) if parent == ROOT else (*paths[parent], token))
         return paths
 
+    def take(self, requests: Sequence[int] | Ints) -> "TreeBatch":
+        """Returns the trees of these rows."""
+        rows = np.asarray(requests, np.int64)
+        return TreeBatch(self.tokens[rows], self.parents[rows], self.sources[rows], self.confidences[rows])
+
+    def pruned(self, is_kept: Bools) -> "TreeBatch":
+        """Returns the trees of these nodes, which come before any empty place. One that loses its parent gets ROOT."""
+        kept = is_kept.ravel().nonzero()[0]
+        counts = is_kept.sum(1)
+        result = TreeBatch.empty(len(self), counts.max(initial=0))
+        new_places = np.full(is_kept.size + 1, ROOT)
+        new_places[kept] = ranges(0 * counts, counts)
+        is_node = np.arange(result.width) < counts[:, None]
+        result.tokens[is_node] = self.tokens.take(kept)
+        result.parents[is_node] = new_places[self._flat_parents[kept]]
+        result.sources[is_node] = self.sources.take(kept)
+        result.confidences[is_node] = self.confidences.take(kept)
+        result.is_node, result.sizes = is_node, counts
+        return result
+
+    def matches(self, tokens: Ints) -> Bools:
+        """Marks the nodes whose path agrees with a request's `tokens`, as far as both go.
+
+        `tokens` is [requests, count], with NO_TOKEN past the end of each row.
+        """
+        by_depth = np.full((len(self), tokens.shape[1] + 2), NO_TOKEN)
+        by_depth[:, 1:-1] = tokens
+        row_starts = np.arange(0, by_depth.size, by_depth.shape[1])[:, None]
+        wanted = by_depth.take(np.minimum(self.depths, tokens.shape[1] + 1) + row_starts)
+        agrees: Bools = self.is_node & ((wanted < 0) | (wanted == self.tokens))
+        return self.along_paths(agrees, np.logical_and)
+
+    def after(self, tokens: Ints) -> "TreeBatch":
+        """Returns the subtrees that apply once `tokens` are committed. They are laid out as for `matches`."""
+        return self.pruned(self.matches(tokens) & (self.depths > (tokens >= 0).sum(1)[:, None]))
+
+    def of_parents(self, values: _Values, root_value: Any) -> _Values:
+        """Returns for each place the value of its parent."""
+        return _with_root(values, root_value)[self._flat_parents[:-1]].reshape(values.shape)  # type: ignore[return-value]
+
+    def along_paths(self, values: _Values, combine: np.ufunc) -> _Values:
+        """Combines each node's value with those of all its ancestors, in about log2(depth) operations."""
+        flat = _with_root(values, combine.identity)
+        for ancestors in self._jumps:
+            combine(flat, flat[ancestors], out=flat)
+        return flat[:-1].reshape(values.shape)  # type: ignore[return-value]
+
+    @cached_property
+    def _flat_parents(self) -> Ints:
+        """The flat index of each place's parent. ROOT is the one index past the places, and is its own parent."""
+        size = self.parents.size
+        row_starts = np.arange(len(self))[:, None] * self.width
+        return _with_root(np.where(self.parents < 0, size, self.parents + row_starts), size)
+
     @cached_property
     def _jumps(self) -> list[Ints]:
-        """Entry k has the flat index of each node's ancestor 2**k levels up. ROOT is the one index past the nodes."""
-        size = self.parents.size
-        ancestors = np.full(size + 1, size)
-        row_starts = np.arange(0, size, max(self.width, 1))[:, None]
-        if size:
-            np.add(self.parents, row_starts, out=ancestors[:-1].reshape(self.parents.shape), where=self.parents >= 0)
+        """Entry k has the flat index of each node's ancestor 2**k levels up."""
+        ancestors = self._flat_parents
         jumps = []
-        while ancestors.min() < size:
+        while ancestors[ancestors.argmin()] < self.parents.size:
             jumps.append(ancestors)
             ancestors = ancestors[ancestors]
         return jumps
+
+
+def _with_root(values: NDArray[Any], root_value: Any) -> NDArray[Any]:
+    flat = np.empty(values.size + 1, values.dtype)
+    flat[:-1] = values.ravel()
+    flat[-1] = root_value
+    return flat
+
+
+def keep_best(scores: Floats, count: int) -> Floats:
+    """Returns the scores with zero in place of all but the highest `count` of each row."""
+    num_dropped = scores.shape[1] - count
+    if num_dropped <= 0:
+        return scores
+    kept = scores.copy()
+    kept[np.arange(len(scores))[:, None], scores.argpartition(num_dropped - 1, 1)[:, :num_dropped]] = 0
+    return kept

@@ -1,6 +1,6 @@
 """Runs examples through the engine in batches, and captures the hidden states of its forward passes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,8 +11,8 @@ from paceline.engine.request import Request
 from paceline.errors import PacelineError
 from paceline.sampling.params import SamplingParams
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.protocol import Drafter, DraftRequest, HiddenStateSpan
-from paceline.spec_decode.tree import TokenTree
+from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
+from paceline.spec_decode.tree import TreeBatch
 from paceline.training.examples import Example, PromptStub
 from paceline.training.store import Recording
 
@@ -79,16 +79,20 @@ class Recorder(Drafter):
             runtime.engine.remove(job.request)
             yield from _recording(job)
 
-    def observe_hidden_states(self, hidden_states: Sequence[Activations], spans: Sequence[HiddenStateSpan]) -> None:
+    def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:
         assert self._backend is not None
-        rows = torch.from_numpy(self._backend.to_host(self._backend.join_columns(hidden_states)))
-        for span, span_rows in zip(spans, torch.split(rows, [span.rows for span in spans]), strict=True):
+        return self._backend.join_columns(hidden_states)
+
+    def observe_hidden_states(self, hidden_states: Activations, spans: Sequence[HiddenStateSpan]) -> None:
+        assert self._backend is not None
+        rows = torch.from_numpy(self._backend.to_host(hidden_states))
+        for span in spans:
             job = self._jobs[span.request_id]
             if isinstance(job.example, Example):
                 # A preempted request is prefilled again, which may overwrite a chunk or overlap others.
-                job.hidden_states[span.start] = span_rows.bfloat16()
+                job.hidden_states[span.start] = rows[list(span.rows)].bfloat16()
 
-    def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
+    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
         """Does nothing, since the job's request already holds the tokens."""
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
@@ -97,11 +101,8 @@ class Recorder(Drafter):
             end = num_tokens - 1
             job.hidden_states = {start: rows[: end - start] for start, rows in job.hidden_states.items() if start < end}
 
-    def submit(self, requests: Sequence[DraftRequest], budget: Budget) -> None:
-        """Does nothing, since the recorder never drafts."""
-
-    def collect(self, deadline: float) -> dict[int, TokenTree]:
-        return {}
+    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
+        return TreeBatch.empty(len(batch))
 
     def release(self, request_id: int) -> None:
         """Keeps the job, which `step` or `stop` has yet to turn into a recording."""

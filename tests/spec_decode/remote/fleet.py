@@ -155,7 +155,7 @@ class Proxy:
                         back.close()
 
     def _treat(self, frame):
-        if (tamper := self.tamper) and isinstance(wire.decode_for_target(frame), wire.RoundReply):
+        if (tamper := self.tamper) and isinstance(wire.decode_for_target(frame), wire.ArrayReply):
             self.tampered += 1
             return tamper(frame)
         return [(0, frame)]

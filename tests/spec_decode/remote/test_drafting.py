@@ -77,8 +77,8 @@ def test_a_model_drafts_ahead_for_itself_without_a_miss(tiny, plain, twin, setti
     with target_of(tiny, twin.address, draft_mode="parallel", draft_fanout=1, draft_tokens=1) as target:
         verify_until_the_drafter_is_done(target, twin)
         (result,) = complete(target, [random_prompt(70)], [endless(151, **settings)])
-        assert result.speculation.num_accepted_draft_tokens == 75
         assert (target.remote.predrafts.rolled_back, target.remote.wait_seconds) == (0, 0)
+        assert result.speculation.num_accepted_draft_tokens == 75
 
 
 def test_more_outcomes_survive_more_often(tiny, plain, tmp_path):
@@ -113,9 +113,9 @@ def test_compression_keeps_both_ends_of_the_prompt_and_all_of_the_answer(tiny, t
         (sequence,) = target.input_processor.create_requests(prompt, endless(40))
         for _ in target.sync_engine.run([sequence]):
             if 220 < len(sequence.tokens) < 235:
-                ((_, held),) = twin.sessions.all_sessions()
+                (held,) = [session for one in list(twin.sessions.targets.values()) for session in one.sessions.values()]
                 assert held.num_tokens > 200
-                assert held.context._tokens == prompt[:10] + prompt[-10:] + sequence.tokens[200 : held.num_tokens]
+                assert held.context.tokens == prompt[:10] + prompt[-10:] + sequence.tokens[200 : held.num_tokens]
 
 
 def test_a_drafter_with_a_short_window_serves_a_long_target(tiny, plain, tmp_path):

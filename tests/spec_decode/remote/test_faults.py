@@ -12,7 +12,7 @@ from paceline.backends.segments import ROOT
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.breaker import State
 from paceline.spec_decode.remote.keys import write_keys
-from paceline.spec_decode.tree import Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.checkpoints import edited_copy
 from tests.engines import endless, random_prompt
 from tests.server.servers import eventually, read_metrics
@@ -146,21 +146,19 @@ def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, drafter_proces
     assert 0 <= metrics["remote_draft_rollback_threshold"] <= 1
 
 
-def with_trees(node):
+def with_trees(node, extra_rows=0):
     def tamper(frame):
-        reply, tree = wire.decode_for_target(frame), wire.encode_tree(TokenTree([node]))
-        drafts = {
-            key: wire.RequestDrafts(False, dict.fromkeys(draft.by_outcome, tree)) for key, draft in reply.drafts.items()
-        }
-        return [(0, wire.encode(msgspec.structs.replace(reply, drafts=drafts)))]
+        reply = wire.decode_for_target(frame)
+        trees = wire.pack_trees(TreeBatch.of([[node]] * (len(reply.request_ids) + extra_rows)))
+        return [(0, wire.encode(msgspec.structs.replace(reply, trees=trees)))]
 
     return tamper
 
 
 def for_other_requests(frame):
     reply = wire.decode_for_target(frame)
-    drafts = {key + 10**6: draft for key, draft in reply.drafts.items()}
-    return [(0, wire.encode(msgspec.structs.replace(reply, drafts=drafts)))]
+    request_ids = [request_id + 10**6 for request_id in reply.request_ids]
+    return [(0, wire.encode(msgspec.structs.replace(reply, request_ids=request_ids)))]
 
 
 def reordering():
@@ -181,11 +179,12 @@ TAMPERINGS = {
     "duplicated": (lambda frame: [(0, frame), (0, frame), (0.005, frame)], "stale_replies"),
     "cut off": (lambda frame: [(0, frame[:-3])], "failures"),
     "noise": (lambda frame: [(0, frame[:1] + random.Random(0).randbytes(99))], "failures"),
-    "of another version": (lambda frame: [(0, b"\x02" + frame[1:])], "failures"),
+    "of another version": (lambda frame: [(0, b"\x03" + frame[1:])], "failures"),
     "oversized": (lambda frame: [(0, frame + bytes(wire.MAX_MESSAGE_BYTES))], "failures"),
     "token out of range": (with_trees(Node(258, ROOT, Source.MODEL, 0.5)), "failures"),
     "parent out of range": (with_trees(Node(5, 0, Source.MODEL, 0.5)), "failures"),
     "confidence of NaN": (with_trees(Node(5, ROOT, Source.MODEL, float("nan"))), "failures"),
+    "a tree too many": (with_trees(Node(5, ROOT, Source.MODEL, 0.5), extra_rows=1), "failures"),
     "request out of range": (for_other_requests, None),
 }
 

@@ -10,16 +10,16 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.backends.segments import ROOT
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_to_wire
 from paceline.spec_decode.remote.server import sessions as sessions
 from paceline.spec_decode.remote.sockets import Connection
-from paceline.spec_decode.tree import Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import endless, greedy, random_prompt
 from tests.server.servers import eventually
 from tests.spec_decode.remote.fleet import drafting_runtime
+from tests.spec_decode.trees import by_path
 
 GREEDY = sampler_to_wire(RequestSampler(greedy(9), 0, [], set(), 258), 258)
 PAGE_BYTES = 12288
@@ -31,10 +31,11 @@ class Bench:
         self.sessions, self.pool = self.runtime.service.sessions, self.runtime.engine.runner.allocator.pool
         cost = self.runtime.service.latency_model
         cost.floor_seconds, cost.row_seconds, cost.slot_share = 1e-3, 1e-3 / free_rows, 0
+        cost.fixed_share, cost.knee, cost.slot_row_seconds = 0.0, 8.0, 0.0
         cost.observe = lambda *measured: None
         self.context = zmq.Context()
         self.connection = Connection(self.context, self.listener.address, None)
-        self.hello = wire.Hello(self.runtime.input_processor.tokenizer.fingerprint, 258)
+        self.hello = wire.Hello(self.runtime.input_processor.tokenizer.fingerprint, 258, wire.VERSION)
         self.updates, self.round = [], 0
         self.ask(self.hello, wire.Welcome)
 
@@ -71,15 +72,16 @@ class Bench:
 
     def order(self, start, tokens=(), nodes=(), request=0, is_predraft=False, depth=4):
         self.round += 1
-        item = wire.RoundItem(request, start, list(tokens), depth, 1.0, list(nodes))
-        return wire.RoundRequest(self.round, is_predraft, 60.0, 16, depth, 0.0, [0.0] * (depth + 1), [item])
+        terms = self.round, is_predraft, 60.0, 16, depth, 0.0, bytes(4 * (depth + 1))
+        trees = wire.pack_trees(TreeBatch.of([nodes]))
+        return wire.ArrayRequest(*terms, [request], [start], [list(tokens)], [depth], [1.0], trees)
 
     def best_path(self, order):
-        tree = wire.decode_tree(self.ask(order, wire.RoundReply).drafts[0].by_outcome[()], 258)
-        path = [ROOT]
-        while best := [node for node in tree.children(path[-1]) if tree.nodes[node].source is Source.MODEL]:
-            path += best
-        return tree.path_tokens(path[-1])
+        tree = by_path(wire.unpack_trees(self.ask(order, wire.ArrayReply).trees, 1, 258))
+        path = ()
+        while best := [child for child, (source, _) in tree.items() if child[:-1] == path and source == Source.MODEL]:
+            (path,) = best
+        return list(path)
 
 
 @pytest.fixture
@@ -100,7 +102,7 @@ def test_after_any_rollback_the_draft_is_the_models_own_continuation(bench, plai
         assert path
         assert path == truth[: len(path)]
         if dice.random() < 0.5:
-            bench.ask(bench.order(len(text), is_predraft=True), wire.RoundReply)
+            bench.ask(bench.order(len(text), is_predraft=True), wire.ArrayReply)
         new = truth[: dice.randrange(5)] + dice.choice([[], [dice.randrange(258)]])
     assert bench.sessions.counts.rollbacks > 5
     bench.connection.send(wire.CloseSession(0))
@@ -124,7 +126,7 @@ def test_local_requests_get_a_step_after_k_for_drafts(tiny, fairness):
 def test_free_rows_go_to_local_requests_whose_tokens_do_not_change(tiny, plain):
     with closing(Bench(tiny, free_rows=40)) as bench:
         bench.open(0, [7, 8, 9])
-        bench.connection.send(bench.order(3, depth=16))
+        bench.connection.send(bench.order(3, depth=16, is_predraft=True))
         eventually(lambda: bench.step() or bench.sessions.draft_scheduler.jobs)
         bench.runtime.engine.add(bench.runtime.input_processor.create_requests(random_prompt(9), endless(20))[0])
         bench.step()
@@ -176,7 +178,14 @@ def test_lost_state_is_asked_for_again(bench, monkeypatch):
         (lambda bench: wire.OpenSession(1, [1], [], msgspec.structs.replace(GREEDY, top_p=7.0), None, 0.0), "top_p"),
         (lambda bench: bench.order(1, [300]), "out of range"),
         (lambda bench: bench.order(1, nodes=[Node(1, 4, Source.MODEL, 0.5)]), "token tree"),
-        (lambda bench: msgspec.structs.replace(bench.order(1), items=bench.order(1).items * 2), "twice"),
+        (lambda bench: msgspec.structs.replace(bench.order(1), request_ids=[0, 0]), "twice"),
+        (lambda bench: msgspec.structs.replace(bench.order(1), weights=[]), "differ in length"),
+        (lambda bench: msgspec.structs.replace(bench.order(1), row_costs=b"abc"), "row costs"),
+        (lambda bench: msgspec.structs.replace(bench.order(1), row_costs=b"\xff" * 4), "row cost is out of range"),
+        (
+            lambda bench: msgspec.structs.replace(bench.order(1), trees=wire.PackedTrees(9, b"", b"", b"", b"")),
+            "9 nodes",
+        ),
         (lambda bench: msgspec.structs.replace(bench.order(1), seconds=float("nan")), "malformed"),
         (lambda bench: wire.Status(1), "malformed"),
     ],
@@ -206,13 +215,15 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
     def check(data):
         def item(request):
             held = bench.sessions.targets[identity].sessions.get(request)
-            tree = held.context.draft_tree.token_tree if held else TokenTree()
-            drafted = tree.path_tokens(data.draw(st.integers(0, 99)) % (len(tree) + 1) - 1)
+            grown = held and held.context.grown
+            paths = [(), *(by_path(grown.trees.trees(), grown.row) if grown else ())]
+            drafted = list(paths[data.draw(st.integers(0, 99)) % len(paths)])
             new = st.tuples(st.booleans(), tokens).map(lambda pair: drafted if pair[0] else pair[1])
             parts = st.just(request), st.just(held.num_tokens if held else 0), new, st.integers(0, 99), amounts, trees()
             return data.draw(st.builds(wire.RoundItem, *parts))
 
-        bench.sessions._handle(identity, msgspec.structs.replace(bench.hello, vocab_size=300), 0.0)
+        hello = msgspec.structs.replace(bench.hello, vocab_size=300, version=data.draw(st.integers(1, 2)))
+        bench.sessions._handle(identity, hello, 0.0)
         for _ in range(data.draw(st.integers(1, 10))):
             if data.draw(st.integers(0, 2)) == 0:
                 ratios = st.sampled_from([None, 1e-9, 1.0])

@@ -1,5 +1,6 @@
 """The decoder takes any bytes, and gives a message or a WireError."""
 
+import struct
 from contextlib import suppress
 
 import msgspec
@@ -13,16 +14,17 @@ from paceline.backends.segments import ROOT
 from paceline.loader.fingerprint import Fingerprint
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
-from paceline.spec_decode.remote import wire
+from paceline.spec_decode.remote import version_1, wire
 from paceline.spec_decode.remote.sampling import sampler_from_wire, sampler_to_wire
-from paceline.spec_decode.tree import Node, Source, TokenTree
+from paceline.spec_decode.tree import Node, Source, TreeBatch
+from tests.spec_decode.trees import by_path, trees_of
 
-TREE = TokenTree([Node(5, ROOT, Source.MODEL, 0.75), Node(9, 0, Source.LOOKUP, 0.5)])
+TREE = [Node(5, ROOT, Source.MODEL, 0.75), Node(9, 0, Source.LOOKUP, 0.5)]
 SAMPLING = wire.SamplingSettings(-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0})
 TO_DRAFTER = [
     wire.Hello(Fingerprint("ab", {1: "<s>"}), 258),
     wire.OpenSession(3, [1, 2], [300], SAMPLING, 0.5, 0.125),
-    wire.RoundRequest(7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [wire.RoundItem(3, 3, [4], 9, 1.0, TREE.nodes)]),
+    wire.RoundRequest(7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [wire.RoundItem(3, 3, [4], 9, 1.0, TREE)]),
     wire.CloseSession(3),
 ]
 TO_TARGET = [
@@ -30,9 +32,12 @@ TO_TARGET = [
     wire.Refusal("no"),
     wire.Status(2),
     wire.Declined(3, "overloaded"),
-    wire.RoundReply(7, 0.5, {3: wire.RequestDrafts(False, {(5, 9): wire.encode_tree(TREE)})}),
+    wire.RoundReply(7, 0.5, {3: wire.RequestDrafts(False, {(5, 9): wire.encode_nodes(TREE)})}),
 ]
-FRAMES = [wire.encode(message) for message in TO_DRAFTER + TO_TARGET]
+ARRAY_REQUEST = version_1.new_request(TO_DRAFTER[2], 258)
+ARRAY_REPLY = wire.ArrayReply(7, 0.5, [4], [3], wire.pack_trees(TreeBatch.of([TREE])))
+OLD_FRAMES = [wire.encode(message) for message in TO_DRAFTER + TO_TARGET]
+FRAMES = [wire.encode(ARRAY_REQUEST), wire.encode(ARRAY_REPLY), *OLD_FRAMES]
 
 
 def decode_every_way(frame):
@@ -40,10 +45,17 @@ def decode_every_way(frame):
         message = wire.decode_for_drafter(frame)
         if isinstance(message, wire.OpenSession):
             assert sampler_from_wire(message.sampling, message.prompt, 258).edits
+        if isinstance(message, wire.RoundRequest):
+            message = version_1.new_request(message, 258)
+        if isinstance(message, wire.ArrayRequest):
+            assert wire.unpack_costs(message.row_costs).min() >= 0
+            assert wire.unpack_trees(message.trees, len(message.request_ids), 258).is_valid(258)
     with suppress(wire.WireError):
         message = wire.decode_for_target(frame)
-        for draft in message.drafts.values() if isinstance(message, wire.RoundReply) else ():
-            assert all(wire.decode_tree(raw, 258).is_valid(258) for raw in draft.by_outcome.values())
+        if isinstance(message, wire.RoundReply):
+            assert version_1.drafts_after(message, [3], [[5, 9]], 258).is_valid(258)
+        if isinstance(message, wire.ArrayReply):
+            assert wire.unpack_trees(message.trees, len(message.request_ids), 258).after(np.array([[5]])).is_valid(258)
 
 
 def test_messages_come_back_as_they_were():
@@ -57,18 +69,44 @@ def test_numpy_scalars_travel_as_numbers():
 
 def test_the_layout_of_version_1_stays():
     nodes = [[5, -1, 3, 0.75], [9, 0, 1, 0.5]]
-    assert {frame[0] for frame in FRAMES} == {1}
-    assert [msgspec.msgpack.decode(frame[1:]) for frame in FRAMES] == [
-        ["Hello", {"digest": "ab", "added_tokens": {1: "<s>"}}, 258],
+    assert {frame[0] for frame in OLD_FRAMES} == {1}
+    assert [msgspec.msgpack.decode(frame[1:]) for frame in OLD_FRAMES] == [
+        [
+            "Hello",
+            {"digest": "ab", "added_tokens": {1: "<s>"}},
+            258,
+            1,
+        ],  # a peer of version 1 passes over the last field
         ["Open", 3, [1, 2], [300], [-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0}], 0.5, 0.125],
         ["Order", 7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [[3, 3, [4], 9, 1.0, nodes]]],
         ["Close", 3],
-        ["Welcome", "m", 1],
+        ["Welcome", "m", 1, 1],  # and over this one
         ["Refusal", "no"],
         ["Status", 2],
         ["Declined", 3, "overloaded"],
         ["Drafts", 7, 0.5, {3: [False, {(5, 9): nodes}]}],
     ]
+
+
+def test_the_layout_of_version_2_stays():
+    trees = [2, struct.pack("<2i", 5, 9), struct.pack("<2h", -1, 0), bytes([3, 1]), struct.pack("<2f", 0.75, 0.5)]
+    assert [(frame[0], msgspec.msgpack.decode(frame[1:])) for frame in FRAMES[:2]] == [
+        (2, ["Round", 7, True, 0.25, 4, 5, 2.0, struct.pack("<2f", 0, 0.5), [3], [3], [[4]], [9], [1.0], trees]),
+        (2, ["Trees", 7, 0.5, [4], [3], trees]),
+    ]
+    assert version_1.old_request(ARRAY_REQUEST, 258) == TO_DRAFTER[2]
+
+
+def test_predrafts_are_split_by_their_outcomes_for_a_target_of_version_1():
+    node = Source.MODEL, 0.5
+    trees = trees_of(dict.fromkeys([(1,), (2,), (1, 11), (1, 12), (2, 21), (1, 11, 111), (1, 11, 111, 1111)], node))
+    reply = version_1.old_reply(wire.ArrayReply(7, 0.5, [4], [3], wire.pack_trees(trees)), trees_of({(1,): node}), 2000)
+    assert reply.drafts[4] == wire.RequestDrafts(True, {})
+    subtrees = {key: version_1.drafts_after(reply, [3], [key], 2000) for key in reply.drafts[3].by_outcome}
+    assert {key: list(by_path(tree)) for key, tree in subtrees.items()} == {
+        (2,): [(21,)],
+        (1, 11): [(111,), (111, 1111)],
+    }
 
 
 @pytest.mark.parametrize("frame", FRAMES, ids=range(len(FRAMES)))
@@ -92,7 +130,7 @@ def test_spliced_frames(frame, splices):
 @pytest.mark.parametrize(
     "body",
     [
-        FRAMES[-1][1 : FRAMES[-1].index(bytes(wire.encode_tree(TREE)))] + b"\x91" * 10**6,
+        FRAMES[-1][1 : FRAMES[-1].index(bytes(wire.encode_nodes(TREE)))] + b"\x91" * 10**6,
         b"\x95\xa4Open\x01\xdd\xff\xff\xff\xff",
         b"\x92\xa7Refusal\xdb\xff\xff\xff\xff",
         b"\x92\xa7Refusal\xa2\xff\xfe",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 
 from paceline.backends.cpu import _kernels
 from paceline.backends.cpu._kernels import Activation, Attention, AttentionPlan, Format, KvCache, Matrix, Norm, Weight
+from paceline.backends.growth import DraftProgram, DraftTexts, Grower, Growth, StopRule
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import Indices, KvShape, LinearShape, Rope, Routing
+from paceline.backends.protocol import Indices, KvShape, LinearShape, Rope, Routing, Rows
 from paceline.backends.sampling import Rankings, SampleBatch, SamplerState, Verified, settings_table
 from paceline.backends.segments import Ints, SegmentBatch, ints
 from paceline.backends.weight_formats import split_halves
@@ -91,6 +93,18 @@ class CpuBackend(HostBackend):
 
     def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
         return cache.bytes()
+
+    def new_grower(self, model: DraftProgram) -> Grower | None:
+        program = _kernels.Program()
+        for group in model.groups:
+            program.add_group(*group)
+        rows = Rows(token_ids=(), logit_rows=(), plans=range(len(model.groups)))
+        try:
+            outputs = model.program(_Recorder(program))(rows, *[_Recorder.HIDDEN_STATES] * bool(model.hidden_size))
+        except _NeedsPythonError:
+            return None
+        program.outputs = list(outputs.of_logit_rows)
+        return _NativeGrower(self._device, program)
 
     def plan(
         self, cache: KvCache, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None
@@ -175,6 +189,50 @@ class CpuBackend(HostBackend):
 
     def synchronize(self) -> None:
         self._device.synchronize()
+
+
+class _NeedsPythonError(Exception):
+    """A forward pass has an operation that a native program lacks."""
+
+
+class _Recorder(CpuBackend):
+    """Adds a pass's operations to a native program, in place of running them. Activations are indices of its values."""
+
+    HIDDEN_STATES = 0
+
+    def __init__(self, program: _kernels.Program) -> None:
+        self._device: Any = program
+
+    def embed(self, table: Weight, token_ids: Indices) -> Any:
+        return self._device.embed(table)
+
+    def take_rows(self, x: Matrix, rows: Indices) -> Matrix:
+        return x  # every row of a level needs logits
+
+    def attend(self, qkv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> Any:
+        return self._device.attend(qkv, plan, layer, attention)
+
+    def mix_experts(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise _NeedsPythonError  # the rows are routed to their experts in Python
+
+
+@dataclass(frozen=True)
+class _NativeGrower:
+    device: _kernels.Device
+    program: _kernels.Program
+
+    def grow(
+        self,
+        growth: Growth,
+        texts: DraftTexts,
+        root_outputs: Sequence[Matrix],
+        levels: int,
+        width: int,
+        rule: StopRule | None,
+    ) -> list[int]:
+        tables, samplers = [table.values for table in texts.tables], _native_samplers(texts.samplers)
+        arguments = tables, samplers, texts.num_slots, texts.ends, texts.vocab_size
+        return _kernels.grow(self.device, self.program, growth, *arguments, root_outputs, levels, width, rule)
 
 
 def _activation(shape: LinearShape) -> Activation:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from paceline.backends.cuda import sampler, weights
 from paceline.backends.cuda.device import Device, InterpretedDevice
-from paceline.backends.cuda.graphs import CudaGraphRunner
+from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, padded_count
+from paceline.backends.cuda.grower import CudaGrower
 from paceline.backends.cuda.kernels import kv
 from paceline.backends.cuda.kernels.common import INTERPRETED
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, rms_norm
@@ -23,6 +24,7 @@ from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import Weight
+from paceline.backends.growth import DraftProgram
 from paceline.backends.protocol import Backend, Indices, KvShape, KvStore, LinearShape, Rope, Routing, TimeMark, Traits
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
 from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, TreeSlots
@@ -38,6 +40,9 @@ _TRAITS = Traits(
     num_probe_pages=2**14,
     kv_follows_weights=True,
     is_asynchronous=True,
+    max_draft_tokens=63,  # with the request's own row, that fills a recorded size
+    probe_rows=(1, 16, 64, 128, 256, 512, 1024),
+    padded_rows=(0, *map(padded_count, range(1, MAX_ROWS + 1))),
     # The largest passes come first, so that the graphs of the others fit in the memory that those have used.
     warm_up_passes=(
         (1024, 1),
@@ -46,7 +51,9 @@ _TRAITS = Traits(
         (16, 1),
     ),
 )
-_INTERPRETER_TRAITS = replace(_TRAITS, workspace_bytes=2**28, num_probe_pages=4, warm_up_passes=((2, 2),))
+_INTERPRETER_TRAITS = replace(
+    _TRAITS, workspace_bytes=2**28, num_probe_pages=4, probe_rows=(1, 16), warm_up_passes=((2, 2),)
+)
 
 
 class CudaBackend(Backend):
@@ -111,6 +118,9 @@ class CudaBackend(Backend):
 
     def new_runner(self) -> CudaGraphRunner:
         return CudaGraphRunner(self._device)
+
+    def new_grower(self, model: DraftProgram) -> CudaGrower:
+        return CudaGrower(self._device, model, model.program(self))
 
     def embed(self, table: Weight, token_ids: Indices) -> Tensor:
         return weights.look_up(table, self._indices(token_ids))

@@ -1,50 +1,72 @@
-"""A draft model's state for one request. The local drafter and the draft service both use it."""
+"""A draft model's state for each request. The local drafter and the draft service both use it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from paceline.backends.segments import PAGE_TOKENS, ROOT, Segment, TreeSlots, ints, shared_table
+import numpy as np
+
+from paceline.backends.segments import NO_TOKEN, PAGE_TOKENS, Ints, Segment, TreeSlots, ints, padded_rows, shared_table
+from paceline.config import MAX_DRAFT_TOKENS
 from paceline.engine.model_runner import ModelRunner
 from paceline.kv_cache.allocator import KvState
-from paceline.spec_decode.draft_tree import DraftTree
-from paceline.spec_decode.tree import TokenTree
+from paceline.spec_decode.drafters.tree_runner import Text
+from paceline.spec_decode.policy.draft_trees import DraftTrees
+from paceline.spec_decode.tree import Bools, TreeBatch
 
 _DRAFT_SLOTS = 16  # The text leaves this many of the window's slots for the draft tree.
 
 
-class DraftContext:
-    """Holds the text that is in the draft model's window, the draft tree, and the KV of both.
+class Grown(NamedTuple):
+    """The tree whose KV lies after a context's text."""
 
-    When the text outgrows the window, its middle is dropped and the rest is prefilled again.
+    trees: DraftTrees
+    row: int
+
+
+class Matched(NamedTuple):
+    """A round's trees, and the tokens that were committed after it."""
+
+    trees: DraftTrees
+    tokens: Ints  # as for `TreeBatch.matches`
+    num_left: int  # how many texts left the expanded nodes of their tree
+
+
+class DraftContext:
+    """Holds the text that is in the draft model's window, and its KV.
+
+    The last token never counts as computed, since each round needs its logits. When the text outgrows the window, its
+    middle is dropped and the rest is prefilled again.
     """
 
-    def __init__(self, model: ModelRunner, request_id: int, prompt: Sequence[int]) -> None:
-        self.draft_tree = DraftTree(request_id, max_slots=min(model.max_model_len, model.allocator.capacity))
+    def __init__(self, model: ModelRunner, prompt: Sequence[int]) -> None:
+        self.tokens: list[int] = []
+        self.kv = KvState()
+        self.grown: Grown | None = None
         self._model = model
-        self._tokens: list[int] = []
+        self._window = min(model.max_model_len, model.allocator.capacity)
+        self._max_tokens = self._window - min(_DRAFT_SLOTS, self._window // 4)
         self._num_removable = 0  # How many tokens were appended since the middle was last dropped.
-        self._kv = KvState()
         self.extend(prompt)
 
     @property
-    def num_pages(self) -> int:
-        return len(self._kv.pages)
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.kv.computed
 
-    def extend(self, token_ids: Sequence[int]) -> None:
-        """Appends committed tokens. Keeps the KV of the nodes that they match, and of the nodes below those."""
-        # Ids past the draft model's embedding are padding in the target's, so any token will do in their place.
-        tokens = [token if token < self._model.vocab_size else 0 for token in token_ids]
-        self._tokens += tokens
-        self._num_removable += len(tokens)
-        slots = TreeSlots([self._kv.table.follow(self._kv.pages)], ints([self._kv.computed]))
-        sources, targets = slots.moves(ints(self.draft_tree.advance(tokens))[None])
-        if len(sources):
-            self._model.copy_slots(sources, targets)
-        self._publish_computed()
-        window = self.draft_tree.max_slots
-        if len(self._tokens) > window - min(_DRAFT_SLOTS, window // 4):
+    def extend(self, token_ids: Sequence[int], num_matched: int = 0) -> None:
+        """Appends committed tokens. The first `num_matched` have their KV in place already, from the last tree."""
+        if token_ids and max(token_ids) >= (vocab_size := self._model.vocab_size):
+            # Ids past the draft model's embedding are padding in the target's, so any token will do in their place.
+            token_ids = [token if token < vocab_size else 0 for token in token_ids]
+        num_with_kv = len(self.tokens) + num_matched
+        self.tokens += token_ids
+        self._num_removable += len(token_ids)
+        if self.grown:
+            self.grown = None
+            self._set_computed(min(num_with_kv, len(self.tokens) - 1))
+        if len(self.tokens) > self._max_tokens:
             # Half of the window is left free, so the repeated prefills cost a constant time per token.
-            num_kept = max(1, window // 4)
-            self._tokens = self._tokens[:num_kept] + self._tokens[-num_kept:]
+            num_kept = max(1, self._window // 4)
+            self.tokens = self.tokens[:num_kept] + self.tokens[-num_kept:]
             self._num_removable = 0
             self.release()
 
@@ -55,71 +77,98 @@ class DraftContext:
         """
         if num_tokens > self._num_removable:
             return False
+        self.extend([])
         self._num_removable -= num_tokens
-        del self._tokens[len(self._tokens) - num_tokens :]
-        num_computed = min(self._kv.computed, len(self._tokens) - 1)  # The new last token must give logits again.
-        if (num_full_pages := num_computed // PAGE_TOKENS) < len(self._kv.digests):
+        del self.tokens[len(self.tokens) - num_tokens :]
+        num_computed = min(self.kv.computed, len(self.tokens) - 1)
+        if (num_full_pages := num_computed // PAGE_TOKENS) < len(self.kv.digests):
             # A page in the prefix cache must not be overwritten, so its tokens are computed again in a new page.
-            del self._kv.digests[num_full_pages:]
+            del self.kv.digests[num_full_pages:]
             num_computed = num_full_pages * PAGE_TOKENS
-        self._model.allocator.resize(self._kv, num_computed)
-        self.draft_tree.reset(len(self._tokens), len(self._tokens) - num_computed)
-        self._publish_computed()
+        self._model.allocator.resize(self.kv, num_computed)
+        self._set_computed(num_computed)
         return True
 
-    def add_hints(self, hints: TokenTree) -> list[int]:
-        """Adds hints to the tree, and returns their indices. A path is cut at a token that this model does not have."""
-        usable: dict[int, None] = {ROOT: None}  # An ordered set.
-        for index, node in enumerate(hints.nodes):
-            if node.token < self._model.vocab_size and node.parent in usable:
-                usable[index] = None
-        return self.draft_tree.add_hints(hints if len(usable) > len(hints) else hints.select(list(usable)[1:]))
+    def reserve(self) -> bool:
+        """Allocates pages for the text. Returns False if there are too few."""
+        kv, allocator = self.kv, self._model.allocator
+        if len(self.tokens) <= len(kv.pages) * PAGE_TOKENS:
+            return True
+        return allocator.resize(kv, len(self.tokens)) if kv.pages else allocator.admit(kv, self.tokens)
 
-    def reserve(self, num_nodes: int = 0) -> bool:
-        """Allocates pages for the text, the expanded nodes and `num_nodes` more. Returns False if there are too few."""
-        allocator = self._model.allocator
-        if not self._kv.pages:
-            if not allocator.admit(self._kv, self._tokens):
-                return False
-            self.draft_tree.num_uncomputed = len(self._tokens) - self._kv.computed
-        return allocator.resize(self._kv, len(self._tokens) + self.draft_tree.num_expanded + num_nodes)
+    def text(self, num_tree_slots: int, max_new_pages: int) -> Text:
+        """Reserves slots for a tree as far as it can. The text's own pages must be reserved.
+
+        The pages stay for later rounds, which saves the work of taking and returning them in each.
+        """
+        if self.grown:
+            self.extend([])
+        kv, end = self.kv, len(self.tokens)
+        num_slots = min(end + num_tree_slots, self._window, (len(kv.pages) + max_new_pages) * PAGE_TOKENS)
+        if num_slots > len(kv.pages) * PAGE_TOKENS:
+            self._model.allocator.resize(kv, num_slots)
+        return Text(self.tokens[kv.computed :], end, end, kv.table.follow(kv.pages), num_slots - end)
 
     def prefill_segment(self, max_rows: int) -> Segment:
-        """Returns the next chunk of uncomputed text. The last token is left for the pass that expands the root."""
-        start = self._kv.computed
-        end = min(start + max_rows, len(self._tokens) - 1)
-        return Segment(self._tokens[start:end], range(start, end), end, shared_table(self._kv.pages), logit_rows=0)
+        """Returns the next chunk of uncomputed text."""
+        start = self.kv.computed
+        end = min(start + max_rows, len(self.tokens) - 1)
+        return Segment(self.tokens[start:end], range(start, end), end, shared_table(self.kv.pages), logit_rows=0)
 
     def finish_prefill(self, segment: Segment) -> None:
         """Call after the forward pass over a segment from `prefill_segment`."""
-        self.draft_tree.num_uncomputed -= len(segment.token_ids)
-        self._publish_computed()
-
-    def expansion_segment(self, nodes: Sequence[int]) -> Segment:
-        """Returns the rows of the uncomputed text and of `nodes`. Each node's parent is expanded or precedes it."""
-        start = self._kv.computed
-        end = len(self._tokens)
-        tree = self.draft_tree.token_tree
-        new_nodes = [node for node in nodes if node != ROOT]
-        parents = self.draft_tree.slot_parents(new_nodes)
-        return Segment(
-            token_ids=self._tokens[start:] + [tree.nodes[node].token for node in new_nodes],
-            positions=[*range(start, end), *(end - 1 + len(tree.path_tokens(node)) for node in new_nodes)],
-            seq_len=end + len(parents),
-            pages=shared_table(self._kv.pages),
-            parents=parents,
-            logit_rows=len(nodes),
-        )
-
-    def finish_expansion(self) -> None:
-        self._publish_computed()
+        self._set_computed(segment.seq_len)
 
     def release(self) -> None:
         """Frees the pages. The text stays, and is prefilled again if the context is used again."""
-        self._model.allocator.release(self._kv)
-        self.draft_tree.reset(len(self._tokens), len(self._tokens))
+        if self.grown:
+            self.extend([])
+        self._model.allocator.release(self.kv)
 
-    def _publish_computed(self) -> None:
-        """Takes over the draft tree's count of computed tokens, and offers the full pages to the prefix cache."""
-        self._kv.computed = self._kv.exact = len(self._tokens) - self.draft_tree.num_uncomputed
-        self._model.allocator.publish(self._kv, self._tokens)
+    def _set_computed(self, num_tokens: int) -> None:
+        """Also offers the full pages to the prefix cache."""
+        kv = self.kv
+        kv.computed = kv.exact = num_tokens
+        if num_tokens // PAGE_TOKENS > len(kv.digests):
+            self._model.allocator.publish(kv, self.tokens)
+
+
+def mark_grown(contexts: Sequence[DraftContext], trees: DraftTrees) -> None:
+    """Call once the first pass of `trees` has run."""
+    for row, context in enumerate(contexts):
+        context.grown = Grown(trees, row)
+
+
+def extend_all(
+    model: ModelRunner, contexts: Sequence[DraftContext], new_tokens: Sequence[Sequence[int]]
+) -> list[Matched]:
+    """Appends committed tokens to each context, and keeps the KV of the expanded nodes that they follow."""
+    rounds: dict[DraftTrees, dict[int, int]] = {}  # for each row of the trees, the index of its context
+    for index, context in enumerate(contexts):
+        if context.grown and new_tokens[index]:
+            rounds.setdefault(context.grown.trees, {})[context.grown.row] = index
+    num_matched = np.zeros(len(contexts), np.int64)
+    matched = []
+    for trees, indices in rounds.items():
+        # No path is longer than the slots of its tree, and the token after it is the last that meets a node.
+        max_tokens = int(trees.growth.num_slots.max()) + 1
+        by_row = [new_tokens[indices[row]][:max_tokens] if row in indices else () for row in range(len(trees.seeds))]
+        tokens = padded_rows(by_row, NO_TOKEN)
+        paths = trees.matched_slots(tokens)[list(indices)]
+        members = [contexts[index] for index in indices.values()]
+        slots = TreeSlots([context.kv.table for context in members], ints([len(context.tokens) for context in members]))
+        sources, targets = slots.moves(paths)
+        if len(sources):
+            model.copy_slots(sources, targets)
+        counts = num_matched[list(indices.values())] = (paths >= 0).sum(1)
+        matched.append(Matched(trees, tokens, int(np.count_nonzero(counts < (tokens >= 0).sum(1)[list(indices)]))))
+    for context, token_ids, count in zip(contexts, new_tokens, num_matched.tolist(), strict=True):
+        if token_ids:
+            context.extend(token_ids, count)
+    return matched
+
+
+def usable_seeds(nodes: TreeBatch, is_wanted: Bools, num_tree_slots: Ints, vocab_size: int) -> TreeBatch:
+    """Returns the wanted nodes that have a slot. A path is cut at a token that the draft model does not have."""
+    is_usable = nodes.along_paths(is_wanted & nodes.is_node & (nodes.tokens < vocab_size), np.logical_and)
+    return nodes.pruned(is_usable & (is_usable.cumsum(1) <= np.minimum(num_tree_slots, MAX_DRAFT_TOKENS)[:, None]))

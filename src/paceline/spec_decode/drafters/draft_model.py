@@ -5,19 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline.engine.model_runner import ModelRunner
-from paceline.spec_decode.draft_tree import DraftTree
-from paceline.spec_decode.drafters.draft_context import DraftContext
-from paceline.spec_decode.drafters.expansion import ExpandedNode, ExpansionBatch
-from paceline.spec_decode.drafters.local import LocalDrafter, RequestsById, reserve_nodes
+from paceline.spec_decode.drafters.draft_context import DraftContext, extend_all, mark_grown, usable_seeds
+from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.compression import compress_prompt
-from paceline.spec_decode.policy.forecast import BRANCHES
-from paceline.spec_decode.policy.growth import select_leaves
+from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.spec_decode.policy.planner import BRANCHES, DraftPlan, DraftPlanner
+from paceline.spec_decode.protocol import DraftBatch, Drafter
+from paceline.spec_decode.tree import TreeBatch
 
-_PREFILL_CHUNK_ROWS = 192
+_MAX_FIRST_PASS_ROWS = 192  # More uncomputed tokens than this in the batch are prefilled in passes of their own.
 _FREE_UNCOMPUTED_TOKENS = 8  # This many uncomputed tokens join a draft pass without counting as a prefill.
 _MAX_EXPECTED_OUTPUT = 256  # A request with a distant limit is expected to generate this many more tokens.
+_TOKENS_PER_ROUND = 2  # Roughly what a request gains in a round.
 
 
 @dataclass
@@ -28,7 +29,7 @@ class _Text:
     num_omitted: int  # How many tokens compression took out of the prompt.
 
 
-class ModelDrafter(LocalDrafter):
+class ModelDrafter(Drafter):
     """Prefills a request only when it first drafts for it, so a request that gets no drafts costs no forward pass."""
 
     def __init__(
@@ -39,22 +40,40 @@ class ModelDrafter(LocalDrafter):
         context_ratio: float | None = None,
         branches: int = BRANCHES,
     ) -> None:
-        super().__init__(latency_model)
         self._model = model
         self._vocab_size = min(model.vocab_size, target_vocab_size)
         self._context_ratio = context_ratio
-        self._branches = branches
+        self._is_asynchronous = model.backend.traits.is_asynchronous
+        self._runner = TreeRunner(model)
+        self._planner = DraftPlanner(
+            latency_model, min(branches, self._vocab_size), stops_early=not self._is_asynchronous
+        )
         self._texts: dict[int, _Text] = {}
         self._contexts: dict[int, DraftContext] = {}
 
-    def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
-        if request_id in self._contexts:
-            self._texts[request_id].tokens += token_ids
-            self._contexts[request_id].extend(token_ids)
-        else:
-            prompt = compress_prompt(token_ids, self._context_ratio, self._latency_model)
-            self._texts[request_id] = _Text(prompt, num_omitted=len(token_ids) - len(prompt))
-            self._contexts[request_id] = DraftContext(self._model, request_id, prompt)
+    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
+        known = [request_id for request_id in new_tokens if request_id in self._texts]
+        extend_all(self._model, [self._contexts[id_] for id_ in known], [new_tokens[id_] for id_ in known])
+        for request_id, token_ids in new_tokens.items():
+            if text := self._texts.get(request_id):
+                text.tokens += token_ids
+            else:
+                prompt = compress_prompt(
+                    token_ids, self._context_ratio, self._planner.first_pass_model, len(new_tokens)
+                )
+                self._texts[request_id] = _Text(prompt, num_omitted=len(token_ids) - len(prompt))
+                self._contexts[request_id] = DraftContext(self._model, prompt)
+
+    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
+        if not budget.allows_drafts or time.monotonic() >= deadline:
+            return TreeBatch.empty(len(batch))
+        contexts = [self._contexts[request_id] for request_id in batch.request_ids]
+        plan = self._planner.plan(len(batch), sum([len(context.tokens) for context in contexts]), budget)
+        rows = self._worth_drafting_for(contexts, batch, plan, budget) if plan.net_gain > 0 else []
+        if not rows:
+            return TreeBatch.empty(len(batch))
+        trees = self._grow([contexts[row] for row in rows], batch.take(rows), plan, budget, deadline)
+        return TreeBatch.gather(len(batch), [(rows, trees)])
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         text = self._texts.get(request_id)
@@ -63,49 +82,62 @@ class ModelDrafter(LocalDrafter):
         del text.tokens[-num_removed:]
         if not self._contexts[request_id].remove_last(num_removed):
             self._contexts[request_id].release()
-            self._contexts[request_id] = DraftContext(self._model, request_id, text.tokens)
+            self._contexts[request_id] = DraftContext(self._model, text.tokens)
 
     def release(self, request_id: int) -> None:
         self._texts.pop(request_id, None)
         if context := self._contexts.pop(request_id, None):
             context.release()
 
-    def _draft_tree(self, request_id: int) -> DraftTree | None:
-        return context.draft_tree if (context := self._contexts.get(request_id)) else None
+    def _worth_drafting_for(
+        self, contexts: Sequence[DraftContext], batch: DraftBatch, plan: DraftPlan, budget: Budget
+    ) -> list[int]:
+        """Leaves out each request that gets no pages, or whose prefill would cost more than its drafts would save."""
+        row_cost = self._planner.first_pass_model.row_seconds * budget.tokens_per_second
+        gain_per_token = plan.net_gain / len(batch) / _TOKENS_PER_ROUND
+        gains = (gain_per_token * batch.max_depths.clip(max=_MAX_EXPECTED_OUTPUT)).tolist()
+        return [
+            row
+            for row, context in enumerate(contexts)
+            if context.reserve() and (context.num_uncomputed - _FREE_UNCOMPUTED_TOKENS) * row_cost <= gains[row]
+        ]
 
-    def _begin_round(self, trees: list[DraftTree], requests: RequestsById, budget: Budget) -> list[DraftTree]:
-        trees = [draft_tree for draft_tree in trees if self._contexts[draft_tree.request_id].reserve()]
-        for draft_tree in trees:
-            self._contexts[draft_tree.request_id].add_hints(requests[draft_tree.request_id].hint)
-        return self._without_costly_prefills(trees, budget)
+    def _grow(
+        self, contexts: Sequence[DraftContext], batch: DraftBatch, plan: DraftPlan, budget: Budget, deadline: float
+    ) -> TreeBatch:
+        self._prefill(contexts)
+        # To expand hints takes a download after the first pass, which would stall a GPU.
+        num_hints = 0 if self._is_asynchronous else batch.hints.width
+        max_new_pages = self._model.allocator.pool.available // len(contexts)
+        texts = TextBatch(
+            [context.text(num_hints + plan.max_slots, max_new_pages) for context in contexts],
+            batch.samplers,
+            self._vocab_size,
+        )
+        seeds = TreeBatch.empty(len(batch))
+        if num_hints:
+            is_wanted = plan.is_worth_expanding(budget.expected_gains(batch.request_ids, batch.hints))
+            is_wanted &= batch.hints.depths < batch.max_depths[:, None]
+            seeds = usable_seeds(batch.hints, is_wanted, texts.num_tree_slots, self._vocab_size)
+        trees = DraftTrees(
+            batch.request_ids,
+            seeds,
+            budget,
+            branches=self._planner.branches,
+            max_slots=texts.num_tree_slots,
+            max_depths=batch.max_depths.clip(max=budget.max_tokens_per_request),
+        )
+        self._runner.grow(
+            trees, texts, self._planner, levels=plan.levels, width=plan.width, rule=plan.rule, deadline=deadline
+        )
+        mark_grown(contexts, trees)
+        self._planner.record(trees.growth)
+        return trees.trees()
 
-    def _without_costly_prefills(self, trees: list[DraftTree], budget: Budget) -> list[DraftTree]:
-        """Leaves out each request whose prefill would cost more than drafting the rest of its output would save."""
-        if all(draft_tree.num_uncomputed <= _FREE_UNCOMPUTED_TOKENS for draft_tree in trees):
-            return trees
-        # A round nets about twice the gain of its first pass, and yields about two tokens. The two factors cancel.
-        gain_per_token = select_leaves(trees, budget, self._latency_model, self._forecast).net_gain / len(trees)
-        row_cost = self._latency_model.row_seconds * budget.tokens_per_second
-
-        def is_profitable(draft_tree: DraftTree) -> bool:
-            prefill_cost = (draft_tree.num_uncomputed - _FREE_UNCOMPUTED_TOKENS) * row_cost
-            return prefill_cost <= gain_per_token * min(draft_tree.max_depth, _MAX_EXPECTED_OUTPUT)
-
-        return [draft_tree for draft_tree in trees if is_profitable(draft_tree)]
-
-    def _expand(self, nodes_by_request: Mapping[int, list[int]], requests: RequestsById) -> list[ExpandedNode]:
-        if not (items := reserve_nodes(self._contexts, nodes_by_request, requests)):
-            return []
-        chunk_rows = max(_FREE_UNCOMPUTED_TOKENS, _PREFILL_CHUNK_ROWS // len(items))
-        for context, _, _ in items:
-            while context.draft_tree.num_uncomputed > chunk_rows:
-                chunk = context.prefill_segment(chunk_rows)
+    def _prefill(self, contexts: Sequence[DraftContext]) -> None:
+        max_inline_rows = max(_FREE_UNCOMPUTED_TOKENS, _MAX_FIRST_PASS_ROWS // len(contexts))
+        for context in contexts:
+            while not context.grown and context.num_uncomputed > max_inline_rows:
+                chunk = context.prefill_segment(self._model.backend.traits.default_max_num_batched_tokens)
                 self._model.forward([chunk])
                 context.finish_prefill(chunk)
-
-        batch = ExpansionBatch(items, self._vocab_size, self._branches)
-        self._model.backend.synchronize()
-        started = time.perf_counter()
-        expanded = batch.finish(self._model.backend, self._model.forward(batch.segments))
-        self._latency_model.observe_pass(batch.segments, time.perf_counter() - started)
-        return expanded

@@ -1,18 +1,34 @@
 """Prompt lookup (n-gram drafting): finds the text's last tokens earlier in it, and drafts what followed them there."""
 
 import sys
-from collections.abc import Sequence
-from itertools import cycle, islice
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from paceline.backends.segments import ROOT
+import numpy as np
+
+from paceline.backends.growth import Floats
+from paceline.backends.segments import ROOT, Ints
+from paceline.spec_decode.hints import with_hints
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.protocol import Drafter, DraftRequest
-from paceline.spec_decode.tree import Node, Source, TokenTree
+from paceline.spec_decode.protocol import DraftBatch, Drafter
+from paceline.spec_decode.tree import Source, TreeBatch
 
 _MAX_MATCH_LENGTH = 24
 _MAX_MATCHES_PER_LENGTH = 6  # The latest ones are used.
 _MAX_BRANCHES = 2
 _MIN_ACCEPT_PROB = 0.04
+# A match of n tokens has a confidence of n / (n + this). The acceptance estimator corrects that rough prior.
+_HALF_CONFIDENCE_LENGTHS = {Source.LOOKUP: 2.5, Source.PREDICTION: 1.0}
+# Above each of these batch sizes, a match must be a token longer. A large batch has no rows for the many short ones.
+_BATCH_SIZES_FOR_LONGER_MATCHES = (16, 64)
+
+
+class _Branch(NamedTuple):
+    row: int
+    rank: int
+    match_length: int
+    vote_share: float
+    continuation: str
 
 
 class LookupDrafter(Drafter):
@@ -21,78 +37,100 @@ class LookupDrafter(Drafter):
     def __init__(self) -> None:
         self._texts: dict[int, str] = {}
         self._predictions: dict[int, str] = {}
-        self._drafts: dict[int, TokenTree] = {}
 
-    def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
-        self._texts[request_id] = self._texts.get(request_id, "") + _as_text(token_ids)
+    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
+        for request_id, token_ids in new_tokens.items():
+            self._texts[request_id] = self._texts.get(request_id, "") + _as_text(token_ids)
+
+    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
+        if not budget.allows_drafts:
+            return TreeBatch.empty(len(batch))
+        depth = budget.max_tokens_per_request
+        min_length = 1 + sum(len(batch) > size for size in _BATCH_SIZES_FOR_LONGER_MATCHES)
+        found, predicted = [], []
+        for row, request_id in enumerate(batch.request_ids):
+            text = self._texts[request_id]
+            if matches := _find_matches(text, text, min_length):
+                found += _branches(row, text, matches, depth)
+            if request_id in batch.predictions:
+                if request_id not in self._predictions:
+                    self._predictions[request_id] = _as_text(batch.predictions[request_id])
+                prediction = self._predictions[request_id]
+                predicted += _branches(row, prediction, _find_matches(text, prediction, 1), depth)
+        # The cost is halved because the measured acceptance may be well above lookup's confidence.
+        min_probs = np.maximum(budget.min_row_cost / 2 / budget.weights_of(batch.request_ids), _MIN_ACCEPT_PROB)
+        trees = _trees(found, Source.LOOKUP, depth, batch.max_depths, min_probs)
+        if predicted:
+            trees = with_hints(_trees(predicted, Source.PREDICTION, depth, batch.max_depths, min_probs), trees)
+        return trees
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         if request_id in self._texts:
             self._texts[request_id] = self._texts[request_id][:num_tokens]
 
-    def submit(self, requests: Sequence[DraftRequest], budget: Budget) -> None:
-        self._drafts = {}
-        for request in requests:
-            request_id = request.request_id
-            # The cost is halved because the measured acceptance may be well above lookup's confidence.
-            min_prob = max(_MIN_ACCEPT_PROB, budget.first_row_cost / 2 / budget.weights.get(request_id, 1.0))
-            max_depth = min(request.max_depth, budget.max_tokens_per_request)
-            text = self._texts[request_id]
-            tree = _draft(text, text, Source.LOOKUP, max_depth, min_prob)
-            if request.prediction:
-                if request_id not in self._predictions:
-                    self._predictions[request_id] = _as_text(request.prediction)
-                tree = _draft(text, self._predictions[request_id], Source.PREDICTION, max_depth, min_prob).merged(tree)
-            if tree:
-                self._drafts[request_id] = tree
-
-    def collect(self, deadline: float) -> dict[int, TokenTree]:
-        drafts = self._drafts
-        self._drafts = {}
-        return drafts
-
     def release(self, request_id: int) -> None:
         self._texts.pop(request_id, None)
         self._predictions.pop(request_id, None)
-        self._drafts.pop(request_id, None)
 
 
 def _as_text(token_ids: Sequence[int]) -> str:
     return "".join([chr(token % sys.maxunicode) for token in token_ids])
 
 
-def _draft(text: str, corpus: str, source: Source, max_depth: int, min_prob: float) -> TokenTree:
-    """Drafts what follows in `corpus` where it best matches the end of `text`. Each branch is a chain."""
+def _branches(row: int, corpus: str, matches: Mapping[int, int], depth: int) -> list[_Branch]:
+    """Returns what follows the best matches in `corpus`. No two branches begin with the same token."""
     votes: dict[str, float] = {}  # By next token. Each matched token doubles the vote of a match.
     best_matches: dict[str, tuple[int, int]] = {}  # By next token: the length and end of its longest, latest match.
-    for end, length in _find_matches(text, corpus).items():
+    for end, length in matches.items():
         next_token = corpus[end]
         votes[next_token] = votes.get(next_token, 0) + 2.0**length
         best_matches[next_token] = max(best_matches.get(next_token, (0, 0)), (length, end))
-    tree = TokenTree()
-    for length, end in sorted(best_matches.values(), reverse=True)[:_MAX_BRANCHES]:
-        vote_share = votes[corpus[end]] / sum(votes.values())
-        following = corpus[end : end + max_depth]
-        # A continuation that runs into the end of the request's text is periodic, so it is repeated.
-        continuation = islice(cycle(following), max_depth) if source is Source.LOOKUP else following
-        parent = ROOT
-        accept_prob = 1.0
-        for offset, token in enumerate(continuation):
-            confidence = _confidence(length + offset, source) * (vote_share if offset == 0 else 1)
-            accept_prob *= confidence
-            if accept_prob < min_prob:
-                break
-            parent = tree.add(Node(ord(token), parent, source, confidence))
-    return tree
+    best = sorted(best_matches.values(), reverse=True)[:_MAX_BRANCHES]
+    total = sum(votes.values())
+    return [
+        _Branch(row, rank, length, votes[corpus[end]] / total, corpus[end : end + depth])
+        for rank, (length, end) in enumerate(best)
+    ]
 
 
-def _find_matches(text: str, corpus: str) -> dict[int, int]:
+def _trees(branches: Sequence[_Branch], source: Source, depth: int, max_depths: Ints, min_probs: Floats) -> TreeBatch:
+    """Makes a chain of each branch, which ends where its probability falls below its request's minimum."""
+    if not branches:
+        return TreeBatch.empty(len(max_depths))
+    *columns, continuations = zip(*branches, strict=True)
+    rows, ranks, match_lengths, vote_shares = map(np.array, columns)
+    offsets = np.arange(depth)
+    limits = max_depths[rows]
+    if source is Source.PREDICTION:
+        limits = np.minimum(limits, list(map(len, continuations)))
+    # A continuation that runs into the end of the request's text is periodic, so it is repeated.
+    repeated = "".join([(text * -(-depth // len(text)))[:depth] for text in continuations])
+    tokens = np.frombuffer(repeated.encode("utf-32-le", "surrogatepass"), "<u4").reshape(-1, depth)
+    lengths = match_lengths[:, None] + offsets
+    confidences = lengths / (lengths + _HALF_CONFIDENCE_LENGTHS[source])
+    confidences[:, 0] *= vote_shares
+    is_kept = (confidences.cumprod(1) >= min_probs[rows, None]) & (offsets < limits[:, None])
+
+    sizes = np.zeros((len(max_depths), _MAX_BRANCHES), np.int64)
+    sizes[rows, ranks] = is_kept.sum(1)
+    ends = sizes.cumsum(1)
+    trees = TreeBatch.empty(len(max_depths), ends.max())
+    chains, kept_offsets = is_kept.nonzero()
+    places = (ends - sizes)[rows, ranks][chains] + kept_offsets
+    index = rows[chains], places
+    trees.tokens[index] = tokens[is_kept]
+    trees.parents[index] = np.where(kept_offsets, places - 1, ROOT)
+    trees.sources[index] = source.value
+    trees.confidences[index] = confidences[is_kept]
+    return trees
+
+
+def _find_matches(text: str, corpus: str, min_length: int) -> dict[int, int]:
     """Finds suffixes of `text` in `corpus`, and maps the index just after each match to the match's length.
 
     The search goes backwards, and after each few matches it looks only for longer ones.
     """
     matches: dict[int, int] = {}
-    min_length = 1
     max_length = min(_MAX_MATCH_LENGTH, len(text))
     search_end = len(corpus) - 1  # A match needs a token after it.
     while min_length <= max_length:
@@ -107,8 +145,3 @@ def _find_matches(text: str, corpus: str) -> dict[int, int]:
             search_end = end - 1
         min_length = max(min_length + 1, *matches.values())
     return matches
-
-
-def _confidence(match_length: int, source: Source) -> float:
-    """Returns a rough prior, which the acceptance estimator corrects."""
-    return match_length / (match_length + (2.5 if source is Source.LOOKUP else 1))

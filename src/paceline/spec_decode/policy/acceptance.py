@@ -1,14 +1,15 @@
 """Turns a drafter's confidence into an acceptance probability, by measuring what the target accepts."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from paceline.backends.segments import ROOT
-from paceline.spec_decode.tree import Node, Source, TokenTree
+import numpy as np
 
-_NUM_BUCKETS = 8
+from paceline.backends.growth import CALIBRATION_POINTS, Floats
+from paceline.backends.segments import Ints, ints
+from paceline.spec_decode.tree import Source, TreeBatch
+
+_NUM_SOURCES = max(Source) + 1
+_NUM_BUCKETS = 8  # for each source, and one more for a confidence of exactly 1
 _PRIOR_TRIALS = 8  # The drafter's confidence counts as much as this many observed outcomes.
 _BUCKET_DECAY = 0.995
 _REQUEST_LEARNING_RATE = 0.12
@@ -16,13 +17,8 @@ _REQUEST_DECAY = 0.98
 _MIN_ACCEPT_PROB = 0.001
 _MAX_ACCEPT_PROB = 0.99
 
-
-@dataclass
-class _Bucket:
-    """Decaying sums over the nodes of one source that had about the same confidence."""
-
-    excess_accepted: float = 0.0  # How many more were accepted than their confidences predicted.
-    num_trials: float = 0.0
+_CALIBRATED_SOURCES = ints([Source.MODEL, Source.RUNNER_UP])[:, None]
+_CALIBRATED_CONFIDENCES = np.linspace(0, 0.999, CALIBRATION_POINTS)
 
 
 class AcceptanceEstimator:
@@ -33,45 +29,74 @@ class AcceptanceEstimator:
     """
 
     def __init__(self) -> None:
-        self._buckets: defaultdict[tuple[Source, int], _Bucket] = defaultdict(_Bucket)
-        self._log_odds_offsets: dict[int, dict[Source, float]] = {}  # By request id.
+        # Decaying sums for each bucket: its nodes, and how many more were accepted than their confidences predicted.
+        self._num_trials, self._excess_accepted, self._corrections = np.zeros((3, _NUM_SOURCES * (_NUM_BUCKETS + 1)))
+        self._log_odds_offsets = np.zeros((1, _NUM_SOURCES))  # Row 0 stays zero, for the requests that have no row.
+        self._rows: dict[int, int] = {}  # by request id
+        self._free_rows: list[int] = []
 
-    def estimate(self, request_id: int, node: Node) -> float:
-        """Returns the probability that the node is accepted if its parent is."""
-        bucket = self._bucket(node)
-        calibrated = node.confidence + bucket.excess_accepted / (bucket.num_trials + _PRIOR_TRIALS)
-        accept_prob = min(max(calibrated, _MIN_ACCEPT_PROB), _MAX_ACCEPT_PROB)
-        offset = self._log_odds_offsets.get(request_id, {}).get(node.source, 0.0)
-        odds = accept_prob / (1 - accept_prob) * math.exp(offset)
-        return min(odds / (1 + odds), _MAX_ACCEPT_PROB)
-
-    def accept_probs(self, request_id: int, tree: TokenTree) -> list[float]:
+    def accept_probs(self, request_ids: Sequence[int], trees: TreeBatch) -> Floats:
         """Returns each node's probability of being accepted, which is always below its parent's."""
-        accept_probs: list[float] = []
-        for node in tree.nodes:
-            parent_prob = 1 if node.parent == ROOT else accept_probs[node.parent]
-            accept_probs.append(self.estimate(request_id, node) * parent_prob)
-        return accept_probs
+        estimates = self._estimates(self._rows_of(request_ids)[:, None], trees.sources, trees.confidences)
+        return trees.along_paths(estimates * trees.is_node, np.multiply)
 
-    def observe(self, request_id: int, proposed: TokenTree, committed: Sequence[int]) -> None:
-        """Learns from a proposed draft and the tokens that the step then committed.
+    def calibration(self, request_ids: Sequence[int]) -> Floats:
+        """Returns `Growth.calibration` for these requests."""
+        return self._estimates(self._rows_of(request_ids)[:, None, None], _CALIBRATED_SOURCES, _CALIBRATED_CONFIDENCES)
 
-        Every node whose parent matched counts, whether or not it was verified. So the estimates stay current for the
-        kinds of node that the policy leaves out.
+    def observe(self, request_ids: Sequence[int], proposed: TreeBatch, committed: Ints) -> tuple[Ints, Ints]:
+        """Learns from drafts and the tokens that were then committed, which are laid out as for `TreeBatch.matches`.
+
+        Every node whose parent matched is a trial, whether or not it was verified. So the estimates stay current for
+        the kinds of node that the policy leaves out. Returns the source of each trial, and 1 if it was accepted.
         """
-        offsets = self._log_odds_offsets.setdefault(request_id, {})
-        for parent, token in zip([ROOT, *proposed.follow(committed)], committed, strict=False):
-            for index in proposed.children(parent):
-                node = proposed.nodes[index]
-                accepted = node.token == token
-                error = accepted - self.estimate(request_id, node)
-                offsets[node.source] = offsets.get(node.source, 0.0) * _REQUEST_DECAY + _REQUEST_LEARNING_RATE * error
-                bucket = self._bucket(node)
-                bucket.excess_accepted = bucket.excess_accepted * _BUCKET_DECAY + accepted - node.confidence
-                bucket.num_trials = bucket.num_trials * _BUCKET_DECAY + 1
+        matches = proposed.matches(committed)
+        is_trial = proposed.of_parents(matches, True) & proposed.is_node
+        is_trial &= proposed.depths <= (committed >= 0).sum(1)[:, None]
+        sources, confidences = proposed.sources[is_trial], proposed.confidences[is_trial]
+        accepted = matches[is_trial].astype(np.int64)
+        rows = ints([self._rows.get(id_) or self._new_row(id_) for id_ in request_ids]).repeat(is_trial.sum(1))
+
+        offsets = self._log_odds_offsets.ravel()
+        errors = accepted - self._estimates(rows, sources, confidences)
+        entries = rows * _NUM_SOURCES + sources
+        np.multiply.at(offsets, entries, _REQUEST_DECAY)
+        np.add.at(offsets, entries, _REQUEST_LEARNING_RATE * errors)
+
+        buckets = _buckets(sources, confidences)
+        counts = np.bincount(buckets, minlength=len(self._num_trials))
+        decays = _BUCKET_DECAY**counts
+        self._num_trials = self._num_trials * decays + counts
+        self._excess_accepted = self._excess_accepted * decays + np.bincount(
+            buckets, accepted - confidences, len(counts)
+        )
+        self._corrections = self._excess_accepted / (self._num_trials + _PRIOR_TRIALS)
+        return sources, accepted
 
     def release(self, request_id: int) -> None:
-        self._log_odds_offsets.pop(request_id, None)
+        if row := self._rows.pop(request_id, 0):
+            self._log_odds_offsets[row] = 0
+            self._free_rows.append(row)
 
-    def _bucket(self, node: Node) -> _Bucket:
-        return self._buckets[node.source, int(node.confidence * _NUM_BUCKETS)]
+    def _estimates(self, rows: Ints, sources: Ints, confidences: Floats) -> Floats:
+        """Returns the probability that each node is accepted if its parent is. The arguments are broadcast."""
+        calibrated = confidences + self._corrections[_buckets(sources, confidences)]
+        probs = np.minimum(np.maximum(calibrated, _MIN_ACCEPT_PROB), _MAX_ACCEPT_PROB)
+        scaled = probs * np.exp(self._log_odds_offsets.take(rows * _NUM_SOURCES + sources))
+        estimates: Floats = np.minimum(scaled / (scaled + (1 - probs)), _MAX_ACCEPT_PROB)
+        return estimates
+
+    def _rows_of(self, request_ids: Sequence[int]) -> Ints:
+        return ints([self._rows.get(request_id, 0) for request_id in request_ids])
+
+    def _new_row(self, request_id: int) -> int:
+        if not self._free_rows:
+            size = len(self._log_odds_offsets)
+            self._log_odds_offsets = np.concatenate([self._log_odds_offsets, np.zeros_like(self._log_odds_offsets)])
+            self._free_rows = list(range(size, 2 * size))
+        row = self._rows[request_id] = self._free_rows.pop()
+        return row
+
+
+def _buckets(sources: Ints, confidences: Floats) -> Ints:
+    return sources * (_NUM_BUCKETS + 1) + (confidences * _NUM_BUCKETS).astype(np.int64)

@@ -11,19 +11,24 @@ _PASSES_PER_DRAFT = 6
 
 
 def compress_prompt(
-    prompt: Sequence[int], ratio: float | None, latency_model: LatencyModel, overlap_seconds: float = 0.0
+    prompt: Sequence[int],
+    ratio: float | None,
+    latency_model: LatencyModel,
+    num_requests: int = 1,
+    overlap_seconds: float = 0.0,
 ) -> list[int]:
     """Keeps the fraction `ratio` of a prompt, half from each end.
 
-    With no ratio, it keeps as many tokens as slow a draft pass only a little. It keeps more if the draft still fits
-    in `overlap_seconds`, the time in each round for which drafting overlaps the target's forward pass.
+    With no ratio, it keeps as many tokens as slow a draft pass of `num_requests` such prompts only a little. It keeps
+    more if the draft still fits in `overlap_seconds`, the time in each round for which this request's drafting
+    overlaps the target's forward pass.
     """
     if ratio is not None:
         num_kept = max(2, math.ceil(ratio * len(prompt)))
     else:
-        free_slowdown = overlap_seconds / _PASSES_PER_DRAFT / latency_model.floor_seconds - 1
-        slowdown = max(free_slowdown, _TOLERATED_SLOWDOWN)
-        num_kept = max(MIN_TOKENS, int(slowdown / max(latency_model.slot_share, 1e-9)))
+        free_seconds = overlap_seconds / _PASSES_PER_DRAFT - latency_model.floor_seconds
+        seconds = max(free_seconds, _TOLERATED_SLOWDOWN * latency_model.floor_seconds / num_requests)
+        num_kept = max(MIN_TOKENS, int(seconds / max(latency_model.slot_seconds, 1e-15)))
     if num_kept >= len(prompt):
         return list(prompt)
     num_first = num_kept // 2

@@ -1,4 +1,4 @@
-"""The policies that set each round's budget, and the choice of the draft nodes to verify within it.
+"""The policies that set each round's budget.
 
 A *plain* pass is one that decodes one token for each request and verifies no drafts.
 """
@@ -13,9 +13,7 @@ import numpy as np
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.tree import TokenTree
 
-_MAX_TOKENS_PER_REQUEST = 16
 _SPEEDUP_DECAY = 0.95
 _MAX_WAIT_PASSES = 2  # The target waits for drafts for at most this many plain passes.
 
@@ -87,7 +85,7 @@ class FixedPolicy:
 
     def plan(self, load: Load) -> Budget:
         max_rows = min(self._num_tokens * load.requests, load.spare_rows)
-        pass_seconds = self._latency_model.curve(load.rows, max_rows, load.slots, load.requests)
+        pass_seconds = self._latency_model.curve(load.rows + np.arange(max_rows + 1), load.slots, load.requests)
         return Budget(
             row_costs=np.zeros(len(pass_seconds)),
             max_tokens_per_request=self._num_tokens,
@@ -118,9 +116,10 @@ class AdaptivePolicy:
     its acceptance probability exceeds the cost of the time that its row adds.
     """
 
-    def __init__(self, latency_model: LatencyModel) -> None:
+    def __init__(self, latency_model: LatencyModel, max_tokens_per_request: int = 16) -> None:
         self.acceptance = AcceptanceEstimator()
         self._latency_model = latency_model
+        self._max_tokens_per_request = max_tokens_per_request
         self._speedups: dict[int, _Speedup] = {}  # By the number of requests.
         self._credit = _INITIAL_CREDIT
         self._num_rounds = 0
@@ -128,10 +127,12 @@ class AdaptivePolicy:
 
     def plan(self, load: Load) -> Budget:
         curve = self._latency_model.curve
-        max_rows = min(_MAX_TOKENS_PER_REQUEST * load.requests, load.spare_rows)
-        decode_seconds = curve(load.requests, max_rows, load.slots - load.refresh_slots, load.requests)
-        pass_seconds = decode_seconds if load.is_decode_only else curve(load.rows, max_rows, load.slots, load.requests)
-        plain_seconds = decode_seconds[0]
+        draft_rows = np.arange(min(self._max_tokens_per_request * load.requests, load.spare_rows) + 1)
+        decode_seconds = curve(load.requests + draft_rows, load.slots - load.refresh_slots, load.requests)
+        pass_seconds = (
+            decode_seconds if load.is_decode_only else curve(load.rows + draft_rows, load.slots, load.requests)
+        )
+        plain_seconds = float(decode_seconds[0])
         speedup = self._speedups.get(load.requests, _Speedup())
         tokens_per_second = load.requests / plain_seconds * max(1.0, speedup.tokens / speedup.passes)
 
@@ -149,7 +150,7 @@ class AdaptivePolicy:
             weights = self._weights()
         return Budget(
             row_costs=row_costs,
-            max_tokens_per_request=_MAX_TOKENS_PER_REQUEST,
+            max_tokens_per_request=self._max_tokens_per_request,
             tokens_per_second=tokens_per_second,
             wait_seconds=wait_seconds,
             acceptance=self.acceptance,
@@ -187,21 +188,3 @@ class AdaptivePolicy:
         priorities = {request_id: math.exp((min_lead - lead) / _LEAD_SCALE) for request_id, lead in self._leads.items()}
         scale = (1 - _MIN_WEIGHT) * len(priorities) / max(sum(priorities.values()), 1.0)
         return {request_id: _MIN_WEIGHT + priority * scale for request_id, priority in priorities.items()}
-
-
-def choose_drafts(proposed: Mapping[int, TokenTree], depths: Mapping[int, int], budget: Budget) -> dict[int, TokenTree]:
-    """Prunes the proposed trees to the nodes that give the whole batch the highest net gain.
-
-    All three mappings are by request id. `depths` holds the greatest depth that each request allows.
-    """
-    candidates: list[tuple[float, int, int]] = []  # The negated gain, the request id and the node.
-    for request_id, tree in proposed.items():
-        nodes = enumerate(zip(budget.expected_gains(request_id, tree), tree.depths(), strict=True))
-        allowed = [(-gain, request_id, index) for index, (gain, depth) in nodes if depth <= depths[request_id]]
-        candidates += sorted(allowed)[: budget.max_tokens_per_request]
-    candidates.sort()
-    num_chosen = int(budget.net_gains(np.array([-candidate[0] for candidate in candidates])).argmax())
-    chosen: dict[int, list[int]] = {}
-    for _, request_id, index in candidates[:num_chosen]:
-        chosen.setdefault(request_id, []).append(index)
-    return {request_id: proposed[request_id].select(indices) for request_id, indices in chosen.items()}

@@ -1,32 +1,43 @@
-"""The messages of remote drafting. A frame is one byte that holds the protocol's version, followed by msgpack.
+"""The messages of remote drafting. A frame is one byte that holds a version of the protocol, followed by msgpack.
+
+Version 2 carries a round's trees as arrays, in `ArrayRequest` and `ArrayReply`. Every other message is of version 1.
+Each side names the latest version that it knows in the handshake, in a last field that version 1 ignores. Rounds are
+then in the latest version that both know.
 
 Neither side trusts the other, so the decoders enforce the bounds in the annotations and raise `WireError`.
 """
 
-from typing import Annotated, Literal, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Raw
 
+from paceline.backends.growth import Floats
 from paceline.config import MAX_DRAFT_TOKENS, MAX_FANOUT
 from paceline.loader.fingerprint import Fingerprint
-from paceline.spec_decode.tree import Node, TokenTree
+from paceline.spec_decode.tree import Node, TreeBatch
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 8 * 2**20
 MAX_TEXT_TOKENS = 2**20
 MAX_REQUESTS = 1024  # In one round request.
-MAX_NODES = 4 * MAX_DRAFT_TOKENS
+MAX_NODES = 4 * MAX_DRAFT_TOKENS  # In one tree.
+MAX_ROW_COSTS = MAX_DRAFT_TOKENS * MAX_REQUESTS + 1
+_MAX_AMOUNT = 1e9
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
-Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Amount = Annotated[float, Meta(ge=0, le=_MAX_AMOUNT)]
 Tokens = Annotated[list[Token], Meta(max_length=MAX_TEXT_TOKENS)]
 Nodes = Annotated[list[Node], Meta(max_length=MAX_NODES)]
 Text = Annotated[str, Meta(max_length=1000)]
 
+RequestIds = Annotated[list[Count], Meta(max_length=MAX_REQUESTS)]
+
 _Decoded = TypeVar("_Decoded")
+_TREE_DTYPES = "<i4", "<i2", "u1", "<f4"  # of `TreeBatch.arrays`
 
 
 class WireError(Exception):
@@ -43,12 +54,15 @@ class Message(Record, frozen=True):
     Each subclass states its tag as a string. The tags belong to the protocol, so they stay when a class is renamed.
     """
 
+    frame_version: ClassVar[int] = 1
+
 
 class Hello(Message, tag="Hello", frozen=True):
     """The target's first message on a connection. The drafter answers with `Welcome` or `Refusal`."""
 
     fingerprint: Fingerprint  # The tokenizer's.
     vocab_size: Annotated[int, Meta(ge=1, lt=2**31)]  # The size of the target's embedding, which may be padded.
+    version: Count = 1
 
 
 class SamplingSettings(Record, frozen=True):
@@ -89,18 +103,50 @@ class RoundItem(Record, frozen=True):
     nodes: Nodes  # For pre-drafts, the draft that is being verified. For a repair, hints.
 
 
-class RoundRequest(Message, tag="Order", frozen=True):
-    """Asks for pre-drafts or repairs for a batch. It cancels the target's previous round request."""
+class RoundTerms(Message, tag="Terms", frozen=True):
+    """The fields that both versions of a round request begin with.
+
+    A round request asks for pre-drafts or repairs for a batch. It cancels the target's previous round request.
+    """
 
     round: Count  # A serial number, which the reply repeats.
     is_predraft: bool  # If not, it asks for repairs, and the target is waiting.
     seconds: Amount  # The time until the reply is needed.
     fanout: Annotated[int, Meta(ge=0, le=MAX_FANOUT)]  # The most outcomes to pre-draft for, for each request.
-    # The next three are the fields of `Budget`, scaled to this drafter's share of the batch.
+    # These two and `row_costs` are the fields of `Budget`, scaled to this drafter's share of the batch.
     max_tokens_per_request: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
     tokens_per_second: Amount
-    row_costs: Annotated[list[Amount], Meta(min_length=1, max_length=MAX_DRAFT_TOKENS * MAX_REQUESTS + 1)]
+
+
+class RoundRequest(RoundTerms, tag="Order", frozen=True):
+    """A round request of version 1."""
+
+    row_costs: Annotated[list[Amount], Meta(min_length=1, max_length=MAX_ROW_COSTS)]
     items: Annotated[list[RoundItem], Meta(min_length=1, max_length=MAX_REQUESTS)]
+
+
+class PackedTrees(Record, frozen=True):
+    """The arrays of a `TreeBatch`, row after row, as little-endian int32, int16, uint8 and float32."""
+
+    width: Annotated[int, Meta(ge=0, le=MAX_NODES)]
+    tokens: bytes
+    parents: bytes
+    sources: bytes
+    confidences: bytes
+
+
+class ArrayRequest(RoundTerms, tag="Round", frozen=True):
+    """A round request of version 2. Each field of `RoundItem` is one list for all requests."""
+
+    frame_version: ClassVar[int] = 2
+
+    row_costs: bytes  # little-endian float32
+    request_ids: Annotated[RequestIds, Meta(min_length=1)]
+    starts: list[Count]
+    tokens: list[Tokens]
+    max_depths: list[Count]
+    weights: list[Amount]
+    trees: PackedTrees
 
 
 class CloseSession(Message, tag="Close", frozen=True):
@@ -110,6 +156,7 @@ class CloseSession(Message, tag="Close", frozen=True):
 class Welcome(Message, tag="Welcome", frozen=True):
     model: Text
     load: Count  # How many requests the drafter serves for other targets and for its local users.
+    version: Count = 1
 
 
 class Refusal(Message, tag="Refusal", frozen=True):
@@ -148,8 +195,24 @@ class RoundReply(Message, tag="Drafts", frozen=True):
     drafts: Annotated[dict[Count, RequestDrafts], Meta(max_length=MAX_REQUESTS)]  # By request id.
 
 
-ToDrafter = Hello | OpenSession | RoundRequest | CloseSession
-ToTarget = Welcome | Refusal | Status | Declined | RoundReply
+class ArrayReply(Message, tag="Trees", frozen=True):
+    """Answers an `ArrayRequest`. A later reply for the same round replaces an earlier one.
+
+    A tree continues the text that the round request gave. So a tree of pre-drafts begins with the nodes that were being
+    verified, and the target takes the subtree under the tokens that it has committed since.
+    """
+
+    frame_version: ClassVar[int] = 2
+
+    round: Count
+    seconds: Amount  # As in `RoundReply`.
+    prefilling: RequestIds  # The drafter is still in these requests' prefill, so the target should not wait for them.
+    request_ids: RequestIds  # The others, which each have a row of `trees`.
+    trees: PackedTrees
+
+
+ToDrafter = Hello | OpenSession | RoundRequest | ArrayRequest | CloseSession
+ToTarget = Welcome | Refusal | Status | Declined | RoundReply | ArrayReply
 
 # Times and costs come from the policy's arrays, and msgspec cannot encode numpy scalars by itself.
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=np.generic.item)
@@ -159,7 +222,7 @@ _NODES: msgspec.msgpack.Decoder[list[Node]] = msgspec.msgpack.Decoder(Nodes)
 
 
 def encode(message: Message) -> bytes:
-    return bytes([VERSION]) + _ENCODER.encode(message)
+    return bytes([message.frame_version]) + _ENCODER.encode(message)
 
 
 def decode_for_drafter(frame: bytes) -> ToDrafter:
@@ -170,22 +233,54 @@ def decode_for_target(frame: bytes) -> ToTarget:
     return _decode(_TO_TARGET, _body(frame))
 
 
-def encode_tree(tree: TokenTree) -> Raw:
+def encode_nodes(nodes: list[Node]) -> Raw:
     """Encodes a tree separately from its message, so that the receiver can skip the trees that it does not need."""
-    return Raw(_ENCODER.encode(tree.nodes))
+    return Raw(_ENCODER.encode(nodes))
 
 
-def decode_tree(raw: Raw, vocab_size: int) -> TokenTree:
-    return checked_tree(_decode(_NODES, raw), vocab_size)
+def decode_nodes(raw: Raw) -> list[Node]:
+    return _decode(_NODES, raw)
 
 
-def checked_tree(nodes: list[Node], vocab_size: int) -> TokenTree:
-    if not (tree := TokenTree(nodes)).is_valid(vocab_size):
+def pack_trees(trees: TreeBatch) -> PackedTrees:
+    arrays = zip(trees.arrays, _TREE_DTYPES, strict=True)
+    return PackedTrees(trees.width, *[array.astype(dtype).tobytes() for array, dtype in arrays])
+
+
+def unpack_trees(packed: PackedTrees, num_requests: int, vocab_size: int) -> TreeBatch:
+    """Checks the arrays as a whole, so that the result is safe to give to a kernel."""
+    arrays: list[Any] = []
+    parts = packed.tokens, packed.parents, packed.sources, packed.confidences
+    for part, dtype, wide_dtype in zip(parts, _TREE_DTYPES, (np.int64, np.int64, np.int64, np.float64), strict=True):
+        if len(part) != num_requests * packed.width * np.dtype(dtype).itemsize:
+            raise WireError(
+                f"an array of {len(part):,} bytes does not hold {num_requests} trees of {packed.width} nodes"
+            )
+        with np.errstate(invalid="ignore"):  # a signalling NaN is refused below, like any other
+            arrays.append(np.frombuffer(part, dtype).astype(wide_dtype).reshape(num_requests, packed.width))
+    return checked_trees(TreeBatch(*arrays), vocab_size)
+
+
+def checked_trees(trees: TreeBatch, vocab_size: int) -> TreeBatch:
+    if not trees.is_valid(vocab_size):
         raise WireError("a draft is not a valid token tree")
-    return tree
+    return trees
 
 
-def check_tokens(tokens: list[int], vocab_size: int) -> None:
+def pack_costs(costs: Floats) -> bytes:
+    return costs[:MAX_ROW_COSTS].clip(0, _MAX_AMOUNT).astype("<f4").tobytes()
+
+
+def unpack_costs(packed: bytes) -> Floats:
+    if len(packed) % 4 or not 0 < len(packed) // 4 <= MAX_ROW_COSTS:
+        raise WireError(f"the row costs have {len(packed):,} bytes")
+    costs = np.frombuffer(packed, "<f4")
+    if not 0 <= costs.min() <= costs.max() <= _MAX_AMOUNT:
+        raise WireError("a row cost is out of range")
+    return costs.astype(np.float64)
+
+
+def check_tokens(tokens: Iterable[int], vocab_size: int) -> None:
     """Checks the upper bound of the token ids. The decoder has checked that none is negative."""
     if max(tokens, default=0) >= vocab_size:
         raise WireError("a token id is out of range")
@@ -194,8 +289,8 @@ def check_tokens(tokens: list[int], vocab_size: int) -> None:
 def _body(frame: bytes) -> memoryview:
     if not 0 < len(frame) <= MAX_MESSAGE_BYTES:
         raise WireError(f"a message has {len(frame):,} bytes")
-    if frame[0] != VERSION:
-        raise WireError(f"protocol version {frame[0]} met version {VERSION}; run the same release on both sides")
+    if not 1 <= frame[0] <= VERSION:
+        raise WireError(f"a message has version {frame[0]} of the protocol, and this release knows 1 to {VERSION}")
     return memoryview(frame)[1:]
 
 

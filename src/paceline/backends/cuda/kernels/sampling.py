@@ -52,7 +52,7 @@ def rank(logits: Tensor, vocab_size: int, batch: Draws, count: int, spread: floa
     edited = logits.new_empty((num_draws if batch.has_edits else 0, vocab_size))
     source = logits, logits.stride(0), edited, batch.requests, batch.draws, vocab_size
     if batch.has_edits:
-        _edit[num_draws, num_tiles](*source, batch.tokens, batch.parents, batch.tokens.stride(0), tile)
+        _edit[num_draws, num_tiles](*source, batch.tokens, batch.parents, *batch.tokens.stride(), tile)
     floors = None
     if batch.has_filters:
         floors = logits.new_empty(num_draws)
@@ -86,8 +86,10 @@ def _open(logits, stride, edited, requests, draws, vocab_size, index):
     return draw, request, is_edited, logits + tl.load(draw + ROW) * stride, edited + index * vocab_size
 
 
-@triton.jit(do_not_specialize=["width"])
-def _edit(logits, stride, edited, requests, draws, vocab_size, tokens, parents, width, TILE: tl.constexpr):
+@triton.jit(do_not_specialize=["tree_stride", "node_stride"], do_not_specialize_on_alignment=["tokens", "parents"])
+def _edit(
+    logits, stride, edited, requests, draws, vocab_size, tokens, parents, tree_stride, node_stride, TILE: tl.constexpr
+):
     index = tl.program_id(0).to(tl.int64)
     draw, request, is_edited, raw, out = _open(logits, stride, edited, requests, draws, vocab_size, index)
     if is_edited:
@@ -101,11 +103,11 @@ def _edit(logits, stride, edited, requests, draws, vocab_size, tokens, parents, 
             end_token_bias = tl.load(request + _END_TOKEN_BIAS).to(tl.float32)
             values += tl.where(marks & _IS_END_TOKEN != 0, tl.where(is_too_early, end_token_bias, bias), bias)
             counts = marks // _ONE_OCCURRENCE
-            tree = tl.load(draw + REQUEST) * width
+            tree = tl.load(draw + REQUEST) * tree_stride
             node = tl.load(draw + NODE)
             while node >= 0:
-                counts += (token == tl.load(tokens + tree + node)).to(tl.int32)
-                node = tl.load(parents + tree + node)
+                counts += (token == tl.load(tokens + tree + node * node_stride)).to(tl.int32)
+                node = tl.load(parents + tree + node * node_stride)
             repetition = tl.load(request + _REPETITION_PENALTY).to(tl.float32)
             lowered = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
             values = tl.where((counts > 0) | (marks & _IN_PROMPT != 0), lowered, values)

@@ -3,21 +3,23 @@
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
+from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.protocol import Drafter, DraftRequest
+from paceline.spec_decode.protocol import DraftBatch, Drafter
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.drafter_client import DrafterClient
 from paceline.spec_decode.remote.client.modes import AUTO_FANOUT, REPAIR_SHARE, ModeController
 from paceline.spec_decode.remote.client.pool import DrafterPool
 from paceline.spec_decode.remote.sampling import sampler_to_wire
-from paceline.spec_decode.tree import TokenTree
+from paceline.spec_decode.tree import TreeBatch
 
-_RequestsByClient = Mapping[DrafterClient, Sequence[DraftRequest]]
+_RowsByClient = Mapping[DrafterClient, Sequence[int]]  # The rows of a batch whose sessions each drafter holds.
 
 
 @dataclass
@@ -31,8 +33,8 @@ class PredraftCounts:
 class RemoteDrafter(Drafter):
     """Runs the target's side of a SPECTRE round.
 
-    `predraft` opens sessions for new requests, and asks for pre-drafts just before the target's pass. In the next step
-    `collect` takes the pre-drafts that survived and, in ordinary mode, asks for repairs and waits for them. With a
+    `predraft` opens sessions for new requests, and asks for pre-drafts as the target's pass starts. In the next step
+    `propose` takes the pre-drafts that survived and, in ordinary mode, asks for repairs and waits for them. With a
     fan-out of 0 there are no pre-drafts, so every request needs a repair.
     """
 
@@ -48,14 +50,21 @@ class RemoteDrafter(Drafter):
         self._fanout = AUTO_FANOUT if fanout is None else fanout
         self._context_ratio = context_ratio
         self._tokens: dict[int, list[int]] = {}
-        self._pending: tuple[Sequence[DraftRequest], Budget] | None = None
         # Pre-drafts are for the next step, whose budget is unknown. The last one that allowed drafts stands in for it.
         self._predraft_budget: Budget | None = None
-        self._lengths_when_drafted: dict[int, int] = {}  # For each request that had a draft in the last round.
-        self._num_verified_rows = 0  # How many tokens of those drafts were verified.
+        # The requests that had a draft in the last round, and those for which a repair was asked.
+        self._drafted: list[int] = []
+        self._repaired: list[int] = []
+        self._num_verified_rows = 0
+        self._new_tokens: Mapping[int, Sequence[int]] = {}  # What the last round has committed.
 
-    def observe(self, request_id: int, token_ids: Sequence[int]) -> None:
-        self._tokens.setdefault(request_id, []).extend(token_ids)
+    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
+        self._new_tokens = new_tokens
+        for request_id, token_ids in new_tokens.items():
+            if request_id in self._tokens:
+                self._tokens[request_id] += token_ids
+            else:
+                self._tokens[request_id] = list(token_ids)
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         """The protocol can only append tokens, so this closes the session. The next `predraft` opens a new one."""
@@ -63,47 +72,41 @@ class RemoteDrafter(Drafter):
             del self._tokens[request_id][num_tokens:]
             self._close_session(request_id)
 
-    def submit(self, requests: Sequence[DraftRequest], budget: Budget) -> None:
-        self._pending = requests, budget
-
-    def collect(self, deadline: float) -> dict[int, TokenTree]:
-        if self._pending is None:
-            return {}
-        requests, budget = self._pending
-        self._pending = None
+    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
         self._observe_last_round()
-        self.modes.begin_round(len(requests), budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
+        self.modes.begin_round(len(batch), budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
         if not budget.allows_drafts or not self.modes.is_drafting:
-            return {}
+            return TreeBatch.empty(len(batch))
         with self.clients.lock:
             self.clients.poll()
-            drafts = self._collect_drafts(requests, budget, deadline)
+            drafts = self._collect_drafts(batch, budget, deadline)
             for client in self.clients:
                 client.end_round()
-        self._lengths_when_drafted = {request_id: len(self._tokens[request_id]) for request_id in drafts}
+        self._drafted = list(compress(batch.request_ids, drafts.sizes.tolist()))
         return drafts
 
-    def predraft(self, requests: Sequence[DraftRequest], verifying: Mapping[int, TokenTree], budget: Budget) -> None:
-        self._num_verified_rows = sum(len(verifying.get(request_id, ())) for request_id in self._lengths_when_drafted)
+    def predraft(self, batch: DraftBatch, verifying: TreeBatch, budget: Budget) -> None:
+        self._num_verified_rows = int(verifying.sizes.sum())
         if budget.allows_drafts or self._predraft_budget is None:
             self._predraft_budget = budget
-        verify_seconds = budget.step_seconds(sum(map(len, verifying.values())))
         with self.clients.lock:
             for client in self.clients:
                 client.end_round()
             if not self.modes.is_drafting:
                 return
-            for request in requests:
-                overlap_seconds = float(budget.plain_seconds) / len(requests) if self._fanout else 0.0
-                self._ensure_session(request, overlap_seconds)
-            for client, client_requests in self._group_by_client(requests).items():
+            overlap_seconds = budget.plain_seconds / len(batch) if self._fanout else 0.0
+            with_sessions = set().union(*[client.sessions for client in self.clients])
+            for request_id, sampler in zip(batch.request_ids, batch.samplers, strict=True):
+                if request_id not in with_sessions:
+                    self._open_session(request_id, sampler, overlap_seconds)
+            for client, rows in self._rows_by_client(batch).items():
                 self._send_round(
                     client,
-                    client_requests,
-                    trees=[verifying.get(request.request_id, TokenTree()) for request in client_requests],
+                    replace(batch, hints=verifying).take(rows),
                     budget=self._predraft_budget,
-                    batch_share=len(client_requests) / len(requests),
-                    seconds=verify_seconds,
+                    batch_share=len(rows) / len(batch),
+                    time_share=len(rows) / len(batch),
+                    seconds=budget.step_seconds(self._num_verified_rows),
                     is_predraft=True,
                 )
 
@@ -111,43 +114,42 @@ class RemoteDrafter(Drafter):
         self._tokens.pop(request_id, None)
         self._close_session(request_id)
 
-    def _collect_drafts(
-        self, requests: Sequence[DraftRequest], budget: Budget, deadline: float
-    ) -> dict[int, TokenTree]:
-        """Returns the pre-drafts that survived and, if the round is ordinary, the repairs."""
+    def _collect_drafts(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
+        """Returns the pre-drafts that survived and, if the round is ordinary, repairs for the other requests."""
         if self._fanout:
-            self._await_predrafts(list(self._group_by_client(requests, skip_prefilling=True)), deadline)
-        ready = self._group_by_client(requests, skip_prefilling=True)  # The replies may have changed this.
+            self._await_predrafts(list(self._rows_by_client(batch, skip_prefilling=True)), deadline)
+        ready = self._rows_by_client(batch, skip_prefilling=True)  # The replies may have changed this.
+        drafts = TreeBatch.gather(len(batch), self._drafts_in_replies(batch, ready))
         if not ready:
-            return {}
-        drafts = self._drafts_in_replies(ready)
-        num_ready = sum(map(len, ready.values()))
+            return drafts
+        num_ready, num_survivors = sum(map(len, ready.values())), np.count_nonzero(drafts.sizes)
         if self._fanout:
-            self.predrafts.survived += len(drafts)
-            self.predrafts.rolled_back += num_ready - len(drafts)
-        mode = self.modes.choose(rollback_ratio=1 - len(drafts) / num_ready)
+            self.predrafts.survived += int(num_survivors)
+            self.predrafts.rolled_back += num_ready - int(num_survivors)
+        mode = self.modes.choose(rollback_ratio=1 - int(num_survivors) / num_ready)
         now = time.monotonic()
         if mode == "parallel" or now >= deadline:
             return drafts
-        # A drafter that has to repair one request gets all of its requests, since it may as well extend the others.
-        to_repair = {
-            client: client_requests
-            for client, client_requests in ready.items()
-            if client.is_up and any(request.request_id not in drafts for request in client_requests)
+        sizes = drafts.sizes.tolist()
+        rolled_back = {
+            client: [row for row in rows if not sizes[row]] for client, rows in ready.items() if client.is_up
         }
-        for client, client_requests in to_repair.items():
+        to_repair = {client: rows for client, rows in rolled_back.items() if rows}
+        if not to_repair:
+            return drafts
+        self._repaired = [batch.request_ids[row] for rows in to_repair.values() for row in rows]
+        for client, rows in to_repair.items():
             self._send_round(
                 client,
-                client_requests,
-                trees=[request.hint for request in client_requests],
+                batch.take(rows),
                 budget=budget,
-                batch_share=len(client_requests) / len(requests),
+                batch_share=len(rows) / len(batch),
+                time_share=len(rows) / len(self._repaired),  # The whole batch waits for these requests.
                 seconds=REPAIR_SHARE * min(client.breaker.timeout, deadline - now),
                 is_predraft=False,
             )
-        if to_repair:
-            self.modes.observe_repair(self._wait(list(to_repair), deadline))
-        return drafts | self._drafts_in_replies(to_repair)
+        self.modes.observe_repair(self._wait(list(to_repair), deadline))
+        return TreeBatch.gather(len(batch), [(range(len(batch)), drafts), *self._drafts_in_replies(batch, to_repair)])
 
     def _await_predrafts(self, clients: Sequence[DrafterClient], deadline: float) -> None:
         """Waits for late pre-drafts if the mode controller wants to, and records how long the pre-drafts took."""
@@ -168,90 +170,101 @@ class RemoteDrafter(Drafter):
         self.wait_seconds += waited
         return waited
 
-    def _drafts_in_replies(self, requests_by_client: _RequestsByClient) -> dict[int, TokenTree]:
-        return {
-            request.request_id: tree
-            for client, requests in requests_by_client.items()
-            for request in requests
-            if (tree := client.draft_for(request.request_id, self._tokens[request.request_id]))
-        }
+    def _drafts_in_replies(
+        self, batch: DraftBatch, rows_by_client: _RowsByClient
+    ) -> list[tuple[Sequence[int], TreeBatch]]:
+        parts: list[tuple[Sequence[int], TreeBatch]] = []
+        for client, all_rows in rows_by_client.items():
+            if client.reply:
+                rows = [
+                    row for row in all_rows if batch.request_ids[row] in client.sessions
+                ]  # Some may have been declined.
+                request_ids = [batch.request_ids[row] for row in rows]
+                parts.append((rows, client.drafts(request_ids, self._unsent_tokens(client, request_ids))))
+        return parts
+
+    def _unsent_tokens(self, client: DrafterClient, request_ids: Sequence[int]) -> list[list[int]]:
+        return [self._tokens[request_id][client.sessions[request_id] :] for request_id in request_ids]
 
     def _observe_last_round(self) -> None:
-        """Measures L from how much the texts that had a draft have grown since."""
-        if lengths := self._lengths_when_drafted:
-            self._lengths_when_drafted = {}
-            num_gained = sum(len(self._tokens[request_id]) - length for request_id, length in lengths.items())
-            self.modes.observe_gain(num_gained / len(lengths), self._num_verified_rows / len(lengths))
+        """Measures L, and the same for repairs, from how much the texts have grown since."""
+        drafted, repaired = (
+            [len(self._new_tokens[request_id]) for request_id in request_ids if request_id in self._new_tokens]
+            for request_ids in (self._drafted, self._repaired)
+        )
+        if drafted:
+            self.modes.observe_gain(sum(drafted) / len(drafted), self._num_verified_rows / len(self._drafted))
+        if repaired:
+            self.modes.observe_repair_gain(sum(repaired) / len(repaired))
+        self._drafted, self._repaired = [], []
 
-    def _ensure_session(self, request: DraftRequest, overlap_seconds: float) -> None:
-        """Opens a session on the least loaded drafter, unless the request has one. It then stays with that drafter."""
-        tokens = self._tokens[request.request_id]
-        if self.clients.client_of(request.request_id) or len(tokens) > wire.MAX_TEXT_TOKENS:
-            return
-        if client := self.clients.least_loaded():
-            prompt_length = request.sampler.prompt_length
+    def _open_session(self, request_id: int, sampler: RequestSampler, overlap_seconds: float) -> None:
+        """Opens a session on the least loaded drafter. The request then stays with that drafter."""
+        tokens = self._tokens[request_id]
+        if len(tokens) <= wire.MAX_TEXT_TOKENS and (client := self.clients.least_loaded()):
             message = wire.OpenSession(
-                request_id=request.request_id,
-                prompt=tokens[:prompt_length],
-                output=tokens[prompt_length:],
-                sampling=sampler_to_wire(request.sampler, self._vocab_size),
+                request_id=request_id,
+                prompt=tokens[: sampler.prompt_length],
+                output=tokens[sampler.prompt_length :],
+                sampling=sampler_to_wire(sampler, self._vocab_size),
                 context_ratio=self._context_ratio,
                 overlap_seconds=overlap_seconds,
             )
             client.open_session(message)
 
     def _close_session(self, request_id: int) -> None:
-        self._lengths_when_drafted.pop(request_id, None)
+        # A request that comes back brings its whole text, which must not count as the gain of one round.
+        self._drafted, self._repaired = (
+            [id_ for id_ in ids if id_ != request_id] for ids in (self._drafted, self._repaired)
+        )
         with self.clients.lock:
             for client in self.clients:
                 client.close_session(request_id)
 
-    def _group_by_client(self, requests: Sequence[DraftRequest], *, skip_prefilling: bool = False) -> _RequestsByClient:
+    def _rows_by_client(self, batch: DraftBatch, *, skip_prefilling: bool = False) -> _RowsByClient:
         """Groups the requests by the drafter that holds their session. Those without a session are left out."""
-        grouped: dict[DrafterClient, list[DraftRequest]] = {}
-        for request in requests:
-            client = self.clients.client_of(request.request_id)
-            if client and not (skip_prefilling and client.sessions[request.request_id].is_prefilling):
-                grouped.setdefault(client, []).append(request)
+        grouped = {}
+        for client in self.clients:
+            held = (
+                client.sessions.keys() - client.prefilling if skip_prefilling and client.prefilling else client.sessions
+            )
+            if rows := [row for row, request_id in enumerate(batch.request_ids) if request_id in held]:
+                grouped[client] = rows
         return grouped
 
     def _send_round(
         self,
         client: DrafterClient,
-        requests: Sequence[DraftRequest],
+        batch: DraftBatch,
         *,
-        trees: Sequence[TokenTree],
         budget: Budget,
         batch_share: float,
+        time_share: float,
         seconds: float,
         is_predraft: bool,
     ) -> None:
-        """Sends a drafter the new tokens of its requests, and asks for drafts within `seconds`."""
-        items = []
-        for request, tree in zip(requests, trees, strict=True):
-            start = client.sessions[request.request_id].num_tokens_sent
-            item = wire.RoundItem(
-                request_id=request.request_id,
-                start=start,
-                tokens=self._tokens[request.request_id][start:],
-                max_depth=request.max_depth,
-                weight=budget.weights.get(request.request_id, 1.0),
-                nodes=tree.nodes[: wire.MAX_NODES],
-            )
-            items.append(item)
-        # This drafter sees only its share of the batch. The costs assume that the others draft as much per request.
-        rows = np.arange(len(budget.row_costs))
-        client_rows = rows[: 1 + int(batch_share * rows[-1])]
-        row_costs = batch_share * np.interp(client_rows / batch_share, rows, budget.row_costs)
+        """Sends a drafter the new tokens of its requests, and asks for drafts within `seconds`.
+
+        The batch's hints are sent as the round's trees.
+        """
+        request_ids, trees = list(batch.request_ids), batch.hints
+        if trees.width > wire.MAX_NODES:
+            trees = trees.pruned(trees.is_node & (trees.is_node.cumsum(1) <= wire.MAX_NODES))
+        share = budget.share(batch_share, time_share)
         client.send_round(
             partial(
-                wire.RoundRequest,
+                wire.ArrayRequest,
                 is_predraft=is_predraft,
                 seconds=max(seconds - client.round_trip, 0.0),
                 fanout=self._fanout,
                 max_tokens_per_request=budget.max_tokens_per_request,
-                tokens_per_second=float(batch_share * budget.tokens_per_second),
-                row_costs=row_costs.clip(0).tolist(),
-                items=items,
+                tokens_per_second=share.tokens_per_second,
+                row_costs=wire.pack_costs(share.row_costs),
+                request_ids=request_ids,
+                starts=[client.sessions[request_id] for request_id in request_ids],
+                tokens=self._unsent_tokens(client, request_ids),
+                max_depths=batch.max_depths.tolist(),
+                weights=budget.weights_of(request_ids).tolist(),
+                trees=wire.pack_trees(trees),
             )
         )

@@ -2,29 +2,24 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
+from operator import add
 
 import zmq
 
-from paceline.spec_decode.remote import wire
+from paceline.backends.segments import NO_TOKEN, padded_rows
+from paceline.spec_decode.remote import version_1, wire
 from paceline.spec_decode.remote.client.breaker import Breaker, State
 from paceline.spec_decode.remote.sockets import Connection
-from paceline.spec_decode.tree import TokenTree
+from paceline.spec_decode.tree import TreeBatch
 
 _MAX_SILENT_SECONDS = 3.0  # A drafter sends its status every second, between its steps.
 _OVERLOAD_PAUSE_SECONDS = 1.0  # An overloaded drafter gets no new sessions for this long.
 _SMOOTHING = 0.2
 
 logger = logging.getLogger("paceline")
-
-
-@dataclass
-class RemoteSession:
-    """What the target knows about the drafter's copy of one request."""
-
-    num_tokens_sent: int
-    is_prefilling: bool = False
 
 
 @dataclass
@@ -47,14 +42,16 @@ class DrafterClient:
         self.address = address
         self.breaker = Breaker()
         self.counts = ClientCounts()
-        self.sessions: dict[int, RemoteSession] = {}  # By request id.
+        self.sessions: dict[int, int] = {}  # By request id: how many of its tokens the drafter has been sent.
+        self.prefilling: set[int] = set()  # The requests that the drafter was last known to be prefilling.
         self.connection: Connection | None = None
-        self.reply: wire.RoundReply | None = None  # The latest reply for the outstanding round.
+        self.reply: wire.RoundReply | wire.ArrayReply | None = None  # The latest reply for the outstanding round.
         self.first_reply_seconds = 0.0  # How long the first reply for that round took.
         self.round_trip = 0.0  # The smoothed seconds of a reply's latency that are spent outside the drafter's work.
         self.problem: str | None = None  # Why the drafter is out of use.
         self._connect = connect
         self._hello = hello
+        self._version = 1  # The latest that both sides know.
         self._round = 0
         self._is_round_outstanding = False
         self._round_sent_at = 0.0
@@ -105,24 +102,26 @@ class DrafterClient:
     def open_session(self, message: wire.OpenSession) -> None:
         """Sends a request to the drafter. If the message cannot be sent, the drafter counts as overloaded."""
         if self.connection and self.connection.send(message):
-            self.sessions[message.request_id] = RemoteSession(len(message.prompt) + len(message.output))
+            self.sessions[message.request_id] = len(message.prompt) + len(message.output)
+            self.prefilling.discard(message.request_id)
         else:
             self._overloaded_until = time.monotonic() + _OVERLOAD_PAUSE_SECONDS
 
     def close_session(self, request_id: int) -> None:
         """Does nothing if this drafter has no session for the request."""
+        self.prefilling.discard(request_id)
         if self.sessions.pop(request_id, None) and self.connection:
             self.connection.send(wire.CloseSession(request_id))
 
-    def send_round(self, make_request: Callable[[int], wire.RoundRequest]) -> None:
+    def send_round(self, make_request: Callable[[int], wire.ArrayRequest]) -> None:
         """Starts a round in place of the outstanding one. `make_request` takes the new round's number."""
         self._round += 1
         request = make_request(self._round)
-        if not (self.connection and self.connection.send(request)):
+        message = request if self._version > 1 else version_1.old_request(request, self._hello.vocab_size)
+        if not (self.connection and self.connection.send(message)):
             self.fail("it takes no more messages")
             return
-        for item in request.items:
-            self.sessions[item.request_id].num_tokens_sent = item.start + len(item.tokens)
+        self.sessions.update(zip(request.request_ids, map(add, request.starts, map(len, request.tokens)), strict=True))
         self.reply = None
         self._is_round_outstanding = True
         self._round_sent_at = time.monotonic()
@@ -144,17 +143,24 @@ class DrafterClient:
             if self.breaker.record_miss(waited):
                 self.fail("it keeps missing its deadlines")
 
-    def draft_for(self, request_id: int, tokens: Sequence[int]) -> TokenTree | None:
-        """Returns the draft in the reply that continues `tokens`, the request's current text, if there is one."""
-        if not (self.reply and request_id in self.sessions and (drafts := self.reply.drafts.get(request_id))):
-            return None
-        outcome = tuple(tokens[self.sessions[request_id].num_tokens_sent :])
-        encoded = drafts.by_outcome.get(outcome)
+    def drafts(self, request_ids: Sequence[int], unsent_tokens: Sequence[Sequence[int]]) -> TreeBatch:
+        """Returns the drafts in the reply that continue each request's text, which has grown by its `unsent_tokens`."""
+        reply, vocab_size = self.reply, self._hello.vocab_size
         try:
-            return None if encoded is None else wire.decode_tree(encoded, self._hello.vocab_size)
+            if isinstance(reply, wire.RoundReply):
+                return version_1.drafts_after(reply, request_ids, unsent_tokens, vocab_size)
+            if reply is not None:
+                trees = wire.unpack_trees(reply.trees, len(reply.request_ids), vocab_size)
+                if reply.request_ids != request_ids:
+                    places = dict(zip(reply.request_ids, count()))
+                    rows = [row for row, request_id in enumerate(request_ids) if request_id in places]
+                    trees = TreeBatch.gather(
+                        len(request_ids), [(rows, trees.take([places[request_ids[row]] for row in rows]))]
+                    )
+                return trees.after(padded_rows(unsent_tokens, NO_TOKEN)) if any(unsent_tokens) else trees
         except wire.WireError as error:
             self.fail(str(error))
-            return None
+        return TreeBatch.empty(len(request_ids))
 
     def fail(self, problem: str) -> None:
         """Opens the breaker and disconnects, which makes the drafter free all that it holds for this target."""
@@ -172,6 +178,7 @@ class DrafterClient:
         self._unanswered_since = None
         self.breaker.state = State.OPEN
         self.sessions.clear()
+        self.prefilling.clear()
         self.end_round()
 
     def _handle(self, message: wire.ToTarget) -> None:
@@ -181,21 +188,27 @@ class DrafterClient:
             case wire.Welcome() if not self.is_up:
                 logger.info("drafting with %r at %s", message.model, self.address)
                 self._load_of_others = message.load
+                self._version = min(message.version, self._hello.version)
                 self.problem = None
                 self.breaker.record_handshake()
             case wire.Status():
                 self._load_of_others = message.load
             case wire.Declined() if self.sessions.pop(message.request_id, None):
+                self.prefilling.discard(message.request_id)
                 self.counts.declined_requests += 1
                 if message.reason == "overloaded":
                     self._overloaded_until = time.monotonic() + _OVERLOAD_PAUSE_SECONDS
             case wire.RoundReply():
-                self._handle_reply(message)
+                prefilling = [request_id for request_id, drafts in message.drafts.items() if drafts.is_prefilling]
+                self._handle_reply(message, prefilling, message.drafts)
+            case wire.ArrayReply():
+                self._handle_reply(message, message.prefilling, message.request_ids)
 
-    def _handle_reply(self, reply: wire.RoundReply) -> None:
-        for request_id, drafts in reply.drafts.items():  # Even a stale reply tells how far the prefills have got.
-            if session := self.sessions.get(request_id):
-                session.is_prefilling = drafts.is_prefilling
+    def _handle_reply(
+        self, reply: wire.RoundReply | wire.ArrayReply, prefilling: list[int], named: Iterable[int]
+    ) -> None:
+        self.prefilling.difference_update(named)  # Even a stale reply tells how far the prefills have got.
+        self.prefilling.update(self.sessions.keys() & prefilling)
         if not self._is_round_outstanding or reply.round != self._round:
             self.counts.stale_replies += 1
             return

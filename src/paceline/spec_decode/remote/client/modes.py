@@ -21,21 +21,26 @@ _NUM_PROBE_ROUNDS = 4
 
 
 def rollback_threshold(
-    tokens_per_draft: float, *, verify_all: float, verify_survivors: float, repair: float, predraft: float
+    tokens_per_draft: float,
+    *,
+    verify_all: float,
+    verify_survivors: float,
+    repair: float,
+    predraft: float,
+    repair_shortfall: float = 0.0,
 ) -> float:
     """Returns the paper's r*: the rollback ratio at which both modes generate the same number of tokens per second.
 
-    The keyword arguments are times. If a valid draft gains L tokens, an ordinary round gains L in `verify_all +
-    repair`. A parallel round gains r + (1 - r) L in the longer of `verify_survivors` and `predraft`.
+    The first four keyword arguments are times. A valid pre-draft gains L tokens, and a repair `repair_shortfall` fewer.
+    So an ordinary round gains L - r * `repair_shortfall` in `verify_all + repair`. A parallel round gains r + (1 - r) L
+    in the longer of `verify_survivors` and `predraft`.
 
     This reduces to the paper's formula if verification takes T_T whatever its rows, a repair takes only the draft
-    steps, and pre-drafting always ends before verification does.
+    steps and is as good as a pre-draft, and pre-drafting always ends before verification does.
     """
-    if tokens_per_draft <= 1:
-        return 1.0
-    ordinary_seconds = verify_all + repair
-    parallel_seconds = max(verify_survivors, predraft)
-    return tokens_per_draft * (1 - parallel_seconds / max(ordinary_seconds, 1e-9)) / (tokens_per_draft - 1)
+    time_ratio = max(verify_survivors, predraft) / max(verify_all + repair, 1e-9)
+    loss_per_rollback = tokens_per_draft - 1 - time_ratio * repair_shortfall
+    return tokens_per_draft * (1 - time_ratio) / loss_per_rollback if loss_per_rollback > 0 else 1.0
 
 
 @dataclass
@@ -54,6 +59,8 @@ class _BatchStats:
     """The measurements for batch sizes within one power of two. Both times include the round trip."""
 
     tokens_per_draft: _MovingAverage = field(default_factory=lambda: _MovingAverage(2.0))
+    # The tokens that a request gains from a repair, which may come without a draft. It has no prior: L stands in.
+    tokens_per_repair: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.0, count=-1))
     rows_per_draft: _MovingAverage = field(default_factory=lambda: _MovingAverage(2.0))
     rollback_ratio: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.5))
     repair_seconds: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.0))
@@ -137,6 +144,10 @@ class ModeController:
         self._stats.tokens_per_draft.add(tokens_per_draft)
         self._stats.rows_per_draft.add(rows_per_draft)
 
+    def observe_repair_gain(self, tokens_per_repair: float) -> None:
+        """Takes the mean tokens gained by the requests for which last round asked for a repair."""
+        self._stats.tokens_per_repair.add(tokens_per_repair)
+
     def _mode(self, rollback_ratio: float, predraft_seconds: float) -> Mode:
         """Updates `threshold`, and returns the mode that the setting gives for this rollback ratio."""
         num_rows = self._num_requests * self._stats.rows_per_draft.value
@@ -153,6 +164,9 @@ class ModeController:
             verify_survivors=verify_survivors,
             repair=self._stats.repair_seconds.value,
             predraft=predraft_seconds,
+            repair_shortfall=max(
+                self.tokens_per_draft - (self._stats.tokens_per_repair.value or self.tokens_per_draft), 0
+            ),
         )
         self.threshold = min(max(threshold, 0.0), 1.0)
         if self._setting == "hybrid":

@@ -48,10 +48,6 @@ class DrafterPool:
             known = {client.address for client in kept}
             self._clients = kept + [self._new_client(address) for address in addresses if address not in known]
 
-    def client_of(self, request_id: int) -> DrafterClient | None:
-        """Returns the client that has a session for this request, if any has."""
-        return next((client for client in self._clients if request_id in client.sessions), None)
-
     def least_loaded(self) -> DrafterClient | None:
         """Returns the client that should get the next new session, or None if no drafter accepts one."""
         candidates = (client for client in self._clients if client.accepts_sessions)

@@ -3,95 +3,128 @@
 It reads no clock, so the simulator can run it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
-from paceline.backends.segments import ROOT
-from paceline.spec_decode.draft_tree import DraftTree
-from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.forecast import Forecast
-from paceline.spec_decode.policy.growth import Leaf, drafting_may_help, select_leaves
-from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.policy.predraft import DraftsByOutcome, PredraftPlanner, marginal_row_costs
+import numpy as np
 
-_MAX_INLINE_PREFILL = 32  # More uncomputed tokens than this are prefilled in chunks, apart from the draft's passes.
+from paceline.backends.growth import MAX_LEVEL_ROWS, WIDTHS, Expansion
+from paceline.spec_decode.policy.budget import Budget
+from paceline.spec_decode.policy.draft_trees import DraftTrees
+from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
+from paceline.spec_decode.remote.wire import MAX_NODES, RoundTerms
+from paceline.spec_decode.tree import TreeBatch, keep_best
+
 _EFFICIENT_PASS = 1.15  # A pass that takes this many times as long as the shortest has the most rows for its time.
 _PASSES_PER_PREDRAFT = 10  # A long verification is divided into this many draft passes.
+_SPARE_LEVELS = 1.5  # Pre-drafts get KV slots for this many times the levels that are expected to fit.
+_FIRST_REPLY_AT = 0.4  # The target may finish early, so from this share of the time on it gets interim replies.
+# The target ranks nodes by its own estimates. So nodes down to these shares of `DraftPlan.min_prob` are still expanded
+# for a pre-draft, and sent.
+_EXPANDED_SHARE = 0.8
+_SENT_SHARE = 0.4
+_MIN_SENT_GAIN = 1e-6
 
 _Target = TypeVar("_Target")  # Whatever identifies a target.
 
 
-def is_prefilling(draft_tree: DraftTree) -> bool:
-    return draft_tree.num_uncomputed > _MAX_INLINE_PREFILL
-
-
-def count_rows(leaves: Sequence[Leaf]) -> int:
-    """Returns the rows of a pass that expands these leaves. A root takes one for each uncomputed token."""
-    return sum(leaf.draft_tree.num_uncomputed if leaf.node == ROOT else 1 for leaf in leaves)
-
-
-def count_slots(leaves: Sequence[Leaf]) -> int:
-    """Returns the KV slots of text that such a pass attends to."""
-    return sum(draft_tree.num_tokens for draft_tree in {leaf.draft_tree for leaf in leaves})
+def plan_job(
+    terms: RoundTerms, budget: Budget, planner: DraftPlanner, num_requests: int, num_slots: int
+) -> DraftPlan | None:
+    """Plans a round request's trees, for texts of `num_slots` KV slots in all. Returns None if none would pay."""
+    if not (num_requests and budget.allows_drafts) or (terms.is_predraft and not terms.fanout):
+        return None
+    if not terms.is_predraft:
+        plan = planner.plan(num_requests, num_slots, budget)
+        return plan if plan.net_gain > 0 else None
+    plan = planner.plan(num_requests, num_slots, replace(budget, tokens_per_second=0.0))  # The target does not wait.
+    level_rows = np.array([rows for width in WIDTHS if (rows := num_requests * width) <= MAX_LEVEL_ROWS or width == 1])
+    level_seconds = planner.level_model.curve(level_rows, num_slots, num_requests)
+    max_seconds = max(_EFFICIENT_PASS * level_seconds[0], terms.seconds / _PASSES_PER_PREDRAFT)
+    index = np.count_nonzero(level_seconds <= max_seconds) - 1
+    levels = max(math.ceil(_SPARE_LEVELS * terms.seconds / level_seconds[index]), 1)
+    max_slots = min(levels * WIDTHS[index], terms.fanout * budget.max_tokens_per_request)
+    return (
+        plan._replace(levels=levels, width=WIDTHS[index], rule=None, max_slots=max_slots) if plan.net_gain > 0 else None
+    )
 
 
 @dataclass(eq=False, kw_only=True)
 class DraftJob:
     """The work for one round request: either pre-drafts, or repairs that the target is waiting for."""
 
-    round: int
-    is_predraft: bool
-    trees: list[DraftTree]
-    planners: list[PredraftPlanner]  # One for each tree. A repair has none, and nor has a job with a fan-out of 0.
-    budget: Budget
-    forecast: Forecast
-    started: float
-    seconds: float  # The reply is due this long after `started`.
+    terms: RoundTerms
+    started: float  # When the round request came.
+    trees: DraftTrees
+    plan: DraftPlan
+    planner: DraftPlanner
+    num_text_rows: int  # The uncomputed tokens of its texts, which the first pass computes.
+    num_text_slots: int
     num_passes: int = 0
     num_passes_at_last_reply: int = 0
-    row_costs: list[float] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.row_costs = marginal_row_costs(self.budget, max(1, len(self.trees)))
-        if not self.is_predraft:
-            self.forecast.begin_round()
 
     @property
-    def has_predrafts(self) -> bool:
-        return any(planner.has_predrafts for planner in self.planners)
+    def level_seconds(self) -> float:
+        num_requests = len(self.trees.seeds)
+        width = 1 if self.plan.rule else self.plan.width
+        return self.planner.level_model.seconds(num_requests * width, self.num_text_slots, num_requests)
 
-    def remove(self, draft_tree: DraftTree) -> None:
-        """Takes out a request whose session has been closed."""
-        self.trees = [other for other in self.trees if other is not draft_tree]
-        self.planners = [planner for planner in self.planners if planner.draft_tree is not draft_tree]
+    def seconds_left(self, now: float) -> float:
+        return self.started + self.terms.seconds - now
 
-    def drafts(self) -> dict[int, DraftsByOutcome]:
-        """Returns what has been drafted so far, by request id."""
-        max_tokens = self.budget.max_tokens_per_request
-        if self.is_predraft:
-            return {planner.draft_tree.request_id: planner.predrafts(max_tokens) for planner in self.planners}
-        drafts: dict[int, DraftsByOutcome] = {}
-        for draft_tree in self.trees:
-            if draft_tree.is_root_expanded:
-                gains = self.budget.expected_gains(draft_tree.request_id, draft_tree.token_tree)
-                # Twice as many nodes as can be verified are sent, since the target ranks them by its own estimates.
-                best = sorted(range(len(gains)), key=gains.__getitem__, reverse=True)[: 2 * max_tokens]
-                drafts[draft_tree.request_id] = {(): draft_tree.token_tree.select(best)}
-        return drafts
+    def next_expansion(self, now: float) -> Expansion | None:
+        """No pass may end after the reply is due, unless there would be nothing to send without it."""
+        if not self.trees.is_started:
+            return self.trees.first_expansion
+        is_needed = self.terms.is_predraft and self.num_passes == 1
+        if self.num_passes > self.plan.levels or not (is_needed or self.level_seconds < self.seconds_left(now)):
+            return None
+        expansion = self.trees.growth.select(self.plan.width, self.plan.rule)
+        return expansion if len(expansion.nodes) else None
+
+    def num_rows(self, expansion: Expansion) -> int:
+        return len(expansion.nodes) + (0 if self.trees.is_started else self.num_text_rows - len(self.trees.seeds))
+
+    def levels_in_one_go(self, now: float) -> int:
+        """Returns how many levels to run without a look at the clock or the socket, if there is no other work."""
+        levels_left = self.plan.levels - max(self.num_passes - 1, 0)
+        levels_in_time = self.seconds_left(now) / self.level_seconds
+        if not self.terms.is_predraft:
+            return min(levels_left, max(int(levels_in_time) - (not self.trees.is_started), 0))
+        # The outcomes are chosen after the first pass. After that, each reply halves the time that is left.
+        return min(levels_left, max(math.ceil(levels_in_time / 2), 1)) if self.trees.is_started else 0
+
+    def finish_passes(self, count: int) -> None:
+        """Call once the trees have the results of some passes."""
+        if not self.num_passes:
+            self.planner.record(self.trees.growth)
+            if self.terms.is_predraft:
+                self.trees.focus_on_outcomes(self.terms.fanout, _EXPANDED_SHARE * self.plan.min_prob)
+        self.num_passes += count
+
+    def drafts(self, max_tokens: int) -> TreeBatch:
+        """Returns what is worth sending of the trees so far, if the target verifies `max_tokens` of each at most."""
+        trees, gains = self.trees.trees(), self.trees.gains
+        if not self.terms.is_predraft:
+            return trees.pruned(keep_best(gains, min(2 * max_tokens, MAX_NODES)) > _MIN_SENT_GAIN)
+        floors = self.trees.growth.floors[:, : trees.width] * (_SENT_SHARE / _EXPANDED_SHARE)
+        floors[:, : self.trees.seeds.width] = 0
+        is_sent = gains > floors.clip(_MIN_SENT_GAIN)
+        if is_sent.sum(1).max() > MAX_NODES:
+            is_sent = keep_best(gains * is_sent, MAX_NODES) > 0
+        return trees.pruned(is_sent)
 
 
 @dataclass
 class StepPlan(Generic[_Target]):
     """The draft work of one step."""
 
-    leaves: dict[_Target, list[Leaf]] = field(default_factory=dict)  # The nodes to expand.
+    expansions: dict[_Target, Expansion] = field(default_factory=dict)
+    num_rows: int = 0
     replies: dict[_Target, DraftJob] = field(default_factory=dict)  # The jobs whose drafts to send before the pass.
     has_repair: bool = False  # Whether a target is waiting for this pass.
-
-    @property
-    def all_leaves(self) -> list[Leaf]:
-        return [leaf for leaves in self.leaves.values() for leaf in leaves]
 
 
 class DraftScheduler(Generic[_Target]):
@@ -104,55 +137,48 @@ class DraftScheduler(Generic[_Target]):
     def plan(self, now: float) -> StepPlan[_Target]:
         """Plans the next step and removes the finished jobs. Repairs go first, and pre-drafts get the rows left."""
         plan: StepPlan[_Target] = StepPlan()
-        candidates = {target: self._candidate_leaves(job, now) for target, job in self.jobs.items()}
+        predrafts = {}
         for target, job in list(self.jobs.items()):
-            has_time = now < job.started + job.seconds
-            awaits_prefill = job.planners and has_time and any(map(is_prefilling, job.trees))
-            is_half_over = now >= job.started + job.seconds / 2
-            if not candidates[target] and not awaits_prefill:
-                plan.replies[target] = self.jobs.pop(target)
-            elif not job.is_predraft:
-                plan.leaves[target] = candidates[target]
-                plan.has_repair = True
-            elif job.num_passes > job.num_passes_at_last_reply and is_half_over and job.has_predrafts:
-                # The target may finish early, so it gets an interim reply after each further pass.
+            if (expansion := job.next_expansion(now)) is None:
+                del self.jobs[target]
+                is_due = True
+            elif job.terms.is_predraft:
+                predrafts[target] = expansion
+                is_due = job.num_passes > 1 and now >= job.started + _FIRST_REPLY_AT * job.terms.seconds
+            else:
+                self._add(plan, target, expansion)
+                plan.has_repair, is_due = True, False
+            if is_due and job.num_passes > job.num_passes_at_last_reply:
                 plan.replies[target] = job
                 job.num_passes_at_last_reply = job.num_passes
-        self._add_predraft_leaves(plan, candidates)
+        if len(self.jobs) > 1 and predrafts:
+            predrafts = self._fitted(predrafts, plan)
+        for target, expansion in predrafts.items():
+            self._add(plan, target, expansion)
         return plan
 
-    def _add_predraft_leaves(self, plan: StepPlan[_Target], candidates: dict[_Target, list[Leaf]]) -> None:
-        """Fills the pass with the best leaves of all pre-draft jobs."""
-        ranked = [(leaf, target) for target, job in self.jobs.items() if job.planners for leaf in candidates[target]]
-        if not ranked:
-            return
-        ranked.sort(key=lambda pair: -pair[0].expected_gain)
+    def _add(self, plan: StepPlan[_Target], target: _Target, expansion: Expansion) -> None:
+        plan.expansions[target] = expansion
+        plan.num_rows += self.jobs[target].num_rows(expansion)
+
+    def _fitted(self, predrafts: dict[_Target, Expansion], plan: StepPlan[_Target]) -> dict[_Target, Expansion]:
+        """Cuts the pre-draft jobs' nodes to the rows that the pass has left. First passes go first, and go whole."""
         pass_seconds = _EFFICIENT_PASS * self._latency_model.floor_seconds
         if not plan.has_repair:
-            shortest_job_seconds = min(job.seconds for job in self.jobs.values() if job.planners)
+            shortest_job_seconds = min(self.jobs[target].terms.seconds for target in predrafts)
             pass_seconds = max(pass_seconds, shortest_job_seconds / _PASSES_PER_PREDRAFT)
-        num_free_rows = max(1, self._latency_model.rows_within(pass_seconds)) - count_rows(plan.all_leaves)
-        for leaf, target in ranked:
-            if num_free_rows <= 0:
-                break
-            plan.leaves.setdefault(target, []).append(leaf)
-            num_free_rows -= count_rows([leaf])
-
-    def _candidate_leaves(self, job: DraftJob, now: float) -> list[Leaf]:
-        """Returns the leaves that a job would expand next.
-
-        No pass may end after the reply is due, unless there would be nothing to send without it.
-        """
-        seconds_left = job.started + job.seconds - now
-        if job.is_predraft:
-            if seconds_left < _EFFICIENT_PASS * self._latency_model.floor_seconds and job.has_predrafts:
-                return []
-            planners = [planner for planner in job.planners if not is_prefilling(planner.draft_tree)]
-            return [leaf for planner in planners for leaf in planner.leaves(job.row_costs)]
-        trees = [draft_tree for draft_tree in job.trees if not is_prefilling(draft_tree)]
-        if not job.num_passes and not drafting_may_help(trees, job.budget, self._latency_model, job.forecast):
-            return []
-        leaves = select_leaves(trees, job.budget, self._latency_model, job.forecast).leaves
-        if job.num_passes and self._latency_model.seconds(count_rows(leaves), count_slots(leaves)) > seconds_left:
-            return []
-        return leaves
+        num_free_rows = max(1, self._latency_model.rows_within(pass_seconds)) - plan.num_rows
+        fitted, gains = {}, {}
+        for target, expansion in predrafts.items():
+            job = self.jobs[target]
+            if job.trees.is_started:
+                gains[target] = job.trees.growth.probs[expansion]
+            elif num_free_rows > 0:
+                fitted[target] = expansion
+                num_free_rows -= job.num_rows(expansion)
+        if gains and num_free_rows > 0:
+            min_gain = np.sort(np.concatenate(list(gains.values())))[-num_free_rows:][0]
+            for target, (requests, nodes) in predrafts.items():
+                if target in gains and (is_kept := gains[target] >= min_gain).any():
+                    fitted[target] = Expansion(requests[is_kept], nodes[is_kept])
+        return fitted

@@ -2,28 +2,30 @@
 
 import time
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
+from paceline.backends.growth import Expansion
 from paceline.backends.protocol import Activations
 from paceline.backends.segments import Segment, SegmentBatch
 from paceline.engine.aux_workload import AuxBatch, AuxWorkload, Demand
 from paceline.engine.model_runner import ModelRunner
 from paceline.loader.fingerprint import Fingerprint
-from paceline.spec_decode.drafters.draft_context import DraftContext
-from paceline.spec_decode.drafters.expansion import ExpansionBatch, NodesToExpand
+from paceline.spec_decode.drafters.draft_context import mark_grown
+from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.remote.server.fairness import FairnessPolicy
-from paceline.spec_decode.remote.server.scheduler import StepPlan, count_rows, is_prefilling
+from paceline.spec_decode.remote.server.scheduler import StepPlan
 from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, ServiceOptions, SessionManager
+from paceline.spec_decode.remote.server.targets import MAX_INLINE_PREFILL
 
 _LULL_SECONDS = 2.0  # After this long with no round request, local prefills get full-sized chunks again.
 _MAX_REPAIR_PASS = 1.1  # Prefill may fill up a pass with a repair to this many times the shortest pass.
 
-_ItemsWithTargets = list[tuple[bytes, NodesToExpand[DraftContext]]]  # Each item has its target's identity.
-
 
 class _PrefillChunk(NamedTuple):
-    context: DraftContext
+    key: tuple[bytes, int]  # of `SessionManager.prefilling`
     segment: Segment
 
 
@@ -32,13 +34,16 @@ class _RunningPass:
     """What `begin` has put into the engine's forward pass, for `finish` to complete."""
 
     started: float
-    items: _ItemsWithTargets
-    expansion: ExpansionBatch
+    expansions: dict[bytes, Expansion]  # By the target's identity.
     prefill: _PrefillChunk | None
 
 
 class DraftService(AuxWorkload):
-    """The `AuxWorkload` of a server that has `--draft-listen`. It shares the engine's model and KV cache."""
+    """The `AuxWorkload` of a server that has `--draft-listen`. It shares the engine's model and KV cache.
+
+    Several jobs, prefills and local requests share each forward pass of the engine. A job that has the server to itself
+    runs many levels at a time instead, with no return to Python.
+    """
 
     def __init__(
         self,
@@ -51,7 +56,8 @@ class DraftService(AuxWorkload):
         self.sessions = SessionManager(options, model, name, fingerprint, latency_model)
         self.latency_model = latency_model
         self._listener = options.listener
-        self._model = model
+        self._backend = model.backend
+        self._runner = TreeRunner(model)
         self._fairness_policy = FairnessPolicy(latency_model, options.fairness)
         self._running_pass: _RunningPass | None = None
 
@@ -60,23 +66,15 @@ class DraftService(AuxWorkload):
         sessions = self.sessions
         started = time.monotonic()
         sessions.poll(demand, started)
-        plan = sessions.draft_scheduler.plan(time.monotonic())
-        for identity, job in plan.replies.items():
-            sessions.reply(identity, job, time.monotonic())
-
-        items = self._reserve(plan)
-        prefill_context = self._next_to_prefill()
-        sessions.free_pages_for_local_requests()  # A session that this evicts is left with no pages.
-        items = [(identity, item) for identity, item in items if item.context.num_pages]
-        num_rows = count_rows(plan.all_leaves) if items else 0
-        if plan.has_repair:
-            chunk_rows = self.latency_model.rows_within(_MAX_REPAIR_PASS * self.latency_model.floor_seconds) - num_rows
-        else:
-            chunk_rows = self._fairness_policy.chunk_rows
-        prefill = None
-        if prefill_context and prefill_context.num_pages and chunk_rows > 0:
-            prefill = _PrefillChunk(prefill_context, prefill_context.prefill_segment(chunk_rows))
-            num_rows += len(prefill.segment.token_ids)
+        plan = self._plan()
+        is_alone = len(sessions.draft_scheduler.jobs) == 1 and not (
+            sessions.prefilling or demand.decoding or demand.has_prompts
+        )
+        if is_alone:
+            self._run_alone(next(iter(plan.expansions)), started)
+            return AuxBatch()
+        prefill = self._next_prefill(plan)
+        num_rows = plan.num_rows + (len(prefill.segment.token_ids) if prefill else 0)
 
         expects_rounds = bool(sessions.open_requests) and started - sessions.last_round_at < _LULL_SECONDS
         runs_drafts, max_local_rows = self._fairness_policy.allocate(
@@ -88,37 +86,40 @@ class DraftService(AuxWorkload):
             return AuxBatch(None, max_local_rows)
         sessions.counts.steps["shared" if runs_local else "drafts"] += 1
         sessions.counts.rows += num_rows
-        vocab_size = min([self._model.vocab_size, *(sessions.targets[identity].vocab_size for identity, _ in items)])
-        expansion = ExpansionBatch([item for _, item in items], vocab_size)
-        self._running_pass = _RunningPass(started, items, expansion, prefill)
-        return AuxBatch(SegmentBatch.of(expansion.segments + ([prefill.segment] if prefill else [])), max_local_rows)
+        jobs = sessions.draft_scheduler.jobs
+        parts = [
+            self._texts(identity).segments(jobs[identity].trees, nodes) for identity, nodes in plan.expansions.items()
+        ]
+        self._running_pass = _RunningPass(started, plan.expansions, prefill)
+        return AuxBatch(reduce(add, [*parts, SegmentBatch.of([prefill.segment])] if prefill else parts), max_local_rows)
 
     def finish(self, logits: Activations, segments: SegmentBatch) -> None:
         """Grows the draft trees from the logits of the pass, and updates the latency model."""
-        finished = self._running_pass
+        finished, sessions = self._running_pass, self.sessions
         self._running_pass = None
         if finished is None:
             return
-        jobs = self.sessions.draft_scheduler.jobs
-        identities = [identity for identity, item in finished.items for _ in item.nodes]
-        for identity, node in zip(identities, finished.expansion.finish(self._model.backend, logits), strict=True):
-            job = jobs[identity]
-            job.forecast.record(job.budget.acceptance, node.request_id, node.children)
-        for identity in {identity for identity, _ in finished.items}:
-            jobs[identity].num_passes += 1
+        first_row = 0
+        for identity, expansion in finished.expansions.items():
+            self._runner.attach(
+                sessions.draft_scheduler.jobs[identity].trees, self._texts(identity), expansion, logits, first_row
+            )
+            self._finish_passes(identity, 1)
+            first_row += len(expansion.nodes)
         if finished.prefill:
-            finished.prefill.context.finish_prefill(finished.prefill.segment)
+            context = sessions.prefilling[finished.prefill.key]
+            context.finish_prefill(finished.prefill.segment)
+            if context.num_uncomputed <= MAX_INLINE_PREFILL:
+                del sessions.prefilling[finished.prefill.key]
+        self._backend.synchronize()  # A pass that has only a prefill has not been waited for.
         seconds = time.monotonic() - finished.started
-        self.latency_model.observe_pass(list(segments), seconds)
-        self.sessions.counts.busy_seconds += seconds
+        self.latency_model.observe_pass(segments, seconds)
+        sessions.counts.busy_seconds += seconds
 
     def wait(self) -> bool:
         """Sleeps while there is no draft work, at most until the next sweep. Always asks for a step, to poll in."""
         sessions = self.sessions
-        has_work = sessions.draft_scheduler.jobs or any(
-            is_prefilling(session.context.draft_tree) for _, session in sessions.all_sessions()
-        )
-        if not has_work:
+        if not (sessions.draft_scheduler.jobs or sessions.prefilling or sessions.unstarted):
             self._listener.wait(sessions.last_sweep_at + SWEEP_SECONDS - time.monotonic())
         return True
 
@@ -128,31 +129,46 @@ class DraftService(AuxWorkload):
     def close(self) -> None:
         self._listener.close()
 
-    def _reserve(self, plan: StepPlan[bytes]) -> _ItemsWithTargets:
-        """Groups the plan's leaves by session and reserves their pages. A session that gets none is declined."""
-        nodes_by_session: dict[tuple[bytes, int], list[int]] = {}
-        for identity, leaves in plan.leaves.items():
-            for leaf in leaves:
-                nodes_by_session.setdefault((identity, leaf.draft_tree.request_id), []).append(leaf.node)
-        items = []
-        for (identity, request_id), nodes in nodes_by_session.items():
-            session = self.sessions.targets[identity].sessions[request_id]
-            if session.context.reserve(len(nodes)):
-                items.append((identity, NodesToExpand(session.context, session.sampler, nodes)))
-            else:
-                self.sessions.decline(identity, request_id, "overloaded")
-        return items
+    def _plan(self) -> StepPlan[bytes]:
+        plan = self.sessions.draft_scheduler.plan(time.monotonic())
+        for identity, job in plan.replies.items():
+            self.sessions.reply(identity, job, time.monotonic())
+        return plan
 
-    def _next_to_prefill(self) -> DraftContext | None:
-        """Picks the context with the least prefill left, and reserves its pages. If there are none, it is declined."""
-        prefilling = [
-            (identity, session.context)
-            for identity, session in self.sessions.all_sessions()
-            if is_prefilling(session.context.draft_tree)
-        ]
-        if not prefilling:
+    def _run_alone(self, identity: bytes, started: float) -> None:
+        job, counts = self.sessions.draft_scheduler.jobs[identity], self.sessions.counts
+        levels = job.levels_in_one_go(time.monotonic())
+        rows_by_pass = self._runner.grow(
+            job.trees, self._texts(identity), job.planner, levels=levels, width=job.plan.width, rule=job.plan.rule
+        )
+        self._finish_passes(identity, len(rows_by_pass))
+        if not job.terms.is_predraft:  # The target is waiting, and the repair has had all its levels.
+            del self.sessions.draft_scheduler.jobs[identity]
+            self.sessions.reply(identity, job, time.monotonic())
+        counts.steps["drafts"] += len(rows_by_pass)
+        counts.rows += sum(rows_by_pass)
+        counts.busy_seconds += time.monotonic() - started
+
+    def _texts(self, identity: bytes) -> TextBatch:
+        round_ = self.sessions.targets[identity].round
+        assert round_ is not None
+        assert round_.texts is not None
+        return round_.texts
+
+    def _finish_passes(self, identity: bytes, count: int) -> None:
+        job, round_ = self.sessions.draft_scheduler.jobs[identity], self.sessions.targets[identity].round
+        if round_ and not job.num_passes:
+            mark_grown(round_.contexts, job.trees)
+        job.finish_passes(count)
+
+    def _next_prefill(self, plan: StepPlan[bytes]) -> _PrefillChunk | None:
+        """Returns a chunk of the context that has the least prefill left, if the pass has rows for one."""
+        if not (prefilling := self.sessions.prefilling):
             return None
-        identity, context = min(prefilling, key=lambda pair: pair[1].draft_tree.num_uncomputed)
-        if not context.reserve():
-            self.sessions.decline(identity, context.draft_tree.request_id, "overloaded")
-        return context if is_prefilling(context.draft_tree) else None  # Reserving may have hit the prefix cache.
+        max_rows = self._fairness_policy.chunk_rows
+        if plan.has_repair:
+            max_rows = (
+                self.latency_model.rows_within(_MAX_REPAIR_PASS * self.latency_model.floor_seconds) - plan.num_rows
+            )
+        key = min(prefilling, key=lambda key: prefilling[key].num_uncomputed)
+        return _PrefillChunk(key, prefilling[key].prefill_segment(max_rows)) if max_rows > 0 else None

@@ -5,8 +5,8 @@ A target is identified by the ZeroMQ identity of its connection, so one that rec
 
 import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS
@@ -16,10 +16,11 @@ from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.policy.compression import compress_prompt
 from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.spec_decode.policy.planner import BRANCHES, DraftPlanner
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_from_wire
-from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftScheduler, is_prefilling
-from paceline.spec_decode.remote.server.targets import DraftSession, ServiceCounts, Target
+from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftScheduler
+from paceline.spec_decode.remote.server.targets import MAX_INLINE_PREFILL, DraftSession, ServiceCounts, Target
 from paceline.spec_decode.remote.sockets import Listener
 
 MAX_TARGETS = 1024
@@ -52,6 +53,8 @@ class SessionManager:
     ) -> None:
         self.targets: dict[bytes, Target] = {}  # By identity.
         self.draft_scheduler: DraftScheduler[bytes] = DraftScheduler(latency_model)
+        self.prefilling: dict[tuple[bytes, int], DraftContext] = {}  # By the target's identity and the request id.
+        self.unstarted: set[bytes] = set()  # The targets whose latest round request has no job yet.
         self.counts = ServiceCounts()
         self.open_requests = 0  # How many sessions there are, over all targets.
         self.last_sweep_at = -math.inf
@@ -62,16 +65,14 @@ class SessionManager:
         self._name = name[-200:]
         self._fingerprint = fingerprint
         self._latency_model = latency_model
+        self._level_model = replace(latency_model)
         self._local_demand = Demand()
 
-    def all_sessions(self) -> Iterator[tuple[bytes, DraftSession]]:
-        """Yields every session with its target's identity."""
-        for identity, target in self.targets.items():
-            for session in target.sessions.values():
-                yield identity, session
-
     def poll(self, local_demand: Demand, now: float) -> None:
-        """Handles the messages that have arrived. A target that breaks the protocol is told why, and is dropped."""
+        """Handles the messages that have arrived. A target that breaks the protocol is told why, and is dropped.
+
+        Afterwards every job and every context in prefill has its pages, and local requests can have theirs.
+        """
         self._local_demand = local_demand
         for identity, frame in self._listener.receive():
             try:
@@ -83,24 +84,48 @@ class SessionManager:
                 self._listener.send(identity, wire.Refusal(str(error)[:1000]))
         if now >= self.last_sweep_at + SWEEP_SECONDS:
             self._sweep(now)
+        self._free_pages_for_local_requests()
+        self._start_jobs(now)
 
-    def reply(self, identity: bytes, job: DraftJob, now: float) -> None:
+    def reply(self, identity: bytes, job: DraftJob | None, now: float) -> None:
         """Sends a target what its job has drafted so far."""
-        drafts = job.drafts()
-        encoded = {}
-        for draft_tree in job.trees:
-            trees = drafts.get(draft_tree.request_id, {})
-            by_outcome = {outcome: wire.encode_tree(tree) for outcome, tree in trees.items()}
-            encoded[draft_tree.request_id] = wire.RequestDrafts(is_prefilling(draft_tree), by_outcome)
-        self._listener.send(identity, wire.RoundReply(job.round, now - job.started, encoded))
+        self._listener.send(identity, self.targets[identity].reply(job, now))
 
-    def free_pages_for_local_requests(self) -> None:
+    def _free_pages_for_local_requests(self) -> None:
         """Evicts the largest sessions until local requests have their pages. Drafts have priority only for time."""
-        while self._model.allocator.pool.available < self._local_demand.pages and self.open_requests:
-            identity, session = max(self.all_sessions(), key=lambda pair: pair[1].context.num_pages)
-            self.decline(identity, session.context.draft_tree.request_id, "overloaded")
+        while self._num_free_pages < 0 and self.open_requests:
+            _, identity, request_id = max(
+                (len(session.context.kv.pages), identity, request_id)
+                for identity, target in self.targets.items()
+                for request_id, session in target.sessions.items()
+            )
+            self._decline(identity, request_id, "overloaded")
 
-    def decline(self, identity: bytes, request_id: int, reason: Literal["overloaded", "unknown"]) -> None:
+    @property
+    def _num_free_pages(self) -> int:
+        return self._model.allocator.pool.available - self._local_demand.pages
+
+    def _start_jobs(self, now: float) -> None:
+        """A round for pre-drafts whose requests are all in prefill waits for the first of them, while it has time."""
+        for identity in list(self.unstarted):
+            target = self.targets[identity]
+            assert target.round is not None
+            request = target.round.request
+            if request.is_predraft and request.fanout and now < target.round.started + request.seconds:
+                held = (
+                    [request_id for request_id in request.request_ids if request_id in target.sessions]
+                    if self.prefilling
+                    else []
+                )
+                if held and all((identity, request_id) in self.prefilling for request_id in held):
+                    continue
+            self.unstarted.remove(identity)
+            if job := target.start_job(target.round, self._num_free_pages):
+                self.draft_scheduler.jobs[identity] = job
+            else:
+                self.reply(identity, None, now)
+
+    def _decline(self, identity: bytes, request_id: int, reason: Literal["overloaded", "unknown"]) -> None:
         """Closes a request's session if it has one, and tells the target."""
         self._close_session(identity, request_id)
         self.counts.ended[reason] += 1
@@ -124,8 +149,17 @@ class SessionManager:
         self._drop_target(identity)
         if len(self.targets) >= MAX_TARGETS:
             raise wire.WireError(f"the drafter already has {MAX_TARGETS:,} targets")
-        self.targets[identity] = Target(hello.vocab_size, self.counts)
-        self._listener.send(identity, wire.Welcome(self._name, self._load_excluding(identity)))
+        branches = min(BRANCHES, hello.vocab_size, self._model.vocab_size)
+        stops_early = not self._model.backend.traits.is_asynchronous
+        version = max(min(hello.version, wire.VERSION), 1)
+        self.targets[identity] = Target(
+            vocab_size=hello.vocab_size,
+            version=version,
+            model=self._model,
+            planner=DraftPlanner(self._latency_model, branches, stops_early=stops_early, level_model=self._level_model),
+            counts=self.counts,
+        )
+        self._listener.send(identity, wire.Welcome(self._name, self._load_excluding(identity), version))
 
     def _open_session(self, identity: bytes, message: wire.OpenSession, now: float) -> None:
         target = self.targets[identity]
@@ -134,39 +168,66 @@ class SessionManager:
         wire.check_tokens(message.output, target.vocab_size)
         sampler = sampler_from_wire(message.sampling, message.prompt, self._model.vocab_size)
         self._close_session(identity, request_id)
-        num_uncomputed = sum(session.context.draft_tree.num_uncomputed for _, session in self.all_sessions())
+        num_uncomputed = sum(context.num_uncomputed for context in self.prefilling.values())
         backlog_seconds = num_uncomputed * self._latency_model.row_seconds
         if self.open_requests >= self._max_requests or backlog_seconds > _MAX_PREFILL_BACKLOG_SECONDS:
-            self.decline(identity, request_id, "overloaded")
+            self._decline(identity, request_id, "overloaded")
             return
         sampler.commit(message.output)
-        prompt = compress_prompt(message.prompt, message.context_ratio, self._latency_model, message.overlap_seconds)
-        context = DraftContext(self._model, request_id, prompt + message.output)
+        num_requests = len(target.sessions) + 1
+        prompt = compress_prompt(
+            message.prompt, message.context_ratio, self._latency_model, num_requests, message.overlap_seconds
+        )
         num_tokens = len(message.prompt) + len(message.output)
-        target.sessions[request_id] = DraftSession(context, sampler, num_tokens, used_at=now)
+        target.sessions[request_id] = DraftSession(
+            DraftContext(self._model, prompt + message.output), sampler, num_tokens, used_at=now
+        )
         self.open_requests += 1
-        if not context.reserve() or self._model.allocator.pool.available < self._local_demand.pages:
-            self.decline(identity, request_id, "overloaded")
+        self._reserve(identity, [request_id])
+        if self._num_free_pages < 0 and request_id in target.sessions:
+            self._decline(identity, request_id, "overloaded")
 
-    def _start_round(self, identity: bytes, request: wire.RoundRequest, now: float) -> None:
+    def _start_round(self, identity: bytes, message: wire.RoundRequest | wire.ArrayRequest, now: float) -> None:
         target = self.targets[identity]
-        target.validate(request)
-        for item in request.items:
-            session = target.sessions.get(item.request_id)
-            if session is None or session.num_tokens != item.start:  # The target will send the whole text again.
-                self.decline(identity, item.request_id, "unknown")
-        self.draft_scheduler.jobs[identity] = target.start_job(request, now)
+        round_ = target.checked_round(message, now)
+        request_ids = round_.request.request_ids
+        self.draft_scheduler.jobs.pop(identity, None)
+        for request_id, session, start in zip(
+            request_ids, map(target.sessions.get, request_ids), round_.request.starts, strict=True
+        ):
+            if session is None or session.num_tokens != start:  # The target will send the whole text again.
+                self._decline(identity, request_id, "unknown")
+        target.commit(round_)
+        self._reserve(identity, request_ids)
+        self.unstarted.add(identity)
         self.last_round_at = now
+
+    def _reserve(self, identity: bytes, request_ids: Sequence[int]) -> None:
+        """Finds pages for the sessions' texts, and notes which need a prefill. A session that gets none is declined."""
+        for request_id, session in zip(request_ids, map(self.targets[identity].sessions.get, request_ids), strict=True):
+            if session is None:
+                continue
+            if not session.context.reserve():
+                self._decline(identity, request_id, "overloaded")
+            elif session.context.num_uncomputed > MAX_INLINE_PREFILL:
+                self.prefilling[identity, request_id] = session.context
+            elif self.prefilling:
+                self.prefilling.pop((identity, request_id), None)
 
     def _close_session(self, identity: bytes, request_id: int) -> bool:
         """Returns whether there was such a session."""
         target = self.targets[identity]
         if session := target.sessions.pop(request_id, None):
             self.open_requests -= 1
+            self.prefilling.pop((identity, request_id), None)
             session.context.release()
             target.acceptance.release(request_id)
-            if job := self.draft_scheduler.jobs.get(identity):
-                job.remove(session.context.draft_tree)
+            job = self.draft_scheduler.jobs.get(identity)
+            if job and request_id in job.trees.request_ids:
+                job.trees.growth.max_slots[job.trees.request_ids.index(request_id)] = 0
+                if not job.trees.is_started:  # A first pass has a row for every tree, so the job is made again.
+                    del self.draft_scheduler.jobs[identity]
+                    self.unstarted.add(identity)
         return session is not None
 
     def _drop_target(self, identity: bytes) -> None:
@@ -175,6 +236,7 @@ class SessionManager:
                 self.counts.ended["expired"] += self._close_session(identity, request_id)
             del self.targets[identity]
             self.draft_scheduler.jobs.pop(identity, None)
+            self.unstarted.discard(identity)
 
     def _sweep(self, now: float) -> None:
         """Expires idle sessions, and sends each target the status. A failed send shows that a target has gone."""

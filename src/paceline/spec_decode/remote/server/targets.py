@@ -2,19 +2,23 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
-import numpy as np
-
-from paceline.backends.segments import ROOT
+from paceline.backends.growth import Growth
+from paceline.backends.segments import ints
+from paceline.engine.model_runner import ModelRunner
 from paceline.sampling.sampler import RequestSampler
-from paceline.spec_decode.drafters.draft_context import DraftContext
+from paceline.spec_decode.drafters.draft_context import DraftContext, extend_all, usable_seeds
+from paceline.spec_decode.drafters.tree_runner import TextBatch
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.forecast import Forecast
-from paceline.spec_decode.policy.predraft import PredraftPlanner
-from paceline.spec_decode.remote import wire
-from paceline.spec_decode.remote.server.scheduler import DraftJob
-from paceline.spec_decode.tree import Source, TokenTree
+from paceline.spec_decode.policy.draft_trees import DraftTrees
+from paceline.spec_decode.policy.planner import DraftPlanner
+from paceline.spec_decode.remote import version_1, wire
+from paceline.spec_decode.remote.server.scheduler import DraftJob, plan_job
+from paceline.spec_decode.tree import Source, TreeBatch
+
+MAX_INLINE_PREFILL = 32  # More uncomputed tokens than this are prefilled in chunks, apart from the draft's passes.
 
 
 @dataclass
@@ -45,71 +49,133 @@ class DraftSession:
     used_at: float
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
+class Round:
+    """A target's latest round request, and what has become of it."""
+
+    request: wire.ArrayRequest
+    nodes: TreeBatch  # The request's trees.
+    budget: Budget
+    started: float
+    # `Target.start_job` sets the others.
+    prefilling: list[int] = field(default_factory=list)
+    ready: list[int] = field(default_factory=list)  # The ids of the other requests, in the order of the job's trees.
+    contexts: list[DraftContext] = field(default_factory=list)
+    texts: TextBatch | None = None
+
+
+@dataclass(eq=False, kw_only=True)
 class Target:
     """One connected target. Acceptance is estimated for each target separately, since their models may differ."""
 
     vocab_size: int
+    version: int  # Of the protocol, the latest that both sides know.
+    model: ModelRunner
+    planner: DraftPlanner
     counts: ServiceCounts
     sessions: dict[int, DraftSession] = field(default_factory=dict)  # By request id.
     acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
-    forecast: Forecast = field(default_factory=Forecast)
+    round: Round | None = None
 
-    def validate(self, request: wire.RoundRequest) -> None:
+    def checked_round(self, message: wire.RoundRequest | wire.ArrayRequest, now: float) -> Round:
         """Raises `WireError` for the faults that the decoder cannot see."""
-        if len({item.request_id for item in request.items}) < len(request.items):
+        request = version_1.new_request(message, self.vocab_size) if isinstance(message, wire.RoundRequest) else message
+        request_ids = request.request_ids
+        if len(set(request_ids)) < len(request_ids):
             raise wire.WireError("a round names a request twice")
-        for item in request.items:
-            wire.check_tokens(item.tokens, self.vocab_size)
-            wire.checked_tree(item.nodes, self.vocab_size)
-
-    def start_job(self, request: wire.RoundRequest, now: float) -> DraftJob:
-        """Brings the sessions up to date with a round request, and returns its job. Skips items with no session."""
-        items = [item for item in request.items if item.request_id in self.sessions]
-        trees = []
-        planners = []
-        for item in items:
-            session = self.sessions[item.request_id]
-            self._commit(session, item.tokens)
-            session.used_at = now
-            draft_tree = session.context.draft_tree
-            draft_tree.max_depth = item.max_depth
-            added_nodes = session.context.add_hints(TokenTree(item.nodes))
-            trees.append(draft_tree)
-            if request.is_predraft and request.fanout:
-                planners.append(PredraftPlanner(draft_tree, added_nodes, self.acceptance, request.fanout))
-        self.counts.orders["ahead" if request.is_predraft else "repair"] += 1
+        if {len(request.starts), len(request.tokens), len(request.max_depths), len(request.weights)} != {
+            len(request_ids)
+        }:
+            raise wire.WireError("the lists of a round differ in length")
+        wire.check_tokens(chain(*request.tokens), self.vocab_size)
         budget = Budget(
-            row_costs=np.array(request.row_costs),
+            row_costs=wire.unpack_costs(request.row_costs),
             max_tokens_per_request=request.max_tokens_per_request,
             tokens_per_second=request.tokens_per_second,
             wait_seconds=request.seconds,
             acceptance=self.acceptance,
-            weights={item.request_id: item.weight for item in items},
+            weights=dict(zip(request_ids, request.weights, strict=True)),
         )
+        nodes = wire.unpack_trees(request.trees, len(request_ids), self.vocab_size)
+        return Round(request=request, nodes=nodes, budget=budget, started=now)
+
+    def commit(self, round_: Round) -> None:
+        """Appends a round's new tokens to the sessions that there are, and learns from them."""
+        request = round_.request
+        self.round = round_
+        self.counts.orders["ahead" if request.is_predraft else "repair"] += 1
+        contexts, new_tokens = [], []
+        for session, tokens in zip(map(self.sessions.get, request.request_ids), request.tokens, strict=True):
+            if session:
+                session.used_at = round_.started
+                session.num_tokens += len(tokens)
+                session.sampler.commit(tokens)
+                contexts.append(session.context)
+                new_tokens.append(tokens)
+        for trees, committed, num_left in extend_all(self.model, contexts, new_tokens):
+            sources, accepted = self.acceptance.observe(trees.request_ids, trees.trees(), committed)
+            for request_id in set(trees.request_ids) - self.sessions.keys():
+                self.acceptance.release(request_id)
+            first_choices = accepted[(sources == Source.MODEL.value) | (sources == Source.AGREED.value)]
+            num_right = int(first_choices.sum())
+            self.counts.first_choices.update(right=num_right, wrong=len(first_choices) - num_right)
+            self.counts.rollbacks += num_left
+
+    def start_job(self, round_: Round, num_free_pages: int) -> DraftJob | None:
+        """Returns the round's job, or None if there is nothing to draft. Its texts must have their pages."""
+        request, budget = round_.request, round_.budget
+        held = [
+            (row, id_, session) for row, id_ in enumerate(request.request_ids) if (session := self.sessions.get(id_))
+        ]
+        ready = [entry for entry in held if entry[2].context.num_uncomputed <= MAX_INLINE_PREFILL]
+        rows, round_.ready = [row for row, _, _ in ready], [request_id for _, request_id, _ in ready]
+        round_.prefilling = list({request_id for _, request_id, _ in held}.difference(round_.ready))
+        contexts = round_.contexts = [session.context for _, _, session in ready]
+        num_slots = sum([len(context.tokens) for context in contexts])
+        if not (plan := plan_job(request, budget, self.planner, len(rows), num_slots)):
+            return None
+
+        nodes = round_.nodes if len(rows) == len(round_.nodes) else round_.nodes.take(rows)
+        max_depths = ints(request.max_depths)[rows]
+        is_wanted = nodes.is_node
+        if not request.is_predraft:
+            max_depths = max_depths.clip(max=budget.max_tokens_per_request)
+            if self.model.backend.traits.is_asynchronous:  # To expand hints takes one more download.
+                nodes = TreeBatch.empty(len(rows))
+            is_wanted = plan.is_worth_expanding(budget.expected_gains(round_.ready, nodes)) & (
+                nodes.depths < max_depths[:, None]
+            )
+        num_tree_slots = min(nodes.width + plan.max_slots, Growth.most_slots(0, self.planner.branches))
+        max_new_pages = max(num_free_pages, 0) // len(rows)
+        vocab_size = min(self.vocab_size, self.model.vocab_size)
+        texts = round_.texts = TextBatch(
+            [context.text(num_tree_slots, max_new_pages) for context in contexts],
+            [session.sampler for _, _, session in ready],
+            vocab_size,
+        )
+        seeds = usable_seeds(nodes, is_wanted, texts.num_tree_slots, vocab_size)
+        branches = self.planner.branches
         return DraftJob(
-            round=request.round,
-            is_predraft=request.is_predraft,
-            trees=trees,
-            planners=planners,
-            budget=budget,
-            forecast=self.forecast,
-            started=now,
-            seconds=request.seconds,
+            terms=request,
+            started=round_.started,
+            trees=DraftTrees(
+                round_.ready, seeds, budget, branches=branches, max_slots=texts.num_tree_slots, max_depths=max_depths
+            ),
+            plan=plan,
+            planner=self.planner,
+            num_text_rows=sum(map(len, texts.uncomputed)),
+            num_text_slots=num_slots,
         )
 
-    def _commit(self, session: DraftSession, tokens: list[int]) -> None:
-        """Learns from the target's new tokens, and appends them. That rolls back the nodes that they do not follow."""
-        if not tokens:
-            return
-        draft_tree = session.context.draft_tree
-        old_tree = draft_tree.token_tree
-        self.acceptance.observe(draft_tree.request_id, old_tree, tokens)
-        for parent, token in zip([ROOT, *old_tree.follow(tokens)], tokens, strict=False):
-            for node in (old_tree.nodes[index] for index in old_tree.children(parent)):
-                if node.source in (Source.MODEL, Source.AGREED):
-                    self.counts.first_choices["right" if node.token == token else "wrong"] += 1
-        session.sampler.commit(tokens)
-        session.num_tokens += len(tokens)
-        session.context.extend(tokens)
-        self.counts.rollbacks += bool(old_tree) and draft_tree.num_uncomputed > 0
+    def reply(self, job: DraftJob | None, now: float) -> wire.RoundReply | wire.ArrayReply:
+        """Returns the answer to the latest round request, with what its job has drafted so far."""
+        round_ = self.round
+        assert round_ is not None
+        request = round_.request
+        trees = job.drafts(request.max_tokens_per_request) if job else TreeBatch.empty(len(round_.ready))
+        reply = wire.ArrayReply(
+            request.round, now - round_.started, round_.prefilling, round_.ready, wire.pack_trees(trees)
+        )
+        if self.version > 1:
+            return reply
+        return version_1.old_reply(reply, job.trees.seeds if job and request.is_predraft else None, self.vocab_size)

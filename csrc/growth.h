@@ -1,0 +1,82 @@
+// Grows a batch of draft trees by several levels in one call. backends/growth.py defines a level.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "device.h"
+
+namespace paceline {
+
+// A model's forward pass as a list of operations, so that it can be run again with no interpreter.
+class Program {
+ public:
+  // One run's inputs and the results of its steps. The first value is the hidden states that the rows come with.
+  struct Frame {
+    Device& device;
+    const std::vector<int32_t>& token_ids;
+    const std::vector<std::shared_ptr<AttentionPlan>>& plans;
+    std::vector<MatrixPtr> values;
+
+    const MatrixPtr& at(size_t index) const;
+    MatrixPtr or_null(std::optional<size_t> index) const { return index ? at(*index) : nullptr; }
+  };
+
+  // The arguments of an AttentionPlan, for one KV cache group.
+  struct Group {
+    std::shared_ptr<KvCache> cache;
+    int heads;
+    std::optional<int> sliding_window;
+  };
+
+  // Returns the index of the step's value.
+  size_t add(std::function<MatrixPtr(Frame&)> step);
+  // Queues the pass, and returns the values that `outputs` names.
+  std::vector<MatrixPtr> run(Device& device, const std::vector<int32_t>& token_ids,
+                             const std::vector<Segment>& segments, MatrixPtr hidden_states) const;
+
+  std::vector<Group> groups;
+  std::vector<size_t> outputs;  // the logits, and then the next hidden states if the model takes any
+
+ private:
+  std::vector<std::function<MatrixPtr(Frame&)>> steps_;
+};
+
+// These mirror the classes in backends/growth.py. The arrays belong to the caller.
+struct Growth {
+  static constexpr int kUnexpanded = -2, kCalibrationPoints = 9;
+
+  void check() const;
+  size_t requests() const { return num_slots.size(); }
+  size_t place(size_t request, int64_t node) const { return request * places + (node == kRoot ? places - 1 : node); }
+
+  size_t places;
+  std::span<int64_t> tokens, parents, depths, slots;
+  std::span<double> confidences, probs, floors;
+  int num_seeds, branches;
+  std::span<int64_t> num_slots;
+  std::span<const int64_t> max_slots, max_depths;
+  std::span<const double> calibration;
+};
+
+struct DraftTexts {
+  std::vector<std::span<const int32_t>> tables;
+  std::vector<Sampler> samplers;
+  std::span<const int64_t> num_slots, ends;
+  int vocab;
+};
+
+struct StopRule {
+  size_t best_count(std::span<const double> candidates, std::vector<double> drafted) const;
+
+  std::span<const double> row_costs, level_costs, child_probs;
+  size_t samples;
+};
+
+// Implements Grower.grow. The rule may be null.
+std::vector<int> grow(Device& device, const Program& program, Growth& growth, const DraftTexts& texts,
+                      std::vector<MatrixPtr> root_outputs, int levels, int width, const StopRule* rule);
+
+}  // namespace paceline
