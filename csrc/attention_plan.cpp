@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "require.h"
 
 namespace paceline {
+
+constexpr int kMinSplitSlots = 1024;
 
 const float* Rope::cos_then_sin(const std::vector<int32_t>& positions) {
   if (positions == positions_) return angles_.data();
@@ -35,8 +38,8 @@ AttentionPlan::AttentionPlan(std::shared_ptr<KvCache> kv_cache, int heads, std::
     if (segment.retrieval.count != 0) {
       check_retrieval(segment);
       const int scoring_rows = segment.retrieval.chain_rows + int(segment.parents.size());
-      choosers.emplace_back(segment.retrieval, int(index), int(rows.size()) - scoring_rows, scoring_rows,
-                            cache->layers, cache->kv_heads, heads / cache->kv_heads);
+      choosers.emplace_back(segment.retrieval, int(index), int(rows.size()) - scoring_rows, scoring_rows, cache->layers,
+                            cache->kv_heads, heads / cache->kv_heads);
     }
   }
   require(rows.size() * heads <= INT32_MAX, "the batch has too many rows");
@@ -74,9 +77,9 @@ void AttentionPlan::check_retrieval(const Segment& segment) const {
   require(retrieval.chain_rows > 0 && retrieval.chain_rows <= int(segment.positions.size()) - nodes,
           "the rows that score the blocks must be in the segment");
   const size_t summary_pages = ceil_div(retrieval.end_block, kPageTokens);
-  require(retrieval.summarized >= 0 &&
-              (retrieval.summary_pages.empty() || retrieval.summary_pages.size() >= summary_pages),
-          "the summaries need a page for every 16 blocks");
+  require(
+      retrieval.summarized >= 0 && (retrieval.summary_pages.empty() || retrieval.summary_pages.size() >= summary_pages),
+      "the summaries need a page for every 16 blocks");
   for (int page : retrieval.summary_pages) require_index(page, cache->pages, "page");
 }
 
@@ -128,7 +131,10 @@ void AttentionPlan::apply_window(Row& row) const {
 void AttentionPlan::add_tasks(int threads) {
   const int group = heads / cache->kv_heads;
   // Splitting a head's queries reads its KV again, so it is done only to give every thread enough to do.
-  const int min_parts = ceil_div(2 * threads, std::max<int>(1, cache->kv_heads * int(segments_.size())));
+  // A long context is split itself, which reads nothing twice but makes the threads meet three more times.
+  const int heads_of_segments = std::max<int>(1, cache->kv_heads * int(segments_.size()));
+  const bool is_long = std::min(max_length, sliding_window_.value_or(max_length)) >= kMinSplitSlots;
+  const int min_parts = is_long && heads_of_segments < threads ? 1 : ceil_div(2 * threads, heads_of_segments);
   for (int kv_head = 0; kv_head < cache->kv_heads; ++kv_head) {
     int first = 0;
     for (const Segment& segment : segments_) {
@@ -140,6 +146,8 @@ void AttentionPlan::add_tasks(int threads) {
       first += queries;
     }
   }
+  // This many splits of every task share out evenly among the threads.
+  if (is_long && int(tasks.size()) < threads) splits = threads / std::gcd(threads, int(tasks.size()));
 }
 
 const int32_t* AttentionPlan::pages(int index, int layer, int kv_head) const {

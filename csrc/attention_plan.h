@@ -75,6 +75,7 @@ class AttentionPlan {
   std::vector<Row> rows;
   std::vector<int32_t> positions;  // of each row
   std::vector<Task> tasks;
+  int splits = 1;  // how many threads share each task; more than one only if there are fewer tasks than threads
   std::vector<BlockChooser> choosers;
   int max_length = 0;  // of any segment
 

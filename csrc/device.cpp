@@ -330,7 +330,8 @@ void Device::summarize(const AttentionPlan& plan, const BlockChooser& chooser, i
 }
 
 // Scores the blocks for one query from their summaries, or has the attention kernel record the mass on each.
-void Device::score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, Query& query) {
+void Device::score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, const float* vector,
+                          Query& query) {
   float* scores = chooser.scores(row, head);
   if (!scores) return;
   const Retrieval& retrieval = chooser.retrieval;
@@ -340,39 +341,70 @@ void Device::score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head,
     return;
   }
   for (int block = 0; block < retrieval.end_block; block += kPageTokens)
-    kernels_.score_summaries(kv, kv_head, retrieval.summary_pages[block / kPageTokens], query.vector, scores + block);
+    kernels_.score_summaries(kv, kv_head, retrieval.summary_pages[block / kPageTokens], vector, scores + block);
+}
+
+// Fills in all of a task's arguments but its scratch memory.
+void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform,
+                               Matrix& output, const AttentionPlan::Task& task, AttentionArgs& args) {
+  const KvLayer kv = plan.cache->layer(layer);
+  const int group = plan.heads / kv.kv_heads;
+  BlockChooser* chooser = plan.chooser(plan.rows[task.first_query / group].segment);
+  int first_slot = plan.max_length;
+  for (int q = 0; q < task.query_count; ++q) {
+    const int row = (task.first_query + q) / group;
+    const int head = task.kv_head * group + (task.first_query + q) % group, column = head * kv.head_dim;
+    transform_head(transform, qkv.row(row) + column, kv.head_dim, row, args.vectors[q]);
+    args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row])};
+    first_slot = std::min(first_slot, plan.rows[row].first);
+    if (chooser) score_blocks(*chooser, kv, task.kv_head, row, head, args.vectors[q], args.queries[q]);
+  }
+  const AttentionPlan::Row& last = plan.rows[(task.first_query + task.query_count - 1) / group];
+  args.layer = kv;
+  args.kv_head = task.kv_head;
+  args.pages = plan.pages(last.segment, layer, task.kv_head);
+  args.first_slot = first_slot / kPageTokens * kPageTokens;
+  args.slots = last.slot + 1;
+  args.query_count = task.query_count;
 }
 
 void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform,
                            Matrix& output) {
-  const KvLayer kv = plan.cache->layer(layer);
-  const int group = plan.heads / kv.kv_heads;
+  const int tasks = int(plan.tasks.size()), columns = round_up(plan.cache->head_dim, kStrip);
   const size_t scratch = kMaxQueries * score_stride(plan.max_length);
   reserve_floats(scratch);
   output.allocate();
-  pool_.for_each(int(plan.tasks.size()), [&](int index, int thread) {
-    const AttentionPlan::Task& task = plan.tasks[index];
-    float vectors[kMaxQueries][kMaxHeadDim];
-    Query queries[kMaxQueries];
-    BlockChooser* chooser = plan.chooser(plan.rows[task.first_query / group].segment);
-    int first_slot = plan.max_length;
-    for (int q = 0; q < task.query_count; ++q) {
-      const int row = (task.first_query + q) / group;
-      const int head = task.kv_head * group + (task.first_query + q) % group, column = head * kv.head_dim;
-      transform_head(transform, qkv.row(row) + column, kv.head_dim, row, vectors[q]);
-      queries[q] = {vectors[q], output.row(row) + column, plan.visible(plan.rows[row])};
-      first_slot = std::min(first_slot, plan.rows[row].first);
-      if (chooser) score_blocks(*chooser, kv, task.kv_head, row, head, queries[q]);
-    }
-    const AttentionPlan::Row& last = plan.rows[(task.first_query + task.query_count - 1) / group];
-    kernels_.attend({.layer = kv,
-                     .kv_head = task.kv_head,
-                     .pages = plan.pages(last.segment, layer, task.kv_head),
-                     .first_slot = first_slot / kPageTokens * kPageTokens,
-                     .slots = last.slot + 1,
-                     .queries = queries,
-                     .query_count = task.query_count,
-                     .scores = workspaces_[thread].floats.reserve<float>(scratch)});
+  if (plan.splits == 1) {
+    pool_.for_each(tasks, [&](int task, int thread) {
+      AttentionArgs args;
+      args.scores = workspaces_[thread].floats.reserve<float>(scratch);
+      prepare_attention(qkv, plan, layer, transform, output, plan.tasks[task], args);
+      kernels_.score_slots(args, args.first_slot, args.slots);
+      for (int q = 0; q < args.query_count; ++q) kernels_.weigh_query(args, q);
+      kernels_.mix_columns(args, 0, columns);
+    });
+    return;
+  }
+  // There are fewer tasks than threads, so each task borrows one thread's scratch memory.
+  std::vector<AttentionArgs> all_args(tasks);
+  pool_.for_each(tasks, [&](int task, int) {
+    all_args[task].scores = workspaces_[task].floats.reserve<float>(scratch);
+    prepare_attention(qkv, plan, layer, transform, output, plan.tasks[task], all_args[task]);
+  });
+  pool_.for_each(tasks * plan.splits, [&](int index, int) {
+    const AttentionArgs& args = all_args[index % tasks];
+    const int slots = round_up(ceil_div(args.slots - args.first_slot, plan.splits), 2 * kPageTokens);
+    const int first = args.first_slot + index / tasks * slots;
+    kernels_.score_slots(args, first, std::min(first + slots, args.slots));
+  });
+  pool_.for_each(tasks * kMaxQueries, [&](int index, int) {
+    if (index / tasks < all_args[index % tasks].query_count)
+      kernels_.weigh_query(all_args[index % tasks], index / tasks);
+  });
+  const int width = round_up(ceil_div(columns, plan.splits), kStrip);
+  pool_.for_each(tasks * ceil_div(columns, width), [&](int index, int) {
+    const int first = index / tasks * width;
+    kernels_.mix_columns(all_args[index % tasks], first, std::min(first + width, columns));
   });
 }
 

@@ -85,7 +85,10 @@ class Device {
   void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output);
   void write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys);
   void summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer);
-  void score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, Query& query);
+  void score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, const float* vector,
+                    Query& query);
+  void prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform, Matrix& output,
+                         const AttentionPlan::Task& task, AttentionArgs& args);
   void run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform, Matrix& output);
   void transform_head(const HeadTransform& transform, const float* head, int head_dim, int row, float* output);
 

@@ -33,7 +33,9 @@ const Kernels PACELINE_ISA{
     gate,
     rotate,
     write_kv,
-    attend,
+    score_slots,
+    weigh_query,
+    mix_columns,
     summarize,
     score_summaries,
 };

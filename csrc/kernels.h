@@ -67,7 +67,6 @@ struct Visible {
 
 // One attention head of one row.
 struct Query {
-  const float* vector;  // after rope, already scaled
   float* output;
   Visible visible;
   float* mass = nullptr;  // if given, receives the share of attention on each of the first `mass_blocks` pages
@@ -85,9 +84,11 @@ struct AttentionArgs {
   const int32_t* pages;
   int first_slot;  // begins a page; no query sees an earlier slot, and no earlier page is read
   int slots;       // no query sees this slot or a later one
-  const Query* queries;
   int query_count;
-  float* scores;  // scratch: query_count * score_stride(slots)
+  Query queries[kMaxQueries];
+  alignas(64) float vectors[kMaxQueries][kMaxHeadDim];  // of the queries, after rope and already scaled
+  float* scores;                                        // scratch: query_count * score_stride(slots)
+  float totals[kMaxQueries];                            // of each query's weights
 };
 
 namespace {
@@ -116,7 +117,11 @@ struct Kernels {
                float* output);
   void (*rotate)(const float* input, const float* cos_then_sin, float scale, int head_dim, float* output);
   void (*write_kv)(const KvLayer& layer, int kv_head, int page, int offset, const float* key, const float* value);
-  void (*attend)(const AttentionArgs& args);
+  // The three stages of attention. However threads share a stage, no sum changes its order, so no bit changes.
+  // Slots are shared in multiples of two pages from `first_slot`, and a head's columns in whole strips.
+  void (*score_slots)(const AttentionArgs& args, int first_slot, int end_slot);
+  void (*weigh_query)(AttentionArgs& args, int query);
+  void (*mix_columns)(const AttentionArgs& args, int first_column, int end_column);
   void (*summarize)(const KvLayer& layer, int kv_head, int page, int summary_page, int offset);
   void (*score_summaries)(const KvLayer& layer, int kv_head, int summary_page, const float* query, float* scores);
 };

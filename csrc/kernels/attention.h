@@ -103,14 +103,16 @@ void record_mass(const Query& query, float* weights, int slots, float total) {
   }
 }
 
-// Adds the weighted values of one span of slots to kRows outputs. A zero weight changes no bit of a sum.
+// Adds the weighted values of one span of slots to some columns of kRows outputs. A zero weight changes no bit of a
+// sum.
 template <Format kFormat, int kRows>
-void mix_values(const AttentionArgs& args, const float* weights, int first_slot, float* outputs) {
+void mix_values(const AttentionArgs& args, const float* weights, int first_slot, int first_column, int end_column,
+                float* outputs) {
   constexpr int kPanels = panels_at_once(kRows);
   constexpr size_t kBytes = element_bytes(kFormat);
   const int padded = round_up(args.layer.head_dim, kStrip), end = lesser(first_slot + kValueSpan, args.slots);
   const size_t stride = score_stride(args.slots), skip = key_bytes(kFormat, args.layer.head_dim);
-  for (int d = 0; d < padded; d += kPanels * kPanel) {
+  for (int d = first_column; d < end_column; d += kPanels * kPanel) {
     Tile<kRows, kPanels> tile;
     tile.read(outputs + d, kMaxHeadDim);
     for (int slot = first_slot; slot < end; slot += kPageTokens) {
@@ -128,14 +130,10 @@ void mix_values(const AttentionArgs& args, const float* weights, int first_slot,
 }
 
 template <Format kFormat>
-void attend_as(const AttentionArgs& args) {
-  const int dim = args.layer.head_dim, count = args.query_count;
+void score_slots_as(const AttentionArgs& args, int first_slot, int end_slot) {
   const size_t stride = score_stride(args.slots);
-  const RowTiles tiles(count);
-  alignas(64) float rows[kMaxQueries * kMaxHeadDim];  // first the queries, then the outputs
-  for (int q = 0; q < count; ++q) __builtin_memcpy(rows + q * kMaxHeadDim, args.queries[q].vector, dim * sizeof(float));
-
-  for (int slot = args.first_slot; slot < args.slots; slot += 2 * kPageTokens) {
+  const RowTiles tiles(args.query_count);
+  for (int slot = first_slot; slot < end_slot; slot += 2 * kPageTokens) {
     const std::byte* later = keys_near(args, slot + 4 * kPageTokens);
     const int passes = tiles.count * 2 / panels_at_once(tiles.base);
     KeyPrefetcher prefetcher{later, keys_near(args, slot + 5 * kPageTokens) - later,
@@ -143,34 +141,47 @@ void attend_as(const AttentionArgs& args) {
     for (int t = 0; t < tiles.count; ++t) {
       const int q = tiles.first(t);
       with_rows(tiles.rows(t), [&](auto height) {
-        score_pages<kFormat, height.value>(args, rows + q * kMaxHeadDim, slot, args.scores + q * stride, prefetcher);
+        score_pages<kFormat, height.value>(args, args.vectors[q], slot, args.scores + q * stride, prefetcher);
       });
     }
   }
+}
 
-  float totals[kMaxQueries], path_scores[kMaxTreeNodes];
-  for (int q = 0; q < count; ++q) {
-    totals[q] = weigh_scores(args, args.queries[q].visible, args.scores + q * stride, path_scores);
-    record_mass(args.queries[q], args.scores + q * stride, args.slots, totals[q]);
-    __builtin_memset(rows + q * kMaxHeadDim, 0, round_up(dim, kStrip) * sizeof(float));
-  }
+void score_slots(const AttentionArgs& args, int first_slot, int end_slot) {
+  with_float_format(args.layer.format, [&](auto tag) { score_slots_as<tag.value>(args, first_slot, end_slot); });
+}
 
+void weigh_query(AttentionArgs& args, int q) {
+  float path_scores[kMaxTreeNodes];
+  float* scores = args.scores + q * score_stride(args.slots);
+  args.totals[q] = weigh_scores(args, args.queries[q].visible, scores, path_scores);
+  record_mass(args.queries[q], scores, args.slots, args.totals[q]);
+}
+
+template <Format kFormat>
+void mix_columns_as(const AttentionArgs& args, int first_column, int end_column) {
+  const size_t stride = score_stride(args.slots);
+  const RowTiles tiles(args.query_count);
+  alignas(64) float sums[kMaxQueries][kMaxHeadDim];
+  for (int q = 0; q < args.query_count; ++q)
+    __builtin_memset(sums[q] + first_column, 0, (end_column - first_column) * sizeof(float));
   for (int slot = args.first_slot; slot < args.slots; slot += kValueSpan) {
     for (int t = 0; t < tiles.count; ++t) {
       const int q = tiles.first(t);
       with_rows(tiles.rows(t), [&](auto height) {
-        mix_values<kFormat, height.value>(args, args.scores + q * stride, slot, rows + q * kMaxHeadDim);
+        mix_values<kFormat, height.value>(args, args.scores + q * stride, slot, first_column, end_column, sums[q]);
       });
     }
   }
-  for (int q = 0; q < count; ++q) {
-    const float inverse = 1 / totals[q];
-    for (int i = 0; i < dim; ++i) args.queries[q].output[i] = rows[q * kMaxHeadDim + i] * inverse;
+  end_column = lesser(end_column, args.layer.head_dim);
+  for (int q = 0; q < args.query_count; ++q) {
+    const float inverse = 1 / args.totals[q];
+    for (int i = first_column; i < end_column; ++i) args.queries[q].output[i] = sums[q][i] * inverse;
   }
 }
 
-void attend(const AttentionArgs& args) {
-  with_float_format(args.layer.format, [&](auto tag) { attend_as<tag.value>(args); });
+void mix_columns(const AttentionArgs& args, int first_column, int end_column) {
+  with_float_format(args.layer.format, [&](auto tag) { mix_columns_as<tag.value>(args, first_column, end_column); });
 }
 
 }  // namespace

@@ -115,3 +115,25 @@ def test_as_a_path_through_a_tree(native, weight_format, expected, context):
         path.append(len(tokens) - 1)
     actual = model.bits(Segment(tokens, positions, context + len(tokens), PAGES, parents, len(tokens)))
     np.testing.assert_array_equal(actual[path[1:]], expected[context : context + 12])
+
+
+@pytest.mark.parametrize("window", [None, 1050])
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_a_long_context_that_is_split_among_threads(native, threads, window):
+    """With one KV head, only a split of the context gives the other threads anything to do."""
+    length, parents = 1111, [-1, 0, 0, 2]
+    qkv = np.random.default_rng(0).standard_normal((length + len(parents), (3 + 2) * DIM), np.float32)
+
+    def bits(ops):
+        cache, pages = ops.new_cache(KvShape(1, 1, DIM, "float16"), 70), shared_table(range(69, -1, -1))
+        attention = ops.new_attention(scale=0.2, rope=ROPE, query_norm=None, key_norm=None)
+        prefill = Segment([0] * (length - 1), range(length - 1), length - 1, pages)
+        decode = Segment([0], [length - 1], length, pages)
+        tree = Segment([0] * 4, [length, length + 1, length + 1, length + 2], len(qkv), pages, parents)
+        results = []
+        for segment, rows in zip([prefill, decode, tree], np.split(qkv, [length - 1, length]), strict=True):
+            plan = ops.plan(cache, SegmentBatch.of([segment]), num_heads=3, sliding_window=window)
+            results.append(ops.to_host(ops.attend(ops.from_host(rows), plan, 0, attention)))
+        return np.concatenate(results).view(np.uint32)
+
+    np.testing.assert_array_equal(bits(CpuBackend(threads, native.name)), bits(CpuBackend(1, native.name)))
