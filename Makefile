@@ -13,8 +13,6 @@ ORACLE := speculators==0.9.0
 TRITON := 'triton>=3.6,<3.10; sys_platform == "linux"'
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
-GPU_TESTS := tests/cuda/test_engine.py tests/models/test_logits.py $(addprefix tests/backends/test_,conformance.py retrieval.py sample.py)
-
 .PHONY: run packages setup test gpu-check lint format lock
 
 run: $(VENV)/.built
@@ -32,8 +30,7 @@ test: setup
 # With this Python's own torch, triton, transformers and pytest. It installs and compiles nothing.
 gpu-check:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch finds no CUDA device")'
-	PYTHONPATH=src PACELINE_TEST_GPU=1 $(PYTHON) -m pytest -q -m cuda $(GPU_TESTS)
-	PYTHONPATH=src $(PYTHON) -m paceline.bench.gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

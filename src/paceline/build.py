@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -143,8 +143,9 @@ def build(
         loaded = load_models(checkpoints, options, backend, tp_group, runner_class=runner_class, store=store)
         runtime = replace(assemble(loaded, options, drafter, service, connect), tp_group=tp_group)
         runtime.engine.runner.warm_up(runtime.engine.speculator.aux_layers)
-        for draft_model in loaded.models[1:]:
-            draft_model.warm_up()
+        runtime.engine.speculator.warm_up(runtime.engine.scheduler.max_num_seqs)
+        if runtime.service:
+            runtime.service.warm_up()
         on_failure.pop_all()
     Reporter(options.quiet).notice(runtime.description)
     return runtime
@@ -188,21 +189,30 @@ def load_models(
     if isinstance(drafter, Checkpoint):
         drafter, drafter_weights = fetch(drafter)
     checkpoints = replace(checkpoints, target=target, drafter=drafter)
-    num_pages = tp_group.all_reduce_min(memory_plan.target_pages(checkpoints, options, backend, free_bytes))
+    memory_plan.target_pages(checkpoints, options, backend, free_bytes)
+    runner_settings: dict[str, Any] = {
+        "inventory": target.inventory,
+        "backend": backend,
+        "tp_group": tp_group,
+        "kv_layout": target.kv_layout,
+        "max_model_len": checkpoints.max_model_len,
+    }
+    decoder = target.load(target_weights, backend, reporter)
+
+    def run_worst_pass() -> None:
+        tp_group.all_reduce_min(0)  # This has no timeout, whereas NCCL would give up on a rank that loads slowly.
+        runner = ModelRunner(decoder, allocator=PageAllocator(1, prefix_caching=False), **runner_settings)
+        runner.run_worst_pass(_max_num_batched_tokens(options, backend))
+
+    workspace_bytes = backend.workspace_bytes(run_worst_pass)
+    num_pages = memory_plan.target_pages(checkpoints, options, backend, free_bytes, workspace_bytes)
+    num_pages = tp_group.all_reduce_min(num_pages)
     num_offload_pages = memory_plan.offload_pages(checkpoints, options)
 
     def new_allocator(size: int) -> PageAllocator:
         return PageAllocator(min(size, _MAX_PAGES), prefix_caching=options.enable_prefix_caching)
 
-    runner = runner_class(
-        target.load(target_weights, backend, reporter),
-        inventory=target.inventory,
-        backend=backend,
-        tp_group=tp_group,
-        kv_layout=target.kv_layout,
-        allocator=new_allocator(num_pages),
-        max_model_len=checkpoints.max_model_len,
-    )
+    runner = runner_class(decoder, allocator=new_allocator(num_pages), **runner_settings)
     loaded = LoadedModels(checkpoints=[target], models=[runner], eagle3=None, offload_pool=None, defaults=defaults)
     if store:
         num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
@@ -210,8 +220,9 @@ def load_models(
         runner.enable_offloading(offload_pool)
         loaded = replace(loaded, offload_pool=offload_pool)
     if isinstance(drafter, Eagle3Checkpoint):
+        head_weights = DummyWeights() if options.load_format == "dummy" else None
         allocator = new_allocator(memory_plan.eagle3_pages(num_pages, num_offload_pages))
-        return replace(loaded, eagle3=drafter.load(backend, runner.decoder, allocator))
+        return replace(loaded, eagle3=drafter.load(backend, decoder, allocator, head_weights))
     if drafter and drafter_weights:
         try:
             draft_decoder = drafter.load(drafter_weights, backend, reporter)
@@ -255,12 +266,14 @@ def assemble(
     draft_service = _draft_service(service, target, runner) if service else None
 
     traits = runner.backend.traits
-    max_num_batched_tokens = options.max_num_batched_tokens or traits.default_max_num_batched_tokens
+    max_num_batched_tokens = _max_num_batched_tokens(options, runner.backend)
     kv_manager = KvCacheManager(runner.allocator, loaded.offload_pool, max_num_batched_tokens)
     policy = _policy(options, latency_model or LatencyModel(1.0, 1.0), traits.max_draft_tokens)
     engine = Engine(
         scheduler=Scheduler(
-            kv_manager, max_num_seqs=options.max_num_seqs, max_num_batched_tokens=max_num_batched_tokens
+            kv_manager,
+            max_num_seqs=options.max_num_seqs or traits.default_max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
         ),
         speculator=Speculator(
             drafter, policy, kv_manager=kv_manager, vocab_size=runner.vocab_size, is_asynchronous=traits.is_asynchronous
@@ -293,6 +306,10 @@ def _device(options: EngineOptions) -> str:
     if options.device != "auto":
         return options.device
     return "cuda" if options.backend == "auto" and torch.cuda.is_available() else "cpu"
+
+
+def _max_num_batched_tokens(options: EngineOptions, backend: Backend) -> int:
+    return options.max_num_batched_tokens or backend.traits.default_max_num_batched_tokens
 
 
 def _threads(options: EngineOptions, local_ranks: int) -> int:

@@ -18,7 +18,7 @@ KV_REDUCTIONS = ("mean", "max", "last")
 REFRESHES = ("rectify", "reselect")
 _MAX_KV_TOKENS = 2**24
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
-_QUANTIZATIONS = ("none", "int8", "int4")
+_QUANTIZATIONS = ("none", "int8", "int4", "fp8")
 
 
 # An option's metadata holds its --help text and the values that it allows. cli/options.py makes the flags from it.
@@ -157,8 +157,8 @@ class EngineOptions:
     quantization: str = _choice(
         "none",
         _QUANTIZATIONS,
-        "Quantize the model's weights as they are loaded, to 8 bits or to under 5. A GGUF, AWQ, GPTQ, FP8 or "
-        "compressed-tensors model is already quantized, and needs no flag.",
+        "Quantize the model's weights as they are loaded, to 8 bits or to under 5. fp8 needs a GPU that has it. "
+        "A GGUF, AWQ, GPTQ, FP8 or compressed-tensors model is already quantized, and needs no flag.",
     )
     dtype: str = _choice("auto", _DTYPES, "Data type of unquantized weights. auto keeps the checkpoint's.")
     kv_cache_dtype: str = _choice(
@@ -190,7 +190,9 @@ class EngineOptions:
         "Maximum number of tokens in a request, prompt and output together. Default: the model's context length.",
         minimum=1,
     )
-    max_num_seqs: int = _integer(64, "Maximum number of requests that run at once.", minimum=1)
+    max_num_seqs: int | None = _integer(
+        None, "Maximum number of requests that run at once. Default: 64 on a CPU, and 256 on a GPU.", minimum=1
+    )
     max_num_batched_tokens: int | None = _integer(
         None,
         "Maximum number of tokens in one step. A longer prompt is prefilled in chunks. Default: 256 on a CPU, and "

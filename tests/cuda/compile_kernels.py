@@ -15,7 +15,8 @@ from triton.runtime.jit import JITFunction
 
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
-from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing
+from paceline.backends.growth import AttentionGroup, DraftProgram, DraftTexts, Growth
+from paceline.backends.protocol import KvShape, LinearShape, Outputs, Rope, Routing
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, TreeSlots, ints, shared_table
 
@@ -35,6 +36,8 @@ def launch_everything(ops):
     # Between them these formats take every branch of the dequantizing code, in the smallest and the largest tile.
     for weight_format, count in ("q5_k", 1), ("iq4_xs", 1), ("w8_g128", 1), ("w4_g32", 100), ("q6_k", 300):
         ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, weight_format), []))
+    for count in (1, 300) if ops.traits.has_fp8 else ():
+        ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []))
     shapes = LinearShape(256, HIDDEN, "bfloat16", "gelu_tanh"), LinearShape(HIDDEN, 128, "int8")
     experts = [ops.new_experts(shape, [[]] * 4) for shape in shapes]
     ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts)
@@ -58,10 +61,19 @@ def launch_everything(ops):
         rows(2, VOCAB), VOCAB, SampleBatch.of_chain(state, [1], 0), [cache], TreeSlots([PageTable(table)], ints([0]))
     )
 
+    def only_logits(level_rows):
+        return Outputs([rows(len(level_rows.token_ids), VOCAB)])
+
+    grower = ops.new_grower(DraftProgram(lambda ops: only_logits, [AttentionGroup(cache, HEADS, None)]))
+    one = ints([1])
+    growth = Growth.start(num_seeds=0, branches=4, max_slots=one, max_depths=one, calibration=np.zeros((1, 2, 9)))
+    grower.grow(growth, DraftTexts([PageTable(table)], [state], one, one, VOCAB), [rows(1, VOCAB)], 1, 2, None)
+
 
 def main(capability):
     device, shared, run = InterpretedDevice(), {}, JITFunction.run
     device.multiprocessors = 108
+    device.has_fp8 = capability >= 89
     device.shared_bytes = SHARED_BYTES[capability]
     cuda._open_gpu = lambda index: device
     triton.runtime.driver.set_active(

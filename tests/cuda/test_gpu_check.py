@@ -1,8 +1,7 @@
-"""What of `make gpu-check` can be tried with no GPU."""
+"""`make gpu-check`, rehearsed in Triton's interpreter."""
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,39 +10,67 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from paceline.bench.gpu import SHAPES
+from benchmarks import dummy_models
+from benchmarks.gpu_check import __main__ as gpu_check
 
 ROOT = Path(__file__).parents[2]
+ONLY_TORCH = [name for name, stage in gpu_check.STAGES.items() if stage.function and not stage.packages]
+# Paceline is not installed either.
 PROGRAM = """
-import json, sys
-absent = "zmq msgspec llguidance rich psutil scipy hypothesis fastapi pydantic openai prometheus_client ray"
+import importlib.metadata, sys
+absent = "zmq msgspec llguidance rich psutil scipy hypothesis fastapi pydantic openai prometheus_client ray gguf"
 sys.modules.update(dict.fromkeys([*absent.split(), "paceline.backends.cpu._kernels"]))
+version = importlib.metadata.version
+importlib.metadata.version = lambda name: version(name.replace("paceline", "no-such-package"))
 import pytest
-assert pytest.main(["-q", "-m", "cuda", "-k", "take_rows or smollm2", *sys.argv[1:]]) == 0
-from paceline.bench.gpu import SHAPES, Sizes, measure
-small = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 256}
-print(json.dumps(dict(measure(SHAPES["Qwen3-0.6B"] | small, Sizes(4, 20, 100, 5, 32, 1), 1e9))))
+from benchmarks.gpu_check.__main__ import TESTS, main
+assert pytest.main(["-q", "-m", "cuda", "-k", "take_rows or smollm2", *TESTS]) == 0
+main()
 """
 
 
-def test_it_runs_with_torch_triton_transformers_and_pytest_alone():
-    planned = subprocess.run(["make", "--dry-run", "gpu-check"], cwd=ROOT, capture_output=True, text=True, check=True)
+def rows(folder, stage):
+    return [json.loads(line) for line in (folder / f"{stage}.jsonl").read_text().splitlines()]
+
+
+def test_most_stages_run_with_torch_triton_transformers_and_pytest_alone(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-c", PROGRAM, *re.findall(r"tests/\S+", planned.stdout)],
+        [sys.executable, "-c", PROGRAM, *ONLY_TORCH, "--rehearse", "--in-process", f"--output={tmp_path}"],
         cwd=ROOT,
         env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    figures = json.loads(done.stdout.splitlines()[-1])
-    assert len(figures) == 9
-    assert figures["int8: partial over full at 100 tokens"] > 0
+    assert all(rows(tmp_path, stage) for stage in ONLY_TORCH)
+    assert [row["contender"] for row in rows(tmp_path, "head")] == ["head", "plain", "full", "partial", "plain"]
 
 
-@pytest.mark.parametrize(("name", "published"), [("Llama-3.1-8B", 8.03e9), ("Qwen3-0.6B", 0.596e9)])
+def test_a_stage_that_fails_or_cannot_run_stops_no_other(tmp_path, monkeypatch, capsys):
+    stages = {
+        "needy": gpu_check.Stage(1, 60, "correctness.attention", ["no_such_package"]),
+        "attention": gpu_check.STAGES["attention"]._replace(seconds=0),
+        "unknown-to-its-process": gpu_check.STAGES["attention"],
+        "of-another-part": gpu_check.STAGES["head"],
+    }
+    monkeypatch.setattr(gpu_check, "STAGES", stages)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "1", "--rehearse", f"--output={tmp_path}"])
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit, match="True"):
+        gpu_check.main()
+    outcomes = [row["outcome"] for row in rows(tmp_path, "stages")]
+    assert outcomes == ["skipped, since it needs no_such_package", "timed out", "failed"]
+    assert "there is no stage or part unknown-to-its-process" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("part", [1, 2, 3])
+def test_a_part_ends_within_eight_minutes(part):
+    assert 0 < sum(stage.seconds for stage in gpu_check.STAGES.values() if stage.part == part) < 480
+
+
+@pytest.mark.parametrize(("name", "published"), [("LLAMA_8B", 8.03e9), ("QWEN_32B", 32.76e9), ("QWEN_06B", 0.596e9)])
 def test_the_shapes_have_the_published_number_of_weights(name, published):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**getattr(dummy_models, name)))
     assert model.num_parameters() == pytest.approx(published, rel=1e-3)

@@ -234,3 +234,7 @@ class Grower(Protocol):
 
         Only a back end that is not asynchronous follows the `rule`. Asking after each level would stall any other.
         """
+
+    def warm_up_levels(self, max_requests: int) -> list[tuple[int, int]]:
+        """Returns the requests and the width of the levels to run at startup, since their first run is slow."""
+        return []

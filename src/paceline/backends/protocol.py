@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.growth import DraftProgram, Grower
+from paceline.backends.growth import AttentionGroup, DraftProgram, Grower
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
 from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
 
@@ -58,17 +58,16 @@ class Traits:
     # The latency model times attention with this many rows over this many pages, which is enough work to measure.
     num_probe_rows: int
     num_probe_pages: int
+    default_max_num_seqs: int = 64
+    has_fp8: bool = False  # whether matrices may have the format fp8
     # Whether the KV cache takes the 16-bit dtype of the weights by default. Otherwise it is float16.
     kv_follows_weights: bool = False
-    # The (rows, segments) of forward passes to run at startup, because their first run compiles or records.
-    warm_up_passes: Sequence[tuple[int, int]] = ()
     # Whether queued work runs while the host does other things. The engine then emits tokens during the next pass.
     is_asynchronous: bool = False
     max_draft_tokens: int = 16  # that the adaptive policy verifies for one request
     probe_rows: Sequence[int] = (1, 4, 8, 16)  # the passes that the latency model is fitted to at startup
-    padded_rows: Sequence[
-        int
-    ] = ()  # entry n is the rows that a pass of n rows computes; beyond its end there is no padding
+    # Entry n is the rows that a pass of n rows computes. Beyond its end there is no padding.
+    padded_rows: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -233,6 +232,18 @@ class Backend(Protocol):
 
     def new_grower(self, model: DraftProgram) -> Grower | None:
         """Returns None if the back end cannot run this model without Python. The caller then runs each level."""
+
+    def warm_up_passes(self, groups: Sequence[AttentionGroup]) -> list[tuple[int, int]]:
+        """Returns the rows and segments of the passes to run at startup, since their first run compiles or records."""
+        return []
+
+    def workspace_bytes(self, worst_pass: Callable[[], None]) -> int:
+        """Returns the memory to set aside for activations. A back end may run `worst_pass` to find out."""
+        return self.traits.workspace_bytes
+
+    def drop_recordings(self) -> None:
+        """Destroys every recorded pass, after which the back end's runners must not be used."""
+        return
 
     def new_store(self, place: str) -> KvStore:
         """Opens the store that the option kv_offload names. Raises OptionError if it does not suit this back end."""

@@ -173,6 +173,14 @@ class SegmentBatch:
         )
 
     @classmethod
+    def of_one_page(cls, page: int, num_rows: int, num_segments: int) -> SegmentBatch:
+        """Returns rows for a pass whose results nobody reads. They all write to one page, and all have logits."""
+        lengths = map(len, np.array_split(range(num_rows), num_segments))
+        return cls.of(
+            [Segment([0] * n, range(n), n, shared_table([page] * pages_for(n)), logit_rows=n) for n in lengths]
+        )
+
+    @classmethod
     def of_trees(
         cls,
         texts: Sequence[Sequence[int]],

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.backends.growth import Expansion, Floats
+from paceline.backends.growth import Expansion
 from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, Ints, ints, padded_rows
+from paceline.bench.made_up_texts import MadeUpTexts
 from paceline.bench.remote_setup import Latencies
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
@@ -28,18 +29,9 @@ from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftSchedule
 from paceline.spec_decode.remote.wire import RoundTerms
 from paceline.spec_decode.tree import TreeBatch
 
-# The drafter's second, third and fourth choices get these shares of the probability that its first choice leaves.
-# The shares are those of SmolLM2's 135M drafting for its 1.7B.
-_RUNNER_UP_SHARES = (0.38, 0.17, 0.1)
-# A text has easy and hard stretches. Beta distributions give each stretch's mean acceptance, and then each token's. The
-# lower a concentration is, the more of its draws are near 0 or near 1.
-_STRETCH_TOKENS = 16
-_STRETCH_CONCENTRATION = 8.0
-_TOKEN_CONCENTRATION = 2.0
 _CONTEXT_TOKENS = 10**9  # Every text starts this long, so that the time to load its KV stays constant while it grows.
 _SPARE_ROWS_PER_REQUEST = 16
 _WARM_UP_ROUNDS = 12
-_TOKENS_PER_EXTENSION = 512
 _MAX_SECONDS = 1e9  # for a repair under a fixed policy, which waits as long as it takes
 
 
@@ -80,40 +72,6 @@ class Outcome(NamedTuple):
     survival: float | None  # How often a request had a pre-draft for the real outcome.
     parallel_share: float | None  # The fraction of rounds in parallel mode.
     drafter_busy_share: float
-
-
-class MadeUpTexts:
-    """A batch's outputs, and a drafter's opinion of them. A token's id is its rank among the drafter's choices."""
-
-    def __init__(self, num_requests: int, acceptance: float, rng: np.random.Generator) -> None:
-        self._acceptance = acceptance
-        self._rng = rng
-        self._probs = np.empty((num_requests, 0, 1 + len(_RUNNER_UP_SHARES)))
-        self._tokens = np.empty((num_requests, 0), np.int64)
-
-    def probs(self, requests: Ints, positions: Ints) -> Floats:
-        """Returns the probability that each of the drafter's choices is right."""
-        self._extend_past(positions.max())
-        return self._probs[requests, positions]
-
-    def tokens(self, requests: Ints, positions: Ints) -> Ints:
-        """Returns the target's tokens. One that the drafter has not chosen has the rank after its last choice."""
-        self._extend_past(positions.max())
-        return self._tokens[requests, positions]
-
-    def _extend_past(self, position: int) -> None:
-        while self._tokens.shape[1] <= position:
-            means = np.full((len(self._tokens), _TOKENS_PER_EXTENSION // _STRETCH_TOKENS), self._acceptance)
-            stretches = self._sample_beta(means, _STRETCH_CONCENTRATION).repeat(_STRETCH_TOKENS, 1)
-            first = self._sample_beta(stretches, _TOKEN_CONCENTRATION)[..., None]
-            probs = np.concatenate([first, np.minimum(first, (1 - first) * _RUNNER_UP_SHARES)], axis=2)
-            tokens = (probs.cumsum(2) < self._rng.random(first.shape)).sum(2)
-            self._probs = np.concatenate([self._probs, probs], axis=1)
-            self._tokens = np.concatenate([self._tokens, tokens], axis=1)
-
-    def _sample_beta(self, means: Floats, concentration: float) -> Floats:
-        means = means.clip(0.001, 0.999)
-        return self._rng.beta(means * concentration, (1 - means) * concentration)
 
 
 class _Sleep(NamedTuple):

@@ -91,7 +91,7 @@ def name_flags(message: str) -> str:
         if "_" in flag.name:
             pattern = rf"(?<!\S){flag.name}(?![\w'/-])"
         else:  # A name such as "draft" is also a plain word, so it is replaced only where it clearly means the option.
-            pattern = rf"(?<!\S){flag.name}(?= (must|can|int8|int4|lookup|cpu|cuda)\b)"
+            pattern = rf"(?<!\S){flag.name}(?= (must|can|int8|int4|fp8|lookup|cpu|cuda)\b)"
         message = re.sub(pattern, flag.spelling, message)
     return message
 

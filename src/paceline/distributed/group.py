@@ -151,7 +151,7 @@ class DriverGroup(DistributedGroup):
         super().__init__(store, rank_info, backend)
         self._close_reason: str | None = None
         self._heartbeat = DriverHeartbeat(store, rank_info.size, self._new_pair, on_loss)
-        self._finalizer = weakref.finalize(self, _shut_down, self._heartbeat, on_close)
+        self._finalizer = weakref.finalize(self, _shut_down, self._heartbeat, backend, self._data, on_close)
 
     def check(self) -> None:
         if error := self._heartbeat.error or self._close_reason:
@@ -166,8 +166,11 @@ class DriverGroup(DistributedGroup):
         self.check()
 
 
-def _shut_down(heartbeat: DriverHeartbeat, on_close: Callable[[], None]) -> None:
+def _shut_down(heartbeat: DriverHeartbeat, backend: Backend, data_group: Any, on_close: Callable[[], None]) -> None:
     heartbeat.shut_down()
+    backend.drop_recordings()  # NCCL's teardown waits for every graph that holds one of its collectives.
+    if backend.device.type == "cuda":
+        data_group.abort()  # The workers have ended, so an orderly shutdown would wait for ever.
     on_close()
 
 

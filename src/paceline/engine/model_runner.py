@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from paceline.backends.growth import DraftProgram, Grower
+from paceline.backends.growth import SPREAD, DraftProgram, Grower
 from paceline.backends.protocol import (
     Activations,
     Attention,
@@ -21,6 +22,7 @@ from paceline.backends.protocol import (
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import (
     PAGE_TOKENS,
+    ROOT,
     Ints,
     PageArray,
     PageTable,
@@ -44,6 +46,7 @@ from paceline.models.layers import Attend, ForwardContext
 from paceline.models.spec import MoeSpec
 from paceline.models.weight_loader import WeightInventory
 from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.spec_decode.policy.planner import BRANCHES
 from paceline.spec_decode.tree import TreeBatch
 
 _TOKEN_STRIDE = 7919  # A timed pass has unlike tokens, since a mixture would route equal ones to the same experts.
@@ -158,22 +161,40 @@ class ModelRunner:
 
     def warm_up(self, aux_layers: Sequence[int] = ()) -> None:
         """Compiles kernels and records graphs now, so that the first requests do not wait for that."""
-        for num_rows, num_segments in self.backend.traits.warm_up_passes:
-            with self.borrowed_pages(1) as page:  # every row writes to this page, and nothing reads the results
-                length = num_rows // num_segments
-                table = page.repeat(pages_for(length), axis=-1)
-                segment = Segment([0] * length, range(length), length, table, logit_rows=length)
-                logits = self.run(SegmentBatch.of([segment] * num_segments), aux_layers).logits
-                self._warm_up_verification(logits, table)
+        logits = None
+        with self.allocator.borrowed(1) as (page,):
+            for num_rows, num_segments in self.backend.warm_up_passes(self.kv_cache.attention_groups):
+                logits = self.run(SegmentBatch.of_one_page(page, num_rows, num_segments), aux_layers).logits
+            for top_p, presence_penalty in product((1.0, 0.5), (0.0, 1.0)) if logits is not None else ():
+                self._sample_rows(logits, 1, page, SamplerSettings(1.0, top_p=top_p, presence_penalty=presence_penalty))
 
-    def _warm_up_verification(self, logits: Activations, table: PageArray) -> None:
-        slots = TreeSlots([PageTable(table)], ints([0]))
-        for top_p in 1.0, 0.5:
-            for presence_penalty in 0.0, 1.0:
-                settings = SamplerSettings(temperature=1.0, top_p=top_p, presence_penalty=presence_penalty)
-                batch = SampleBatch.of_chain(SamplerState(settings, 0, [0], self.vocab_size), [0], 0)
-                batch = batch._replace(rows=0 * batch.rows)
-                self.backend.verify(logits, self.vocab_size, batch, self.kv_cache.tensors, slots)()
+    def run_worst_pass(self, num_rows: int) -> None:
+        """Runs the pass that takes the most memory: every row has logits, and is sampled with edits and filters.
+
+        Every rank must call this itself.
+        """
+        with self.allocator.borrowed(1) as (page,):
+            rows = self.kv_cache.plan(SegmentBatch.of_one_page(page, num_rows, 1))
+            (logits,), _ = self._forward_program(self.backend, (), self.backend.attend, rows)
+            self._sample_rows(logits, num_rows, page, SamplerSettings(1.0, top_p=0.5, presence_penalty=1.0))
+
+    def _sample_rows(self, logits: Activations, num_rows: int, page: int, settings: SamplerSettings) -> None:
+        """Runs both of the back end's samplers. Each request has one draft token, and samples the first row twice."""
+        num_requests = -(-num_rows // 2)
+        nodes = np.tile([ROOT, 0], num_requests)
+        batch = SampleBatch(
+            states=[SamplerState(settings, 0, [0], self.vocab_size)] * num_requests,
+            tokens=np.zeros((num_requests, 1), np.int64),
+            parents=np.full((num_requests, 1), ROOT),
+            rows=0 * nodes,
+            requests=np.arange(num_requests).repeat(2),
+            nodes=nodes,
+            depths=nodes - ROOT,
+            masks={},
+        )
+        slots = TreeSlots([PageTable(shared_table([page]))] * num_requests, np.zeros(num_requests, np.int64))
+        self.backend.verify(logits, self.vocab_size, batch, self.kv_cache.tensors, slots)()
+        self.backend.sample(logits, self.vocab_size, batch, min(BRANCHES, self.vocab_size), SPREAD)
 
     def bytes_per_pass(self, context: int) -> int:
         """The bytes that a forward pass of one row reads, after `context` tokens."""

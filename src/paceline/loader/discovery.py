@@ -30,6 +30,9 @@ class Checkpoints:
 
 def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank: int = 0) -> Checkpoints:
     """Does not download the target's safetensors, so that a mistake is reported at once."""
+    for name in "quantization", "draft_quantization":
+        if getattr(options, name) == "fp8" and not backend.traits.has_fp8:
+            raise OptionError(f"{name} fp8 needs a GPU of the Ada or Hopper generation or later; use int8", name)
     shard = Shard(rank, options.tensor_parallel_size)
     target = open_target(model, options, shard, kv_follows_weights=backend.traits.kv_follows_weights)
     for notice in target.spec.notices:

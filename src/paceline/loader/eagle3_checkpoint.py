@@ -17,7 +17,7 @@ from paceline.loader.weights import StoredWeights, open_any_weights
 from paceline.models.decoder import Decoder
 from paceline.models.eagle3 import Eagle3Model
 from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_eagle3_config, with_trained_rope_base
-from paceline.models.weight_loader import WeightFormats, WeightLoader
+from paceline.models.weight_loader import TensorReader, WeightFormats, WeightLoader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +53,13 @@ class Eagle3Checkpoint:
     def weight_bytes(self, backend: Backend) -> int:
         return self.config.inventory(self.formats).num_bytes(backend)
 
-    def load(self, backend: Backend, target: Decoder, allocator: PageAllocator) -> Eagle3Model:
+    def load(
+        self, backend: Backend, target: Decoder, allocator: PageAllocator, weights: TensorReader | None = None
+    ) -> Eagle3Model:
+        """`weights` take the place of the stored ones."""
         return Eagle3Model(
             self.config,
-            WeightLoader(backend=backend, tensors=self.weights, formats=self.formats),
+            WeightLoader(backend=backend, tensors=weights or self.weights, formats=self.formats),
             name=f"the EAGLE-3 head {self.source.name} ({self.formats.default})",
             token_ids=self.token_ids,
             target=target,

@@ -16,15 +16,18 @@ _OFFLOADED_CONTEXTS = 2
 _EAGLE3_PAGES_PER_PAGE = 2
 
 
-def target_pages(checkpoints: Checkpoints, options: EngineOptions, backend: Backend, free_bytes: int) -> int:
+def target_pages(
+    checkpoints: Checkpoints, options: EngineOptions, backend: Backend, free_bytes: int, workspace_bytes: int = 0
+) -> int:
     """The number of pages in the target's KV cache. A draft model gets as many.
 
-    On a CPU a page takes memory only once it is used, but all of them must fit.
+    On a CPU a page takes memory only once it is used, but all of them must fit. `workspace_bytes` is measured once the
+    weights are loaded. Until then the back end's least stands in for it.
     """
     target, drafter = checkpoints.target, checkpoints.drafter
     target_page_bytes = target.kv_layout.page_bytes(backend)
     page_bytes = target_page_bytes
-    fixed_bytes = target.weight_bytes(backend) + backend.traits.workspace_bytes
+    fixed_bytes = target.weight_bytes(backend) + max(workspace_bytes, backend.traits.workspace_bytes)
     if drafter:
         num_pages_each = _EAGLE3_PAGES_PER_PAGE if isinstance(drafter, Eagle3Checkpoint) else 1
         page_bytes += num_pages_each * drafter.kv_layout.page_bytes(backend)
@@ -41,9 +44,8 @@ def target_pages(checkpoints: Checkpoints, options: EngineOptions, backend: Back
         )
     if options.kv_cache_memory_bytes is None:
         one_context = _context_pages(checkpoints)
-        wanted = min(
-            max(one_context, backend.traits.default_max_kv_bytes // page_bytes), one_context * options.max_num_seqs
-        )
+        max_num_seqs = options.max_num_seqs or backend.traits.default_max_num_seqs
+        wanted = min(max(one_context, backend.traits.default_max_kv_bytes // page_bytes), one_context * max_num_seqs)
         return max(1, min(wanted, int(_USABLE_SHARE * spare_bytes) // page_bytes))
     num_pages, max_pages = options.kv_cache_memory_bytes // target_page_bytes, spare_bytes // page_bytes
     if not 1 <= num_pages <= max_pages:
@@ -59,7 +61,7 @@ def offload_pages(checkpoints: Checkpoints, options: EngineOptions) -> int:
     """The number of pages in the offload store."""
     if not options.kv_offload:
         return 0
-    return min(_OFFLOADED_CONTEXTS, options.max_num_seqs) * _context_pages(checkpoints)
+    return min(_OFFLOADED_CONTEXTS, options.max_num_seqs or _OFFLOADED_CONTEXTS) * _context_pages(checkpoints)
 
 
 def eagle3_pages(num_target_pages: int, num_offload_pages: int) -> int:

@@ -67,6 +67,14 @@ class Eagle3Model:
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.kv_cache.copy_slots(ints(sources)[None], ints(targets)[None])
 
+    def warm_up(self) -> None:
+        """Compiles kernels and records graphs now, so that the first requests do not wait for that."""
+        for num_rows, num_segments in self.backend.warm_up_passes(self.kv_cache.attention_groups):
+            hidden_states = self.backend.from_host(np.zeros((num_rows, self.config.decoder.hidden_size), np.float32))
+            self.fuse([hidden_states] * len(self.config.aux_layers))
+            with self.allocator.borrowed(1) as page:
+                self.expand(SegmentBatch.of_one_page(page[0], num_rows, num_segments), hidden_states)
+
     def time_pass(self, num_rows: int) -> float:
         """Measures the seconds that logits for `num_rows` rows take."""
         hidden_states = self.backend.from_host(np.zeros((num_rows, self.config.decoder.hidden_size), np.float32))

@@ -45,7 +45,7 @@ class HiddenStateSpan(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Proposes continuations for the target to verify. Every call but the last two is for a whole batch.
+    """Proposes continuations for the target to verify. Only `truncate` and `release` are for a single request.
 
     In each step the engine calls `observe` and `propose`. It calls `predraft` and `combine_hidden_states` as the
     target's forward pass starts, and `observe_hidden_states` when the pass's tokens are committed. All calls come from
@@ -54,6 +54,10 @@ class Drafter(Protocol):
     """
 
     aux_layers: Sequence[int] = ()  # The target's layers whose inputs the drafter needs, as auxiliary hidden states.
+
+    def warm_up(self, max_requests: int) -> None:
+        """Does at startup whatever would make the first rounds slow, for batches of up to this size."""
+        return
 
     def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
         """Appends tokens to the drafter's copy of each request, by id. The first call has the whole prompt."""

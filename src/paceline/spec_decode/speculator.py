@@ -81,6 +81,10 @@ class Speculator:
         """Whether the drafter has failed, and will be left alone in the next step."""
         return self._step < self._last_backoff_step
 
+    def warm_up(self, max_requests: int) -> None:
+        if self._drafter:
+            self._drafter.warm_up(max_requests)
+
     def propose(self, batch: Batch) -> Proposal:
         """Returns the trees to verify in this step, with KV slots reserved for them."""
         started = time.monotonic()

@@ -139,7 +139,7 @@ class _Run:
                 store,
                 deadline=started + seconds,
                 max_tokens=settings.data_tokens or math.inf,
-                max_num_seqs=options.max_num_seqs,
+                max_num_seqs=runtime.engine.scheduler.max_num_seqs,
                 folder=folder.training_dir,
                 reporter=self._reporter,
                 on_shard=save_recording_time,

@@ -101,3 +101,18 @@ def test_a_drafter_that_fails_its_trials_backs_off_longer_until_it_has_proved_it
     assert breaker.state is State.CLOSED
     breaker.open(0.0)
     assert breaker.retry_at == 0.25
+
+
+@given(st.floats(2, 5), st.floats(0, 0.9), st.floats(0.001, 0.05))
+def test_at_the_threshold_both_modes_are_as_fast_if_a_repair_gains_less(gain, shortfall, repair):
+    r = rollback_threshold(
+        gain, verify_all=0.1, verify_survivors=0.1, repair=repair, predraft=0, repair_shortfall=shortfall
+    )
+    assert (gain - r * shortfall) / (0.1 + repair) == pytest.approx((r + (1 - r) * gain) / 0.1)
+
+
+def test_repairs_that_come_without_drafts_are_not_waited_for():
+    modes = controller(3, 0.01)
+    assert modes.choose(0.5) == "ordinary"
+    modes.observe_repair_gain(1.0)
+    assert modes.choose(0.5) == "parallel"

@@ -217,7 +217,7 @@ class _Recorder(CpuBackend):
 
 
 @dataclass(frozen=True)
-class _NativeGrower:
+class _NativeGrower(Grower):
     device: _kernels.Device
     program: _kernels.Program
 

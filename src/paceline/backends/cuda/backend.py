@@ -15,7 +15,7 @@ from torch import Tensor
 
 from paceline.backends.cuda import sampler, weights
 from paceline.backends.cuda.device import Device, InterpretedDevice
-from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, padded_count
+from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, decode_passes, padded_count
 from paceline.backends.cuda.grower import CudaGrower
 from paceline.backends.cuda.kernels import kv
 from paceline.backends.cuda.kernels.common import INTERPRETED
@@ -24,7 +24,7 @@ from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import Weight
-from paceline.backends.growth import DraftProgram
+from paceline.backends.growth import AttentionGroup, DraftProgram
 from paceline.backends.protocol import Backend, Indices, KvShape, KvStore, LinearShape, Rope, Routing, TimeMark, Traits
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
 from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, TreeSlots
@@ -34,26 +34,19 @@ from paceline.errors import OptionError
 _MIN_CAPABILITY = (8, 0)  # Ampere, the first generation with bfloat16
 _TRAITS = Traits(
     default_max_num_batched_tokens=2048,
+    default_max_num_seqs=256,
     default_max_kv_bytes=sys.maxsize,
     workspace_bytes=2 * 2**30,
-    num_probe_rows=16,
+    num_probe_rows=64,
     num_probe_pages=2**14,
     kv_follows_weights=True,
     is_asynchronous=True,
     max_draft_tokens=63,  # with the request's own row, that fills a recorded size
     probe_rows=(1, 16, 64, 128, 256, 512, 1024),
     padded_rows=(0, *map(padded_count, range(1, MAX_ROWS + 1))),
-    # The largest passes come first, so that the graphs of the others fit in the memory that those have used.
-    warm_up_passes=(
-        (1024, 1),
-        (512, 1),
-        *((rows * num_segments, num_segments) for num_segments in (64, 16, 4, 1) for rows in (8, 4, 2, 1)),
-        (16, 1),
-    ),
 )
-_INTERPRETER_TRAITS = replace(
-    _TRAITS, workspace_bytes=2**28, num_probe_pages=4, probe_rows=(1, 16), warm_up_passes=((2, 2),)
-)
+_INTERPRETER_TRAITS = replace(_TRAITS, workspace_bytes=2**28, num_probe_rows=16, num_probe_pages=4, probe_rows=(1, 16))
+_GRAPH_MEMORY_SHARE = 0.5  # Graphs keep their own activations, of passes that are at most half as large as the worst.
 
 
 class CudaBackend(Backend):
@@ -62,7 +55,7 @@ class CudaBackend(Backend):
     def __init__(self, index: int = 0) -> None:
         self._device = InterpretedDevice() if INTERPRETED else _open_gpu(index)
         self.name = f"Triton ({self._device.name})"
-        self.traits = _INTERPRETER_TRAITS if INTERPRETED else _TRAITS
+        self.traits = replace(_INTERPRETER_TRAITS if INTERPRETED else _TRAITS, has_fp8=self._device.has_fp8)
         self.device = self._device.torch
 
     def free_bytes(self, local_ranks: int) -> int:
@@ -121,6 +114,15 @@ class CudaBackend(Backend):
 
     def new_grower(self, model: DraftProgram) -> CudaGrower:
         return CudaGrower(self._device, model, model.program(self))
+
+    def warm_up_passes(self, groups: Sequence[AttentionGroup]) -> list[tuple[int, int]]:
+        return decode_passes(groups, self._device.max_warm_up_rows)
+
+    def workspace_bytes(self, worst_pass: Callable[[], None]) -> int:
+        return max(self.traits.workspace_bytes, round((1 + _GRAPH_MEMORY_SHARE) * self._device.peak_bytes(worst_pass)))
+
+    def drop_recordings(self) -> None:
+        self._device.drop_recordings()
 
     def embed(self, table: Weight, token_ids: Indices) -> Tensor:
         return weights.look_up(table, self._indices(token_ids))

@@ -1,6 +1,7 @@
 """Everything that needs a real GPU, and a stand-in for it on the CPU for Triton's interpreter."""
 
 import gc
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,13 @@ from torch import Tensor
 from paceline.utils.resources import available_memory
 
 Work = Callable[[], None]  # a function that queues operations on the device
+_FP8_CAPABILITY = (8, 9)  # Ada
 
 
 class Device:
     """One GPU's memory, streams and graphs. Only downloads and `synchronize` make the host wait for it."""
+
+    max_warm_up_rows = sys.maxsize
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
@@ -24,14 +28,24 @@ class Device:
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_multiprocessor
+        self.has_fp8: bool = (properties.major, properties.minor) >= _FP8_CAPABILITY
         self._side_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
         # torch's shared capture stream will not do: its cuBLAS workspace is freed with any engine's graphs.
         self._recording_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
         self._graph_memory = torch.cuda.graph_pool_handle()
+        # They are all kept, since torch refuses to record into a memory pool whose graphs have all gone.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch)[0]
+
+    def peak_bytes(self, work: Work) -> int:
+        """Runs `work`, and returns the memory that it took. That includes what cuBLAS, NCCL and Triton have kept."""
+        free_bytes = self.free_bytes()
+        work()
+        self.synchronize()
+        return free_bytes - torch.cuda.mem_get_info(self.torch)[0]  # torch's allocator has given nothing back yet
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.torch)
@@ -94,7 +108,12 @@ class Device:
         finally:
             if gc_was_enabled:
                 gc.enable()
+        self._graphs.append(graph)
         return graph.replay
+
+    def drop_recordings(self) -> None:
+        while self._graphs:
+            self._graphs.pop().reset()
 
     def run_on_side_stream(self, work: Work, reads: Tensor) -> Work:
         """Runs `work` on a side stream, after the work that is already queued. `reads` is kept alive for it.
@@ -112,15 +131,24 @@ class Device:
 class InterpretedDevice(Device):
     """Stands in for a GPU in tests. It does work as late as a GPU might, so a missing wait or a stale buffer shows."""
 
+    max_warm_up_rows = 1  # Nothing is compiled, so this only tries the warm-up out.
+
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
         self.name = "interpreted, which is only for tests"
         self.multiprocessors = 4
         self.shared_bytes = 99 * 2**10
+        self.has_fp8 = True
         self._is_replaying = False
 
     def free_bytes(self) -> int:
         return available_memory()
+
+    def peak_bytes(self, work: Work) -> int:
+        return 0
+
+    def drop_recordings(self) -> None:
+        pass
 
     def pinned(self, size: int) -> Tensor:
         return self.empty(size, dtype=torch.uint8)

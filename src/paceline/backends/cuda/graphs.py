@@ -1,6 +1,8 @@
 """Replays forward passes as CUDA graphs, since launching a pass's kernels takes longer than running them.
 
-A pass is padded to the next of a few sizes, and each size is recorded the first time that it occurs.
+A pass is padded to the next of a few sizes, and each size is recorded the first time that it occurs. The warm-up
+compiles the kernels and meets every size of a verifying pass. Only a pass with rows that need no logits, such as a
+prefill or a drafter's first pass, may be recorded later.
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,12 +13,15 @@ from torch import Tensor
 
 from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.kernels.retrieval import ScoringQueries
-from paceline.backends.cuda.layout import Size
+from paceline.backends.cuda.layout import Size, tile_pairs
 from paceline.backends.cuda.plan import Plan
+from paceline.backends.growth import AttentionGroup
 from paceline.backends.protocol import Outputs, Program, ProgramRunner, Rows
 from paceline.backends.segments import SegmentBatch
 
 MAX_ROWS = 1024  # in a larger pass, launching keeps ahead of the GPU and a graph gains nothing
+_MAX_DECODE_SEGMENT_ROWS = 64  # a request's own row and its largest adaptive draft
+_MIN_LOGIT_ROWS = 128  # fewer would take about as long, and need more graphs
 _MIN_SCORING_ROWS = 256  # enough for the refreshes of a few requests
 
 
@@ -110,9 +115,29 @@ def recorded_rows(plans: Sequence[Plan]) -> Rows:
 def padded(size: Size) -> Size:
     """Rounds a pass's size up to one of the few that are recorded."""
     rows = padded_count(size.rows)
-    logit_rows = min(max(_power_of_two(size.logit_rows), 16), rows) if size.logit_rows else 0
+    logit_rows = min(max(_power_of_two(size.logit_rows), _MIN_LOGIT_ROWS), rows) if size.logit_rows else 0
     scoring_rows = max(_power_of_two(size.scoring_rows), _MIN_SCORING_ROWS) if size.scoring_rows else 0
     return Size(rows, logit_rows, scoring_rows, rows, size.tile_pairs)
+
+
+def decode_passes(groups: Sequence[AttentionGroup], max_rows: int) -> list[tuple[int, int]]:
+    """Returns the rows and segments of one pass for each size that decoding can have, and of one prefill.
+
+    The largest come first, so that the graphs of the others fit in the memory that those have used.
+    """
+    passes = {}
+    for num_rows in padded_counts(max_rows):
+        for length in range(1, min(num_rows, _MAX_DECODE_SEGMENT_ROWS) + 1):
+            num_segments = -(-num_rows // length)
+            mean_length = -(-num_rows // num_segments)
+            tiles = [tile_pairs(mean_length, group.num_heads, group.cache) for group in groups]
+            passes[num_rows, *tiles] = num_rows, num_segments
+    return list(dict.fromkeys([(padded_counts(max_rows)[0], 1), *passes.values()]))
+
+
+def padded_counts(max_count: int) -> list[int]:
+    """Returns all that `padded_count` gives for counts up to this one, the largest first."""
+    return sorted(set(map(padded_count, range(1, min(max_count, MAX_ROWS) + 1))), reverse=True)
 
 
 def padded_count(num_rows: int) -> int:

@@ -1,6 +1,6 @@
 """Grows draft trees on the device. One graph holds a whole level, and the host never waits between its replays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,15 +9,27 @@ import torch
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device, Work
-from paceline.backends.cuda.graphs import padded_count, recorded_rows
+from paceline.backends.cuda.graphs import padded_count, padded_counts, recorded_rows
 from paceline.backends.cuda.kernels import common, sampling
 from paceline.backends.cuda.kernels import growth as kernels
 from paceline.backends.cuda.layout import Layout, Size, tile_pairs
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.sampler import request_records
-from paceline.backends.growth import MAX_NODES, SPREAD, DraftProgram, DraftTexts, Growth, StopRule
+from paceline.backends.growth import (
+    MAX_LEVEL_ROWS,
+    MAX_LEVELS,
+    MAX_NODES,
+    SPREAD,
+    WIDTHS,
+    DraftProgram,
+    DraftTexts,
+    Growth,
+    StopRule,
+)
 from paceline.backends.protocol import Program
 from paceline.backends.segments import ROOT, Ints, SegmentBatch
+
+_MIN_HIDDEN_ROWS = 1 + (1 + MAX_LEVELS) * MAX_LEVEL_ROWS  # enough for any plan for up to MAX_LEVEL_ROWS requests
 
 
 class _Buffers:
@@ -85,6 +97,22 @@ class CudaGrower:
         rule: StopRule | None,
     ) -> list[int]:
         """Implements `Grower.grow`."""
+        self.start(growth, texts, root_outputs, levels, width)()
+        return [len(growth.tokens) * width] * levels
+
+    def warm_up_levels(self, max_requests: int) -> list[tuple[int, int]]:
+        max_rows = self._device.max_warm_up_rows
+        return [
+            (num_requests, width)
+            for num_requests in padded_counts(min(max_requests, max_rows))
+            for width in WIDTHS
+            if width == 1 or num_requests * width <= min(MAX_LEVEL_ROWS, max_rows)
+        ]
+
+    def start(
+        self, growth: Growth, texts: DraftTexts, root_outputs: Sequence[Tensor], levels: int, width: int
+    ) -> Callable[[], None]:
+        """Queues the levels, and returns a function that waits for them and updates `growth`."""
         num_requests = len(growth.tokens)
         key = _Key(padded_count(num_requests), width, growth.branches, texts.vocab_size)
         if key.num_requests not in self._buffers:
@@ -103,8 +131,8 @@ class CudaGrower:
             if key not in self._recordings:
                 self._recordings[key] = self._new_recording(key, buffers)
             self._run(self._recordings[key], _widest_level(growth, texts, width), buffers, levels)
-        self._read_back(growth, buffers, self._device.download(used))
-        return [num_requests * width] * levels
+        wait = self._device.start_download(used)
+        return lambda: self._read_back(growth, buffers, wait())
 
     def _run(self, recording: _Recording, segments: SegmentBatch, buffers: _Buffers, levels: int) -> None:
         for layout in recording.layouts:
@@ -149,7 +177,8 @@ class CudaGrower:
     def _reserve_hidden_states(self, num_rows: int) -> None:
         if self._model.hidden_size and num_rows > len(self._hidden_states):
             self._recordings.clear()  # they hold the old buffer's address
-            self._hidden_states = self._device.empty(2 * num_rows, self._model.hidden_size).zero_()
+            num_rows = max(2 * num_rows, _MIN_HIDDEN_ROWS)
+            self._hidden_states = self._device.empty(num_rows, self._model.hidden_size).zero_()
 
     def _new_recording(self, key: _Key, buffers: _Buffers) -> _Recording:
         device, program, hidden_states = self._device, self._program, self._hidden_states

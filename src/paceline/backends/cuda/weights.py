@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from paceline.backends.coded_formats import CODED_FORMATS, Decoded, unpack_bits
 from paceline.backends.cuda.device import Device
+from paceline.backends.cuda.kernels import fp8
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, gate, rms_norm
 from paceline.backends.cuda.kernels.matmul import Groups, Matrix, matmul
 from paceline.backends.protocol import Activation, LinearShape, Routing
@@ -83,6 +84,8 @@ def look_up(table: Weight, token_ids: Tensor) -> Tensor:
         return rows["values"].float()
     if matrix.format == "int8":
         return dequantize_int8(rows["values"], rows["scales"])
+    if matrix.format == "fp8":
+        return rows["values"].view(fp8.FP8).float() * rows["scales"]
     coded = CODED_FORMATS[matrix.format]
     codes = unpack_bits(rows["values"], 8 if coded.bits == 8 else 4)
     if "high_bits" in rows:
@@ -152,8 +155,8 @@ def _one_row(weight_format: str, num_inputs: int) -> dict[str, Tensor]:
 
 def _encode(weight_format: str, rows: Tensor) -> dict[str, Tensor]:
     """Returns these rows of each tensor of a `Matrix`, by the name of its field."""
-    if weight_format == "int8":
-        return dict(zip(("values", "scales"), quantize_int8(rows), strict=True))
+    if quantize := {"int8": quantize_int8, "fp8": fp8.quantize_weights}.get(weight_format):
+        return dict(zip(("values", "scales"), quantize(rows), strict=True))
     if weight_format not in CODED_FORMATS:
         return {"values": rows.to(storage_dtype(weight_format))}
     bits = CODED_FORMATS[weight_format].bits

@@ -51,6 +51,10 @@ class ModelDrafter(Drafter):
         self._texts: dict[int, _Text] = {}
         self._contexts: dict[int, DraftContext] = {}
 
+    def warm_up(self, max_requests: int) -> None:
+        self._model.warm_up()
+        self._runner.warm_up(max_requests, self._vocab_size, self._planner.branches)
+
     def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
         known = [request_id for request_id in new_tokens if request_id in self._texts]
         extend_all(self._model, [self._contexts[id_] for id_ in known], [new_tokens[id_] for id_ in known])

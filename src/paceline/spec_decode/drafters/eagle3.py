@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, groupby
+from itertools import chain
+
+import numpy as np
 
 from paceline.backends.protocol import Activations
-from paceline.backends.segments import SegmentBatch
+from paceline.backends.segments import SegmentBatch, ints
 from paceline.models.eagle3 import Eagle3Model
 from paceline.spec_decode.drafters.eagle3_context import Eagle3Context, HiddenStateRows
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
@@ -32,6 +34,10 @@ class Eagle3Drafter(Drafter):
         branches = min(branches, head.config.decoder.vocab_size)
         self._planner = DraftPlanner(latency_model, branches, stops_early=not head.backend.traits.is_asynchronous)
         self._contexts: dict[int, Eagle3Context] = {}
+
+    def warm_up(self, max_requests: int) -> None:
+        self._model.warm_up()
+        self._runner.warm_up(max_requests, self._model.config.decoder.vocab_size, self._planner.branches)
 
     def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
         """Does nothing. Tokens are of no use without their hidden states, and arrive with those."""
@@ -126,11 +132,13 @@ class Eagle3Drafter(Drafter):
         self._prefill([context for context in contexts if context.has_unpublished_page], num_rows_left=0)
 
     def _gather(self, parts: Sequence[HiddenStateRows]) -> Activations:
-        """Copies the rows into one matrix, with one operation for each run of parts that share a matrix."""
+        """Copies the rows into one matrix. The matrices of the last few steps are all that they can come from."""
         backend = self._model.backend
-        if len({id(part.matrix) for part in parts}) == 1:  # as it is after a step in which every request got a draft
-            runs = [parts]
-        else:
-            runs = [list(run) for _, run in groupby(parts, lambda part: id(part.matrix))]
-        taken = [backend.take_rows(run[0].matrix, list(chain(*[part.rows for part in run]))) for run in runs]
-        return backend.stack_rows(taken) if len(taken) > 1 else taken[0]
+        matrices = {id(part.matrix): part.matrix for part in parts}
+        rows = ints(list(chain(*[part.rows for part in parts])))
+        if len(matrices) == 1:  # as it is after a step in which every request got a draft
+            return backend.take_rows(parts[0].matrix, rows)
+        sources = np.repeat([id(part.matrix) for part in parts], [len(part.rows) for part in parts])
+        places = [np.flatnonzero(sources == key) for key in matrices]
+        taken = [backend.take_rows(matrix, rows[own]) for matrix, own in zip(matrices.values(), places, strict=True)]
+        return backend.take_rows(backend.stack_rows(taken), np.concatenate(places).argsort())

@@ -18,6 +18,10 @@ class MergedDrafter(Drafter):
         self._hint_drafter = hint_drafter
         self._main_drafter = main_drafter
 
+    def warm_up(self, max_requests: int) -> None:
+        self._hint_drafter.warm_up(max_requests)
+        self._main_drafter.warm_up(max_requests)
+
     def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
         self._hint_drafter.observe(new_tokens)
         self._main_drafter.observe(new_tokens)

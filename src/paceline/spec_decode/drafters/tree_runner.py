@@ -6,9 +6,19 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from paceline.backends.growth import MAX_LEVELS, SPREAD, DraftTexts, Expansion, Grower, StopRule
+from paceline.backends.growth import (
+    CALIBRATION_POINTS,
+    MAX_LEVELS,
+    SPREAD,
+    DraftTexts,
+    Expansion,
+    Grower,
+    Growth,
+    StopRule,
+)
 from paceline.backends.protocol import Activations, Backend
-from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints
+from paceline.backends.sampling import SamplerSettings, SamplerState
+from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, pages_for, shared_table
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlanner
@@ -64,6 +74,24 @@ class TreeRunner:
         self._model = model
         self._backend = model.backend
         self.grower = model.new_grower()
+
+    def warm_up(self, max_requests: int, vocab_size: int, branches: int) -> None:
+        """Compiles and records the levels now. Later, a target that waited for that would give up on its drafter."""
+        if self.grower is None:
+            return
+        sampler = SamplerState(SamplerSettings(), 0, [0], vocab_size)
+        for num_requests, width in self.grower.warm_up_levels(max_requests):
+            ones = np.ones(num_requests, np.int64)
+            growth = Growth.start(
+                num_seeds=0,
+                branches=branches,
+                max_slots=0 * ones,  # So no node is expanded, and no KV is written.
+                max_depths=ones,
+                calibration=np.zeros((num_requests, 2, CALIBRATION_POINTS)),
+            )
+            table = PageTable(shared_table([0] * pages_for(1 + width)))
+            texts = DraftTexts([table] * num_requests, [sampler] * num_requests, ones, ones, vocab_size)
+            self.grower.grow(growth, texts, [], 1, width, None)
 
     def attach(
         self, trees: DraftTrees, texts: TextBatch, expansion: Expansion, logits: Activations, first_row: int = 0

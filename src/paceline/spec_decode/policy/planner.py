@@ -19,6 +19,7 @@ _PROBE_INTERVAL = 16
 _ROUNDS_PER_FORECAST = 8
 _SLOTS_PER_DRAFT_TOKEN = 3  # Trees that a `StopRule` ends get this many KV slots for each token that may be verified.
 _MIN_HINT_GAIN = 0.2
+_MIN_PROB = 0.05
 _MIN_NODE_COST = 0.001  # In tokens. Even a policy that ignores time does not widen a tree for less.
 # The acceptance probabilities of the children that a typical draft model gives. It is confident about half the time.
 _PRIOR_SAMPLES = np.array(
@@ -100,7 +101,11 @@ class DraftPlanner:
         levels, width_index = divmod(int(by_shape.argmax()), len(WIDTHS))
         first_seconds = self.first_pass_model.seconds(2 * num_requests, num_slots, num_requests)
         net_gain = float(by_shape[levels, width_index]) - first_seconds * budget.tokens_per_second
-        min_prob = float(_BIN_PROBS[net_gains[levels, width_index].argmax()])
+        last_bin = net_gains[levels, width_index].argmax()
+        min_prob = float(_BIN_PROBS[last_bin])
+        if counts[levels, width_index].take(last_bin + 1, mode="clip") >= budget.max_tokens_per_request:
+            # The limit ends the mean tree, and not the price. A tree that is poorer than the mean gets its rows too.
+            min_prob = min(min_prob, max(budget.min_row_cost, _MIN_PROB))
         if not self._stops_early:
             return DraftPlan(levels, WIDTHS[width_index], None, levels * WIDTHS[width_index], net_gain, min_prob)
 

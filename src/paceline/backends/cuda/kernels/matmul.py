@@ -10,11 +10,13 @@ from torch import Tensor
 from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.cuda.kernels.coded import dequantize_tile
 from paceline.backends.cuda.kernels.common import block_of, narrowed, product
+from paceline.backends.cuda.kernels.fp8 import FP8, quantize_inputs
 from paceline.backends.weight_formats import INT8_CHUNK
 
 _CHUNK = tl.constexpr(INT8_CHUNK)
 _PROGRAMS_PER_MULTIPROCESSOR = 4  # enough to keep reads in flight
 _MAX_SPLITS = 8
+_MIN_BLOCK_INPUTS = 32  # of a product of 8-bit values
 
 
 class Matrix(NamedTuple):
@@ -26,7 +28,7 @@ class Matrix(NamedTuple):
     format: str
     outputs: int  # of one expert
     values: Tensor
-    scales: Tensor | None = None  # for int8, one for each chunk
+    scales: Tensor | None = None  # for int8, one for each chunk; for fp8, one for the row
     high_bits: Tensor | None = None  # the rest of a code of 5 or 6 bits
     mins: Tensor | None = None
     factors: Tensor | None = None
@@ -46,6 +48,10 @@ def matmul(x: Tensor, matrix: Matrix, multiprocessors: int, groups: Groups | Non
     is the input of k consecutive rows of the result.
     """
     outputs, inputs = matrix.outputs, x.shape[1]
+    values, input_scales = matrix.values, None
+    if matrix.format == "fp8":
+        values = values.view(FP8)
+        x, input_scales = quantize_inputs(x)
     experts = len(matrix.values) // outputs if groups else 0
     rows = len(groups.order) if groups else len(x)
     rows_per_expert = triton.cdiv(rows, experts or 1)
@@ -57,7 +63,7 @@ def matmul(x: Tensor, matrix: Matrix, multiprocessors: int, groups: Groups | Non
     else:
         # A dequantized tile passes through shared memory too, and an A10 or an L4 has only 99 KB of it.
         block_rows, block_outputs, read_bytes = 128, 128, 64 if matrix.format in CODED_FORMATS else 128
-    block_inputs = min(read_bytes // matrix.values.element_size(), block_of(inputs))
+    block_inputs = min(read_bytes // values.element_size(), max(block_of(inputs), _MIN_BLOCK_INPUTS))
     tiles = min(rows, min(experts, rows) + triton.cdiv(rows, block_rows))
     grid = tiles, triton.cdiv(outputs, block_outputs)
     # If those programs would leave the GPU idle, each takes only a part of the inputs (split-K). The parts are summed
@@ -71,7 +77,7 @@ def matmul(x: Tensor, matrix: Matrix, multiprocessors: int, groups: Groups | Non
         width = triton.cdiv(inputs, coded.block_inputs) * coded.block_inputs
         bits, group_size, zero, uses_table = coded.bits, coded.group_size, coded.zero, coded.uses_table
     _matmul[(*grid, splits)](
-        x, matrix.values, matrix.high_bits, matrix.scales, matrix.mins, matrix.factors, out,
+        x, input_scales, values, matrix.high_bits, matrix.scales, matrix.mins, matrix.factors, out,
         *(groups or (None, None)), rows, split_inputs // block_inputs,
         outputs, inputs, experts, rows // max(len(x), 1) or 1,
         width, bits, group_size, zero, uses_table,
@@ -83,7 +89,7 @@ def matmul(x: Tensor, matrix: Matrix, multiprocessors: int, groups: Groups | Non
 
 @triton.jit(do_not_specialize=["rows", "split_steps"])
 def _matmul(
-    x, weight, high_bits, scales, mins, factors, out, order, starts, rows, split_steps,
+    x, input_scales, weight, high_bits, scales, mins, factors, out, order, starts, rows, split_steps,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EXPERTS: tl.constexpr, COPIES: tl.constexpr,
     WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr, USES_TABLE: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
@@ -119,9 +125,11 @@ def _matmul(
             else:
                 tile = tl.load(weight + (weight_row * INPUTS)[:, None] + start + step, is_input, 0.0)
                 part = product(values, tl.trans(tile))
-                if scales is not None:
+                if scales is not None and input_scales is None:
                     part *= tl.load(scales + weight_row * ((INPUTS + _CHUNK - 1) // _CHUNK) + start // _CHUNK)[None, :]
             total += part
+        if input_scales is not None:
+            total *= tl.load(input_scales + row // COPIES, is_row, 0.0)[:, None] * tl.load(scales + weight_row)[None, :]
         out_at = out + (split * rows + row)[:, None] * OUTPUTS + column
         tl.store(out_at, total, is_row[:, None] & (column < OUTPUTS)[None, :])
 

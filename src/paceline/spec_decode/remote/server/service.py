@@ -15,6 +15,7 @@ from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import mark_grown
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.spec_decode.policy.planner import BRANCHES
 from paceline.spec_decode.remote.server.fairness import FairnessPolicy
 from paceline.spec_decode.remote.server.scheduler import StepPlan
 from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, ServiceOptions, SessionManager
@@ -56,10 +57,15 @@ class DraftService(AuxWorkload):
         self.sessions = SessionManager(options, model, name, fingerprint, latency_model)
         self.latency_model = latency_model
         self._listener = options.listener
+        self._max_requests = options.max_requests
+        self._vocab_size = model.vocab_size
         self._backend = model.backend
         self._runner = TreeRunner(model)
         self._fairness_policy = FairnessPolicy(latency_model, options.fairness)
         self._running_pass: _RunningPass | None = None
+
+    def warm_up(self) -> None:
+        self._runner.warm_up(self._max_requests, self._vocab_size, min(BRANCHES, self._vocab_size))
 
     def begin(self, demand: Demand) -> AuxBatch:
         """Handles new messages, sends the replies that are due, and returns the draft rows for this step."""
