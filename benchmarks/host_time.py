@@ -2,18 +2,23 @@
 
 The model is so small that its arithmetic is next to nothing, and a remote drafter of the same version gives every
 request three drafts. The figure is the CPU time of the target's thread, with detokenizing and the wire included.
+It leaves out the time in the native kernels, which a GPU would run.
 
     python -m benchmarks.host_time --other-python ../release/.venv/bin/python
 """
 
 import argparse
+import gc
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from benchmarks.dummy_models import TINY, write_model
 
@@ -21,10 +26,53 @@ _DRAFTS = 3
 _ANSWER_TOKENS = 40, 200  # The difference between two answers leaves out what a request costs once.
 
 
-def measure(model: str, num_requests: int) -> None:
-    """Prints the seconds of a step, its drafts and its tokens for one request. Only the public API is used."""
-    from paceline import LLM, SamplingParams
+class _TimedDevice:
+    """Wraps the native device, and adds up the time of its calls. Planning attention is the host's work."""
 
+    seconds = 0.0
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._device, name)
+        return self._timed(member) if callable(member) and name != "plan" else member
+
+    @staticmethod
+    def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            started = time.thread_time()
+            result = method(*arguments, **keywords)
+            _TimedDevice.seconds += time.thread_time() - started
+            return result
+
+        return call
+
+
+def _host_seconds() -> float:
+    return time.thread_time() - _TimedDevice.seconds
+
+
+def _decode(llm: Any, num_requests: int, max_tokens: int) -> tuple[float, float, float]:
+    """Returns the host's seconds, and the mean request's steps and draft tokens."""
+    from paceline import SamplingParams
+
+    params = SamplingParams(max_tokens=max_tokens, temperature=1, ignore_eos=True)
+    started = _host_seconds()
+    counts = [result.speculation for result in llm.generate([[1, 2]] * num_requests, params)]
+    return (
+        _host_seconds() - started,
+        statistics.mean(count.num_spec_steps for count in counts),
+        statistics.mean(count.num_draft_tokens for count in counts),
+    )
+
+
+def measure(model: str, num_requests: int) -> None:
+    """Prints the seconds of a step, and its drafts and tokens for one request."""
+    from paceline import LLM
+    from paceline.backends.cpu import _kernels
+
+    new_device = _kernels.Device
     with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as drafts:
         port, address = http.getsockname()[1], f"tcp://127.0.0.1:{drafts.getsockname()[1]}"
     flags = ["--load-format=dummy", "--threads=1", "--quiet", f"--port={port}", f"--draft-listen={address}"]
@@ -34,26 +82,15 @@ def measure(model: str, num_requests: int) -> None:
         try:
             while socket.socket().connect_ex(("127.0.0.1", port)) and drafter.poll() is None:
                 time.sleep(0.2)
-            with LLM(model, load_format="dummy", threads=1, quiet=True, **options) as llm:
-
-                def totals(max_tokens: int) -> tuple[float, float, float]:
-                    params, started = (
-                        SamplingParams(max_tokens=max_tokens, temperature=1, ignore_eos=True),
-                        time.thread_time(),
-                    )
-                    counts = [result.speculation for result in llm.generate([[1, 2]] * num_requests, params)]
-                    steps = statistics.mean(count.num_spec_steps for count in counts)
-                    return (
-                        time.thread_time() - started,
-                        steps,
-                        statistics.mean(count.num_draft_tokens for count in counts),
-                    )
-
-                totals(_ANSWER_TOKENS[0])
-                seconds, steps, drafts = (
-                    long - short for short, long in zip(*map(totals, _ANSWER_TOKENS), strict=True)
-                )
-                print(seconds / steps, drafts / steps, (_ANSWER_TOKENS[1] - _ANSWER_TOKENS[0]) / steps)
+            with (
+                mock.patch.object(_kernels, "Device", lambda *arguments: _TimedDevice(new_device(*arguments))),
+                LLM(model, load_format="dummy", threads=1, quiet=True, **options) as llm,
+            ):
+                _decode(llm, num_requests, _ANSWER_TOKENS[0])
+                gc.freeze()  # as a server does
+                short, long = (_decode(llm, num_requests, max_tokens) for max_tokens in _ANSWER_TOKENS)
+            seconds, steps, drafts = (end - start for start, end in zip(short, long, strict=True))
+            print(seconds / steps, drafts / steps, (_ANSWER_TOKENS[1] - _ANSWER_TOKENS[0]) / steps)
         finally:
             drafter.terminate()
 

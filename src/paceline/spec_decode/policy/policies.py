@@ -22,6 +22,7 @@ _MAX_WAIT_PASSES = 2  # The target waits for drafts for at most this many plain 
 _LEAD_SCALE = 5.0
 _LEAD_DECAY = 0.98
 _MIN_WEIGHT = 0.4
+_MAX_SHIFTED_WEIGHT = 2.4  # in all. Only a few requests end a batch, so a large one is weighted almost evenly.
 _BATCH_MARGIN = 0.2
 
 # Passes of one width do not show what a narrower pass would cost. So a batch whose speedup is doubtful runs a plain
@@ -186,5 +187,6 @@ class AdaptivePolicy:
         """Returns a weight for each request. The one that lags most has the highest, and the mean is 1."""
         min_lead = min(self._leads.values(), default=0.0)
         priorities = {request_id: math.exp((min_lead - lead) / _LEAD_SCALE) for request_id, lead in self._leads.items()}
-        scale = (1 - _MIN_WEIGHT) * len(priorities) / max(sum(priorities.values()), 1.0)
-        return {request_id: _MIN_WEIGHT + priority * scale for request_id, priority in priorities.items()}
+        min_weight = max(_MIN_WEIGHT, 1 - _MAX_SHIFTED_WEIGHT / max(len(priorities), 1))
+        scale = (1 - min_weight) * len(priorities) / max(sum(priorities.values()), 1.0)
+        return {request_id: min_weight + priority * scale for request_id, priority in priorities.items()}
