@@ -89,8 +89,10 @@ struct Segments {
 // The samplers of a batch. It keeps alive the arrays that they point into.
 struct Samplers {
   using Edits = std::map<size_t, std::tuple<Input<float, 1>, Input<int32_t, 1>>>;
+  using NoiseIds = std::map<size_t, Input<int32_t, 1>>;
 
-  Samplers(Input<double, 2> settings, const std::vector<int64_t>& positions, Edits given) : edits(std::move(given)) {
+  Samplers(Input<double, 2> settings, const std::vector<int64_t>& positions, Edits given_edits, NoiseIds given_ids)
+      : edits(std::move(given_edits)), noise_ids(std::move(given_ids)) {
     require(settings.shape(0) == positions.size() && settings.shape(1) == Sampler::kRecordFields,
             "every request needs a whole record of settings");
     for (size_t index = 0; index < positions.size(); ++index) all.emplace_back(&settings(index, 0), positions[index]);
@@ -98,9 +100,11 @@ struct Samplers {
       all.at(index).bias = span_of(std::get<0>(arrays));
       all.at(index).marks = span_of(std::get<1>(arrays));
     }
+    for (const auto& [index, ids] : noise_ids) all.at(index).noise_ids = span_of(ids);
   }
 
   const Edits edits;
+  const NoiseIds noise_ids;
   std::vector<Sampler> all;
 };
 
@@ -111,6 +115,7 @@ struct OwnedSampleBatch {
   OwnedSampleBatch(const Samplers& samplers, Input<int64_t, 2> tokens, Input<int64_t, 2> parents, Ints rows,
                    Ints requests, Ints nodes, Masks given)
       : edits(samplers.edits),
+        noise_ids(samplers.noise_ids),
         trees{tokens, parents},
         per_row{rows, requests, nodes},
         masks(std::move(given)),
@@ -122,6 +127,7 @@ struct OwnedSampleBatch {
   }
 
   const Samplers::Edits edits;
+  const Samplers::NoiseIds noise_ids;
   const Input<int64_t, 2> trees[2];
   const Ints per_row[3];
   const Masks masks;

@@ -106,7 +106,7 @@ void bind_descriptions(nb::module_& module) {
   nb::class_<Handle<AttentionPlan>>(module, "AttentionPlan");
 
   nb::class_<Samplers>(module, "Samplers")
-      .def(nb::init<Input<double, 2>, const std::vector<int64_t>&, Samplers::Edits>());
+      .def(nb::init<Input<double, 2>, const std::vector<int64_t>&, Samplers::Edits, Samplers::NoiseIds>());
 
   nb::class_<OwnedSampleBatch>(module, "SampleBatch")
       .def(

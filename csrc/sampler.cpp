@@ -155,6 +155,7 @@ void Sampler::check(int vocab) const {
       "a sampling setting is out of range");
   require(bias.size() == marks.size() && (marks.empty() || marks.size() >= size_t(vocab)),
           "the edits are shorter than the vocabulary");
+  require(noise_ids.empty() || noise_ids.size() >= size_t(vocab), "the noise ids are shorter than the vocabulary");
 }
 
 void SampleBatch::check(int logit_rows, int vocab) const {
@@ -205,25 +206,29 @@ void sample(const float* raw_logits, int vocab, const Draw& draw, int count, dou
 
   const double temperature = sampler.temperature;
   const bool noisy = temperature > 0;
+  const int32_t* noise_ids = sampler.noise_ids.empty() ? nullptr : sampler.noise_ids.data();
+  const auto noise = [&](int token) { return gumbel(noise_bits(key, noise_ids ? noise_ids[token] : token)); };
   double floor = peak - kNegligibleSpreads * spread;  // the lowest noisy score that can matter
   double cutoff = floor;                              // the lowest logit that the filters keep
   if (noisy) {
-    floor = peak + temperature * gumbel(noise_bits(key, likeliest)) - kNegligibleSpreads * spread;
+    floor = peak + temperature * noise(likeliest) - kNegligibleSpreads * spread;
     cutoff = min_kept_logit({logits, size_t(vocab)}, peak, sampler, scratch.sorted);
   }
   std::vector<Candidate>& candidates = scratch.candidates;
   candidates.clear();
   const auto consider = [&](int token) {
-    const double score = logits[token] + (noisy ? temperature * gumbel(noise_bits(key, token)) : 0);
+    const double score = logits[token] + (noisy ? temperature * noise(token) : 0);
     if (logits[token] >= cutoff && score >= floor) candidates.push_back({token, score});
   };
   // The cheap tests below work in floats, so their bounds are loosened to allow for rounding.
   const float loose_floor = float(floor - 1e-5 * (std::abs(floor) + 1)), scale = float(temperature);
   if (noisy && cutoff == kMinLogit) {
-    const auto may_win = [&, key](int token) {
-      return logits[token] + scale * gumbel_bound(noise_bits(key, token)) >= loose_floor;
+    const auto may_win = [&, key](int token, int noise_id) {
+      return logits[token] + scale * gumbel_bound(noise_bits(key, noise_id)) >= loose_floor;
     };
-    for_each_passing(vocab, may_win, consider);
+    const auto with_table = [&](int token) { return may_win(token, noise_ids[token]); };
+    const auto with_own_id = [&](int token) { return may_win(token, token); };
+    noise_ids ? for_each_passing(vocab, with_table, consider) : for_each_passing(vocab, with_own_id, consider);
   } else {
     const float loose_cutoff = float(cutoff - 1e-5 * (std::abs(cutoff) + 1));
     for_each_passing(vocab, [&](int token) { return logits[token] >= loose_cutoff; }, consider);

@@ -26,6 +26,7 @@ struct Sampler {
   float end_token_bias;
   std::span<const float> bias;  // both are empty if the request edits no logits
   std::span<const int32_t> marks;
+  std::span<const int32_t> noise_ids;  // empty if each token has the noise of its own id
 };
 
 // One request's token tree. A parent comes before its children.

@@ -4,7 +4,8 @@ import json
 import shutil
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 EOS = 0
@@ -44,4 +45,38 @@ def edited_copy(source, target, filename="config.json", **changes):
     shutil.copytree(source, target)
     path = target / filename
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return target
+
+
+def word_tokenizer(corpus, size):
+    """Like Llama 2's: SentencePiece's BPE with a prefix space and a token for each byte. Its template differs too."""
+    specials = ["</s>", "<s>", "<|user|>", "<|bot|>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(
+        corpus, trainers.BpeTrainer(vocab_size=size, special_tokens=specials, show_progress=False)
+    )
+    state = json.loads(trained.to_str())["model"]
+    tokenizer = Tokenizer(models.BPE(state["vocab"], list(map(tuple, state["merges"])), byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    tokenizer.decoder = decoders.Sequence(list(steps))
+    tokenizer.add_special_tokens(specials[:4])
+    template = (
+        "<s>{% for m in messages %}{{ '<|bot|>' + m.content + '</s>' if m.role == 'assistant' else '<|user|>' + "
+        "m.content }}{% endfor %}<|bot|>"
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", chat_template=template)
+
+
+def write_relabelled(source, target):
+    """Writes the same model with other token ids, so that it drafts perfectly if its tokens are translated."""
+    shutil.copytree(source, target)
+    old_ids = [0, 1, *range(VOCAB - 1, 1, -1)]  # It is its own inverse.
+    state = json.loads((target / "tokenizer.json").read_text())
+    state["model"]["vocab"] = {token: old_ids[index] for token, index in state["model"]["vocab"].items()}
+    (target / "tokenizer.json").write_text(json.dumps(state))
+    tensors = load_file(source / "model.safetensors")
+    moved = {name: tensors[name][old_ids] for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    save_file(tensors | moved, target / "model.safetensors")
     return target

@@ -32,7 +32,7 @@ from paceline.kv_cache.partial.partial_view import PartialView
 from paceline.kv_cache.partial.protocol import KvView
 from paceline.loader import memory_plan
 from paceline.loader.checkpoint import Checkpoint
-from paceline.loader.discovery import Checkpoints, check_long_context_options, find_checkpoints
+from paceline.loader.discovery import Checkpoints, check_long_context_options, find_checkpoints, have_same_tokens
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.weights import DummyWeights
 from paceline.models.eagle3 import Eagle3Model
@@ -42,10 +42,12 @@ from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
+from paceline.spec_decode.drafters.translating import TranslatingDrafter
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
 from paceline.spec_decode.protocol import Drafter
 from paceline.spec_decode.speculator import Speculator
+from paceline.spec_decode.translation import Translation, Vocabulary
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import usable_cores
 
@@ -72,6 +74,7 @@ class LoadedModels:
     eagle3: Eagle3Model | None
     offload_pool: OffloadPool | None
     defaults: GenerationDefaults
+    translation: Translation | None = None  # for a draft model with another tokenizer
 
     @property
     def all_models(self) -> list[ModelRunner | Eagle3Model]:
@@ -148,6 +151,8 @@ def build(
             runtime.service.warm_up()
         on_failure.pop_all()
     Reporter(options.quiet).notice(runtime.description)
+    if runtime.loaded.translation and not options.draft_model:
+        Reporter(options.quiet).notice("That is the general draft model. To do without it, set draft to lookup.")
     return runtime
 
 
@@ -178,8 +183,22 @@ def load_models(
     reporter = Reporter(options.quiet)
     defaults = GenerationDefaults.read(checkpoints.target.source, checkpoints.target.tokenizer.eos_token_id)
     free_bytes = backend.free_bytes(tp_group.local_ranks)
+
+    def fit(checkpoints: Checkpoints, workspace_bytes: int = 0) -> tuple[Checkpoints, int]:
+        """Returns the models that fit, and the target's pages. A drafter that nobody asked for gives way."""
+        plan = partial(memory_plan.target_pages, options=options, backend=backend, free_bytes=free_bytes)
+        try:
+            return checkpoints, plan(checkpoints, workspace_bytes=workspace_bytes)
+        except (ModelError, OptionError):
+            if options.draft_model or not checkpoints.drafter:
+                raise
+        alone = replace(checkpoints, drafter=None)
+        num_pages = plan(alone, workspace_bytes=workspace_bytes)
+        reporter.notice("Not using the usual draft model: it does not fit in memory beside the target.")
+        return alone, num_pages
+
     # This refuses a model that cannot fit before it is downloaded. The plan is made again once the files are known.
-    memory_plan.target_pages(checkpoints, options, backend, free_bytes)
+    checkpoints, _ = fit(checkpoints)
 
     def fetch(checkpoint: Checkpoint) -> tuple[Checkpoint, TensorReader]:
         return (checkpoint, DummyWeights()) if options.load_format == "dummy" else checkpoint.fetch(reporter)
@@ -188,8 +207,7 @@ def load_models(
     drafter, drafter_weights = checkpoints.drafter, None
     if isinstance(drafter, Checkpoint):
         drafter, drafter_weights = fetch(drafter)
-    checkpoints = replace(checkpoints, target=target, drafter=drafter)
-    memory_plan.target_pages(checkpoints, options, backend, free_bytes)
+    checkpoints, _ = fit(replace(checkpoints, target=target, drafter=drafter))
     runner_settings: dict[str, Any] = {
         "inventory": target.inventory,
         "backend": backend,
@@ -205,7 +223,8 @@ def load_models(
         runner.run_worst_pass(_max_num_batched_tokens(options, backend))
 
     workspace_bytes = backend.workspace_bytes(run_worst_pass)
-    num_pages = memory_plan.target_pages(checkpoints, options, backend, free_bytes, workspace_bytes)
+    checkpoints, num_pages = fit(checkpoints, workspace_bytes)
+    drafter = checkpoints.drafter
     num_pages = tp_group.all_reduce_min(num_pages)
     num_offload_pages = memory_plan.offload_pages(checkpoints, options)
 
@@ -225,6 +244,7 @@ def load_models(
         return replace(loaded, eagle3=drafter.load(backend, decoder, allocator, head_weights))
     if drafter and drafter_weights:
         try:
+            translation = None if have_same_tokens(drafter, target) else _translation(target, drafter)
             draft_decoder = drafter.load(drafter_weights, backend, reporter)
         except ModelError as error:
             if options.draft_model:
@@ -240,7 +260,7 @@ def load_models(
             allocator=new_allocator(num_pages),
             max_model_len=drafter.spec.max_model_len,
         )
-        return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner])
+        return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner], translation=translation)
     return loaded
 
 
@@ -302,6 +322,20 @@ def assemble(
     )
 
 
+def _translation(target: Checkpoint, draft_model: Checkpoint) -> Translation:
+    def vocabulary(model: Checkpoint) -> Vocabulary:
+        end_tokens = GenerationDefaults.read(model.source, model.tokenizer.eos_token_id).eos_token_ids
+        try:
+            return Vocabulary(model.tokenizer, model.spec.vocab_size, end_tokens)
+        except OptionError as error:
+            raise ModelError(
+                f"{draft_model.source.name} cannot draft for {target.source.name}: their tokenizers differ, and that "
+                f"of {model.source.name} cannot be translated ({error}); choose another drafter, or draft lookup"
+            ) from error
+
+    return Translation.between(vocabulary(target), vocabulary(draft_model))
+
+
 def _device(options: EngineOptions) -> str:
     if options.device != "auto":
         return options.device
@@ -354,9 +388,11 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         drafters[", ".join(options.draft_addresses) or "remote drafters"] = remote
     elif len(loaded.models) > 1 and (options.draft_model or "auto" in options.draft):
         checkpoint, runner = loaded.checkpoints[1], loaded.models[1]
-        drafters[f"{checkpoint.source.name} ({checkpoint.inventory.main_format})"] = ModelDrafter(
-            runner, loaded.models[0].vocab_size, runner.measure_latency(), ratio, options.draft_branches
-        )
+        translation = loaded.translation
+        vocab_size = translation.to_draft.dest.size if translation else loaded.models[0].vocab_size
+        drafter = ModelDrafter(runner, vocab_size, runner.measure_latency(), ratio, options.draft_branches)
+        name = f"{checkpoint.source.name} ({checkpoint.inventory.main_format}{', through text' * bool(translation)})"
+        drafters[name] = TranslatingDrafter(drafter, translation) if translation else drafter
     elif (eagle3 := loaded.eagle3) and options.draft_model:
         traits = eagle3.backend.traits
         unfitted = LatencyModel(0.0, 0.0, eagle3.slot_share, padded_rows=ints(traits.padded_rows))

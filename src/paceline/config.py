@@ -43,8 +43,8 @@ class EngineOptions:
     # Speculative decoding
     draft: tuple[str, ...] = _option(
         ("auto",),
-        "The drafter for speculative decoding: auto (prompt lookup, plus a small model of the same family if one is "
-        "known), none, lookup (n-gram prompt lookup), the name or folder of a draft model or an EAGLE-3 head, or "
+        "The drafter for speculative decoding: auto (prompt lookup, plus a small model of the same family or else a "
+        "general one), none, lookup (n-gram prompt lookup), the name or folder of a draft model or an EAGLE-3 head, or "
         "the tcp:// or ipc:// address of a remote drafter. Repeat it to add lookup, or to give several addresses.",
     )
     draft_tokens: int | str = _option(

@@ -11,6 +11,7 @@ from transformers.generation import logits_process as oracle
 
 from paceline.backends.noise import gumbel_noise, noise_key
 from paceline.backends.protocol import KvShape
+from paceline.backends.resident import ResidentArray
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import NO_TOKEN, ROOT, PageTable, Segment, SegmentBatch, TreeSlots, ints, shared_table
 
@@ -245,3 +246,18 @@ def test_extreme_rows(backend, temperature):
     logits = np.array([[0, 90, np.nan], [np.nan] * 3, [-np.inf] * 3, [0, np.inf, 1]], dtype=np.float32)
     made = [Case(SamplerSettings(temperature, top_k=2, top_p=0.9, min_p=0.01), 1)] * 4
     assert sample(backend, logits, made, vocab_size=3).tokens[:, 0].tolist() == [1, NO_TOKEN, NO_TOKEN, NO_TOKEN]
+
+
+@pytest.mark.parametrize("top_k", [0, 40])
+def test_a_token_gets_the_noise_of_its_noise_id(backend, top_k):
+    """So a model whose tokens are in another order samples the same ones. Every second request has no table."""
+    rng = np.random.default_rng(0)
+    logits, order = rng.normal(size=(6, VOCAB)).astype(np.float32), rng.permutation(VOCAB)
+    cases = [Case(SamplerSettings(temperature=1.0, top_k=top_k), seed) for seed in range(6)]
+    expected = np.array([oracle_scores(row, case).argmax() for row, case in zip(logits, cases, strict=True)])
+    states = [case.state() for case in cases]
+    for state in states[::2]:
+        state.noise_ids = ResidentArray(order.astype(np.int32))
+    logits[::2], expected[::2] = logits[::2, order], order.argsort()[expected[::2]]
+    sampled = backend.sample(backend.from_host(logits), VOCAB, batch_of(cases, states), 1, 0.0)
+    assert sampled.tokens[:, 0].tolist() == expected.tolist()

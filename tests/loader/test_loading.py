@@ -1,6 +1,5 @@
 """A model that cannot be used gets one line with the cause and the remedy."""
 
-import json
 import shutil
 
 import numpy as np
@@ -129,11 +128,33 @@ def test_a_name_that_is_no_model(tiny):
     assert "is a file" in refusal(tiny / "config.json")
 
 
-def test_a_drafter_with_two_vocabulary_entries_swapped(tiny, tmp_path):
-    model = json.loads((tiny / "tokenizer.json").read_text())["model"]
-    model["vocab"]["a"], model["vocab"]["b"] = model["vocab"]["b"], model["vocab"]["a"]
-    drafter = edited_copy(tiny, tmp_path / "drafter", "tokenizer.json", model=model)
-    assert f"tokenizers differ (token {model['vocab']['b']} is 'b', not 'a')" in refusal(tiny, draft=drafter)
+@pytest.mark.parametrize(("old", "new", "is_translated"), [('"a":', '"aa":', True), ("<|turn|>", "<|spare|>", False)])
+def test_a_drafter_is_translated_unless_only_the_names_of_special_tokens_differ(
+    tiny, tmp_path, old, new, is_translated
+):
+    drafter = edited_copy(tiny, tmp_path / "drafter")
+    for name in "tokenizer.json", "tokenizer_config.json":
+        (drafter / name).write_text((drafter / name).read_text().replace(old, new))
+    assert ("through text" in runtime_with(tiny, draft=drafter).description) == is_translated
+
+
+def test_a_drafter_whose_tokens_have_no_bytes_is_refused(tiny, tmp_path):
+    pieces = {"type": "WordLevel", "vocab": {"<|end|>": 0, "<|turn|>": 1, "word": 2}, "unk_token": "word"}
+    drafter = edited_copy(tiny, tmp_path / "drafter", "tokenizer.json", model=pieces, decoder=None, pre_tokenizer=None)
+    assert f"that of {drafter} cannot be translated" in refusal(tiny, draft=drafter)
+
+
+def test_a_drafter_that_does_not_fit_gives_way_unless_it_was_asked_for(tiny, deep, monkeypatch, capsys):
+    backend = runtime_with(tiny, draft="none").models[0].backend
+    needed = sum(path.stat().st_size for path in tiny.glob("*.safetensors")) + backend.traits.workspace_bytes
+    monkeypatch.setattr(type(backend), "free_bytes", lambda self, ranks: needed + 150_000)
+    monkeypatch.setattr(paceline.loader.discovery, "default_draft_models", lambda *_: [str(deep)])
+    paceline.LLM(tiny, draft_quantization="none")
+    notice, announced = capsys.readouterr().err.splitlines()
+    assert notice == "Not using the usual draft model: it does not fit in memory beside the target."
+    assert "drafting with prompt lookup" in announced
+    assert str(deep) not in announced
+    assert "does not fit in memory" in refusal(tiny, draft=deep, draft_quantization="none")
 
 
 @pytest.mark.parametrize(
@@ -221,7 +242,7 @@ def test_a_tensor_that_differs_between_two_shards_is_named(tmp_path):
 
 def test_a_damaged_sibling_costs_only_speed_unless_it_was_asked_for(tiny, tmp_path, monkeypatch, capsys):
     damaged = with_tensors(tiny, tmp_path / "sibling", {"model.norm.weight": torch.full((64,), float("nan"))})
-    monkeypatch.setattr(paceline.loader.discovery, "known_siblings", lambda spec: [str(damaged)])
+    monkeypatch.setattr(paceline.loader.discovery, "default_draft_models", lambda *_: [str(damaged)])
     assert len(paceline.LLM(tiny).generate("a", endless(5))[0].token_ids) == 5
     assert "Not using the usual draft model: model.norm.weight" in capsys.readouterr().err
     assert refusal(tiny, draft=damaged).startswith("model.norm.weight")
@@ -267,7 +288,7 @@ def test_a_config_that_says_tied_is_read_as_transformers_reads_it(tiny, tmp_path
 
 def test_auto_announces_its_sibling_or_why_there_is_none(tiny, tiny_cousin, monkeypatch, capsys):
     monkeypatch.setattr(
-        paceline.loader.discovery, "known_siblings", lambda config: ["/no/such/folder", str(tiny_cousin)]
+        paceline.loader.discovery, "default_draft_models", lambda *_: ["/no/such/folder", str(tiny_cousin)]
     )
     paceline.LLM(tiny)
     skipped, announced = capsys.readouterr().err.splitlines()
@@ -275,13 +296,17 @@ def test_auto_announces_its_sibling_or_why_there_is_none(tiny, tiny_cousin, monk
     assert announced.endswith(f"drafting with prompt lookup and {tiny_cousin} (int8)")
 
 
-def test_the_sibling_is_chosen_by_config(tiny, tmp_path):
-    def siblings(name, **changes):
+def test_the_default_draft_model_is_chosen_by_config(tiny, tmp_path):
+    def choices(name, tokens=(), **changes):
         from paceline.loader.checkpoint import read_spec
 
-        folder = edited_copy(tiny, tmp_path / name, vocab_size=49152, **changes)
-        return paceline.loader.discovery.known_siblings(read_spec(ModelSource.find(str(folder))))
+        spec = read_spec(ModelSource.find(str(edited_copy(tiny, tmp_path / name, **changes))))
+        names = paceline.loader.discovery.default_draft_models(spec, dict(enumerate(tokens)))
+        return [name.partition("/")[2] for name in names]
 
-    large = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
-    assert siblings("large", **large) == ["HuggingFaceTB/SmolLM2-135M-Instruct"]
-    assert siblings("small") == []
+    large, general = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 32}, "SmolLM2-135M-Instruct"
+    qwen = large | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "vocab_size": 152064}
+    assert choices("smol", vocab_size=49152, **large) == choices("stranger", **large) == [general]
+    assert choices("qwen", **qwen) == ["Qwen2.5-0.5B-Instruct", general]
+    assert choices("distil", ["<\uff5cUser\uff5c>"], **qwen)[0] == "DeepSeek-R1-Distill-Qwen-1.5B"
+    assert choices("small", vocab_size=49152) == []

@@ -12,11 +12,12 @@ from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
+from paceline.spec_decode.drafters.translating import TranslatingDrafter
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from paceline.spec_decode.protocol import HiddenStateSpan
 from paceline.spec_decode.tree import TreeBatch
-from tests.checkpoints import edited_copy
+from tests.checkpoints import edited_copy, write_relabelled
 from tests.engines import greedy, random_prompt, runtime_with
 from tests.heads import write_head
 from tests.server.servers import Turnstile, eventually
@@ -60,7 +61,7 @@ class Subject(NamedTuple):
     remote_engine: object = None
 
 
-@pytest.fixture(params=["lookup", "model", "merged", "remote", "head"])
+@pytest.fixture(params=["lookup", "model", "merged", "remote", "head", "translating"])
 def subject(request, tiny, tmp_path, patient_target):
     if request.param == "lookup":
         yield Subject(LookupDrafter())
@@ -71,6 +72,10 @@ def subject(request, tiny, tmp_path, patient_target):
     elif request.param == "head":
         eagle3_head = runtime_with(tiny, draft=write_head(tmp_path)).loaded.eagle3
         yield Subject(FedHead(eagle3_head), eagle3_head)
+    elif request.param == "translating":
+        loaded = runtime_with(tiny, draft=write_relabelled(tiny, tmp_path / "relabelled")).loaded
+        drafter = ModelDrafter(loaded.models[1], 258, LatencyModel(1e-3, 1e-4))
+        yield Subject(TranslatingDrafter(drafter, loaded.translation), loaded.models[1])
     else:
         model = runtime_with(tiny, draft="none").models[0]
         drafter = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4))
@@ -112,7 +117,7 @@ def test_a_draft_depends_on_the_text_and_not_on_how_it_came(drafter):
     assert best_node(drafter, 1) == best_node(drafter, 2)
 
 
-@pytest.mark.parametrize("subject", ["model", "merged", "head"], indirect=True)
+@pytest.mark.parametrize("subject", ["model", "merged", "head", "translating"], indirect=True)
 @pytest.mark.parametrize("num_passes", [0, 1])
 def test_no_pass_begins_after_the_deadline(subject, num_passes, monkeypatch):
     """The clock is the test's own, and a first pass takes one second of it. Any later pass would deepen the tree."""

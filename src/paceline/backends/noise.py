@@ -19,9 +19,9 @@ def noise_key(seed: int, position: int) -> int:
     return _split_mix(seed_key(seed) + position)
 
 
-def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
+def gumbel_noise(key: int, vocab_size: int, noise_ids: NDArray[np.int32] | None = None) -> NDArray[np.float64]:
     """Returns the noise of every token id. The C++ and Triton samplers compute the same values."""
-    tokens = np.arange(vocab_size, dtype=np.uint32)
+    tokens = np.arange(vocab_size, dtype=np.uint32) if noise_ids is None else noise_ids[:vocab_size].view(np.uint32)
     bits = _mix(_mix(tokens ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
     noise: NDArray[np.float64] = -np.log(-np.log((bits + 0.5) / 2**32))
     return noise

@@ -84,5 +84,6 @@ def _noisy_scores(logits: Tensor, state: SamplerState, position: int) -> Tensor:
         ordered, order = logits.sort(descending=True)
         cumulative = (mass[order] * ordered.isfinite()).cumsum(0)
         logits[logits < ordered[torch.searchsorted(cumulative, settings.top_p * cumulative[-1])]] = -math.inf
-    noise = gumbel_noise(noise_key(state.seed, position), len(logits))
+    noise_ids = state.noise_ids.values if state.noise_ids else None
+    noise = gumbel_noise(noise_key(state.seed, position), len(logits), noise_ids)
     return logits + settings.temperature * torch.from_numpy(noise)

@@ -75,6 +75,8 @@ class SamplerState:
         self.record = array("d", [*reversed(divmod(seed_key(seed), 2**32)), *settings]).tobytes()
         self.has_filters = settings.has_filters
         self.has_edits = settings.has_penalties or bool(bias) or settings.min_end_position > self.position
+        # int32. A draft model with another tokenizer gives each token the noise of this id of the target's.
+        self.noise_ids: ResidentArray | None = None
         self._vocab_size = vocab_size
         self._bias = bias or {}
         self.end_tokens = end_tokens

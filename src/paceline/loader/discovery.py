@@ -1,6 +1,6 @@
 """Finds the target and the drafter that the options name, and checks them against each other and the options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.backends.protocol import Backend
 from paceline.config import EngineOptions
@@ -12,7 +12,7 @@ from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.fingerprint import first_difference
 from paceline.loader.gguf.source import GgufSource, find_source
 from paceline.loader.gguf.tokenizer import check_fits
-from paceline.loader.siblings import known_siblings
+from paceline.loader.siblings import default_draft_models
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.models.eagle3_config import is_draft_head
@@ -69,12 +69,23 @@ def open_target(
     )
 
 
+def have_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> bool:
+    """Whether the draft model can take the target's token ids. The names of added tokens make no difference."""
+    return _token_difference(draft_model, target) is None
+
+
 def check_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> None:
-    if difference := first_difference(draft_model.vocabulary, target.vocabulary):
+    if difference := _token_difference(draft_model, target):
         raise ModelError(
-            f"{draft_model.source.name} cannot draft for {target.source.name}: their tokenizers differ ({difference}); "
-            "choose a drafter of the same family, or draft lookup"
+            f"{draft_model.source.name} cannot draft for {target.source.name} over the network: their tokenizers "
+            f"differ ({difference}); choose a drafter of the same family, or make it the target's own draft"
         )
+
+
+def _token_difference(draft_model: Checkpoint, target: Checkpoint) -> str | None:
+    added = target.tokenizer.added_token_ids
+    ordinary = {token_id: token for token_id, token in target.vocabulary.items() if token_id not in added}
+    return first_difference(draft_model.vocabulary, ordinary)
 
 
 def check_long_context_options(name: str, kv_layout: KvCacheLayout, options: EngineOptions) -> None:
@@ -102,16 +113,18 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
     reporter = Reporter(options.quiet)
 
     def open_draft_model(source: ModelSource | GgufSource) -> Checkpoint:
+        # A draft model with the target's tokens splits no text, so a GGUF file's tokenizer need not be built for it.
+        borrows_tokenizer = isinstance(source, GgufSource) and bool(source.vocabulary)
         draft_model = Checkpoint.open(
             source,
-            # A draft model splits no text, so a GGUF file's tokenizer need not be built. Its vocabulary is compared.
-            tokenizer=target.tokenizer if isinstance(source, GgufSource) and source.vocabulary else None,
+            tokenizer=target.tokenizer if borrows_tokenizer else None,
             quantization=options.draft_quantization,
             dtype=options.dtype,
             kv_cache_dtype=options.kv_cache_dtype,
             kv_follows_weights=backend.traits.kv_follows_weights,
         )
-        check_same_tokens(draft_model, target)
+        if borrows_tokenizer and not have_same_tokens(draft_model, target):
+            return replace(draft_model, tokenizer=Tokenizer(source))
         return draft_model
 
     if options.draft_model:
@@ -127,11 +140,11 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
             raise ModelError(f"{source.name} looks like an EAGLE-1 or EAGLE-2 head; give an EAGLE-3 head or a model")
         return open_draft_model(source)
     if options.draft == ("auto",) and options.load_format != "dummy":
-        for name in known_siblings(target.spec):
+        for name in default_draft_models(target.spec, target.vocabulary):
             try:
                 # The weights are fetched here, where a failure costs only speed.
-                sibling, _ = open_draft_model(ModelSource.find(name)).fetch(reporter)
-                return sibling
+                draft_model, _ = open_draft_model(ModelSource.find(name)).fetch(reporter)
+                return draft_model
             except ModelError as error:
                 reporter.notice(f"Not using the usual draft model: {error}")
     return None

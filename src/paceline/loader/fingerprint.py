@@ -9,13 +9,7 @@ class Fingerprint:
     """A summary of a vocabulary that is small enough to send to a remote drafter."""
 
     digest: str  # the SHA-256 of the vocabulary without the added tokens
-    added_tokens: dict[int, str]
-
-    def difference_from(self, other: "Fingerprint") -> str | None:
-        """Describes how the vocabularies conflict, if they do. One may have added tokens that the other lacks."""
-        if self.digest != other.digest:
-            return "their vocabularies are not the same"
-        return first_difference(self.added_tokens, other.added_tokens)
+    added_tokens: dict[int, str]  # Only a drafter of an earlier release compares these.
 
 
 def first_difference(tokens: Mapping[int, str], others: Mapping[int, str]) -> str | None:

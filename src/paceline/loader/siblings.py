@@ -1,5 +1,6 @@
 """Chooses the small model that drafts for a target by default."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from paceline.loader.checkpoint import list_weights
@@ -10,34 +11,37 @@ _MIN_SIZE_RATIO = 4  # a drafter that is nearer to the target's size rarely pays
 
 
 class _Sibling(NamedTuple):
-    """Targets are matched by config and not by name, which also serves fine-tunes and local copies.
-
-    The tokenizers are compared before a sibling is used.
-    """
+    """Targets are matched by config and not by name, which also serves fine-tunes and local copies."""
 
     model_type: str
     vocab_sizes: set[int]
     name: str
     num_parameters: float
+    telltale_token: str | None = None  # that the target must have, where two families share a config
 
 
 _SIBLINGS = (
     _Sibling("llama", {49152}, "HuggingFaceTB/SmolLM2-135M-Instruct", 135e6),
     _Sibling("llama", {128256}, "meta-llama/Llama-3.2-1B-Instruct", 1.24e9),
+    _Sibling("qwen2", {151936, 152064}, "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", 1.78e9, "<\uff5cUser\uff5c>"),
     _Sibling("qwen2", {151936, 152064}, "Qwen/Qwen2.5-0.5B-Instruct", 0.49e9),
-    _Sibling("qwen2", {151936, 152064}, "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", 1.78e9),
     _Sibling("qwen3", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
     _Sibling("qwen3_moe", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
 )
+# It drafts for any other target, through text. It is small enough to pay for a target of a billion parameters, and its
+# Apache 2.0 licence needs no sign-in and restricts no use.
+_GENERAL = _SIBLINGS[0]
 
 
-def known_siblings(target: ModelSpec) -> list[str]:
+def default_draft_models(target: ModelSpec, vocabulary: Mapping[int, str]) -> list[str]:
     """The names of the models to try, in order."""
     num_parameters = list_weights(target, WeightFormats(target.dtype)).num_parameters
-    return [
-        sibling.name
+    siblings = [
+        sibling
         for sibling in _SIBLINGS
         if sibling.model_type == target.model_type
         and target.vocab_size in sibling.vocab_sizes
-        and num_parameters >= _MIN_SIZE_RATIO * sibling.num_parameters
+        and (sibling.telltale_token is None or sibling.telltale_token in vocabulary.values())
     ]
+    names = [model.name for model in (*siblings, _GENERAL) if num_parameters >= _MIN_SIZE_RATIO * model.num_parameters]
+    return list(dict.fromkeys(names))

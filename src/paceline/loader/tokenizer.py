@@ -58,6 +58,10 @@ class Tokenizer:
         return frozenset(token_id for token_id, token in added_tokens.items() if token.special)
 
     @cached_property
+    def added_token_ids(self) -> frozenset[int]:
+        return frozenset(self._backend.get_added_tokens_decoder())
+
+    @cached_property
     def added_tokens(self) -> list[str]:
         """The strings that always become one token wherever a text has them, whether special or not."""
         return [token.content for token in self._backend.get_added_tokens_decoder().values()]

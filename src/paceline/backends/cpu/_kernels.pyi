@@ -100,6 +100,7 @@ class Samplers:
         settings: NDArray[np.float64],
         positions: Sequence[int],
         edits: Mapping[int, tuple[NDArray[np.float32], NDArray[np.int32]]],
+        noise_ids: Mapping[int, NDArray[np.int32]],
         /,
     ) -> None: ...
 

@@ -274,7 +274,8 @@ def _native_samplers(states: Sequence[SamplerState]) -> _kernels.Samplers:
     edits = {
         i: (state.edits.bias.values, state.edits.marks.values) for i, state in enumerate(states) if state.has_edits
     }
-    return _kernels.Samplers(settings_table(states), [state.position for state in states], edits)
+    noise_ids = {i: state.noise_ids.values for i, state in enumerate(states) if state.noise_ids}
+    return _kernels.Samplers(settings_table(states), [state.position for state in states], edits, noise_ids)
 
 
 def _native_batch(batch: SampleBatch) -> _kernels.SampleBatch:

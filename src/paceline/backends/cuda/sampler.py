@@ -67,6 +67,8 @@ def request_records(device: Device, states: Sequence[SamplerState]) -> NDArray[n
     if edited := [index for index, state in enumerate(states) if state.has_edits]:
         addresses = addresses_of(device, [array for index in edited for array in states[index].edits])
         records[edited, sampling.BIAS.value : sampling.MARKS.value + 1] = addresses.reshape(-1, 2)
+    if noise_ids := {index: state.noise_ids for index, state in enumerate(states) if state.noise_ids}:
+        records[list(noise_ids), sampling.NOISE_IDS.value] = addresses_of(device, list(noise_ids.values()))
     return records
 
 

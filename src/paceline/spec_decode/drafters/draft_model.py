@@ -74,6 +74,7 @@ class ModelDrafter(Drafter):
         contexts = [self._contexts[request_id] for request_id in batch.request_ids]
         plan = self._planner.plan(len(batch), sum([len(context.tokens) for context in contexts]), budget)
         rows = self._worth_drafting_for(contexts, batch, plan, budget) if plan.net_gain > 0 else []
+        rows = self._prefill({row: contexts[row] for row in rows}, is_alone=len(batch) == 1)
         if not rows:
             return TreeBatch.empty(len(batch))
         trees = self._grow([contexts[row] for row in rows], batch.take(rows), plan, budget, deadline)
@@ -109,7 +110,6 @@ class ModelDrafter(Drafter):
     def _grow(
         self, contexts: Sequence[DraftContext], batch: DraftBatch, plan: DraftPlan, budget: Budget, deadline: float
     ) -> TreeBatch:
-        self._prefill(contexts)
         # To expand hints takes a download after the first pass, which would stall a GPU.
         num_hints = 0 if self._is_asynchronous else batch.hints.width
         max_new_pages = self._model.allocator.pool.available // len(contexts)
@@ -138,10 +138,20 @@ class ModelDrafter(Drafter):
         self._planner.record(trees.growth)
         return trees.trees()
 
-    def _prefill(self, contexts: Sequence[DraftContext]) -> None:
-        max_inline_rows = max(_FREE_UNCOMPUTED_TOKENS, _MAX_FIRST_PASS_ROWS // len(contexts))
-        for context in contexts:
-            while not context.grown and context.num_uncomputed > max_inline_rows:
-                chunk = context.prefill_segment(self._model.backend.traits.default_max_num_batched_tokens)
+    def _prefill(self, contexts: Mapping[int, DraftContext], *, is_alone: bool) -> list[int]:
+        """Returns the rows whose texts are ready. Unless a request is alone, a step prefills one chunk's worth.
+
+        A long prompt would otherwise stall every stream of the batch.
+        """
+        max_inline_rows = max(_FREE_UNCOMPUTED_TOKENS, _MAX_FIRST_PASS_ROWS // max(len(contexts), 1))
+        num_rows_left = self._model.backend.traits.default_max_num_batched_tokens
+        ready = []
+        for row, context in contexts.items():
+            while not context.grown and context.num_uncomputed > max_inline_rows and num_rows_left:
+                chunk = context.prefill_segment(num_rows_left)
                 self._model.forward([chunk])
                 context.finish_prefill(chunk)
+                num_rows_left -= 0 if is_alone else len(chunk.token_ids)
+            if context.grown or context.num_uncomputed <= max_inline_rows:
+                ready.append(row)
+        return ready

@@ -25,8 +25,8 @@ _ONE_OCCURRENCE = tl.constexpr(sampling.ONE_OCCURRENCE)
 # `settings_table`.
 (
     _KEY_LOW, _KEY_HIGH, _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION_PENALTY, _PRESENCE_PENALTY,
-    _FREQUENCY_PENALTY, _MIN_END_POSITION, _END_TOKEN_BIAS, POSITION, BIAS, MARKS, REQUEST_FIELDS,
-) = map(tl.constexpr, range(15))  # fmt: skip
+    _FREQUENCY_PENALTY, _MIN_END_POSITION, _END_TOKEN_BIAS, POSITION, BIAS, MARKS, NOISE_IDS, REQUEST_FIELDS,
+) = map(tl.constexpr, range(16))  # fmt: skip
 # The fields of a draw, each an int64. MASK is an address, or zero.
 ROW, REQUEST, NODE, DEPTH, MASK, DRAW_FIELDS = map(tl.constexpr, range(6))
 
@@ -34,7 +34,7 @@ ROW, REQUEST, NODE, DEPTH, MASK, DRAW_FIELDS = map(tl.constexpr, range(6))
 class Draws(NamedTuple):
     """A `SampleBatch` on the device."""
 
-    requests: Tensor  # [requests, REQUEST_FIELDS]; BIAS and MARKS are zero for a request with no edits
+    requests: Tensor  # [requests, REQUEST_FIELDS]; BIAS, MARKS and NOISE_IDS are addresses, or zero
     tokens: Tensor  # [requests, nodes]
     parents: Tensor
     draws: Tensor  # [draws, DRAW_FIELDS]
@@ -235,7 +235,10 @@ def _rank_tiles(
     if tl.max(temperature) > 0:
         seed_key = tl.load(request + _KEY_LOW).to(tl.uint64) | (tl.load(request + _KEY_HIGH).to(tl.uint64) << 32)
         key = _split_mix(seed_key + tl.load(request + POSITION).to(tl.uint64) + tl.load(draw + DEPTH).to(tl.uint64))
-        bits = _mix(_mix(token.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
+        table = tl.load(request + NOISE_IDS).to(tl.int64)
+        noise_id = tl.load(table.to(tl.pointer_type(tl.int32)) + token, is_token & (table != 0), 0)
+        noise_id = tl.where(table != 0, noise_id, token)
+        bits = _mix(_mix(noise_id.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
         noise = -tl.log(-tl.log((bits.to(tl.float64) + 0.5) / 4294967296.0))
         scores = (scores.to(tl.float64) + temperature * noise).to(tl.float32)
 

@@ -144,8 +144,8 @@ class SessionManager:
             self._start_round(identity, message, now)
 
     def _admit_target(self, identity: bytes, hello: wire.Hello) -> None:
-        if difference := self._fingerprint.difference_from(hello.fingerprint):
-            raise wire.WireError(f"the tokenizers differ ({difference[:200]}); choose a drafter of the same family")
+        if self._fingerprint.digest != hello.fingerprint.digest:
+            raise wire.WireError("the tokenizers differ; choose a drafter of the same family")
         self._drop_target(identity)
         if len(self.targets) >= MAX_TARGETS:
             raise wire.WireError(f"the drafter already has {MAX_TARGETS:,} targets")

@@ -1,0 +1,155 @@
+"""Drafting across tokenizers. The oracle is each tokenizer's own cut of the whole text."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline import SamplingParams
+from paceline.loader.source import ModelSource
+from paceline.loader.tokenizer import Tokenizer
+from paceline.spec_decode.drafters.translating import TranslatingDrafter
+from paceline.spec_decode.translation import Translation, Vocabulary
+from paceline.spec_decode.tree import Source
+from tests.checkpoints import word_tokenizer, write_checkpoint, write_relabelled
+from tests.engines import REAL_MODEL, ScriptedDrafter, alone, load, outcome
+from tests.spec_decode.trees import by_path, trees_of
+
+CORPUS = [Path(__file__).parents[2].joinpath("LICENSE").read_text(), "in 20 20 2024 unbelievable 你好 café " * 30]
+FRAGMENTS = ["the", " the", " License", " un", "believ", "able", "  ", "\n", "2024", "7", "é", "你好", "🦊", ".", "'s"]
+TEXTS = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=14).map("".join)
+CHAT = [{"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Yes?"), ("user", "Bye")]]
+ASCII_ONLY = dict.fromkeys(range(96, 258), -100.0)  # Random bytes would not be text.
+
+
+@pytest.fixture(scope="module")
+def worded(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("worded"), vocab_size=800)
+    word_tokenizer(CORPUS, 800).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def kinds(worded):
+    """A real byte-level tokenizer and a SentencePiece one, each with its vocabulary."""
+    tokenizers = {"bytes": Tokenizer(ModelSource.find(REAL_MODEL)), "words": Tokenizer(ModelSource.find(str(worded)))}
+    return {kind: (one, Vocabulary(one, 10**6, {one.eos_token_id})) for kind, one in tokenizers.items()}
+
+
+@pytest.fixture(scope="module", params=[("bytes", "words"), ("words", "bytes")], ids="-".join)
+def pair(request, kinds):
+    """The target's tokenizer, the draft model's, and the translation."""
+    (target, target_vocabulary), (draft, draft_vocabulary) = map(kinds.get, request.param)
+    return target, draft, Translation.between(target_vocabulary, draft_vocabulary)
+
+
+def mid_text(tokenizer, text):
+    """Tokenizes `text` after a line break, which keeps SentencePiece from putting a space before it."""
+    return tokenizer.encode(f"x\n{text}", add_special_tokens=False)[len(tokenizer.encode("x\n")) :]
+
+
+def recording(translation):
+    inner = ScriptedDrafter({}, [])
+    return inner.texts, TranslatingDrafter(inner, translation)
+
+
+@pytest.mark.real_model
+@settings(max_examples=150)
+@given(text=TEXTS, data=st.data())
+def test_the_draft_model_sees_its_own_cut_of_the_text_however_the_tokens_come_and_go(pair, text, data):
+    target, draft, translation = pair
+    texts, drafter = recording(translation)
+    tokens = mid_text(target, f"A word{text}")
+    drafter.observe({1: tokens[: (count := len(mid_text(target, "A")))]})
+    while count < len(tokens):  # A step may end inside a character.
+        if data.draw(st.booleans()):
+            drafter.observe({1: mid_text(target, data.draw(TEXTS).lstrip() or "a")})
+            drafter.truncate(1, count)
+        drafter.observe({1: tokens[count : (count := count + data.draw(st.integers(1, 3)))]})
+    assert draft.decode(texts[1]) == f"A word{text}"
+    if max(map(len, text.encode().split(b" "))) < 4:  # A longer word may outgrow the tail.
+        assert texts[1] == mid_text(draft, f"A word{text}")
+
+
+@pytest.mark.real_model
+@given(tokens=st.lists(st.integers(0, 900) | st.integers(0, 50_000), min_size=1, max_size=12))
+def test_no_tokens_harm_the_text_that_follows_them(pair, tokens):
+    """They include special tokens, parts of characters, and ids that have no token."""
+    target, draft, translation = pair
+    texts, drafter = recording(translation)
+    for token in [*tokens, *mid_text(target, "So the end")]:
+        drafter.observe({1: [token]})
+    ending = mid_text(draft, "So the end")[len(mid_text(draft, "So")) :]
+    assert texts[1][-len(ending) :] == ending
+    assert max(texts[1]) < translation.to_draft.dest.size
+
+
+@pytest.mark.real_model
+def test_a_conversation_is_put_into_the_draft_models_template(pair):
+    target, draft, translation = pair
+    tokens = translation.to_draft.source.encode(target.render_chat(CHAT).encode())
+    assert translation.to_draft.prompt_text(tokens) == draft.render_chat(CHAT).encode()
+    assert translation.to_target.counterparts([draft.eos_token_id]) == [target.eos_token_id]
+
+
+@pytest.mark.real_model
+@given(text=TEXTS)
+def test_the_likeliest_path_is_cut_as_the_target_would_cut_it(pair, text):
+    target, draft, translation = pair
+    tokens = mid_text(draft, f"A{text}")
+    chain = trees_of({tuple(tokens[: depth + 1]): (Source.MODEL, 0.999) for depth in range(len(tokens))})
+    trees = translation.to_target.trees(chain, chain.is_node)
+    assert trees.is_valid(len(target.vocabulary))
+    probs = trees.along_paths(trees.confidences, np.multiply)[0]
+    likely = [path for path, prob in zip(trees.path_tokens(0), probs, strict=True) if prob > 0.9]
+    assert list(max(likely, key=len)) == mid_text(target, f"A{text}")
+
+
+@pytest.mark.real_model
+def test_tokens_that_merge_share_out_their_probability(kinds):
+    (_, digits), (_, words) = kinds["bytes"], kinds["words"]
+    two, zero, seven = (digits.ids[digit] for digit in (b"2", b"0", b"7"))
+    drafts = {(two,): (Source.MODEL, 0.8), (two, zero): (Source.MODEL, 0.75), (two, seven): (Source.RUNNER_UP, 0.125)}
+    trees = trees_of(drafts)
+    translated = by_path(Translation.between(words, digits).to_target.trees(trees, trees.is_node))
+    assert {tuple(words.pieces[token] for token in path): node for path, node in translated.items()} == {
+        (b"20",): (Source.MODEL, pytest.approx(0.6)),
+        (b"2",): (Source.RUNNER_UP, pytest.approx(0.2)),
+        (b"2", b"7"): (Source.MODEL, pytest.approx(0.5)),
+    }
+
+
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 1.5},
+    {"temperature": 1, "top_k": 20, "repetition_penalty": 3.0, "frequency_penalty": 2.0},
+    {"temperature": 1, "json_schema": {"type": "array", "items": {"type": "integer"}, "minItems": 30}},
+]
+
+
+@pytest.mark.parametrize("changes", SETTINGS)
+def test_a_twin_with_other_ids_drafts_as_well_as_the_model_itself(tiny, tmp_path, changes):
+    """That needs the noise, the bias, the penalties and the grammar to be mapped."""
+    options = {"draft_tokens": 4, "draft_branches": 1, "draft_quantization": "none"}
+    params = SamplingParams(max_tokens=40, seed=1, logit_bias=ASCII_ONLY | {0: -100, 1: -100}, **changes)
+    twin, itself = (
+        load(tiny, draft=draft, **options).generate("Once", params)[0]
+        for draft in (write_relabelled(tiny, tmp_path / "twin"), tiny)
+    )
+    assert twin.token_ids == itself.token_ids
+    # The byte 0xFF is in no text, so its token has no counterpart and escapes the bias.
+    assert twin.speculation.num_accepted_draft_tokens >= itself.speculation.num_accepted_draft_tokens - 2 > 25
+
+
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_the_text_never_changes(tiny, worded, is_reversed):
+    target, draft = (worded, tiny) if is_reversed else (tiny, worded)
+    llm = load(target, draft=[draft, "lookup"], draft_tokens=5)
+    params = [replace(SamplingParams(max_tokens=40, seed=2), **changes) for changes in SETTINGS]
+    prompts = ["the License, the License", "你好", "<|turn|>2024</s>", "a"]
+    results = llm.generate(prompts, params)
+    assert list(map(outcome, results)) == list(map(outcome, alone(llm, prompts, params)))
+    assert all(result.speculation.num_draft_tokens for result in results[:3])
