@@ -40,6 +40,7 @@ from paceline.models.weight_loader import TensorReader
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
+from paceline.spec_decode.drafters.history import History
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
@@ -381,7 +382,9 @@ def _policy(options: EngineOptions, latency_model: LatencyModel, max_draft_token
 def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafter | None) -> dict[str, Drafter]:
     """The drafters by the names that users see. Prompt lookup comes first, as `MergedDrafter` expects."""
     drafters: dict[str, Drafter] = {}
-    if {"auto", "lookup"} & set(options.draft):
+    if "history" in options.draft:
+        drafters["prompt lookup with history"] = LookupDrafter(History())
+    elif {"auto", "lookup"} & set(options.draft):
         drafters["prompt lookup"] = LookupDrafter()
     ratio = _context_ratio(options)
     if remote:

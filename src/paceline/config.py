@@ -9,6 +9,7 @@ from paceline.errors import OptionError
 from paceline.utils.addresses import check_address
 from paceline.utils.checks import check_choice, check_flag, check_integer, check_known, check_list, check_number, refuse
 
+_DRAFT_WORDS = ("auto", "none", "lookup", "history")  # Any other value of `draft` is a model or an address.
 MAX_DRAFT_TOKENS = 64
 MAX_FANOUT = 64
 DRAFT_FAIRNESS = 10
@@ -45,7 +46,8 @@ class EngineOptions:
         ("auto",),
         "The drafter for speculative decoding: auto (prompt lookup, plus a small model of the same family or else a "
         "general one), none, lookup (n-gram prompt lookup), the name or folder of a draft model or an EAGLE-3 head, or "
-        "the tcp:// or ipc:// address of a remote drafter. Repeat it to add lookup, or to give several addresses.",
+        "the tcp:// or ipc:// address of a remote drafter. Repeat it to add lookup, or to give several addresses. "
+        "history adds lookup in earlier requests to the other drafters.",
     )
     draft_tokens: int | str = _option(
         "auto",
@@ -273,7 +275,7 @@ class EngineOptions:
     @property
     def draft_model(self) -> str | None:
         """The name or folder of the local draft model or EAGLE-3 head, if `draft` gives one."""
-        return next((name for name in self.draft if name not in ("auto", "none", "lookup") and "://" not in name), None)
+        return next((name for name in self.draft if name not in _DRAFT_WORDS and "://" not in name), None)
 
     @property
     def draft_addresses(self) -> list[str]:
@@ -288,14 +290,16 @@ class EngineOptions:
 
 def _checked_drafts(value: object) -> tuple[str, ...]:
     """Normalizes `draft` to a tuple, and refuses drafters that cannot be combined."""
-    expected = "auto, none, lookup, a model's name or folder, or an address"
+    expected = "auto, none, lookup, history, a model's name or folder, or an address"
     names: list[str] = []
     for item in [value] if isinstance(value, str | os.PathLike) else check_list("draft", value, expected):
         if not isinstance(item, str | os.PathLike) or not item:
             refuse("draft", item, expected)
         names.append(os.fspath(item))
     unique = tuple(dict.fromkeys(names)) or ("none",)
-    kinds = {"://" if "://" in name else name for name in unique}
+    if unique == ("history",):
+        return "auto", "history"
+    kinds = {"://" if "://" in name else name for name in unique if name != "history" or "none" in unique}
     if len(kinds) > 1 and (len(kinds) > 2 or "lookup" not in kinds or {"auto", "none"} & kinds):
         raise OptionError(
             f"draft can merge lookup with one model or with addresses, but not {' with '.join(unique)}", "draft"

@@ -79,9 +79,9 @@ TO_TARGET = {
 
 
 def as_released(message):
-    """Leaves out the handshake's last field, which the release does not have and its decoder passes over."""
+    """Leaves out the last field of these messages, which the release does not have and its decoder passes over."""
     frame = wire.encode(message)
-    if not isinstance(message, wire.Hello | wire.Welcome):
+    if not isinstance(message, wire.Hello | wire.Welcome | wire.OpenSession):
         return frame
     return frame[:1] + msgpack.encode(msgpack.decode(frame[1:])[:-1])
 

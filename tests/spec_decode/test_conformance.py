@@ -10,6 +10,7 @@ import pytest
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
+from paceline.spec_decode.drafters.history import History
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
@@ -61,10 +62,12 @@ class Subject(NamedTuple):
     remote_engine: object = None
 
 
-@pytest.fixture(params=["lookup", "model", "merged", "remote", "head", "translating"])
+@pytest.fixture(params=["lookup", "history", "model", "merged", "remote", "head", "translating"])
 def subject(request, tiny, tmp_path, patient_target):
     if request.param == "lookup":
         yield Subject(LookupDrafter())
+    elif request.param == "history":
+        yield Subject(LookupDrafter(History(1024)))
     elif request.param == "remote":
         with drafter_thread(tiny) as server, target_of(tiny, server.address, draft_mode="ordinary") as target:
             eventually(lambda: all(client.is_up for client in target.remote.clients))

@@ -37,7 +37,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self.kv = RequestKv(footprint=self.view.footprint)
+        self.kv = RequestKv(footprint=self.view.footprint, salt=self.sampler.salt_digest)
 
     @property
     def is_decoding(self) -> bool:

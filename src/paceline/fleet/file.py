@@ -98,8 +98,8 @@ def _check_drafter(member: FleetModel, members: dict[str, FleetModel]) -> None:
     """Checks that `drafted_by` names a model of the fleet, agrees with the `draft` option, and forms no cycle."""
     if member.drafted_by is None:
         return
-    if member.options.draft not in (("lookup",), ("none",)):
-        refuse("draft", member.options.draft[0], "lookup or none for a model that has drafted_by")
+    if others := [name for name in member.options.draft if name not in ("lookup", "history", "none")]:
+        refuse("draft", others[0], "lookup or none for a model that has drafted_by; history can go with lookup")
     check_known([member.drafted_by], members, "drafted_by")
     drafter = member
     for _ in members:

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from paceline.fleet.calls import RAY_ERRORS, Replicas, call_all_replicas
 from paceline.server.app import add_middleware_and_error_handlers
 from paceline.server.errors import ApiError
+from paceline.server.middleware import key_digest
 from paceline.server.options import ServerOptions
 from paceline.server.reply import Json, cancel_on_disconnect, end_of_stream
 
@@ -122,7 +123,9 @@ class _Relay:
         await cancel_on_disconnect(self._relay(scope, receive, send), receive)
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
-        messages: Any = self._replicas.options(stream=True).handle_post.remote(self._path, self._body)
+        messages: Any = self._replicas.options(stream=True).handle_post.remote(
+            self._path, self._body, key_digest(scope)
+        )
         start_message = None
         try:
             async for message in messages:

@@ -59,7 +59,7 @@ class Replica:
                 stack.callback(asyncio.create_task(_track_drafter_replicas(runtime.remote, drafters)).cancel)
             self._resources = stack.pop_all()
 
-    async def handle_post(self, path: str, body: bytes) -> AsyncIterator[Message]:
+    async def handle_post(self, path: str, body: bytes, key_digest: bytes) -> AsyncIterator[Message]:
         """Yields the ASGI messages of the response to a POST. Closing the generator aborts the request."""
         inbox: list[Message] = [{"type": "http.request", "body": body}]
         outbox: asyncio.Queue[Message | None] = asyncio.Queue()
@@ -71,7 +71,8 @@ class Replica:
             outbox.put_nowait(message)
             await outbox.join()  # Tokens that arrive during this wait are merged into one event.
 
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        state = {"key_digest": key_digest}  # The ingress has checked the key.
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": [], "state": state}
         serving = asyncio.create_task(self._app(scope, receive, send))
         serving.add_done_callback(lambda _: outbox.put_nowait(None))
         try:

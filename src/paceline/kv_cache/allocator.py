@@ -17,6 +17,7 @@ class KvState:
     computed: int = 0  # the number of tokens that have KV
     exact: int = 0  # the number of those whose KV came from full attention; only these may enter the prefix cache
     digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the prefix cache
+    salt: bytes = b""  # what the chain of digests begins with
     table: PageTable = field(default_factory=PageTable)  # what attention last read of the pages
 
     def page_in_memory(self, block: int) -> int:
@@ -45,7 +46,7 @@ class PageAllocator:
         The prefix cache supplies what it has before `first_uncached`. By default that is the last token, whose
         logits are needed.
         """
-        hits = self._cached_prefix(tokens, len(tokens) - 1 if first_uncached is None else first_uncached)
+        hits = self._cached_prefix(kv.salt, tokens, len(tokens) - 1 if first_uncached is None else first_uncached)
         num_revived = sum(not self.pool.is_held(page) for page in hits.values())
         if pages_for(len(tokens)) - len(hits) + num_revived + spare_pages > self.pool.available:
             return False
@@ -82,7 +83,7 @@ class PageAllocator:
         """Adds the pages that have filled with exact KV since the last call to the prefix cache."""
         if self.prefix_caching:
             for block in range(kv.exact // PAGE_TOKENS)[len(kv.digests) : max_pages]:
-                kv.digests.append(_digest(kv.digests[-1] if block else b"", tokens, block))
+                kv.digests.append(_digest(kv.digests[-1] if block else kv.salt, tokens, block))
                 self._index.add(kv.digests[-1], kv.pages[block])
 
     def share(self, digest: bytes) -> int | None:
@@ -118,10 +119,10 @@ class PageAllocator:
         kv.table = PageTable()
         kv.computed = kv.exact = 0
 
-    def _cached_prefix(self, tokens: Sequence[int], end: int) -> dict[bytes, int]:
+    def _cached_prefix(self, salt: bytes, tokens: Sequence[int], end: int) -> dict[bytes, int]:
         """The digests and pages of the longest cached run of full pages in `tokens[:end]`."""
         hits: dict[bytes, int] = {}
-        digest = b""
+        digest = salt
         for block in range(end // PAGE_TOKENS):
             digest = _digest(digest, tokens, block)
             page = self._index.find(digest)

@@ -139,7 +139,7 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
         if config_json.get("num_hidden_layers") == 1 and not any(source.folder.glob("tokenizer*")):
             raise ModelError(f"{source.name} looks like an EAGLE-1 or EAGLE-2 head; give an EAGLE-3 head or a model")
         return open_draft_model(source)
-    if options.draft == ("auto",) and options.load_format != "dummy":
+    if "auto" in options.draft and options.load_format != "dummy":
         for name in default_draft_models(target.spec, target.vocabulary):
             try:
                 # The weights are fetched here, where a failure costs only speed.

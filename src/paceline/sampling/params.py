@@ -1,7 +1,7 @@
 """A request's sampling settings, and the checks of their values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paceline.sampling.schema import checked_schema
@@ -65,6 +65,7 @@ class SamplingParams:
     prediction: str | None = None
     speculative: bool = True
     verify: str | None = None
+    cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -98,6 +99,8 @@ def _checked(name: str, value: object) -> object:
         return checked_schema(name, value)
     if name == "prediction":
         return value if isinstance(value, str) else refuse(name, value, "text")
+    if name == "cache_salt":
+        return value if isinstance(value, str) and value else refuse(name, value, "text that is not empty")
     if name == "verify":
         return value if value == "full" else refuse(name, value, '"full", or left out for the engine\'s setting')
     check_flag(name, value)

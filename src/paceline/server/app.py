@@ -23,7 +23,7 @@ from paceline.server.completions import prepare_completion
 from paceline.server.dispatch import Dispatcher
 from paceline.server.errors import ApiError
 from paceline.server.metrics import Metrics
-from paceline.server.middleware import SMALL_BODY_BYTES, AuthAndLimitsMiddleware
+from paceline.server.middleware import SMALL_BODY_BYTES, AuthAndLimitsMiddleware, key_digest
 from paceline.server.options import ServerOptions
 from paceline.server.page import Page
 from paceline.server.protocol import (
@@ -123,6 +123,8 @@ class Service:
     ) -> GenerationResponse:
         arrival_time = time.monotonic()
         prepared = await self._handle_in_thread(http_request, body_type, prepare)
+        for request in prepared.requests:
+            request.sampler.key_digest = key_digest(http_request.scope)
         return GenerationResponse(prepared, self.dispatcher, prepared.body.model or self._model_names[0], arrival_time)
 
     async def _handle_in_thread(

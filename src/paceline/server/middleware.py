@@ -26,6 +26,12 @@ class _ClientGoneError(Exception):
     """The client disconnected or timed out, so no response can be sent."""
 
 
+def key_digest(scope: Scope) -> bytes:
+    """Identifies the API key that a request came with. It is empty on a server that has no keys."""
+    digest: bytes = scope.get("state", {}).get("key_digest", b"")
+    return digest
+
+
 class AuthAndLimitsMiddleware:
     """Checks the API key, and bounds the memory and time that clients can make the server spend on them."""
 
@@ -69,6 +75,7 @@ class AuthAndLimitsMiddleware:
             or scheme.lower() != "bearer"
         ):
             raise ApiError(401, "send the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+        scope.setdefault("state", {})["key_digest"] = digest
 
     async def _handle_post(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Reads the body into `request.state.body`, and counts it against the limits until the response is sent."""
@@ -78,7 +85,7 @@ class AuthAndLimitsMiddleware:
         self._num_open_posts += 1
         try:
             await self._read_body(scope, receive, body)
-            await self._app({**scope, "state": {"body": body}}, receive, send)
+            await self._app({**scope, "state": {**scope.get("state", {}), "body": body}}, receive, send)
         finally:
             self._num_open_posts -= 1
             self._buffered_body_bytes -= len(body)

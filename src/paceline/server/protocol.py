@@ -147,6 +147,7 @@ class Generation(Body):
     prediction: Prediction | None = None
     speculative: bool | None = None
     verify: Literal["full"] | None = None
+    cache_salt: str | None = None
     return_token_ids: bool | None = None
     return_token_origins: bool | None = None
     stream: bool | None = None

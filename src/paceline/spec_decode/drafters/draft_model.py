@@ -72,6 +72,8 @@ class ModelDrafter(Drafter):
         if not budget.allows_drafts or time.monotonic() >= deadline:
             return TreeBatch.empty(len(batch))
         contexts = [self._contexts[request_id] for request_id in batch.request_ids]
+        for context, sampler in zip(contexts, batch.samplers, strict=True):
+            context.kv.salt = sampler.salt_digest
         plan = self._planner.plan(len(batch), sum([len(context.tokens) for context in contexts]), budget)
         rows = self._worth_drafting_for(contexts, batch, plan, budget) if plan.net_gain > 0 else []
         rows = self._prefill({row: contexts[row] for row in rows}, is_alone=len(batch) == 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline.backends.growth import Floats
 from paceline.backends.segments import ROOT, Ints
+from paceline.spec_decode.drafters.history import History
 from paceline.spec_decode.hints import with_hints
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.protocol import DraftBatch, Drafter
@@ -21,6 +22,14 @@ _MIN_ACCEPT_PROB = 0.04
 _HALF_CONFIDENCE_LENGTHS = {Source.LOOKUP: 2.5, Source.PREDICTION: 1.0}
 # Above each of these batch sizes, a match must be a token longer. A large batch has no rows for the many short ones.
 _BATCH_SIZES_FOR_LONGER_MATCHES = (16, 64)
+# A match in another request says less than one in the request's own text, so it counts as this many tokens shorter.
+_HISTORY_DISCOUNT = 3
+
+
+class _Match(NamedTuple):
+    length: int
+    end: int  # of two matches that are as long, the later one is preferred
+    continuation: str
 
 
 class _Branch(NamedTuple):
@@ -34,7 +43,10 @@ class _Branch(NamedTuple):
 class LookupDrafter(Drafter):
     """Stores each token as one character, since searching a string is many times faster than searching an array."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: History | None = None) -> None:
+        """With a `history`, it also drafts from the requests that it has released."""
+        self._history = history
+        self._owners: dict[int, int] = {}
         self._texts: dict[int, str] = {}
         self._predictions: dict[int, str] = {}
 
@@ -43,20 +55,30 @@ class LookupDrafter(Drafter):
             self._texts[request_id] = self._texts.get(request_id, "") + _as_text(token_ids)
 
     def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
+        if self._history:
+            pairs = zip(batch.request_ids, batch.samplers, strict=True)
+            self._owners |= {id_: sampler.history_owner for id_, sampler in pairs if id_ not in self._owners}
         if not budget.allows_drafts:
             return TreeBatch.empty(len(batch))
         depth = budget.max_tokens_per_request
         min_length = 1 + sum(len(batch) > size for size in _BATCH_SIZES_FOR_LONGER_MATCHES)
+        earlier = self._earlier_matches(batch.request_ids, depth)
         found, predicted = [], []
         for row, request_id in enumerate(batch.request_ids):
             text = self._texts[request_id]
-            if matches := _find_matches(text, text, min_length):
-                found += _branches(row, text, matches, depth)
+            matches = earlier.get(row, [])
+            for end, length in _find_matches(text, text, min_length).items():
+                # A continuation that runs into the end of the request's text is periodic, so it is repeated.
+                period = text[end : end + depth]
+                matches.append(_Match(length, end, period * -(-depth // len(period))))
+            if matches:
+                found += _branches(row, matches)
             if request_id in batch.predictions:
                 if request_id not in self._predictions:
                     self._predictions[request_id] = _as_text(batch.predictions[request_id])
-                prediction = self._predictions[request_id]
-                predicted += _branches(row, prediction, _find_matches(text, prediction, 1), depth)
+                corpus = self._predictions[request_id]
+                ends = _find_matches(text, corpus, 1).items()
+                predicted += _branches(row, [_Match(length, end, corpus[end : end + depth]) for end, length in ends])
         # The cost is halved because the measured acceptance may be well above lookup's confidence.
         min_probs = np.maximum(budget.min_row_cost / 2 / budget.weights_of(batch.request_ids), _MIN_ACCEPT_PROB)
         trees = _trees(found, Source.LOOKUP, depth, batch.max_depths, min_probs)
@@ -69,27 +91,38 @@ class LookupDrafter(Drafter):
             self._texts[request_id] = self._texts[request_id][:num_tokens]
 
     def release(self, request_id: int) -> None:
-        self._texts.pop(request_id, None)
+        text, owner = self._texts.pop(request_id, ""), self._owners.pop(request_id, None)
+        if self._history and owner is not None:
+            self._history.add(owner, text)
         self._predictions.pop(request_id, None)
+
+    def _earlier_matches(self, request_ids: Sequence[int], depth: int) -> dict[int, list[_Match]]:
+        """Returns the matches in the history, by row."""
+        matches: dict[int, list[_Match]] = {}
+        if self._history:
+            owners, texts = [self._owners[id_] for id_ in request_ids], [self._texts[id_] for id_ in request_ids]
+            for row, length, continuation in self._history.find(owners, texts, _MAX_MATCH_LENGTH, depth):
+                matches.setdefault(row, []).append(_Match(length - _HISTORY_DISCOUNT, 0, continuation))
+        return matches
 
 
 def _as_text(token_ids: Sequence[int]) -> str:
     return "".join([chr(token % sys.maxunicode) for token in token_ids])
 
 
-def _branches(row: int, corpus: str, matches: Mapping[int, int], depth: int) -> list[_Branch]:
-    """Returns what follows the best matches in `corpus`. No two branches begin with the same token."""
+def _branches(row: int, matches: Sequence[_Match]) -> list[_Branch]:
+    """Returns what follows the best matches. No two branches begin with the same token."""
     votes: dict[str, float] = {}  # By next token. Each matched token doubles the vote of a match.
-    best_matches: dict[str, tuple[int, int]] = {}  # By next token: the length and end of its longest, latest match.
-    for end, length in matches.items():
-        next_token = corpus[end]
-        votes[next_token] = votes.get(next_token, 0) + 2.0**length
-        best_matches[next_token] = max(best_matches.get(next_token, (0, 0)), (length, end))
+    best_matches: dict[str, _Match] = {}  # By next token.
+    for match in matches:
+        next_token = match.continuation[0]
+        votes[next_token] = votes.get(next_token, 0) + 2.0**match.length
+        best_matches[next_token] = max(best_matches.get(next_token, match), match)
     best = sorted(best_matches.values(), reverse=True)[:_MAX_BRANCHES]
     total = sum(votes.values())
     return [
-        _Branch(row, rank, length, votes[corpus[end]] / total, corpus[end : end + depth])
-        for rank, (length, end) in enumerate(best)
+        _Branch(row, rank, length, votes[continuation[0]] / total, continuation)
+        for rank, (length, _, continuation) in enumerate(best)
     ]
 
 
@@ -100,12 +133,9 @@ def _trees(branches: Sequence[_Branch], source: Source, depth: int, max_depths: 
     *columns, continuations = zip(*branches, strict=True)
     rows, ranks, match_lengths, vote_shares = map(np.array, columns)
     offsets = np.arange(depth)
-    limits = max_depths[rows]
-    if source is Source.PREDICTION:
-        limits = np.minimum(limits, list(map(len, continuations)))
-    # A continuation that runs into the end of the request's text is periodic, so it is repeated.
-    repeated = "".join([(text * -(-depth // len(text)))[:depth] for text in continuations])
-    tokens = np.frombuffer(repeated.encode("utf-32-le", "surrogatepass"), "<u4").reshape(-1, depth)
+    limits = np.minimum(max_depths[rows], list(map(len, continuations)))
+    padded = "".join([text[:depth].ljust(depth) for text in continuations])
+    tokens = np.frombuffer(padded.encode("utf-32-le", "surrogatepass"), "<u4").reshape(-1, depth)
     lengths = match_lengths[:, None] + offsets
     confidences = lengths / (lengths + _HALF_CONFIDENCE_LENGTHS[source])
     confidences[:, 0] *= vote_shares

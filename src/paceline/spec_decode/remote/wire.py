@@ -90,6 +90,7 @@ class OpenSession(Message, tag="Open", frozen=True):
     sampling: SamplingSettings
     context_ratio: Annotated[float, Meta(gt=0, le=1)] | None  # With None, the drafter chooses.
     overlap_seconds: Amount  # How long this request's drafting can overlap the target's pass in each round.
+    salt_digest: Annotated[bytes, Meta(max_length=32)] = b""  # Of the request's cache salt. Version 1 ignores it.
 
 
 class RoundItem(Record, frozen=True):

@@ -209,6 +209,7 @@ class RemoteDrafter(Drafter):
                 sampling=sampler_to_wire(sampler, self._vocab_size),
                 context_ratio=self._context_ratio,
                 overlap_seconds=overlap_seconds,
+                salt_digest=sampler.salt_digest,
             )
             client.open_session(message)
 

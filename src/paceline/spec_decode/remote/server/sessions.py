@@ -179,9 +179,9 @@ class SessionManager:
             message.prompt, message.context_ratio, self._latency_model, num_requests, message.overlap_seconds
         )
         num_tokens = len(message.prompt) + len(message.output)
-        target.sessions[request_id] = DraftSession(
-            DraftContext(self._model, prompt + message.output), sampler, num_tokens, used_at=now
-        )
+        context = DraftContext(self._model, prompt + message.output)
+        context.kv.salt = message.salt_digest
+        target.sessions[request_id] = DraftSession(context, sampler, num_tokens, used_at=now)
         self.open_requests += 1
         self._reserve(identity, [request_id])
         if self._num_free_pages < 0 and request_id in target.sessions:
