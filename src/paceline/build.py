@@ -252,13 +252,14 @@ def load_models(
                 raise
             reporter.notice(f"Not using the usual draft model: {error}")
             return loaded
+        page_sizes = target.kv_layout.page_bytes(backend), drafter.kv_layout.page_bytes(backend)
         draft_runner = ModelRunner(
             draft_decoder,
             inventory=drafter.inventory,
             backend=backend,
             tp_group=TensorParallelGroup(),
             kv_layout=drafter.kv_layout,
-            allocator=new_allocator(num_pages),
+            allocator=new_allocator(memory_plan.draft_model_pages(num_pages, *page_sizes, options)),
             max_model_len=drafter.spec.max_model_len,
         )
         return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner], translation=translation)

@@ -79,3 +79,9 @@ def test_a_long_prompt_is_prefilled_a_chunk_a_step_while_others_stream(deep, mon
     chunk = runtime.models[1].backend.traits.default_max_num_batched_tokens
     assert chunk <= max(rows_by_step) < chunk + 110
     assert max(positions) > 1000
+
+
+@pytest.mark.parametrize(("ratio", "share"), [("auto", 0.25), (1.0, 1)])
+def test_a_draft_model_that_compresses_its_prompts_gets_fewer_pages(tiny, ratio, share):
+    target, drafter = runtime_with(tiny, draft=tiny, draft_context_ratio=ratio, kv_cache_memory_bytes=2**28).models
+    assert drafter.allocator.capacity == pytest.approx(share * target.allocator.capacity, abs=16)

@@ -10,7 +10,7 @@ from paceline.backends.noise import gumbel_noise, noise_key
 from paceline.backends.segments import Segment, SegmentBatch
 from paceline.engine.aux_workload import AuxBatch
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
-from tests.checkpoints import VOCAB
+from tests.checkpoints import VOCAB, edited_copy
 from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
 from tests.heads import HeadOracle, write_head
 from tests.kv_cache.views import PAGE_BYTES, SMALL_VIEW
@@ -221,3 +221,16 @@ def test_partial_verification_leaves_only_exact_pages_in_the_heads_cache(
     assert (again.num_cached_tokens > len(prompt) + 40) == (refresh == "rectify")
     assert worst_error(drafts, oracle) < 1e-3
     assert_idle(runtime)
+
+
+@pytest.mark.parametrize(
+    ("rope", "base"),
+    [({"type": "yarn"}, 1e4), ({"type": "yarn", "finetuned": True}, 1e4), ({"rope_type": "yarn"}, 1e6)],
+)
+def test_a_head_from_specpvs_trainer_gets_the_rope_base_that_it_was_trained_with(tiny, tmp_path, capsys, rope, base):
+    rope = rope | {"factor": 2.0, "original_max_position_embeddings": 128}
+    changes = {"rope_scaling": rope, "rope_theta": 1e6, "rope_parameters": None}
+    head = edited_copy(write_head(tmp_path / "head"), tmp_path / "edited", **changes)
+    frequencies = runtime_with(tiny, draft=head, quiet=False).loaded.eagle3.config.attention.rope.frequencies
+    assert frequencies[1] == pytest.approx(base ** (-1 / len(frequencies)), rel=0.3)
+    assert ("its rope base is 10,000" in capsys.readouterr().err) == (base == 1e4)

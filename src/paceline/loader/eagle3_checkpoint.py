@@ -18,6 +18,7 @@ from paceline.models.decoder import Decoder
 from paceline.models.eagle3 import Eagle3Model
 from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_eagle3_config, with_trained_rope_base
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightLoader
+from paceline.utils.progress import Reporter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,11 @@ class Eagle3Checkpoint:
         cls, source: ModelSource, target: Checkpoint, *, quantization: str, dtype: str, quiet: bool = False
     ) -> Self:
         """Downloads the weights, since a head's config cannot be read without their shapes."""
-        config_json = with_trained_rope_base(source.read_json("config.json") or {})
+        stored_json = source.read_json("config.json") or {}
+        if (config_json := with_trained_rope_base(stored_json)) != stored_json:
+            Reporter(quiet).notice(
+                f"{source.name} looks like a head from SpecPV's trainer, so its rope base is 10,000."
+            )
         check_kind(source.name, config_json)
         weights = open_any_weights(source, quiet=quiet)
         config = parse_eagle3_config(source.name, config_json, weights.shapes, target.spec)

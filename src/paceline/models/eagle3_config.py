@@ -17,7 +17,7 @@ AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _LAYER_KEYS = ["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
 _LAYER_KEYS += ["hidden_act", "rms_norm_eps", "max_position_embeddings", "partial_rotary_factor", "dtype"]
 _LAYER_KEYS += ["torch_dtype", "rope_theta", "rope_scaling", "rope_parameters"]
-_SPECPV_ROPE_KEYS = {"type", "factor", "original_max_position_embeddings"}
+_SPECPV_ROPE_KEYS = {"type", "factor", "original_max_position_embeddings", "finetuned"}
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _UNUSED_TENSORS = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 
