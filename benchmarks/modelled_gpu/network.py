@@ -11,7 +11,7 @@ from benchmarks.modelled_gpu.clock import Host
 from paceline.build import Runtime
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client import pool
-from paceline.spec_decode.remote.client.drafter_client import DrafterClient
+from paceline.spec_decode.remote.client.drafter_client import DrafterClient, Handshake
 
 _SEND_SECONDS = 20e-6
 _TRANSIT_SECONDS = 100e-6
@@ -104,10 +104,10 @@ class Connection:
 class Pool(pool.DrafterPool):
     """Has one drafter, and no thread."""
 
-    def __init__(self, connection: Connection, hello: wire.Hello) -> None:
+    def __init__(self, connection: Connection, handshake: Handshake) -> None:
         self.lock = threading.RLock()
         self._closing = threading.Event()
-        self._clients = [DrafterClient("the modelled drafter", lambda: connection, hello)]
+        self._clients = [DrafterClient("the modelled drafter", lambda: connection, handshake)]
         self.poll()
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,7 @@ from paceline.engine.input_processor import InputProcessor
 from paceline.engine.model_runner import ModelRunner
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.sync_engine import SyncEngine
-from paceline.errors import ModelError, OptionError
+from paceline.errors import ModelError, OptionError, first_line
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.manager import KvCacheManager, OffloadPool
 from paceline.kv_cache.partial.full_view import FullView
@@ -48,19 +48,19 @@ from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
 from paceline.spec_decode.protocol import Drafter
 from paceline.spec_decode.speculator import Speculator
-from paceline.spec_decode.translation import Translation, Vocabulary
+from paceline.spec_decode.translation import TokenizerData, Translation, Vocabulary
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import usable_cores
 
 # What needs Triton, the compiled kernels, ZeroMQ or msgspec is imported where it is used: a machine may lack them.
 if TYPE_CHECKING:
     from paceline.spec_decode.remote.client.drafter import RemoteDrafter
+    from paceline.spec_decode.remote.client.drafter_client import Handshake
     from paceline.spec_decode.remote.client.pool import DrafterPool
     from paceline.spec_decode.remote.server.service import DraftService
     from paceline.spec_decode.remote.server.sessions import ServiceOptions
-    from paceline.spec_decode.remote.wire import Hello
 
-    Connect = Callable[[Hello], DrafterPool]
+    Connect = Callable[[Handshake], DrafterPool]
 
 
 _MAX_PAGES = 2**24
@@ -324,15 +324,19 @@ def assemble(
     )
 
 
+def _tokenizer_data(model: Checkpoint) -> TokenizerData:
+    end_tokens = GenerationDefaults.read(model.source, model.tokenizer.eos_token_id).eos_token_ids
+    return TokenizerData.of(model.tokenizer, model.spec.vocab_size, end_tokens)
+
+
 def _translation(target: Checkpoint, draft_model: Checkpoint) -> Translation:
     def vocabulary(model: Checkpoint) -> Vocabulary:
-        end_tokens = GenerationDefaults.read(model.source, model.tokenizer.eos_token_id).eos_token_ids
         try:
-            return Vocabulary(model.tokenizer, model.spec.vocab_size, end_tokens)
-        except OptionError as error:
+            return Vocabulary(_tokenizer_data(model))
+        except ValueError as error:
             raise ModelError(
                 f"{draft_model.source.name} cannot draft for {target.source.name}: their tokenizers differ, and that "
-                f"of {model.source.name} cannot be translated ({error}); choose another drafter, or draft lookup"
+                f"of {model.source.name} cannot be translated ({first_line(error)}); choose another drafter"
             ) from error
 
     return Translation.between(vocabulary(target), vocabulary(draft_model))
@@ -407,22 +411,27 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
 
 def _remote_drafter(loaded: LoadedModels, options: EngineOptions, connect: Connect | None) -> RemoteDrafter:
     from paceline.spec_decode.remote.client.drafter import RemoteDrafter
+    from paceline.spec_decode.remote.client.drafter_client import Handshake
     from paceline.spec_decode.remote.client.pool import DrafterPool
     from paceline.spec_decode.remote.keys import read_keys
-    from paceline.spec_decode.remote.wire import VERSION, Hello
+    from paceline.spec_decode.remote.wire import VERSION, Hello, pack_tokenizer
 
     vocab_size = loaded.models[0].vocab_size
     fanout = None if options.draft_fanout == "auto" else int(options.draft_fanout)
     connect = connect or partial(DrafterPool, options.draft_addresses, read_keys(options.draft_key))
-    pool = connect(Hello(loaded.checkpoints[0].tokenizer.fingerprint, vocab_size, VERSION))
+    target = loaded.checkpoints[0]
+    hello = Hello(target.tokenizer.fingerprint, vocab_size, VERSION)
+    pool = connect(Handshake(hello, cache(lambda: pack_tokenizer(_tokenizer_data(target)))))
     pool.greet()
     return RemoteDrafter(pool, vocab_size, options.draft_mode, fanout, _context_ratio(options))
 
 
 def _draft_service(service: ServiceOptions, target: Checkpoint, runner: ModelRunner) -> DraftService:
     from paceline.spec_decode.remote.server.service import DraftService
+    from paceline.spec_decode.remote.server.vocabularies import Vocabularies
 
-    return DraftService(service, runner, target.source.name, target.tokenizer.fingerprint, runner.measure_latency())
+    vocabularies = Vocabularies(target.tokenizer.fingerprint, partial(_tokenizer_data, target))
+    return DraftService(service, runner, target.source.name, vocabularies, runner.measure_latency())
 
 
 def _context_ratio(options: EngineOptions) -> float | None:

@@ -1,8 +1,11 @@
 """Drafting across tokenizers. The oracle is each tokenizer's own cut of the whole text."""
 
+import zlib
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,10 +15,15 @@ from paceline import SamplingParams
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
-from paceline.spec_decode.translation import Translation, Vocabulary
+from paceline.spec_decode.remote import wire
+from paceline.spec_decode.remote.server.vocabularies import Vocabularies
+from paceline.spec_decode.translation import TokenizerData, Translation, Vocabulary
 from paceline.spec_decode.tree import Source
 from tests.checkpoints import word_tokenizer, write_checkpoint, write_relabelled
-from tests.engines import REAL_MODEL, ScriptedDrafter, alone, load, outcome
+from tests.engines import REAL_MODEL, ScriptedDrafter, alone, complete, load, outcome
+from tests.server.servers import eventually
+from tests.spec_decode.remote.fleet import drafter_thread, target_of
+from tests.spec_decode.remote.test_drafting import verify_until_the_drafter_is_done
 from tests.spec_decode.trees import by_path, trees_of
 
 CORPUS = [Path(__file__).parents[2].joinpath("LICENSE").read_text(), "in 20 20 2024 unbelievable 你好 café " * 30]
@@ -36,7 +44,9 @@ def worded(tmp_path_factory):
 def kinds(worded):
     """A real byte-level tokenizer and a SentencePiece one, each with its vocabulary."""
     tokenizers = {"bytes": Tokenizer(ModelSource.find(REAL_MODEL)), "words": Tokenizer(ModelSource.find(str(worded)))}
-    return {kind: (one, Vocabulary(one, 10**6, {one.eos_token_id})) for kind, one in tokenizers.items()}
+    return {
+        kind: (one, Vocabulary(TokenizerData.of(one, 10**6, {one.eos_token_id}))) for kind, one in tokenizers.items()
+    }
 
 
 @pytest.fixture(scope="module", params=[("bytes", "words"), ("words", "bytes")], ids="-".join)
@@ -153,3 +163,42 @@ def test_the_text_never_changes(tiny, worded, is_reversed):
     results = llm.generate(prompts, params)
     assert list(map(outcome, results)) == list(map(outcome, alone(llm, prompts, params)))
     assert all(result.speculation.num_draft_tokens for result in results[:3])
+
+
+@pytest.mark.parametrize("mode", ["ordinary", "parallel", "hybrid"])
+def test_one_remote_drafter_serves_targets_with_three_tokenizers(tiny, worded, tmp_path, patient_target, mode):
+    twin = write_relabelled(tiny, tmp_path / "twin")
+    params = SamplingParams(max_tokens=60, temperature=1, seed=1, logit_bias=ASCII_ONLY | {0: -100, 1: -100})
+    with drafter_thread(twin) as server, ExitStack() as stack:
+        models = tiny, worded, twin
+        targets = [stack.enter_context(target_of(model, server.address, draft_mode=mode)) for model in models]
+        eventually(lambda: all(client.is_up for target in targets for client in target.remote.clients))
+        for model, target in zip(models, targets, strict=True):
+            verify_until_the_drafter_is_done(target, server)
+            (result,) = complete(target, ["the License"], [params])
+            assert outcome(result) == outcome(load(model, draft="none").generate("the License", params)[0])
+            assert result.speculation.num_draft_tokens
+            assert result.speculation.num_accepted_draft_tokens > 30 or model is worded  # which is another model
+        assert len(server.sessions.targets) == 3
+        assert not server.sessions.counts.refusals
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"compressed_json": b"junk"}, "is damaged"),
+        ({"compressed_json": zlib.compress(b"\xff")}, "is damaged"),
+        ({"compressed_json": zlib.compress(b"{}")[:-1]}, "cut short"),
+        ({"compressed_json": zlib.compress(bytes(wire.MAX_TOKENIZER_BYTES + 9), 1)}, "more than 67,108,864 bytes"),
+        ({"compressed_json": zlib.compress(b"{}")}, "cannot be translated"),
+        ({"compressed_json": zlib.compress(b"byte_tokenizer")}, "cannot be translated"),
+        ({"num_ids": 3}, "cannot be translated"),
+        ({"num_ids": 2**30}, "malformed"),
+    ],
+)
+def test_a_bad_tokenizer_on_the_wire_is_refused_with_its_cause(tiny, changes, cause):
+    tokenizer = Tokenizer(ModelSource.find(str(tiny)))
+    data = TokenizerData.of(tokenizer, 258, {0})
+    frame = wire.encode(msgspec.structs.replace(wire.pack_tokenizer(data), **changes))
+    with pytest.raises(wire.WireError, match=cause):
+        Vocabularies(tokenizer.fingerprint, lambda: data).translation(wire.decode_for_drafter(frame))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from paceline.errors import ModelError, OptionError, PacelineError, first_line
 from paceline.fleet import private_cluster
 from paceline.fleet.file import FleetModel
-from paceline.loader.discovery import check_same_tokens, open_target
+from paceline.loader.discovery import open_target
 from paceline.server.run import base_url
 from paceline.utils.progress import Reporter
 
@@ -73,10 +73,8 @@ def _cluster(members: Sequence[FleetModel], address: str | None) -> Iterator[Non
 
 def _check_models(members: Sequence[FleetModel]) -> None:
     """Finds a bad model before Ray starts, because Ray would retry a failing replica several times."""
-    checkpoints = {member.name: open_target(member.model, member.options) for member in members}
     for member in members:
-        if member.drafted_by:
-            check_same_tokens(checkpoints[member.drafted_by], checkpoints[member.name])
+        open_target(member.model, member.options)
 
 
 def _check_resources(members: Sequence[FleetModel], resources: dict[str, float]) -> None:

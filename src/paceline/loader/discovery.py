@@ -9,7 +9,6 @@ from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
-from paceline.loader.fingerprint import first_difference
 from paceline.loader.gguf.source import GgufSource, find_source
 from paceline.loader.gguf.tokenizer import check_fits
 from paceline.loader.siblings import default_draft_models
@@ -71,21 +70,8 @@ def open_target(
 
 def have_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> bool:
     """Whether the draft model can take the target's token ids. The names of added tokens make no difference."""
-    return _token_difference(draft_model, target) is None
-
-
-def check_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> None:
-    if difference := _token_difference(draft_model, target):
-        raise ModelError(
-            f"{draft_model.source.name} cannot draft for {target.source.name} over the network: their tokenizers "
-            f"differ ({difference}); choose a drafter of the same family, or make it the target's own draft"
-        )
-
-
-def _token_difference(draft_model: Checkpoint, target: Checkpoint) -> str | None:
-    added = target.tokenizer.added_token_ids
-    ordinary = {token_id: token for token_id, token in target.vocabulary.items() if token_id not in added}
-    return first_difference(draft_model.vocabulary, ordinary)
+    tokens, added = draft_model.vocabulary, target.tokenizer.added_token_ids
+    return all(id_ in added or tokens.get(id_, token) == token for id_, token in target.vocabulary.items())
 
 
 def check_long_context_options(name: str, kv_layout: KvCacheLayout, options: EngineOptions) -> None:

@@ -143,10 +143,6 @@ class ByteVocabulary:
     def token_bytes(self, token: int) -> bytes:
         return self._llguidance_tokenizer.decode_bytes([token])
 
-    def encode(self, text: bytes) -> list[int]:
-        """Tokenizes a part from the middle of a text: it adds no prefix space, and may begin or end in a character."""
-        return self._llguidance_tokenizer.tokenize_bytes(text)
-
     def reserved_token(self, text: str) -> int | None:
         """Returns the id of `text` if it is a single special token, which a string in a grammar never matches."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False)

@@ -15,25 +15,46 @@ from paceline.backends.resident import ResidentArray
 from paceline.backends.segments import ROOT, Ints, ints
 from paceline.errors import OptionError
 from paceline.loader.tokenizer import Tokenizer
-from paceline.sampling.grammar import ByteVocabulary
 from paceline.spec_decode.tree import Bools, Node, Source, TreeBatch
 
 _PLACEHOLDER = "\ue000"  # the content of each message of a probe; a private-use character, which no template has
 _MODEL_SOURCES = Source.MODEL, Source.RUNNER_UP
 _MIN_PROB = 1e-9
+DRAFT_TOKENS_PER_TOKEN = 3  # A target's token is assumed to take at most this many, as a group of three digits does.
+
+
+class TokenizerData(NamedTuple):
+    """All that a translation needs to know of one model. A target sends this to a remote drafter."""
+
+    json: str  # in the format of tokenizer.json
+    num_ids: int  # The tokenizer's ids are below this.
+    vocab_size: int  # The model's, which may be more or less.
+    end_tokens: Collection[int]
+    special_tokens: Collection[int]
+    # The text that the chat template puts between two messages, by their roles. The first message follows the role "".
+    chat_frames: dict[tuple[str, str], bytes]
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> Self:
+        num_ids, special_tokens = max(tokenizer.vocabulary) + 1, sorted(tokenizer.special_token_ids)
+        return cls(
+            tokenizer.serialize(), num_ids, vocab_size, sorted(end_tokens), special_tokens, _chat_frames(tokenizer)
+        )
 
 
 class Vocabulary:
-    """The bytes of a model's tokens, and the text that its chat template puts around messages."""
+    """The bytes of a model's tokens. It raises ValueError if they cannot be read, as with WordPiece."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
-        """`vocab_size` is the model's, which may have more tokens than its tokenizer or fewer."""
-        self.size = min(max(tokenizer.vocabulary) + 1, vocab_size)
-        self.end_tokens = {token for token in end_tokens if token < self.size}
-        self.special_tokens = {token for token in tokenizer.special_token_ids if token < self.size} | self.end_tokens
-        self.chat_frames = _chat_frames(tokenizer)
-        self._bytes = ByteVocabulary(tokenizer, self.size, end_tokens)
-        self.pieces = list(map(self._bytes.token_bytes, range(self.size)))
+    def __init__(self, data: TokenizerData) -> None:
+        from llguidance import LLTokenizer  # Imported here, so that `make gpu-check` runs without it.
+
+        self.size = min(data.num_ids, data.vocab_size)
+        self.end_tokens = {token for token in data.end_tokens if token < self.size}
+        self.special_tokens = {token for token in data.special_tokens if token < self.size} | self.end_tokens
+        self.chat_frames = data.chat_frames
+        with _PanicsAsValueErrors():
+            self._tokenizer = LLTokenizer(data.json, data.num_ids, slices=[])
+            self.pieces = [self._tokenizer.decode_bytes([token]) for token in range(self.size)]
         # SentencePiece has a byte token and a later, ordinary one for the same character. Text uses the later one.
         self.ids = {piece: token for token, piece in enumerate(self.pieces) if piece}
 
@@ -45,7 +66,10 @@ class Vocabulary:
         return next((end for end in ends if end in after_answer), ends[0] if ends else b"")
 
     def encode(self, text: bytes) -> list[int]:
-        return [token for token in self._bytes.encode(text) if token < self.size]
+        """Tokenizes a part from the middle of a text: it adds no prefix space, and may begin or end in a character."""
+        with suppress(ValueError), _PanicsAsValueErrors():
+            return [token for token in self._tokenizer.tokenize_bytes(text) if token < self.size]
+        return []  # This tokenizer cannot represent the text.
 
     def first_token(self, text: bytes) -> int:
         """Returns the longest token that `text` begins with, or `size` if there is none."""
@@ -150,6 +174,17 @@ class Translation(NamedTuple):
         return cls(Translator(target, draft), to_target, ResidentArray(to_target.first_tokens.astype(np.int32)))
 
 
+class _PanicsAsValueErrors:
+    """A panic in Rust arrives as a BaseException whose class cannot be imported. It must not end the engine."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
+        if kind and kind.__name__ == "PanicException":
+            raise ValueError(str(error)) from None
+
+
 def _joined(pieces: Sequence[bytes], tokens: Sequence[int]) -> bytes:
     """An embedding may have more rows than its tokenizer has tokens. Those have no text."""
     size = len(pieces)
@@ -157,10 +192,7 @@ def _joined(pieces: Sequence[bytes], tokens: Sequence[int]) -> bytes:
 
 
 def _chat_frames(tokenizer: Tokenizer) -> dict[tuple[str, str], bytes]:
-    """Returns the text between two messages, by their roles. That before the first message has "" as its first role.
-
-    Those of a system message come first. Where a template writes another frame alike, that one then prevails.
-    """
+    """The frames of a system message come first, so that another frame which is written alike prevails."""
     frames: dict[tuple[str, str], bytes] = {}
     for roles in ("system", "user"), ("user", "assistant", "user"):
         with suppress(OptionError):  # The model may have no template, or one that refuses a system message.

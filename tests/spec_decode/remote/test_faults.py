@@ -220,11 +220,12 @@ def test_only_a_target_with_the_right_key_is_served(tiny, plain, drafter_process
             assert read_metrics(drafter.http)["draft_service_targets"] == 0
 
 
-def test_another_tokenizer_is_refused_with_the_reason(tiny, plain, drafter_process, tmp_path, caplog):
-    tokenizer = json.loads((tiny / "tokenizer.json").read_text())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
-    wrong = drafter_process(model=edited_copy(tiny, tmp_path / "swapped", "tokenizer.json", **tokenizer)).start()
+def test_a_tokenizer_that_cannot_be_translated_is_refused_with_the_reason(
+    tiny, plain, drafter_process, tmp_path, caplog
+):
+    words = {"type": "WordLevel", "vocab": {"<|end|>": 0, "<|turn|>": 1, "word": 2}, "unk_token": "word"}
+    model = edited_copy(tiny, tmp_path / "words", "tokenizer.json", model=words, decoder=None, pre_tokenizer=None)
+    wrong = drafter_process(model=model).start()
     with target_of(tiny, wrong.address) as target:
         eventually(lambda: "tokenizers differ" in caplog.text)
         assert accepted_with_same_tokens(target, plain) == 0

@@ -103,7 +103,7 @@ def test_a_socket_that_cannot_be_opened_is_tried_again_later():
     def connect():
         raise zmq.ZMQError(errno.EMFILE)
 
-    client = DrafterClient("tcp://127.0.0.1:1", connect, None)
+    client = DrafterClient("tcp://127.0.0.1:1", connect, (None, None))
     client.poll()
     assert "Too many open files" in client.problem
     assert client.breaker.retry_at > 0

@@ -7,7 +7,9 @@ import pytest
 from msgspec import msgpack
 
 from paceline.spec_decode.remote import sockets, wire
+from tests.checkpoints import write_relabelled
 from tests.engines import complete, endless, outcome, random_prompt
+from tests.server.servers import eventually
 from tests.spec_decode.remote.fleet import accepted_with_same_tokens, target_of, wait_until_empty
 from tests.spec_decode.remote.test_drafting import SAMPLED, verify_until_the_drafter_is_done
 
@@ -52,3 +54,9 @@ def test_no_predraft_is_lost_in_conversion(tiny, plain, twin, frames):
         assert outcome(result) == outcome(plain.generate(random_prompt(70), endless(41))[0])
         assert (target.remote.predrafts.rolled_back, result.speculation.num_accepted_draft_tokens) == (0, 20)
     assert_only_version_1(frames)
+
+
+def test_a_target_of_version_1_with_another_tokenizer_is_refused(tiny, twin, frames, tmp_path, caplog):
+    with target_of(write_relabelled(tiny, tmp_path / "relabelled"), twin.address):
+        eventually(lambda: "the tokenizers differ; upgrade the target" in caplog.text)
+    assert {kind.frame_version for kind in frames} == {1}

@@ -71,16 +71,12 @@ def test_the_layout_of_version_1_stays():
     nodes = [[5, -1, 3, 0.75], [9, 0, 1, 0.5]]
     assert {frame[0] for frame in OLD_FRAMES} == {1}
     assert [msgspec.msgpack.decode(frame[1:]) for frame in OLD_FRAMES] == [
-        [
-            "Hello",
-            {"digest": "ab", "added_tokens": {1: "<s>"}},
-            258,
-            1,
-        ],  # a peer of version 1 passes over the last field
-        ["Open", 3, [1, 2], [300], [-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0}], 0.5, 0.125],
+        # A peer of version 1 passes over the last field of Hello, Open and Welcome.
+        ["Hello", {"digest": "ab", "added_tokens": {1: "<s>"}}, 258, 1],
+        ["Open", 3, [1, 2], [300], [-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0}], 0.5, 0.125, b""],
         ["Order", 7, True, 0.25, 4, 5, 2.0, [0.0, 0.5], [[3, 3, [4], 9, 1.0, nodes]]],
         ["Close", 3],
-        ["Welcome", "m", 1, 1],  # and over this one
+        ["Welcome", "m", 1, 1],
         ["Refusal", "no"],
         ["Status", 2],
         ["Declined", 3, "overloaded"],

@@ -1,12 +1,14 @@
 """The messages of remote drafting. A frame is one byte that holds a version of the protocol, followed by msgpack.
 
-Version 2 carries a round's trees as arrays, in `ArrayRequest` and `ArrayReply`. Every other message is of version 1.
+Version 2 carries a round's trees as arrays, in `ArrayRequest` and `ArrayReply`, and lets a drafter ask for a target's
+tokenizer. Every other message is of version 1.
 Each side names the latest version that it knows in the handshake, in a last field that version 1 ignores. Rounds are
 then in the latest version that both know.
 
 Neither side trusts the other, so the decoders enforce the bounds in the annotations and raise `WireError`.
 """
 
+import zlib
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -17,10 +19,13 @@ from msgspec import Meta, Raw
 from paceline.backends.growth import Floats
 from paceline.config import MAX_DRAFT_TOKENS, MAX_FANOUT
 from paceline.loader.fingerprint import Fingerprint
+from paceline.spec_decode.translation import TokenizerData
 from paceline.spec_decode.tree import Node, TreeBatch
 
 VERSION = 2
 MAX_MESSAGE_BYTES = 8 * 2**20
+MAX_TOKENIZER_BYTES = 64 * 2**20  # Once it is decompressed.
+MAX_TOKENIZER_IDS = 2**20
 MAX_TEXT_TOKENS = 2**20
 MAX_REQUESTS = 1024  # In one round request.
 MAX_NODES = 4 * MAX_DRAFT_TOKENS  # In one tree.
@@ -58,11 +63,30 @@ class Message(Record, frozen=True):
 
 
 class Hello(Message, tag="Hello", frozen=True):
-    """The target's first message on a connection. The drafter answers with `Welcome` or `Refusal`."""
+    """The target's first message on a connection. The drafter answers `Welcome`, `Refusal` or `AskTokenizer`."""
 
     fingerprint: Fingerprint  # The tokenizer's.
     vocab_size: Annotated[int, Meta(ge=1, lt=2**31)]  # The size of the target's embedding, which may be padded.
     version: Count = 1
+
+
+class AskTokenizer(Message, tag="AskTokenizer", frozen=True):
+    """The drafter has another tokenizer, and needs the target's in order to translate."""
+
+    frame_version: ClassVar[int] = 2
+
+
+class TokenizerMessage(Message, tag="Tokenizer", frozen=True):
+    """Answers `AskTokenizer`, and is answered by `Welcome` or `Refusal`. The fields are those of `TokenizerData`."""
+
+    frame_version: ClassVar[int] = 2
+
+    compressed_json: bytes  # by zlib
+    num_ids: Annotated[int, Meta(ge=1, le=MAX_TOKENIZER_IDS)]
+    vocab_size: Annotated[int, Meta(ge=1, lt=2**31)]
+    end_tokens: Tokens
+    special_tokens: Tokens
+    chat_frames: Annotated[dict[tuple[Text, Text], Annotated[bytes, Meta(max_length=2**16)]], Meta(max_length=16)]
 
 
 class SamplingSettings(Record, frozen=True):
@@ -212,8 +236,8 @@ class ArrayReply(Message, tag="Trees", frozen=True):
     trees: PackedTrees
 
 
-ToDrafter = Hello | OpenSession | RoundRequest | ArrayRequest | CloseSession
-ToTarget = Welcome | Refusal | Status | Declined | RoundReply | ArrayReply
+ToDrafter = Hello | TokenizerMessage | OpenSession | RoundRequest | ArrayRequest | CloseSession
+ToTarget = AskTokenizer | Welcome | Refusal | Status | Declined | RoundReply | ArrayReply
 
 # Times and costs come from the policy's arrays, and msgspec cannot encode numpy scalars by itself.
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=np.generic.item)
@@ -241,6 +265,11 @@ def encode_nodes(nodes: list[Node]) -> Raw:
 
 def decode_nodes(raw: Raw) -> list[Node]:
     return _decode(_NODES, raw)
+
+
+def within_limit(trees: TreeBatch) -> TreeBatch:
+    """Keeps the first MAX_NODES nodes of each tree."""
+    return trees.pruned(trees.is_node & (trees.is_node.cumsum(1) <= MAX_NODES)) if trees.width > MAX_NODES else trees
 
 
 def pack_trees(trees: TreeBatch) -> PackedTrees:
@@ -279,6 +308,23 @@ def unpack_costs(packed: bytes) -> Floats:
     if not 0 <= costs.min() <= costs.max() <= _MAX_AMOUNT:
         raise WireError("a row cost is out of range")
     return costs.astype(np.float64)
+
+
+def pack_tokenizer(data: TokenizerData) -> TokenizerMessage:
+    ends, specials = list(data.end_tokens), list(data.special_tokens)
+    compressed = zlib.compress(data.json.encode())
+    return TokenizerMessage(compressed, data.num_ids, data.vocab_size, ends, specials, data.chat_frames)
+
+
+def unpack_tokenizer(message: TokenizerMessage) -> TokenizerData:
+    decompressor = zlib.decompressobj()
+    try:
+        text = decompressor.decompress(message.compressed_json, MAX_TOKENIZER_BYTES)
+        if not decompressor.eof:
+            raise WireError(f"the tokenizer is cut short, or has more than {MAX_TOKENIZER_BYTES:,} bytes")
+        return TokenizerData(text.decode(), *msgspec.structs.astuple(message)[1:])
+    except (zlib.error, UnicodeDecodeError) as error:
+        raise WireError(f"the tokenizer is damaged ({error})") from error
 
 
 def check_tokens(tokens: Iterable[int], vocab_size: int) -> None:

@@ -248,9 +248,7 @@ class RemoteDrafter(Drafter):
 
         The batch's hints are sent as the round's trees.
         """
-        request_ids, trees = list(batch.request_ids), batch.hints
-        if trees.width > wire.MAX_NODES:
-            trees = trees.pruned(trees.is_node & (trees.is_node.cumsum(1) <= wire.MAX_NODES))
+        request_ids, trees = list(batch.request_ids), wire.within_limit(batch.hints)
         share = budget.share(batch_share, time_share)
         client.send_round(
             partial(

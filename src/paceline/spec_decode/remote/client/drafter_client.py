@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import add
+from typing import NamedTuple
 
 import zmq
 
@@ -20,6 +21,13 @@ _OVERLOAD_PAUSE_SECONDS = 1.0  # An overloaded drafter gets no new sessions for 
 _SMOOTHING = 0.2
 
 logger = logging.getLogger("paceline")
+
+
+class Handshake(NamedTuple):
+    """What a target tells its drafters of itself."""
+
+    hello: wire.Hello
+    tokenizer: Callable[[], wire.TokenizerMessage]  # Only a drafter with another tokenizer asks for it.
 
 
 @dataclass
@@ -38,7 +46,7 @@ class DrafterClient:
     Any fault of the drafter ends in `fail`, which disconnects and opens the breaker. `poll` reconnects later.
     """
 
-    def __init__(self, address: str, connect: Callable[[], Connection], hello: wire.Hello) -> None:
+    def __init__(self, address: str, connect: Callable[[], Connection], handshake: Handshake) -> None:
         self.address = address
         self.breaker = Breaker()
         self.counts = ClientCounts()
@@ -49,8 +57,9 @@ class DrafterClient:
         self.first_reply_seconds = 0.0  # How long the first reply for that round took.
         self.round_trip = 0.0  # The smoothed seconds of a reply's latency that are spent outside the drafter's work.
         self.problem: str | None = None  # Why the drafter is out of use.
+        self.has_sent_tokenizer = False  # On this connection.
         self._connect = connect
-        self._hello = hello
+        self._hello, self._tokenizer = handshake
         self._version = 1  # The latest that both sides know.
         self._round = 0
         self._is_round_outstanding = False
@@ -175,6 +184,7 @@ class DrafterClient:
         if self.connection:
             self.connection.close()
         self.connection = None
+        self.has_sent_tokenizer = False
         self._unanswered_since = None
         self.breaker.state = State.OPEN
         self.sessions.clear()
@@ -185,6 +195,9 @@ class DrafterClient:
         match message:
             case wire.Refusal():
                 raise wire.WireError(f"it refuses: {message.reason!r}")
+            case wire.AskTokenizer() if self.connection and not self.has_sent_tokenizer:
+                self.has_sent_tokenizer = True
+                self.connection.send(self._tokenizer())
             case wire.Welcome() if not self.is_up:
                 logger.info("drafting with %r at %s", message.model, self.address)
                 self._load_of_others = message.load

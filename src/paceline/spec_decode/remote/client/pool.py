@@ -8,13 +8,13 @@ from functools import partial
 
 import zmq
 
-from paceline.spec_decode.remote.client.drafter_client import DrafterClient
+from paceline.spec_decode.remote.client.drafter_client import DrafterClient, Handshake
 from paceline.spec_decode.remote.keys import Keys
 from paceline.spec_decode.remote.sockets import Connection
-from paceline.spec_decode.remote.wire import Hello
 
 _POLL_INTERVAL_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 1.0
+_TOKENIZER_SECONDS = 10.0  # For a drafter to index the target's tokenizer.
 
 logger = logging.getLogger("paceline")
 
@@ -25,11 +25,11 @@ class DrafterPool:
     A background thread polls the clients, so they stay connected while the engine is idle or in a long step.
     """
 
-    def __init__(self, addresses: Sequence[str], keys: Keys | None, hello: Hello) -> None:
+    def __init__(self, addresses: Sequence[str], keys: Keys | None, handshake: Handshake) -> None:
         self.lock = threading.RLock()
         self._context = zmq.Context()
         self._keys = keys
-        self._hello = hello
+        self._handshake = handshake
         self._clients = [self._new_client(address) for address in addresses]
         self._closing = threading.Event()
         self.poll()
@@ -74,10 +74,15 @@ class DrafterPool:
                     del deadlines[client]
 
     def greet(self) -> None:
-        """Waits up to a second for the handshakes at start-up, so that the first request already gets drafts."""
-        deadline = time.monotonic() + _HANDSHAKE_SECONDS
+        """Waits briefly for the handshakes at start-up, so that the first request already gets drafts."""
+        started = time.monotonic()
         with self.lock:
-            while time.monotonic() < deadline and (unanswered := self._unanswered_handshakes()):
+            while unanswered := self._unanswered_handshakes():
+                is_indexing = any(client.has_sent_tokenizer for client in unanswered)
+                if time.monotonic() >= (
+                    deadline := started + (_TOKENIZER_SECONDS if is_indexing else _HANDSHAKE_SECONDS)
+                ):
+                    break
                 _wait_for_activity(unanswered, deadline)
                 self.poll()
             for client in self._unanswered_handshakes():
@@ -93,7 +98,7 @@ class DrafterPool:
         return [client for client in self._clients if not client.is_up and client.problem is None]
 
     def _new_client(self, address: str) -> DrafterClient:
-        return DrafterClient(address, partial(Connection, self._context, address, self._keys), self._hello)
+        return DrafterClient(address, partial(Connection, self._context, address, self._keys), self._handshake)
 
     def _poll_until_closed(self) -> None:
         while not self._closing.wait(_POLL_INTERVAL_SECONDS):

@@ -11,7 +11,6 @@ from paceline.backends.protocol import Activations
 from paceline.backends.segments import Segment, SegmentBatch
 from paceline.engine.aux_workload import AuxBatch, AuxWorkload, Demand
 from paceline.engine.model_runner import ModelRunner
-from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import mark_grown
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 from paceline.spec_decode.policy.latency_model import LatencyModel
@@ -20,6 +19,7 @@ from paceline.spec_decode.remote.server.fairness import FairnessPolicy
 from paceline.spec_decode.remote.server.scheduler import StepPlan
 from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, ServiceOptions, SessionManager
 from paceline.spec_decode.remote.server.targets import MAX_INLINE_PREFILL
+from paceline.spec_decode.remote.server.vocabularies import Vocabularies
 
 _LULL_SECONDS = 2.0  # After this long with no round request, local prefills get full-sized chunks again.
 _MAX_REPAIR_PASS = 1.1  # Prefill may fill up a pass with a repair to this many times the shortest pass.
@@ -51,10 +51,10 @@ class DraftService(AuxWorkload):
         options: ServiceOptions,
         model: ModelRunner,
         name: str,
-        fingerprint: Fingerprint,
+        vocabularies: Vocabularies,
         latency_model: LatencyModel,
     ) -> None:
-        self.sessions = SessionManager(options, model, name, fingerprint, latency_model)
+        self.sessions = SessionManager(options, model, name, vocabularies, latency_model)
         self.latency_model = latency_model
         self._listener = options.listener
         self._max_requests = options.max_requests

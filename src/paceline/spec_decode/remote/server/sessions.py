@@ -12,8 +12,8 @@ from typing import Literal
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS
 from paceline.engine.aux_workload import Demand
 from paceline.engine.model_runner import ModelRunner
-from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.drafters.draft_context import DraftContext
+from paceline.spec_decode.drafters.translated_text import TranslatedText
 from paceline.spec_decode.policy.compression import compress_prompt
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.planner import BRANCHES, DraftPlanner
@@ -21,7 +21,9 @@ from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_from_wire
 from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftScheduler
 from paceline.spec_decode.remote.server.targets import MAX_INLINE_PREFILL, DraftSession, ServiceCounts, Target
+from paceline.spec_decode.remote.server.vocabularies import Vocabularies
 from paceline.spec_decode.remote.sockets import Listener
+from paceline.spec_decode.translation import Translation
 
 MAX_TARGETS = 1024
 SWEEP_SECONDS = 1.0  # How often idle sessions are expired, and each target is sent the drafter's status.
@@ -48,7 +50,7 @@ class SessionManager:
         options: ServiceOptions,
         model: ModelRunner,
         name: str,
-        fingerprint: Fingerprint,
+        vocabularies: Vocabularies,
         latency_model: LatencyModel,
     ) -> None:
         self.targets: dict[bytes, Target] = {}  # By identity.
@@ -63,7 +65,7 @@ class SessionManager:
         self._max_requests = options.max_requests
         self._model = model
         self._name = name[-200:]
-        self._fingerprint = fingerprint
+        self._vocabularies = vocabularies
         self._latency_model = latency_model
         self._level_model = replace(latency_model)
         self._local_demand = Demand()
@@ -133,7 +135,11 @@ class SessionManager:
 
     def _handle(self, identity: bytes, message: wire.ToDrafter, now: float) -> None:
         if isinstance(message, wire.Hello):
-            self._admit_target(identity, message)
+            self._greet(identity, message)
+        elif isinstance(message, wire.TokenizerMessage):
+            self._admit_target(
+                identity, message.vocab_size, message.frame_version, self._vocabularies.translation(message)
+            )
         elif identity not in self.targets:
             raise wire.WireError("a message came before the handshake")
         elif isinstance(message, wire.OpenSession):
@@ -143,17 +149,27 @@ class SessionManager:
         else:
             self._start_round(identity, message, now)
 
-    def _admit_target(self, identity: bytes, hello: wire.Hello) -> None:
-        if self._fingerprint.digest != hello.fingerprint.digest:
-            raise wire.WireError("the tokenizers differ; choose a drafter of the same family")
+    def _greet(self, identity: bytes, hello: wire.Hello) -> None:
+        version = max(min(hello.version, wire.VERSION), 1)
+        if hello.fingerprint.digest == self._vocabularies.fingerprint.digest:
+            self._admit_target(identity, hello.vocab_size, version)
+        elif version < wire.AskTokenizer.frame_version:
+            raise wire.WireError("the tokenizers differ; upgrade the target, or choose a drafter of the same family")
+        else:
+            self._drop_target(identity)
+            self._listener.send(identity, wire.AskTokenizer())
+
+    def _admit_target(
+        self, identity: bytes, vocab_size: int, version: int, translation: Translation | None = None
+    ) -> None:
         self._drop_target(identity)
         if len(self.targets) >= MAX_TARGETS:
             raise wire.WireError(f"the drafter already has {MAX_TARGETS:,} targets")
-        branches = min(BRANCHES, hello.vocab_size, self._model.vocab_size)
+        branches = min(BRANCHES, vocab_size, self._model.vocab_size)
         stops_early = not self._model.backend.traits.is_asynchronous
-        version = max(min(hello.version, wire.VERSION), 1)
         self.targets[identity] = Target(
-            vocab_size=hello.vocab_size,
+            vocab_size=vocab_size,
+            translation=translation,
             version=version,
             model=self._model,
             planner=DraftPlanner(self._latency_model, branches, stops_early=stops_early, level_model=self._level_model),
@@ -173,15 +189,22 @@ class SessionManager:
         if self.open_requests >= self._max_requests or backlog_seconds > _MAX_PREFILL_BACKLOG_SECONDS:
             self._decline(identity, request_id, "overloaded")
             return
-        sampler.commit(message.output)
+        prompt, output, text = message.prompt, message.output, None
+        if target.translation:
+            text = TranslatedText(target.translation, prompt)
+            num_fixed = text.tail_start
+            text.extend(output)
+            prompt, output, sampler = text.tokens[:num_fixed], text.tokens[num_fixed:], text.sampler(sampler)
+        else:
+            sampler.commit(output)
         num_requests = len(target.sessions) + 1
         prompt = compress_prompt(
-            message.prompt, message.context_ratio, self._latency_model, num_requests, message.overlap_seconds
+            prompt, message.context_ratio, self._latency_model, num_requests, message.overlap_seconds
         )
-        num_tokens = len(message.prompt) + len(message.output)
-        context = DraftContext(self._model, prompt + message.output)
+        context = DraftContext(self._model, prompt + output)
         context.kv.salt = message.salt_digest
-        target.sessions[request_id] = DraftSession(context, sampler, num_tokens, used_at=now)
+        num_tokens = len(message.prompt) + len(message.output)
+        target.sessions[request_id] = DraftSession(context, sampler, num_tokens, used_at=now, text=text)
         self.open_requests += 1
         self._reserve(identity, [request_id])
         if self._num_free_pages < 0 and request_id in target.sessions:

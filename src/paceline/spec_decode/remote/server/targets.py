@@ -9,6 +9,7 @@ from paceline.backends.segments import ints
 from paceline.engine.model_runner import ModelRunner
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_context import DraftContext, extend_all, usable_seeds
+from paceline.spec_decode.drafters.translated_text import TranslatedText
 from paceline.spec_decode.drafters.tree_runner import TextBatch
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
@@ -16,6 +17,7 @@ from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlanner
 from paceline.spec_decode.remote import version_1, wire
 from paceline.spec_decode.remote.server.scheduler import DraftJob, plan_job
+from paceline.spec_decode.translation import DRAFT_TOKENS_PER_TOKEN, Translation
 from paceline.spec_decode.tree import Source, TreeBatch
 
 MAX_INLINE_PREFILL = 32  # More uncomputed tokens than this are prefilled in chunks, apart from the draft's passes.
@@ -47,6 +49,19 @@ class DraftSession:
     sampler: RequestSampler
     num_tokens: int  # The length of the target's text. The context may hold a compressed version.
     used_at: float
+    text: TranslatedText | None = None  # If the target has another tokenizer.
+
+    def commit(self, tokens: list[int]) -> list[int]:
+        """Takes the target's new tokens, and returns those that the context is to be extended by."""
+        self.num_tokens += len(tokens)
+        if self.text is None:
+            self.sampler.commit(tokens)
+            return tokens
+        num_before = len(self.text.tokens)
+        if (num_kept := self.text.extend(tokens)) < num_before:
+            # This fails just after the middle of the context was dropped. A doubled word then costs only drafts.
+            self.context.remove_last(num_before - num_kept)
+        return self.text.tokens[num_kept:]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,7 +69,7 @@ class Round:
     """A target's latest round request, and what has become of it."""
 
     request: wire.ArrayRequest
-    nodes: TreeBatch  # The request's trees.
+    nodes: TreeBatch  # The request's trees, in the draft model's tokens.
     budget: Budget
     started: float
     # `Target.start_job` sets the others.
@@ -70,6 +85,7 @@ class Target:
 
     vocab_size: int
     version: int  # Of the protocol, the latest that both sides know.
+    translation: Translation | None  # If the target has another tokenizer. All messages are in the target's tokens.
     model: ModelRunner
     planner: DraftPlanner
     counts: ServiceCounts
@@ -97,6 +113,8 @@ class Target:
             weights=dict(zip(request_ids, request.weights, strict=True)),
         )
         nodes = wire.unpack_trees(request.trees, len(request_ids), self.vocab_size)
+        if self.translation:
+            nodes = self.translation.to_draft.trees(nodes, nodes.is_node)
         return Round(request=request, nodes=nodes, budget=budget, started=now)
 
     def commit(self, round_: Round) -> None:
@@ -108,10 +126,8 @@ class Target:
         for session, tokens in zip(map(self.sessions.get, request.request_ids), request.tokens, strict=True):
             if session:
                 session.used_at = round_.started
-                session.num_tokens += len(tokens)
-                session.sampler.commit(tokens)
                 contexts.append(session.context)
-                new_tokens.append(tokens)
+                new_tokens.append(session.commit(tokens))
         for trees, committed, num_left in extend_all(self.model, contexts, new_tokens):
             sources, accepted = self.acceptance.observe(trees.request_ids, trees.trees(), committed)
             for request_id in set(trees.request_ids) - self.sessions.keys():
@@ -137,6 +153,9 @@ class Target:
 
         nodes = round_.nodes if len(rows) == len(round_.nodes) else round_.nodes.take(rows)
         max_depths = ints(request.max_depths)[rows]
+        vocab_size = min(self.vocab_size, self.model.vocab_size)
+        if self.translation:
+            max_depths, vocab_size = DRAFT_TOKENS_PER_TOKEN * max_depths, self.translation.to_draft.dest.size
         is_wanted = nodes.is_node
         if not request.is_predraft:
             max_depths = max_depths.clip(max=budget.max_tokens_per_request)
@@ -147,7 +166,6 @@ class Target:
             )
         num_tree_slots = min(nodes.width + plan.max_slots, Growth.most_slots(0, self.planner.branches))
         max_new_pages = max(num_free_pages, 0) // len(rows)
-        vocab_size = min(self.vocab_size, self.model.vocab_size)
         texts = round_.texts = TextBatch(
             [context.text(num_tree_slots, max_new_pages) for context in contexts],
             [session.sampler for _, _, session in ready],
@@ -173,6 +191,8 @@ class Target:
         assert round_ is not None
         request = round_.request
         trees = job.drafts(request.max_tokens_per_request) if job else TreeBatch.empty(len(round_.ready))
+        if self.translation:
+            trees = wire.within_limit(self.translation.to_target.trees(trees, trees.is_node))
         reply = wire.ArrayReply(
             request.round, now - round_.started, round_.prefilling, round_.ready, wire.pack_trees(trees)
         )
