@@ -21,7 +21,7 @@ _REQUEST_ROUNDS = 1500
 _MIN_ROUNDS = 24
 _MIN_USEFUL_SPEEDUP = 1.05
 _MIN_GAIN_KEPT = 0.8  # a shared drafter is advised only while each target keeps this fraction of its gain
-_HOST_NOTE = "They include the time that the host spends in Python, as on one core of an AMD Zen 5."
+_HOST_NOTE = "They include the time that the host spends in Python, as on one core of an AMD Zen 4."
 
 
 @dataclass(frozen=True)

@@ -45,10 +45,11 @@ class _HostTime(NamedTuple):
         return self.fixed + self.per_request * num_requests
 
 
-# These follow benchmarks/modelled_gpu, on one core of an AMD Zen 5.
-_PLAIN_STEP = _HostTime(0.3e-3, 3e-6)
-_DRAFTED_STEP = _HostTime(0.8e-3, 10e-6)
-_ROUND_REQUEST = _HostTime(1.0e-3, 15e-6)  # for the drafter to start a job and to answer it
+# The target's two are fitted to the device's idle time in benchmarks/modelled_gpu, on one core of an AMD Zen 4. The
+# drafter's two are estimates from its total there.
+_PLAIN_STEP = _HostTime(0.4e-3, 14e-6)
+_DRAFTED_STEP = _HostTime(1.5e-3, 40e-6)
+_ROUND_REQUEST = _HostTime(1.5e-3, 30e-6)  # for the drafter to start a job and to answer it
 _SHARED_PASS = _HostTime(0.3e-3, 3e-6)  # for each job in a pass, unless one job runs alone
 
 
