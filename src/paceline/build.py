@@ -398,7 +398,9 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         checkpoint, runner = loaded.checkpoints[1], loaded.models[1]
         translation = loaded.translation
         vocab_size = translation.to_draft.dest.size if translation else loaded.models[0].vocab_size
-        drafter = ModelDrafter(runner, vocab_size, runner.measure_latency(), ratio, options.draft_branches)
+        drafter = ModelDrafter(
+            runner, vocab_size, runner.measure_latency(), ratio, options.draft_branches, options.max_num_batched_tokens
+        )
         name = f"{checkpoint.source.name} ({checkpoint.inventory.main_format}{', through text' * bool(translation)})"
         drafters[name] = TranslatingDrafter(drafter, translation) if translation else drafter
     elif (eagle3 := loaded.eagle3) and options.draft_model:

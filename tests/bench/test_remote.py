@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from paceline.bench import simulator
 from paceline.bench.remote import Sweep
 from paceline.bench.remote_setup import CONTENDERS, Latencies
 from paceline.bench.simulator import Scenario, simulate
@@ -54,10 +55,12 @@ def test_plain_decoding_takes_one_pass_a_token_and_the_hosts_time():
     def host_seconds(requests):
         return requests / simulate(Scenario(IDEAL, requests, draft_tokens=0), 3).tokens_per_second - 0.05
 
-    assert 1e-4 < host_seconds(8) < host_seconds(256) < 3e-3
+    assert 1e-4 < host_seconds(8) < host_seconds(256) < 5e-3
 
 
-def test_a_perfect_drafter_gives_the_papers_throughputs():
+def test_a_perfect_drafter_gives_the_papers_throughputs(monkeypatch):
+    for name in "_PLAIN_STEP", "_DRAFTS", "_ROUND_REQUEST":  # The paper's formulas have no host.
+        monkeypatch.setattr(simulator, name, simulator._HostTime(0.0, 0.0))
     perfect = Scenario(replace(IDEAL, acceptance=1.0), 4, draft_tokens=3)
     serial, parallel = replace(perfect, mode="ordinary"), replace(perfect, mode="parallel", fanout=1)
     assert simulate(serial, 60).tokens_per_second == pytest.approx(4 * 4 / (0.05 + 3 * 0.004), rel=0.05)

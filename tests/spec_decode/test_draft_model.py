@@ -67,12 +67,12 @@ def test_a_request_can_opt_out(self_drafting):
 
 
 def test_a_long_prompt_is_prefilled_a_chunk_a_step_while_others_stream(deep, monkeypatch):
-    runtime = runtime_with(deep, draft=deep, draft_tokens=2, draft_context_ratio=1.0, max_num_batched_tokens=1280)
+    runtime = runtime_with(deep, draft=deep, draft_tokens=2, draft_context_ratio=1.0)
     positions, rows_by_step = count_rows(runtime.models[1], monkeypatch), []
     for length in 5, 1000:
         (request,) = runtime.input_processor.create_requests(random_prompt(length, length), endless(60))
         runtime.engine.add(request)
-    for _ in range(8):
+    for _ in range(12):
         positions.clear()
         runtime.engine.step()
         rows_by_step.append(len(positions))

@@ -48,7 +48,7 @@ class _HostTime(NamedTuple):
 # The target's two are fitted to the device's idle time in benchmarks/modelled_gpu, on one core of an AMD Zen 4. The
 # drafter's two are estimates from its total there.
 _PLAIN_STEP = _HostTime(0.4e-3, 14e-6)
-_DRAFTED_STEP = _HostTime(1.5e-3, 40e-6)
+_DRAFTS = _HostTime(1.1e-3, 26e-6)  # on top of that, for asking the drafter and for each request that gets drafts
 _ROUND_REQUEST = _HostTime(1.5e-3, 30e-6)  # for the drafter to start a job and to answer it
 _SHARED_PASS = _HostTime(0.3e-3, 3e-6)  # for each job in a pass, unless one job runs alone
 
@@ -268,7 +268,7 @@ class _Target(_Actor):
                 predraft_budget = budget
                 if self.modes.is_drafting:
                     proposed = yield from self._collect_drafts(budget)
-                    yield _Sleep(self.now + _DRAFTED_STEP.seconds(batch_size) - _PLAIN_STEP.seconds(batch_size))
+                    yield _Sleep(self.now + _DRAFTS.seconds(int(np.count_nonzero(proposed.sizes))))
             chosen = budget.choose(request_ids, proposed, np.full(batch_size, _CONTEXT_TOKENS))
             num_draft_rows = int(chosen.sizes.sum())
             draft_seconds = self.now - started

@@ -39,7 +39,9 @@ class ModelDrafter(Drafter):
         latency_model: LatencyModel,
         context_ratio: float | None = None,
         branches: int = BRANCHES,
+        max_num_batched_tokens: int | None = None,
     ) -> None:
+        self._chunk_rows = max_num_batched_tokens or model.backend.traits.default_max_num_batched_tokens
         self._model = model
         self._vocab_size = min(model.vocab_size, target_vocab_size)
         self._context_ratio = context_ratio
@@ -146,7 +148,7 @@ class ModelDrafter(Drafter):
         A long prompt would otherwise stall every stream of the batch.
         """
         max_inline_rows = max(_FREE_UNCOMPUTED_TOKENS, _MAX_FIRST_PASS_ROWS // max(len(contexts), 1))
-        num_rows_left = self._model.backend.traits.default_max_num_batched_tokens
+        num_rows_left = self._chunk_rows
         ready = []
         for row, context in contexts.items():
             while not context.grown and context.num_uncomputed > max_inline_rows and num_rows_left:
