@@ -84,9 +84,11 @@ def test_a_drafter_that_starts_after_its_target(tiny, plain, drafter_process, tm
             drafter.kill()
 
 
+@pytest.mark.usefixtures("patient_target")
 def test_an_overloaded_drafter_says_so_and_helps_as_many_as_it_can(tiny, plain, drafter_process):
     drafter = drafter_process("--draft-max-requests", 1).start()
-    with target_of(tiny, drafter.address) as target:
+    # The target waits for its drafts. Pre-drafts for so small a model are mostly late.
+    with target_of(tiny, drafter.address, draft_mode="ordinary") as target:
         wait_until_drafting(target, plain)
         counts = only_client(target).counts
         # The target offers no request for a while after a refusal, so one batch need not meet all five.
