@@ -100,6 +100,12 @@ BlockChooser* AttentionPlan::chooser(int segment) {
   return found == choosers.end() ? nullptr : &*found;
 }
 
+Visible AttentionPlan::visible(const Row& row, bool is_causal) const {
+  const Segment& segment = segments_[row.segment];
+  const int prefix = is_causal ? row.prefix : std::max(row.prefix, segment.length - int(segment.parents.size()));
+  return {row.first, prefix, row.path_length, paths_.data() + row.path_start};
+}
+
 void AttentionPlan::add_rows(int index) {
   const Segment& segment = segments_[index];
   const int tree_start = segment.length - int(segment.parents.size());

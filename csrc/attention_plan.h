@@ -45,6 +45,7 @@ struct Attention {
   float scale;
   std::shared_ptr<Rope> rope;
   std::shared_ptr<Norm> query_norm, key_norm;
+  bool is_causal;
 };
 
 // Checks a batch's segments, works out which slots each row attends to, and splits the queries into tasks for threads.
@@ -66,9 +67,7 @@ class AttentionPlan {
 
   const int32_t* pages(int segment, int layer, int kv_head) const;
   BlockChooser* chooser(int segment);  // null unless the segment has a retrieval
-  Visible visible(const Row& row) const {
-    return {row.first, row.prefix, row.path_length, paths_.data() + row.path_start};
-  }
+  Visible visible(const Row& row, bool is_causal) const;
 
   const std::shared_ptr<KvCache> cache;
   const int heads;

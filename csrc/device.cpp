@@ -33,6 +33,16 @@ void require_norm(const NormPtr& norm, int size) {
   require(!norm || norm->weight.size() == size_t(size), "the norm's size differs from its input's");
 }
 
+void require_attention(const Matrix& input, const AttentionPlan& plan, int layer, const Attention& attention) {
+  const KvCache& cache = *plan.cache;
+  require_index(layer, cache.layers, "layer");
+  require(size_t(input.rows) == plan.rows.size(), "the input's rows differ from the plan's");
+  require(!attention.rope || attention.rope->head_dim() == size_t(cache.head_dim),
+          "rope needs one frequency per pair of a head");
+  require_norm(attention.query_norm, cache.head_dim);
+  require_norm(attention.key_norm, cache.head_dim);
+}
+
 }  // namespace
 
 Device::Device(int threads, const std::string& instruction_set)
@@ -267,23 +277,28 @@ MatrixPtr Device::gate(MatrixPtr gates, MatrixPtr ups, Activation activation, Ma
   return output;
 }
 
+void Device::write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {
+  require_attention(*kv, *plan, layer, attention);
+  require(kv->columns == 2 * plan->cache->kv_heads * plan->cache->head_dim, "the input must hold every head's K and V");
+  enqueue([=, this] {
+    kv->allocate();
+    const float* angles = attention.rope ? attention.rope->cos_then_sin(plan->positions) : nullptr;
+    store_kv(*kv, *plan, layer, {attention.key_norm.get(), angles, 1.f});
+  });
+}
+
 MatrixPtr Device::attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {
   const KvCache& cache = *plan->cache;
-  require_index(layer, cache.layers, "layer");
-  require(size_t(qkv->rows) == plan->rows.size(), "the input's rows differ from the plan's");
+  require_attention(*qkv, *plan, layer, attention);
   require(qkv->columns == (plan->heads + 2 * cache.kv_heads) * cache.head_dim,
           "the input must hold every head's Q, K and V");
-  require(!attention.rope || attention.rope->head_dim() == size_t(cache.head_dim),
-          "rope needs one frequency per pair of a head");
-  require_norm(attention.query_norm, cache.head_dim);
-  require_norm(attention.key_norm, cache.head_dim);
   auto output = std::make_shared<Matrix>(qkv->rows, plan->heads * cache.head_dim);
   enqueue([=, this] {
     qkv->allocate();
     const float* angles = attention.rope ? attention.rope->cos_then_sin(plan->positions) : nullptr;
-    write_kv(*qkv, *plan, layer, {attention.key_norm.get(), angles, 1.f});
+    store_kv(*qkv, *plan, layer, {attention.key_norm.get(), angles, 1.f});
     for (const BlockChooser& chooser : plan->choosers) summarize(*plan, chooser, layer);
-    run_attention(*qkv, *plan, layer, {attention.query_norm.get(), angles, attention.scale}, *output);
+    run_attention(*qkv, *plan, layer, {attention.query_norm.get(), angles, attention.scale, attention.is_causal}, *output);
     for (BlockChooser& chooser : plan->choosers)
       pool_.for_each(plan->cache->kv_heads, [&](int kv_head, int) { chooser.choose(layer, kv_head); });
   });
@@ -303,12 +318,13 @@ void Device::transform_head(const HeadTransform& transform, const float* head, i
   }
 }
 
-void Device::write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys) {
+// K and V are the last columns of `qkv`.
+void Device::store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys) {
   const KvLayer kv = plan.cache->layer(layer);
   pool_.for_each(kv.kv_heads, [&](int kv_head, int) {
     for (int row = 0; row < qkv.rows; ++row) {
       const AttentionPlan::Row& planned = plan.rows[row];
-      const float* key = qkv.row(row) + (plan.heads + kv_head) * kv.head_dim;
+      const float* key = qkv.row(row) + qkv.columns - (2 * kv.kv_heads - kv_head) * kv.head_dim;
       float rotated[kMaxHeadDim];
       transform_head(keys, key, kv.head_dim, row, rotated);
       const int page = plan.pages(planned.segment, layer, kv_head)[planned.slot / kPageTokens];
@@ -355,7 +371,7 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
     const int row = (task.first_query + q) / group;
     const int head = task.kv_head * group + (task.first_query + q) % group, column = head * kv.head_dim;
     transform_head(transform, qkv.row(row) + column, kv.head_dim, row, args.vectors[q]);
-    args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row])};
+    args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row], transform.is_causal)};
     first_slot = std::min(first_slot, plan.rows[row].first);
     if (chooser) score_blocks(*chooser, kv, task.kv_head, row, head, args.vectors[q], args.queries[q]);
   }
@@ -364,7 +380,7 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
   args.kv_head = task.kv_head;
   args.pages = plan.pages(last.segment, layer, task.kv_head);
   args.first_slot = first_slot / kPageTokens * kPageTokens;
-  args.slots = last.slot + 1;
+  args.slots = std::max(last.slot + 1, plan.visible(last, transform.is_causal).prefix);
   args.query_count = task.query_count;
 }
 

@@ -49,6 +49,7 @@ class Device {
   MatrixPtr linear(MatrixPtr input, WeightPtr weight, NormPtr norm, MatrixPtr residual);
   MatrixPtr gate(MatrixPtr gates, MatrixPtr ups, Activation activation, MatrixPtr residual);
   MatrixPtr attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
+  void write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
   void copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sources, std::vector<int32_t> targets);
 
   // These operations run the queue first.
@@ -75,6 +76,7 @@ class Device {
     const Norm* norm;           // may be null
     const float* cos_then_sin;  // [rows][head_dim]; null in a layer with no rope
     float scale;
+    bool is_causal = true;  // of the queries
   };
 
   void enqueue(std::function<void()> operation);
@@ -83,7 +85,7 @@ class Device {
   void prepare_to_sample(Matrix& logits, int vocab);
   void quantize(Weight& weight, int first_output, const FloatRows& source, int rows, int columns);
   void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output);
-  void write_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys);
+  void store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys);
   void summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer);
   void score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, const float* vector,
                     Query& query);

@@ -81,10 +81,11 @@ void bind_descriptions(nb::module_& module) {
   nb::class_<Attention>(module, "Attention")
       .def(
           "__init__",
-          [](Attention* self, float scale, Handle<Rope>* rope, Handle<Norm>* query_norm, Handle<Norm>* key_norm) {
-            new (self) Attention{scale, or_null(rope), or_null(query_norm), or_null(key_norm)};
+          [](Attention* self, float scale, Handle<Rope>* rope, Handle<Norm>* query_norm, Handle<Norm>* key_norm,
+             bool is_causal) {
+            new (self) Attention{scale, or_null(rope), or_null(query_norm), or_null(key_norm), is_causal};
           },
-          "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none());
+          "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "is_causal"_a);
 
   nb::enum_<Reduction>(module, "Reduction")
       .value("mean", Reduction::mean)
@@ -176,6 +177,8 @@ void bind_device(nb::module_& module) {
            [](Device& self, MatrixHandle& qkv, Handle<AttentionPlan>& plan, int layer, const Attention& attention) {
              return MatrixHandle{self.attend(qkv.value, plan.value, layer, attention)};
            })
+      .def("write_kv", [](Device& self, MatrixHandle& kv, Handle<AttentionPlan>& plan, int layer,
+                          const Attention& attention) { self.write_kv(kv.value, plan.value, layer, attention); })
       .def("copy_slots",
            [](Device& self, Handle<KvCache>& cache, Input<int64_t, 2> sources, Input<int64_t, 2> targets) {
              self.copy_slots(cache.value, narrowed(span_of(sources)), narrowed(span_of(targets)));

@@ -1,4 +1,4 @@
-"""Random EAGLE-3 heads for the tiny models, and what a head should say by transformers' features."""
+"""Random draft heads for the tiny models, and what an EAGLE-3 head should say by transformers' features."""
 
 import json
 
@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from paceline.config import EngineOptions
 from paceline.loader.discovery import open_target
-from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.head_checkpoint import Eagle3Checkpoint
 from paceline.loader.source import ModelSource
 from paceline.training.network import Network
 from tests.checkpoints import VOCAB
@@ -33,7 +33,7 @@ def write_head(folder, *, tensors=(), pickled=False, **changes):
         for name, shape in shapes.items()
     }
     stored |= {"d2t": DRAFT_TOKENS - torch.arange(len(DRAFT_TOKENS)), "t2d": torch.arange(VOCAB) % 3 != 1}
-    stored = {name: tensor for name, tensor in (stored | dict(tensors)).items() if tensor is not None}
+    stored = _without_none(stored | dict(tensors))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | changes))
     if pickled:
@@ -41,6 +41,33 @@ def write_head(folder, *, tensors=(), pickled=False, **changes):
     else:
         save_file(stored, folder / "model.safetensors")
     return folder
+
+
+def write_dflash(folder, *, own=(), tensors=(), **changes):
+    """In the authors' layout. `own` changes `dflash_config`. A setting or a tensor given as None is left out."""
+    config = {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 2, "block_size": 6}
+    config |= {"hidden_size": 64, "intermediate_size": 80, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"head_dim": 24, "vocab_size": VOCAB, "max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
+    config |= {"rope_theta": 1000.0, "dtype": "float32"}
+    config["dflash_config"] = _without_none({"mask_token_id": 1, "target_layer_ids": [0, -1, 0]} | dict(own))
+    layer = {"self_attn.q_proj": (96, 64), "self_attn.k_proj": (48, 64), "self_attn.v_proj": (48, 64)}
+    layer |= {"self_attn.o_proj": (64, 96), "self_attn.q_norm": (24,), "self_attn.k_norm": (24,)}
+    layer |= {"mlp.gate_proj": (80, 64), "mlp.up_proj": (80, 64), "mlp.down_proj": (64, 80)}
+    layer |= {"input_layernorm": (64,), "post_attention_layernorm": (64,)}
+    shapes = {f"layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
+    shapes |= {"fc": (64, 192), "hidden_norm": (64,), "norm": (64,)}
+    rng = torch.Generator().manual_seed(3)
+    stored = {
+        f"{name}.weight": torch.randn(shape, generator=rng) * 0.13 + ("norm" in name) for name, shape in shapes.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(_without_none(config | changes)))
+    save_file(_without_none(stored | dict(tensors)), folder / "model.safetensors")
+    return folder
+
+
+def _without_none(values):
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def open_head(folder, model):

@@ -1,4 +1,4 @@
-"""The vLLM project's `speculators`, as an oracle for EAGLE-3.
+"""The vLLM project's `speculators`, as an oracle for EAGLE-3 and DFlash.
 
 It is installed without its dependencies, which pin another transformers and bring gigabytes. Its models use none of
 the missing ones, so those are stood in for while it is imported.
@@ -11,7 +11,9 @@ _UNUSED = ("datasets", "hs_connectors")
 
 sys.modules.update({name: MagicMock() for name in _UNUSED})
 try:
+    from speculators.convert.dflash.converter import DFlashConverter
     from speculators.convert.eagle.eagle3_converter import Eagle3Converter
+    from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
     from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 finally:
     for name in _UNUSED:
@@ -30,4 +32,20 @@ def convert(head, model, output):
     config.transformer_layer_config._attn_implementation = "eager"
     converted = Eagle3DraftModel.from_pretrained(output, config=config).float()
     converted._load_verifier_weights(overwrite_embed_tokens=True)  # or this transformers leaves the table unset
+    return converted
+
+
+def dflash_model(**settings):
+    config = DFlashSpeculatorConfig(**settings)
+    config.transformer_layer_config._attn_implementation = "eager"
+    return DFlashDraftModel(config)
+
+
+def convert_dflash(head, model, output):
+    """Their model, for a DFlash head in the authors' layout."""
+    DFlashConverter().convert(head, output, str(model), validate=False)
+    config = DFlashSpeculatorConfig.from_pretrained(output)
+    config.transformer_layer_config._attn_implementation = "eager"
+    converted = DFlashDraftModel.from_pretrained(output, config=config).float()
+    converted.load_verifier_weights()
     return converted

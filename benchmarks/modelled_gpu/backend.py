@@ -86,9 +86,7 @@ class ModelledBackend(MadeUpBackend):
         raise NotImplementedError("the modelled GPU has no mixtures of experts")
 
     def attend(self, qkv: Tensor, plan: Plan, layer: int, attention: Any) -> Tensor:
-        if plan.layout is None:
-            plan.layout = plan.new_layout(plan.size)
-            plan.layout.fill(plan.segments)
+        plan.filled_layout()
         for _ in range(_ATTENTION_LAUNCHES):
             self._device.launch()
         self._device.launch(partial(self._attention_seconds, plan, layer))

@@ -33,11 +33,14 @@ from paceline.kv_cache.partial.protocol import KvView
 from paceline.loader import memory_plan
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.discovery import Checkpoints, check_long_context_options, find_checkpoints, have_same_tokens
-from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.head_checkpoint import HeadCheckpoint
 from paceline.loader.weights import DummyWeights
+from paceline.models.dflash import DFlashModel
+from paceline.models.draft_head import DraftHead
 from paceline.models.eagle3 import Eagle3Model
 from paceline.models.weight_loader import TensorReader
 from paceline.sampling.defaults import GenerationDefaults
+from paceline.spec_decode.drafters.dflash import DFlashDrafter
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.drafters.history import History
@@ -72,15 +75,15 @@ class LoadedModels:
 
     checkpoints: list[Checkpoint]  # the target's, and then any draft model's
     models: list[ModelRunner]  # in the same order
-    eagle3: Eagle3Model | None
+    draft_head: DraftHead | None
     offload_pool: OffloadPool | None
     defaults: GenerationDefaults
     translation: Translation | None = None  # for a draft model with another tokenizer
 
     @property
-    def all_models(self) -> list[ModelRunner | Eagle3Model]:
+    def all_models(self) -> list[ModelRunner | DraftHead]:
         """Everything that has weights and a KV cache."""
-        return [*self.models, self.eagle3] if self.eagle3 else [*self.models]
+        return [*self.models, self.draft_head] if self.draft_head else [*self.models]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,8 +155,8 @@ def build(
             runtime.service.warm_up()
         on_failure.pop_all()
     Reporter(options.quiet).notice(runtime.description)
-    if runtime.loaded.translation and not options.draft_model:
-        Reporter(options.quiet).notice("That is the general draft model. To do without it, set draft to lookup.")
+    if not options.draft_model and runtime.loaded.translation:
+        Reporter(options.quiet).notice("Paceline chose that draft model. To do without it, set draft to lookup.")
     return runtime
 
 
@@ -233,16 +236,16 @@ def load_models(
         return PageAllocator(min(size, _MAX_PAGES), prefix_caching=options.enable_prefix_caching)
 
     runner = runner_class(decoder, allocator=new_allocator(num_pages), **runner_settings)
-    loaded = LoadedModels(checkpoints=[target], models=[runner], eagle3=None, offload_pool=None, defaults=defaults)
+    loaded = LoadedModels(checkpoints=[target], models=[runner], draft_head=None, offload_pool=None, defaults=defaults)
     if store:
         num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
         offload_pool = OffloadPool(store, new_allocator(num_offload_pages), num_layers, page_bytes)
         runner.enable_offloading(offload_pool)
         loaded = replace(loaded, offload_pool=offload_pool)
-    if isinstance(drafter, Eagle3Checkpoint):
+    if isinstance(drafter, HeadCheckpoint):
         head_weights = DummyWeights() if options.load_format == "dummy" else None
-        allocator = new_allocator(memory_plan.eagle3_pages(num_pages, num_offload_pages))
-        return replace(loaded, eagle3=drafter.load(backend, decoder, allocator, head_weights))
+        allocator = new_allocator(memory_plan.head_pages(drafter, num_pages, num_offload_pages))
+        return replace(loaded, draft_head=drafter.load(backend, decoder, allocator, head_weights))
     if drafter and drafter_weights:
         try:
             translation = None if have_same_tokens(drafter, target) else _translation(target, drafter)
@@ -399,15 +402,23 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         translation = loaded.translation
         vocab_size = translation.to_draft.dest.size if translation else loaded.models[0].vocab_size
         drafter = ModelDrafter(
-            runner, vocab_size, runner.measure_latency(), ratio, options.draft_branches, options.max_num_batched_tokens
+            runner,
+            vocab_size,
+            runner.measure_latency(),
+            ratio,
+            options.draft_branches,
+            max_num_batched_tokens=_max_num_batched_tokens(options, runner.backend),
         )
         name = f"{checkpoint.source.name} ({checkpoint.inventory.main_format}{', through text' * bool(translation)})"
         drafters[name] = TranslatingDrafter(drafter, translation) if translation else drafter
-    elif (eagle3 := loaded.eagle3) and options.draft_model:
-        traits = eagle3.backend.traits
-        unfitted = LatencyModel(0.0, 0.0, eagle3.slot_share, padded_rows=ints(traits.padded_rows))
-        latency_model = unfitted.fitted(eagle3.time_pass, traits.probe_rows)
-        drafters[eagle3.name] = Eagle3Drafter(eagle3, latency_model, ratio, options.draft_branches)
+    elif (head := loaded.draft_head) and options.draft_model:
+        traits = head.backend.traits
+        unfitted = LatencyModel(0.0, 0.0, head.slot_share, padded_rows=ints(traits.padded_rows))
+        latency_model = unfitted.fitted(head.time_pass, traits.probe_rows)
+        if isinstance(head, DFlashModel):
+            drafters[head.name] = DFlashDrafter(head, latency_model, ratio, options.draft_branches)
+        elif isinstance(head, Eagle3Model):
+            drafters[head.name] = Eagle3Drafter(head, latency_model, ratio, options.draft_branches)
     return drafters
 
 

@@ -45,9 +45,9 @@ class EngineOptions:
     draft: tuple[str, ...] = _option(
         ("auto",),
         "The drafter for speculative decoding: auto (prompt lookup, plus a small model of the same family or else a "
-        "general one), none, lookup (n-gram prompt lookup), the name or folder of a draft model or an EAGLE-3 head, or "
-        "the tcp:// or ipc:// address of a remote drafter. Repeat it to add lookup, or to give several addresses. "
-        "history adds lookup in earlier requests to the other drafters.",
+        "general one), none, lookup (n-gram prompt lookup), the name or folder of a draft model, an EAGLE-3 head or a "
+        "DFlash head, or the tcp:// or ipc:// address of a remote drafter. Repeat it to add lookup, or to give "
+        "several addresses. history adds lookup in earlier requests to the other drafters.",
     )
     draft_tokens: int | str = _option(
         "auto",
@@ -56,7 +56,7 @@ class EngineOptions:
     )
     draft_branches: int = _integer(
         4,
-        "Number of candidate tokens that a local draft model or EAGLE-3 head proposes under each node of the draft "
+        "Number of candidate tokens that a local draft model or draft head proposes under each node of the draft "
         "tree. 1 drafts a chain.",
         minimum=1,
         maximum=16,
@@ -89,7 +89,7 @@ class EngineOptions:
     draft_quantization: str = _choice(
         "int8",
         _QUANTIZATIONS,
-        "Quantization of the weights of a draft model or an EAGLE-3 head that is not already quantized.",
+        "Quantization of the weights of a draft model or a draft head that is not already quantized.",
     )
 
     # Long contexts
@@ -274,7 +274,7 @@ class EngineOptions:
 
     @property
     def draft_model(self) -> str | None:
-        """The name or folder of the local draft model or EAGLE-3 head, if `draft` gives one."""
+        """The name or folder of the local draft model or draft head, if `draft` gives one."""
         return next((name for name in self.draft if name not in _DRAFT_WORDS and "://" not in name), None)
 
     @property

@@ -99,6 +99,7 @@ BAD_CALLS = {
     "asked for no blocks": lambda k: k.ops.chosen_blocks(k.plan(), 0, 0),
     "layer 2": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 2, k.attention()),
     "rows differ": lambda k: k.ops.attend(k.x(3, 48), k.plan(), 0, k.attention()),
+    "head's K and V": lambda k: k.ops.write_kv(k.x(2, 48), k.plan(), 0, k.attention()),
     "Q, K and V": lambda k: k.ops.attend(k.x(2, 40), k.plan(), 0, k.attention()),
     "size differs": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 0, k.attention(key_norm=k.norm)),
     "slot 48": lambda k: k.ops.copy_slots(k.cache, ints([[0]]), ints([[48]])),

@@ -234,6 +234,34 @@ def test_a_sliding_window_goes_by_depth_and_reads_no_page_behind_it(backend, win
     np.testing.assert_allclose(actual, [attention(qkv, 2, 1, rows, positions, rope) for rows in seen], atol=2e-5)
 
 
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_block_attends_both_ways_and_to_kv_that_was_only_written(backend, window):
+    """Two requests share the pass. Each block has more queries than one tile holds."""
+    heads, rope, size = 8, Rope(tuple(np.logspace(0, -3, 8).tolist())), 17
+    gains, qkv = 1 + normal(2, 16) / 10, normal(70 + size, (heads + 2) * 16)
+    query_norm, key_norm = (backend.new_norm(torch.from_numpy(gain), 1e-5) for gain in gains)
+    settings = backend.new_attention(scale=0.25, rope=rope, query_norm=query_norm, key_norm=key_norm, is_causal=False)
+    cache, tables = backend.new_cache(KvShape(1, 1, 16, "float32"), 9), {70: [4, 2, 5, 0, 3, 8], 9: [7, 1]}
+
+    def plan(rows_of):
+        rows = {context: rows_of(context) for context in tables}
+        segments = [Segment([0] * len(own), own, own.stop, shared_table(tables[key])) for key, own in rows.items()]
+        inputs = np.concatenate([qkv[own] for own in rows.values()])
+        return inputs, backend.plan(cache, SegmentBatch.of(segments), num_heads=heads, sliding_window=window)
+
+    inputs, texts = plan(range)
+    backend.write_kv(backend.from_host(inputs[:, heads * 16 :].copy()), texts, 0, settings)
+    inputs, blocks = plan(lambda context: range(context, context + size))
+    actual = backend.to_host(backend.attend(backend.from_host(inputs), blocks, 0, settings))
+    seen = [
+        [*range(row + 1, context + size), *range(row + 1)[-(window or 999) :]]
+        for context in tables
+        for row in range(context, context + size)
+    ]
+    expected = [attention(qkv, heads, 1, rows, range(len(qkv)), rope, gains) for rows in seen]
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
 @pytest.mark.parametrize(
     ("window", "extra", "message"),
     [

@@ -57,7 +57,7 @@ def their_logits(head, hidden_states):
 
 def inference_logits(folder, model, backend, hidden_states):
     """[steps, draft tokens], after the last row: the text in one pass, then a pass for each draft token."""
-    head = runtime_with(model, draft=folder, draft_quantization="none", backend=backend).loaded.eagle3
+    head = runtime_with(model, draft=folder, draft_quantization="none", backend=backend).loaded.draft_head
     ops, table = head.backend, shared_table([2, 0, 1])
     states = head.fuse([ops.from_host(part.contiguous().numpy()) for part in hidden_states[:LENGTH].split(64, dim=1)])
     segment, steps = Segment(TOKENS[1 : LENGTH + 1], range(LENGTH), LENGTH, table), []
@@ -150,7 +150,7 @@ def test_a_head_with_no_tables_borrows_both(deep, tmp_path):
         ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, "reads layer 29, and the model has 7"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 3]}, r"fc.weight in the shape \[64, 192\].* need \[64, 128\]"),
         ({"eagle_aux_hidden_state_layer_ids": "2"}, "not a list of layers"),
-        ({"speculators_model_type": "dflash"}, "a 'dflash' speculator"),
+        ({"speculators_model_type": "dspark"}, "a 'dspark' speculator"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "reads no inner layers"),
         ({"transformer_layer_config": 3}, "not a JSON object"),
         ({"num_attention_heads": "many"}, "is not valid"),

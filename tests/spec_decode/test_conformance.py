@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from paceline.sampling.sampler import RequestSampler
+from paceline.spec_decode.drafters.dflash import DFlashDrafter
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
+from paceline.spec_decode.drafters.head import HeadDrafter
 from paceline.spec_decode.drafters.history import History
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
@@ -20,7 +22,7 @@ from paceline.spec_decode.protocol import HiddenStateSpan
 from paceline.spec_decode.tree import TreeBatch
 from tests.checkpoints import edited_copy, write_relabelled
 from tests.engines import greedy, random_prompt, runtime_with
-from tests.heads import write_head
+from tests.heads import write_dflash, write_head
 from tests.server.servers import Turnstile, eventually
 from tests.spec_decode.remote.fleet import drafter_thread, target_of
 from tests.spec_decode.trees import by_path, draft_batch
@@ -28,7 +30,7 @@ from tests.spec_decode.trees import by_path, draft_batch
 TEXT = [5, 6, 7, 8, 9] * 4
 
 
-class FedHead(Eagle3Drafter):
+class FedHead(HeadDrafter):
     """Stands in for the target's passes: a token's hidden states are a function of the token."""
 
     def __init__(self, head):
@@ -54,6 +56,14 @@ class FedHead(Eagle3Drafter):
         super().release(request_id)
 
 
+class FedEagle3(FedHead, Eagle3Drafter):
+    pass
+
+
+class FedDFlash(FedHead, DFlashDrafter):
+    pass
+
+
 class Subject(NamedTuple):
     """A drafter under test, with the model that computes its drafts and, if it is remote, that model's engine."""
 
@@ -62,7 +72,7 @@ class Subject(NamedTuple):
     remote_engine: object = None
 
 
-@pytest.fixture(params=["lookup", "history", "model", "merged", "remote", "head", "translating"])
+@pytest.fixture(params=["lookup", "history", "model", "merged", "remote", "head", "dflash", "translating"])
 def subject(request, tiny, tmp_path, patient_target):
     if request.param == "lookup":
         yield Subject(LookupDrafter())
@@ -73,15 +83,18 @@ def subject(request, tiny, tmp_path, patient_target):
             eventually(lambda: all(client.is_up for client in target.remote.clients))
             yield Subject(target.remote, server.runtime.models[0], server.runtime.engine)
     elif request.param == "head":
-        eagle3_head = runtime_with(tiny, draft=write_head(tmp_path)).loaded.eagle3
-        yield Subject(FedHead(eagle3_head), eagle3_head)
+        eagle3_head = runtime_with(tiny, draft=write_head(tmp_path)).loaded.draft_head
+        yield Subject(FedEagle3(eagle3_head), eagle3_head)
+    elif request.param == "dflash":
+        dflash_head = runtime_with(tiny, draft=write_dflash(tmp_path)).loaded.draft_head
+        yield Subject(FedDFlash(dflash_head), dflash_head)
     elif request.param == "translating":
         loaded = runtime_with(tiny, draft=write_relabelled(tiny, tmp_path / "relabelled")).loaded
-        drafter = ModelDrafter(loaded.models[1], 258, LatencyModel(1e-3, 1e-4))
+        drafter = ModelDrafter(loaded.models[1], 258, LatencyModel(1e-3, 1e-4), max_num_batched_tokens=256)
         yield Subject(TranslatingDrafter(drafter, loaded.translation), loaded.models[1])
     else:
         model = runtime_with(tiny, draft="none").models[0]
-        drafter = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4))
+        drafter = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4), max_num_batched_tokens=256)
         yield Subject(MergedDrafter(LookupDrafter(), drafter) if request.param == "merged" else drafter, model)
 
 
@@ -120,7 +133,7 @@ def test_a_draft_depends_on_the_text_and_not_on_how_it_came(drafter):
     assert best_node(drafter, 1) == best_node(drafter, 2)
 
 
-@pytest.mark.parametrize("subject", ["model", "merged", "head", "translating"], indirect=True)
+@pytest.mark.parametrize("subject", ["model", "merged", "head", "dflash", "translating"], indirect=True)
 @pytest.mark.parametrize("num_passes", [0, 1])
 def test_no_pass_begins_after_the_deadline(subject, num_passes, monkeypatch):
     """The clock is the test's own, and a first pass takes one second of it. Any later pass would deepen the tree."""
@@ -130,7 +143,9 @@ def test_no_pass_begins_after_the_deadline(subject, num_passes, monkeypatch):
         patch.setattr(subject.model, "expand", lambda *arguments: passes.append(arguments) or expand(*arguments))
         patch.setattr(time, "monotonic", lambda: float(len(passes)))
         trees = propose(subject.drafter, [1], deadline=num_passes - 0.5)
-    assert len(passes) == trees.depths.max(initial=0) == num_passes
+    depth_of_a_pass = 4 if isinstance(subject.drafter, FedDFlash) else 1
+    assert len(passes) == num_passes
+    assert num_passes <= trees.depths.max(initial=0) <= num_passes * depth_of_a_pass
 
 
 @pytest.mark.parametrize("subject", ["remote"], indirect=True)
@@ -225,7 +240,7 @@ def test_a_truncated_draft_model_keeps_its_valid_kv_and_regains_what_left_its_wi
 ):
     short = edited_copy(tiny, tmp_path / "short", max_position_embeddings=64)
     model = runtime_with(short, draft="none", enable_prefix_caching=False).models[0]
-    drafter = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4), context_ratio)
+    drafter = ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4), context_ratio, max_num_batched_tokens=256)
     output = random_prompt(45)
     positions, run = [], model.run
     monkeypatch.setattr(model, "run", lambda segments: positions.extend(segments.positions) or run(segments))

@@ -133,17 +133,17 @@ def test_choices_that_find_a_prompt_during_its_prefill_miss_no_page(deep, head, 
 @pytest.mark.drafter_fails("ZeroDivisionError")
 def test_a_pass_that_failed_leaves_nothing_in_the_cache(deep, head):
     runtime = engine(deep, head)
-    runtime.loaded.eagle3.expand = lambda segments, states: 1 / 0
+    runtime.loaded.draft_head.expand = lambda segments, states: 1 / 0
     complete(runtime, [random_prompt(70)], [endless(2)])
-    assert runtime.loaded.eagle3.allocator.pool.free_evictable() == []
+    assert runtime.loaded.draft_head.allocator.pool.free_evictable() == []
     assert_idle(runtime)
 
 
 def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_it_are_found(deep, head, drafts):
     runtime, shared = engine(deep, head), random_prompt(48)
     complete(runtime, [[*shared, 2]], [endless(2)])
-    lengths, forward = [], runtime.loaded.eagle3.expand
-    runtime.loaded.eagle3.expand = lambda parts, states: lengths.append(parts.seq_lens[0]) or forward(parts, states)
+    lengths, forward = [], runtime.loaded.draft_head.expand
+    runtime.loaded.draft_head.expand = lambda parts, states: lengths.append(parts.seq_lens[0]) or forward(parts, states)
     confidences = []
     for cached in 48, 80:
         drafts.clear(), lengths.clear()
@@ -156,8 +156,8 @@ def test_a_page_that_ends_in_another_requests_token_is_skipped_and_those_after_i
 @pytest.mark.drafter_fails("ZeroDivisionError")
 def test_after_a_failure_it_drafts_again_from_the_next_page(deep, head, undrafted, drafts):
     runtime, params = engine(deep, head), endless(120, **FEW_TOKENS)
-    fuse, calls = runtime.loaded.eagle3.fuse, count()
-    runtime.loaded.eagle3.fuse = lambda hidden_states: 1 / 0 if next(calls) == 3 else fuse(hidden_states)
+    fuse, calls = runtime.loaded.draft_head.fuse, count()
+    runtime.loaded.draft_head.fuse = lambda hidden_states: 1 / 0 if next(calls) == 3 else fuse(hidden_states)
     (result,) = complete(runtime, [random_prompt(40)], [params])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(40), params)[0])
     assert len(drafts[-1][0]) > 150
@@ -166,7 +166,7 @@ def test_after_a_failure_it_drafts_again_from_the_next_page(deep, head, undrafte
 
 def test_with_no_pages_for_the_head_the_target_goes_on(deep, head, undrafted):
     runtime, params = engine(deep, head), endless(60, **FEW_TOKENS)
-    allocator = runtime.loaded.eagle3.allocator
+    allocator = runtime.loaded.draft_head.allocator
     with allocator.borrowed(allocator.capacity - 48):
         (result,) = complete(runtime, [random_prompt(30)], [params])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(30), params)[0])
@@ -180,8 +180,8 @@ def test_with_no_pages_for_the_head_the_target_goes_on(deep, head, undrafted):
 )
 def test_it_attends_to_no_more_than_its_length_or_its_share(deep, tmp_path, undrafted, changes, options, most):
     runtime = engine(deep, write_head(tmp_path, **changes), **options)
-    segments, forward = [], runtime.loaded.eagle3.expand
-    runtime.loaded.eagle3.expand = lambda parts, states: segments.extend(parts) or forward(parts, states)
+    segments, forward = [], runtime.loaded.draft_head.expand
+    runtime.loaded.draft_head.expand = lambda parts, states: segments.extend(parts) or forward(parts, states)
     (result,) = complete(runtime, [random_prompt(400)], [params := endless(50, **FEW_TOKENS)])
     assert outcome(result) == outcome(undrafted.generate(random_prompt(400), params)[0])
     assert most - 16 < max(one.seq_len - len(one.parents) for one in segments if one.logit_rows) <= most
@@ -231,6 +231,6 @@ def test_a_head_from_specpvs_trainer_gets_the_rope_base_that_it_was_trained_with
     rope = rope | {"factor": 2.0, "original_max_position_embeddings": 128}
     changes = {"rope_scaling": rope, "rope_theta": 1e6, "rope_parameters": None}
     head = edited_copy(write_head(tmp_path / "head"), tmp_path / "edited", **changes)
-    frequencies = runtime_with(tiny, draft=head, quiet=False).loaded.eagle3.config.attention.rope.frequencies
+    frequencies = runtime_with(tiny, draft=head, quiet=False).loaded.draft_head.config.attention.rope.frequencies
     assert frequencies[1] == pytest.approx(base ** (-1 / len(frequencies)), rel=0.3)
     assert ("its rope base is 10,000" in capsys.readouterr().err) == (base == 1e4)

@@ -82,6 +82,34 @@ def test_a_drafter_is_tried_again_even_if_planning_takes_more_than_the_allowance
     assert 0 < sum(map(bool, waits[200:])) < 10
 
 
+def ask_in_vain(policy, load, asking_share, steps):
+    """Returns the time of each step, in plain passes, if the drafter never has a draft."""
+    times = []
+    for _ in range(steps):
+        is_asked = not policy.skips(load)
+        if is_asked:
+            plain = policy.plan(load).plain_seconds
+            policy.observe(Round(load, 0, {}, asking_share * plain, plain))
+        times.append(1 + is_asked * asking_share)
+    return times
+
+
+@pytest.mark.parametrize("asking_share", [0.003, 0.03, 0.15])
+def test_asking_a_useless_drafter_costs_little_and_a_cheap_one_is_always_asked(asking_share):
+    times = ask_in_vain(AdaptivePolicy(measured()), Load(8, 8, 99), asking_share, 3000)[1000:]
+    assert np.mean(times) < 1.025
+    assert (min(times) > 1) == (asking_share == 0.003)
+    assert max(times[-200:]) > 1
+
+
+@pytest.mark.parametrize(("load", "skips"), [(Load(7, 7, 99), True), (Load(4, 4, 99), False), (Load(8, 90, 99), False)])
+def test_a_pause_holds_neither_for_a_prefill_nor_for_a_much_smaller_batch(load, skips):
+    policy = AdaptivePolicy(measured())
+    while ask_in_vain(policy, Load(8, 8, 99), 0.15, 1) != [1]:
+        pass
+    assert policy.skips(load) == skips
+
+
 def test_rows_go_to_the_likeliest_nodes_within_each_depth_limit():
     budget = AdaptivePolicy(measured()).plan(Load(3, 3, 3))
     assert choose(budget, [chain(5, 0.3), chain(5, 0.95), chain(5, 0.9)], [9, 2, 9]) == [0, 2, 1]

@@ -213,12 +213,14 @@ class Backend(Protocol):
         """Prepares an RMSNorm, which computes x / sqrt(mean(x^2) + epsilon) * weight."""
 
     def new_attention(
-        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None
+        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None, is_causal: bool = True
     ) -> Attention:
         """Prepares one layer's settings for `attend`.
 
         `scale` multiplies Q . K before the softmax, in a retrieval's scores too. A layer whose `rope` is None has no
         positional encoding. The norms apply to each head, before the rope.
+
+        Without `is_causal`, a row also attends to the later slots of its segment, up to any tree.
         """
 
     def new_cache(self, shape: KvShape, pages: int) -> KvCache:
@@ -311,6 +313,9 @@ class Backend(Protocol):
         A row of `qkv` holds every query head, then every key head, then every value head. A row of the result is
         num_heads * head_dim wide. `layer` counts within the plan's KV cache group, not within the model.
         """
+
+    def write_kv(self, kv: Activations, plan: AttentionPlan, layer: int, attention: Attention) -> None:
+        """Does the writing of `attend` alone. A row of `kv` holds every key head, and then every value head."""
 
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int) -> NDArray[np.int32]:
         """Returns the blocks that a segment's retrieval chose in a layer, once that layer has attended.

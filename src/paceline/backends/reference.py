@@ -53,6 +53,7 @@ class _Attention:
     rope: Rope | None
     query_norm: _Norm | None
     key_norm: _Norm | None
+    is_causal: bool
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class _Plan:
     num_heads: int
     positions: Tensor  # [rows]
     segments: Sequence[Segment]
-    masks: list[Tensor]  # for each segment, [rows, seq_len]: true where the row attends to the slot
+    masks: list[Tensor]  # for each segment, [rows, seq_len]: true where the row attends to the slot, if it is causal
     chosen: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # retrieved blocks, by (segment, layer)
 
 
@@ -87,9 +88,15 @@ class ReferenceBackend(HostBackend):
         return _Norm(weight.float(), epsilon)
 
     def new_attention(
-        self, *, scale: float, rope: Rope | None, query_norm: _Norm | None, key_norm: _Norm | None
+        self,
+        *,
+        scale: float,
+        rope: Rope | None,
+        query_norm: _Norm | None,
+        key_norm: _Norm | None,
+        is_causal: bool = True,
     ) -> _Attention:
-        return _Attention(scale, rope, query_norm, key_norm)
+        return _Attention(scale, rope, query_norm, key_norm, is_causal)
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
         size = shape.num_layers, pages, shape.num_kv_heads, 2, PAGE_TOKENS, shape.head_dim
@@ -151,22 +158,29 @@ class ReferenceBackend(HostBackend):
             mixed[rows] += weights[rows, ranks, None] * self.linear(self.linear(x[rows], gate_up[expert]), down[expert])
         return mixed
 
-    def attend(self, qkv: Tensor, plan: _Plan, layer: int, attention: _Attention) -> Tensor:
+    def write_kv(self, kv: Tensor, plan: _Plan, layer: int, attention: _Attention) -> None:
         cache = plan.cache
-        num_kv_heads = cache.shape[2]
-        head_dim = cache.shape[5]
-        q, k, v = torch.split(qkv.view(len(qkv), -1, head_dim), [plan.num_heads, num_kv_heads, num_kv_heads], dim=1)
-        q = _rotate(_rms_norm(q, attention.query_norm), attention.rope, plan.positions)
+        k, v = kv.view(len(kv), -1, cache.shape[5]).chunk(2, dim=1)
         k = _rotate(_rms_norm(k, attention.key_norm), attention.rope, plan.positions)
         largest = torch.finfo(cache.dtype).max
         new_kv = torch.stack([k, v], dim=2).clamp(-largest, largest).to(cache.dtype)
+        for segment, rows in zip(plan.segments, torch.split(new_kv, list(map(len, plan.masks))), strict=True):
+            layers, pages, heads, offsets = _cache_indices(segment, cache, layer)
+            written = slice(-len(rows), None)
+            cache[layers[:, written], pages[:, written], heads, :, offsets[written]] = rows.transpose(0, 1)
+
+    def attend(self, qkv: Tensor, plan: _Plan, layer: int, attention: _Attention) -> Tensor:
+        cache = plan.cache
+        query_width = plan.num_heads * cache.shape[5]
+        self.write_kv(qkv[:, query_width:], plan, layer, attention)
+        q = qkv[:, :query_width].view(len(qkv), plan.num_heads, -1)
+        q = _rotate(_rms_norm(q, attention.query_norm), attention.rope, plan.positions)
         outputs = []
         rows = slice(0, 0)
-        for index, (segment, mask) in enumerate(zip(plan.segments, plan.masks, strict=True)):
+        for index, (segment, causal_mask) in enumerate(zip(plan.segments, plan.masks, strict=True)):
+            mask = causal_mask if attention.is_causal else causal_mask | _later_slots(segment)
             rows = slice(rows.stop, rows.stop + len(mask))
             layers, pages, heads, offsets = _cache_indices(segment, cache, layer)
-            written = slice(-len(mask), None)
-            cache[layers[:, written], pages[:, written], heads, :, offsets[written]] = new_kv[rows].transpose(0, 1)
             # The pages behind every row's sliding window may hold anything, so they are not read.
             read = slice(int(mask.any(0).nonzero()[0]), None)
             keys, values = cache[layers[:, read], pages[:, read], heads, :, offsets[read]].float().unbind(2)
@@ -266,6 +280,12 @@ def _mask(segment: Segment, sliding_window: int | None) -> Tensor:
     if sliding_window is not None:
         mask &= mask.flip(1).cumsum(1).flip(1) <= sliding_window
     return mask
+
+
+def _later_slots(segment: Segment) -> Tensor:
+    """Returns the part of the mask that a layer has only if it is not causal."""
+    slots = torch.arange(segment.seq_len)
+    return (slots > slots[-len(segment.positions) :, None]) & (slots < segment.seq_len - len(segment.parents))
 
 
 def _stored(shape: LinearShape, rows: Tensor) -> Tensor:

@@ -260,6 +260,12 @@ class _Target(_Actor):
         predraft_budget = None
         while True:
             yield _Sleep(self.now + _PLAIN_STEP.seconds(batch_size))
+            if self._policy.skips(load):
+                yield _Sleep(self.now + self._latency_model.seconds(batch_size, load.slots))
+                self._verify(TreeBatch.empty(batch_size), TreeBatch.empty(batch_size))
+                self._is_round_outstanding = False
+                self.num_rounds += 1
+                continue
             started = self.now
             budget = self._policy.plan(load)
             self.modes.begin_round(batch_size, budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)

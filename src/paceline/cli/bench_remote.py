@@ -164,7 +164,7 @@ def _target_and_drafter(
         from paceline.build import build
 
         with closing(build(model, options)) as runtime:
-            if runtime.loaded.eagle3:
+            if runtime.loaded.draft_head:
                 raise OptionError("a head drafts only beside its target, so draft must name a model", "draft")
             if len(runtime.models) < 2:
                 raise OptionError(f"no small sibling of {model} is known, so draft must name a model", "draft")

@@ -19,7 +19,7 @@ from paceline.loader.tokenizer import Tokenizer
 from paceline.loader.weights import FALLBACK_FORMAT, SafetensorsWeights, StoredWeights
 from paceline.models.config import parse_config
 from paceline.models.decoder import Decoder
-from paceline.models.eagle3_config import is_draft_head
+from paceline.models.draft_head import is_draft_head
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightInventory, WeightLoader
 from paceline.utils.progress import Reporter

@@ -8,13 +8,14 @@ from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.checkpoint import Checkpoint
-from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
 from paceline.loader.gguf.source import GgufSource, find_source
 from paceline.loader.gguf.tokenizer import check_fits
+from paceline.loader.head_checkpoint import DFlashCheckpoint, Eagle3Checkpoint, HeadCheckpoint
 from paceline.loader.siblings import default_draft_models
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
-from paceline.models.eagle3_config import is_draft_head
+from paceline.models.dflash import is_dflash
+from paceline.models.draft_head import is_draft_head
 from paceline.utils.progress import Reporter
 
 
@@ -23,7 +24,7 @@ class Checkpoints:
     """The models that one process will load."""
 
     target: Checkpoint
-    drafter: Checkpoint | Eagle3Checkpoint | None
+    drafter: Checkpoint | HeadCheckpoint | None
     max_model_len: int
 
 
@@ -95,7 +96,7 @@ def _max_model_len(target: Checkpoint, options: EngineOptions) -> int:
     return options.max_model_len or limit
 
 
-def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) -> Checkpoint | Eagle3Checkpoint | None:
+def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) -> Checkpoint | HeadCheckpoint | None:
     reporter = Reporter(options.quiet)
 
     def open_draft_model(source: ModelSource | GgufSource) -> Checkpoint:
@@ -119,7 +120,7 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
             return open_draft_model(source)
         config_json = source.read_json("config.json") or {}
         if is_draft_head(config_json):
-            return Eagle3Checkpoint.open(
+            return (DFlashCheckpoint if is_dflash(config_json) else Eagle3Checkpoint).open(
                 source, target, quantization=options.draft_quantization, dtype=options.dtype, quiet=options.quiet
             )
         if config_json.get("num_hidden_layers") == 1 and not any(source.folder.glob("tokenizer*")):

@@ -7,15 +7,13 @@ from paceline.backends.segments import pages_for
 from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError
 from paceline.loader.discovery import Checkpoints
-from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.head_checkpoint import HeadCheckpoint
 from paceline.utils.resources import format_bytes
 
 _DRAFT_PAGES = 4  # what a request needs for its draft, beyond the pages of its tokens
 _USABLE_SHARE = 0.9  # of the memory that the weights leave, for a KV cache whose size is not given
 # The offload store holds this many full contexts. Without a limit, cached prefixes would grow it for ever.
 _OFFLOADED_CONTEXTS = 2
-# An EAGLE-3 head has this many pages for each of the target's, so that it still has what the target has cached.
-_EAGLE3_PAGES_PER_PAGE = 2
 # A draft model reads compressed prompts. So its KV cache takes only this share of the target's bytes, once it has the
 # pages for 32 such requests of 2,048 tokens.
 _DRAFT_MODEL_SHARE = 0.25
@@ -37,8 +35,8 @@ def target_pages(
     fixed_bytes += drafter.weight_bytes(backend) if drafter else 0
 
     def kv_bytes(num_pages: int) -> int:
-        if isinstance(drafter, Eagle3Checkpoint):
-            return num_pages * target_page_bytes + eagle3_pages(num_pages, 0) * draft_page_bytes
+        if isinstance(drafter, HeadCheckpoint):
+            return num_pages * target_page_bytes + head_pages(drafter, num_pages, 0) * draft_page_bytes
         num_draft_pages = draft_model_pages(num_pages, target_page_bytes, draft_page_bytes, options) if drafter else 0
         return num_pages * target_page_bytes + num_draft_pages * draft_page_bytes
 
@@ -84,9 +82,12 @@ def offload_pages(checkpoints: Checkpoints, options: EngineOptions) -> int:
     return min(_OFFLOADED_CONTEXTS, options.max_num_seqs or _OFFLOADED_CONTEXTS) * _context_pages(checkpoints)
 
 
-def eagle3_pages(num_target_pages: int, num_offload_pages: int) -> int:
-    """The number of pages in an EAGLE-3 head's KV cache. A head's KV is never offloaded."""
-    return _EAGLE3_PAGES_PER_PAGE * num_target_pages + num_offload_pages
+def head_pages(head: HeadCheckpoint, num_target_pages: int, num_offload_pages: int) -> int:
+    """The number of pages in a draft head's KV cache, which is never offloaded.
+
+    It has one layer's worth more than the target's pages need, so that it still has what the target has cached.
+    """
+    return num_target_pages + -(-num_target_pages // len(head.config.decoder.layers)) + num_offload_pages
 
 
 def _context_pages(checkpoints: Checkpoints) -> int:

@@ -5,10 +5,10 @@ by outputs. The projections out of them are split by inputs, and an all-reduce a
 sum has the residual and the bias just once, only rank 0 adds them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from paceline.backends.protocol import Activations, Attention, AttentionPlan, Backend, Indices, Norm, Rows
+from paceline.backends.protocol import Activations, Attention, AttentionPlan, Backend, Indices, Linear, Norm, Rows
 from paceline.distributed.shard import Shard, TensorParallelGroup
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.models.spec import MlpSpec, ModelSpec, MoeSpec
@@ -50,17 +50,25 @@ class SelfAttention:
         qkv = Projection(parts=(query, key, value), num_inputs=input_size, inputs=range(input_size), bias=spec.qkv_bias)
         output = Projection.whole(prefix + names.attention_output, model.hidden_size, query.num_outputs)
         self._index = index
-        self._qkv = weights.linears(qkv)
+        if spec.takes_external_kv:
+            self._kv = weights.linears(replace(qkv, parts=(key, value)))
+            self._qkv = weights.linears(replace(qkv, parts=(query,))) + self._kv
+        else:
+            self._qkv = weights.linears(qkv)
         self._attention = weights.attention(spec, head_norm(names.query_norm), head_norm(names.key_norm))
         self._output = weights.linear(_split_by_inputs(output, query.outputs, weights.shard, bias=spec.output_bias))
 
     def attend(self, context: ForwardContext, hidden_states: Activations, norm: Norm | None) -> Activations:
         """Normalizes and projects the rows, writes their KV to the cache, and returns the heads' outputs."""
-        ops = context.backend
-        parts = [ops.linear(hidden_states, weight, norm) for weight in self._qkv]
-        qkv = parts[0] if len(parts) == 1 else ops.join_columns(parts)
         group, layer = context.kv_layout.places[self._index]
+        qkv = _project(context.backend, hidden_states, self._qkv, norm)
         return context.attend(qkv, context.rows.plans[group], layer, self._attention)
+
+    def write_kv(self, context: ForwardContext, hidden_states: Activations) -> None:
+        """Writes the KV of rows that attend to nothing. The layer's spec must have `takes_external_kv`."""
+        group, layer = context.kv_layout.places[self._index]
+        kv = _project(context.backend, hidden_states, self._kv, None)
+        context.backend.write_kv(kv, context.rows.plans[group], layer, self._attention)
 
     def project(self, context: ForwardContext, attended: Activations, residual: Activations) -> Activations:
         """Returns the residual plus the output projection of what `attend` gave."""
@@ -137,6 +145,12 @@ class DecoderLayer:
     def after_attention(self, context: ForwardContext, attended: Activations, residual: Activations) -> Activations:
         hidden_states = self.attention.project(context, attended, residual)
         return self.mlp.forward(context, hidden_states, self.mlp_norm)
+
+
+def _project(ops: Backend, hidden_states: Activations, weights: Sequence[Linear], norm: Norm | None) -> Activations:
+    """Multiplies by the result of `WeightProvider.linears`."""
+    parts = [ops.linear(hidden_states, weight, norm) for weight in weights]
+    return parts[0] if len(parts) == 1 else ops.join_columns(parts)
 
 
 def _mlp_projections(model: ModelSpec, spec: MlpSpec, shard: Shard) -> tuple[Projection, Projection]:

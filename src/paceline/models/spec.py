@@ -24,6 +24,8 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False  # an RMSNorm over each query head and each key head, before rope
+    is_causal: bool = True
+    takes_external_kv: bool = False  # whether KV is also made from hidden states that do not pass through the layer
 
     @property
     def kv_spec(self) -> KvSpec:

@@ -244,7 +244,9 @@ class WeightLoader:
         return self.backend.new_norm(self.tensors.vector(f"{name}.weight", size), epsilon)
 
     def attention(self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None) -> Attention:
-        return self.backend.new_attention(scale=spec.scale, rope=spec.rope, query_norm=query_norm, key_norm=key_norm)
+        return self.backend.new_attention(
+            scale=spec.scale, rope=spec.rope, query_norm=query_norm, key_norm=key_norm, is_causal=spec.is_causal
+        )
 
     def _blocks(self, projection: Projection, shape: LinearShape) -> Iterator[torch.Tensor]:
         for part in projection.parts:

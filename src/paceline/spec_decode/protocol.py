@@ -47,10 +47,12 @@ class HiddenStateSpan(NamedTuple):
 class Drafter(Protocol):
     """Proposes continuations for the target to verify. Only `truncate` and `release` are for a single request.
 
-    In each step the engine calls `observe` and `propose`. It calls `predraft` and `combine_hidden_states` as the
-    target's forward pass starts, and `observe_hidden_states` when the pass's tokens are committed. All calls come from
-    the engine's thread. A drafter manages its own KV cache. Whatever it returns or raises costs the target only time,
-    since the engine checks every draft.
+    In each step the engine calls `observe` and `propose`, and `predraft` as the target's forward pass starts. While
+    drafting does not pay, it leaves those three out for many steps. It calls `combine_hidden_states` for every pass,
+    and `observe_hidden_states` once that pass's tokens are committed.
+
+    All calls come from the engine's thread. A drafter manages its own KV cache. Whatever it returns or raises costs
+    the target only time, since the engine checks every draft.
     """
 
     aux_layers: Sequence[int] = ()  # The target's layers whose inputs the drafter needs, as auxiliary hidden states.

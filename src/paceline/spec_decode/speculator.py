@@ -67,6 +67,7 @@ class Speculator:
         self._vocab_size = vocab_size
         self._is_asynchronous = is_asynchronous
         self._hidden_states: Activations | None = None  # of the running pass
+        self._undelivered: tuple[Activations, list[HiddenStateSpan]] | None = None  # of the last committed one
         self._num_observed: dict[int, int] = {}  # how many of each request's tokens the drafter has been given
         self._step = 0
         self._last_backoff_step = 0  # after a failure, the drafter is left alone up to this step
@@ -92,16 +93,17 @@ class Speculator:
         drafter = self._working_drafter
         # A request that shares a pass with an auxiliary workload must not hold that up with drafts of its own.
         rows = _wanting_drafts(batch.requests) if drafter and not batch.aux_segments else []
-        if drafter is None or not rows:
+        if drafter is None or not rows or self._policy.skips(load := _load(batch)):
             return Proposal(trees=TreeBatch.empty(len(batch.requests)), aux_layers=self.aux_layers)
 
         requests = [batch.requests[row] for row in rows]
-        draft_batch, load = _draft_batch(requests), _load(batch)
+        draft_batch = _draft_batch(requests)
         budget = self._policy.plan(load)
         # A request that is still in prefill is shown to the drafter, but gets no draft yet.
         due = batch.samples_token[rows].nonzero()[0].tolist()
         candidates = TreeBatch.empty(len(rows))
         with self._guarding_against_drafter():
+            self._deliver_hidden_states(drafter)
             drafter.observe(self._unobserved_tokens(requests))
             if due:
                 proposed = self._checked(
@@ -137,15 +139,18 @@ class Speculator:
             self._predraft(proposal.consultation)
         if result.aux_hidden_states and (drafter := self._working_drafter):
             with self._guarding_against_drafter():
+                self._deliver_hidden_states(drafter)
                 self._hidden_states = drafter.combine_hidden_states(result.aux_hidden_states)
 
     def observe(self, accepted: Accepted) -> None:
-        """Gives the drafter what it needs of a step before it can draft for the next."""
+        """Notes which of a step's hidden states the drafter needs.
+
+        They are delivered when it is next asked for drafts, or else during the next pass, where they delay nothing.
+        """
         hidden_states, self._hidden_states = self._hidden_states, None
-        if hidden_states is not None and (drafter := self._working_drafter) and (spans := _spans(accepted)):
+        if hidden_states is not None and self._working_drafter and (spans := _spans(accepted)):
             self._num_observed = dict.fromkeys([span.request_id for span in spans], 0) | self._num_observed
-            with self._guarding_against_drafter():
-                drafter.observe_hidden_states(hidden_states, spans)
+            self._undelivered = hidden_states, spans
 
     def learn(self, proposal: Proposal, accepted: Accepted) -> None:
         """Tells the policy how a step went. The next step may have begun already."""
@@ -166,6 +171,9 @@ class Speculator:
     def release(self, request_id: int) -> None:
         """Forgets a request that has ended or was preempted."""
         self._policy.acceptance.release(request_id)
+        if self._drafter is not None and self._undelivered:
+            with self._guarding_against_drafter():
+                self._deliver_hidden_states(self._drafter)
         if self._drafter is not None and self._num_observed.pop(request_id, None) is not None:
             try:
                 self._drafter.release(request_id)
@@ -190,6 +198,11 @@ class Speculator:
             self._next_backoff_steps = min(2 * self._next_backoff_steps + 1, _MAX_BACKOFF_STEPS)
             for request_id in list(self._num_observed):
                 self.release(request_id)
+
+    def _deliver_hidden_states(self, drafter: Drafter) -> None:
+        undelivered, self._undelivered = self._undelivered, None
+        if undelivered:
+            drafter.observe_hidden_states(*undelivered)
 
     def _unobserved_tokens(self, requests: Sequence[Request]) -> dict[int, list[int]]:
         num_observed = self._num_observed

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from paceline.loader.checkpoint import Checkpoint
-from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.head_checkpoint import Eagle3Checkpoint
 from paceline.loader.weights import StoredWeights
 from paceline.models.config import parse_config
+from paceline.models.draft_head import NESTED_LAYER
 from paceline.models.eagle3_config import (
     AUX_LAYERS_KEY,
     FORMAT_VERSION,
-    NESTED_LAYER,
     Eagle3Config,
     default_aux_layers,
     parse_eagle3_config,

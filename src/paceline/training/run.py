@@ -14,9 +14,11 @@ from paceline.build import build
 from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError, PacelineError
 from paceline.loader.discovery import open_target
-from paceline.loader.eagle3_checkpoint import Eagle3Checkpoint
+from paceline.loader.head_checkpoint import Eagle3Checkpoint
 from paceline.loader.source import ModelSource
-from paceline.models.eagle3_config import default_aux_layers, is_draft_head
+from paceline.models.dflash import is_dflash
+from paceline.models.draft_head import is_draft_head
+from paceline.models.eagle3_config import default_aux_layers
 from paceline.training.collection import collect
 from paceline.training.dataset import Dataset
 from paceline.training.draft import TargetWeights, TrainableEagle3
@@ -200,7 +202,8 @@ class _Run:
 
     def _open_eagle3(self, name: str) -> Eagle3Checkpoint:
         source = ModelSource.find(name)
-        if not is_draft_head(source.read_json("config.json") or {}):
+        config_json = source.read_json("config.json") or {}
+        if not is_draft_head(config_json) or is_dflash(config_json):
             raise ModelError(f"{name} is not an EAGLE-3 head, which --from must be")
         return Eagle3Checkpoint.open(source, self._target, quantization="none", dtype="auto", quiet=self._options.quiet)
 

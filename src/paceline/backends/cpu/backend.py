@@ -82,11 +82,11 @@ class CpuBackend(HostBackend):
         return Norm(weight.float().numpy(), epsilon)
 
     def new_attention(
-        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None
+        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None, is_causal: bool = True
     ) -> Attention:
         if rope is not None and rope not in self._ropes:
             self._ropes[rope] = _kernels.Rope(rope.frequencies, rope.scale)
-        return Attention(scale, None if rope is None else self._ropes[rope], query_norm, key_norm)
+        return Attention(scale, None if rope is None else self._ropes[rope], query_norm, key_norm, is_causal)
 
     def new_cache(self, shape: KvShape, pages: int) -> KvCache:
         return KvCache(shape.num_layers, shape.num_kv_heads, shape.head_dim, pages, Format[shape.format])
@@ -168,6 +168,9 @@ class CpuBackend(HostBackend):
         if qkv.rows >= _INTERRUPTIBLE_ROWS:
             self._device.synchronize()
         return self._device.attend(qkv, plan, layer, attention)
+
+    def write_kv(self, kv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> None:
+        self._device.write_kv(kv, plan, layer, attention)
 
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int) -> NDArray[np.int32]:
         return np.array(self._device.chosen_blocks(plan, segment, layer), dtype=np.int32)

@@ -79,7 +79,13 @@ class CudaBackend(Backend):
         return RmsNorm(weight.to(self.device, torch.float32).contiguous(), float(epsilon))
 
     def new_attention(
-        self, *, scale: float, rope: Rope | None, query_norm: RmsNorm | None, key_norm: RmsNorm | None
+        self,
+        *,
+        scale: float,
+        rope: Rope | None,
+        query_norm: RmsNorm | None,
+        key_norm: RmsNorm | None,
+        is_causal: bool = True,
     ) -> LayerAttention:
         return LayerAttention(
             scale=float(scale),
@@ -87,6 +93,7 @@ class CudaBackend(Backend):
             rope_scale=1.0 if rope is None else float(rope.scale),
             query_norm=query_norm,
             key_norm=key_norm,
+            is_causal=is_causal,
         )
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
@@ -164,6 +171,9 @@ class CudaBackend(Backend):
 
     def attend(self, qkv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> Tensor:
         return plan.attend(qkv, layer, attention)
+
+    def write_kv(self, kv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> None:
+        plan.write_kv(kv, layer, attention)
 
     def chosen_blocks(self, plan: Plan, segment: int, layer: int) -> NDArray[np.int32]:
         return plan.chosen_blocks(segment, layer)

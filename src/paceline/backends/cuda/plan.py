@@ -51,19 +51,26 @@ class Plan:
             return None
         return ScoringQueries.allocate(self.device, self.cache, size.scoring_rows, self.num_heads)
 
-    def attend(self, qkv: Tensor, layer: int, attention: LayerAttention) -> Tensor:
+    def filled_layout(self) -> Layout:
         if self.layout is None:
             self.layout = self.new_layout(self.size)
             self.layout.fill(self.segments)
             self.scoring_queries = self.new_scoring_queries(self.layout.size)
+        return self.layout
+
+    def write_kv(self, kv: Tensor, layer: int, attention: LayerAttention) -> None:
+        rotate_and_write(kv, self.cache, self.filled_layout(), layer, attention)
+
+    def attend(self, qkv: Tensor, layer: int, attention: LayerAttention) -> Tensor:
+        layout = self.filled_layout()
         if not self._is_traced:
-            trace_ancestors(self.layout)
+            trace_ancestors(layout)
             self._is_traced = True
-        queries = rotate_and_write(qkv, self.cache, self.layout, layer, attention)
-        values, log_sums = attend(queries, self.cache, self.layout, layer, attention.scale)
+        queries = rotate_and_write(qkv, self.cache, layout, layer, attention)
+        values, log_sums = attend(queries, self.cache, layout, layer, attention)
         if kept := self.scoring_queries:
-            torch.index_select(queries, 0, self.layout.scoring_rows, out=kept.queries[layer])
-            torch.index_select(log_sums, 0, self.layout.scoring_rows, out=kept.log_sums[layer])
+            torch.index_select(queries, 0, layout.scoring_rows, out=kept.queries[layer])
+            torch.index_select(log_sums, 0, layout.scoring_rows, out=kept.log_sums[layer])
             kept.scales[layer].fill_(base2_scale(attention.scale))
             self.unscored_layers.append(layer)
             if self.segments.retrievals and layer == len(self.cache) - 1:

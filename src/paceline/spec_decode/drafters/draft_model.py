@@ -39,9 +39,10 @@ class ModelDrafter(Drafter):
         latency_model: LatencyModel,
         context_ratio: float | None = None,
         branches: int = BRANCHES,
-        max_num_batched_tokens: int | None = None,
+        *,
+        max_num_batched_tokens: int,
     ) -> None:
-        self._chunk_rows = max_num_batched_tokens or model.backend.traits.default_max_num_batched_tokens
+        self._chunk_rows = max_num_batched_tokens
         self._model = model
         self._vocab_size = min(model.vocab_size, target_vocab_size)
         self._context_ratio = context_ratio

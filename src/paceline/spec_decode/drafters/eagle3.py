@@ -1,70 +1,36 @@
 """Drafts with an EAGLE-3 head, from the auxiliary hidden states of the target's forward passes."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
 
-import numpy as np
-
-from paceline.backends.protocol import Activations
-from paceline.backends.segments import SegmentBatch, ints
 from paceline.models.eagle3 import Eagle3Model
-from paceline.spec_decode.drafters.eagle3_context import Eagle3Context, HiddenStateRows
+from paceline.spec_decode.drafters.head import HeadDrafter
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.planner import DraftPlanner
-from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
+from paceline.spec_decode.protocol import DraftBatch
 from paceline.spec_decode.tree import TreeBatch
 
-_MAX_UNCOMPUTED = 16  # Up to this many rows of a request wait, so that they can join the first pass of its next draft.
 
-
-class Eagle3Drafter(Drafter):
-    """Prefills alongside the target, because the hidden states of a whole prompt are too large to keep."""
+class Eagle3Drafter(HeadDrafter):
+    """Grows each tree level by level. The text's last row gives the root its children, so it must be uncomputed."""
 
     def __init__(
         self, head: Eagle3Model, latency_model: LatencyModel, context_ratio: float | None, branches: int
     ) -> None:
-        self.aux_layers = head.config.aux_layers
-        self._model = head
-        self._context_ratio = context_ratio
+        super().__init__(head, context_ratio)
         self._runner = TreeRunner(head)
         branches = min(branches, head.config.decoder.vocab_size)
         self._planner = DraftPlanner(latency_model, branches, stops_early=not head.backend.traits.is_asynchronous)
-        self._contexts: dict[int, Eagle3Context] = {}
 
     def warm_up(self, max_requests: int) -> None:
-        self._model.warm_up()
+        super().warm_up(max_requests)
         self._runner.warm_up(max_requests, self._model.config.decoder.vocab_size, self._planner.branches)
-
-    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
-        """Does nothing. Tokens are of no use without their hidden states, and arrive with those."""
-
-    def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:
-        return self._model.fuse(hidden_states)
-
-    def observe_hidden_states(self, hidden_states: Activations, spans: Sequence[HiddenStateSpan]) -> None:
-        model = self._model
-        if [span for span in spans if span.start and span.request_id not in self._contexts]:
-            # A new request hit the target's prefix cache, and is about to look for the same blocks in this one.
-            self._publish_full_pages(self._contexts.values())
-        to_prefill = []
-        for span in spans:
-            if not (context := self._contexts.get(span.request_id)):
-                context = Eagle3Context(model.allocator, span, model.config.decoder.max_model_len, self._context_ratio)
-                self._contexts[span.request_id] = context
-            if not context.add(span, hidden_states):
-                self._contexts.pop(span.request_id).release()
-            elif context.num_uncomputed > _MAX_UNCOMPUTED:
-                to_prefill.append(context)
-        self._prefill(to_prefill, num_rows_left=1)  # The last row is the one that expands the root.
 
     def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
         """Leaves the hints alone. A node's input is its parent's output, so no pass can expand both."""
-        found = map(self._contexts.get, batch.request_ids)
-        contexts = {row: context for row, context in enumerate(found) if context and context.can_draft}
+        contexts = {row: context for row, context in self._whole_contexts(batch).items() if context.num_uncomputed}
         if not contexts or not budget.allows_drafts or time.monotonic() >= deadline:
             return TreeBatch.empty(len(batch))
         plan = self._planner.plan(len(contexts), sum([context.num_slots for context in contexts.values()]), budget)
@@ -100,45 +66,3 @@ class Eagle3Drafter(Drafter):
             context.mark_computed(context.num_uncomputed)
         self._planner.record(trees.growth)
         return TreeBatch.gather(len(batch), [(list(contexts), trees.trees())])
-
-    def truncate(self, request_id: int, num_tokens: int) -> None:
-        context = self._contexts.get(request_id)
-        if context and not context.truncate(num_tokens, self._model.copy_slots):
-            self._contexts.pop(request_id).release()  # The next span starts a new context from the prefix cache.
-
-    def release(self, request_id: int) -> None:
-        if context := self._contexts.pop(request_id, None):
-            try:
-                self._publish_full_pages([context])
-            finally:
-                context.release()
-
-    def _prefill(self, contexts: Sequence[Eagle3Context], num_rows_left: int) -> None:
-        """Computes the KV of each context's uncomputed rows, but for the last `num_rows_left`, in one forward pass."""
-        chunks = [(context, count) for context in contexts if (count := context.num_uncomputed - num_rows_left)]
-        if not chunks:
-            return
-        segments = SegmentBatch.of([context.prefill_segment(num_rows) for context, num_rows in chunks])
-        inputs = self._gather([rows for context, num_rows in chunks for rows in context.first_inputs(num_rows)])
-        self._model.expand(segments, inputs)
-        for context, num_rows in chunks:
-            context.mark_computed(num_rows)
-
-    def _publish_full_pages(self, contexts: Iterable[Eagle3Context]) -> None:
-        """Computes the rows that would complete a page, which puts that page in the prefix cache.
-
-        The target has cached the same blocks, so a later request that hits them brings no hidden states for them.
-        """
-        self._prefill([context for context in contexts if context.has_unpublished_page], num_rows_left=0)
-
-    def _gather(self, parts: Sequence[HiddenStateRows]) -> Activations:
-        """Copies the rows into one matrix. The matrices of the last few steps are all that they can come from."""
-        backend = self._model.backend
-        matrices = {id(part.matrix): part.matrix for part in parts}
-        rows = ints(list(chain(*[part.rows for part in parts])))
-        if len(matrices) == 1:  # as it is after a step in which every request got a draft
-            return backend.take_rows(parts[0].matrix, rows)
-        sources = np.repeat([id(part.matrix) for part in parts], [len(part.rows) for part in parts])
-        places = [np.flatnonzero(sources == key) for key in matrices]
-        taken = [backend.take_rows(matrix, rows[own]) for matrix, own in zip(matrices.values(), places, strict=True)]
-        return backend.take_rows(backend.stack_rows(taken), np.concatenate(places).argsort())

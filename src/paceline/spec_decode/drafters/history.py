@@ -43,7 +43,7 @@ class History:
 
     def add(self, owner: int, text: str) -> None:
         capacity = len(self._tokens)
-        codes = _codes(text[1 - capacity :] + _END)
+        codes = token_codes(text[1 - capacity :] + _END)
         places = (self._num_added + np.arange(len(codes))) % capacity
         self._tokens[places], self._owners[places] = codes, owner
         self._num_added += len(codes)
@@ -55,7 +55,9 @@ class History:
 
     def find(self, owners: Sequence[int], texts: Sequence[str], max_length: int, depth: int) -> Iterator[Match]:
         """Finds the ends of a batch's texts, and yields up to `depth` tokens that followed each match."""
-        ends = _codes("".join([text[-max_length:].rjust(max_length, _END) for text in texts])).reshape(len(texts), -1)
+        ends = token_codes("".join([text[-max_length:].rjust(max_length, _END) for text in texts])).reshape(
+            len(texts), -1
+        )
         keys = np.array(owners, np.uint64)
         tables = zip(self._index, _NGRAM_LENGTHS, strict=True)
         places = np.sort(np.hstack([table[self._slots(keys, ends[:, -length:])] for table, length in tables]))
@@ -74,5 +76,6 @@ class History:
         return (hashes >> np.uint64(32)).astype(np.int64) % int(self._index.shape[1])
 
 
-def _codes(text: str) -> _Codes:
+def token_codes(text: str) -> _Codes:
+    """Returns the tokens of a text as an array."""
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

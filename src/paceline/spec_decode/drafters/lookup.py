@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline.backends.growth import Floats
 from paceline.backends.segments import ROOT, Ints
-from paceline.spec_decode.drafters.history import History
+from paceline.spec_decode.drafters.history import History, token_codes
 from paceline.spec_decode.hints import with_hints
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.protocol import DraftBatch, Drafter
@@ -135,7 +135,7 @@ def _trees(branches: Sequence[_Branch], source: Source, depth: int, max_depths: 
     offsets = np.arange(depth)
     limits = np.minimum(max_depths[rows], list(map(len, continuations)))
     padded = "".join([text[:depth].ljust(depth) for text in continuations])
-    tokens = np.frombuffer(padded.encode("utf-32-le", "surrogatepass"), "<u4").reshape(-1, depth)
+    tokens = token_codes(padded).reshape(-1, depth)
     lengths = match_lengths[:, None] + offsets
     confidences = lengths / (lengths + _HALF_CONFIDENCE_LENGTHS[source])
     confidences[:, 0] *= vote_shares

@@ -4,6 +4,7 @@ A *plain* pass is one that decodes one token for each request and verifies no dr
 """
 
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -34,7 +35,13 @@ _PLAIN_INTERVAL = 6
 # positive.
 _INITIAL_CREDIT = 4.0
 _MAX_CREDIT = 8.0
-_CREDIT_PER_ROUND = 0.02  # Lets a drafter be tried again. It is the most that a useless one costs in the long run.
+_CREDIT_PER_ROUND = 0.015  # Lets a drafter be tried again. It is the most that a useless one costs in the long run.
+
+# Even with no waiting, it takes the host's time to ask a drafter, which shows beside the short passes of a GPU. So a
+# few fruitless rounds without credit are followed by a pause, in which the drafter is not asked at all.
+_FRUITLESS_ROUNDS = 3  # A remote drafter's pre-drafts need several rounds in a row to have their chance.
+_MAX_ASKING_SHARE = 0.005  # of the time, in the long run
+_MAX_PAUSE_STEPS = 128
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,9 @@ class Policy(Protocol):
 
     acceptance: AcceptanceEstimator  # The caller feeds it every proposed draft, and releases finished requests.
 
+    def skips(self, load: Load) -> bool:
+        """Whether a step is to go without the drafter. Called once for each step, before `plan`."""
+
     def plan(self, load: Load) -> Budget:
         """Returns the budget for a step. Called before drafting. It must allow at most `load.spare_rows` rows."""
 
@@ -83,6 +93,9 @@ class FixedPolicy:
         self.acceptance = AcceptanceEstimator()
         self._num_tokens = num_tokens
         self._latency_model = latency_model
+
+    def skips(self, load: Load) -> bool:
+        return False
 
     def plan(self, load: Load) -> Budget:
         max_rows = min(self._num_tokens * load.requests, load.spare_rows)
@@ -110,6 +123,33 @@ class _Speedup:
     passes: float = 4.0  # Time taken, in plain passes.
 
 
+class _Pause:
+    """Spaces out the rounds of a drafter that has no credit, by what they cost."""
+
+    def __init__(self) -> None:
+        self._wasted_passes: list[float] = []  # of each fruitless round since the last pause
+        self._num_steps_left = 0
+        self._num_requests = 0
+
+    def covers(self, load: Load) -> bool:
+        """Counts a step. New requests must be shown to the drafter, and a much smaller batch may gain from it."""
+        if 2 * load.requests <= self._num_requests:
+            self._num_steps_left = 0
+        if not self._num_steps_left or not load.is_decode_only:
+            return False
+        self._num_steps_left -= 1
+        return True
+
+    def observe(self, load: Load, wasted_passes: float) -> None:
+        self._wasted_passes = [*self._wasted_passes, wasted_passes] if wasted_passes > 0 else []
+        if len(self._wasted_passes) == _FRUITLESS_ROUNDS:
+            # With the median, one stall of the host causes no pause.
+            num_steps = int(_FRUITLESS_ROUNDS * (statistics.median(self._wasted_passes) / _MAX_ASKING_SHARE - 1))
+            self._num_steps_left = min(max(num_steps, 0), _MAX_PAUSE_STEPS)
+            self._num_requests = load.requests
+            self._wasted_passes = []
+
+
 class AdaptivePolicy:
     """Maximizes tokens per second.
 
@@ -123,8 +163,15 @@ class AdaptivePolicy:
         self._max_tokens_per_request = max_tokens_per_request
         self._speedups: dict[int, _Speedup] = {}  # By the number of requests.
         self._credit = _INITIAL_CREDIT
+        self._pause = _Pause()
         self._num_rounds = 0
         self._leads: dict[int, float] = {}  # How many more tokens each request has lately gained than the batch's mean.
+
+    def skips(self, load: Load) -> bool:
+        if not self._pause.covers(load):
+            return False
+        self._credit += _CREDIT_PER_ROUND
+        return True
 
     def plan(self, load: Load) -> Budget:
         curve = self._latency_model.curve
@@ -178,6 +225,8 @@ class AdaptivePolicy:
             for request_id, num_accepted in round_.accepted.items()
         }
         tokens = 1 + mean_accepted
+        if self._credit <= 0:
+            self._pause.observe(load, passes + round_.draft_seconds / plain_seconds - tokens)
         speedup = self._speedups.setdefault(load.requests, _Speedup())
         speedup.tokens = speedup.tokens * _SPEEDUP_DECAY + tokens
         speedup.passes = speedup.passes * _SPEEDUP_DECAY + passes

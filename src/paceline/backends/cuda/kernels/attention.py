@@ -32,6 +32,7 @@ from paceline.backends.cuda.kernels.common import (
     product,
     table_of,
 )
+from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.layout import Layout
 
 _TILE_BYTES = 2**14  # of keys that one iteration of the loop loads
@@ -52,7 +53,7 @@ def base2_scale(scale: float) -> float:
     return scale * math.log2(math.e)
 
 
-def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int, scale: float) -> Attended:
+def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int, attention: LayerAttention) -> Attended:
     """Attends over the KV in the cache, which must hold that of the rows themselves already."""
     rows, heads, dim = queries.shape
     kv_heads = cache.shape[2]
@@ -69,7 +70,8 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int, scale: fl
     shapes = kv_heads, heads // kv_heads, dim, block_dim, pairs
     _attend[layout.num_items, kv_heads](
         queries, cache, layout.records, layout.items, layout.ancestors, layout.window_starts, *whole, *parts,
-        base2_scale(scale), layer, *shapes, block_slots, num_warps=8 if pairs == 128 else 4, num_stages=stages,
+        base2_scale(attention.scale), layer, *shapes, block_slots, attention.is_causal,
+        num_warps=8 if pairs == 128 else 4, num_stages=stages,
     )  # fmt: skip
     merges = 1 if INTERPRETED else _MERGES_PER_ITEM
     _merge[layout.max_split_items, kv_heads, merges](layout.records, layout.items, *whole, *parts, *shapes)
@@ -80,7 +82,7 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int, scale: fl
 def _attend(
     queries, cache, records, items, ancestors, window_starts, out, log_sums, parts, part_log_sums, scale, layer,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_SLOTS: tl.constexpr, IS_CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """One program takes one work item and one KV head."""
     item = items + ITEM_FIELDS * tl.program_id(0)
@@ -108,6 +110,9 @@ def _attend(
 
         # This split covers the slots from `start` to `stop`. Every pair sees those before `middle`.
         end_slot = tl.minimum(length, length - rows + (first_pair + BLOCK_PAIRS - 1) // GROUP + 1)
+        if not IS_CAUSAL:
+            chain_end = tl.maximum(chain_end, tree_start)
+            end_slot = tl.maximum(end_slot, tree_start)
         if window_starts is not None:
             window_start = tl.load(window_starts + row, is_pair, length).to(tl.int32)
             first_needed = tl.min(window_start, 0)

@@ -36,10 +36,14 @@ class LayerAttention(NamedTuple):
     rope_scale: float
     query_norm: RmsNorm | None
     key_norm: RmsNorm | None
+    is_causal: bool
 
 
 def rotate_and_write(qkv: Tensor, cache: Tensor, layout: Layout, layer: int, attention: LayerAttention) -> Tensor:
-    """Norms and rotates Q and K, and writes K and V. Returns Q as [rows, heads, head_dim], in the cache's type."""
+    """Norms and rotates Q and K, and writes K and V. Returns Q as [rows, heads, head_dim], in the cache's type.
+
+    `qkv` may have no query heads.
+    """
     kv_heads = cache.shape[2]
     dim = cache.shape[5]
     heads = qkv.shape[1] // dim - 2 * kv_heads
@@ -103,9 +107,10 @@ def _rotate_and_write(
     first = narrowed(first, cache.dtype.element_ty)
     second = narrowed(second, cache.dtype.element_ty)
 
-    target = queries + (row * HEADS + head) * DIM + pair
-    tl.store(target, first, live & is_query)
-    tl.store(target + DIM // 2, second, live & is_query)
+    if HEADS > 0:
+        query = queries + (row * HEADS + head) * DIM + pair
+        tl.store(query, first, live & is_query)
+        tl.store(query + DIM // 2, second, live & is_query)
 
     record = records + tl.load(row_segments + row, is_row, 0) * FIELDS
     slot = tl.load(record + LENGTH) - tl.load(record + ROWS) + row - tl.load(record + FIRST_ROW)

@@ -192,9 +192,11 @@ class RemoteDrafter(Drafter):
             [len(self._new_tokens[request_id]) for request_id in request_ids if request_id in self._new_tokens]
             for request_ids in (self._drafted, self._repaired)
         )
-        if drafted:
+        # A text that has grown by more than a round can give has had steps without the drafter.
+        is_one_round = max(drafted + repaired, default=0) <= self._num_verified_rows + 1
+        if drafted and is_one_round:
             self.modes.observe_gain(sum(drafted) / len(drafted), self._num_verified_rows / len(self._drafted))
-        if repaired:
+        if repaired and is_one_round:
             self.modes.observe_repair_gain(sum(repaired) / len(repaired))
         self._drafted, self._repaired = [], []
 

@@ -1,7 +1,8 @@
-"""An EAGLE-3 head's files, opened and checked against its target."""
+"""A draft head's files, opened and checked against its target."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,17 +16,23 @@ from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.source import ModelSource
 from paceline.loader.weights import StoredWeights, open_any_weights
 from paceline.models.decoder import Decoder
+from paceline.models.dflash import DFlashModel, parse_dflash_config
+from paceline.models.draft_head import DraftHead, HeadConfig, Shapes
 from paceline.models.eagle3 import Eagle3Model
 from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_eagle3_config, with_trained_rope_base
+from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightLoader
 from paceline.utils.progress import Reporter
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eagle3Checkpoint:
+class HeadCheckpoint(ABC):
+    kind: ClassVar[str]
+    model_class: ClassVar[type[DraftHead]]
+
     source: ModelSource
     config_json: dict[str, Any]
-    config: Eagle3Config
+    config: HeadConfig
     weights: StoredWeights
     token_ids: NDArray[np.int32]  # the target's token for each of the head's logits
     formats: WeightFormats
@@ -36,14 +43,9 @@ class Eagle3Checkpoint:
         cls, source: ModelSource, target: Checkpoint, *, quantization: str, dtype: str, quiet: bool = False
     ) -> Self:
         """Downloads the weights, since a head's config cannot be read without their shapes."""
-        stored_json = source.read_json("config.json") or {}
-        if (config_json := with_trained_rope_base(stored_json)) != stored_json:
-            Reporter(quiet).notice(
-                f"{source.name} looks like a head from SpecPV's trainer, so its rope base is 10,000."
-            )
-        check_kind(source.name, config_json)
+        config_json = cls._read_config(source, Reporter(quiet))
         weights = open_any_weights(source, quiet=quiet)
-        config = parse_eagle3_config(source.name, config_json, weights.shapes, target.spec)
+        config = cls._parse(source.name, config_json, weights.shapes, target.spec)
         dtype = config.decoder.dtype if dtype == "auto" else dtype
         return cls(
             source=source,
@@ -60,20 +62,49 @@ class Eagle3Checkpoint:
 
     def load(
         self, backend: Backend, target: Decoder, allocator: PageAllocator, weights: TensorReader | None = None
-    ) -> Eagle3Model:
+    ) -> DraftHead:
         """`weights` take the place of the stored ones."""
-        return Eagle3Model(
+        return self.model_class(
             self.config,
             WeightLoader(backend=backend, tensors=weights or self.weights, formats=self.formats),
-            name=f"the EAGLE-3 head {self.source.name} ({self.formats.default})",
+            name=f"the {self.kind} head {self.source.name} ({self.formats.default})",
             token_ids=self.token_ids,
             target=target,
             kv_layout=self.kv_layout,
             allocator=allocator,
         )
 
+    @staticmethod
+    def _read_config(source: ModelSource, reporter: Reporter) -> dict[str, Any]:
+        return source.read_json("config.json") or {}
 
-def _token_ids(name: str, config: Eagle3Config, weights: StoredWeights) -> NDArray[np.int32]:
+    @staticmethod
+    @abstractmethod
+    def _parse(name: str, config_json: dict[str, Any], shapes: Shapes, target: ModelSpec) -> HeadConfig: ...
+
+
+class Eagle3Checkpoint(HeadCheckpoint):
+    kind = "EAGLE-3"
+    model_class = Eagle3Model
+    config: Eagle3Config
+    _parse = staticmethod(parse_eagle3_config)
+
+    @staticmethod
+    def _read_config(source: ModelSource, reporter: Reporter) -> dict[str, Any]:
+        stored_json = source.read_json("config.json") or {}
+        if (config_json := with_trained_rope_base(stored_json)) != stored_json:
+            reporter.notice(f"{source.name} looks like a head from SpecPV's trainer, so its rope base is 10,000.")
+        check_kind(source.name, config_json)
+        return config_json
+
+
+class DFlashCheckpoint(HeadCheckpoint):
+    kind = "DFlash"
+    model_class = DFlashModel
+    _parse = staticmethod(parse_dflash_config)
+
+
+def _token_ids(name: str, config: HeadConfig, weights: StoredWeights) -> NDArray[np.int32]:
     """The tensor d2t holds offsets: target id = draft id + d2t[draft id]."""
     ids = torch.arange(config.draft_vocab_size)
     if config.draft_vocab_size != config.decoder.vocab_size:

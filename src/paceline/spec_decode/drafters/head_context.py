@@ -1,6 +1,7 @@
-"""An EAGLE-3 head's state for one request.
+"""A draft head's state for one request.
 
-Row t pairs the target's hidden state for token t with token t + 1. So a text of n tokens has n - 1 rows.
+Row t has the target's hidden state for token t, which EAGLE-3 pairs with token t + 1. The target has not yet run a
+text's last token, so a text of n tokens has n - 1 rows.
 """
 
 import math
@@ -16,21 +17,21 @@ from paceline.spec_decode.protocol import HiddenStateSpan
 
 
 class HiddenStateRows(NamedTuple):
-    """Points to the inputs of some rows of the EAGLE-3 head, without copying them."""
+    """Points to the inputs of some rows of the head, without copying them."""
 
     matrix: Activations
     rows: Sequence[int]
 
 
-class Eagle3Context:
+class HeadContext:
     """Holds the KV of a request's rows, and the inputs of the rows that are not yet computed.
 
     The target computes no hidden states for the blocks that it finds in its prefix cache. Their KV comes from the
-    EAGLE-3 head's prefix cache, or else is *missing*. The EAGLE-3 head has one layer, so no page of its KV depends on
-    another, and a missing page is simply not attended to.
+    head's prefix cache, or else is *missing*. No page of a head's KV depends on another, so a missing page is simply
+    not attended to.
 
-    Attention also *skips* pages in the middle of a long text, to keep within the length that the EAGLE-3 head was
-    trained for, and within the `context_ratio` of the prompt.
+    Attention also *skips* pages in the middle of a long text, to keep within the length that the head was trained for,
+    and within the `context_ratio` of the prompt.
     """
 
     def __init__(
@@ -61,9 +62,12 @@ class Eagle3Context:
             self._min_skipped_pages = num_prompt_pages - 2 * pages_per_end
 
     @property
-    def can_draft(self) -> bool:
-        """Whether every row of the text has arrived, and the last one has yet to give its logits."""
-        return self.num_uncomputed > 0 and self._num_computed + self.num_uncomputed == len(self._tokens) - 1
+    def has_all_rows(self) -> bool:
+        return self._num_rows == len(self._tokens) - 1
+
+    @property
+    def last_token(self) -> int:
+        return self._tokens[-1]
 
     @property
     def num_slots(self) -> int:
