@@ -52,9 +52,15 @@ class MadeUpBackend(CudaBackend):
         return rankings
 
     def verify(
-        self, logits: Tensor, vocab_size: int, batch: SampleBatch, caches: Sequence[Tensor], slots: TreeSlots
+        self,
+        logits: Tensor,
+        vocab_size: int,
+        batch: SampleBatch,
+        caches: Sequence[Tensor],
+        slots: TreeSlots,
+        window_caches: Sequence[Tensor] = (),
     ) -> Callable[[], Verified]:
-        wait = super().verify(logits, vocab_size, batch, caches, slots)
+        wait = super().verify(logits, vocab_size, batch, caches, slots, window_caches)
         with self.aside():
             verified = follow(batch, self._samples(batch, vocab_size).tokens[:, 0])
         return lambda: wait() and verified

@@ -78,6 +78,7 @@ struct Segments {
                      extent(tables[index].shape(0)),
                      extent(tables[index].shape(1)),
                      {},
+                     {},
                      {}});
       positions_left = positions_left.subspan(num_rows(index));
     }

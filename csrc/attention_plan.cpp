@@ -10,10 +10,22 @@ namespace paceline {
 
 constexpr int kMinSplitSlots = 1024;
 
+Rope::Rope(std::vector<float> frequencies, float scale, float query_growth, int query_interval)
+    : frequencies_(std::move(frequencies)),
+      scale_(scale),
+      query_growth_(query_growth),
+      query_interval_(query_interval) {
+  require(query_interval > 0, "the interval of a query's scale must be positive");
+}
+
+float Rope::query_scale(int position) const {
+  return query_growth_ == 0 ? 1 : 1 + query_growth_ * std::log1p(float(position / query_interval_));
+}
+
 const float* Rope::cos_then_sin(const std::vector<int32_t>& positions) {
   if (positions == positions_) return angles_.data();
   // Both allocations come first, so that a failure leaves the kept angles in step with their positions.
-  angles_.reserve(positions.size() * head_dim());
+  angles_.reserve(positions.size() * rotary_dim());
   positions_.reserve(positions.size());
   positions_ = positions;
   angles_.clear();
@@ -34,6 +46,7 @@ AttentionPlan::AttentionPlan(std::shared_ptr<KvCache> kv_cache, int heads, std::
     Segment& segment = segments_[index];
     check(segment);
     if (!segment.source_layers.empty()) apply_source_layers(segment);
+    if (cache->holds_inputs) walks.emplace_back(segment, int(rows.size()));
     add_rows(int(index));
     if (segment.retrieval.count != 0) {
       check_retrieval(segment);
@@ -43,7 +56,7 @@ AttentionPlan::AttentionPlan(std::shared_ptr<KvCache> kv_cache, int heads, std::
     }
   }
   require(rows.size() * heads <= INT32_MAX, "the batch has too many rows");
-  add_tasks(threads);
+  if (!cache->holds_inputs) add_tasks(threads);
 }
 
 void AttentionPlan::check(const Segment& segment) const {
@@ -59,6 +72,8 @@ void AttentionPlan::check(const Segment& segment) const {
           "a tree has at most 1024 nodes, and no more than the segment's length");
   require(!sliding_window_ || (segment.retrieval.count == 0 && segment.source_layers.empty()),
           "a layer with a sliding window takes neither a retrieval nor source_layers");
+  require(!cache->holds_inputs || (segment.table_layers == 1 && segment.source_layers.empty()),
+          "recurrent layers share one page table");
   for (int page : segment.pages) require_index(page, cache->pages, "page");
   for (size_t node = 0; node < segment.parents.size(); ++node) {
     require(segment.parents[node] >= -1 && segment.parents[node] < int(node), "a parent must come before its child");

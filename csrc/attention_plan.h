@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "recurrence.h"
 #include "retrieval.h"
 #include "tensors.h"
 
@@ -21,21 +22,24 @@ struct Segment {
   int table_layers, table_heads;
   std::vector<int32_t> source_layers;  // empty, or for each page the layer whose part of it is meant
   Retrieval retrieval;
+  Recurrence recurrence;
 };
 
 // A rotary position embedding. It keeps the angles of the positions that it was last given, so the layers that
 // share it compute them once in a forward pass. Only one Device may use it.
 class Rope {
  public:
-  Rope(std::vector<float> frequencies, float scale) : frequencies_(std::move(frequencies)), scale_(scale) {}
+  Rope(std::vector<float> frequencies, float scale, float query_growth, int query_interval);
 
-  size_t head_dim() const { return 2 * frequencies_.size(); }
-  // Returns [positions][head_dim]: the cosines, then the sines, of each position. It is valid until the next call.
+  size_t rotary_dim() const { return 2 * frequencies_.size(); }
+  float query_scale(int position) const;
+  // Returns [positions][rotary_dim]: the cosines, then the sines, of each position. It is valid until the next call.
   const float* cos_then_sin(const std::vector<int32_t>& positions);
 
  private:
   const std::vector<float> frequencies_;
-  const float scale_;
+  const float scale_, query_growth_;
+  const int query_interval_;
   std::vector<int32_t> positions_;
   std::vector<float> angles_;
 };
@@ -44,7 +48,7 @@ class Rope {
 struct Attention {
   float scale;
   std::shared_ptr<Rope> rope;
-  std::shared_ptr<Norm> query_norm, key_norm;
+  std::shared_ptr<Norm> query_norm, key_norm, value_norm;
   bool is_causal;
 };
 
@@ -76,7 +80,8 @@ class AttentionPlan {
   std::vector<Task> tasks;
   int splits = 1;  // how many threads share each task; more than one only if there are fewer tasks than threads
   std::vector<BlockChooser> choosers;
-  int max_length = 0;  // of any segment
+  std::vector<DeltaWalk> walks;  // For a cache that holds inputs, each segment has one, and there are no tasks.
+  int max_length = 0;            // of any segment
 
  private:
   void check(const Segment& segment) const;

@@ -33,14 +33,20 @@ void require_norm(const NormPtr& norm, int size) {
   require(!norm || norm->weight.size() == size_t(size), "the norm's size differs from its input's");
 }
 
+void require_residual(const MatrixPtr& residual, const Matrix& output) {
+  require(!residual || (residual->rows == output.rows && residual->columns == output.columns),
+          "the residual's shape differs from the output's");
+}
+
 void require_attention(const Matrix& input, const AttentionPlan& plan, int layer, const Attention& attention) {
   const KvCache& cache = *plan.cache;
   require_index(layer, cache.layers, "layer");
   require(size_t(input.rows) == plan.rows.size(), "the input's rows differ from the plan's");
-  require(!attention.rope || attention.rope->head_dim() == size_t(cache.head_dim),
-          "rope needs one frequency per pair of a head");
-  require_norm(attention.query_norm, cache.head_dim);
-  require_norm(attention.key_norm, cache.head_dim);
+  require(!cache.holds_inputs, "attention needs a cache of keys and values");
+  require(!attention.rope || attention.rope->rotary_dim() <= size_t(cache.head_dim),
+          "rope may have at most one frequency per pair of a head");
+  for (const NormPtr& norm : {attention.query_norm, attention.key_norm, attention.value_norm})
+    require_norm(norm, cache.head_dim);
 }
 
 }  // namespace
@@ -207,29 +213,85 @@ MatrixPtr Device::scatter_columns(MatrixPtr input, std::vector<int32_t> columns,
   return output;
 }
 
-MatrixPtr Device::normalize(MatrixPtr input, NormPtr norm) {
-  require_norm(norm, input->columns);
-  auto output = std::make_shared<Matrix>(input->rows, input->columns);
-  enqueue([=, this] {
+MatrixPtr Device::take_columns(MatrixPtr input, int start, int stop) {
+  require(start >= 0 && start < stop && stop <= input->columns, "the columns lie outside the matrix");
+  auto output = std::make_shared<Matrix>(input->rows, stop - start);
+  enqueue([=] {
     for (int row = 0; row < output->rows; ++row) {
-      kernels_.rms_norm(input->row(row), norm->weight.data(), norm->epsilon, input->columns, output->row(row));
-      std::fill(output->row(row) + output->columns, output->row(row) + output->stride, 0.f);
+      float* end = std::copy(input->row(row) + start, input->row(row) + stop, output->row(row));
+      std::fill(end, output->row(row) + output->stride, 0.f);
     }
   });
   return output;
+}
+
+// Queues body(row) for each row of the output. One row is too little work to share among threads.
+template <class Body>
+MatrixPtr Device::by_row(MatrixPtr output, Body body) {
+  enqueue([=, this] {
+    output->allocate();
+    if (output->rows == 1) return body(0);
+    pool_.for_each(output->rows, [&](int row, int) { body(row); });
+  });
+  return output;
+}
+
+MatrixPtr Device::normalize(MatrixPtr input, NormPtr norm, MatrixPtr residual) {
+  const int size = int(norm->weight.size());
+  require(size > 0 && input->columns % size == 0, "the norm's size differs from its input's, and does not divide it");
+  require_residual(residual, *input);
+  auto output = std::make_shared<Matrix>(input->rows, input->columns);
+  return by_row(output, [=, this](int row) {
+    float* normed = output->row(row);
+    for (int start = 0; start < input->columns; start += size)
+      kernels_.rms_norm(input->row(row) + start, norm->weight.data(), norm->epsilon, size, normed + start);
+    if (residual) std::transform(normed, normed + output->columns, residual->row(row), normed, std::plus<>());
+    std::fill(normed + output->columns, normed + output->stride, 0.f);
+  });
+}
+
+MatrixPtr Device::scale(MatrixPtr input, float factor, MatrixPtr residual) {
+  require_residual(residual, *input);
+  auto output = std::make_shared<Matrix>(input->rows, input->columns);
+  return by_row(output, [=](int row) {
+    float* scaled = output->row(row);
+    std::transform(input->row(row), input->row(row) + input->columns, scaled, [=](float x) { return factor * x; });
+    if (residual) std::transform(scaled, scaled + output->columns, residual->row(row), scaled, std::plus<>());
+    std::fill(scaled + output->columns, scaled + output->stride, 0.f);
+  });
+}
+
+MatrixPtr Device::soft_cap(MatrixPtr input, float cap) {
+  auto output = std::make_shared<Matrix>(input->rows, input->columns);
+  return by_row(output,
+                [=, this](int row) { kernels_.soft_cap(input->row(row), cap, input->columns, output->row(row)); });
 }
 
 MatrixPtr Device::linear(MatrixPtr input, WeightPtr weight, NormPtr norm, MatrixPtr residual) {
   require(input->columns == weight->inputs, "the input's width differs from the weight's inputs");
   require_norm(norm, input->columns);
   auto output = std::make_shared<Matrix>(input->rows, weight->result_columns());
-  require(!residual || (residual->rows == output->rows && residual->columns == output->columns),
-          "the residual's shape differs from the output's");
+  require_residual(residual, *output);
   if (input->rows > 0) enqueue([=, this] { run_linear(*input, *weight, norm.get(), residual.get(), *output); });
   return output;
 }
 
-void Device::run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output) {
+MatrixPtr Device::shortlisted_linear(MatrixPtr input, const Shortlist& shortlist, NormPtr norm) {
+  const WeightPtr weight = shortlist.weight;
+  require(input->columns == weight->inputs, "the input's width differs from the weight's inputs");
+  require_norm(norm, input->columns);
+  auto output = std::make_shared<Matrix>(input->rows, weight->outputs);
+  by_row(output,
+         [=](int row) { std::fill_n(output->row(row), output->stride, -std::numeric_limits<float>::infinity()); });
+  if (input->rows > 0)
+    enqueue(
+        [=, this, strips = shortlist.strips] { run_linear(*input, *weight, norm.get(), nullptr, *output, &strips); });
+  return output;
+}
+
+// Computes the given strips of the output, or all of them.
+void Device::run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output,
+                        const std::vector<int32_t>* strips) {
   const int inputs = weight.stored_inputs();
   const auto prepare_row = is_coded(weight.format) ? kernels_.prepare_coded_row : kernels_.prepare_row;
   const size_t row_bytes = ceil_div(inputs, kChunk) * activation_bytes(weight.format);
@@ -256,25 +318,26 @@ void Device::run_linear(Matrix& input, const Weight& weight, const Norm* norm, M
     });
     const LinearArgs args{weight.packed(),   activations,   weight.bias(),    residual ? residual->row(first) : nullptr,
                           output.row(first), output.stride, weight.activation};
-    pool_.for_each(weight.strips, [&](int strip, int) { kernels_.linear(args, strip); });
+    pool_.for_each(strips ? int(strips->size()) : weight.strips,
+                   [&](int index, int) { kernels_.linear(args, strips ? (*strips)[index] : index); });
   }
 }
 
 MatrixPtr Device::gate(MatrixPtr gates, MatrixPtr ups, Activation activation, MatrixPtr residual) {
   require(activation != Activation::none, "a gate needs an activation");
-  for (const MatrixPtr& other : {ups, residual}) {
-    require(!other || (other->rows == gates->rows && other->columns == gates->columns),
-            "the gates' shape differs from that of the ups or the residual");
-  }
-  auto output = std::make_shared<Matrix>(gates->rows, gates->columns);
-  enqueue([=, this] {
-    output->allocate();
-    pool_.for_each(output->rows, [&](int row, int) {
-      kernels_.gate(gates->row(row), ups->row(row), residual ? residual->row(row) : nullptr, activation,
-                    output->columns, output->row(row));
-    });
+  require(gates->rows == ups->rows && (gates->columns == ups->columns || gates->columns == 1),
+          "the gates' shape differs from that of the ups");
+  require_residual(residual, *ups);
+  auto output = std::make_shared<Matrix>(ups->rows, ups->columns);
+  return by_row(output, [=, this](int row) {
+    const float* row_gates = gates->row(row);
+    if (gates->columns != ups->columns) {
+      std::fill_n(output->row(row), output->stride, *row_gates);
+      row_gates = output->row(row);
+    }
+    kernels_.gate(row_gates, ups->row(row), residual ? residual->row(row) : nullptr, activation, output->columns,
+                  output->row(row));
   });
-  return output;
 }
 
 void Device::write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {
@@ -282,53 +345,59 @@ void Device::write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int lay
   require(kv->columns == 2 * plan->cache->kv_heads * plan->cache->head_dim, "the input must hold every head's K and V");
   enqueue([=, this] {
     kv->allocate();
-    const float* angles = attention.rope ? attention.rope->cos_then_sin(plan->positions) : nullptr;
-    store_kv(*kv, *plan, layer, {attention.key_norm.get(), angles, 1.f});
+    store_kv(*kv, *plan, layer, {attention, *plan});
   });
 }
 
 MatrixPtr Device::attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {
   const KvCache& cache = *plan->cache;
   require_attention(*qkv, *plan, layer, attention);
-  require(qkv->columns == (plan->heads + 2 * cache.kv_heads) * cache.head_dim,
-          "the input must hold every head's Q, K and V");
+  const bool has_kv = qkv->columns != plan->heads * cache.head_dim;
+  require(!has_kv || qkv->columns == (plan->heads + 2 * cache.kv_heads) * cache.head_dim,
+          "the input must hold every head's Q, K and V, or its Q alone");
   auto output = std::make_shared<Matrix>(qkv->rows, plan->heads * cache.head_dim);
   enqueue([=, this] {
     qkv->allocate();
-    const float* angles = attention.rope ? attention.rope->cos_then_sin(plan->positions) : nullptr;
-    store_kv(*qkv, *plan, layer, {attention.key_norm.get(), angles, 1.f});
+    HeadTransform transform(attention, *plan);
+    if (!has_kv) return run_attention(*qkv, *plan, layer, transform, *output);
+    transform.retrieves = true;
+    store_kv(*qkv, *plan, layer, transform);
     for (const BlockChooser& chooser : plan->choosers) summarize(*plan, chooser, layer);
-    run_attention(*qkv, *plan, layer, {attention.query_norm.get(), angles, attention.scale, attention.is_causal}, *output);
+    run_attention(*qkv, *plan, layer, transform, *output);
     for (BlockChooser& chooser : plan->choosers)
       pool_.for_each(plan->cache->kv_heads, [&](int kv_head, int) { chooser.choose(layer, kv_head); });
   });
   return output;
 }
 
-void Device::transform_head(const HeadTransform& transform, const float* head, int head_dim, int row, float* output) {
+void Device::transform_head(const HeadTransform& transform, const Norm* norm, float scale, const float* head,
+                            int head_dim, int row, float* output) {
   float normed[kMaxHeadDim];
-  if (transform.norm) {
-    kernels_.rms_norm(head, transform.norm->weight.data(), transform.norm->epsilon, head_dim, normed);
+  if (norm) {
+    kernels_.rms_norm(head, norm->weight.data(), norm->epsilon, head_dim, normed);
     head = normed;
   }
-  if (transform.cos_then_sin) {
-    kernels_.rotate(head, transform.cos_then_sin + size_t(row) * head_dim, transform.scale, head_dim, output);
-  } else {
-    for (int i = 0; i < head_dim; ++i) output[i] = head[i] * transform.scale;
-  }
+  const int rotary_dim = transform.attention.rope ? int(transform.attention.rope->rotary_dim()) : 0;
+  if (rotary_dim) kernels_.rotate(head, transform.cos_then_sin + size_t(row) * rotary_dim, scale, rotary_dim, output);
+  for (int i = rotary_dim; i < head_dim; ++i) output[i] = head[i] * scale;
 }
 
 // K and V are the last columns of `qkv`.
-void Device::store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys) {
+void Device::store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& transform) {
   const KvLayer kv = plan.cache->layer(layer);
   pool_.for_each(kv.kv_heads, [&](int kv_head, int) {
     for (int row = 0; row < qkv.rows; ++row) {
       const AttentionPlan::Row& planned = plan.rows[row];
       const float* key = qkv.row(row) + qkv.columns - (2 * kv.kv_heads - kv_head) * kv.head_dim;
-      float rotated[kMaxHeadDim];
-      transform_head(keys, key, kv.head_dim, row, rotated);
+      const float* value = key + kv.kv_heads * kv.head_dim;
+      float rotated[kMaxHeadDim], normed[kMaxHeadDim];
+      transform_head(transform, transform.attention.key_norm.get(), 1.f, key, kv.head_dim, row, rotated);
+      if (const Norm* norm = transform.attention.value_norm.get()) {
+        kernels_.rms_norm(value, norm->weight.data(), norm->epsilon, kv.head_dim, normed);
+        value = normed;
+      }
       const int page = plan.pages(planned.segment, layer, kv_head)[planned.slot / kPageTokens];
-      kernels_.write_kv(kv, kv_head, page, planned.slot % kPageTokens, rotated, key + kv.kv_heads * kv.head_dim);
+      kernels_.write_kv(kv, kv_head, page, planned.slot % kPageTokens, rotated, value);
     }
   });
 }
@@ -365,13 +434,16 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
                                Matrix& output, const AttentionPlan::Task& task, AttentionArgs& args) {
   const KvLayer kv = plan.cache->layer(layer);
   const int group = plan.heads / kv.kv_heads;
-  BlockChooser* chooser = plan.chooser(plan.rows[task.first_query / group].segment);
+  const Attention& attention = transform.attention;
+  BlockChooser* chooser = transform.retrieves ? plan.chooser(plan.rows[task.first_query / group].segment) : nullptr;
   int first_slot = plan.max_length;
   for (int q = 0; q < task.query_count; ++q) {
     const int row = (task.first_query + q) / group;
     const int head = task.kv_head * group + (task.first_query + q) % group, column = head * kv.head_dim;
-    transform_head(transform, qkv.row(row) + column, kv.head_dim, row, args.vectors[q]);
-    args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row], transform.is_causal)};
+    const float scale = attention.scale * (attention.rope ? attention.rope->query_scale(plan.positions[row]) : 1);
+    transform_head(transform, attention.query_norm.get(), scale, qkv.row(row) + column, kv.head_dim, row,
+                   args.vectors[q]);
+    args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row], attention.is_causal)};
     first_slot = std::min(first_slot, plan.rows[row].first);
     if (chooser) score_blocks(*chooser, kv, task.kv_head, row, head, args.vectors[q], args.queries[q]);
   }
@@ -380,7 +452,7 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
   args.kv_head = task.kv_head;
   args.pages = plan.pages(last.segment, layer, task.kv_head);
   args.first_slot = first_slot / kPageTokens * kPageTokens;
-  args.slots = std::max(last.slot + 1, plan.visible(last, transform.is_causal).prefix);
+  args.slots = std::max(last.slot + 1, plan.visible(last, attention.is_causal).prefix);
   args.query_count = task.query_count;
 }
 
@@ -422,6 +494,50 @@ void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const He
     const int first = index / tasks * width;
     kernels_.mix_columns(all_args[index % tasks], first, std::min(first + width, columns));
   });
+}
+
+MatrixPtr Device::delta_rule(MatrixPtr input, std::shared_ptr<AttentionPlan> plan, int layer,
+                             std::shared_ptr<DeltaNet> net, std::shared_ptr<States> states) {
+  const KvCache& cache = *plan->cache;
+  const DeltaNetWeights weights = net->weights();
+  require(cache.holds_inputs && cache.head_dim == net->input_width() && input->columns == cache.head_dim,
+          "the input and the cache must be as wide as the delta net's inputs");
+  require(size_t(input->rows) == plan->rows.size(), "the input's rows differ from the plan's");
+  require(states->heads == weights.value_heads && states->key_dim == weights.key_dim &&
+              states->value_dim == weights.value_dim,
+          "the states' shape differs from the delta net's");
+  require_index(layer, std::min(cache.layers, states->layers), "layer");
+  size_t scratch = 0;
+  for (const DeltaWalk& walk : plan->walks) {
+    require_index(walk.recurrence.source + int64_t{1}, states->count + 1, "state");
+    for (const Recurrence::Save& save : walk.recurrence.saves)
+      require_index(save.state + int64_t{1}, states->count + 1, "state");
+    const size_t buffer_floats = size_t(walk.buffers) * weights.key_dim * kStrip;
+    scratch = std::max(scratch, walk.steps.size() * delta_token_floats(weights) + buffer_floats);
+  }
+  auto output = std::make_shared<Matrix>(input->rows, weights.value_heads * weights.value_dim);
+  const KvLayer inputs = cache.layer(layer);
+  const size_t stride = input_stride(cache.head_dim);
+  by_row(output, [=, this](int row) {
+    const AttentionPlan::Row& planned = plan->rows[row];
+    const size_t page = plan->pages(planned.segment, layer, 0)[planned.slot / kPageTokens];
+    const size_t element = (page * kPageTokens + planned.slot % kPageTokens) * stride;
+    kernels_.write_inputs(input->row(row), input->columns, inputs.format,
+                          inputs.data + element * element_bytes(inputs.format));
+    std::fill(output->row(row) + output->columns, output->row(row) + output->stride, 0.f);
+  });
+  enqueue([=, this] {
+    reserve_floats(scratch);
+    pool_.for_each(int(plan->walks.size()) * weights.value_heads, [&](int task, int thread) {
+      const DeltaWalk& walk = plan->walks[task / weights.value_heads];
+      const int head = task % weights.value_heads;
+      kernels_.delta_rule({net->weights(), head, inputs.data, inputs.format, stride, walk.steps.data(),
+                           int(walk.steps.size()), states->of_head(layer, head), states->stride(),
+                           walk.recurrence.source, workspaces_[thread].floats.reserve<float>(scratch), output->row(0),
+                           output->stride});
+    });
+  });
+  return output;
 }
 
 std::vector<int32_t> Device::chosen_blocks(AttentionPlan& plan, int segment, int layer) {

@@ -45,11 +45,17 @@ class Device {
   MatrixPtr stack_rows(std::vector<MatrixPtr> parts);
   MatrixPtr join_columns(std::vector<MatrixPtr> parts);
   MatrixPtr scatter_columns(MatrixPtr input, std::vector<int32_t> columns, int width);  // the rest are minus infinity
-  MatrixPtr normalize(MatrixPtr input, NormPtr norm);
+  MatrixPtr take_columns(MatrixPtr input, int start, int stop);
+  MatrixPtr normalize(MatrixPtr input, NormPtr norm, MatrixPtr residual);
+  MatrixPtr scale(MatrixPtr input, float factor, MatrixPtr residual);
+  MatrixPtr soft_cap(MatrixPtr input, float cap);
   MatrixPtr linear(MatrixPtr input, WeightPtr weight, NormPtr norm, MatrixPtr residual);
+  MatrixPtr shortlisted_linear(MatrixPtr input, const Shortlist& shortlist, NormPtr norm);
   MatrixPtr gate(MatrixPtr gates, MatrixPtr ups, Activation activation, MatrixPtr residual);
   MatrixPtr attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
   void write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
+  MatrixPtr delta_rule(MatrixPtr input, std::shared_ptr<AttentionPlan> plan, int layer, std::shared_ptr<DeltaNet> net,
+                       std::shared_ptr<States> states);
   void copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sources, std::vector<int32_t> targets);
 
   // These operations run the queue first.
@@ -71,28 +77,34 @@ class Device {
     SamplerScratch sampler;
   };
 
-  // What is done to each query head, or to each key head, before attention.
+  // One layer's settings, with the rope's angles for the rows of one pass.
   struct HeadTransform {
-    const Norm* norm;           // may be null
-    const float* cos_then_sin;  // [rows][head_dim]; null in a layer with no rope
-    float scale;
-    bool is_causal = true;  // of the queries
+    const Attention& attention;
+    const float* cos_then_sin;  // [rows][rotary_dim]; null in a layer with no rope
+    bool retrieves = false;     // whether the queries score blocks for the plan's retrievals
+
+    HeadTransform(const Attention& attention, const AttentionPlan& plan)
+        : attention(attention), cos_then_sin(attention.rope ? attention.rope->cos_then_sin(plan.positions) : nullptr) {}
   };
 
   void enqueue(std::function<void()> operation);
+  template <class Body>
+  MatrixPtr by_row(MatrixPtr output, Body body);
   [[nodiscard]] std::unique_lock<std::mutex> drain();
   void reserve_floats(size_t count);
   void prepare_to_sample(Matrix& logits, int vocab);
   void quantize(Weight& weight, int first_output, const FloatRows& source, int rows, int columns);
-  void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output);
-  void store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& keys);
+  void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output,
+                  const std::vector<int32_t>* strips = nullptr);
+  void store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& transform);
   void summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer);
   void score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, const float* vector,
                     Query& query);
   void prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform, Matrix& output,
                          const AttentionPlan::Task& task, AttentionArgs& args);
   void run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform, Matrix& output);
-  void transform_head(const HeadTransform& transform, const float* head, int head_dim, int row, float* output);
+  void transform_head(const HeadTransform& transform, const Norm* norm, float scale, const float* head, int head_dim,
+                      int row, float* output);
 
   const Kernels& kernels_;
   ThreadPool pool_;

@@ -58,11 +58,15 @@ Expansion select(const Growth& growth, int width) {
 }
 
 // Assigns slots to the nodes, and returns the segments that expand them.
-std::vector<Segment> level(Growth& growth, const DraftTexts& texts, const Expansion& expansion) {
-  std::vector<Segment> segments;
+LevelSegments level(Growth& growth, const DraftTexts& texts, const Expansion& expansion) {
+  const auto set_pages = [](Segment& segment, std::span<const int32_t> table) {
+    const size_t used = std::min<size_t>(table.size(), ceil_div(segment.length, kPageTokens));
+    segment.pages.assign(table.begin(), table.begin() + used);
+  };
+  LevelSegments segments;
   for (size_t row = 0; row < expansion.nodes.size();) {
     const int64_t request = expansion.requests[row];
-    Segment& segment = segments.emplace_back();
+    Segment& segment = segments.full.emplace_back();
     for (; row < expansion.nodes.size() && expansion.requests[row] == request; ++row) {
       const size_t place = growth.place(request, expansion.nodes[row]);
       growth.slots[place] = growth.num_slots[request]++;
@@ -74,10 +78,12 @@ std::vector<Segment> level(Growth& growth, const DraftTexts& texts, const Expans
         segment.parents[growth.slots[place]] = int32_t(growth.slots[growth.place(request, growth.parents[place])]);
     }
     segment.length = int(texts.num_slots[request] + growth.num_slots[request]);
-    const auto table = texts.tables[request];
-    const size_t used = std::min<size_t>(table.size(), ceil_div(segment.length, kPageTokens));
-    segment.pages.assign(table.begin(), table.begin() + used);
     segment.table_layers = segment.table_heads = 1;
+    if (!texts.window_tables.empty()) {
+      set_pages(segments.windowed.emplace_back(segment), texts.window_tables[request]);
+      segments.windowed.back().recurrence = texts.recurrences[request];
+    }
+    set_pages(segment, texts.tables[request]);
   }
   return segments;
 }
@@ -153,11 +159,12 @@ size_t Program::add(std::function<MatrixPtr(Frame&)> step) {
 }
 
 std::vector<MatrixPtr> Program::run(Device& device, const std::vector<int32_t>& token_ids,
-                                    const std::vector<Segment>& segments, MatrixPtr hidden_states) const {
+                                    const LevelSegments& segments, MatrixPtr hidden_states) const {
   std::vector<std::shared_ptr<AttentionPlan>> plans;
   for (const Group& group : groups)
-    plans.push_back(
-        std::make_shared<AttentionPlan>(group.cache, group.heads, group.sliding_window, segments, device.threads()));
+    plans.push_back(std::make_shared<AttentionPlan>(group.cache, group.heads, group.sliding_window,
+                                                    group.is_windowed ? segments.windowed : segments.full,
+                                                    device.threads()));
   Frame frame{device, token_ids, plans, {std::move(hidden_states)}};
   for (const auto& step : steps_) frame.values.push_back(step(frame));
   std::vector<MatrixPtr> results;
@@ -212,6 +219,9 @@ std::vector<int> grow(Device& device, const Program& program, Growth& growth, co
   growth.check();
   for (size_t size : {texts.tables.size(), texts.samplers.size(), texts.num_slots.size(), texts.ends.size()})
     require(size == growth.requests(), "every tree needs a text");
+  require(texts.recurrences.size() == texts.window_tables.size() &&
+              (texts.window_tables.empty() || texts.window_tables.size() == growth.requests()),
+          "either every text has a window or none has");
   for (size_t request = 0; request < growth.requests(); ++request) {
     require_index(texts.num_slots[request], 1 << 28, "length of a text");
     require_index(texts.ends[request], 1 << 28, "position");

@@ -10,6 +10,11 @@
 
 namespace paceline {
 
+// A level's segments, as the groups of each pool of pages see them.
+struct LevelSegments {
+  std::vector<Segment> full, windowed;
+};
+
 // A model's forward pass as a list of operations, so that it can be run again with no interpreter.
 class Program {
  public:
@@ -29,13 +34,14 @@ class Program {
     std::shared_ptr<KvCache> cache;
     int heads;
     std::optional<int> sliding_window;
+    bool is_windowed;
   };
 
   // Returns the index of the step's value.
   size_t add(std::function<MatrixPtr(Frame&)> step);
   // Queues the pass, and returns the values that `outputs` names.
-  std::vector<MatrixPtr> run(Device& device, const std::vector<int32_t>& token_ids,
-                             const std::vector<Segment>& segments, MatrixPtr hidden_states) const;
+  std::vector<MatrixPtr> run(Device& device, const std::vector<int32_t>& token_ids, const LevelSegments& segments,
+                             MatrixPtr hidden_states) const;
 
   std::vector<Group> groups;
   std::vector<size_t> outputs;  // the logits, and then the next hidden states if the model takes any
@@ -62,7 +68,8 @@ struct Growth {
 };
 
 struct DraftTexts {
-  std::vector<std::span<const int32_t>> tables;
+  std::vector<std::span<const int32_t>> tables, window_tables;  // The latter is empty if no group is windowed.
+  std::vector<Recurrence> recurrences;                          // one for each window's table
   std::vector<Sampler> samplers;
   std::span<const int64_t> num_slots, ends;
   int vocab;

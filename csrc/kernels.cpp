@@ -15,6 +15,7 @@
 #include "kernels/linear.h"
 #include "kernels/attention.h"
 #include "kernels/summaries.h"
+#include "kernels/delta_rule.h"
 // clang-format on
 
 namespace paceline::isa {
@@ -31,6 +32,7 @@ const Kernels PACELINE_ISA{
     prepare_coded_row,
     linear,
     gate,
+    soft_cap,
     rotate,
     write_kv,
     score_slots,
@@ -38,6 +40,8 @@ const Kernels PACELINE_ISA{
     mix_columns,
     summarize,
     score_summaries,
+    write_inputs,
+    delta_rule,
 };
 
 }  // namespace paceline::isa

@@ -34,7 +34,7 @@ struct KQuantPanel {
 };
 
 // With any activation but `none`, a matrix is gated: its result is activation(gate) * up.
-enum class Activation { none, silu, gelu_tanh };
+enum class Activation { none, silu, gelu_tanh, sigmoid };
 
 struct LinearArgs {
   PackedMatrix weight;
@@ -74,7 +74,8 @@ struct Query {
 };
 
 constexpr int kMaxQueries = 24;  // queries that share one pass over a head's pages
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+constexpr int kHeadStride = kMaxHeadDim + kPanel;  // The extra panel keeps heads from falling into the same cache sets.
 constexpr int kMaxTreeNodes = 1024;
 
 // Queries of one segment that read the same KV head.
@@ -86,12 +87,51 @@ struct AttentionArgs {
   int slots;       // no query sees this slot or a later one
   int query_count;
   Query queries[kMaxQueries];
-  alignas(64) float vectors[kMaxQueries][kMaxHeadDim];  // of the queries, after rope and already scaled
+  alignas(64) float vectors[kMaxQueries][kHeadStride];  // of the queries, after rope and already scaled
   float* scores;                                        // scratch: query_count * score_stride(slots)
   float totals[kMaxQueries];                            // of each query's weights
 };
 
+constexpr int kMaxConvWidth = 4;
+
+// A gated delta-net layer. Backend.delta_rule in backends/protocol.py has the formulas.
+struct DeltaNetWeights {
+  int key_heads, value_heads, key_dim, value_dim, conv_width;
+  size_t conv_stride;
+  const float* conv;  // [conv_width][conv_stride], with the weights of the latest token first
+  const float *decay_rates, *decay_biases;
+};
+
+// One token's update of a state. The states are numbered buffers, and buffer 0 begins as the loaded one.
+struct DeltaStep {
+  int32_t taps[kMaxConvWidth];  // the cache slots of this token and of those before it; -1 before the text
+  int row;                      // that takes the output, or -1
+  int before, after;            // buffers; -1 if nothing needs the state after this token
+  int save;                     // the saved state that gets a copy of `after`, or -1
+};
+
+// The steps of one segment, for one value head.
+struct DeltaArgs {
+  DeltaNetWeights net;
+  int head;
+  const std::byte* inputs;  // the layer's part of the cache
+  Format format;
+  size_t input_stride;  // in elements
+  const DeltaStep* steps;
+  int step_count;
+  float* states;  // this head's part of the first saved state
+  size_t state_stride;
+  int source;      // the saved state to load, or -1 for zeros
+  float* scratch;  // step_count * delta_token_floats(net), and then key_dim * kStrip for each buffer
+  float* output;
+  size_t output_stride;
+};
+
 namespace {
+constexpr size_t delta_token_floats(const DeltaNetWeights& net) {
+  return 2 * round_up(net.key_dim, kStrip) + round_up(net.value_dim, kStrip) + kPanel;
+}
+
 // A page number below zero, or past the layer's last page, reaches into another layer's part of the cache.
 inline std::byte* keys_of(const KvLayer& layer, int kv_head, int page) {
   const ptrdiff_t bytes = head_page_bytes(layer.format, layer.head_dim);
@@ -115,7 +155,8 @@ struct Kernels {
   void (*linear)(const LinearArgs& args, int strip);
   void (*gate)(const float* gates, const float* ups, const float* residual, Activation activation, int size,
                float* output);
-  void (*rotate)(const float* input, const float* cos_then_sin, float scale, int head_dim, float* output);
+  void (*soft_cap)(const float* input, float cap, int size, float* output);
+  void (*rotate)(const float* input, const float* cos_then_sin, float scale, int rotary_dim, float* output);
   void (*write_kv)(const KvLayer& layer, int kv_head, int page, int offset, const float* key, const float* value);
   // The three stages of attention. However threads share a stage, no sum changes its order, so no bit changes.
   // Slots are shared in multiples of two pages from `first_slot`, and a head's columns in whole strips.
@@ -124,6 +165,8 @@ struct Kernels {
   void (*mix_columns)(const AttentionArgs& args, int first_column, int end_column);
   void (*summarize)(const KvLayer& layer, int kv_head, int page, int summary_page, int offset);
   void (*score_summaries)(const KvLayer& layer, int kv_head, int summary_page, const float* query, float* scores);
+  void (*write_inputs)(const float* source, int size, Format format, std::byte* target);
+  void (*delta_rule)(const DeltaArgs& args);
 };
 
 }  // namespace paceline

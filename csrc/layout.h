@@ -111,7 +111,7 @@ struct alignas(64) GroupedChunk {
 };
 
 // For each layer, page and KV head: keys as [head_dim][16 tokens], which is a panel, then values as
-// [16 tokens][head_dim padded to a strip].
+// [16 tokens][head_dim padded to a strip]. A recurrent layer's page is [16 tokens][input_stride].
 constexpr int kPageTokens = kPanel;
 
 // Internal linkage: a copy compiled for a wider instruction set must never be the one that the linker keeps.
@@ -186,6 +186,8 @@ constexpr size_t coded_chunk_offset(CodedLayout layout, int inputs, int panel, i
   return 2 * (panel / 2 * coded_panel_bytes(layout, inputs) + coded_panel_bytes(layout, first_input)) + beside;
 }
 
+// The extra strip lets a kernel read whole strips from any input on.
+constexpr size_t input_stride(int inputs) { return round_up(inputs, kStrip) + kStrip; }
 constexpr size_t key_bytes(Format format, int head_dim) { return kPageTokens * head_dim * element_bytes(format); }
 constexpr size_t head_page_bytes(Format format, int head_dim) {
   return key_bytes(format, head_dim + round_up(head_dim, kStrip));

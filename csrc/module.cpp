@@ -30,7 +30,8 @@ void bind_tensors(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid);
 
   nb::class_<Handle<Matrix>>(module, "Matrix")
       .def("__init__",
@@ -50,6 +51,29 @@ void bind_tensors(nb::module_& module) {
       .def("set_bias",
            [](Handle<Weight>& self, Input<float, 1> bias) { self.value->set_bias({bias.data(), bias.size()}); });
 
+  nb::class_<Handle<Shortlist>>(module, "Shortlist")
+      .def("__init__",
+           [](Handle<Shortlist>* self, Handle<Weight>& weight) {
+             new (self) Handle<Shortlist>{std::make_shared<Shortlist>(weight.value)};
+           })
+      .def("keep", [](Handle<Shortlist>& self, Ints first_outputs, int count) {
+        self.value->keep(narrowed(span_of(first_outputs)), count);
+      });
+
+  nb::class_<Handle<DeltaNet>>(module, "DeltaNet")
+      .def("__init__", [](Handle<DeltaNet>* self, int key_heads, int value_heads, int key_dim, int value_dim,
+                          Input<float, 1> conv, Input<float, 1> decay_rates, Input<float, 1> decay_biases) {
+        new (self) Handle<DeltaNet>{std::make_shared<DeltaNet>(
+            key_heads, value_heads, key_dim, value_dim, span_of(conv), span_of(decay_rates), span_of(decay_biases))};
+      });
+
+  nb::class_<Handle<States>>(module, "States")
+      .def("__init__",
+           [](Handle<States>* self, int layers, int heads, int key_dim, int value_dim, int count) {
+             new (self) Handle<States>{std::make_shared<States>(layers, heads, key_dim, value_dim, count)};
+           })
+      .def_static("state_bytes", &States::state_bytes);
+
   nb::class_<Handle<Norm>>(module, "Norm")
       .def("__init__", [](Handle<Norm>* self, Input<float, 1> weight, float epsilon) {
         new (self) Handle<Norm>{std::make_shared<Norm>(Norm{{weight.data(), weight.data() + weight.size()}, epsilon})};
@@ -57,35 +81,39 @@ void bind_tensors(nb::module_& module) {
 
   nb::class_<Handle<KvCache>>(module, "KvCache")
       .def("__init__",
-           [](Handle<KvCache>* self, int layers, int kv_heads, int head_dim, int pages, Format format) {
-             new (self) Handle<KvCache>{std::make_shared<KvCache>(layers, kv_heads, head_dim, pages, format)};
+           [](Handle<KvCache>* self, int layers, int kv_heads, int head_dim, int pages, Format format,
+              bool holds_inputs) {
+             new (self)
+                 Handle<KvCache>{std::make_shared<KvCache>(layers, kv_heads, head_dim, pages, format, holds_inputs)};
            })
       .def_static("page_bytes", &KvCache::page_bytes)
+      .def_prop_ro("holds_inputs", [](const Handle<KvCache>& self) { return self.value->holds_inputs; })
       .def(
           "bytes",
           [](Handle<KvCache>& self) {
             const KvCache& cache = *self.value;
-            return nb::ndarray<nb::numpy, uint8_t>(cache.layer(0).data,
-                                                   {size_t(cache.layers), size_t(cache.pages), size_t(cache.kv_heads),
-                                                    head_page_bytes(cache.format, cache.head_dim)});
+            return nb::ndarray<nb::numpy, uint8_t>(cache.layer(0).data, {size_t(cache.layers), size_t(cache.pages),
+                                                                         size_t(cache.kv_heads), cache.head_bytes()});
           },
           nb::rv_policy::reference_internal);
 }
 
 void bind_descriptions(nb::module_& module) {
   nb::class_<Handle<Rope>>(module, "Rope")
-      .def("__init__", [](Handle<Rope>* self, std::vector<float> frequencies, float scale) {
-        new (self) Handle<Rope>{std::make_shared<Rope>(std::move(frequencies), scale)};
+      .def("__init__", [](Handle<Rope>* self, std::vector<float> frequencies, float scale, float query_growth,
+                          int query_interval) {
+        new (self) Handle<Rope>{std::make_shared<Rope>(std::move(frequencies), scale, query_growth, query_interval)};
       });
 
   nb::class_<Attention>(module, "Attention")
       .def(
           "__init__",
           [](Attention* self, float scale, Handle<Rope>* rope, Handle<Norm>* query_norm, Handle<Norm>* key_norm,
-             bool is_causal) {
-            new (self) Attention{scale, or_null(rope), or_null(query_norm), or_null(key_norm), is_causal};
+             Handle<Norm>* value_norm, bool is_causal) {
+            new (self)
+                Attention{scale, or_null(rope), or_null(query_norm), or_null(key_norm), or_null(value_norm), is_causal};
           },
-          "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "is_causal"_a);
+          "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "is_causal"_a);
 
   nb::enum_<Reduction>(module, "Reduction")
       .value("mean", Reduction::mean)
@@ -97,6 +125,11 @@ void bind_descriptions(nb::module_& module) {
       .def("set_source_layers",
            [](Segments& self, size_t index, Input<int32_t, 3> source_layers) {
              self.all.at(index).source_layers = used_entries(source_layers, self.all.at(index).length);
+           })
+      .def("set_recurrences",
+           [](Segments& self, const std::vector<std::vector<int32_t>>& recurrences) {
+             for (size_t index = 0; index < recurrences.size(); ++index)
+               self.all.at(index).recurrence = Recurrence(recurrences[index]);
            })
       .def("retrieve", [](Segments& self, size_t index, int first_block, int end_block, int count, int chain_rows,
                           Reduction reduction, std::vector<int32_t> summary_pages, int summarized, int lookahead) {
@@ -159,8 +192,33 @@ void bind_device(nb::module_& module) {
              return MatrixHandle{
                  self.scatter_columns(input.value, {columns.data(), columns.data() + columns.size()}, width)};
            })
-      .def("normalize", [](Device& self, MatrixHandle& input,
-                           Handle<Norm>& norm) { return MatrixHandle{self.normalize(input.value, norm.value)}; })
+      .def("take_columns", [](Device& self, MatrixHandle& input, int start,
+                              int stop) { return MatrixHandle{self.take_columns(input.value, start, stop)}; })
+      .def(
+          "normalize",
+          [](Device& self, MatrixHandle& input, Handle<Norm>& norm, MatrixHandle* residual) {
+            return MatrixHandle{self.normalize(input.value, norm.value, or_null(residual))};
+          },
+          "input"_a, "norm"_a, "residual"_a.none())
+      .def(
+          "scale",
+          [](Device& self, MatrixHandle& input, float factor, MatrixHandle* residual) {
+            return MatrixHandle{self.scale(input.value, factor, or_null(residual))};
+          },
+          "input"_a, "factor"_a, "residual"_a.none())
+      .def("soft_cap",
+           [](Device& self, MatrixHandle& input, float cap) { return MatrixHandle{self.soft_cap(input.value, cap)}; })
+      .def(
+          "shortlisted_linear",
+          [](Device& self, MatrixHandle& input, Handle<Shortlist>& shortlist, Handle<Norm>* norm) {
+            return MatrixHandle{self.shortlisted_linear(input.value, *shortlist.value, or_null(norm))};
+          },
+          "input"_a, "shortlist"_a, "norm"_a.none())
+      .def("delta_rule",
+           [](Device& self, MatrixHandle& input, Handle<AttentionPlan>& plan, int layer, Handle<DeltaNet>& net,
+              Handle<States>& states) {
+             return MatrixHandle{self.delta_rule(input.value, plan.value, layer, net.value, states.value)};
+           })
       .def(
           "linear",
           [](Device& self, MatrixHandle& input, Handle<Weight>& weight, Handle<Norm>* norm, MatrixHandle* residual) {
@@ -219,10 +277,10 @@ void bind_program(nb::module_& module) {
       .def_rw("outputs", &Program::outputs)
       .def(
           "add_group",
-          [](Program& self, Handle<KvCache>& cache, int heads, std::optional<int> sliding_window) {
-            self.groups.push_back({cache.value, heads, sliding_window});
+          [](Program& self, Handle<KvCache>& cache, int heads, std::optional<int> sliding_window, bool is_windowed) {
+            self.groups.push_back({cache.value, heads, sliding_window, is_windowed});
           },
-          "cache"_a, "num_heads"_a, "sliding_window"_a.none())
+          "cache"_a, "num_heads"_a, "sliding_window"_a.none(), "is_windowed"_a)
       .def("embed",
            [](Program& self, Handle<Weight> table) {
              return self.add([=](Frame& f) { return f.device.embed(table.value, f.token_ids); });
@@ -240,9 +298,39 @@ void bind_program(nb::module_& module) {
              const std::vector<int32_t> columns(given.data(), given.data() + given.size());
              return self.add([=](Frame& f) { return f.device.scatter_columns(f.at(input), columns, width); });
            })
-      .def("normalize",
-           [](Program& self, size_t input, Handle<Norm> norm) {
-             return self.add([=](Frame& f) { return f.device.normalize(f.at(input), norm.value); });
+      .def("take_columns",
+           [](Program& self, size_t input, int start, int stop) {
+             return self.add([=](Frame& f) { return f.device.take_columns(f.at(input), start, stop); });
+           })
+      .def(
+          "normalize",
+          [](Program& self, size_t input, Handle<Norm> norm, Optional residual) {
+            return self.add([=](Frame& f) { return f.device.normalize(f.at(input), norm.value, f.or_null(residual)); });
+          },
+          "input"_a, "norm"_a, "residual"_a.none())
+      .def(
+          "scale",
+          [](Program& self, size_t input, float factor, Optional residual) {
+            return self.add([=](Frame& f) { return f.device.scale(f.at(input), factor, f.or_null(residual)); });
+          },
+          "input"_a, "factor"_a, "residual"_a.none())
+      .def("soft_cap",
+           [](Program& self, size_t input, float cap) {
+             return self.add([=](Frame& f) { return f.device.soft_cap(f.at(input), cap); });
+           })
+      .def(
+          "shortlisted_linear",
+          [](Program& self, size_t input, Handle<Shortlist> shortlist, Handle<Norm>* norm) {
+            return self.add([=, norm = or_null(norm)](Frame& f) {
+              return f.device.shortlisted_linear(f.at(input), *shortlist.value, norm);
+            });
+          },
+          "input"_a, "shortlist"_a, "norm"_a.none())
+      .def("delta_rule",
+           [](Program& self, size_t input, size_t group, int layer, Handle<DeltaNet> net, Handle<States> states) {
+             return self.add([=](Frame& f) {
+               return f.device.delta_rule(f.at(input), f.plans.at(group), layer, net.value, states.value);
+             });
            })
       .def(
           "linear",
@@ -273,40 +361,44 @@ std::span<Element> writable(nb::handle owner, const char* name) {
 void bind_growth(nb::module_& module) {
   using Rule = std::tuple<Input<double, 1>, Input<double, 1>, Input<double, 2>>;
 
-  const auto grow_trees = [](Device& device, const Program& program, nb::handle trees,
-                             const std::vector<Input<int32_t, 3>>& tables, const Samplers& samplers, Ints num_slots,
-                             Ints ends, int vocab, const std::vector<Handle<Matrix>>& root_outputs, int levels,
-                             int width, std::optional<Rule> given_rule) {
-    const auto max_slots = nb::cast<Ints>(trees.attr("max_slots")),
-               max_depths = nb::cast<Ints>(trees.attr("max_depths"));
-    const auto calibration = nb::cast<Input<double, 3>>(trees.attr("calibration"));
-    Growth growth{nb::cast<Input<int64_t, 2>>(trees.attr("tokens")).shape(1),
-                  writable<int64_t>(trees, "tokens"),
-                  writable<int64_t>(trees, "parents"),
-                  writable<int64_t>(trees, "depths"),
-                  writable<int64_t>(trees, "slots"),
-                  writable<double>(trees, "confidences"),
-                  writable<double>(trees, "probs"),
-                  writable<double>(trees, "floors"),
-                  nb::cast<int>(trees.attr("num_seeds")),
-                  nb::cast<int>(trees.attr("branches")),
-                  writable<int64_t>(trees, "num_slots"),
-                  span_of(max_slots),
-                  span_of(max_depths),
-                  span_of(calibration)};
-    DraftTexts texts{{}, samplers.all, span_of(num_slots), span_of(ends), vocab};
-    for (const auto& table : tables) texts.tables.push_back(span_of(table));
-    std::optional<StopRule> rule;
-    if (given_rule) {
-      const auto& [row_costs, level_costs, child_probs] = *given_rule;
-      rule = {span_of(row_costs), span_of(level_costs), span_of(child_probs), child_probs.shape(0)};
-    }
-    return without_gil([&] {
-      return grow(device, program, growth, texts, unwrap(root_outputs), levels, width, rule ? &*rule : nullptr);
-    });
-  };
-  module.def("grow", grow_trees, "device"_a, "program"_a, "growth"_a, "tables"_a, "samplers"_a, "num_slots"_a, "ends"_a,
-             "vocab_size"_a, "root_outputs"_a, "levels"_a, "width"_a, "rule"_a.none());
+  const auto grow_trees =
+      [](Device& device, const Program& program, nb::handle trees, const std::vector<Input<int32_t, 3>>& tables,
+         const std::vector<Input<int32_t, 3>>& window_tables, const std::vector<std::vector<int32_t>>& recurrences,
+         const Samplers& samplers, Ints num_slots, Ints ends, int vocab,
+         const std::vector<Handle<Matrix>>& root_outputs, int levels, int width, std::optional<Rule> given_rule) {
+        const auto max_slots = nb::cast<Ints>(trees.attr("max_slots")),
+                   max_depths = nb::cast<Ints>(trees.attr("max_depths"));
+        const auto calibration = nb::cast<Input<double, 3>>(trees.attr("calibration"));
+        Growth growth{nb::cast<Input<int64_t, 2>>(trees.attr("tokens")).shape(1),
+                      writable<int64_t>(trees, "tokens"),
+                      writable<int64_t>(trees, "parents"),
+                      writable<int64_t>(trees, "depths"),
+                      writable<int64_t>(trees, "slots"),
+                      writable<double>(trees, "confidences"),
+                      writable<double>(trees, "probs"),
+                      writable<double>(trees, "floors"),
+                      nb::cast<int>(trees.attr("num_seeds")),
+                      nb::cast<int>(trees.attr("branches")),
+                      writable<int64_t>(trees, "num_slots"),
+                      span_of(max_slots),
+                      span_of(max_depths),
+                      span_of(calibration)};
+        DraftTexts texts{{}, {}, {}, samplers.all, span_of(num_slots), span_of(ends), vocab};
+        for (const auto& table : tables) texts.tables.push_back(span_of(table));
+        for (const auto& table : window_tables) texts.window_tables.push_back(span_of(table));
+        for (const auto& fields : recurrences) texts.recurrences.emplace_back(fields);
+        std::optional<StopRule> rule;
+        if (given_rule) {
+          const auto& [row_costs, level_costs, child_probs] = *given_rule;
+          rule = {span_of(row_costs), span_of(level_costs), span_of(child_probs), child_probs.shape(0)};
+        }
+        return without_gil([&] {
+          return grow(device, program, growth, texts, unwrap(root_outputs), levels, width, rule ? &*rule : nullptr);
+        });
+      };
+  module.def("grow", grow_trees, "device"_a, "program"_a, "growth"_a, "tables"_a, "window_tables"_a, "recurrences"_a,
+             "samplers"_a, "num_slots"_a, "ends"_a, "vocab_size"_a, "root_outputs"_a, "levels"_a, "width"_a,
+             "rule"_a.none());
 }
 
 }  // namespace

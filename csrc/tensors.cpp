@@ -1,6 +1,8 @@
 #include "tensors.h"
 
+#include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "require.h"
 
@@ -62,27 +64,56 @@ void Weight::set_bias(std::span<const float> values) {
   for (int output = 0; output < outputs; ++output) bias_[packed_row(output)] = values[output];
 }
 
-KvCache::KvCache(int layers, int kv_heads, int head_dim, int pages, Format format)
+Shortlist::Shortlist(std::shared_ptr<Weight> given) : weight(std::move(given)), strips(weight->strips) {
+  require(!weight->gated(), "a gated weight has no shortlist");
+  std::iota(strips.begin(), strips.end(), 0);
+}
+
+void Shortlist::keep(std::span<const int32_t> first_outputs, int count) {
+  require(count > 0 && count <= kMaxSide, "a shortlist's runs must have 1 to 2^24 outputs");
+  std::vector<bool> is_kept(weight->strips);
+  for (int first : first_outputs) {
+    require_index(first, weight->outputs, "output");
+    const int end_strip = std::min(ceil_div(first + count, kStrip), weight->strips);
+    std::fill(is_kept.begin() + first / kStrip, is_kept.begin() + end_strip, true);
+  }
+  strips.clear();
+  for (int strip = 0; strip < weight->strips; ++strip) {
+    if (is_kept[strip]) strips.push_back(strip);
+  }
+}
+
+KvCache::KvCache(int layers, int kv_heads, int head_dim, int pages, Format format, bool holds_inputs)
     : layers(layers),
       kv_heads(kv_heads),
       head_dim(head_dim),
       pages(pages),
       format(format),
-      storage_(checked_pages(pages) * page_bytes(layers, kv_heads, head_dim, format)) {}
+      holds_inputs(holds_inputs),
+      storage_(checked_pages(pages) * page_bytes(layers, kv_heads, head_dim, format, holds_inputs)) {}
 
-size_t KvCache::page_bytes(int layers, int kv_heads, int head_dim, Format format) {
+size_t KvCache::page_bytes(int layers, int kv_heads, int head_dim, Format format, bool holds_inputs) {
   require(layers > 0 && layers <= 1024 && kv_heads > 0 && kv_heads <= 1024, "layers and KV heads must be 1 to 1024");
-  require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "the head size must be even and at most 256");
   require(is_float(format), "KV must be a floating-point format");
+  if (holds_inputs) {
+    require(kv_heads == 1 && head_dim > 0 && head_dim <= 1 << 20, "a recurrent layer has one row of 1 to 2^20 inputs");
+    return layers * kPageTokens * input_stride(head_dim) * element_bytes(format);
+  }
+  require(head_dim > 0 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "the head size must be even and at most 512");
   return size_t(layers) * kv_heads * head_page_bytes(format, head_dim);
 }
 
 KvLayer KvCache::layer(int index) const {
-  return {storage_.data() + size_t(index) * pages * kv_heads * head_page_bytes(format, head_dim), format, kv_heads,
-          head_dim};
+  return {storage_.data() + size_t(index) * pages * kv_heads * head_bytes(), format, kv_heads, head_dim};
 }
 
 void KvCache::copy_slot(int layer_index, int source, int target) const {
+  if (holds_inputs) {
+    const size_t row_bytes = head_bytes() / kPageTokens;
+    std::byte* rows = layer(layer_index).data;
+    std::memmove(rows + target * row_bytes, rows + source * row_bytes, row_bytes);
+    return;
+  }
   const size_t bytes = element_bytes(format), value_bytes = round_up(head_dim, kStrip) * bytes;
   const int from = source % kPageTokens, to = target % kPageTokens;
   for (int head = 0; head < kv_heads; ++head) {

@@ -56,6 +56,18 @@ class Weight {
   std::vector<float> bias_;
 };
 
+// The strips of a weight that `Device::shortlisted_linear` computes. At first those are all of them.
+class Shortlist {
+ public:
+  explicit Shortlist(std::shared_ptr<Weight> weight);
+
+  // Keeps the strips of `count` outputs from each of `first_outputs` on, as far as the weight goes.
+  void keep(std::span<const int32_t> first_outputs, int count);
+
+  const std::shared_ptr<Weight> weight;
+  std::vector<int32_t> strips;
+};
+
 // The weights of an RMSNorm.
 struct Norm {
   std::vector<float> weight;
@@ -65,9 +77,10 @@ struct Norm {
 // The pages of one KV cache group, in the layout of layout.h.
 class KvCache {
  public:
-  KvCache(int layers, int kv_heads, int head_dim, int pages, Format format);
+  KvCache(int layers, int kv_heads, int head_dim, int pages, Format format, bool holds_inputs);
 
-  static size_t page_bytes(int layers, int kv_heads, int head_dim, Format format);
+  static size_t page_bytes(int layers, int kv_heads, int head_dim, Format format, bool holds_inputs);
+  size_t head_bytes() const { return page_bytes(1, 1, head_dim, format, holds_inputs); }
 
   KvLayer layer(int index) const;  // layers follow one another
   // Slots are page * 16 + offset.
@@ -75,6 +88,7 @@ class KvCache {
 
   const int layers, kv_heads, head_dim, pages;
   const Format format;
+  const bool holds_inputs;  // as in KvShape, in backends/protocol.py
 
  private:
   Mapping storage_;

@@ -12,6 +12,24 @@ EOS = 0
 VOCAB = 258
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}<|turn|>assistant:"
 MOE = {"family": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+# The hybrid families. Their windows are far shorter than the tests' texts.
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA3 = {"family": "gemma3_text", "num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING], "head_dim": 24}
+GEMMA3 |= {"sliding_window": 21, "query_pre_attn_scalar": 40}
+GEMMA4 = {"family": "gemma4_text", "num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "head_dim": 16}
+GEMMA4 |= {"sliding_window": 21, "global_head_dim": 32, "hidden_size_per_layer_input": 0, "norms": 0.6}
+GEMMA4_EDGE = GEMMA4 | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCAB}
+GEMMA4_EDGE |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+QWEN35 = {
+    "family": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+}
+QWEN35 |= {"head_dim": 32, "linear_key_head_dim": 12, "linear_value_head_dim": 40, "norms": 0.0}
+QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN35_MOE = MOE | QWEN35 | {"family": "qwen3_5_moe_text", "shared_expert_intermediate_size": 24}
 
 
 def byte_tokenizer():
@@ -23,7 +41,9 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
-def write_checkpoint(folder, family="llama", *, noise=0.0, pad_to=None, dtype=torch.float32, shard="1GB", **changes):
+def write_checkpoint(
+    folder, family="llama", *, norms=1.0, noise=0.0, pad_to=None, dtype=torch.float32, shard="1GB", **changes
+):
     sizes = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
     config = AutoConfig.for_model(family, **sizes | {"eos_token_id": EOS, "bos_token_id": None} | changes)
@@ -31,8 +51,12 @@ def write_checkpoint(folder, family="llama", *, noise=0.0, pad_to=None, dtype=to
     weights, disturbance = torch.Generator().manual_seed(1), torch.Generator().manual_seed(2)
     with torch.no_grad():
         # Larger than the usual start, and in norms and biases too, so that every tensor shows in the logits.
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2, generator=weights)
+        scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for name, parameter in *model.named_parameters(), *scalars:
+            # With a low decay rate, a wrong recurrent state still shows many tokens later.
+            means = {"A_log": -4.0, "linear_attn.norm": 1.0, "norm": norms, "scal": 1.0}
+            mean = next((mean for part, mean in means.items() if part in name), 0.0)
+            parameter.normal_(mean, 0.2, generator=weights)
             parameter += noise * torch.randn(parameter.shape, generator=disturbance)
     if pad_to:
         model.resize_token_embeddings(pad_to, mean_resizing=False)

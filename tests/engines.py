@@ -67,6 +67,7 @@ def assert_idle(runtime):
     for model in runtime.loaded.all_models:
         assert model.allocator.pool.held == 0
         assert model.allocator.pool.available == model.allocator.pool.size
+        assert model.allocator.unclaimed == model.allocator.sizes
     assert runtime.engine.scheduler.concurrency == 0
 
 

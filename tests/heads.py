@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from paceline.config import EngineOptions
 from paceline.loader.discovery import open_target
@@ -100,3 +100,20 @@ class HeadOracle:
         """Over the target's tokens, for the token after the draft tokens `path`."""
         *_, last = self._network.unroll(hidden_states, torch.tensor(text + path), len(text) - 2, len(path) + 1)
         return torch.full((VOCAB,), -torch.inf).index_copy_(0, self.token_ids, last[0])
+
+
+def add_mtp_layer(model, speculators):
+    """Gives a Qwen3.5 checkpoint a random MTP layer under the published names. Returns `speculators`' model of it."""
+    layer, rng = speculators.mtp_layer(AutoConfig.from_pretrained(model)), torch.Generator().manual_seed(4)
+    for parameter in layer.requires_grad_(False).parameters():
+        parameter.normal_(0, 0.2, generator=rng)
+    outer = {"input_proj": "fc", "final_layernorm": "norm"}
+    outer |= {"hidden_layernorm": "pre_fc_norm_hidden", "token_layernorm": "pre_fc_norm_embedding"}
+    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    for name, tensor in layer.state_dict().items():
+        module = name.removesuffix(".weight")
+        tensors[f"mtp.{outer[module]}.weight" if module in outer else f"mtp.layers.0.{name}"] = tensor
+    save_file(tensors, model / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+    return layer

@@ -1,4 +1,4 @@
-"""The vLLM project's `speculators`, as an oracle for EAGLE-3 and DFlash.
+"""The vLLM project's `speculators`, as an oracle for EAGLE-3, DFlash and MTP.
 
 It is installed without its dependencies, which pin another transformers and bring gigabytes. Its models use none of
 the missing ones, so those are stood in for while it is imported.
@@ -15,6 +15,7 @@ try:
     from speculators.convert.eagle.eagle3_converter import Eagle3Converter
     from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
     from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
+    from speculators.models.mtp.model_definitions import mtp_model_classes
 finally:
     for name in _UNUSED:
         del sys.modules[name]
@@ -49,3 +50,8 @@ def convert_dflash(head, model, output):
     converted = DFlashDraftModel.from_pretrained(output, config=config).float()
     converted.load_verifier_weights()
     return converted
+
+
+def mtp_layer(config):
+    config._attn_implementation = "eager"
+    return mtp_model_classes[config.model_type].first_layer_class(config, layer_idx=0)

@@ -57,7 +57,7 @@ void score_pages(const AttentionArgs& args, const float* queries, int slot, floa
     tile.clear();
     for (int i = 0; i < dim; ++i, keys += kPageTokens * kBytes) {
       prefetcher.advance();
-      tile.add(queries + i, kMaxHeadDim, [&](int c) { return widen<kFormat>(keys + tile.column(c, second, kBytes)); });
+      tile.add(queries + i, kHeadStride, [&](int c) { return widen<kFormat>(keys + tile.column(c, second, kBytes)); });
     }
     tile.write(scores + slot + p * kPageTokens, score_stride(args.slots));
   }
@@ -114,7 +114,7 @@ void mix_values(const AttentionArgs& args, const float* weights, int first_slot,
   const size_t stride = score_stride(args.slots), skip = key_bytes(kFormat, args.layer.head_dim);
   for (int d = first_column; d < end_column; d += kPanels * kPanel) {
     Tile<kRows, kPanels> tile;
-    tile.read(outputs + d, kMaxHeadDim);
+    tile.read(outputs + d, kHeadStride);
     for (int slot = first_slot; slot < end; slot += kPageTokens) {
       const std::byte* values = keys_near(args, slot) + skip + d * kBytes;
       const std::byte* later = keys_near(args, slot + kValueSpan) + skip + d * kPageTokens * kBytes;
@@ -125,7 +125,7 @@ void mix_values(const AttentionArgs& args, const float* weights, int first_slot,
         later += kPanels * kPanel * kBytes;
       }
     }
-    tile.write(outputs + d, kMaxHeadDim);
+    tile.write(outputs + d, kHeadStride);
   }
 }
 
@@ -162,7 +162,7 @@ template <Format kFormat>
 void mix_columns_as(const AttentionArgs& args, int first_column, int end_column) {
   const size_t stride = score_stride(args.slots);
   const RowTiles tiles(args.query_count);
-  alignas(64) float sums[kMaxQueries][kMaxHeadDim];
+  alignas(64) float sums[kMaxQueries][kHeadStride];
   for (int q = 0; q < args.query_count; ++q)
     __builtin_memset(sums[q] + first_column, 0, (end_column - first_column) * sizeof(float));
   for (int slot = args.first_slot; slot < args.slots; slot += kValueSpan) {

@@ -66,6 +66,17 @@ PACELINE_INLINE Floats gelu_tanh(Floats x) {
   return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
 }
 
+PACELINE_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
+
+// The rows are padded to a strip.
+void soft_cap(const float* input, float cap, int size, float* output) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats x = load<Floats>(input + i);
+    // The clamp in `exponential` would turn a NaN into a number, and so hide a broken model.
+    store(output + i, x == x ? cap * (2.f * sigmoid(x * (2 / cap)) - 1.f) : x);
+  }
+}
+
 void rms_norm(const float* input, const float* weight, float epsilon, int size, float* output) {
   Floats squares{};
   int i = 0;
@@ -80,10 +91,10 @@ void rms_norm(const float* input, const float* weight, float epsilon, int size, 
   for (i = 0; i < size; ++i) output[i] = input[i] * scale * weight[i];
 }
 
-// Applies rope to one head, pairing element i with element i + head_dim / 2, and multiplies the result by `scale`.
-void rotate(const float* __restrict input, const float* __restrict cos_then_sin, float scale, int head_dim,
+// Applies rope to the first elements of a head, pairing i with i + rotary_dim / 2, and multiplies them by `scale`.
+void rotate(const float* __restrict input, const float* __restrict cos_then_sin, float scale, int rotary_dim,
             float* __restrict output) {
-  const int half = head_dim / 2;
+  const int half = rotary_dim / 2;
   for (int i = 0; i < half; ++i) {
     const float cos = cos_then_sin[i], sin = cos_then_sin[half + i];
     output[i] = (input[i] * cos - input[half + i] * sin) * scale;

@@ -108,7 +108,7 @@ void multiply_strip(const LinearArgs& args, int strip, float* sums) {
 }
 
 PACELINE_INLINE Floats activate(Activation activation, Floats x) {
-  return activation == Activation::silu ? silu(x) : gelu_tanh(x);
+  return activation == Activation::silu ? silu(x) : activation == Activation::sigmoid ? sigmoid(x) : gelu_tanh(x);
 }
 
 // Joins a gate and an up projection that were multiplied apart, as `linear` joins those of one matrix. The rows are

@@ -33,11 +33,10 @@ from paceline.kv_cache.partial.protocol import KvView
 from paceline.loader import memory_plan
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.discovery import Checkpoints, check_long_context_options, find_checkpoints, have_same_tokens
-from paceline.loader.head_checkpoint import HeadCheckpoint
+from paceline.loader.head_checkpoint import HeadCheckpoint, HeadFiles, MtpCheckpoint
 from paceline.loader.weights import DummyWeights
 from paceline.models.dflash import DFlashModel
-from paceline.models.draft_head import DraftHead
-from paceline.models.eagle3 import Eagle3Model
+from paceline.models.draft_head import AutoregressiveHead, DraftHead
 from paceline.models.weight_loader import TensorReader
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.spec_decode.drafters.dflash import DFlashDrafter
@@ -64,9 +63,6 @@ if TYPE_CHECKING:
     from paceline.spec_decode.remote.server.sessions import ServiceOptions
 
     Connect = Callable[[Handshake], DrafterPool]
-
-
-_MAX_PAGES = 2**24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,7 +190,7 @@ def load_models(
         try:
             return checkpoints, plan(checkpoints, workspace_bytes=workspace_bytes)
         except (ModelError, OptionError):
-            if options.draft_model or not checkpoints.drafter:
+            if "auto" not in options.draft or not checkpoints.drafter:
                 raise
         alone = replace(checkpoints, drafter=None)
         num_pages = plan(alone, workspace_bytes=workspace_bytes)
@@ -211,6 +207,10 @@ def load_models(
     drafter, drafter_weights = checkpoints.drafter, None
     if isinstance(drafter, Checkpoint):
         drafter, drafter_weights = fetch(drafter)
+    elif isinstance(drafter, HeadFiles):
+        drafter_weights = DummyWeights() if options.load_format == "dummy" else drafter.weights
+    elif drafter:  # The files have shown which formats the MTP layer has.
+        drafter, drafter_weights = MtpCheckpoint.of(target, options.draft_quantization), target_weights
     checkpoints, _ = fit(replace(checkpoints, target=target, drafter=drafter))
     runner_settings: dict[str, Any] = {
         "inventory": target.inventory,
@@ -231,42 +231,40 @@ def load_models(
     drafter = checkpoints.drafter
     num_pages = tp_group.all_reduce_min(num_pages)
     num_offload_pages = memory_plan.offload_pages(checkpoints, options)
-
-    def new_allocator(size: int) -> PageAllocator:
-        return PageAllocator(min(size, _MAX_PAGES), prefix_caching=options.enable_prefix_caching)
-
-    runner = runner_class(decoder, allocator=new_allocator(num_pages), **runner_settings)
+    target_pools = memory_plan.Pools(target.kv_layout, options, backend)
+    runner = runner_class(decoder, allocator=target_pools.new_allocator(num_pages), **runner_settings)
     loaded = LoadedModels(checkpoints=[target], models=[runner], draft_head=None, offload_pool=None, defaults=defaults)
     if store:
         num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
-        offload_pool = OffloadPool(store, new_allocator(num_offload_pages), num_layers, page_bytes)
+        offload_pool = OffloadPool(store, target_pools.new_allocator(num_offload_pages), num_layers, page_bytes)
         runner.enable_offloading(offload_pool)
         loaded = replace(loaded, offload_pool=offload_pool)
+    if not (drafter and drafter_weights):
+        return loaded
+    draft_pools = memory_plan.Pools(drafter.kv_layout, options, backend)
     if isinstance(drafter, HeadCheckpoint):
-        head_weights = DummyWeights() if options.load_format == "dummy" else None
-        allocator = new_allocator(memory_plan.head_pages(drafter, num_pages, num_offload_pages))
-        return replace(loaded, draft_head=drafter.load(backend, decoder, allocator, head_weights))
-    if drafter and drafter_weights:
-        try:
-            translation = None if have_same_tokens(drafter, target) else _translation(target, drafter)
-            draft_decoder = drafter.load(drafter_weights, backend, reporter)
-        except ModelError as error:
-            if options.draft_model:
-                raise
-            reporter.notice(f"Not using the usual draft model: {error}")
-            return loaded
-        page_sizes = target.kv_layout.page_bytes(backend), drafter.kv_layout.page_bytes(backend)
-        draft_runner = ModelRunner(
-            draft_decoder,
-            inventory=drafter.inventory,
-            backend=backend,
-            tp_group=TensorParallelGroup(),
-            kv_layout=drafter.kv_layout,
-            allocator=new_allocator(memory_plan.draft_model_pages(num_pages, *page_sizes, options)),
-            max_model_len=drafter.spec.max_model_len,
-        )
-        return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner], translation=translation)
-    return loaded
+        allocator = draft_pools.new_allocator(memory_plan.head_pages(drafter, num_pages, num_offload_pages))
+        return replace(loaded, draft_head=drafter.load(backend, decoder, allocator, drafter_weights))
+    try:
+        translation = None if have_same_tokens(drafter, target) else _translation(target, drafter)
+        draft_decoder = drafter.load(drafter_weights, backend, reporter)
+    except ModelError as error:
+        if options.draft_model:
+            raise
+        reporter.notice(f"Not using the usual draft model: {error}")
+        return loaded
+    draft_runner = ModelRunner(
+        draft_decoder,
+        inventory=drafter.inventory,
+        backend=backend,
+        tp_group=TensorParallelGroup(),
+        kv_layout=drafter.kv_layout,
+        allocator=draft_pools.new_allocator(
+            memory_plan.draft_model_pages(num_pages, target_pools, draft_pools, options)
+        ),
+        max_model_len=drafter.spec.max_model_len,
+    )
+    return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner], translation=translation)
 
 
 def assemble(
@@ -411,13 +409,13 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         )
         name = f"{checkpoint.source.name} ({checkpoint.inventory.main_format}{', through text' * bool(translation)})"
         drafters[name] = TranslatingDrafter(drafter, translation) if translation else drafter
-    elif (head := loaded.draft_head) and options.draft_model:
+    elif (head := loaded.draft_head) and (options.draft_model or {"auto", "mtp"} & set(options.draft)):
         traits = head.backend.traits
         unfitted = LatencyModel(0.0, 0.0, head.slot_share, padded_rows=ints(traits.padded_rows))
         latency_model = unfitted.fitted(head.time_pass, traits.probe_rows)
         if isinstance(head, DFlashModel):
             drafters[head.name] = DFlashDrafter(head, latency_model, ratio, options.draft_branches)
-        elif isinstance(head, Eagle3Model):
+        elif isinstance(head, AutoregressiveHead):
             drafters[head.name] = Eagle3Drafter(head, latency_model, ratio, options.draft_branches)
     return drafters
 

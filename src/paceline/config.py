@@ -9,7 +9,7 @@ from paceline.errors import OptionError
 from paceline.utils.addresses import check_address
 from paceline.utils.checks import check_choice, check_flag, check_integer, check_known, check_list, check_number, refuse
 
-_DRAFT_WORDS = ("auto", "none", "lookup", "history")  # Any other value of `draft` is a model or an address.
+_DRAFT_WORDS = ("auto", "none", "lookup", "history", "mtp")  # Any other value of `draft` is a model or an address.
 MAX_DRAFT_TOKENS = 64
 MAX_FANOUT = 64
 DRAFT_FAIRNESS = 10
@@ -44,10 +44,11 @@ class EngineOptions:
     # Speculative decoding
     draft: tuple[str, ...] = _option(
         ("auto",),
-        "The drafter for speculative decoding: auto (prompt lookup, plus a small model of the same family or else a "
-        "general one), none, lookup (n-gram prompt lookup), the name or folder of a draft model, an EAGLE-3 head or a "
-        "DFlash head, or the tcp:// or ipc:// address of a remote drafter. Repeat it to add lookup, or to give "
-        "several addresses. history adds lookup in earlier requests to the other drafters.",
+        "The drafter for speculative decoding: auto (prompt lookup, plus the model's own MTP layer, or else a small "
+        "model of the same family, or else a general one), none, lookup (n-gram prompt lookup), mtp, the name or "
+        "folder of a draft model, an EAGLE-3 head or a DFlash head, or the tcp:// or ipc:// address of a remote "
+        "drafter. Repeat it to add lookup, or to give several addresses. history adds lookup in earlier requests to "
+        "the other drafters.",
     )
     draft_tokens: int | str = _option(
         "auto",
@@ -290,7 +291,7 @@ class EngineOptions:
 
 def _checked_drafts(value: object) -> tuple[str, ...]:
     """Normalizes `draft` to a tuple, and refuses drafters that cannot be combined."""
-    expected = "auto, none, lookup, history, a model's name or folder, or an address"
+    expected = "auto, none, lookup, history, mtp, a model's name or folder, or an address"
     names: list[str] = []
     for item in [value] if isinstance(value, str | os.PathLike) else check_list("draft", value, expected):
         if not isinstance(item, str | os.PathLike) or not item:

@@ -8,7 +8,16 @@ import pytest
 import torch
 
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import KvShape, LinearShape, Outputs, Rope, Routing, Rows, default_attention_scale
+from paceline.backends.protocol import (
+    SHORTLIST_TILE,
+    KvShape,
+    LinearShape,
+    Outputs,
+    Rope,
+    Routing,
+    Rows,
+    default_attention_scale,
+)
 from paceline.backends.segments import Retrieval, Segment, SegmentBatch, ints, shared_table
 from paceline.backends.weight_formats import WEIGHT_FORMATS
 
@@ -104,6 +113,7 @@ def test_each_row_gets_the_weighted_sum_of_its_likeliest_experts(
 def test_rearranging_and_normalizing(backend, rows, width):
     x, beside, below, gain = normal(rows, width), normal(rows, 3), normal(2, width, seed=1), normal(width)
     given, places = backend.from_host(x), np.arange(width, dtype=np.int32)[::-1] * 2
+    twice = backend.from_host(np.tile(x, 2))
     scattered = np.full((rows, 99), -np.inf)
     scattered[:, places] = x
     cases = [
@@ -112,9 +122,31 @@ def test_rearranging_and_normalizing(backend, rows, width):
         (backend.scatter_columns(given, places, 99), scattered),
         (backend.normalize(given, backend.new_norm(torch.from_numpy(gain), 1e-5)), rms(x, gain)),
         (backend.normalize(given, None), x),
+        (backend.normalize(twice, backend.new_norm(torch.from_numpy(gain), 1e-5), twice), np.tile(rms(x, gain) + x, 2)),
+        (backend.take_columns(given, range(2, width - 1)), x[:, 2:-1]),
+        (backend.scale(given, 0.5), x / 2),
+        (backend.scale(given, 3.0, given), 4 * x),
+        (backend.soft_cap(given, 0.5), np.tanh(2 * x) / 2),
+        (backend.gate(given, given, "silu"), activate("silu", x) * x),
+        (
+            backend.gate(backend.from_host(beside[:, :1].copy()), given, "sigmoid", given),
+            x + x / (1 + np.exp(-beside[:, :1])),
+        ),
     ]
     for actual, expected in cases:
-        np.testing.assert_allclose(backend.to_host(actual), expected, rtol=1e-5)
+        np.testing.assert_allclose(backend.to_host(actual), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_shortlist_computes_just_its_tiles(backend):
+    stored, x = normal(3 * SHORTLIST_TILE + 5, 40), normal(3, 40)
+    lm_head = backend.new_linear(LinearShape(len(stored), 40, "int8"), [torch.from_numpy(stored)])
+    if (shortlist := backend.new_shortlist(lm_head)) is None:
+        pytest.skip("this back end computes every logit")
+    whole = backend.to_host(backend.linear(backend.from_host(x), lm_head))
+    for tiles in [3, 1], [0], []:
+        shortlist.keep(ints(tiles))
+        expected = np.where(np.isin(np.arange(len(stored)) // SHORTLIST_TILE, tiles), whole, -np.inf)
+        np.testing.assert_array_equal(backend.to_host(backend.linear(backend.from_host(x), shortlist)), expected)
 
 
 def test_int8_sums_do_not_overflow_on_the_worst_inputs(backend):

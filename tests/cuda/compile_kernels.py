@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
 from paceline.backends.growth import AttentionGroup, DraftProgram, DraftTexts, Growth
-from paceline.backends.protocol import KvShape, LinearShape, Outputs, Rope, Routing
+from paceline.backends.protocol import DeltaNetShape, KvShape, LinearShape, Outputs, Rope, Routing
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, TreeSlots, ints, shared_table
 
@@ -53,6 +53,21 @@ def launch_everything(ops):
     plan = ops.plan(cache, SegmentBatch.of([Segment([0], [1023], 1024, table)]), num_heads=HEADS, sliding_window=512)
     ops.attend(rows(1, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, no_rope)
     ops.write_kv(rows(1, 2 * KV_HEADS * DIM), plan, 0, no_rope)
+    for dim, kv_heads in (256, 4), (512, 1):  # the heads of Qwen3.5 and of Gemma 4
+        wide_cache, wide_norm = (
+            ops.new_cache(KvShape(1, kv_heads, dim, "bfloat16"), 64),
+            ops.new_norm(torch.ones(dim), 1e-5),
+        )
+        rope = Rope((0.0,) * 32, query_growth=0.1)
+        wide = ops.new_attention(scale=1.0, rope=rope, query_norm=None, key_norm=None, value_norm=wide_norm)
+        plan = ops.plan(wide_cache, SegmentBatch.of([Segment([0] * 16, range(16), 1024, table)]), num_heads=8)
+        ops.attend(rows(16, (8 + 2 * kv_heads) * dim), plan, 0, wide)
+    shape = DeltaNetShape(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128, conv_width=4)
+    inputs = ops.new_cache(KvShape(1, 1, shape.input_width, "bfloat16", holds_inputs=True), 1)
+    net = ops.new_delta_net(shape, torch.ones(shape.num_channels, 4), torch.ones(32), torch.ones(32))
+    plan = ops.plan(inputs, SegmentBatch.of_one_page(0, 1, 1), num_heads=1)
+    ops.delta_rule(rows(1, shape.input_width), plan, 0, net, ops.new_states(shape, 1, 1))
+    ops.gate(rows(1, 1), rows(1, HIDDEN), "sigmoid")
     ops.copy_slots(cache, ints([[1]]), ints([[0]]))
     ops.new_mover(cache, ops.new_store("cpu")).gather(0, [1], *np.zeros((2, KV_HEADS, 1), np.int32))
     state = SamplerState(SamplerSettings(temperature=1.0, top_k=5, presence_penalty=1.0), 0, [1], VOCAB)

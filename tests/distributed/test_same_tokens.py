@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 from paceline.build import assemble
 from paceline.config import EngineOptions
 from paceline.distributed.group import DriverGroup
-from tests.checkpoints import MOE, write_checkpoint
+from tests.checkpoints import GEMMA4_EDGE, GEMMA4_MOE, MOE, QWEN35_MOE, write_checkpoint
 from tests.engines import REAL_MODEL, ScriptedDrafter, assert_idle, complete, endless, random_prompt, runtime_with
 from tests.gguf_files import as_gguf
 from tests.heads import write_head
@@ -144,3 +144,17 @@ def test_two_ranks_of_the_real_model_each_hold_under_60_percent(monkeypatch):
     assert len(gains) == 2
     assert max(gains) / model_bytes < 0.6
     assert min(gains) / model_bytes > 0.25  # otherwise the measurement has missed the weights
+
+
+@pytest.mark.parametrize("settings", [QWEN35_MOE, GEMMA4_MOE | GEMMA4_EDGE], ids=["recurrent", "windows"])
+def test_hybrid_models_with_trees_partial_verification_and_the_prefix_cache(tmp_path, settings):
+    folder = write_checkpoint(tmp_path, max_position_embeddings=512, **settings)
+    options = {"draft": "none", "max_num_batched_tokens": 100, **SMALL_VIEW}
+    one = runtime_with(folder, **options).loaded
+    expected = tokens(results_of(one))
+    drafter = ScriptedDrafter(dict(enumerate(map(list.__add__, PROMPTS, expected))), ["bushy"])
+    with closing(runtime_with(folder, tensor_parallel_size=2, **options)) as two:
+        assert tokens(results_of(two.loaded, drafter)) == expected
+        partial = results_of(two.loaded, **SMALL_VIEW)
+    assert partial[0].partial_verification.num_partial_steps > 5
+    assert tokens(partial) == tokens(results_of(one, **SMALL_VIEW))

@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, trainers
-from transformers import Qwen2Tokenizer
+from transformers import Qwen2Tokenizer, Qwen3_5Tokenizer
 
 from paceline.loader.gguf.source import find_source
 from paceline.loader.tokenizer import Tokenizer
@@ -16,11 +16,11 @@ from tests.loader.test_gguf import CHAT
 from tests.loader.test_loading import refusal
 from tests.loader.test_tokenizer import CORPUS, LLAMA_2_SETTINGS, TEXTS, train_sentencepiece
 
-HARDER_TEXTS = [*TEXTS, *CORPUS[:4], "IT'S 1234567\n\n42 \r\n\r\n  x", "<|im_start|>a<|im_end|> <s>"]
+HARDER_TEXTS = [*TEXTS, *CORPUS[:4], "IT'S 1234567\n\n42 \r\n\r\n  x", "<|im_start|>a<|im_end|> <s>", "हिन्दी"]
 
 
-def from_metadata(tmp_path, metadata):
-    return Tokenizer(find_source(str(write_gguf(tmp_path / "a.gguf", "llama", metadata))))
+def from_metadata(tmp_path, metadata, architecture="llama"):
+    return Tokenizer(find_source(str(write_gguf(tmp_path / "a.gguf", architecture, metadata))))
 
 
 def assert_same(tokenizer, oracle):
@@ -39,9 +39,10 @@ def test_smollm(tmp_path):
     assert tokenizer.fingerprint == original.fingerprint
 
 
-def test_qwen(tmp_path):
+@pytest.mark.parametrize(("rule", "original"), [("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)])
+def test_qwen(tmp_path, rule, original):
     """transformers has the family's pipeline, which is trained here on a few sentences."""
-    template = Qwen2Tokenizer().backend_tokenizer
+    template = original().backend_tokenizer
     oracle = tokenizers.Tokenizer(tokenizers.models.BPE())
     oracle.normalizer, oracle.pre_tokenizer, oracle.decoder = (
         normalizers.NFC(),
@@ -53,7 +54,7 @@ def test_qwen(tmp_path):
     oracle.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     oracle.add_tokens(["<tool>"])
     oracle.save(str(tmp_path / "tokenizer.json"))
-    assert_same(from_metadata(tmp_path, vocabulary_metadata(tmp_path, rule="qwen2")), oracle)
+    assert_same(from_metadata(tmp_path, vocabulary_metadata(tmp_path, rule=rule)), oracle)
 
 
 @pytest.mark.parametrize("prefix_space", [True, False])
@@ -72,6 +73,14 @@ def test_sentencepiece(tmp_path, prefix_space):
     for text in TEXTS:
         assert tokenizer.encode(text) == (expected := oracle.encode(text, add_bos=True))
         assert tokenizer.decode(expected) == oracle.decode(expected)
+
+
+def test_phi_3_has_padding_of_the_unknown_type_and_strips_after_a_role(tmp_path):
+    types = {"<unk>": 3, "<s>": 3, "a": 1, "\n": 1, "<|user|>": 3, "[PAD5]": 2}
+    metadata = {"model": "llama", "tokens": list(types), "token_type": list(types.values()), "unknown_token_id": 0}
+    metadata |= {"scores": [0.0, 0.0, -1.0, -2.0, 0.0, 0.0], "add_space_prefix": False, "add_bos_token": False}
+    tokenizer = from_metadata(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}, "phi3")
+    assert tokenizer.encode("<s>\n<|user|>\na") == [1, 3, 4, 2]
 
 
 def test_the_tokenizer_option_is_the_way_out(tiny, plain, tmp_path):

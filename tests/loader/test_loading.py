@@ -11,7 +11,8 @@ import paceline.loader.discovery
 from paceline import ModelError, OptionError, SamplingParams
 from paceline.loader.source import ModelSource
 from tests.checkpoints import edited_copy, write_checkpoint
-from tests.engines import endless, load, random_prompt, runtime_with
+from tests.engines import endless, greedy, load, random_prompt, runtime_with
+from tests.gguf_files import as_gguf
 from tests.models.logits import oracle_logits, runner_logits
 
 
@@ -25,7 +26,7 @@ def refusal(model, kind=ModelError, **options):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, "(model_type 'gpt2'); Paceline runs LlamaForCausalLM, Qwen2ForCausalLM"),
+        ({"model_type": "gpt2"}, "(model_type 'gpt2'); Paceline runs Gemma3ForCausalLM, Gemma4ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta must be a number above 0"),
@@ -185,6 +186,16 @@ def test_a_bad_option(tiny, options, words):
 def test_dummy_weights_need_no_weights_file(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     assert len(load(folder, load_format="dummy").generate("a", endless(5))[0].token_ids) == 5
+
+
+def test_the_tokens_that_a_model_suppresses_are_never_sampled(tiny, tmp_path, plain):
+    (usual,) = plain.generate("a", greedy(20))
+    suppressed = sorted(set(usual.token_ids))
+    folder = edited_copy(tiny, tmp_path / "model", "generation_config.json", suppress_tokens=suppressed)
+    file = as_gguf(tiny, tmp_path / "model.gguf", metadata={"tokenizer.ggml.suppress_tokens": suppressed})
+    for model in folder, file:
+        (result,) = load(model).generate("a", greedy(20, logit_bias={3: 1}))
+        assert not set(result.token_ids) & set(suppressed)
 
 
 def test_sampling_defaults_come_from_the_generation_config(tiny, tmp_path, plain):

@@ -4,16 +4,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from paceline.backends.segments import Segment
 from tests.engines import runtime_with
 
 
 def runner_logits(runner, tokens):
     """Prefills all but the last three tokens, so that those attend to KV from an earlier pass."""
-    with runner.borrowed_pages(len(tokens)) as table:
-        chunks = [(0, len(tokens) - 3), (len(tokens) - 3, len(tokens))]
-        segments = [Segment(tokens[start:end], range(start, end), end, table, (), end - start) for start, end in chunks]
-        return np.concatenate([runner.backend.to_host(runner.forward([segment])) for segment in segments])
+    return np.concatenate([runner.backend.to_host(logits) for logits in runner.text_logits(tokens, len(tokens) - 3)])
 
 
 def our_logits(folder, tokens, **options):

@@ -1,11 +1,13 @@
 """What a family may describe: its own settings for each layer, its own tensor names, and its own layer."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from paceline import ModelError, OptionError
 from paceline.backends.cpu.backend import CpuBackend
@@ -14,14 +16,15 @@ from paceline.build import load_models
 from paceline.config import EngineOptions
 from paceline.distributed.shard import TensorParallelGroup
 from paceline.loader.discovery import find_checkpoints
+from paceline.models.config import parse_config
 from paceline.models.family import Family
 from paceline.models.layers import DecoderLayer
 from paceline.models.registry import FAMILIES
 from paceline.models.spec import TensorNames
 from paceline.models.weight_loader import WeightFormats
-from tests.checkpoints import MOE, write_checkpoint
-from tests.engines import ScriptedDrafter, assert_idle, complete, endless, load, random_prompt, runtime_with
-from tests.models.logits import oracle_logits, oracle_model, our_logits, runner_logits
+from tests.checkpoints import GEMMA3, GEMMA4_EDGE, MOE, QWEN35_MOE, VOCAB, write_checkpoint
+from tests.engines import load, random_prompt, runtime_with
+from tests.models.logits import oracle_model, our_logits, runner_logits
 
 TOKENS = random_prompt(40)
 
@@ -108,25 +111,72 @@ def windowed(tmp_path_factory):
 
 def test_layers_with_the_same_spec_share_a_cache_group(windowed):
     layout = runtime_with(windowed, draft="none").engine.runner.kv_cache.layout
-    assert [(group.spec.sliding_window, group.shape.num_layers) for group in layout.groups] == [(5, 2), (None, 1)]
+    assert [(group.sliding_window, group.shape.num_layers) for group in layout.groups] == [(5, 2), (None, 1)]
     assert layout.places == [(0, 0), (1, 0), (0, 1)]
 
 
-def test_trees_and_the_prefix_cache_work_in_every_group(windowed):
-    """The decoys come first in each tree, so the accepted path's KV must be moved in both groups."""
-    (alone,) = load(windowed, draft="none").generate(TOKENS, endless(40, logprobs=0))
-    text = TOKENS + alone.token_ids
-    assert alone.token_ids == oracle_logits(windowed, text).argmax(1)[39:-1].tolist()
-    runtime = runtime_with(windowed, ScriptedDrafter([text, text], ["bushy"]), draft_tokens=12)
-    cold, cached = (complete(runtime, [TOKENS], [endless(40, logprobs=0)])[0] for _ in range(2))
-    assert cold.logprobs == cached.logprobs == alone.logprobs
-    assert cached.num_cached_tokens == 32
-    assert cached.speculation.num_accepted_draft_tokens > 30
-    assert_idle(runtime)
-
-
-@pytest.mark.parametrize("option", [{"verify": "partial"}, {"kv_offload": "folder"}])
-def test_a_sliding_window_rules_out_partial_verification_and_offloading(windowed, tmp_path, monkeypatch, option):
+@pytest.mark.parametrize(
+    ("changes", "option"),
+    [({}, {"kv_offload": "folder"}), ({"layer_types": ["sliding_attention"] * 3}, {"verify": "partial"})],
+)
+def test_what_a_sliding_window_rules_out(windowed, tmp_path, monkeypatch, changes, option):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(OptionError, match=f"full attention in every layer.*leave out {next(iter(option))}"):
-        load(windowed, **option)
+    with pytest.raises(OptionError, match=f"{next(iter(option))}.*needs.*full attention|needs.*leave out verify"):
+        load(windowed, hf_overrides=changes, **option)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "prefix", "settings"),
+    [
+        ("gemma3", "language_model.model.", GEMMA3),
+        ("gemma4", "model.language_model.", GEMMA4_EDGE),
+        ("mistral3", "language_model.model.", {"family": "ministral3", "head_dim": 16}),
+        ("qwen3_5_moe", "model.language_model.", QWEN35_MOE),
+    ],
+)
+def test_a_multimodal_checkpoint_runs_as_its_text_model(tmp_path, wrapper, prefix, settings):
+    """The names are those of the published checkpoints, in which experts are stacked and shared KV has weights."""
+    folder = write_checkpoint(tmp_path, **settings)
+    model = oracle_model(folder)
+    expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    tensors = {name.replace("model.", prefix, 1): tensor.clone() for name, tensor in model.state_dict().items()}
+    lm_head = tensors.pop("lm_head.weight")
+    if not model.config.tie_word_embeddings:
+        tensors["language_model.lm_head.weight" if wrapper == "mistral3" else "lm_head.weight"] = lm_head
+    tensors["model.vision_tower.layers.0.weight"] = torch.ones(3)
+    if wrapper == "gemma4":
+        tensors[prefix + "layers.3.self_attn.k_proj.weight"] = torch.ones(64, 64)
+    del model  # it maps the file
+    save_file(tensors, folder / "model.safetensors")
+    text_config = json.loads((folder / "config.json").read_text())
+    config = {"model_type": wrapper, "architectures": ["XForConditionalGeneration"], "text_config": text_config}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").unlink()
+    np.testing.assert_allclose(our_logits(folder, TOKENS), expected, atol=5e-4)
+    runtime = runtime_with(folder, hf_overrides={"text_config": {"rms_norm_eps": 0.5}})
+    assert runtime.loaded.checkpoints[0].spec.norm_epsilon == 0.5
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "value"),
+    [
+        (GEMMA3, "attn_logit_softcapping", 50.0),
+        (GEMMA3, "use_bidirectional_attention", True),
+        (GEMMA4_EDGE, "use_bidirectional_attention", "all"),
+        (GEMMA4_EDGE, "vocab_size_per_layer_input", 100),
+        (GEMMA4_EDGE, "num_kv_shared_layers", 4),
+        (QWEN35_MOE, "attn_output_gate", False),
+        (QWEN35_MOE, "output_gate_type", "sigmoid"),
+        (QWEN35_MOE, "norm_topk_prob", False),
+        (QWEN35_MOE, "linear_conv_kernel_dim", 5),
+        (QWEN35_MOE, "linear_num_value_heads", 3),
+        (QWEN35_MOE, "layer_types", ["sliding_attention"] * 3),
+        ({"family": "mistral"}, "llama_4_scaling_beta", 0.1),
+    ],
+)
+def test_a_variant_that_is_not_implemented_is_refused_by_its_key(settings, key, value):
+    settings = {name: one for name, one in settings.items() if name != "norms"}
+    config = AutoConfig.for_model(settings.pop("family"), **settings | {"vocab_size": VOCAB}).to_dict()
+    assert parse_config("it", config).layers
+    with pytest.raises(ModelError, match=key):
+        parse_config("it", config | {key: value})

@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from tests.checkpoints import MOE, edited_copy, write_checkpoint
+from tests.checkpoints import (
+    FULL,
+    GEMMA3,
+    GEMMA4,
+    GEMMA4_EDGE,
+    GEMMA4_MOE,
+    MOE,
+    QWEN35,
+    QWEN35_MOE,
+    SLIDING,
+    edited_copy,
+    write_checkpoint,
+)
 from tests.engines import REAL_MODEL, greedy, load, random_prompt, runtime_with
 from tests.models.logits import oracle_logits, our_logits
 
@@ -12,6 +24,12 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 WINDOW = {"use_sliding_window": True, "sliding_window": 21, "num_hidden_layers": 3}
 SMOLLM3 = {"family": "smollm3", "num_hidden_layers": 4, "pad_token_id": None}
+MINISTRAL3_ROPE = {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3, "mscale": 1.0}
+MINISTRAL3_ROPE |= {"mscale_all_dim": 1.0, "factor": 16.0}
+PHI3 = {"family": "phi3", "pad_token_id": None}
+FACTORS = {"long_factor": [1.0, 1.5, 2.0, 4.0, 7.0, 9.0], "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5]}
+LONG_ROPE = {"rope_parameters": {"rope_type": "longrope", **FACTORS}, "partial_rotary_factor": 0.75}
+LONG_ROPE |= {"original_max_position_embeddings": 32}
 FAMILIES = {
     "llama2": {"num_key_value_heads": 4},
     "llama-biases": {"attention_bias": True, "mlp_bias": True},
@@ -41,6 +59,19 @@ FAMILIES = {
     },
     "qwen3-moe": MOE | {"norm_topk_prob": True, "head_dim": 32},
     "qwen3-moe-mixed": MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "mistral": {"family": "mistral", "sliding_window": 21},
+    "ministral": {"family": "ministral", "sliding_window": 21, "layer_types": [FULL, SLIDING], "head_dim": 24},
+    "ministral3": {"family": "ministral3", "head_dim": 24, "rope_parameters": YARN | MINISTRAL3_ROPE},
+    "phi3": PHI3 | {"sliding_window": 21},
+    "phi4-mini": PHI3 | LONG_ROPE | {"tie_word_embeddings": True},
+    "gemma3": GEMMA3 | {"norms": 0.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4-wide-heads": GEMMA4 | {"global_head_dim": 512, "norms": 0.3},
+    "gemma4-edge": GEMMA4_EDGE,
+    "gemma4-moe": GEMMA4_MOE,
+    "gemma4-unified": GEMMA4 | {"family": "gemma4_unified_text", "attention_k_eq_v": True},
+    "qwen3.5": QWEN35 | {"attention_bias": True},
+    "qwen3.5-yarn": QWEN35 | {"rope_parameters": {**YARN}, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 3},
+    "qwen3.5-moe": QWEN35_MOE | {"num_experts_per_tok": 5},
 }
 
 
@@ -56,7 +87,20 @@ def test_tiny_checkpoints(tmp_path, family):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["llama-biases", "smollm2", "smollm3", "qwen2-window", "qwen3-yarn", "qwen3-moe"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama-biases",
+        "smollm2",
+        "smollm3",
+        "qwen3-yarn",
+        "ministral3",
+        "phi4-mini",
+        "gemma4-edge",
+        "gemma4-moe",
+        "qwen3.5-moe",
+    ],
+)
 def test_tiny_checkpoints_on_cuda(tmp_path, family):
     folder, tokens = write_checkpoint(tmp_path, **FAMILIES[family]), random_prompt(40)
     np.testing.assert_allclose(our_logits(folder, tokens, device="cuda"), oracle_logits(folder, tokens), atol=5e-4)
@@ -69,6 +113,13 @@ def test_bfloat16_on_cuda(tmp_path, quantization):
     actual = our_logits(folder, tokens, device="cuda", quantization=quantization, kv_cache_dtype="auto")
     expected = oracle_logits(folder, tokens)
     assert np.linalg.norm(actual - expected) < (0.05 if quantization == "none" else 0.12) * np.linalg.norm(expected)
+
+
+def test_long_rope_has_its_short_factors_if_the_context_is_short(tmp_path):
+    folder, tokens = write_checkpoint(tmp_path, **FAMILIES["phi4-mini"]), random_prompt(31)
+    expected = oracle_logits(folder, tokens)
+    np.testing.assert_allclose(our_logits(folder, tokens, max_model_len=32), expected, atol=5e-4)
+    assert np.abs(our_logits(folder, tokens, max_model_len=33) - expected).max() > 0.1
 
 
 def test_a_rope_override_in_the_old_spelling_keeps_the_base(tmp_path):

@@ -119,8 +119,9 @@ void check_quantizer(Device& device, Format format, double tolerance) {
 void check_attention(Device& device, Format format, std::optional<int> window) {
   constexpr int kDim = 48, kRows = 70, kDecoy = kRows - 3;
   const Values qkv = random_values(kRows * 3 * kDim);
-  auto cache = std::make_shared<KvCache>(1, 1, kDim, 5, format);
-  const Attention attention{1 / std::sqrt(float(kDim)), std::make_shared<Rope>(Values(kDim / 2), 1.f), {}, {}};
+  auto cache = std::make_shared<KvCache>(1, 1, kDim, 5, format, false);
+  const auto rope = std::make_shared<Rope>(Values(kDim / 2), 1.f, 0.f, 1);
+  const Attention attention{1 / std::sqrt(float(kDim)), rope, {}, {}, {}, true};
   const auto attend = [&](int first, int rows, int length, std::vector<int32_t> parents) {
     const Segment segment{std::vector<int32_t>(rows), length, std::move(parents), {4, 1, 3, 0, 2}, 1, 1};
     auto plan = std::make_shared<AttentionPlan>(cache, 1, window, std::vector{segment}, 2);
@@ -148,6 +149,36 @@ void check_attention(Device& device, Format format, std::optional<int> window) {
   expect(!std::memcmp(chain.data(), &tree[(kRows - 1) * kDim], kDim * sizeof(float)), "same bits in a tree", format);
 }
 
+// One head, and a convolution that passes each token through.
+void check_delta_rule(Device& device, Format format) {
+  constexpr int kKeys = 12, kValues = 70, kChannels = 2 * kKeys + kValues, kWidth = kChannels + 2, kRows = 20;
+  const Values x = random_values(kRows * kWidth);
+  auto cache = std::make_shared<KvCache>(1, 1, kWidth, 2, format, true);
+  const Segment segment{std::vector<int32_t>(kRows), kRows, {}, {1, 0}, 1, 1};
+  auto plan = std::make_shared<AttentionPlan>(cache, 1, std::nullopt, std::vector{segment}, 2);
+  auto net = std::make_shared<DeltaNet>(1, 1, kKeys, kValues, Values(kChannels, 1), Values{0.1f}, Values{0});
+  auto states = std::make_shared<States>(1, 1, kKeys, kValues, 1);
+
+  std::vector<double> expected, state(kValues * kKeys), inputs(kChannels);
+  for (const float* row = x.data(); row < x.data() + x.size(); row += kWidth) {
+    for (int i = 0; i < kChannels; ++i) inputs[i] = activate(Activation::silu, row[i]);
+    double *query = &inputs[0], *key = &inputs[kKeys];
+    for (double* vector : {query, key}) {
+      const double length = std::sqrt(std::inner_product(vector, vector + kKeys, vector, 1e-6));
+      for (int i = 0; i < kKeys; ++i) vector[i] /= length;
+    }
+    for (double& value : state) value *= std::exp(-0.1 * std::log1p(std::exp(row[kChannels + 1])));
+    for (int column = 0; column < kValues; ++column) {
+      double* memory = &state[column * kKeys];
+      const double error = inputs[2 * kKeys + column] - std::inner_product(key, key + kKeys, memory, 0.);
+      for (int i = 0; i < kKeys; ++i) memory[i] += key[i] * error / (1 + std::exp(-row[kChannels]));
+      expected.push_back(std::inner_product(query, query + kKeys, memory, 0.) / std::sqrt(kKeys));
+    }
+  }
+  const auto output = device.delta_rule(Device::upload(x.data(), kRows, kWidth), plan, 0, net, states);
+  expect(relative_error(device.download(*output), expected) < 1e-5, "delta rule", format);
+}
+
 }  // namespace
 
 int main() {
@@ -160,6 +191,7 @@ int main() {
       if (format == Format::int8) continue;
       check_attention(device, format, std::nullopt);
       check_attention(device, format, 21);
+      check_delta_rule(device, format);
     }
     for (int format = int(Format::q4_0); format <= int(Format::w8_g128); ++format)
       check_coded(device, portable, Format(format));

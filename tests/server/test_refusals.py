@@ -67,7 +67,6 @@ CHAT = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, "messages[0].content"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
     ({"messages": [{"role": "user", "content": "a" * 300}]}, "messages"),
     ({"max_completion_tokens": -2}, "max_completion_tokens"),
     ({"top_logprobs": 2}, "top_logprobs"),
@@ -104,6 +103,14 @@ def test_a_bad_completion_names_its_field(server, fields, param):
 def test_a_bad_streamed_chat_names_its_field(server, fields, param):
     response = server.chat(**{key: value for key, value in fields.items() if key != "prompt"}, stream=True)
     assert_refused(response, 400, param)
+
+
+@pytest.mark.parametrize("kind", ["image_url", "input_audio", "file"])
+def test_a_part_that_is_not_text_is_refused_as_such(server, kind):
+    parts = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: {"data": "AAAA"}}]
+    response = server.chat(messages=[{"role": "user", "content": parts}])
+    assert_refused(response, 400, "messages[0].content[1].type")
+    assert "only text is supported" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe", b"[" * 10**5, b'{"prompt": "\\ud800"}'], ids=range(6))

@@ -20,9 +20,9 @@ from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from paceline.spec_decode.protocol import HiddenStateSpan
 from paceline.spec_decode.tree import TreeBatch
-from tests.checkpoints import edited_copy, write_relabelled
+from tests.checkpoints import QWEN35, edited_copy, write_checkpoint, write_relabelled
 from tests.engines import greedy, random_prompt, runtime_with
-from tests.heads import write_dflash, write_head
+from tests.heads import add_mtp_layer, write_dflash, write_head
 from tests.server.servers import Turnstile, eventually
 from tests.spec_decode.remote.fleet import drafter_thread, target_of
 from tests.spec_decode.trees import by_path, draft_batch
@@ -45,7 +45,7 @@ class FedHead(HeadDrafter):
             text += token_ids
             states = self._model.backend.from_host(np.sin(np.outer(text[start:-1], range(64)), dtype=np.float32))
             span = HiddenStateSpan(request_id, text, start, range(len(text) - 1 - start), len(text))
-            self.observe_hidden_states(self.combine_hidden_states([states] * 3), [span])
+            self.observe_hidden_states(self.combine_hidden_states([states] * len(self.aux_layers)), [span])
 
     def truncate(self, request_id, num_tokens):
         del self.texts.get(request_id, [])[num_tokens:]
@@ -72,7 +72,9 @@ class Subject(NamedTuple):
     remote_engine: object = None
 
 
-@pytest.fixture(params=["lookup", "history", "model", "merged", "remote", "head", "dflash", "translating"])
+@pytest.fixture(
+    params=["lookup", "history", "model", "merged", "remote", "head", "dflash", "mtp", "recurrent", "translating"]
+)
 def subject(request, tiny, tmp_path, patient_target):
     if request.param == "lookup":
         yield Subject(LookupDrafter())
@@ -88,6 +90,13 @@ def subject(request, tiny, tmp_path, patient_target):
     elif request.param == "dflash":
         dflash_head = runtime_with(tiny, draft=write_dflash(tmp_path)).loaded.draft_head
         yield Subject(FedDFlash(dflash_head), dflash_head)
+    elif request.param == "mtp":
+        add_mtp_layer(write_checkpoint(tmp_path, **QWEN35), request.getfixturevalue("speculators"))
+        mtp_layer = runtime_with(tmp_path, draft="mtp").loaded.draft_head
+        yield Subject(FedEagle3(mtp_layer), mtp_layer)
+    elif request.param == "recurrent":
+        model = runtime_with(write_checkpoint(tmp_path, **QWEN35), draft="none").models[0]
+        yield Subject(ModelDrafter(model, 258, LatencyModel(1e-3, 1e-4), max_num_batched_tokens=256), model)
     elif request.param == "translating":
         loaded = runtime_with(tiny, draft=write_relabelled(tiny, tmp_path / "relabelled")).loaded
         drafter = ModelDrafter(loaded.models[1], 258, LatencyModel(1e-3, 1e-4), max_num_batched_tokens=256)
@@ -133,7 +142,9 @@ def test_a_draft_depends_on_the_text_and_not_on_how_it_came(drafter):
     assert best_node(drafter, 1) == best_node(drafter, 2)
 
 
-@pytest.mark.parametrize("subject", ["model", "merged", "head", "dflash", "translating"], indirect=True)
+@pytest.mark.parametrize(
+    "subject", ["model", "merged", "head", "dflash", "mtp", "recurrent", "translating"], indirect=True
+)
 @pytest.mark.parametrize("num_passes", [0, 1])
 def test_no_pass_begins_after_the_deadline(subject, num_passes, monkeypatch):
     """The clock is the test's own, and a first pass takes one second of it. Any later pass would deepen the tree."""

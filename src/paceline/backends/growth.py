@@ -205,6 +205,7 @@ class AttentionGroup(NamedTuple):
     cache: KvCache
     num_heads: int
     sliding_window: int | None
+    is_windowed: bool = False  # whether its pages are those of `PageTable.window`
 
 
 class DraftProgram(NamedTuple):

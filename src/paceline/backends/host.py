@@ -77,13 +77,19 @@ class HostBackend(Backend):
         return self.from_host(np.where((table_rows == clipped)[:, None], embedded, np.float32(0)))
 
     def verify(
-        self, logits: Activations, vocab_size: int, batch: SampleBatch, caches: Sequence[KvCache], slots: TreeSlots
+        self,
+        logits: Activations,
+        vocab_size: int,
+        batch: SampleBatch,
+        caches: Sequence[KvCache],
+        slots: TreeSlots,
+        window_caches: Sequence[KvCache] = (),
     ) -> Callable[[], Verified]:
         verified = self.follow(logits, vocab_size, batch)
-        sources, targets = slots.moves(verified.paths)
-        if len(sources):
-            for cache in caches:
-                self.copy_slots(cache, sources, targets)
+        for own_caches, own_slots in (caches, slots), (window_caches, slots.windowed() if window_caches else slots):
+            if own_caches and len((moves := own_slots.moves(verified.paths))[0]):
+                for cache in own_caches:
+                    self.copy_slots(cache, *moves)
         return lambda: verified
 
     def logprobs(self, logits: Activations, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:

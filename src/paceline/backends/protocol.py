@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from paceline.backends.growth import AttentionGroup, DraftProgram, Grower
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
-from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
+from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, TreeSlots
 
 if TYPE_CHECKING:
     import torch
@@ -31,13 +31,16 @@ Linear: TypeAlias = Any  # a weight matrix and its optional bias
 Experts: TypeAlias = Any  # one weight matrix for each expert, all of one shape
 Norm: TypeAlias = Any  # the weight and epsilon of an RMSNorm
 Attention: TypeAlias = Any  # one layer's softmax scale, rope, and norms of Q and K
+DeltaNet: TypeAlias = Any  # one recurrent layer's convolution and decays
+States: TypeAlias = Any  # saved states, each of which covers all recurrent layers
 KvCache: TypeAlias = Any  # the pages of one KV cache group
 AttentionPlan: TypeAlias = Any  # the attention metadata of one KV cache group in one forward pass
 Indices: TypeAlias = Any  # a sequence of integers, or a back end's copy of one
 TimeMark: TypeAlias = Any  # a point in the queue of operations
 
-Activation = Literal["silu", "gelu_tanh"]  # gelu_tanh is gelu_pytorch_tanh in transformers
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]  # gelu_tanh is gelu_pytorch_tanh in transformers
 
+SHORTLIST_TILE = 256  # a shortlist holds tokens in aligned runs of this many
 NO_INPUT = -1  # marks a stored column that another rank multiplies
 
 
@@ -107,14 +110,43 @@ class KvShape:
     num_kv_heads: int
     head_dim: int
     format: str  # float32, float16 or bfloat16
+    holds_inputs: bool = False  # Recurrent layers keep no keys and values, but one row of `head_dim` inputs a token.
+
+    def tensor_shape(self, num_pages: int) -> tuple[int, ...]:
+        """How the back ends that use torch lay out the cache."""
+        return self.num_layers, num_pages, self.num_kv_heads, 1 if self.holds_inputs else 2, PAGE_TOKENS, self.head_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetShape:
+    """The sizes of a gated delta-net layer. Consecutive value heads share a key head."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def num_channels(self) -> int:
+        """The queries, keys and values, which go through the convolution."""
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    @property
+    def input_width(self) -> int:
+        return self.num_channels + 2 * self.num_value_heads
 
 
 @dataclass(frozen=True)
 class Rope:
     """A rotary position embedding in the GPT-NeoX style, with any context scaling already in its frequencies."""
 
-    frequencies: tuple[float, ...]  # radians per position, for each pair (i, i + head_dim / 2)
+    # Radians per position, for each pair (i, i + len(frequencies)). The rest of a head is not rotated.
+    frequencies: tuple[float, ...]
     scale: float = 1.0  # multiplies the cosines and sines, as YaRN's attention factor does
+    # As in Llama 4, a query is multiplied by 1 + query_growth * ln(1 + position // query_interval).
+    query_growth: float = 0.0
+    query_interval: int = 1
 
 
 class Rows(NamedTuple):
@@ -123,6 +155,8 @@ class Rows(NamedTuple):
     token_ids: Indices
     logit_rows: Indices  # the rows of the batch that need logits
     plans: Sequence[AttentionPlan]  # one for each KV cache group
+    # The same for the logit rows alone. They are given where it pays to run only those through layers that write no KV.
+    logit_plans: Sequence[AttentionPlan] | None = None
 
 
 class Outputs(NamedTuple):
@@ -146,6 +180,13 @@ class ProgramRunner:
         operations, and none of these may move data to or from the host.
         """
         return program(rows, *inputs)
+
+
+class Shortlist(Protocol):
+    """Stands in for an LM head in `Backend.linear`, but computes only some logits. The rest are minus infinity."""
+
+    def keep(self, tiles: Ints) -> None:
+        """Chooses the runs of SHORTLIST_TILE tokens that later products compute."""
 
 
 class KvStore(Protocol):
@@ -198,6 +239,10 @@ class Backend(Protocol):
     def page_bytes(self, shape: KvShape) -> int:
         """Returns the memory that one page takes: the keys and values of 16 tokens in all of the group's layers."""
 
+    def state_bytes(self, shape: DeltaNetShape, num_layers: int) -> int:
+        """Returns the memory that one saved state takes."""
+        return 4 * num_layers * shape.num_value_heads * shape.key_dim * shape.value_dim
+
     def new_linear(self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None = None) -> Linear:
         """Packs a matrix into the back end's layout, quantizing it if its format says so.
 
@@ -209,19 +254,38 @@ class Backend(Protocol):
     def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> Experts:
         """Packs one matrix for each expert. Each comes in blocks of rows, as for `new_linear`."""
 
+    def new_shortlist(self, lm_head: Linear) -> Shortlist | None:
+        """Returns None if the back end cannot leave out any of a matrix's outputs."""
+        return None
+
     def new_norm(self, weight: torch.Tensor, epsilon: float) -> Norm:
         """Prepares an RMSNorm, which computes x / sqrt(mean(x^2) + epsilon) * weight."""
 
     def new_attention(
-        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None, is_causal: bool = True
+        self,
+        *,
+        scale: float,
+        rope: Rope | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None = None,
+        is_causal: bool = True,
     ) -> Attention:
         """Prepares one layer's settings for `attend`.
 
         `scale` multiplies Q . K before the softmax, in a retrieval's scores too. A layer whose `rope` is None has no
-        positional encoding. The norms apply to each head, before the rope.
+        positional encoding. The norms apply to each head, before any rope.
 
         Without `is_causal`, a row also attends to the later slots of its segment, up to any tree.
         """
+
+    def new_delta_net(
+        self, shape: DeltaNetShape, conv: torch.Tensor, decay_rates: torch.Tensor, decay_biases: torch.Tensor
+    ) -> DeltaNet:
+        """Prepares one layer for `delta_rule`. `conv` is [channels, conv_width], with the latest weight last."""
+
+    def new_states(self, shape: DeltaNetShape, num_layers: int, count: int) -> States:
+        """Allocates `count` states in float32. Their contents are undefined until they are saved."""
 
     def new_cache(self, shape: KvShape, pages: int) -> KvCache:
         """Allocates the pages of one KV cache group. Their contents are undefined until they are written."""
@@ -285,8 +349,25 @@ class Backend(Protocol):
         This maps logits over a drafter's reduced vocabulary onto the target's.
         """
 
-    def normalize(self, x: Activations, norm: Norm | None) -> Activations:
-        """Returns rms_norm(x), or x itself if `norm` is None."""
+    def take_columns(self, x: Activations, columns: range) -> Activations:
+        """Returns x[:, columns]."""
+
+    def normalize(self, x: Activations, norm: Norm | None, residual: Activations | None = None) -> Activations:
+        """Returns residual + rms_norm(x), or x itself if `norm` is None.
+
+        A norm that is narrower than x applies to each run of that many columns, such as a head.
+        """
+
+    def scale(self, x: Activations, factor: float, residual: Activations | None = None) -> Activations:
+        """Returns residual + factor * x."""
+
+    def gate(
+        self, gates: Activations, x: Activations, activation: Activation, residual: Activations | None = None
+    ) -> Activations:
+        """Returns residual + activation(gates) * x. `gates` is as wide as x, or has one column."""
+
+    def soft_cap(self, x: Activations, cap: float) -> Activations:
+        """Returns cap * tanh(x / cap)."""
 
     def linear(
         self, x: Activations, weight: Linear, norm: Norm | None = None, residual: Activations | None = None
@@ -304,18 +385,39 @@ class Backend(Protocol):
         gate_up: Experts,
         down: Experts,
         residual: Activations | None = None,
+        expert_scales: Activations | None = None,
     ) -> Activations:
-        """Returns residual + the weighted sum of down(gate_up(x)) over each row's experts. `gate_up` is gated."""
+        """Returns residual + the weighted sum of down(gate_up(x)) over each row's experts.
+
+        `gate_up` is gated. `expert_scales` is one row, with a further factor for each expert's weight.
+        """
 
     def attend(self, qkv: Activations, plan: AttentionPlan, layer: int, attention: Attention) -> Activations:
         """Norms and rotates Q and K, writes K and V into the rows' slots, and returns each row's attention output.
 
         A row of `qkv` holds every query head, then every key head, then every value head. A row of the result is
         num_heads * head_dim wide. `layer` counts within the plan's KV cache group, not within the model.
+
+        If `qkv` has only the query heads, the rows attend to the KV that is in their slots already, and take no part
+        in a retrieval.
         """
 
     def write_kv(self, kv: Activations, plan: AttentionPlan, layer: int, attention: Attention) -> None:
         """Does the writing of `attend` alone. A row of `kv` holds every key head, and then every value head."""
+
+    def delta_rule(self, x: Activations, plan: AttentionPlan, layer: int, net: DeltaNet, states: States) -> Activations:
+        """Writes the rows into their slots of a cache that `holds_inputs`, and returns each value head's output.
+
+        A row of x has the queries, the keys and the values, and then b and a for each value head. The first three go
+        through the causal convolution and SiLU, and each query and key is scaled to a length of 1. A head's state S
+        then takes each token in turn:
+
+            S *= exp(-decay_rate * softplus(a + decay_bias))
+            S += outer(key, sigmoid(b) * (value - key @ S))
+            output = query @ S / sqrt(key_dim)
+
+        A row in a tree follows its ancestors. `PageTable.recurrence` says where each segment resumes.
+        """
 
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int) -> NDArray[np.int32]:
         """Returns the blocks that a segment's retrieval chose in a layer, once that layer has attended.
@@ -341,12 +443,19 @@ class Backend(Protocol):
         """
 
     def verify(
-        self, logits: Activations, vocab_size: int, batch: SampleBatch, caches: Sequence[KvCache], slots: TreeSlots
+        self,
+        logits: Activations,
+        vocab_size: int,
+        batch: SampleBatch,
+        caches: Sequence[KvCache],
+        slots: TreeSlots,
+        window_caches: Sequence[KvCache] = (),
     ) -> Callable[[], Verified]:
         """Walks down each request's tree for as long as it holds the tokens that are sampled.
 
-        The KV of the accepted nodes is moved to the first slots of the tree. A request has either no row in the batch,
-        or one for ROOT and then one for each node. The rows are in the order of the requests.
+        The KV of the accepted nodes is moved to the first slots of the tree, which in `window_caches` are those of
+        `slots.windowed()`. A request has either no row in the batch, or one for ROOT and then one for each node. The
+        rows are in the order of the requests.
 
         Returns a function that waits for the result.
         """

@@ -15,10 +15,11 @@ from paceline.backends import reference_sampler
 from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.growth import DraftProgram
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import NO_INPUT, Activation, Indices, KvShape, LinearShape, Rope, Routing
+from paceline.backends.protocol import NO_INPUT, Activation, DeltaNetShape, Indices, KvShape, LinearShape, Rope, Routing
+from paceline.backends.reference_delta_rule import DeltaNet
 from paceline.backends.retrieval import best_blocks
 from paceline.backends.sampling import Rankings, SampleBatch, Verified
-from paceline.backends.segments import PAGE_TOKENS, Ints, PageArray, Retrieval, Segment, SegmentBatch, ints
+from paceline.backends.segments import PAGE_TOKENS, Ints, PageArray, Recurrence, Retrieval, Segment, SegmentBatch, ints
 from paceline.backends.weight_formats import (
     FLOAT_DTYPES,
     decode_or_quantize,
@@ -31,6 +32,7 @@ from paceline.backends.weight_formats import (
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -53,6 +55,7 @@ class _Attention:
     rope: Rope | None
     query_norm: _Norm | None
     key_norm: _Norm | None
+    value_norm: _Norm | None
     is_causal: bool
 
 
@@ -63,6 +66,7 @@ class _Plan:
     positions: Tensor  # [rows]
     segments: Sequence[Segment]
     masks: list[Tensor]  # for each segment, [rows, seq_len]: true where the row attends to the slot, if it is causal
+    recurrences: list[Recurrence]
     chosen: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # retrieved blocks, by (segment, layer)
 
 
@@ -77,8 +81,7 @@ class ReferenceBackend(HostBackend):
         return shape.outputs * shape.inputs * dtype.itemsize
 
     def page_bytes(self, shape: KvShape) -> int:
-        elements = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS
-        return elements * FLOAT_DTYPES[shape.format].itemsize
+        return math.prod(shape.tensor_shape(1)) * FLOAT_DTYPES[shape.format].itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> _Linear:
         blocks = [_stored(part, block) for part, part_rows in split_halves(shape, rows) for block in part_rows]
@@ -94,13 +97,19 @@ class ReferenceBackend(HostBackend):
         rope: Rope | None,
         query_norm: _Norm | None,
         key_norm: _Norm | None,
+        value_norm: _Norm | None = None,
         is_causal: bool = True,
     ) -> _Attention:
-        return _Attention(scale, rope, query_norm, key_norm, is_causal)
+        return _Attention(scale, rope, query_norm, key_norm, value_norm, is_causal)
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
-        size = shape.num_layers, pages, shape.num_kv_heads, 2, PAGE_TOKENS, shape.head_dim
-        return torch.empty(size, dtype=FLOAT_DTYPES[shape.format])
+        return torch.empty(shape.tensor_shape(pages), dtype=FLOAT_DTYPES[shape.format])
+
+    def new_delta_net(self, shape: DeltaNetShape, conv: Tensor, decay_rates: Tensor, decay_biases: Tensor) -> DeltaNet:
+        return DeltaNet(shape, conv.float(), decay_rates.float(), decay_biases.float())
+
+    def new_states(self, shape: DeltaNetShape, num_layers: int, count: int) -> Tensor:
+        return torch.empty(count, num_layers, shape.num_value_heads, shape.key_dim, shape.value_dim)
 
     def cache_bytes(self, cache: Tensor) -> NDArray[np.uint8]:
         return cache.flatten(3).view(torch.uint8).numpy()
@@ -113,7 +122,14 @@ class ReferenceBackend(HostBackend):
     ) -> _Plan:
         segments.check_sliding_window(sliding_window)
         masks = [_mask(segment, sliding_window) for segment in segments]
-        return _Plan(cache, num_heads, torch.tensor(segments.positions), list(segments), masks)
+        return _Plan(
+            cache,
+            num_heads,
+            torch.tensor(segments.positions),
+            list(segments),
+            masks,
+            [table.recurrence for table in segments.tables],
+        )
 
     def embed(self, table: _Linear, token_ids: Indices) -> Tensor:
         return table.weight[torch.tensor(ints(token_ids))].float()
@@ -130,15 +146,30 @@ class ReferenceBackend(HostBackend):
     def scatter_columns(self, x: Tensor, columns: NDArray[np.int32], width: int) -> Tensor:
         return torch.full((len(x), width), -math.inf).index_copy_(1, torch.from_numpy(columns).long(), x)
 
-    def normalize(self, x: Tensor, norm: _Norm | None) -> Tensor:
-        return _rms_norm(x, norm)
+    def take_columns(self, x: Tensor, columns: range) -> Tensor:
+        return x[:, columns.start : columns.stop]
+
+    def normalize(self, x: Tensor, norm: _Norm | None, residual: Tensor | None = None) -> Tensor:
+        if norm is None:
+            return x
+        runs = torch.unflatten(x, 1, (x.shape[1] // len(norm.weight), len(norm.weight)))
+        return _added(residual, _rms_norm(runs, norm).flatten(1))
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return _added(residual, factor * x)
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
+        return _added(residual, _ACTIVATIONS[activation](gates) * x)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
 
     def linear(self, x: Tensor, weight: _Linear, norm: _Norm | None = None, residual: Tensor | None = None) -> Tensor:
         y = functional.linear(_rms_norm(x, norm), weight.weight.float(), weight.bias)
         if weight.activation:
             gate, up = y.chunk(2, dim=-1)
             y = _ACTIVATIONS[weight.activation](gate) * up
-        return y if residual is None else residual + y
+        return _added(residual, y)
 
     def mix_experts(
         self,
@@ -148,10 +179,13 @@ class ReferenceBackend(HostBackend):
         gate_up: Sequence[_Linear],
         down: Sequence[_Linear],
         residual: Tensor | None = None,
+        expert_scales: Tensor | None = None,
     ) -> Tensor:
         weights, chosen = router_logits.softmax(-1).topk(routing.active)
         if routing.renormalizes:
             weights = weights / weights.sum(-1, keepdim=True)
+        if expert_scales is not None:
+            weights = weights * expert_scales[0, chosen]
         mixed = torch.zeros_like(x) if residual is None else residual.clone()
         for expert in sorted(set(chosen.flatten().tolist())):
             rows, ranks = torch.where(chosen == expert)
@@ -163,7 +197,7 @@ class ReferenceBackend(HostBackend):
         k, v = kv.view(len(kv), -1, cache.shape[5]).chunk(2, dim=1)
         k = _rotate(_rms_norm(k, attention.key_norm), attention.rope, plan.positions)
         largest = torch.finfo(cache.dtype).max
-        new_kv = torch.stack([k, v], dim=2).clamp(-largest, largest).to(cache.dtype)
+        new_kv = torch.stack([k, _rms_norm(v, attention.value_norm)], dim=2).clamp(-largest, largest).to(cache.dtype)
         for segment, rows in zip(plan.segments, torch.split(new_kv, list(map(len, plan.masks))), strict=True):
             layers, pages, heads, offsets = _cache_indices(segment, cache, layer)
             written = slice(-len(rows), None)
@@ -172,9 +206,12 @@ class ReferenceBackend(HostBackend):
     def attend(self, qkv: Tensor, plan: _Plan, layer: int, attention: _Attention) -> Tensor:
         cache = plan.cache
         query_width = plan.num_heads * cache.shape[5]
-        self.write_kv(qkv[:, query_width:], plan, layer, attention)
+        if has_kv := qkv.shape[1] > query_width:
+            self.write_kv(qkv[:, query_width:], plan, layer, attention)
         q = qkv[:, :query_width].view(len(qkv), plan.num_heads, -1)
         q = _rotate(_rms_norm(q, attention.query_norm), attention.rope, plan.positions)
+        if rope := attention.rope:
+            q = q * (1 + rope.query_growth * torch.log1p(plan.positions // rope.query_interval))[:, None, None]
         outputs = []
         rows = slice(0, 0)
         for index, (segment, causal_mask) in enumerate(zip(plan.segments, plan.masks, strict=True)):
@@ -189,12 +226,16 @@ class ReferenceBackend(HostBackend):
                 queries, keys, values, mask[:, read], scale=attention.scale, enable_gqa=True
             )
             outputs.append(output.transpose(0, 1).flatten(1))
-            if retrieval := segment.retrieval:
+            if has_kv and (retrieval := segment.retrieval):
                 scoring = slice(-retrieval.chain_rows - len(segment.parents), None)
                 scaled = queries[:, scoring] * attention.scale
                 scores = _block_scores(retrieval, scaled, keys, mask[scoring], cache[layer])
                 plan.chosen[index, layer] = _best_blocks(retrieval, scores)
         return torch.cat(outputs)
+
+    def delta_rule(self, x: Tensor, plan: _Plan, layer: int, net: DeltaNet, states: Tensor) -> Tensor:
+        parts = zip(torch.split(x, list(map(len, plan.masks))), plan.segments, plan.recurrences, strict=True)
+        return torch.cat([net.run(*part, plan.cache[layer], states[:, layer]) for part in parts])
 
     def chosen_blocks(self, plan: _Plan, segment: int, layer: int) -> NDArray[np.int32]:
         return plan.chosen[segment, layer].int().flatten().numpy()
@@ -220,6 +261,10 @@ class ReferenceBackend(HostBackend):
         """Nothing is ever queued."""
 
 
+def _added(residual: Tensor | None, x: Tensor) -> Tensor:
+    return x if residual is None else residual + x
+
+
 def _rms_norm(x: Tensor, norm: _Norm | None) -> Tensor:
     return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
 
@@ -230,8 +275,9 @@ def _rotate(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
     angles = positions[:, None, None] * torch.tensor(rope.frequencies)
     cos = angles.cos() * rope.scale
     sin = angles.sin() * rope.scale
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    half = len(rope.frequencies)
+    first, second, rest = torch.tensor_split(x, [half, 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _cache_indices(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
@@ -21,6 +21,8 @@ PAGE_TOKENS = 16
 MAX_TREE_NODES = 1024
 ROOT = -1  # the index that stands for the token before a tree, which is not stored in the tree
 NO_TOKEN = -1  # fills the places of an array for which there is no token
+NO_STATE = -1  # stands for the recurrent state before a text, which is all zeros
+MAX_STATE_SAVES = 3  # for one segment in one pass
 
 _NO_PAGES = np.zeros((1, 1, 0), np.int32)
 _SPARE_PAGES = 64  # a table grows by at least this many entries, since the device's copy is then made again
@@ -55,19 +57,46 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return result
 
 
+class Recurrence(NamedTuple):
+    """Where a segment's recurrent layers resume, and which of their states the pass saves.
+
+    The layers load the state `source`, which is that after the first `start` slots. They *replay* the slots from there
+    to the segment's first row, from the inputs that earlier passes cached. No pass changes a state that it loads, so
+    verifying a tree commits nothing: the next pass replays the accepted path.
+    """
+
+    start: int = 2**31 - 1  # A start beyond the first row or the tree stands for whichever of those comes first.
+    source: int = NO_STATE
+    saves: Mapping[int, int] = {}  # for a number of slots before the tree, where to put the state after them
+
+    def fields(self) -> list[int]:
+        """The form that the kernels read."""
+        padding = [-1, NO_STATE] * (MAX_STATE_SAVES - len(self.saves))
+        return [self.start, self.source, *chain(*self.saves.items()), *padding]
+
+
+_NO_RECURRENCE = Recurrence()
+
+
 class PageTable(ResidentArray):
     """A `PageArray` that follows a request's list of pages from pass to pass.
 
     The `leading` entries are fixed, and may differ by layer and KV head. The list's pages come after them. Entries past
     the list's end are stale or zero, and are never read.
+
+    Sliding-window and recurrent layers need only a text's last pages, and take them from a pool of their own. Their
+    table is this one's `window`.
     """
 
-    __slots__ = "_num_leading", "_pages"
+    __slots__ = "_num_leading", "_pages", "num_skipped_slots", "recurrence", "window"
 
     def __init__(self, leading: PageArray = _NO_PAGES) -> None:
         super().__init__(np.ascontiguousarray(leading))
         self._num_leading = leading.shape[-1]
         self._pages: list[int] = []
+        self.window: PageTable | None = None
+        self.num_skipped_slots = 0  # the slots of `window` that this table leaves out, under partial verification
+        self.recurrence = _NO_RECURRENCE  # of a window's table
 
     def follow(self, pages: list[int]) -> PageTable:
         """Brings the table up to date with `pages`, and returns it."""
@@ -91,6 +120,15 @@ class PageTable(ResidentArray):
                 self.mark_changed(range(column, self.values.size, width))
         self._pages = pages.copy()
         return self
+
+
+def window_tables(tables: Sequence[PageTable]) -> list[PageTable]:
+    """A pass whose results nobody reads has no window's table. It gets page 0, which no request is given."""
+    return [table.window or PageTable(0 * table.values) for table in tables]
+
+
+def _num_skipped_slots(tables: Sequence[PageTable]) -> Ints:
+    return ints([table.num_skipped_slots for table in tables])
 
 
 @dataclass(frozen=True)
@@ -139,6 +177,7 @@ class Segment:
     # have a table for each layer, this gives the layer whose part is meant. Without it, a layer reads its own part.
     source_layers: PageArray | None = None
     retrieval: Retrieval | None = None
+    window: PageTable | None = None  # as in `PageTable`
 
 
 @dataclass(eq=False, kw_only=True)
@@ -159,6 +198,9 @@ class SegmentBatch:
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> SegmentBatch:
+        tables = [PageTable(segment.pages) for segment in segments]
+        for table, segment in zip(tables, segments, strict=True):
+            table.window = segment.window
         return cls(
             token_ids=ints([token for segment in segments for token in segment.token_ids]),
             positions=ints([position for segment in segments for position in segment.positions]),
@@ -167,7 +209,7 @@ class SegmentBatch:
             seq_lens=ints([segment.seq_len for segment in segments]),
             tree_sizes=ints([len(segment.parents) for segment in segments]),
             parents=padded_rows([segment.parents for segment in segments], ROOT),
-            tables=[PageTable(segment.pages) for segment in segments],
+            tables=tables,
             source_layers={i: one.source_layers for i, one in enumerate(segments) if one.source_layers is not None},
             retrievals={i: one.retrieval for i, one in enumerate(segments) if one.retrieval},
         )
@@ -233,6 +275,7 @@ class SegmentBatch:
                 logit_rows=int(self.num_logit_rows[index]),
                 source_layers=self.source_layers.get(index),
                 retrieval=self.retrievals.get(index),
+                window=self.tables[index].window,
             )
 
     def __add__(self, other: SegmentBatch) -> SegmentBatch:
@@ -258,6 +301,25 @@ class SegmentBatch:
         """The rows of the batch that need logits."""
         return ranges(self.num_rows.cumsum() - self.num_logit_rows, self.num_logit_rows)
 
+    def windowed(self) -> SegmentBatch:
+        """Returns the segments as the layers of the window pool see them, which partial verification leaves alone."""
+        seq_lens = self.seq_lens + _num_skipped_slots(self.tables)
+        return replace(self, tables=window_tables(self.tables), seq_lens=seq_lens, retrievals={})
+
+    def of_logit_rows(self) -> SegmentBatch:
+        """Returns just the rows that need logits, for layers that write no KV."""
+        kept, rows = np.flatnonzero(self.num_logit_rows), self.logit_rows
+        return SegmentBatch(
+            token_ids=self.token_ids[rows],
+            positions=self.positions[rows],
+            num_rows=self.num_logit_rows[kept],
+            num_logit_rows=self.num_logit_rows[kept],
+            seq_lens=self.seq_lens[kept],
+            tree_sizes=self.tree_sizes[kept],
+            parents=self.parents[kept],
+            tables=[self.tables[index] for index in kept.tolist()],
+        )
+
     def check_sliding_window(self, sliding_window: int | None) -> None:
         """Raises ValueError unless `Backend.plan` can take these segments with this window."""
         if sliding_window is None:
@@ -273,6 +335,10 @@ class TreeSlots(NamedTuple):
 
     tables: Sequence[PageTable]
     starts: Ints  # the slot of each tree's first node, counted through its table
+
+    def windowed(self) -> TreeSlots:
+        """Returns the same for the layers of the window pool."""
+        return TreeSlots(window_tables(self.tables), self.starts + _num_skipped_slots(self.tables))
 
     def moves(self, paths: Ints) -> tuple[Ints, Ints]:
         """Returns the arguments of `Backend.copy_slots` that move each path's KV to the first slots of its tree.

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from paceline.backends.segments import Segment
 from paceline.bench.charts import Chart
 from paceline.bench.report import Report
 from paceline.build import Runtime
@@ -41,11 +40,9 @@ def measure_perplexity(runtime: Runtime, text: str, num_windows: int, window_tok
 
 def _mean_loss(model: ModelRunner, tokens: list[int]) -> float:
     """Returns the mean negative log-likelihood of every token but the first."""
-    total = 0.0
-    with model.borrowed_pages(len(tokens)) as table:
-        for start in range(0, len(tokens) - 1, _CHUNK_ROWS):
-            end = min(start + _CHUNK_ROWS, len(tokens) - 1)
-            logits = model.forward([Segment(tokens[start:end], range(start, end), end, table, logit_rows=end - start)])
-            logprobs = log_softmax(model.backend.to_host(logits))
-            total -= logprobs[np.arange(end - start), tokens[start + 1 : end + 1]].sum()
+    total, end = 0.0, 1
+    for logits in model.text_logits(tokens[:-1], _CHUNK_ROWS):
+        logprobs = log_softmax(model.backend.to_host(logits))
+        start, end = end, end + len(logprobs)
+        total -= logprobs[np.arange(end - start), tokens[start:end]].sum()
     return total / (len(tokens) - 1)

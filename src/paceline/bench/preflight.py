@@ -40,7 +40,8 @@ def check_kv_capacity(runtime: Runtime, tokens: int) -> None:
     """Refuses a KV cache of under `tokens` slots, in which the contenders would evict each other's pages."""
     model = runtime.models[0]
     if tokens > model.allocator.capacity:
-        needed_bytes = pages_for(tokens) * model.kv_cache.page_bytes
+        present_bytes = model.kv_cache.layout.num_bytes(model.backend, model.allocator.sizes)
+        needed_bytes = pages_for(tokens) * -(-present_bytes // model.allocator.pool.size)
         raise OptionError(
             f"the contenders need KV for {tokens:,} tokens together, and the cache holds {model.allocator.capacity:,}; "
             f"raise kv_cache_memory_bytes to {needed_bytes}, or lower --concurrency",

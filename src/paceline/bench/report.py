@@ -103,7 +103,8 @@ def _memory(runtime: Runtime) -> dict[str, int]:
         "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * rss_unit,
         "weight_bytes": sum(model.weight_bytes for model in runtime.loaded.all_models),
         "kv_bytes": sum(
-            model.allocator.pool.touched * model.kv_cache.page_bytes for model in runtime.loaded.all_models
+            model.kv_cache.layout.num_bytes(model.backend, model.allocator.touched)
+            for model in runtime.loaded.all_models
         ),
     }
 

@@ -12,10 +12,11 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
-from paceline.backends.segments import Ints, PageTable, Retrieval, SegmentBatch, TreeSlots
+from paceline.backends.segments import Ints, PageArray, PageTable, Recurrence, Retrieval, SegmentBatch, TreeSlots
 from paceline.distributed.group import DistributedGroup, DriverGroup
 from paceline.engine.model_runner import ModelOutput, ModelRunner
 from paceline.errors import first_line
+from paceline.kv_cache.groups import SlotCopies
 from paceline.kv_cache.offload import OffloadStream
 from paceline.models.decoder import Decoder
 
@@ -32,7 +33,7 @@ class DriverModelRunner(ModelRunner):
     def __init__(self, decoder: Decoder, **settings: Any) -> None:
         super().__init__(decoder, **settings)
         # KV copies wait here, and travel with the next pass.
-        self._copies: list[tuple[Ints, Ints]] = []
+        self._copies: list[SlotCopies] = []
         _wait_until_all_have_loaded(self.tp_group)
 
     def run(
@@ -50,14 +51,8 @@ class DriverModelRunner(ModelRunner):
                 self.tp_group.close(f"rank 0 failed in a pass ({first_line(error)}); start the model again")
                 raise
 
-    def copy_slots(self, sources: Ints, targets: Ints) -> None:
-        super().copy_slots(sources, targets)
-        self._copies.append((sources, targets))
-
     def note_compaction(self, slots: TreeSlots, paths: Ints) -> None:
-        sources, targets = slots.moves(paths)
-        if len(sources):
-            self._copies.append((sources, targets))
+        self._copies += self.kv_cache.compaction(slots, paths)
 
 
 def repeat_passes(runner: ModelRunner, group: DistributedGroup) -> NoReturn:
@@ -65,8 +60,8 @@ def repeat_passes(runner: ModelRunner, group: DistributedGroup) -> NoReturn:
     _wait_until_all_have_loaded(group)
     while True:
         copies, aux_layers, segments = msgspec.msgpack.decode(group.broadcast(), ext_hook=_decode)
-        for sources, targets in copies:
-            runner.copy_slots(sources, targets)
+        for fields in copies:
+            runner.kv_cache.copy_slots(SlotCopies(*fields))
         runner.run(_segment_batch(**segments), aux_layers)
         runner.backend.synchronize()  # the CPU back end would otherwise leave the end of the pass in its queue
 
@@ -78,14 +73,22 @@ def _wait_until_all_have_loaded(group: DistributedGroup) -> None:
 
 def _segment_batch(tables: list[Any], retrievals: dict[int, dict[str, Any]], **others: Any) -> SegmentBatch:
     decoded = {index: Retrieval(**fields) for index, fields in retrievals.items()}
-    return SegmentBatch(**others, tables=list(map(PageTable, tables)), retrievals=decoded)
+    return SegmentBatch(**others, tables=[_page_table(*fields) for fields in tables], retrievals=decoded)
+
+
+def _page_table(pages: PageArray, window: list[Any] | None, num_skipped_slots: int, recurrence: list[Any]) -> PageTable:
+    table = PageTable(pages)
+    table.window = _page_table(*window) if window else None
+    table.num_skipped_slots = num_skipped_slots
+    table.recurrence = Recurrence(*recurrence)
+    return table
 
 
 def _encode(value: Any) -> object:
     if isinstance(value, range):
         return msgspec.msgpack.Ext(_RANGE, msgspec.msgpack.encode([value.start, value.stop]))
     if isinstance(value, PageTable):
-        value = value.values
+        return value.values, value.window, value.num_skipped_slots, value.recurrence
     if isinstance(value, np.ndarray):
         return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode([value.dtype.str, value.shape, value.tobytes()]))
     return int(value)

@@ -1,12 +1,12 @@
 """How tensor parallelism splits a model among the ranks, and the collectives that join their results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activations
+from paceline.backends.protocol import Activations, DeltaNetShape
 
 _ALIGNMENT = 64  # a wide matrix is cut at multiples of this, which keeps its rows aligned for vector loads
 
@@ -20,6 +20,14 @@ class HeadShard(NamedTuple):
     # out of `num_tables` on all ranks.
     tables: range
     num_tables: int
+
+
+class DeltaNetShard(NamedTuple):
+    """The part of a recurrent layer that one rank holds."""
+
+    shape: DeltaNetShape
+    key_heads: range
+    value_heads: range
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,11 @@ class Shard:
         within_group = _share(group, self.rank - ranks.start, len(ranks))
         queries = range(key * group + within_group.start, key * group + within_group.stop)
         return HeadShard(queries, range(key, key + 1), range(self.rank, self.rank + 1), self.size)
+
+    def delta_net(self, shape: DeltaNetShape) -> DeltaNetShard:
+        """Splits the key heads among the ranks, each with its value heads."""
+        values, keys, _, _ = self.heads(shape.num_value_heads, shape.num_key_heads)
+        return DeltaNetShard(replace(shape, num_key_heads=len(keys), num_value_heads=len(values)), keys, values)
 
 
 UNSHARDED = Shard()

@@ -35,7 +35,7 @@ from paceline.backends.segments import (
 )
 from paceline.distributed.shard import TensorParallelGroup
 from paceline.engine.batch import Batch, BatchLayout, Drafts, ForwardResult
-from paceline.kv_cache.allocator import PageAllocator
+from paceline.kv_cache.allocator import KvState, PageAllocator, PoolSizes
 from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
 from paceline.kv_cache.manager import OffloadPool
 from paceline.kv_cache.offload import OffloadStream, StreamedRequest
@@ -80,7 +80,7 @@ class ModelRunner:
         self.backend = backend
         self.tp_group = tp_group
         self.allocator = allocator
-        self.kv_cache = PagedKvCache(backend, kv_layout, allocator.pool.size)
+        self.kv_cache = PagedKvCache(backend, kv_layout, allocator.sizes)
         self.vocab_size = decoder.spec.vocab_size
         self.max_model_len = max_model_len
         self.weight_bytes = inventory.num_bytes(backend)
@@ -147,11 +147,32 @@ class ModelRunner:
             retrieved_blocks = {index: retrieved_blocks(index) for index in segments.retrievals}.__getitem__
         return ModelOutput(logits, aux_hidden_states, retrieved_blocks)
 
-    def copy_slots(self, sources: Ints, targets: Ints) -> None:
-        self.kv_cache.copy_slots(sources, targets)
+    def compact(self, slots: TreeSlots, paths: Ints) -> None:
+        """Moves the KV of each path to the first slots of its tree."""
+        for copies in self.kv_cache.compaction(slots, paths):
+            self.kv_cache.copy_slots(copies)
+        self.note_compaction(slots, paths)
 
     def note_compaction(self, slots: TreeSlots, paths: Ints) -> None:
-        """Learns which KV `Backend.verify` has moved, so that tensor parallelism can have the workers move it too."""
+        """Learns which KV has been moved, so that tensor parallelism can have the workers move it too."""
+
+    def text_logits(self, tokens: Sequence[int], chunk_rows: int) -> Iterator[Activations]:
+        """Yields the logits after every token of a text that belongs to no request, a chunk of rows at a time."""
+        kv, allocator = KvState(), self.allocator
+        if not allocator.admit(kv, tokens, first_uncached=0):
+            raise ValueError(f"the KV cache has too few free pages for {len(tokens)} tokens")
+        try:
+            while (start := kv.computed) < len(tokens):
+                end = allocator.extend_window(kv, min(start + chunk_rows, len(tokens)))
+                allocator.plan_pass(kv, end)
+                pages, window = shared_table(kv.pages), kv.table.window
+                yield self.forward(
+                    [Segment(tokens[start:end], range(start, end), end, pages, (), end - start, window=window)]
+                )
+                kv.computed = end
+                allocator.slide_window(kv, end)
+        finally:
+            allocator.release(kv)
 
     @contextmanager
     def borrowed_pages(self, num_slots: int) -> Iterator[PageArray]:
@@ -193,15 +214,18 @@ class ModelRunner:
             masks={},
         )
         slots = TreeSlots([PageTable(shared_table([page]))] * num_requests, np.zeros(num_requests, np.int64))
-        self.backend.verify(logits, self.vocab_size, batch, self.kv_cache.tensors, slots)()
+        cache = self.kv_cache
+        self.backend.verify(logits, self.vocab_size, batch, cache.full_tensors, slots, cache.window_tensors)()
         self.backend.sample(logits, self.vocab_size, batch, min(BRANCHES, self.vocab_size), SPREAD)
 
     def bytes_per_pass(self, context: int) -> int:
         """The bytes that a forward pass of one row reads, after `context` tokens."""
         spec = self.decoder.spec
-        only_looked_up = [] if spec.tied_embeddings else [spec.names.embedding]
+        only_looked_up = [spec.names.per_layer_embedding, *[spec.names.embedding] * (not spec.tied_embeddings)]
         weight_bytes = self._inventory.num_bytes(self.backend, without=only_looked_up) - self._idle_expert_bytes
-        return weight_bytes + pages_for(context) * self.kv_cache.page_bytes
+        layout = self.kv_cache.layout
+        read = PoolSizes(pages_for(context), pages_for(min(context, layout.window_reach)), states=1)
+        return weight_bytes + layout.num_bytes(self.backend, read)
 
     def measure_latency(self) -> LatencyModel:
         """Fits a latency model to a few passes."""
@@ -231,7 +255,7 @@ class ModelRunner:
             return self.backend.seconds_between(started, self.backend.mark_time())
 
     def time_attention(self) -> float:
-        """Measures the seconds of arithmetic that one row takes to attend to one slot, in all layers together."""
+        """Measures the seconds of arithmetic that one row takes to attend to one slot, in all full layers together."""
         backend, traits = self.backend, self.backend.traits
         num_rows, num_slots = traits.num_probe_rows, traits.num_probe_pages * PAGE_TOKENS
         attention = backend.new_attention(scale=1.0, rope=None, query_norm=None, key_norm=None)
@@ -239,12 +263,15 @@ class ModelRunner:
         with self.borrowed_pages(1) as page:  # one page is read again and again, so that memory plays no part
             segment = Segment([0] * num_rows, range(num_rows), num_slots, page.repeat(traits.num_probe_pages, axis=-1))
             plans = self.kv_cache.plan(SegmentBatch.of([segment])).plans
-            for group, plan in zip(self.kv_cache.layout.groups, plans, strict=True):
-                width = (len(group.heads.queries) + 2 * len(group.heads.keys)) * group.spec.head_dim
+            layout = self.kv_cache.layout
+            for index in layout.full_groups:
+                group, plan = layout.groups[index], plans[index]
+                num_layers = sum(place.group == index for place in layout.places)
+                width = (len(group.heads.queries) + 2 * len(group.heads.keys)) * group.shape.head_dim
                 qkv = backend.from_host(np.zeros((num_rows, width), np.float32))
                 started = backend.mark_time()
                 backend.attend(qkv, plan, 0, attention)
-                seconds += backend.seconds_between(started, backend.mark_time()) * group.shape.num_layers
+                seconds += backend.seconds_between(started, backend.mark_time()) * num_layers
         return seconds / num_rows / num_slots
 
     @property
@@ -259,7 +286,12 @@ class ModelRunner:
 
     def _forward_program(self, backend: Backend, aux_layers: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
         context = ForwardContext(
-            backend=backend, tp_group=self.tp_group, kv_layout=self.kv_cache.layout, rows=rows, attend=attend
+            backend=backend,
+            tp_group=self.tp_group,
+            kv_layout=self.kv_cache.layout,
+            rows=rows,
+            attend=attend,
+            states=self.kv_cache.states,
         )
         return self.decoder.forward(context, aux_layers)
 
@@ -273,8 +305,10 @@ class ModelRunner:
 
     def _retrieved(self, rows: Rows, segment: int) -> Blocks:
         layout = self.kv_cache.layout
-        (group,) = layout.groups
-        local = np.stack([self.kv_cache.retrieved_blocks(rows, segment, layer) for layer in range(layout.num_layers)])
+        group = layout.groups[layout.full_groups[0]]
+        local = np.stack(
+            [self.kv_cache.retrieved_blocks(rows, segment, layer) for layer in range(group.shape.num_layers)]
+        )
         return self.tp_group.all_gather_blocks(local, group.heads)
 
 

@@ -37,7 +37,9 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self.kv = RequestKv(footprint=self.view.footprint, salt=self.sampler.salt_digest)
+        self.kv = RequestKv(
+            footprint=self.view.footprint, salt=self.sampler.salt_digest, spare_slots=self.view.footprint.spare_slots
+        )
 
     @property
     def is_decoding(self) -> bool:

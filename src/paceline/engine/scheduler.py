@@ -79,7 +79,7 @@ class Scheduler:
             if request is None:
                 break
             kv, num_tokens = request.kv, len(request.tokens)
-            has_a_slot = num_tokens <= len(kv.pages) * PAGE_TOKENS and not kv.ring
+            has_a_slot = num_tokens <= len(kv.pages) * PAGE_TOKENS and not (kv.ring or kv.window)
             if has_a_slot and kv.computed == num_tokens - 1 and request.view.is_trivial:
                 # Most requests in most steps come this way, which does the same as the rest of the loop.
                 starts.append(kv.computed)
@@ -94,7 +94,10 @@ class Scheduler:
                 continue
             if not has_pages:
                 break
-            end = request.view.chunk_end(kv, num_tokens, num_rows_left)
+            allocator = self._kv_manager.memory
+            max_rows = allocator.extend_window(kv, min(kv.computed + num_rows_left, num_tokens)) - kv.computed
+            end = request.view.chunk_end(kv, num_tokens, max_rows)
+            allocator.plan_pass(kv, end)
             starts.append(kv.computed)
             ends.append(end)
             num_rows_left -= end - kv.computed

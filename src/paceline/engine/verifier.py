@@ -31,9 +31,9 @@ class Verifier:
         slots = TreeSlots(result.segments.tables[own], (result.segments.seq_lens - result.segments.tree_sizes)[own])
         wait = None
         if result.batch.samples_token.any():
-            runner = self._runner
+            vocab_size, cache = self._runner.vocab_size, self._runner.kv_cache
             wait = self._backend.verify(
-                result.logits, runner.vocab_size, _sample_batch(result), runner.kv_cache.tensors, slots
+                result.logits, vocab_size, _sample_batch(result), cache.full_tensors, slots, cache.window_tensors
             )
         return partial(self._commit, result, slots, wait, self._backend.mark_time())
 

@@ -3,10 +3,34 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from paceline.backends.segments import PAGE_TOKENS, PageTable, pages_for
 from paceline.kv_cache.pool import PagePool
 from paceline.kv_cache.prefix_cache import PrefixIndex, page_digest
+
+
+class PoolSizes(NamedTuple):
+    """Counts of what a model's KV cache is made of. Only a hybrid model has the last two."""
+
+    pages: int
+    window_pages: int = 0
+    states: int = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Window:
+    """What a request holds for a hybrid model's sliding-window and recurrent layers; see hybrid.py."""
+
+    pages: list[int] = field(default_factory=list)  # by block
+    first_block: int  # the entries before this one are of pages that have been freed
+    table: PageTable = field(default_factory=PageTable)
+    states: dict[int, int] = field(default_factory=dict)  # by the number of tokens that they cover
+    saving: dict[int, int] = field(default_factory=dict)  # the same for those that the planned pass saves
+    pass_end: int = 0  # the tokens that have KV once that pass has run
+    checkpoints: list[int] = field(default_factory=list)  # the positions that are still to be offered to the cache
+    num_claimed_pages: int = 0
+    num_claimed_states: int = 0
 
 
 @dataclass(eq=False)
@@ -19,6 +43,8 @@ class KvState:
     digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the prefix cache
     salt: bytes = b""  # what the chain of digests begins with
     table: PageTable = field(default_factory=PageTable)  # what attention last read of the pages
+    window: Window | None = None
+    spare_slots: int = 0  # how many more tokens than one its window must hold, to take them back or run them together
 
     def page_in_memory(self, block: int) -> int:
         """The page of the KV cache that holds this block of the request's tokens."""
@@ -26,7 +52,10 @@ class KvState:
 
 
 class PageAllocator:
-    """A pool of pages with its prefix cache. A page number means the same page in every KV cache group."""
+    """A pool of pages with its prefix cache. A page number means the same page in every KV cache group.
+
+    The methods that speak of a window do nothing here. `HybridAllocator` implements them.
+    """
 
     def __init__(self, num_pages: int, *, prefix_caching: bool) -> None:
         self.pool = PagePool(num_pages)
@@ -37,6 +66,19 @@ class PageAllocator:
     def capacity(self) -> int:
         """The number of slots in the pool."""
         return self.pool.size * PAGE_TOKENS
+
+    @property
+    def sizes(self) -> PoolSizes:
+        return PoolSizes(self.pool.size)
+
+    @property
+    def touched(self) -> PoolSizes:
+        """What has ever been used, and so takes memory on a CPU."""
+        return PoolSizes(self.pool.touched)
+
+    @property
+    def unclaimed(self) -> PoolSizes:
+        return PoolSizes(self.pool.available)
 
     def admit(
         self, kv: KvState, tokens: Sequence[int], first_uncached: int | None = None, spare_pages: int = 0
@@ -86,11 +128,37 @@ class PageAllocator:
                 kv.digests.append(_digest(kv.digests[-1] if block else kv.salt, tokens, block))
                 self._index.add(kv.digests[-1], kv.pages[block])
 
-    def share(self, digest: bytes) -> int | None:
-        """Holds the cached page with this digest, if there is one. This is for callers that hash their own pages."""
-        if (page := self._index.find(digest)) is not None:
+    def can_claim_window(self, kv: KvState, num_tokens: int) -> bool:
+        """Whether `claim_window` would succeed or, for a `kv` that is not admitted, whether `admit` finds a window."""
+        return True
+
+    def claim_window(self, kv: KvState, num_tokens: int) -> bool:
+        """Makes sure that the window can move on to `num_tokens`, if only a token at a time."""
+        return True
+
+    def extend_window(self, kv: KvState, num_slots: int) -> int:
+        """Gives the window pages for as many of the first `num_slots` slots as it can, and returns that number."""
+        return num_slots
+
+    def plan_pass(self, kv: KvState, end: int) -> None:
+        """Prepares `kv.table` for a pass over the tokens from `kv.computed` to `end`, and any tree after them."""
+
+    def slide_window(self, kv: KvState, rewind_limit: int) -> None:
+        """Frees what `kv` no longer needs, unless it is cut back to before `rewind_limit`. Call it after `publish`."""
+
+    def can_rewind(self, kv: KvState, num_tokens: int) -> bool:
+        """Whether `kv` can go on if only its first `num_tokens` tokens count as computed."""
+        return True
+
+    def is_cached(self, digest: bytes) -> bool:
+        return self._index.find(digest) is not None
+
+    def share_all(self, digests: Sequence[bytes]) -> list[int]:
+        """Holds those of these pages that are cached. This is for callers that hash their own pages."""
+        pages = [page for page in map(self._index.find, digests) if page is not None]
+        for page in pages:
             self.pool.share(page)
-        return page
+        return pages
 
     def offer(self, digest: bytes, page: int) -> None:
         """Adds one page to the prefix cache. This is for callers that hash their own pages."""
@@ -106,7 +174,7 @@ class PageAllocator:
         try:
             yield kv.pages
         finally:
-            self.release(kv)
+            self.resize(kv, 0)
 
     def drop_cache(self) -> None:
         """Frees every cached page that no request holds."""

@@ -1,4 +1,8 @@
-"""The KV cache's memory. Layers with the same spec form a group, which has one tensor and one attention plan."""
+"""The KV cache's memory. Layers with the same spec form a group, which has one tensor and one attention plan.
+
+A group is *windowed* if it needs only a text's last pages: its layers have a sliding window, or are recurrent. Such
+groups take their pages from a second pool; see hybrid.py.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.growth import AttentionGroup
-from paceline.backends.protocol import Backend, KvMover, KvShape, KvStore, Rows
-from paceline.backends.segments import Ints, PageTable, SegmentBatch
+from paceline.backends.protocol import AttentionPlan, Backend, DeltaNetShape, KvCache, KvMover, KvShape, KvStore, Rows
+from paceline.backends.segments import Ints, PageTable, SegmentBatch, TreeSlots
 from paceline.distributed.shard import HeadShard, Shard
+from paceline.kv_cache.allocator import PoolSizes
+
+_ONE_HEAD = HeadShard(range(1), range(1), range(1), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +30,18 @@ class KvSpec:
     sliding_window: int | None
 
 
+class SharedKv(NamedTuple):
+    """Stands for a layer that has no KV of its own, and attends to that of an earlier one."""
+
+    layer: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class KvCacheGroup:
-    spec: KvSpec
     heads: HeadShard
     shape: KvShape  # of this rank's tensor
+    sliding_window: int | None
+    is_windowed: bool
 
 
 class LayerPlace(NamedTuple):
@@ -37,79 +51,145 @@ class LayerPlace(NamedTuple):
     layer: int
 
 
+class SlotCopies(NamedTuple):
+    """The arguments of `Backend.copy_slots`, for the groups of one pool."""
+
+    sources: Ints
+    targets: Ints
+    is_windowed: bool = False
+
+
 class KvCacheLayout:
     """Gathers a model's layers into groups. It allocates nothing, so the memory plan can use it."""
 
-    def __init__(self, layer_specs: Sequence[KvSpec], kv_format: str, shard: Shard) -> None:
+    def __init__(
+        self,
+        layer_specs: Sequence[KvSpec | DeltaNetShape | SharedKv],
+        kv_format: str,
+        shard: Shard,
+        *,
+        frees_windows: bool = True,
+    ) -> None:
+        """Without `frees_windows`, layers with a sliding window keep a whole text, in the pages of the others."""
         self.format = kv_format
         self.is_sharded = shard.size > 1
-        group_numbers = {spec: number for number, spec in enumerate(dict.fromkeys(layer_specs))}
-        sizes = dict.fromkeys(group_numbers, 0)
+        self.has_shared_kv = any(isinstance(spec, SharedKv) for spec in layer_specs)
         self.places: list[LayerPlace] = []
+        sizes: dict[KvSpec | DeltaNetShape, int] = {}
         for spec in layer_specs:
-            self.places.append(LayerPlace(group_numbers[spec], sizes[spec]))
-            sizes[spec] += 1
+            if isinstance(spec, SharedKv):
+                self.places.append(self.places[spec.layer])
+            else:
+                sizes[spec] = sizes.get(spec, 0) + 1
+                self.places.append(LayerPlace(list(sizes).index(spec), sizes[spec] - 1))
+
         self.groups: list[KvCacheGroup] = []
+        self.recurrent_layers: tuple[DeltaNetShape, int] | None = None  # this rank's part of one, and their number
+        self.window_reach = 0  # the most slots that a row of a windowed group reads, counting its own
         for spec, num_layers in sizes.items():
-            heads = shard.heads(spec.num_heads, spec.num_kv_heads)
-            shape = KvShape(num_layers, len(heads.keys), spec.head_dim, kv_format)
-            self.groups.append(KvCacheGroup(spec=spec, heads=heads, shape=shape))
+            if isinstance(spec, KvSpec):
+                heads = shard.heads(spec.num_heads, spec.num_kv_heads)
+                shape = KvShape(num_layers, len(heads.keys), spec.head_dim, kv_format)
+                window = spec.sliding_window
+                reach = (window or 0) * frees_windows
+            else:
+                self.recurrent_layers = shard.delta_net(spec).shape, num_layers
+                heads, window, reach = _ONE_HEAD, None, spec.conv_width
+                shape = KvShape(num_layers, 1, self.recurrent_layers[0].input_width, kv_format, holds_inputs=True)
+            self.groups.append(KvCacheGroup(heads=heads, shape=shape, sliding_window=window, is_windowed=reach > 0))
+            self.window_reach = max(self.window_reach, reach)
 
     @property
     def num_layers(self) -> int:
         return len(self.places)
 
     @property
-    def is_uniform(self) -> bool:
-        """Whether all layers are one group with no sliding window, which partial verification and offloading need."""
-        return len(self.groups) == 1 and self.groups[0].spec.sliding_window is None
+    def full_groups(self) -> list[int]:
+        """The indices of the groups that keep a whole text."""
+        return [index for index, group in enumerate(self.groups) if not group.is_windowed]
 
-    def page_bytes(self, backend: Backend) -> int:
-        """The bytes that one page takes on this rank, in all groups together."""
-        return sum(backend.page_bytes(group.shape) for group in self.groups)
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every layer has full attention of one shape, and KV of its own. Offloading needs that."""
+        return len(self.groups) == 1 and not (self.window_reach or self.has_shared_kv)
+
+    def page_bytes(self, backend: Backend, *, is_windowed: bool = False) -> int:
+        """The bytes that one page of a pool takes on this rank, in all of that pool's groups together."""
+        return sum(backend.page_bytes(group.shape) for group in self.groups if group.is_windowed == is_windowed)
+
+    def state_bytes(self, backend: Backend) -> int:
+        return backend.state_bytes(*self.recurrent_layers) if self.recurrent_layers else 0
+
+    def num_bytes(self, backend: Backend, sizes: PoolSizes) -> int:
+        window_bytes = sizes.window_pages * self.page_bytes(backend, is_windowed=True)
+        return sizes.pages * self.page_bytes(backend) + window_bytes + sizes.states * self.state_bytes(backend)
 
 
 class PagedKvCache:
-    """The tensors of all groups on one back end. A page number means the same 16 tokens in each of them."""
+    """The tensors of all groups on one back end. A page number means the same 16 tokens in each group of its pool."""
 
-    def __init__(self, backend: Backend, layout: KvCacheLayout, num_pages: int) -> None:
+    def __init__(self, backend: Backend, layout: KvCacheLayout, sizes: PoolSizes) -> None:
         self.layout = layout
         self.page_bytes = layout.page_bytes(backend)
         self._backend = backend
-        self.tensors = [backend.new_cache(group.shape, num_pages) for group in layout.groups]
+        # The window pool has page 0 besides, for passes whose results nobody reads.
+        self.tensors = [
+            backend.new_cache(group.shape, sizes.window_pages + 1 if group.is_windowed else sizes.pages)
+            for group in layout.groups
+        ]
+        self.full_tensors, self.window_tensors = (self._tensors_of(is_windowed) for is_windowed in (False, True))
+        recurrent_layers = layout.recurrent_layers
+        self.states = backend.new_states(*recurrent_layers, max(sizes.states, 1)) if recurrent_layers else None
 
     @property
     def attention_groups(self) -> list[AttentionGroup]:
-        groups = zip(self.tensors, self.layout.groups, strict=True)
-        return [AttentionGroup(tensor, len(group.heads.queries), group.spec.sliding_window) for tensor, group in groups]
+        return [
+            AttentionGroup(tensor, len(group.heads.queries), group.sliding_window, group.is_windowed)
+            for tensor, group in zip(self.tensors, self.layout.groups, strict=True)
+        ]
 
     def plan(self, segments: SegmentBatch) -> Rows:
         """Prepares a forward pass over `segments`, with an attention plan for each group."""
-        plans = [
-            self._backend.plan(
-                tensor,
-                _with_local_tables(segments, group.heads) if self.layout.is_sharded else segments,
-                num_heads=len(group.heads.queries),
-                sliding_window=group.spec.sliding_window,
-            )
-            for tensor, group in zip(self.tensors, self.layout.groups, strict=True)
-        ]
-        return Rows(segments.token_ids, segments.logit_rows, plans)
+        logit_rows, logit_plans = segments.logit_rows, None
+        if self.layout.has_shared_kv and 2 * len(logit_rows) < len(segments.token_ids):
+            logit_plans = self._plans(segments.of_logit_rows()) if len(logit_rows) else []
+        return Rows(segments.token_ids, logit_rows, self._plans(segments), logit_plans)
 
     def retrieved_blocks(self, rows: Rows, segment: int, layer: int) -> NDArray[np.int32]:
-        """The blocks that a segment's retrieval chose in a layer, as [this rank's KV heads, count]."""
-        place = self.layout.places[layer]
-        blocks = self._backend.chosen_blocks(rows.plans[place.group], segment, place.layer)
-        return blocks.reshape(self.layout.groups[place.group].shape.num_kv_heads, -1)
+        """The blocks that a segment's retrieval chose in a layer of the full group, as [local KV heads, count]."""
+        (index,) = self.layout.full_groups
+        blocks = self._backend.chosen_blocks(rows.plans[index], segment, layer)
+        return blocks.reshape(self.layout.groups[index].shape.num_kv_heads, -1)
 
-    def copy_slots(self, sources: Ints, targets: Ints) -> None:
-        for tensor in self.tensors:
-            self._backend.copy_slots(tensor, sources, targets)
+    def compaction(self, slots: TreeSlots, paths: Ints) -> list[SlotCopies]:
+        """Returns the copies that move each path's KV to the first slots of its tree."""
+        copies = SlotCopies(*slots.moves(paths))
+        if not len(copies.sources):
+            return []
+        return [copies, SlotCopies(*slots.windowed().moves(paths), True)] if self.window_tensors else [copies]
+
+    def copy_slots(self, copies: SlotCopies) -> None:
+        for tensor in self.window_tensors if copies.is_windowed else self.full_tensors:
+            self._backend.copy_slots(tensor, copies.sources, copies.targets)
 
     def new_mover(self, store: KvStore) -> KvMover:
         """Connects a uniform cache to an offload store."""
         (tensor,) = self.tensors
         return self._backend.new_mover(tensor, store)
+
+    def _plans(self, segments: SegmentBatch) -> list[AttentionPlan]:
+        windowed = segments.windowed() if self.window_tensors else segments
+        plans = []
+        for tensor, group in zip(self.tensors, self.layout.groups, strict=True):
+            own = windowed if group.is_windowed else segments
+            own = _with_local_tables(own, group.heads) if self.layout.is_sharded else own
+            num_heads = len(group.heads.queries)
+            plans.append(self._backend.plan(tensor, own, num_heads=num_heads, sliding_window=group.sliding_window))
+        return plans
+
+    def _tensors_of(self, is_windowed: bool) -> list[KvCache]:
+        pairs = zip(self.tensors, self.layout.groups, strict=True)
+        return [tensor for tensor, group in pairs if group.is_windowed == is_windowed]
 
 
 def _with_local_tables(segments: SegmentBatch, heads: HeadShard) -> SegmentBatch:

@@ -21,6 +21,12 @@ class Footprint:
     kept_blocks: int = 0  # the most blocks that a refresh keeps
     buffer_tokens: int = 0  # the tokens that may be added between two refreshes
     has_summaries: bool = False  # whether retrieval keeps a summary of each block's keys
+    rewinds: bool = False  # whether a refresh computes again all the tokens whose KV is not exact
+
+    @property
+    def spare_slots(self) -> int:
+        """The buffer and three drafts: that of the last refresh, the one that overflowed the buffer, and the next."""
+        return self.buffer_tokens and self.buffer_tokens + 3 * _MAX_TOKENS_PER_STEP
 
 
 @dataclass(eq=False)
@@ -118,7 +124,10 @@ class KvCacheManager:
         """
         offloaded = kv.is_offloaded if kv.pages else self._must_offload(kv.footprint, num_tokens, expected_growth)
         num_held = sum(map(len, kv.working_pages)) + (0 if offloaded else len(kv.pages))
-        return self._memory_pages(kv.footprint, num_tokens, offloaded=offloaded) - num_held
+        num_missing = self._memory_pages(kv.footprint, num_tokens, offloaded=offloaded) - num_held
+        if self.memory.can_claim_window(kv, num_tokens):
+            return num_missing
+        return max(num_missing, self.memory.pool.available + 1)  # Only another request's end can make room.
 
     def admit(self, kv: RequestKv, tokens: Sequence[int], first_uncached: int | None, expected_growth: int) -> bool:
         """Gives a waiting request all its pages, as `PageAllocator.admit` does, or returns False and gives it none."""
@@ -139,7 +148,7 @@ class KvCacheManager:
         """Finds pages for a running request's `num_tokens`. Returns False if there are too few."""
         if self.missing_pages(kv, num_tokens) > self.memory.pool.available:
             return False
-        if not self._allocator_of(kv).resize(kv, num_tokens):
+        if not (self._allocator_of(kv).resize(kv, num_tokens) and self.memory.claim_window(kv, num_tokens)):
             return False
         counts = self._working_page_counts(kv.footprint, num_tokens, offloaded=kv.is_offloaded)
         return self._take_working_pages(kv, counts, num_tokens)
@@ -150,9 +159,9 @@ class KvCacheManager:
         No request is preempted for a draft.
         """
         allocator = self._allocator_of(kv)
-        num_granted = min(num_draft_tokens, allocator.max_slots(kv) - num_tokens)
-        allocator.resize(kv, num_tokens + num_granted)
-        return num_granted
+        num_slots = allocator.extend_window(kv, min(num_tokens + num_draft_tokens, allocator.max_slots(kv)))
+        allocator.resize(kv, num_slots)
+        return num_slots - num_tokens
 
     def finish_step(self, kv: RequestKv, tokens: Sequence[int]) -> None:
         """Returns the pages of rejected draft tokens, and adds the pages that have filled to the prefix cache."""
@@ -161,6 +170,8 @@ class KvCacheManager:
             self._allocator_of(kv).resize(kv, num_slots)
         if kv.exact // PAGE_TOKENS > len(kv.digests) and self.memory.prefix_caching:
             self._allocator_of(kv).publish(kv, tokens, kv.num_stored if kv.is_offloaded else None)
+        if kv.window:
+            self.memory.slide_window(kv, kv.exact if kv.footprint.rewinds else kv.computed)
 
     def release(self, kv: RequestKv) -> None:
         self._allocator_of(kv).release(kv)
@@ -202,9 +213,7 @@ class KvCacheManager:
         summaries = pages_for(num_blocks) if footprint.has_summaries else 0
         if not (self._offload_pool and offloaded):
             return _WorkingPageCounts(summaries)
-        # The ring holds a chunk of prefill, or else the buffer and three drafts: the draft of the last refresh, the
-        # one that overflowed the buffer, and the next one.
-        num_unstored = max(self._max_num_batched_tokens, footprint.buffer_tokens + 3 * _MAX_TOKENS_PER_STEP)
+        num_unstored = max(self._max_num_batched_tokens, footprint.spare_slots, 3 * _MAX_TOKENS_PER_STEP)
         return _WorkingPageCounts(
             summaries=summaries,
             ring=pages_for(num_unstored + PAGE_TOKENS),

@@ -20,6 +20,7 @@ from paceline.loader.weights import FALLBACK_FORMAT, SafetensorsWeights, StoredW
 from paceline.models.config import parse_config
 from paceline.models.decoder import Decoder
 from paceline.models.draft_head import is_draft_head
+from paceline.models.mtp import MtpConfig
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightInventory, WeightLoader
 from paceline.utils.progress import Reporter
@@ -47,9 +48,10 @@ class Checkpoint:
         overrides: Mapping[str, Any] | None = None,
         kv_follows_weights: bool = False,
         shard: Shard = UNSHARDED,
+        max_model_len: int | None = None,
     ) -> Self:
         """A `tokenizer` takes the place of the model's."""
-        spec = read_spec(source, overrides)
+        spec = read_spec(source, overrides).for_context(max_model_len)
         if shard.size > (max_size := spec.max_tensor_parallel_size):
             raise OptionError(
                 f"tensor_parallel_size must be at most {max_size} for {source.name}, not {shard.size}",
@@ -59,7 +61,7 @@ class Checkpoint:
         formats = WeightFormats(spec.dtype if requested_format == "auto" else requested_format)
         quantization_config = None
         if isinstance(source, GgufSource):
-            weights = GgufWeights(source, spec, _tensor_shapes(spec))
+            weights = GgufWeights(source, spec, _tensor_shapes(spec) | _mtp_shapes(spec))
             formats = _stored_formats(
                 formats.default, weights, weights.float_formats() if requested_format == "auto" else {}
             )
@@ -114,12 +116,12 @@ class Checkpoint:
         The checkpoint is returned with them, because the tensors decide whether its embeddings are really tied.
         """
         if isinstance(self.source, GgufSource):
-            return self, GgufWeights(self.source, self.spec, _tensor_shapes(self.spec))
+            return self, GgufWeights(self.source, self.spec, _tensor_shapes(self.spec) | _mtp_shapes(self.spec))
         files = SafetensorsWeights(self.source, quiet=reporter.quiet)
         weights: StoredWeights = files
         formats = self.formats
         if self.quantization_config:
-            with_lm_head = _tensor_shapes(replace(self.spec, tied_embeddings=False))
+            with_lm_head = _tensor_shapes(replace(self.spec, tied_embeddings=False)) | _mtp_shapes(self.spec)
             weights = QuantizedWeights(self.source.name, files, self.quantization_config, with_lm_head)
             formats = _stored_formats(formats.default, weights, {})
         spec = _resolve_tied_embeddings(self.spec, weights)
@@ -174,6 +176,10 @@ def _tensor_shapes(spec: ModelSpec) -> dict[str, list[int]]:
     return list_weights(spec, WeightFormats(spec.dtype)).tensor_shapes()
 
 
+def _mtp_shapes(spec: ModelSpec) -> dict[str, list[int]]:
+    return MtpConfig.of(spec).shapes if spec.mtp_layer else {}
+
+
 def _stored_formats(default: str, weights: StoredWeights, float_formats: Mapping[str, str]) -> WeightFormats:
     """A quantized matrix keeps its codes, whatever the options say. Others take `float_formats`, or the default."""
     by_tensor = {name.removesuffix(".weight"): weight_format for name, weight_format in float_formats.items()}
@@ -206,7 +212,12 @@ def _would_change_result(name: str, spec: ModelSpec, weights: StoredWeights) -> 
     is_tied_copy = name == f"{names.lm_head}.weight"
     is_rope_buffer = ".rotary_emb." in name  # older versions of transformers saved these
     is_fp8_kv_scale = name.endswith((".k_scale", ".v_scale", ".kv_scale"))
-    if not in_decoder or is_tied_copy or is_rope_buffer or is_fp8_kv_scale:
+    # Layers that share KV are often published with projections of their own, which nothing uses.
+    kv_parts = names.key, names.value, names.key_norm
+    is_unused_kv = name.startswith(
+        tuple(f"{names.layer_prefix(i)}{part}." for i in spec.shared_kv_layers for part in kv_parts)
+    )
+    if not in_decoder or is_unused_kv or is_tied_copy or is_rope_buffer or is_fp8_kv_scale:
         return False
     is_zero_bias = name.endswith(".bias") and len(weights.shapes[name]) == 1 and not weights.whole(name).any()
     return not is_zero_bias

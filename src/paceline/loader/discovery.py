@@ -10,12 +10,14 @@ from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.gguf.source import GgufSource, find_source
 from paceline.loader.gguf.tokenizer import check_fits
-from paceline.loader.head_checkpoint import DFlashCheckpoint, Eagle3Checkpoint, HeadCheckpoint
+from paceline.loader.head_checkpoint import DFlashCheckpoint, Eagle3Checkpoint, HeadCheckpoint, MtpCheckpoint
 from paceline.loader.siblings import default_draft_models
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
+from paceline.loader.weights import stored_names
 from paceline.models.dflash import is_dflash
 from paceline.models.draft_head import is_draft_head
+from paceline.models.mtp import MTP_PREFIX
 from paceline.utils.progress import Reporter
 
 
@@ -66,6 +68,7 @@ def open_target(
         overrides=options.hf_overrides,
         kv_follows_weights=kv_follows_weights,
         shard=shard,
+        max_model_len=options.max_model_len,
     )
 
 
@@ -76,12 +79,16 @@ def have_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> bool:
 
 
 def check_long_context_options(name: str, kv_layout: KvCacheLayout, options: EngineOptions) -> None:
-    if not kv_layout.is_uniform and (options.verify != "full" or options.kv_offload):
-        option = "kv_offload" if options.kv_offload else "verify"
+    if options.kv_offload and not kv_layout.is_uniform:
         raise OptionError(
-            f"partial verification and kv_offload need the same full attention in every layer, which {name} does not "
-            f"have; leave out {option}",
-            option,
+            f"kv_offload needs the same full attention in every layer, which {name} does not have; leave it out",
+            "kv_offload",
+        )
+    if options.verify != "full" and len(kv_layout.full_groups) != 1:
+        raise OptionError(
+            f"partial verification needs layers with full attention, all of one shape, which {name} does not have; "
+            "leave out verify",
+            "verify",
         )
 
 
@@ -126,6 +133,10 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
         if config_json.get("num_hidden_layers") == 1 and not any(source.folder.glob("tokenizer*")):
             raise ModelError(f"{source.name} looks like an EAGLE-1 or EAGLE-2 head; give an EAGLE-3 head or a model")
         return open_draft_model(source)
+    if {"auto", "mtp"} & set(options.draft) and _has_mtp_layer(target, options):
+        return MtpCheckpoint.of(target, options.draft_quantization)
+    if "mtp" in options.draft:
+        raise OptionError(f"{target.source.name} has no MTP layer; choose another drafter, such as auto", "draft")
     if "auto" in options.draft and options.load_format != "dummy":
         for name in default_draft_models(target.spec, target.vocabulary):
             try:
@@ -135,3 +146,10 @@ def _find_drafter(target: Checkpoint, options: EngineOptions, backend: Backend) 
             except ModelError as error:
                 reporter.notice(f"Not using the usual draft model: {error}")
     return None
+
+
+def _has_mtp_layer(target: Checkpoint, options: EngineOptions) -> bool:
+    """transformers drops the layer when it saves a fine-tune, and leaves the config as it was."""
+    if not target.spec.mtp_layer or isinstance(target.source, GgufSource) or options.load_format == "dummy":
+        return bool(target.spec.mtp_layer)
+    return any(name.startswith(MTP_PREFIX) for name in stored_names(target.source, quiet=options.quiet))

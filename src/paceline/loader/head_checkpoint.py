@@ -1,7 +1,7 @@
 """A draft head's files, opened and checked against its target."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,23 +20,68 @@ from paceline.models.dflash import DFlashModel, parse_dflash_config
 from paceline.models.draft_head import DraftHead, HeadConfig, Shapes
 from paceline.models.eagle3 import Eagle3Model
 from paceline.models.eagle3_config import Eagle3Config, check_kind, parse_eagle3_config, with_trained_rope_base
+from paceline.models.mtp import MtpConfig, MtpModel
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightLoader
 from paceline.utils.progress import Reporter
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadCheckpoint(ABC):
-    kind: ClassVar[str]
+class HeadCheckpoint:
+    """What the memory plan and the builder need of any draft head."""
+
     model_class: ClassVar[type[DraftHead]]
+
+    name: str  # for the line that is printed at start
+    config: HeadConfig
+    token_ids: NDArray[np.int32]  # the target's token for each of the head's logits
+    formats: WeightFormats
+    kv_format: str
+
+    @property
+    def kv_layout(self) -> KvCacheLayout:
+        return self.config.decoder.kv_layout(self.kv_format, frees_windows=False)
+
+    def weight_bytes(self, backend: Backend) -> int:
+        return self.config.inventory(self.formats).num_bytes(backend)
+
+    def load(self, backend: Backend, target: Decoder, allocator: PageAllocator, weights: TensorReader) -> DraftHead:
+        return self.model_class(
+            self.config,
+            WeightLoader(backend=backend, tensors=weights, formats=self.formats),
+            name=f"{self.name} ({self.config.inventory(self.formats).main_format})",
+            token_ids=self.token_ids,
+            target=target,
+            kv_layout=self.kv_layout,
+            allocator=allocator,
+        )
+
+
+class MtpCheckpoint(HeadCheckpoint):
+    """The MTP layer among a target's own weights."""
+
+    model_class = MtpModel
+
+    @classmethod
+    def of(cls, target: Checkpoint, quantization: str) -> Self:
+        return cls(
+            name="its MTP layer",
+            config=MtpConfig.of(target.spec),
+            token_ids=np.arange(target.spec.vocab_size, dtype=np.int32),
+            formats=target.formats if quantization == "none" else replace(target.formats, default=quantization),
+            kv_format=target.kv_format,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadFiles(HeadCheckpoint, ABC):
+    """A head that has files of its own."""
+
+    kind: ClassVar[str]
 
     source: ModelSource
     config_json: dict[str, Any]
-    config: HeadConfig
     weights: StoredWeights
-    token_ids: NDArray[np.int32]  # the target's token for each of the head's logits
-    formats: WeightFormats
-    kv_layout: KvCacheLayout
 
     @classmethod
     def open(
@@ -48,30 +93,14 @@ class HeadCheckpoint(ABC):
         config = cls._parse(source.name, config_json, weights.shapes, target.spec)
         dtype = config.decoder.dtype if dtype == "auto" else dtype
         return cls(
+            name=f"the {cls.kind} head {source.name}",
             source=source,
             config_json=config_json,
             config=config,
             weights=weights,
             token_ids=_token_ids(source.name, config, weights),
             formats=WeightFormats(dtype if quantization == "none" else quantization),
-            kv_layout=config.decoder.kv_layout(target.kv_format),
-        )
-
-    def weight_bytes(self, backend: Backend) -> int:
-        return self.config.inventory(self.formats).num_bytes(backend)
-
-    def load(
-        self, backend: Backend, target: Decoder, allocator: PageAllocator, weights: TensorReader | None = None
-    ) -> DraftHead:
-        """`weights` take the place of the stored ones."""
-        return self.model_class(
-            self.config,
-            WeightLoader(backend=backend, tensors=weights or self.weights, formats=self.formats),
-            name=f"the {self.kind} head {self.source.name} ({self.formats.default})",
-            token_ids=self.token_ids,
-            target=target,
-            kv_layout=self.kv_layout,
-            allocator=allocator,
+            kv_format=target.kv_format,
         )
 
     @staticmethod
@@ -83,7 +112,7 @@ class HeadCheckpoint(ABC):
     def _parse(name: str, config_json: dict[str, Any], shapes: Shapes, target: ModelSpec) -> HeadConfig: ...
 
 
-class Eagle3Checkpoint(HeadCheckpoint):
+class Eagle3Checkpoint(HeadFiles):
     kind = "EAGLE-3"
     model_class = Eagle3Model
     config: Eagle3Config
@@ -98,7 +127,7 @@ class Eagle3Checkpoint(HeadCheckpoint):
         return config_json
 
 
-class DFlashCheckpoint(HeadCheckpoint):
+class DFlashCheckpoint(HeadFiles):
     kind = "DFlash"
     model_class = DFlashModel
     _parse = staticmethod(parse_dflash_config)

@@ -1,11 +1,16 @@
 """Decides how many pages each KV cache gets, and refuses a model that cannot fit."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 
 from paceline.backends.protocol import Backend
 from paceline.backends.segments import pages_for
 from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError
+from paceline.kv_cache.allocator import PageAllocator, PoolSizes
+from paceline.kv_cache.groups import KvCacheLayout
+from paceline.kv_cache.hybrid import HybridAllocator, steady_claim
+from paceline.kv_cache.manager import Footprint
 from paceline.loader.discovery import Checkpoints
 from paceline.loader.head_checkpoint import HeadCheckpoint
 from paceline.utils.resources import format_bytes
@@ -18,6 +23,57 @@ _OFFLOADED_CONTEXTS = 2
 # pages for 32 such requests of 2,048 tokens.
 _DRAFT_MODEL_SHARE = 0.25
 _MIN_DRAFT_MODEL_PAGES = 32 * pages_for(2048)
+MAX_PAGES = 2**24
+_PAGES_PER_WINDOW_PAGE = 8  # in a model that has no full layer, so that its ordinary pages take no memory
+_WINDOWS_PER_REQUEST = 3  # at most: a running request's own, and two checkpoints
+
+
+class Pools:
+    """Sizes all of a model's pools by its number of ordinary pages.
+
+    A hybrid model's windows and states get as many bytes as those pages do, within what one request needs and what
+    `max_num_seqs` requests could use.
+    """
+
+    def __init__(self, layout: KvCacheLayout, options: EngineOptions, backend: Backend) -> None:
+        self._layout = layout
+        self._backend = backend
+        self._options = options
+        traits, is_recurrent = backend.traits, bool(layout.recurrent_layers)
+        self._chunk_pages = pages_for(options.max_num_batched_tokens or traits.default_max_num_batched_tokens)
+        self._max_windows = _WINDOWS_PER_REQUEST * (options.max_num_seqs or traits.default_max_num_seqs)
+        # Where memory is used only once it is touched, a long context should not bring gigabytes of cached states.
+        self._max_window_bytes = options.kv_cache_memory_bytes or traits.default_max_kv_bytes // 2
+        self._claim = steady_claim(layout.window_reach, is_recurrent=is_recurrent, spare_slots=0)
+        # A draft model's requests and those under partial verification claim more.
+        spare_slots = Footprint(buffer_tokens=options.refresh_interval).spare_slots if options.verify != "full" else 1
+        self._max_claim = steady_claim(layout.window_reach, is_recurrent=is_recurrent, spare_slots=spare_slots)
+        self._window_bytes = layout.num_bytes(backend, self._claim)
+        self.page_bytes = (
+            layout.page_bytes(backend) or layout.page_bytes(backend, is_windowed=True) // _PAGES_PER_WINDOW_PAGE
+        )
+        self.pages_per_window = self._window_bytes // self.page_bytes
+
+    def sizes(self, num_pages: int) -> PoolSizes:
+        if not self._layout.window_reach:
+            return PoolSizes(num_pages)
+        num_windows = min(
+            min(num_pages * self.page_bytes, self._max_window_bytes) / self._window_bytes, self._max_windows
+        )
+        window_pages = (
+            max(int(num_windows * self._claim.window_pages), self._max_claim.window_pages) + self._chunk_pages
+        )
+        num_states = max(int(num_windows * self._claim.states), 2 * self._max_claim.states)
+        return PoolSizes(num_pages, min(window_pages, num_pages), num_states)
+
+    def num_bytes(self, num_pages: int) -> int:
+        return self._layout.num_bytes(self._backend, self.sizes(num_pages))
+
+    def new_allocator(self, num_pages: int) -> PageAllocator:
+        sizes, prefix_caching = self.sizes(min(num_pages, MAX_PAGES)), self._options.enable_prefix_caching
+        if not (reach := self._layout.window_reach):
+            return PageAllocator(sizes.pages, prefix_caching=prefix_caching)
+        return HybridAllocator(sizes, reach=reach, chunk_pages=self._chunk_pages, prefix_caching=prefix_caching)
 
 
 def target_pages(
@@ -29,19 +85,22 @@ def target_pages(
     weights are loaded. Until then the back end's least stands in for it.
     """
     target, drafter = checkpoints.target, checkpoints.drafter
-    target_page_bytes = target.kv_layout.page_bytes(backend)
-    draft_page_bytes = drafter.kv_layout.page_bytes(backend) if drafter else 0
+    target_pools = Pools(target.kv_layout, options, backend)
+    draft_pools = drafter and Pools(drafter.kv_layout, options, backend)
     fixed_bytes = target.weight_bytes(backend) + max(workspace_bytes, backend.traits.workspace_bytes)
     fixed_bytes += drafter.weight_bytes(backend) if drafter else 0
 
     def kv_bytes(num_pages: int) -> int:
+        if not draft_pools:
+            return target_pools.num_bytes(num_pages)
         if isinstance(drafter, HeadCheckpoint):
-            return num_pages * target_page_bytes + head_pages(drafter, num_pages, 0) * draft_page_bytes
-        num_draft_pages = draft_model_pages(num_pages, target_page_bytes, draft_page_bytes, options) if drafter else 0
-        return num_pages * target_page_bytes + num_draft_pages * draft_page_bytes
+            num_draft_pages = head_pages(drafter, num_pages, 0)
+        else:
+            num_draft_pages = draft_model_pages(num_pages, target_pools, draft_pools, options)
+        return target_pools.num_bytes(num_pages) + draft_pools.num_bytes(num_draft_pages)
 
-    def pages_within(num_bytes: int) -> int:
-        return bisect_right(range(1, 1 + num_bytes // target_page_bytes), num_bytes, key=kv_bytes)
+    def pages_within(num_bytes: int, bytes_of: Callable[[int], int] = kv_bytes) -> int:
+        return bisect_right(range(1, 1 + MAX_PAGES), num_bytes, key=bytes_of)
 
     spare_bytes = free_bytes - fixed_bytes
     if not pages_within(spare_bytes):
@@ -55,23 +114,25 @@ def target_pages(
     if options.kv_cache_memory_bytes is None:
         one_context = _context_pages(checkpoints)
         max_num_seqs = options.max_num_seqs or backend.traits.default_max_num_seqs
-        wanted = min(max(one_context, pages_within(backend.traits.default_max_kv_bytes)), one_context * max_num_seqs)
+        most_useful = max(one_context, target_pools.pages_per_window) * max_num_seqs
+        wanted = min(max(one_context, pages_within(backend.traits.default_max_kv_bytes)), most_useful)
         return max(1, min(wanted, pages_within(int(_USABLE_SHARE * spare_bytes))))
-    num_pages, max_pages = options.kv_cache_memory_bytes // target_page_bytes, pages_within(spare_bytes)
-    if not 1 <= num_pages <= max_pages:
+    num_pages = pages_within(options.kv_cache_memory_bytes, target_pools.num_bytes)
+    max_bytes = target_pools.num_bytes(pages_within(spare_bytes))
+    if not num_pages or options.kv_cache_memory_bytes >= max_bytes + target_pools.page_bytes:
         raise OptionError(
-            f"kv_cache_memory_bytes must be from {target_page_bytes} (one page) to {max_pages * target_page_bytes} "
+            f"kv_cache_memory_bytes must be from {target_pools.num_bytes(1)} (one page) to {max_bytes} "
             f"(the memory left beside the weights), not {options.kv_cache_memory_bytes}",
             "kv_cache_memory_bytes",
         )
     return num_pages
 
 
-def draft_model_pages(num_target_pages: int, target_page_bytes: int, page_bytes: int, options: EngineOptions) -> int:
+def draft_model_pages(num_target_pages: int, target: Pools, own: Pools, options: EngineOptions) -> int:
     """The number of pages in a draft model's KV cache. A request that finds none free gets no drafts."""
     if options.draft_context_ratio != "auto":
         return num_target_pages
-    share = int(_DRAFT_MODEL_SHARE * num_target_pages * target_page_bytes) // page_bytes
+    share = int(_DRAFT_MODEL_SHARE * num_target_pages * target.page_bytes) // own.page_bytes
     return min(num_target_pages, max(share, _MIN_DRAFT_MODEL_PAGES))
 
 

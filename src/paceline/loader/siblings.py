@@ -27,6 +27,8 @@ _SIBLINGS = (
     _Sibling("qwen2", {151936, 152064}, "Qwen/Qwen2.5-0.5B-Instruct", 0.49e9),
     _Sibling("qwen3", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
     _Sibling("qwen3_moe", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
+    _Sibling("qwen3_5_text", {248320}, "Qwen/Qwen3.5-0.8B", 0.75e9),
+    _Sibling("qwen3_5_moe_text", {248320}, "Qwen/Qwen3.5-0.8B", 0.75e9),
 )
 # It drafts for any other target, through text. It is small enough to pay for a target of a billion parameters, and its
 # Apache 2.0 licence needs no sign-in and restricts no use.

@@ -90,7 +90,10 @@ class ModelSource:
     def generation_config(self) -> dict[str, Any]:
         """Returns generation_config.json. If that names no end tokens, those of config.json are filled in."""
         config = self.read_json("generation_config.json") or {}
-        return {"eos_token_id": (self.read_json("config.json") or {}).get("eos_token_id")} | config
+        model_config = self.read_json("config.json") or {}
+        if "eos_token_id" not in model_config and isinstance(model_config.get("text_config"), dict):
+            model_config = model_config["text_config"]
+        return {"eos_token_id": model_config.get("eos_token_id")} | config
 
     def weights_file(self, filename: str, *, quiet: bool = False) -> Path:
         """Returns the local path of a file of weights, which is downloaded first if need be."""

@@ -1,10 +1,12 @@
 """Reads a checkpoint's tensors a few megabytes at a time, so that loading takes little beyond the packed weights."""
 
 import math
+import re
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,10 @@ FALLBACK_FORMAT = "int8"  # for quantized weights that no coded format holds
 _BLOCK_ELEMENTS = 2**24
 _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
+# A multimodal checkpoint has its text model's tensors under one of these prefixes.
+_TEXT_MODEL = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
+_TEXT_LM_HEAD = re.compile(r"^language_model\.(?=lm_head\.)")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts\.)(gate_up|down)_proj")
 
 
 class Quantized(NamedTuple):
@@ -55,8 +61,8 @@ class StoredWeights(ABC):
                 raise self._not_finite(name)
             yield block
 
-    def vector(self, name: str, size: int) -> torch.Tensor:
-        self.check_shape(name, [size])
+    def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        self.check_shape(name, shape)
         return self._finite_floats(name, slice(None)).clone()
 
     def whole(self, name: str) -> torch.Tensor:
@@ -100,37 +106,62 @@ class StoredWeights(ABC):
         raise NotImplementedError
 
 
+class _Place(NamedTuple):
+    """Where a tensor lies in the files."""
+
+    path: Path
+    name: str
+    expert: int | None = None  # for a matrix that is stacked with those of other experts
+    first_row: int = 0
+
+
 class SafetensorsWeights(StoredWeights):
-    """One safetensors file, or the shards that an index lists. It downloads those that are missing."""
+    """One safetensors file, or the shards that an index lists. It downloads those that are missing.
+
+    Tensors go by the names that they have in a text model whose experts are stored one by one.
+    """
 
     def __init__(self, source: ModelSource, *, quiet: bool = False) -> None:
         super().__init__(source.name)
         self.types: dict[str, str] = {}  # as safetensors names them, such as BF16
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, _Place] = {}
         # Opening every file now finds one that is cut off before any time goes into packing.
         for filename in _shard_names(source):
             path = source.weights_file(filename, quiet=quiet)
             with _open(path) as file:
-                names = file.keys()
-                for name in self._files.keys() & names:
-                    with _open(self._files[name]) as earlier:
-                        if not torch.equal(earlier.get_tensor(name), file.get_tensor(name)):
-                            raise ModelError(
-                                f"{name} of {source.name} is in both {self._files[name].name} and {filename}, with "
-                                "different values; its files must belong together"
-                            )
-                self._files.update(dict.fromkeys(names, path))
-                self.shapes.update({name: file.get_slice(name).get_shape() for name in names})
-                self.types.update({name: file.get_slice(name).get_dtype() for name in names})
+                for stored_name in file.keys():  # noqa: SIM118 (it is no mapping)
+                    stored = file.get_slice(stored_name)
+                    for name, shape, place in _tensors_in(_Place(path, stored_name), stored.get_shape()):
+                        self._add(name, shape, stored.get_dtype(), place)
+
+    def _add(self, name: str, shape: list[int], stored_type: str, place: _Place) -> None:
+        earlier = (self._places[name].path, self.whole(name)) if name in self._places else None
+        self._places[name], self.shapes[name], self.types[name] = place, shape, stored_type
+        if earlier and not torch.equal(earlier[1], self.whole(name)):
+            raise ModelError(
+                f"{name} of {self._model} is in both {earlier[0].name} and {place.path.name}, with different values; "
+                "its files must belong together"
+            )
 
     def _read(self, name: str, rows: slice) -> torch.Tensor:
-        return self.read(name, rows)
+        path, stored_name, expert, first_row = self._places[name]
+        if expert is None:
+            return self.read(name, rows)
+        start, stop, _ = rows.indices(self.shapes[name][0])
+        with _open(path) as file:
+            block: torch.Tensor = file.get_slice(stored_name)[expert, first_row + start : first_row + stop]
+            return block
 
     def read(self, name: str, index: slice | tuple[slice, slice]) -> torch.Tensor:
         """Reads a part of a tensor, with no checks."""
+        path, stored_name, expert, _ = self._places[name]
+        if expert is not None:
+            return self._read(name, index) if isinstance(index, slice) else self._read(name, index[0])[:, index[1]]
         # The file is opened anew each time, since a mapping that stays open keeps all that was read in memory.
-        with _open(self._files[name]) as file:
-            block: torch.Tensor = file.get_slice(name)[index] if self.shapes[name] else file.get_tensor(name)
+        with _open(path) as file:
+            block: torch.Tensor = (
+                file.get_slice(stored_name)[index] if self.shapes[name] else file.get_tensor(stored_name)
+            )
             return block
 
 
@@ -180,8 +211,27 @@ class DummyWeights:
             offset = int(torch.randint(2**16, (), generator=self._generator))
             yield self._noise[offset : offset + (stop - start) * num_columns].view(-1, num_columns)
 
-    def vector(self, name: str, size: int) -> torch.Tensor:
-        return torch.zeros(size) if name.endswith(".bias") else torch.ones(size)
+    def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        return torch.zeros(shape) if name.endswith(".bias") else torch.ones(shape)
+
+
+def stored_names(source: ModelSource, *, quiet: bool = False) -> Collection[str]:
+    """Returns the names of a checkpoint's tensors. Its weights are downloaded only if it has no index."""
+    index = (source.read_json(_INDEX) or {}).get("weight_map")
+    return index if isinstance(index, dict) else SafetensorsWeights(source, quiet=quiet).shapes
+
+
+def _tensors_in(place: _Place, shape: list[int]) -> Iterator[tuple[str, list[int], _Place]]:
+    """Yields the name, the shape and the place of each tensor that a stored one holds."""
+    name = _TEXT_LM_HEAD.sub("", _TEXT_MODEL.sub("model.", place.name))
+    if not (len(shape) == 3 and (match := _STACKED_EXPERTS.fullmatch(name))):
+        yield name, shape, place
+        return
+    prefix, parts = match[1], match[2].split("_")
+    num_rows = shape[1] // len(parts)
+    for expert, (index, part) in product(range(shape[0]), enumerate(parts)):
+        own_place = place._replace(expert=expert, first_row=index * num_rows)
+        yield f"{prefix}{expert}.{part}_proj.weight", [num_rows, shape[2]], own_place
 
 
 def _blocks(rows: range, num_columns: int, block_elements: int) -> Iterator[tuple[int, int]]:

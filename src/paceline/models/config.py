@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from paceline.errors import ModelError
 from paceline.models.family import ACTIVATIONS, UnsupportedConfigError
-from paceline.models.registry import find_family, supported_architectures
+from paceline.models.registry import MULTIMODAL_TYPES, find_family, supported_architectures
 from paceline.models.rope import ROPE_TYPES
 from paceline.models.spec import ModelSpec
 from paceline.utils.checks import check_integer, check_known, check_list
@@ -65,14 +65,18 @@ def parse_config(
     config_name: str = "config.json",
 ) -> ModelSpec:
     """`name` is the model's, and like `config_name` is for error messages. `overrides` are the option hf_overrides."""
-    settings = _apply_overrides(config_json, overrides or {})
+    config_json, overrides = _text_config(config_json), dict(overrides or {})
+    if isinstance(nested := overrides.get("text_config"), Mapping):  # as vLLM takes them for a multimodal model
+        del overrides["text_config"]
+        overrides |= nested
+    settings = _apply_overrides(config_json, overrides)
     model_type = str(settings.get("model_type"))
     family = find_family(model_type)
     architectures = settings.get("architectures")
     if family is None or architectures not in (None, [], [family.architecture], family.architecture):
         named = f"{architectures!r} (model_type {model_type!r})" if architectures else repr(model_type)
         raise ModelError(f"{name} has the architecture {named}; Paceline runs {', '.join(supported_architectures())}")
-    family_keys = AutoConfig.for_model(model_type).to_dict().keys()
+    family_keys = {*AutoConfig.for_model(model_type).to_dict(), *family.further_keys}
     try:
         foreign = _foreign_settings(settings, family_keys)
         _refuse_result_changing_keys(foreign)
@@ -87,18 +91,35 @@ def parse_config(
         raise ModelError(
             f"the config of {name} is not valid ({cause}); correct {config_name} or hf_overrides"
         ) from error
-    check_known(overrides or {}, sorted({*config_json, *family_keys, *_LEGACY_KEYS}), "key in hf_overrides:")
+    check_known(overrides, sorted({*config_json, *family_keys, *_LEGACY_KEYS}), "key in hf_overrides:")
     return spec
 
 
+def _text_config(config_json: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config of a multimodal checkpoint's text model, and any other config as it is."""
+    model_type, text = config_json.get("model_type"), config_json.get("text_config")
+    if model_type not in MULTIMODAL_TYPES or not isinstance(text, dict):
+        return config_json
+    defaults = AutoConfig.for_model(model_type)
+    inherited = {"model_type": defaults.text_config.model_type, "tie_word_embeddings": defaults.tie_word_embeddings}
+    outer = {
+        key: config_json[key]
+        for key in ("tie_word_embeddings", "dtype", "torch_dtype")
+        if config_json.get(key) is not None
+    }
+    return inherited | text | outer | {"architectures": None}
+
+
 def _apply_overrides(config_json: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Rope settings have an old and a new spelling. An override in either replaces both, but keeps `rope_theta`."""
+    """Rope settings have two spellings. An override in either replaces both, but keeps the rope's base and width."""
     settings = {key: dict(value) if isinstance(value, dict) else value for key, value in config_json.items()}
     for key in ROPE_KEYS:
         if isinstance(settings.get(key), dict) and "rope_theta" in settings[key]:
             settings["rope_theta"] = settings[key].pop("rope_theta")
         if any(other in overrides for other in ROPE_KEYS):
-            settings.pop(key, None)
+            replaced = settings.pop(key, None)
+            if isinstance(replaced, dict) and "partial_rotary_factor" in replaced:
+                settings["partial_rotary_factor"] = replaced["partial_rotary_factor"]
     return settings | {key: dict(value) if isinstance(value, Mapping) else value for key, value in overrides.items()}
 
 

@@ -1,8 +1,9 @@
 """The decoder-only transformer that runs any `ModelSpec`: an embedding, the layers, a final norm and the LM head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from paceline.backends.protocol import Activations, Linear, Outputs
+from paceline.backends.protocol import Activations, Indices, Linear, Outputs
 from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.models.layers import ForwardContext
 from paceline.models.spec import ModelSpec
@@ -10,7 +11,7 @@ from paceline.models.weight_loader import Matrix, Projection, WeightProvider
 
 
 class Decoder:
-    """Holds one rank's weights. Under tensor parallelism the embedding and the LM head are split by tokens."""
+    """Holds one rank's weights. Under tensor parallelism the embeddings and the LM head are split by tokens."""
 
     def __init__(self, spec: ModelSpec, weights: WeightProvider) -> None:
         self.spec = spec
@@ -18,16 +19,23 @@ class Decoder:
         self._layers = [
             spec.layer_class(weights, spec, index, names.layer_prefix(index)) for index in range(len(spec.layers))
         ]
-        self._final_norm = weights.norm(names.final_norm, spec.hidden_size, spec.norm_epsilon)
+        self.final_norm = spec.norm(weights, names.final_norm)
         self._embedding = weights.linear(self._by_token(names.embedding, weights.shard))
         if spec.tied_embeddings:
             self._lm_head = self._embedding
         else:
             self._lm_head = weights.linear(self._by_token(names.lm_head, weights.shard))
+        if width := len(spec.layers) * spec.per_layer_input_size:
+            self._per_layer_embedding = weights.linear(self._by_token(names.per_layer_embedding, weights.shard, width))
+            self._per_layer_projection = weights.linear(
+                Projection.whole(names.per_layer_projection, width, spec.hidden_size)
+            )
+            self._per_layer_norm = spec.norm(weights, names.per_layer_norm, spec.per_layer_input_size)
+        self._first_shared_layer = min(spec.shared_kv_layers, default=None)
         self._sharded_weights = weights if weights.shard.size > 1 else None
 
     def whole_embedding(self) -> Linear:
-        """The embedding of all tokens, for an EAGLE-3 head that has none. A rank with only a part loads it again."""
+        """The embedding of all tokens, for a draft head that has none. A rank with only a part loads it again."""
         return self._whole(self.spec.names.embedding, self._embedding)
 
     def whole_lm_head(self) -> Linear:
@@ -38,38 +46,56 @@ class Decoder:
     def forward(self, context: ForwardContext, aux_layers: Sequence[int]) -> Outputs:
         """Writes the rows' KV. Returns the logits, and the hidden states that enter each of `aux_layers`.
 
-        The layer number one past the last stands for the output of the last layer.
+        The layer number one past the last stands for the output of the last layer. A row that needs no logits leaves
+        the pass as soon as all its KV is written.
         """
-        ops, logit_rows = context.backend, context.rows.logit_rows
-        num_layers = len(self._layers)
-        keeps_all_rows = num_layers in aux_layers
+        ops, spec, rows = context.backend, self.spec, context.rows
+        num_layers, last_aux_layer = len(self._layers), max(aux_layers, default=-1)
+        logit_rows: Indices | None = rows.logit_rows  # None once the other rows have left
         aux_hidden_states = {}
-        hidden_states = self._embed(context)
+        hidden_states = self._embed(context, self._embedding)
+        if spec.embedding_scale != 1:
+            hidden_states = ops.scale(hidden_states, spec.embedding_scale)
+        if spec.per_layer_input_size:
+            context = replace(context, per_layer_inputs=self._per_layer_inputs(context, hidden_states))
         for index, layer in enumerate(self._layers):
             if index in aux_layers:
                 aux_hidden_states[index] = hidden_states
-            # In the last layer, only rows that need logits go through the MLP. The other rows are done once their
-            # KV is written.
-            drops_rows = index == num_layers - 1 and not keeps_all_rows
+            if index == self._first_shared_layer and index >= last_aux_layer and rows.logit_plans is not None:
+                hidden_states, logit_rows = ops.take_rows(hidden_states, rows.logit_rows), None
+                if not rows.logit_plans:
+                    break
+                inputs = ops.take_rows(context.per_layer_inputs, rows.logit_rows) if spec.per_layer_input_size else None
+                context = replace(context, rows=rows._replace(plans=rows.logit_plans), per_layer_inputs=inputs)
+            drops_rows = index == num_layers - 1 and last_aux_layer < num_layers
             hidden_states = layer.forward(context, hidden_states, logit_rows if drops_rows else None)
-        if keeps_all_rows:
+        if last_aux_layer == num_layers:
             aux_hidden_states[num_layers] = hidden_states
             hidden_states = ops.take_rows(hidden_states, logit_rows)
-        local_logits = ops.linear(hidden_states, self._lm_head, self._final_norm)
-        logits = context.tp_group.all_gather(local_logits, self.spec.vocab_size)
+        local_logits = ops.linear(hidden_states, self._lm_head, self.final_norm)
+        if spec.logit_cap:
+            local_logits = ops.soft_cap(local_logits, spec.logit_cap)
+        logits = context.tp_group.all_gather(local_logits, spec.vocab_size)
         return Outputs([logits], [aux_hidden_states[index] for index in aux_layers])
 
-    def _embed(self, context: ForwardContext) -> Activations:
+    def _embed(self, context: ForwardContext, table: Linear) -> Activations:
         ops, shard = context.backend, context.tp_group.shard
         if shard.size == 1:
-            return ops.embed(self._embedding, context.rows.token_ids)
-        local = ops.embed_part(self._embedding, context.rows.token_ids, shard.part(self.spec.vocab_size))
+            return ops.embed(table, context.rows.token_ids)
+        local = ops.embed_part(table, context.rows.token_ids, shard.part(self.spec.vocab_size))
         return context.tp_group.all_reduce(local)
 
-    def _by_token(self, name: str, shard: Shard) -> Projection:
-        vocab_size, hidden_size = self.spec.vocab_size, self.spec.hidden_size
+    def _per_layer_inputs(self, context: ForwardContext, embedded: Activations) -> Activations:
+        """Returns every layer's further input, side by side: a second embedding plus a projection of the first."""
+        ops, spec = context.backend, self.spec
+        projected = ops.scale(ops.linear(embedded, self._per_layer_projection), spec.hidden_size**-0.5)
+        looked_up = ops.scale(self._embed(context, self._per_layer_embedding), spec.per_layer_input_size**0.5)
+        return ops.scale(ops.normalize(projected, self._per_layer_norm, looked_up), 2**-0.5)
+
+    def _by_token(self, name: str, shard: Shard, width: int | None = None) -> Projection:
+        vocab_size, width = self.spec.vocab_size, width or self.spec.hidden_size
         matrix = Matrix(name, vocab_size, shard.part(vocab_size), is_sensitive=True)
-        return Projection(parts=(matrix,), num_inputs=hidden_size, inputs=range(hidden_size))
+        return Projection(parts=(matrix,), num_inputs=width, inputs=range(width))
 
     def _whole(self, name: str, local: Linear) -> Linear:
         if self._sharded_weights is None:

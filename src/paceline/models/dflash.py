@@ -22,7 +22,7 @@ from paceline.models.draft_head import (
     layer_settings,
     num_rows,
 )
-from paceline.models.layers import DecoderLayer
+from paceline.models.layers import DecoderLayer, SelfAttention
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import WeightProvider
 from paceline.utils.checks import check_integer
@@ -83,12 +83,15 @@ class DFlashModel(DraftHead):
     def _write_kv(self, rows: Rows, hidden_states: Activations) -> Outputs:
         context = self._context(self.backend, rows)
         for layer in self._weights.layers:
+            assert isinstance(layer.attention, SelfAttention)
             layer.attention.write_kv(context, hidden_states)
         return Outputs([])
 
     def _denoise(self, rows: Rows) -> Outputs:
         ops, weights, context = self.backend, self._weights, self._context(self.backend, rows)
         hidden_states = ops.embed(self._embedding, rows.token_ids)
+        if not self.config.has_embedding and (scale := self._target.spec.embedding_scale) != 1:
+            hidden_states = ops.scale(hidden_states, scale)
         for layer in weights.layers:
             hidden_states = layer.forward(context, hidden_states, None)
         return Outputs([self._logits(ops, ops.take_rows(hidden_states, rows.logit_rows), weights.final_norm)])
@@ -141,7 +144,9 @@ def _parse_decoder(name: str, config_json: Mapping[str, Any], settings: Mapping[
     layers = []
     for index, layer in enumerate(decoder.layers):
         has_window = "layer_types" in layer_json and layer_json["layer_types"][index] == "sliding_attention"
-        attention = replace(layer.attention, is_causal=has_window if is_causal is None else bool(is_causal))
+        attention = replace(
+            decoder.attention_layers[index], is_causal=has_window if is_causal is None else bool(is_causal)
+        )
         layers.append(replace(layer, attention=replace(attention, takes_external_kv=True)))
     return replace(decoder, layers=tuple(layers))
 

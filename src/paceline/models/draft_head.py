@@ -1,19 +1,21 @@
-"""What EAGLE-3 and DFlash share. A *draft head* drafts from its target's auxiliary hidden states."""
+"""What EAGLE-3, DFlash and MTP share. A *draft head* drafts from its target's auxiliary hidden states."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activations, Backend, Linear, Norm, Rows
-from paceline.backends.segments import PAGE_TOKENS, Segment, SegmentBatch, ints, pages_for, shared_table
+from paceline.backends.growth import DraftProgram, Grower
+from paceline.backends.protocol import SHORTLIST_TILE, Activations, Backend, Linear, Norm, Outputs, Rows
+from paceline.backends.segments import PAGE_TOKENS, Ints, Segment, SegmentBatch, ints, pages_for, shared_table
 from paceline.distributed.shard import TensorParallelGroup
 from paceline.errors import ModelError
 from paceline.kv_cache.allocator import PageAllocator
-from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
+from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache, SlotCopies
 from paceline.models.decoder import Decoder
 from paceline.models.layers import ForwardContext
 from paceline.models.spec import ModelSpec
@@ -25,6 +27,8 @@ LAYER_KEYS = ["vocab_size", "hidden_size", "intermediate_size", "num_attention_h
 LAYER_KEYS += ["hidden_act", "rms_norm_eps", "max_position_embeddings", "partial_rotary_factor", "dtype"]
 LAYER_KEYS += ["torch_dtype", "rope_theta", "rope_scaling", "rope_parameters"]
 _UNUSED_TENSORS = ("d2t", "t2d", "verifier_norm.weight", "verifier_lm_head.weight")
+_MIN_SHORTLISTED_VOCAB = 100_000
+_SHORTLIST_SHARE = 0.25
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -88,16 +92,18 @@ class HeadConfig(ABC):
 class HeadWeights:
     """The weights that every head has. One that its config does not have is None."""
 
-    def __init__(self, config: HeadConfig, weights: WeightProvider) -> None:
+    def __init__(
+        self, config: HeadConfig, weights: WeightProvider, prefix: str = "", fc_inputs: int | None = None
+    ) -> None:
         hidden_size = config.decoder.hidden_size
 
         def linear(name: str, num_outputs: int, num_inputs: int = hidden_size) -> Linear:
-            return weights.linear(Projection.whole(name, num_outputs, num_inputs))
+            return weights.linear(Projection.whole(prefix + name, num_outputs, num_inputs))
 
-        self.fc = linear("fc", hidden_size, config.aux_width)
+        self.fc = linear("fc", hidden_size, fc_inputs or config.aux_width)
         self.embedding = linear("embed_tokens", config.decoder.vocab_size) if config.has_embedding else None
         self.lm_head = linear("lm_head", config.draft_vocab_size) if config.has_lm_head else None
-        self.final_norm = weights.norm("norm", hidden_size, config.decoder.norm_epsilon)
+        self.final_norm = config.decoder.norm(weights, prefix + "norm")
 
 
 class DraftHead(ABC):
@@ -122,7 +128,7 @@ class DraftHead(ABC):
         self.config = config
         self.backend = loader.backend
         self.allocator = allocator
-        self.kv_cache = PagedKvCache(self.backend, kv_layout, allocator.pool.size)
+        self.kv_cache = PagedKvCache(self.backend, kv_layout, allocator.sizes)
         self.weight_bytes = config.inventory(loader.formats).num_bytes(self.backend)
         self.slot_share = self.kv_cache.page_bytes / PAGE_TOKENS / self.weight_bytes  # see LatencyModel
         self._token_ids = self.backend.new_indices(token_ids)
@@ -130,6 +136,22 @@ class DraftHead(ABC):
         self._weights = config.weights(loader)
         self._embedding = self._weights.embedding if config.has_embedding else target.whole_embedding()
         self._lm_head = self._weights.lm_head if config.has_lm_head else target.whole_lm_head()
+        self._target = target
+        # The target's LM head is often most of a draft pass. Nearly all of a text comes from a small part of it.
+        self.shortlist = None
+        if not config.has_lm_head and config.draft_vocab_size >= _MIN_SHORTLISTED_VOCAB:
+            self.shortlist = self.backend.new_shortlist(self._lm_head)
+        self.focus(np.zeros(-(-config.decoder.vocab_size // SHORTLIST_TILE), np.int64))
+
+    def focus(self, tile_counts: Ints) -> None:
+        """Fills any shortlist. `tile_counts` says how many of the texts' tokens lie in each SHORTLIST_TILE.
+
+        A vocabulary begins with its commonest tokens, so the first tiles are always kept. The texts choose the rest.
+        """
+        if self.shortlist:
+            size = round(_SHORTLIST_SHARE * len(tile_counts))
+            others = size // 2 + (-tile_counts[size // 2 :]).argsort(kind="stable")
+            self.shortlist.keep(np.concatenate([np.arange(size // 2), others])[:size])
 
     @abstractmethod
     def fuse(self, aux_hidden_states: Sequence[Activations]) -> Activations:
@@ -144,7 +166,7 @@ class DraftHead(ABC):
         """Runs a drafting pass. Its first result is the logit rows' logits over the target's tokens."""
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.kv_cache.copy_slots(ints(sources)[None], ints(targets)[None])
+        self.kv_cache.copy_slots(SlotCopies(ints(sources)[None], ints(targets)[None]))
 
     def warm_up(self) -> None:
         """Compiles kernels and records graphs now, so that the first requests do not wait for that."""
@@ -176,10 +198,32 @@ class DraftHead(ABC):
         )
 
     def _logits(self, ops: Backend, hidden_states: Activations, norm: Norm | None = None) -> Activations:
-        logits, vocab_size = ops.linear(hidden_states, self._lm_head, norm), self.config.decoder.vocab_size
+        logits, vocab_size = (
+            ops.linear(hidden_states, self.shortlist or self._lm_head, norm),
+            self.config.decoder.vocab_size,
+        )
         if self.config.draft_vocab_size == vocab_size:
             return logits
         return ops.scatter_columns(logits, self._token_ids, vocab_size)
+
+
+class AutoregressiveHead(DraftHead):
+    """A head that drafts a level at a time. A node's inputs are its token and its parent's hidden states."""
+
+    def prefill(self, segments: SegmentBatch, hidden_states: Activations) -> None:
+        self.expand(segments, hidden_states)
+
+    def expand(self, segments: SegmentBatch, hidden_states: Activations) -> Sequence[Activations]:
+        """Writes KV. For the logit rows, returns logits over the target's tokens, and the next hidden states."""
+        program = partial(self._compute, self.backend)
+        return self._program_runner.run(program, self.kv_cache.plan(segments), [hidden_states]).of_logit_rows
+
+    def new_grower(self) -> Grower | None:
+        groups, hidden_size = self.kv_cache.attention_groups, self.config.decoder.hidden_size
+        return self.backend.new_grower(DraftProgram(lambda ops: partial(self._compute, ops), groups, hidden_size))
+
+    @abstractmethod
+    def _compute(self, ops: Backend, rows: Rows, hidden_states: Activations) -> Outputs: ...
 
 
 def is_draft_head(config_json: Mapping[str, Any]) -> bool:

@@ -4,16 +4,13 @@ Position t pairs the target's auxiliary hidden states of token t with token t + 
 """
 
 from collections.abc import Sequence
-from functools import partial
 
-from paceline.backends.growth import DraftProgram, Grower
 from paceline.backends.protocol import Activations, Backend, Outputs, Rows
-from paceline.backends.segments import SegmentBatch
-from paceline.models.draft_head import DraftHead
+from paceline.models.draft_head import AutoregressiveHead
 from paceline.models.eagle3_config import Eagle3Config, Eagle3Weights
 
 
-class Eagle3Model(DraftHead):
+class Eagle3Model(AutoregressiveHead):
     config: Eagle3Config
     _weights: Eagle3Weights
 
@@ -21,18 +18,6 @@ class Eagle3Model(DraftHead):
         ops, weights = self.backend, self._weights
         normed = [ops.normalize(states, norm) for states, norm in zip(aux_hidden_states, weights.fc_norms, strict=True)]
         return ops.linear(ops.join_columns(normed), weights.fc, weights.input_norm)
-
-    def prefill(self, segments: SegmentBatch, hidden_states: Activations) -> None:
-        self.expand(segments, hidden_states)
-
-    def expand(self, segments: SegmentBatch, hidden_states: Activations) -> Sequence[Activations]:
-        """Writes KV. For the logit rows, returns logits over the target's tokens, and the next hidden states."""
-        program = partial(self._compute, self.backend)
-        return self._program_runner.run(program, self.kv_cache.plan(segments), [hidden_states]).of_logit_rows
-
-    def new_grower(self) -> Grower | None:
-        groups, hidden_size = self.kv_cache.attention_groups, self.config.decoder.hidden_size
-        return self.backend.new_grower(DraftProgram(lambda ops: partial(self._compute, ops), groups, hidden_size))
 
     def _compute(self, ops: Backend, rows: Rows, hidden_states: Activations) -> Outputs:
         config, weights, context = self.config, self._weights, self._context(ops, rows)

@@ -38,7 +38,7 @@ class Eagle3Config(HeadConfig):
 
     @property
     def attention(self) -> AttentionSpec:
-        return self.decoder.layers[0].attention
+        return self.decoder.attention_layers[0]
 
     def weights(self, provider: WeightProvider) -> "Eagle3Weights":
         return Eagle3Weights(self, provider)
@@ -115,7 +115,7 @@ def _parse_decoder(name: str, config_json: Mapping[str, Any], shapes: Shapes, pr
     if layer.mlp.activation != "silu":  # training knows no other
         raise ModelError(f"the head {name} has hidden_act {settings['hidden_act']!r}; Paceline supports silu in heads")
     attention = replace(
-        layer.attention,
+        decoder.attention_layers[0],
         qkv_bias=f"{prefix}self_attn.q_proj.bias" in shapes,
         output_bias=f"{prefix}self_attn.o_proj.bias" in shapes,
         qk_norm=f"{prefix}self_attn.q_norm.weight" in shapes,

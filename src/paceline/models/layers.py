@@ -7,11 +7,24 @@ sum has the residual and the bias just once, only rank 0 adds them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from paceline.backends.protocol import Activations, Attention, AttentionPlan, Backend, Indices, Linear, Norm, Rows
-from paceline.distributed.shard import Shard, TensorParallelGroup
+import torch
+
+from paceline.backends.protocol import (
+    Activations,
+    Attention,
+    AttentionPlan,
+    Backend,
+    Indices,
+    Linear,
+    Norm,
+    Rows,
+    States,
+)
+from paceline.distributed.shard import HeadShard, Shard, TensorParallelGroup
 from paceline.kv_cache.groups import KvCacheLayout
-from paceline.models.spec import MlpSpec, ModelSpec, MoeSpec
+from paceline.models.spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 from paceline.models.weight_loader import Matrix, Projection, WeightProvider
 
 Attend = Callable[[Activations, AttentionPlan, int, Attention], Activations]
@@ -26,71 +39,101 @@ class ForwardContext:
     kv_layout: KvCacheLayout
     rows: Rows
     attend: Attend  # `Backend.attend`, or a wrapper of it that streams offloaded KV
+    states: States | None = None
+    per_layer_inputs: Activations | None = None  # see `ModelSpec.per_layer_input_size`
 
-    def partial_residual(self, residual: Activations) -> Activations | None:
+    def partial_residual(self, residual: Activations | None) -> Activations | None:
         """What this rank adds to a result that an all-reduce is about to sum."""
         return residual if self.tp_group.shard.rank == 0 else None
 
 
-class SelfAttention:
-    def __init__(self, weights: WeightProvider, model: ModelSpec, index: int, prefix: str, input_size: int) -> None:
-        spec, names = model.layers[index].attention, model.names
-        heads = weights.shard.heads(spec.num_heads, spec.num_kv_heads)
-
-        def by_head(name: str, num_heads: int, local_heads: range) -> Matrix:
-            outputs = range(local_heads.start * spec.head_dim, local_heads.stop * spec.head_dim)
-            return Matrix(prefix + name, num_heads * spec.head_dim, outputs)
-
-        def head_norm(name: str) -> Norm | None:
-            return weights.norm(prefix + name, spec.head_dim, model.norm_epsilon) if spec.qk_norm else None
-
-        query = by_head(names.query, spec.num_heads, heads.queries)
-        key = by_head(names.key, spec.num_kv_heads, heads.keys)
-        value = replace(by_head(names.value, spec.num_kv_heads, heads.keys), is_sensitive=True)
-        qkv = Projection(parts=(query, key, value), num_inputs=input_size, inputs=range(input_size), bias=spec.qkv_bias)
-        output = Projection.whole(prefix + names.attention_output, model.hidden_size, query.num_outputs)
-        self._index = index
-        if spec.takes_external_kv:
-            self._kv = weights.linears(replace(qkv, parts=(key, value)))
-            self._qkv = weights.linears(replace(qkv, parts=(query,))) + self._kv
-        else:
-            self._qkv = weights.linears(qkv)
-        self._attention = weights.attention(spec, head_norm(names.query_norm), head_norm(names.key_norm))
-        self._output = weights.linear(_split_by_inputs(output, query.outputs, weights.shard, bias=spec.output_bias))
+class TokenMixer(Protocol):
+    """The part of a layer in which a row learns of earlier tokens."""
 
     def attend(self, context: ForwardContext, hidden_states: Activations, norm: Norm | None) -> Activations:
         """Normalizes and projects the rows, writes their KV to the cache, and returns the heads' outputs."""
+
+    def project(self, context: ForwardContext, attended: Activations, residual: Activations | None) -> Activations:
+        """Returns the residual plus the output projection of what `attend` gave."""
+
+
+class FeedForward(Protocol):
+    def forward(
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+    ) -> Activations:
+        """Returns residual + mlp(norm(hidden_states)). The residual may be None."""
+
+
+class SelfAttention(TokenMixer):
+    def __init__(self, weights: WeightProvider, model: ModelSpec, index: int, prefix: str, input_size: int) -> None:
+        spec, names = model.attention_layers[index], model.names
+        heads = weights.shard.heads(spec.num_heads, spec.num_kv_heads)
+        has_kv = spec.kv_source is None
+
+        def projection(*parts: Matrix) -> Projection:
+            return Projection(parts=parts, num_inputs=input_size, inputs=range(input_size), bias=spec.qkv_bias).under(
+                prefix
+            )
+
+        def head_norm(name: str, is_present: bool) -> Norm | None:
+            return model.norm(weights, prefix + name, spec.head_dim) if is_present else None
+
+        queries, gates, key, value = _qkv_matrices(spec, names, heads)
+        if spec.takes_external_kv:
+            self._kv = weights.linears(projection(key, value))
+            self._qkv = weights.linears(projection(*queries)) + self._kv
+        else:
+            self._qkv = weights.linears(projection(*queries, *[key, value] * has_kv))
+        self._output_gate = weights.linear(projection(*gates)) if gates else None
+        value_norm = weights.norm_of(torch.ones(spec.head_dim), model.norm_epsilon) if spec.value_norm else None
+        norms = head_norm(names.query_norm, spec.qk_norm), head_norm(names.key_norm, spec.qk_norm and has_kv)
+        self._attention = weights.attention(spec, *norms, value_norm)
+        output = Projection.whole(prefix + names.attention_output, model.hidden_size, spec.num_heads * spec.head_dim)
+        inputs = range(heads.queries.start * spec.head_dim, heads.queries.stop * spec.head_dim)
+        self._output = weights.linear(split_by_inputs(output, inputs, weights.shard, bias=spec.output_bias))
+        self._index = index
+
+    def attend(self, context: ForwardContext, hidden_states: Activations, norm: Norm | None) -> Activations:
+        ops = context.backend
         group, layer = context.kv_layout.places[self._index]
-        qkv = _project(context.backend, hidden_states, self._qkv, norm)
-        return context.attend(qkv, context.rows.plans[group], layer, self._attention)
+        qkv = project(ops, hidden_states, self._qkv, norm)
+        attended = context.attend(qkv, context.rows.plans[group], layer, self._attention)
+        if self._output_gate is None:
+            return attended
+        return ops.gate(ops.linear(hidden_states, self._output_gate, norm), attended, "sigmoid")
 
     def write_kv(self, context: ForwardContext, hidden_states: Activations) -> None:
         """Writes the KV of rows that attend to nothing. The layer's spec must have `takes_external_kv`."""
         group, layer = context.kv_layout.places[self._index]
-        kv = _project(context.backend, hidden_states, self._kv, None)
+        kv = project(context.backend, hidden_states, self._kv, None)
         context.backend.write_kv(kv, context.rows.plans[group], layer, self._attention)
 
-    def project(self, context: ForwardContext, attended: Activations, residual: Activations) -> Activations:
-        """Returns the residual plus the output projection of what `attend` gave."""
+    def project(self, context: ForwardContext, attended: Activations, residual: Activations | None) -> Activations:
         partial_sum = context.backend.linear(attended, self._output, residual=context.partial_residual(residual))
         return context.tp_group.all_reduce(partial_sum)
 
 
-class Mlp:
+class Mlp(FeedForward):
     def __init__(self, weights: WeightProvider, model: ModelSpec, spec: MlpSpec, prefix: str) -> None:
         gate_up, down = _mlp_projections(model, spec, weights.shard)
-        self._gate_up = weights.linear(gate_up.under(prefix + model.names.mlp))
-        self._down = weights.linear(down.under(prefix + model.names.mlp))
+        self._gate_up = weights.linear(gate_up.under(prefix))
+        self._down = weights.linear(down.under(prefix))
 
-    def forward(self, context: ForwardContext, hidden_states: Activations, norm: Norm) -> Activations:
-        """Returns hidden_states + mlp(norm(hidden_states))."""
+    def forward(
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+    ) -> Activations:
+        return context.tp_group.all_reduce(self.partial_sum(context, hidden_states, norm, residual))
+
+    def partial_sum(
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+    ) -> Activations:
+        """Returns this rank's share of what `forward` does."""
         ops = context.backend
         activated = ops.linear(hidden_states, self._gate_up, norm)
-        partial_sum = ops.linear(activated, self._down, residual=context.partial_residual(hidden_states))
-        return context.tp_group.all_reduce(partial_sum)
+        return ops.linear(activated, self._down, residual=context.partial_residual(residual))
 
 
-class MixtureOfExperts:
+class Experts:
     """Every rank holds a part of each expert, so the ranks' work is even wherever the tokens are routed."""
 
     def __init__(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> None:
@@ -102,16 +145,43 @@ class MixtureOfExperts:
         self._gate_up = weights.experts(gate_up, prefixes)
         self._down = weights.experts(down, prefixes)
         # A small error in the router's logits would send a token to another expert.
-        self._router = weights.linear(replace(router, fixed_format="float32"))
+        self.router = weights.linear(replace(router, fixed_format="float32"))
 
-    def forward(self, context: ForwardContext, hidden_states: Activations, norm: Norm) -> Activations:
-        """Returns hidden_states + moe(norm(hidden_states))."""
+    def mix(
+        self,
+        context: ForwardContext,
+        x: Activations,
+        router_logits: Activations,
+        partial_sum: Activations | None,
+        expert_scales: Activations | None = None,
+    ) -> Activations:
+        """Returns the weighted experts' results plus the sum of the ranks' `partial_sum`."""
+        arguments = router_logits, self._routing, self._gate_up, self._down, partial_sum, expert_scales
+        return context.tp_group.all_reduce(context.backend.mix_experts(x, *arguments))
+
+
+class MixtureOfExperts(FeedForward):
+    """Routed experts, and perhaps a shared one whose result goes through a sigmoid gate."""
+
+    def __init__(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> None:
+        self._experts = Experts(weights, model, spec, prefix)
+        self._shared_expert = None
+        if spec.shared_expert_size:
+            shared = MlpSpec(intermediate_size=spec.shared_expert_size, activation=spec.activation)
+            gate = Projection.whole(prefix + model.names.shared_expert_gate, 1, model.hidden_size)
+            self._shared_expert = Mlp(weights, model, shared, prefix + model.names.shared_expert)
+            self._shared_gate = weights.linear(replace(gate, fixed_format="float32"))
+
+    def forward(
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+    ) -> Activations:
         ops = context.backend
         normed = ops.normalize(hidden_states, norm)
-        router_logits = ops.linear(normed, self._router)
-        residual = context.partial_residual(hidden_states)
-        partial_sum = ops.mix_experts(normed, router_logits, self._routing, self._gate_up, self._down, residual)
-        return context.tp_group.all_reduce(partial_sum)
+        partial_sum = context.partial_residual(residual)
+        if self._shared_expert:
+            shared = self._shared_expert.partial_sum(context, normed, None, None)
+            partial_sum = ops.gate(ops.linear(normed, self._shared_gate), shared, "sigmoid", partial_sum)
+        return self._experts.mix(context, normed, ops.linear(normed, self._experts.router), partial_sum)
 
 
 class DecoderLayer:
@@ -125,14 +195,21 @@ class DecoderLayer:
     ) -> None:
         """`input_size` is the width of the attention's input, where that is not the hidden size."""
         mlp = model.layers[index].mlp
-        self.input_norm = weights.norm(prefix + model.names.input_norm, model.hidden_size, model.norm_epsilon)
-        self.attention = SelfAttention(weights, model, index, prefix, input_size or model.hidden_size)
-        self.mlp_norm = weights.norm(prefix + model.names.mlp_norm, model.hidden_size, model.norm_epsilon)
-        self.mlp: Mlp | MixtureOfExperts
+        self.input_norm = model.norm(weights, prefix + model.names.input_norm)
+        self.attention = self.new_mixer(weights, model, index, prefix, input_size or model.hidden_size)
+        self.mlp_norm = model.norm(weights, prefix + model.names.mlp_norm)
         if isinstance(mlp, MoeSpec):
-            self.mlp = MixtureOfExperts(weights, model, mlp, prefix)
+            self.mlp = self.new_mixture(weights, model, mlp, prefix)
         else:
-            self.mlp = Mlp(weights, model, mlp, prefix)
+            self.mlp = Mlp(weights, model, mlp, prefix + model.names.mlp)
+
+    def new_mixer(
+        self, weights: WeightProvider, model: ModelSpec, index: int, prefix: str, input_size: int
+    ) -> TokenMixer:
+        return SelfAttention(weights, model, index, prefix, input_size)
+
+    def new_mixture(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> FeedForward:
+        return MixtureOfExperts(weights, model, spec, prefix)
 
     def forward(self, context: ForwardContext, hidden_states: Activations, output_rows: Indices | None) -> Activations:
         """Writes KV for all rows. Returns the new hidden states of `output_rows`, or of all rows if that is None."""
@@ -144,10 +221,34 @@ class DecoderLayer:
 
     def after_attention(self, context: ForwardContext, attended: Activations, residual: Activations) -> Activations:
         hidden_states = self.attention.project(context, attended, residual)
-        return self.mlp.forward(context, hidden_states, self.mlp_norm)
+        return self.mlp.forward(context, hidden_states, self.mlp_norm, hidden_states)
 
 
-def _project(ops: Backend, hidden_states: Activations, weights: Sequence[Linear], norm: Norm | None) -> Activations:
+def _qkv_matrices(
+    spec: AttentionSpec, names: TensorNames, heads: HeadShard
+) -> tuple[list[Matrix], list[Matrix], Matrix, Matrix]:
+    """This rank's rows of the queries, of any output gates, of the keys and of the values."""
+    num_queries, num_keys = spec.num_heads * (1 + spec.output_gate), spec.num_kv_heads
+
+    def by_head(name: str, num_heads: int, local: range, first_fused: int) -> Matrix:
+        if names.fused_qkv:
+            name, num_heads = names.fused_qkv, num_queries + 2 * num_keys
+            local = range(first_fused + local.start, first_fused + local.stop)
+        return Matrix(name, num_heads * spec.head_dim, range(local.start * spec.head_dim, local.stop * spec.head_dim))
+
+    key = by_head(names.key, num_keys, heads.keys, num_queries)
+    value = by_head(names.value, num_keys, heads.keys, num_queries + num_keys)
+    value = key if spec.values_from_keys else replace(value, is_sensitive=not names.fused_qkv)
+    if not spec.output_gate:
+        return [by_head(names.query, num_queries, heads.queries, 0)], [], key, value
+    halves = [
+        by_head(names.query, num_queries, range(half, half + 1), 0)
+        for half in range(2 * heads.queries.start, 2 * heads.queries.stop)
+    ]
+    return halves[::2], halves[1::2], key, value
+
+
+def project(ops: Backend, hidden_states: Activations, weights: Sequence[Linear], norm: Norm | None) -> Activations:
     """Multiplies by the result of `WeightProvider.linears`."""
     parts = [ops.linear(hidden_states, weight, norm) for weight in weights]
     return parts[0] if len(parts) == 1 else ops.join_columns(parts)
@@ -157,8 +258,14 @@ def _mlp_projections(model: ModelSpec, spec: MlpSpec, shard: Shard) -> tuple[Pro
     """The stacked gate and up projections, and the down projection, with no prefix before their names."""
     names, width = model.names, spec.intermediate_size
     local = shard.part(width)
+    parts = Matrix(names.gate, width, local), Matrix(names.up, width, local)
+    if fused := names.fused_gate_up:
+        parts = (
+            Matrix(fused, 2 * width, local),
+            Matrix(fused, 2 * width, range(width + local.start, width + local.stop)),
+        )
     gate_up = Projection(
-        parts=(Matrix(names.gate, width, local), Matrix(names.up, width, local)),
+        parts=parts,
         num_inputs=model.hidden_size,
         inputs=range(model.hidden_size),
         bias=spec.bias,
@@ -166,8 +273,8 @@ def _mlp_projections(model: ModelSpec, spec: MlpSpec, shard: Shard) -> tuple[Pro
     )
     down_matrix = Matrix(names.down, model.hidden_size, range(model.hidden_size), is_sensitive=True)
     down = Projection(parts=(down_matrix,), num_inputs=width, inputs=range(width))
-    return gate_up, _split_by_inputs(down, local, shard, bias=spec.bias)
+    return gate_up, split_by_inputs(down, local, shard, bias=spec.bias)
 
 
-def _split_by_inputs(projection: Projection, inputs: range, shard: Shard, *, bias: bool) -> Projection:
+def split_by_inputs(projection: Projection, inputs: range, shard: Shard, *, bias: bool) -> Projection:
     return replace(projection, inputs=inputs, bias=bias and shard.rank == 0)

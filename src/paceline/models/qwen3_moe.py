@@ -19,10 +19,6 @@ class Qwen3Moe(Qwen3):
         implied_config={"norm_topk_prob": True},
     )
 
-    def sliding_window(self, index: int) -> int | None:
-        """This config has no `layer_types`: a window applies to every layer."""
-        return None if self.config.sliding_window is None else self.window_size
-
     def mlp(self, index: int) -> MlpSpec | MoeSpec:
         is_dense = not self.config.num_experts or index in self.config.mlp_only_layers
         if is_dense or (index + 1) % self.size("decoder_sparse_step"):

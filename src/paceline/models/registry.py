@@ -6,12 +6,23 @@ from paceline.errors import ModelError
 from paceline.models.family import Family, GgufMapping
 
 FAMILIES = {
+    "gemma3_text": "paceline.models.gemma3:Gemma3",
+    "gemma4_text": "paceline.models.gemma4:Gemma4",
+    "gemma4_unified_text": "paceline.models.gemma4:Gemma4Unified",
     "llama": "paceline.models.llama:Llama",
+    "ministral": "paceline.models.mistral:Ministral",
+    "ministral3": "paceline.models.mistral:Ministral3",
+    "mistral": "paceline.models.mistral:Mistral",
+    "phi3": "paceline.models.phi3:Phi3",
     "qwen2": "paceline.models.qwen2:Qwen2",
     "qwen3": "paceline.models.qwen3:Qwen3",
+    "qwen3_5_moe_text": "paceline.models.qwen3_5:Qwen35Moe",
+    "qwen3_5_text": "paceline.models.qwen3_5:Qwen35",
     "qwen3_moe": "paceline.models.qwen3_moe:Qwen3Moe",
     "smollm3": "paceline.models.smollm3:SmolLm3",
 }
+# The multimodal checkpoints whose `text_config` runs as it is. In others, the wrapper may change the text model.
+MULTIMODAL_TYPES = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def find_family(model_type: str) -> type[Family] | None:

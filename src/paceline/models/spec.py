@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from paceline.backends.protocol import Activation, Rope, Routing
+from paceline.backends.protocol import Activation, DeltaNetShape, Norm, Rope, Routing
 from paceline.distributed.shard import UNSHARDED, Shard
-from paceline.kv_cache.groups import KvCacheLayout, KvSpec
+from paceline.kv_cache.groups import KvCacheLayout, KvSpec, SharedKv
 
 if TYPE_CHECKING:
     from paceline.models.layers import DecoderLayer
+    from paceline.models.weight_loader import WeightProvider
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,15 +22,22 @@ class AttentionSpec:
     head_dim: int
     scale: float  # multiplies the products of queries and keys before the softmax
     rope: Rope | None  # None for a layer with no positional encoding
+    short_rope: tuple[int, Rope] | None = None  # LongRoPE's rope for a context of up to this many tokens
     sliding_window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False  # an RMSNorm over each query head and each key head, before rope
+    value_norm: bool = False  # an RMSNorm with no weights over each value head
+    values_from_keys: bool = False  # whether the key projection gives the values too
+    output_gate: bool = False  # whether each head's query rows are followed by as many for a sigmoid gate on its output
+    kv_source: int | None = None  # an earlier layer, to whose KV this one attends in place of having any
     is_causal: bool = True
     takes_external_kv: bool = False  # whether KV is also made from hidden states that do not pass through the layer
 
     @property
-    def kv_spec(self) -> KvSpec:
+    def kv_spec(self) -> KvSpec | SharedKv:
+        if self.kv_source is not None:
+            return SharedKv(self.kv_source)
         return KvSpec(
             num_heads=self.num_heads,
             num_kv_heads=self.num_kv_heads,
@@ -54,11 +63,12 @@ class MoeSpec:
     intermediate_size: int  # of one expert
     activation: Activation
     routing: Routing
+    shared_expert_size: int = 0  # the intermediate size of an MLP that every token goes through as well
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    attention: AttentionSpec
+    attention: AttentionSpec | DeltaNetShape
     mlp: MlpSpec | MoeSpec
 
 
@@ -69,20 +79,27 @@ class TensorNames:
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     lm_head: str = "lm_head"
+    per_layer_embedding: str = "model.embed_tokens_per_layer"
+    per_layer_projection: str = "model.per_layer_model_projection"
+    per_layer_norm: str = "model.per_layer_projection_norm"
     layers: str = "model.layers."  # followed by the layer's number, a dot, and one of the names below
     input_norm: str = "input_layernorm"
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
     value: str = "self_attn.v_proj"
+    fused_qkv: str | None = None  # one tensor in place of the last three
     query_norm: str = "self_attn.q_norm"
     key_norm: str = "self_attn.k_norm"
     attention_output: str = "self_attn.o_proj"
     mlp_norm: str = "post_attention_layernorm"
     router: str = "mlp.gate"
-    mlp: str = "mlp."  # followed by one of the last three names
-    experts: str = "mlp.experts."  # followed by the expert's number, a dot, and one of the last three names
+    shared_expert_gate: str = "mlp.shared_expert_gate"
+    mlp: str = "mlp."  # This and the next two are followed by one of the names below them.
+    shared_expert: str = "mlp.shared_expert."
+    experts: str = "mlp.experts."  # The expert's number and a dot come first.
     gate: str = "gate_proj"
     up: str = "up_proj"
+    fused_gate_up: str | None = None  # one tensor in place of the last two
     down: str = "down_proj"
 
     def layer_prefix(self, index: int) -> str:
@@ -101,13 +118,65 @@ class ModelSpec:
     tied_embeddings: bool
     names: TensorNames
     layer_class: type[DecoderLayer]
+    norm_offset: float = 0.0  # is added to the stored weights of a norm
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    per_layer_input_size: int = 0  # the width of a further embedding that each layer gets
+    mtp_layer: LayerSpec | None = None  # a layer that the checkpoint has for drafting
     notices: tuple[str, ...] = ()  # what the user should know about how config.json was read
 
     @property
     def max_tensor_parallel_size(self) -> int:
-        """Every rank needs at least one query head, one column of each MLP and one token."""
-        by_layer = (min(layer.attention.num_heads, layer.mlp.intermediate_size) for layer in self.layers)
-        return min(self.vocab_size, *by_layer)
+        """Every rank needs at least one query head or key head of each layer, one column of each MLP and one token."""
+        sizes = [self.vocab_size]
+        for layer in self.layers:
+            mixer, mlp = layer.attention, layer.mlp
+            sizes += [
+                mixer.num_heads if isinstance(mixer, AttentionSpec) else mixer.num_key_heads,
+                mlp.intermediate_size,
+            ]
+        return min(sizes)
 
-    def kv_layout(self, kv_format: str, shard: Shard = UNSHARDED) -> KvCacheLayout:
-        return KvCacheLayout([layer.attention.kv_spec for layer in self.layers], kv_format, shard)
+    @property
+    def attention_layers(self) -> dict[int, AttentionSpec]:
+        """The layers that are not recurrent, by index."""
+        mixers = enumerate(layer.attention for layer in self.layers)
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, AttentionSpec)}
+
+    @property
+    def shared_kv_layers(self) -> list[int]:
+        """The layers that have no KV of their own. They are always the last ones."""
+        return [index for index, attention in self.attention_layers.items() if attention.kv_source is not None]
+
+    def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> ModelSpec:
+        """Returns the model with the change made to every layer that is not recurrent."""
+
+        def changed(layer: LayerSpec) -> LayerSpec:
+            return (
+                replace(layer, attention=change(layer.attention))
+                if isinstance(layer.attention, AttentionSpec)
+                else layer
+            )
+
+        return replace(
+            self, layers=tuple(map(changed, self.layers)), mtp_layer=self.mtp_layer and changed(self.mtp_layer)
+        )
+
+    def for_context(self, max_model_len: int | None) -> ModelSpec:
+        """Chooses between LongRoPE's two ropes as vLLM does: once, for the longest context that will be served."""
+
+        def choose(attention: AttentionSpec) -> AttentionSpec:
+            if attention.short_rope and (max_model_len or self.max_model_len) <= attention.short_rope[0]:
+                return replace(attention, rope=attention.short_rope[1])
+            return attention
+
+        return self.with_attention(choose)
+
+    def norm(self, weights: WeightProvider, name: str, size: int | None = None) -> Norm:
+        """Loads one of the model's RMSNorms, which by default is as wide as the hidden states."""
+        return weights.norm(name, size or self.hidden_size, self.norm_epsilon, self.norm_offset)
+
+    def kv_layout(self, kv_format: str, shard: Shard = UNSHARDED, *, frees_windows: bool = True) -> KvCacheLayout:
+        mixers = [layer.attention for layer in self.layers]
+        specs = [mixer.kv_spec if isinstance(mixer, AttentionSpec) else mixer for mixer in mixers]
+        return KvCacheLayout(specs, kv_format, shard, frees_windows=frees_windows)

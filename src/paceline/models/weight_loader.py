@@ -15,7 +15,19 @@ import torch
 from numpy.typing import NDArray
 
 from paceline.backends.coded_formats import CODED_FORMATS
-from paceline.backends.protocol import NO_INPUT, Activation, Attention, Backend, Experts, Linear, LinearShape, Norm
+from paceline.backends.protocol import (
+    NO_INPUT,
+    Activation,
+    Activations,
+    Attention,
+    Backend,
+    DeltaNet,
+    DeltaNetShape,
+    Experts,
+    Linear,
+    LinearShape,
+    Norm,
+)
 from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError
 from paceline.models.spec import AttentionSpec
@@ -130,7 +142,8 @@ class TensorReader(Protocol):
         Otherwise they are floats.
         """
 
-    def vector(self, name: str, size: int) -> torch.Tensor: ...
+    def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        """Reads a small tensor whole."""
 
 
 class WeightProvider(Protocol):
@@ -147,19 +160,34 @@ class WeightProvider(Protocol):
     def experts(self, projection: Projection, prefixes: Sequence[str]) -> Experts:
         """Each expert has the `projection`, under its own prefix."""
 
-    def norm(self, name: str, size: int, epsilon: float) -> Norm: ...
+    def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        """Returns a small tensor's values in float32, for the methods below. This name is whole, with any `.weight`."""
 
-    def attention(self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None) -> Attention: ...
+    def norm_of(self, weight: torch.Tensor, epsilon: float) -> Norm: ...
+
+    def constant(self, values: torch.Tensor) -> Activations:
+        """Makes one row of activations."""
+
+    def attention(
+        self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None, value_norm: Norm | None
+    ) -> Attention: ...
+
+    def delta_net(
+        self, shape: DeltaNetShape, conv: torch.Tensor, decay_rates: torch.Tensor, decay_biases: torch.Tensor
+    ) -> DeltaNet: ...
+
+    def norm(self, name: str, size: int, epsilon: float, offset: float = 0.0) -> Norm:
+        return self.norm_of(self.tensor(f"{name}.weight", [size]) + offset, epsilon)
 
 
-class WeightInventory:
+class WeightInventory(WeightProvider):
     """A `WeightProvider` that only notes what it is asked for."""
 
     def __init__(self, formats: WeightFormats, shard: Shard = UNSHARDED) -> None:
         self.shard = shard
         self._formats = formats
         self._projections: list[tuple[Projection, Sequence[str]]] = []  # each with the prefixes of its copies
-        self._norms: dict[str, int] = {}
+        self._small_tensors: dict[str, list[int]] = {}
 
     def linear(self, projection: Projection) -> None:
         self._projections.append((projection, [""]))
@@ -171,10 +199,24 @@ class WeightInventory:
     def experts(self, projection: Projection, prefixes: Sequence[str]) -> None:
         self._projections.append((projection, prefixes))
 
-    def norm(self, name: str, size: int, epsilon: float) -> None:
-        self._norms[name] = size
+    def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        self._small_tensors[name] = shape
+        return torch.zeros(()).expand(shape)
 
-    def attention(self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None) -> None:
+    def norm_of(self, weight: torch.Tensor, epsilon: float) -> None:
+        pass
+
+    def constant(self, values: torch.Tensor) -> None:
+        pass
+
+    def attention(
+        self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None, value_norm: Norm | None
+    ) -> None:
+        pass
+
+    def delta_net(
+        self, shape: DeltaNetShape, conv: torch.Tensor, decay_rates: torch.Tensor, decay_biases: torch.Tensor
+    ) -> None:
         pass
 
     @property
@@ -209,7 +251,7 @@ class WeightInventory:
                     shapes[f"{prefix}{part.name}.weight"] = [part.num_outputs, projection.num_inputs]
                     if projection.bias:
                         shapes[f"{prefix}{part.name}.bias"] = [part.num_outputs]
-        return shapes | {f"{name}.weight": [size] for name, size in self._norms.items()}
+        return shapes | self._small_tensors
 
     def _shapes(self, without: Collection[str] = ()) -> Iterator[tuple[LinearShape, int]]:
         for projection, prefixes in self._projections:
@@ -218,7 +260,7 @@ class WeightInventory:
 
 
 @dataclass(kw_only=True)
-class WeightLoader:
+class WeightLoader(WeightProvider):
     """A `WeightProvider` that reads this rank's part of each tensor and packs it for a back end."""
 
     backend: Backend
@@ -240,13 +282,31 @@ class WeightLoader:
         shape = self.formats.shape(*experts)
         return self.backend.new_experts(shape, [self._blocks(expert, shape) for expert in experts])
 
-    def norm(self, name: str, size: int, epsilon: float) -> Norm:
-        return self.backend.new_norm(self.tensors.vector(f"{name}.weight", size), epsilon)
+    def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
+        return self.tensors.tensor(name, shape).float()
 
-    def attention(self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None) -> Attention:
+    def norm_of(self, weight: torch.Tensor, epsilon: float) -> Norm:
+        return self.backend.new_norm(weight, epsilon)
+
+    def constant(self, values: torch.Tensor) -> Activations:
+        return self.backend.from_host(values[None].numpy())
+
+    def attention(
+        self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None, value_norm: Norm | None
+    ) -> Attention:
         return self.backend.new_attention(
-            scale=spec.scale, rope=spec.rope, query_norm=query_norm, key_norm=key_norm, is_causal=spec.is_causal
+            scale=spec.scale,
+            rope=spec.rope,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            value_norm=value_norm,
+            is_causal=spec.is_causal,
         )
+
+    def delta_net(
+        self, shape: DeltaNetShape, conv: torch.Tensor, decay_rates: torch.Tensor, decay_biases: torch.Tensor
+    ) -> DeltaNet:
+        return self.backend.new_delta_net(shape, conv, decay_rates, decay_biases)
 
     def _blocks(self, projection: Projection, shape: LinearShape) -> Iterator[torch.Tensor]:
         for part in projection.parts:
@@ -262,7 +322,7 @@ class WeightLoader:
 
     def _bias(self, projection: Projection) -> torch.Tensor:
         pieces = [
-            self.tensors.vector(f"{part.name}.bias", part.num_outputs)[part.outputs.start : part.outputs.stop]
+            self.tensors.tensor(f"{part.name}.bias", [part.num_outputs])[part.outputs.start : part.outputs.stop]
             for part in projection.parts
         ]
         return torch.cat(pieces)

@@ -7,7 +7,7 @@ from paceline.errors import ModelError, OptionError
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.source import ModelSource
 from paceline.sampling.params import SamplingParams
-from paceline.utils.checks import check_integer
+from paceline.utils.checks import check_integer, check_list
 
 # For each field of SamplingParams that a model can set, its key in generation_config.json.
 _CONFIG_KEYS = {
@@ -18,6 +18,7 @@ _CONFIG_KEYS = {
     "repetition_penalty": "repetition_penalty",
     "max_tokens": "max_new_tokens",
 }
+_SUPPRESSING_BIAS = -100.0  # the lowest that a request may give
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class GenerationDefaults:
         eos_tokens = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
         try:
             checked = frozenset(check_integer("eos_token_id", token, 0) for token in eos_tokens if token is not None)
-            return cls(SamplingParams(**settings), checked)
+            # A multimodal model lists here the tokens that only its images and audio may have.
+            suppressed = check_list("suppress_tokens", config.get("suppress_tokens") or [], "a list of token ids")
+            bias = {check_integer("suppress_tokens", token, 0): _SUPPRESSING_BIAS for token in suppressed}
+            return cls(SamplingParams(**settings, logit_bias=bias or None), checked)
         except OptionError as error:
             raise ModelError(f"{source.generation_config_name} of {source.name} is not valid: {error}") from error
 
@@ -47,4 +51,6 @@ class GenerationDefaults:
         missing = {name: getattr(self.params, name) for name in _CONFIG_KEYS if getattr(params, name) is None}
         if missing.get("max_tokens") is not None:
             missing["max_tokens"] = max(missing["max_tokens"], params.min_tokens)
+        if self.params.logit_bias:
+            missing["logit_bias"] = {**self.params.logit_bias, **(params.logit_bias or {})}
         return replace(params, **missing)

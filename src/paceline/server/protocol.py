@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from paceline.sampling.params import setting_range
 from paceline.server.errors import bad_request
@@ -68,6 +68,13 @@ class Body(BaseModel):
 class TextPart(_NestedObject):
     type: Literal["text"]
     text: str
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _refuse_other_media(cls, kind: object) -> object:
+        if kind != "text":
+            raise PydanticCustomError("text_only", "only text is supported; leave out images, audio, video and files")
+        return kind
 
 
 class CalledFunction(_NestedObject):

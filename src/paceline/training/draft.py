@@ -42,9 +42,11 @@ class TargetWeights:
             return torch.cat(list(weights.matrix(f"{name}.weight", spec.vocab_size, spec.hidden_size))).to(device)
 
         embedding = read_matrix(spec.names.embedding)
-        norm = weights.vector(f"{spec.names.final_norm}.weight", spec.hidden_size).float().to(device)
+        norm = (weights.tensor(f"{spec.names.final_norm}.weight", [spec.hidden_size]).float() + spec.norm_offset).to(
+            device
+        )
         lm_head = embedding if spec.tied_embeddings else read_matrix(spec.names.lm_head)
-        return cls(embedding, Teacher(norm, spec.norm_epsilon, lm_head))
+        return cls(embedding, Teacher(norm, spec.norm_epsilon, lm_head, spec.logit_cap))
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def _provenance(target: Checkpoint) -> dict[str, Any]:
 
 def _new_config(target: ModelSpec, draft_vocab_size: int, context: int) -> dict[str, Any]:
     """Returns the config.json of a new EAGLE-3 head: one Llama layer with the target's sizes."""
-    attention, mlp = target.layers[-1].attention, target.layers[-1].mlp
+    attention, mlp = next(iter(target.attention_layers.values())), target.layers[-1].mlp
     # For a mixture of experts, the MLP is as wide as the experts that one token goes through.
     intermediate_size = mlp.intermediate_size * (mlp.routing.active if isinstance(mlp, MoeSpec) else 1)
     min_kv_heads = min(attention.num_heads, -(-_MIN_KV_WIDTH // attention.head_dim))

@@ -74,9 +74,10 @@ class Recorder(Drafter):
 
     def stop(self, runtime: Runtime) -> Iterator[Recording]:
         """Aborts the running requests and yields what they recorded, since half an answer is as good as a short one."""
+        for job in self._jobs.values():  # Removing the first delivers the last hidden states of all.
+            runtime.engine.remove(job.request)
         while self._jobs:
             _, job = self._jobs.popitem()
-            runtime.engine.remove(job.request)
             yield from _recording(job)
 
     def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:

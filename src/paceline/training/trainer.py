@@ -26,10 +26,13 @@ class Teacher:
     norm: Tensor
     epsilon: float
     lm_head: Tensor
+    logit_cap: float | None = None
 
     def logits(self, output: Tensor, lm_head: Tensor) -> Tensor:
         """The caller passes the LM head, or only some of its rows, already cast to the compute dtype."""
-        return functional.linear(functional.rms_norm(output.float(), self.norm.shape, self.norm, self.epsilon), lm_head)
+        normed = functional.rms_norm(output.float(), self.norm.shape, self.norm, self.epsilon)
+        logits = functional.linear(normed, lm_head)
+        return self.logit_cap * torch.tanh(logits / self.logit_cap) if self.logit_cap else logits
 
 
 class Score(NamedTuple):

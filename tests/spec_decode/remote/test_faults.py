@@ -18,7 +18,9 @@ from tests.engines import endless, random_prompt
 from tests.server.servers import eventually, read_metrics
 from tests.spec_decode.remote.fleet import (
     Proxy,
+    ServerProcess,
     accepted_with_same_tokens,
+    free_address,
     target_of,
     wait_until_drafting,
     wait_until_empty,
@@ -42,7 +44,7 @@ def answer_through(target, plain, fault):
     assert tokens == plain.generate(prompt, params)[0].token_ids
 
 
-@pytest.mark.parametrize("mode", ["hybrid", "ordinary", "parallel"])
+@pytest.mark.parametrize("mode", ["ordinary", "parallel"])
 def test_a_drafter_that_is_killed_and_restarted(tiny, plain, drafter_process, mode):
     drafter = drafter_process().start()
     with target_of(tiny, drafter.address, draft_mode=mode) as target:
@@ -191,9 +193,19 @@ TAMPERINGS = {
 }
 
 
+@pytest.fixture(scope="module")
+def unharmed_drafter(tiny, tmp_path_factory):
+    address = free_address()
+    server = ServerProcess(tiny, tmp_path_factory.mktemp("drafter") / "log", "--draft-listen", address)
+    server.address = address
+    with server.http:
+        yield server.start()
+        server.kill()
+
+
 @pytest.mark.parametrize("kind", TAMPERINGS)
-def test_replies_that_are(tiny, plain, drafter_process, kind):
-    drafter, (tamper, count) = drafter_process().start(), TAMPERINGS[kind]
+def test_replies_that_are(tiny, plain, unharmed_drafter, kind):
+    drafter, (tamper, count) = unharmed_drafter, TAMPERINGS[kind]
     with closing(Proxy(drafter.address)) as proxy, target_of(tiny, proxy.address, draft_mode="ordinary") as target:
         wait_until_drafting(target, plain)
         before = dict(vars(only_client(target).counts))

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from paceline.backends import protocol
 from paceline.backends.cpu import _kernels
 from paceline.backends.cpu._kernels import Activation, Attention, AttentionPlan, Format, KvCache, Matrix, Norm, Weight
 from paceline.backends.growth import DraftProgram, DraftTexts, Grower, Growth, StopRule
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import Indices, KvShape, LinearShape, Rope, Routing, Rows
+from paceline.backends.protocol import SHORTLIST_TILE, DeltaNetShape, Indices, KvShape, LinearShape, Rope, Routing, Rows
 from paceline.backends.sampling import Rankings, SampleBatch, SamplerState, Verified, settings_table
-from paceline.backends.segments import Ints, SegmentBatch, ints
+from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, window_tables
 from paceline.backends.weight_formats import split_halves
 from paceline.errors import OptionError
 
@@ -30,6 +31,14 @@ class _GatedPair:
     gate: Weight
     up: Weight
     activation: Activation
+
+
+@dataclass(frozen=True)
+class _Shortlist:
+    native: _kernels.Shortlist
+
+    def keep(self, tiles: Ints) -> None:
+        self.native.keep(tiles * SHORTLIST_TILE, SHORTLIST_TILE)
 
 
 class CpuBackend(HostBackend):
@@ -52,7 +61,12 @@ class CpuBackend(HostBackend):
         )
 
     def page_bytes(self, shape: KvShape) -> int:
-        return KvCache.page_bytes(shape.num_layers, shape.num_kv_heads, shape.head_dim, Format[shape.format])
+        return KvCache.page_bytes(
+            shape.num_layers, shape.num_kv_heads, shape.head_dim, Format[shape.format], shape.holds_inputs
+        )
+
+    def state_bytes(self, shape: DeltaNetShape, num_layers: int) -> int:
+        return _kernels.States.state_bytes(num_layers, shape.num_value_heads, shape.key_dim, shape.value_dim)
 
     def new_linear(
         self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None = None
@@ -78,18 +92,41 @@ class CpuBackend(HostBackend):
             weight.set_bias(bias.float().numpy())
         return weight
 
+    def new_shortlist(self, lm_head: Weight) -> _Shortlist:
+        return _Shortlist(_kernels.Shortlist(lm_head))
+
     def new_norm(self, weight: torch.Tensor, epsilon: float) -> Norm:
         return Norm(weight.float().numpy(), epsilon)
 
     def new_attention(
-        self, *, scale: float, rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None, is_causal: bool = True
+        self,
+        *,
+        scale: float,
+        rope: Rope | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None = None,
+        is_causal: bool = True,
     ) -> Attention:
         if rope is not None and rope not in self._ropes:
-            self._ropes[rope] = _kernels.Rope(rope.frequencies, rope.scale)
-        return Attention(scale, None if rope is None else self._ropes[rope], query_norm, key_norm, is_causal)
+            self._ropes[rope] = _kernels.Rope(rope.frequencies, rope.scale, rope.query_growth, rope.query_interval)
+        return Attention(
+            scale, None if rope is None else self._ropes[rope], query_norm, key_norm, value_norm, is_causal
+        )
 
     def new_cache(self, shape: KvShape, pages: int) -> KvCache:
-        return KvCache(shape.num_layers, shape.num_kv_heads, shape.head_dim, pages, Format[shape.format])
+        return KvCache(
+            shape.num_layers, shape.num_kv_heads, shape.head_dim, pages, Format[shape.format], shape.holds_inputs
+        )
+
+    def new_delta_net(
+        self, shape: DeltaNetShape, conv: torch.Tensor, decay_rates: torch.Tensor, decay_biases: torch.Tensor
+    ) -> _kernels.DeltaNet:
+        arrays = (values.float().flatten().numpy() for values in (conv, decay_rates, decay_biases))
+        return _kernels.DeltaNet(shape.num_key_heads, shape.num_value_heads, shape.key_dim, shape.value_dim, *arrays)
+
+    def new_states(self, shape: DeltaNetShape, num_layers: int, count: int) -> _kernels.States:
+        return _kernels.States(num_layers, shape.num_value_heads, shape.key_dim, shape.value_dim, count)
 
     def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
         return cache.bytes()
@@ -104,12 +141,15 @@ class CpuBackend(HostBackend):
         except _NeedsPythonError:
             return None
         program.outputs = list(outputs.of_logit_rows)
-        return _NativeGrower(self._device, program)
+        return _NativeGrower(self._device, program, any(group.is_windowed for group in model.groups))
 
     def plan(
         self, cache: KvCache, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None
     ) -> AttentionPlan:
-        return self._device.plan(cache, _native_segments(segments), num_heads, sliding_window)
+        native = _native_segments(segments)
+        if cache.holds_inputs:
+            native.set_recurrences(_recurrences(segments.tables))
+        return self._device.plan(cache, native, num_heads, sliding_window)
 
     def embed(self, table: Weight, token_ids: Indices) -> Matrix:
         return self._device.embed(table, ints(token_ids))
@@ -126,12 +166,30 @@ class CpuBackend(HostBackend):
     def scatter_columns(self, x: Matrix, columns: NDArray[np.int32], width: int) -> Matrix:
         return self._device.scatter_columns(x, columns, width)
 
-    def normalize(self, x: Matrix, norm: Norm | None) -> Matrix:
-        return x if norm is None else self._device.normalize(x, norm)
+    def take_columns(self, x: Matrix, columns: range) -> Matrix:
+        return self._device.take_columns(x, columns.start, columns.stop)
+
+    def normalize(self, x: Matrix, norm: Norm | None, residual: Matrix | None = None) -> Matrix:
+        return x if norm is None else self._device.normalize(x, norm, residual)
+
+    def scale(self, x: Matrix, factor: float, residual: Matrix | None = None) -> Matrix:
+        return self._device.scale(x, factor, residual)
+
+    def gate(self, gates: Matrix, x: Matrix, activation: protocol.Activation, residual: Matrix | None = None) -> Matrix:
+        return self._device.gate(gates, x, Activation[activation], residual)
+
+    def soft_cap(self, x: Matrix, cap: float) -> Matrix:
+        return self._device.soft_cap(x, cap)
 
     def linear(
-        self, x: Matrix, weight: Weight | _GatedPair, norm: Norm | None = None, residual: Matrix | None = None
+        self,
+        x: Matrix,
+        weight: Weight | _GatedPair | _Shortlist,
+        norm: Norm | None = None,
+        residual: Matrix | None = None,
     ) -> Matrix:
+        if isinstance(weight, _Shortlist):
+            return self._device.shortlisted_linear(x, weight.native, norm)
         if isinstance(weight, _GatedPair):
             gates = self._device.linear(x, weight.gate, norm, None)
             ups = self._device.linear(x, weight.up, norm, None)
@@ -146,11 +204,14 @@ class CpuBackend(HostBackend):
         gate_up: Sequence[Weight | _GatedPair],
         down: Sequence[Weight],
         residual: Matrix | None = None,
+        expert_scales: Matrix | None = None,
     ) -> Matrix:
         """Runs each expert once, on all of its rows. A row sums its experts best first, in any batch."""
         if not x.rows:
             return x
         chosen, expert_weights = _route(self.to_host(router_logits), routing)
+        if expert_scales is not None:
+            expert_weights *= self.to_host(expert_scales)[0, chosen]
         order = np.argsort(chosen, axis=None, kind="stable")
         experts, starts = np.unique(chosen.ravel()[order], return_index=True)
         parts = [
@@ -171,6 +232,11 @@ class CpuBackend(HostBackend):
 
     def write_kv(self, kv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> None:
         self._device.write_kv(kv, plan, layer, attention)
+
+    def delta_rule(
+        self, x: Matrix, plan: AttentionPlan, layer: int, net: _kernels.DeltaNet, states: _kernels.States
+    ) -> Matrix:
+        return self._device.delta_rule(x, plan, layer, net, states)
 
     def chosen_blocks(self, plan: AttentionPlan, segment: int, layer: int) -> NDArray[np.int32]:
         return np.array(self._device.chosen_blocks(plan, segment, layer), dtype=np.int32)
@@ -223,6 +289,7 @@ class _Recorder(CpuBackend):
 class _NativeGrower(Grower):
     device: _kernels.Device
     program: _kernels.Program
+    has_windows: bool
 
     def grow(
         self,
@@ -234,7 +301,16 @@ class _NativeGrower(Grower):
         rule: StopRule | None,
     ) -> list[int]:
         tables, samplers = [table.values for table in texts.tables], _native_samplers(texts.samplers)
-        arguments = tables, samplers, texts.num_slots, texts.ends, texts.vocab_size
+        windows = window_tables(texts.tables) if self.has_windows else []
+        arguments = (
+            tables,
+            [table.values for table in windows],
+            _recurrences(windows),
+            samplers,
+            texts.num_slots,
+            texts.ends,
+            texts.vocab_size,
+        )
         return _kernels.grow(self.device, self.program, growth, *arguments, root_outputs, levels, width, rule)
 
 
@@ -271,6 +347,10 @@ def _native_segments(segments: SegmentBatch) -> _kernels.Segments:
             retrieval.lookahead,
         )
     return native
+
+
+def _recurrences(tables: Sequence[PageTable]) -> list[list[int]]:
+    return [table.recurrence.fields() for table in tables]
 
 
 def _native_samplers(states: Sequence[SamplerState]) -> _kernels.Samplers:

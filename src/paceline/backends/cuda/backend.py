@@ -19,15 +19,28 @@ from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, decode_pass
 from paceline.backends.cuda.grower import CudaGrower
 from paceline.backends.cuda.kernels import kv
 from paceline.backends.cuda.kernels.common import INTERPRETED
-from paceline.backends.cuda.kernels.elementwise import RmsNorm, rms_norm
+from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights
+from paceline.backends.cuda.kernels.elementwise import RmsNorm, gate, rms_norm
 from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import Weight
 from paceline.backends.growth import AttentionGroup, DraftProgram
-from paceline.backends.protocol import Backend, Indices, KvShape, KvStore, LinearShape, Rope, Routing, TimeMark, Traits
+from paceline.backends.protocol import (
+    Activation,
+    Backend,
+    DeltaNetShape,
+    Indices,
+    KvShape,
+    KvStore,
+    LinearShape,
+    Rope,
+    Routing,
+    TimeMark,
+    Traits,
+)
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
-from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, TreeSlots
+from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
 from paceline.backends.weight_formats import FLOAT_DTYPES
 from paceline.errors import OptionError
 
@@ -65,8 +78,7 @@ class CudaBackend(Backend):
         return weights.weight_bytes(shape)
 
     def page_bytes(self, shape: KvShape) -> int:
-        elements = 2 * shape.num_layers * shape.num_kv_heads * shape.head_dim * PAGE_TOKENS
-        return elements * FLOAT_DTYPES[shape.format].itemsize
+        return math.prod(shape.tensor_shape(1)) * FLOAT_DTYPES[shape.format].itemsize
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> Weight:
         bias = None if bias is None else bias.to(self.device, torch.float32)
@@ -85,20 +97,30 @@ class CudaBackend(Backend):
         rope: Rope | None,
         query_norm: RmsNorm | None,
         key_norm: RmsNorm | None,
+        value_norm: RmsNorm | None = None,
         is_causal: bool = True,
     ) -> LayerAttention:
         return LayerAttention(
             scale=float(scale),
             rope_frequencies=None if rope is None else self._device.upload(np.array(rope.frequencies, np.float32)),
-            rope_scale=1.0 if rope is None else float(rope.scale),
+            rope=rope or Rope(()),
             query_norm=query_norm,
             key_norm=key_norm,
+            value_norm=value_norm,
             is_causal=is_causal,
         )
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
-        size = shape.num_layers, pages, shape.num_kv_heads, 2, PAGE_TOKENS, shape.head_dim
-        return self._device.empty(*size, dtype=FLOAT_DTYPES[shape.format])
+        return self._device.empty(*shape.tensor_shape(pages), dtype=FLOAT_DTYPES[shape.format])
+
+    def new_delta_net(
+        self, shape: DeltaNetShape, conv: Tensor, decay_rates: Tensor, decay_biases: Tensor
+    ) -> DeltaNetWeights:
+        tensors = conv.flip(1).T, decay_rates, decay_biases
+        return DeltaNetWeights(shape, *(values.to(self.device, torch.float32).contiguous() for values in tensors))
+
+    def new_states(self, shape: DeltaNetShape, num_layers: int, count: int) -> Tensor:
+        return self._device.empty(count, num_layers, shape.num_value_heads, shape.key_dim, shape.value_dim)
 
     def new_indices(self, values: NDArray[np.int32]) -> Tensor:
         return self._indices(values)
@@ -151,8 +173,24 @@ class CudaBackend(Backend):
     def scatter_columns(self, x: Tensor, columns: Indices, width: int) -> Tensor:
         return x.new_full((len(x), width), -math.inf).index_copy_(1, self._indices(columns), x)
 
-    def normalize(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
-        return x if norm is None else rms_norm(x, norm, torch.float32)
+    def take_columns(self, x: Tensor, columns: range) -> Tensor:
+        return x[:, columns.start : columns.stop].contiguous()
+
+    def normalize(self, x: Tensor, norm: RmsNorm | None, residual: Tensor | None = None) -> Tensor:
+        if norm is None:
+            return x
+        normed = rms_norm(x, norm, torch.float32)
+        return normed if residual is None else normed.add_(residual)
+
+    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
+        return x * factor if residual is None else torch.add(residual, x, alpha=factor)
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
+        gated = gate(torch.cat([gates.expand_as(x), x], dim=1), activation, torch.float32)
+        return gated if residual is None else gated.add_(residual)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (x / cap).tanh_().mul_(cap)
 
     def linear(self, x: Tensor, weight: Weight, norm: RmsNorm | None = None, residual: Tensor | None = None) -> Tensor:
         return weights.linear(self._device, x, weight, norm, residual)
@@ -165,8 +203,9 @@ class CudaBackend(Backend):
         gate_up: Weight,
         down: Weight,
         residual: Tensor | None = None,
+        expert_scales: Tensor | None = None,
     ) -> Tensor:
-        mixed = weights.mix_experts(self._device, x, router_logits, routing, gate_up, down)
+        mixed = weights.mix_experts(self._device, x, router_logits, routing, gate_up, down, expert_scales)
         return mixed if residual is None else residual + mixed
 
     def attend(self, qkv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> Tensor:
@@ -174,6 +213,9 @@ class CudaBackend(Backend):
 
     def write_kv(self, kv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> None:
         plan.write_kv(kv, layer, attention)
+
+    def delta_rule(self, x: Tensor, plan: Plan, layer: int, net: DeltaNetWeights, states: Tensor) -> Tensor:
+        return plan.delta_rule(x, layer, net, states)
 
     def chosen_blocks(self, plan: Plan, segment: int, layer: int) -> NDArray[np.int32]:
         return plan.chosen_blocks(segment, layer)
@@ -185,9 +227,21 @@ class CudaBackend(Backend):
         return sampler.sample(self._device, logits, vocab_size, batch, count, spread)
 
     def verify(
-        self, logits: Tensor, vocab_size: int, batch: SampleBatch, caches: Sequence[Tensor], slots: TreeSlots
+        self,
+        logits: Tensor,
+        vocab_size: int,
+        batch: SampleBatch,
+        caches: Sequence[Tensor],
+        slots: TreeSlots,
+        window_caches: Sequence[Tensor] = (),
     ) -> Callable[[], Verified]:
-        return sampler.verify(self._device, logits, vocab_size, batch, caches, slots)
+        return sampler.verify(
+            self._device,
+            logits,
+            vocab_size,
+            batch,
+            [(caches, slots), (window_caches, slots.windowed())] if window_caches else [(caches, slots)],
+        )
 
     def logprobs(self, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
         return sampler.logprobs(self._device, logits, rows, tokens, num_top)

@@ -135,8 +135,12 @@ class CudaGrower:
         return lambda: self._read_back(growth, buffers, wait())
 
     def _run(self, recording: _Recording, segments: SegmentBatch, buffers: _Buffers, levels: int) -> None:
-        for layout in recording.layouts:
-            layout.fill(segments, np.arange(layout.size.rows), buffers.slot_parents)
+        for layout, group in zip(recording.layouts, self._model.groups, strict=True):
+            layout.fill(
+                segments.windowed() if group.is_windowed else segments,
+                np.arange(layout.size.rows),
+                buffers.slot_parents,
+            )
         if recording.replay is None:
             recording.work()
             recording.replay = self._device.record(recording.work)
@@ -184,7 +188,7 @@ class CudaGrower:
         device, program, hidden_states = self._device, self._program, self._hidden_states
         num_rows = key.num_requests * key.width
         plans, layouts = [], []
-        for cache, num_heads, window in self._model.groups:
+        for cache, num_heads, window, _ in self._model.groups:
             size = Size(num_rows, num_rows, 0, key.num_requests, tile_pairs(key.width, num_heads, cache))
             layouts.append(Layout(device, cache, num_heads, window, size))
             plans.append(Plan(device, cache, SegmentBatch.of([]), num_heads, window, layouts[-1]))

@@ -70,6 +70,7 @@ class Layout:
         self._device = device
         self._group_size = num_heads // cache.shape[2]
         self._num_pages = cache.shape[1]
+        self._holds_inputs = cache.shape[3] == 1
         self.num_items = size.rows * self._group_size // size.tile_pairs + size.segments + 1 + self.max_split_items
         lengths = {
             "token_ids": size.rows,
@@ -158,6 +159,8 @@ class Layout:
             num_layers, num_kv_heads, width = tables[index].values.shape
             fields[common.LAYER_STRIDE.value, index] = num_kv_heads * width if num_layers > 1 else 0
             fields[common.HEAD_STRIDE.value, index] = width if num_kv_heads > 1 else 0
+        if self._holds_inputs:
+            records[:-1, common.RECURRENCE.value :] = [table.recurrence.fields() for table in tables]
         if parents is not None:
             fields[common.PARENTS.value] = parents.data_ptr() + 8 * parents.stride(0) * np.arange(len(tables))
         # The records hold only addresses, so this attribute is what keeps the memory alive.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.attention import attend, base2_scale
+from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights, delta_rule
 from paceline.backends.cuda.kernels.kv import LayerAttention, rotate_and_write
 from paceline.backends.cuda.kernels.retrieval import BlockScorer, ScoringQueries
 from paceline.backends.cuda.kernels.trees import trace_ancestors
@@ -59,16 +60,16 @@ class Plan:
         return self.layout
 
     def write_kv(self, kv: Tensor, layer: int, attention: LayerAttention) -> None:
-        rotate_and_write(kv, self.cache, self.filled_layout(), layer, attention)
+        rotate_and_write(kv, 0, self.cache, self.filled_layout(), layer, attention)
+
+    def delta_rule(self, x: Tensor, layer: int, net: DeltaNetWeights, states: Tensor) -> Tensor:
+        return delta_rule(x, self.cache, states, self._traced_layout(), layer, net)
 
     def attend(self, qkv: Tensor, layer: int, attention: LayerAttention) -> Tensor:
-        layout = self.filled_layout()
-        if not self._is_traced:
-            trace_ancestors(layout)
-            self._is_traced = True
-        queries = rotate_and_write(qkv, self.cache, layout, layer, attention)
+        layout = self._traced_layout()
+        queries = rotate_and_write(qkv, self.num_heads, self.cache, layout, layer, attention)
         values, log_sums = attend(queries, self.cache, layout, layer, attention)
-        if kept := self.scoring_queries:
+        if (kept := self.scoring_queries) and qkv.numel() > queries.numel():
             torch.index_select(queries, 0, layout.scoring_rows, out=kept.queries[layer])
             torch.index_select(log_sums, 0, layout.scoring_rows, out=kept.log_sums[layer])
             kept.scales[layer].fill_(base2_scale(attention.scale))
@@ -104,6 +105,13 @@ class Plan:
             for index, part in zip(self.segments.retrievals, parts, strict=True):
                 self._chosen |= {(index, number): blocks for number, blocks in zip(layers, part, strict=True)}
         return self._chosen[segment, layer]
+
+    def _traced_layout(self) -> Layout:
+        layout = self.filled_layout()
+        if not self._is_traced:
+            trace_ancestors(layout)
+            self._is_traced = True
+        return layout
 
     @cached_property
     def _scorers(self) -> list[BlockScorer]:

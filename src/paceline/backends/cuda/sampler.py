@@ -26,20 +26,27 @@ def sample(device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, 
 
 
 def verify(
-    device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, caches: Sequence[Tensor], slots: TreeSlots
+    device: Device,
+    logits: Tensor,
+    vocab_size: int,
+    batch: SampleBatch,
+    pools: Sequence[tuple[Sequence[Tensor], TreeSlots]],
 ) -> Callable[[], Verified]:
-    """Implements `Backend.verify`."""
+    """Implements `Backend.verify`. `pools` has the caches of each pool of pages, and where the trees lie in them."""
     max_depth = int(batch.depths.max())
     num_samples = np.bincount(batch.requests, minlength=len(batch.states))
-    places = [num_samples.cumsum() - num_samples, num_samples, addresses_of(device, slots.tables), slots.starts]
-    uploaded = UploadedBatch(device, vocab_size, batch, np.stack(places, axis=1))
-    samples, _ = sampling.rank(logits, vocab_size, uploaded.draws, 1, 0.0)
-    verified, copies = trees.follow(
-        samples, uploaded.draws.tokens, uploaded.draws.parents, uploaded.extras[0], max_depth
-    )
-    wait = device.start_download(verified)
-    if max_depth:
-        for cache in caches:
+    first_samples = num_samples.cumsum() - num_samples
+    places = [
+        np.stack([first_samples, num_samples, addresses_of(device, slots.tables), slots.starts], axis=1)
+        for _, slots in pools
+    ]
+    uploaded = UploadedBatch(device, vocab_size, batch, *places)
+    draws = uploaded.draws
+    samples, _ = sampling.rank(logits, vocab_size, draws, 1, 0.0)
+    walks = [trees.follow(samples, draws.tokens, draws.parents, own, max_depth) for own in uploaded.extras]
+    wait = device.start_download(walks[0][0])
+    for (caches, _), (_, copies) in zip(pools, walks, strict=True):
+        for cache in caches if max_depth else ():
             kv.copy_slots(cache, copies)
     return lambda: Verified(*np.split(wait(), [max_depth + 1], axis=1))
 

@@ -113,11 +113,19 @@ def linear(device: Device, x: Tensor, weight: Weight, norm: RmsNorm | None, resi
 
 
 def mix_experts(
-    device: Device, x: Tensor, router_logits: Tensor, routing: Routing, gate_up: Weight, down: Weight
+    device: Device,
+    x: Tensor,
+    router_logits: Tensor,
+    routing: Routing,
+    gate_up: Weight,
+    down: Weight,
+    expert_scales: Tensor | None,
 ) -> Tensor:
     """Implements Backend.mix_experts. No shape depends on the routing, so the host never waits for the router."""
     best, chosen = router_logits.topk(routing.active)
     expert_weights = best.softmax(1) if routing.renormalizes else router_logits.softmax(1).gather(1, chosen)
+    if expert_scales is not None:
+        expert_weights *= expert_scales[0, chosen]
     experts, order = chosen.flatten().sort()
     groups = Groups(order, torch.searchsorted(experts, torch.arange(router_logits.shape[1] + 1, device=x.device)))
     assert gate_up.activation is not None

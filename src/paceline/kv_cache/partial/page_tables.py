@@ -25,6 +25,8 @@ def visible_pages(kv: RequestKv, selection: KvSelection, num_slots: int, num_lay
     if kept is not kv.table_leads_with:  # the pages of the kept blocks stay the same until the next refresh
         kv.table_leads_with = kept
         kv.table = PageTable() if kept is None else PageTable(_kept_pages(kv, kept))
+        kv.table.window = kv.window.table if kv.window else None
+        kv.table.num_skipped_slots = selection.num_skipped_slots
     if kept is None:
         return VisiblePages(kv.table.follow(kv.pages))
     return VisiblePages(kv.table.follow([kv.page_in_memory(block) for block in range(selection.tail, len(kv.pages))]))

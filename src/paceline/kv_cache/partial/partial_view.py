@@ -33,6 +33,7 @@ class PartialView:
             kept_blocks=self._sink_blocks + self._budget_blocks + pages_for(options.kv_window),
             buffer_tokens=options.refresh_interval,
             has_summaries=options.kv_score == "summary",
+            rewinds=self._rectifies,
         )
         self.restart()
 

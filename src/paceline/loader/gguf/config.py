@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from paceline.backends.protocol import Rope
-from paceline.errors import ModelError
+from paceline.errors import ModelError, first_line
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.gguf.weights import FLOAT_TYPES, ROPE_FACTORS, read_vector
 from paceline.models.config import ROPE_KEYS, parse_config
+from paceline.models.family import GgufFile
 from paceline.models.registry import find_gguf_family
-from paceline.models.spec import LayerSpec, ModelSpec
+from paceline.models.spec import ModelSpec
 
 # For each metadata key, without the architecture's name before it, the key in config.json.
 _REQUIRED_KEYS = {
@@ -64,7 +65,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "rope.scaling.yarn_ext_factor": (1,),
 }
 # Most keys outside the architecture's say only where the file came from. These change the result.
-_RESULT_CHANGING_PREFIXES = ("prism.hadamard.", "tokenizer.ggml.suppress_tokens")
+_RESULT_CHANGING_PREFIXES = ("prism.hadamard.",)
 
 
 def read_gguf_spec(source: GgufSource, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
@@ -72,7 +73,8 @@ def read_gguf_spec(source: GgufSource, overrides: Mapping[str, Any] | None = Non
     architecture = source.get("general.architecture", str)
     model_type, mapping = find_gguf_family(source.name, architecture)
     prefix = f"{architecture}."
-    unread = {key.removeprefix(prefix): value for key, value in source.metadata.items() if key.startswith(prefix)}
+    metadata = {key.removeprefix(prefix): value for key, value in source.metadata.items() if key.startswith(prefix)}
+    unread = {key: value for key, value in metadata.items() if key not in mapping.further_keys}
     for key in _REQUIRED_KEYS:
         if key not in unread:
             raise ModelError(f"{source.name} lacks the key {prefix}{key}; convert or download it again")
@@ -91,9 +93,21 @@ def read_gguf_spec(source: GgufSource, overrides: Mapping[str, Any] | None = Non
     elif scaling := _rope_scaling(_take(unread, _ROPE_SCALING_KEYS), config_json):
         config_json["rope_scaling"] = scaling
     _refuse_unread_keys(source, prefix, unread, config_json.get("head_dim"))
+    vectors = {
+        name: read_vector(source.tensors[name]).tolist() for name in mapping.config_tensors if name in source.tensors
+    }
+    try:
+        config_json |= mapping.read_config(GgufFile(metadata, source.tensors.keys(), vectors), config_json)
+    except (LookupError, ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise ModelError(
+            f"the metadata of {source.name} is not valid ({cause}); convert or download it again"
+        ) from error
 
     spec = parse_config(source.name, config_json, overrides, config_name="its metadata")
-    return _apply_rope_factors(spec, source) if ROPE_FACTORS in source.tensors and not overrides_rope else spec
+    spec = replace(spec, norm_offset=0.0)  # The converter has added it.
+    has_factors = ROPE_FACTORS in source.tensors.keys() - mapping.config_tensors
+    return _apply_rope_factors(spec, source) if has_factors and not overrides_rope else spec
 
 
 def _take(unread: dict[str, Any], config_keys: Mapping[str, str]) -> dict[str, Any]:
@@ -112,7 +126,7 @@ def _settings_from_tensors(source: GgufSource) -> dict[str, Any]:
     return {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "dtype": sizes.most_common(1)[0][0],
         # A family's default ids may lie outside this vocabulary, and transformers would warn of that.
@@ -158,8 +172,4 @@ def _apply_rope_factors(spec: ModelSpec, source: GgufSource) -> ModelSpec:
             return replace(rope, frequencies=tuple((frequencies / factors).tolist()))
         raise ModelError(f"{ROPE_FACTORS} of {source.name} is not {len(frequencies)} positive numbers; it is damaged")
 
-    def scale_layer(layer: LayerSpec) -> LayerSpec:
-        rope = layer.attention.rope
-        return replace(layer, attention=replace(layer.attention, rope=scale(rope))) if rope else layer
-
-    return replace(spec, layers=tuple(map(scale_layer, spec.layers)))
+    return spec.with_attention(lambda attention: replace(attention, rope=attention.rope and scale(attention.rope)))

@@ -32,6 +32,7 @@ _SAMPLING_KEYS = {
 }
 # A converter keeps one end token, where generation_config.json lists several. So the others are known by their text.
 _END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>"}
+_END_TOKENS |= {"<eos>", "<end_of_turn>", "<turn|>"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +99,8 @@ class GgufSource:
             for token_id, token in self.vocabulary.items()
             if token in _END_TOKENS and self.token_types[token_id] == CONTROL_TOKEN
         ]
-        return config | {"eos_token_id": end_tokens}
+        suppressed = self.get_list("tokenizer.ggml.suppress_tokens", int)
+        return config | {"eos_token_id": end_tokens, "suppress_tokens": suppressed}
 
     def _check_is_model(self) -> None:
         kind = self.get("general.type", str)

@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from paceline.errors import ModelError
 from paceline.loader.gguf.source import CONTROL_TOKEN, NORMAL_TOKEN, UNKNOWN_TOKEN, USER_DEFINED_TOKEN, GgufSource
+from paceline.models.registry import find_gguf_family
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,19 @@ class _SplitRule:
     adds_bos: bool = False  # for a file that does not say
 
 
-def _words(numbers: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{numbers}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(numbers: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{numbers}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(numbers: str, ending: str = "") -> str:
+    """A capital letter after a small one begins a new word."""
+    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
+    return rf"{words}|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
 # By the value of tokenizer.ggml.pre.
@@ -42,6 +51,10 @@ _SPLIT_RULES = {
     "smaug-bpe": _SplitRule(pattern=_words(r"\p{N}{1,3}"), ignores_merges=True),  # also SmolLM3's
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _SplitRule(pattern=_words(r"\p{N}"), normalizes_nfc=True)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _SplitRule(splits_digits=True)),
+    "qwen35": _SplitRule(pattern=_words(r"\p{N}", r"\p{L}\p{M}"), normalizes_nfc=True),
+    "tekken": _SplitRule(pattern=_cased_words(r"\p{N}"), ignores_merges=True, adds_bos=True),
+    "dbrx": _SplitRule(pattern=_words(r"\p{N}{1,3}")),  # Phi-4's
+    "gpt-4o": _SplitRule(pattern=_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),  # Phi-4-mini's
     "gpt-2": _SplitRule(),
 }
 _UNSUPPORTED_KEYS = ("normalizer.lowercase", "normalizer.strip_accents", "precompiled_charsmap")
@@ -68,11 +81,20 @@ def load_gguf_tokenizer(source: GgufSource) -> Any:
     elif kind == "llama":
         pipeline = _sentencepiece_pipeline(source)
         adds_bos = True
+    elif kind == "gemma4":
+        pipeline = _byte_fallback_pipeline(source)
+        adds_bos = True
     else:
-        raise _cannot_build(source, f"has a tokenizer of the kind {kind!r}, and Paceline builds only gpt2 and llama")
+        raise _cannot_build(source, f"has a tokenizer of the kind {kind!r}; Paceline builds gpt2, llama and gemma4")
 
+    _, mapping = find_gguf_family(source.name, source.get("general.architecture", str))
     added_tokens = [
-        AddedToken(token, special=source.token_types[token_id] != USER_DEFINED_TOKEN, normalized=False)
+        AddedToken(
+            token,
+            special=source.token_types[token_id] != USER_DEFINED_TOKEN,
+            normalized=False,
+            rstrip=kind == "llama" and mapping.strips_after(token),
+        )
         for token_id, token in vocabulary.items()
         if source.token_types[token_id] in _ADDED_TYPES
     ]
@@ -124,14 +146,26 @@ def _base_vocabulary(source: GgufSource) -> dict[int, str]:
     return {token_id: vocabulary[token_id] for token_id in range(size)}
 
 
-def _byte_level_pipeline(source: GgufSource, rule: _SplitRule) -> Tokenizer:
+def _bpe_model(source: GgufSource, **settings: Any) -> models.BPE:
     if "tokenizer.ggml.merges" not in source.metadata:
         raise _cannot_build(source, "lacks its tokenizer's merges")
     merges = [merge.partition(" ")[::2] for merge in source.get_list("tokenizer.ggml.merges", str)]
     token_ids = {token: token_id for token_id, token in _base_vocabulary(source).items()}
     if not all(left in token_ids and right in token_ids and left + right in token_ids for left, right in merges):
         raise _cannot_build(source, "has merges of tokens that its vocabulary lacks")
-    pipeline = Tokenizer(models.BPE(token_ids, merges, ignore_merges=rule.ignores_merges))
+    return models.BPE(token_ids, merges, **settings)
+
+
+def _byte_fallback_pipeline(source: GgufSource) -> Tokenizer:
+    """SentencePiece's alphabet with a list of merges, which apply across words."""
+    pipeline = Tokenizer(_bpe_model(source, byte_fallback=True))
+    pipeline.normalizer = normalizers.Replace(" ", "\u2581")
+    pipeline.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return pipeline
+
+
+def _byte_level_pipeline(source: GgufSource, rule: _SplitRule) -> Tokenizer:
+    pipeline = Tokenizer(_bpe_model(source, ignore_merges=rule.ignores_merges))
     if _flag(source, "normalizer.nfc", default=rule.normalizes_nfc):
         pipeline.normalizer = normalizers.NFC()
     steps: list[pre_tokenizers.PreTokenizer] = []
@@ -154,11 +188,9 @@ def _sentencepiece_pipeline(source: GgufSource) -> Tokenizer:
     # The scores give the order of the merges. A converter that had only a tokenizer.json makes them all equal.
     if len(scores) != len(token_types) or len(set(scores)) == 1:
         raise _cannot_build(source, "lacks the scores of its tokens")
-    if UNKNOWN_TOKEN in token_types:
-        unknown_id: int | None = token_types.index(UNKNOWN_TOKEN)
-    else:
-        unknown_id = source.get("tokenizer.ggml.unknown_token_id", int)
     base = _base_vocabulary(source)
+    stated_id = source.get("tokenizer.ggml.unknown_token_id", int)
+    unknown_id = next((token_id for token_id in base if token_types[token_id] == UNKNOWN_TOKEN), stated_id)
     if unknown_id not in base or max(base) >= len(base):
         raise _cannot_build(source, "has a SentencePiece vocabulary with a gap, or with no unknown token")
     assert unknown_id is not None

@@ -1,7 +1,7 @@
 """Reads a GGUF file's tensors under the names, and in the row order, of the checkpoint that it was converted from."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -15,11 +15,20 @@ from paceline.errors import ModelError
 from paceline.loader.gguf.header import GgufTensor
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.weights import FALLBACK_FORMAT, Quantized, StoredWeights
+from paceline.models.family import GgufChange, GgufMapping
+from paceline.models.mtp import MTP_LAYER_PREFIX, MTP_PREFIX
 from paceline.models.registry import find_gguf_family
-from paceline.models.spec import ModelSpec, MoeSpec
+from paceline.models.spec import AttentionSpec, LayerSpec, ModelSpec, MoeSpec, TensorNames
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 ROPE_FACTORS = "rope_freqs.weight"  # part of the config, and not a weight
+_UNCHANGED = GgufChange()
+_MTP_TENSORS = (
+    ("nextn.eh_proj", "fc"),
+    ("nextn.enorm", "pre_fc_norm_embedding"),
+    ("nextn.hnorm", "pre_fc_norm_hidden"),
+    ("nextn.shared_head_norm", "norm"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +42,12 @@ class _View:
     tensor: GgufTensor
     shape: list[int]
     first_row: int = 0
-    # For queries and keys whose rope pairs are adjacent rows in the file, and half a head apart in the original.
-    interleaved_head_dim: int | None = None
+    change: GgufChange = _UNCHANGED
 
     def stored_rows(self, rows: range) -> NDArray[np.int64]:
         """Where these rows are in the file's tensor."""
         indices = np.arange(rows.start, rows.stop, dtype=np.int64)
-        if head_dim := self.interleaved_head_dim:
-            half, pair = np.divmod(indices % head_dim, head_dim // 2)
-            indices += 2 * pair + half - indices % head_dim
-        return self.first_row + indices
+        return self.first_row + (indices if self.change.rows is None else self.change.rows[indices])
 
 
 class GgufWeights(StoredWeights):
@@ -55,11 +60,15 @@ class GgufWeights(StoredWeights):
         super().__init__(source.name)
         self._tensors = source.tensors
         _, mapping = find_gguf_family(source.name, source.get("general.architecture", str))
-        self._views = dict(self._find_views(spec, needed, interleaves_rope=mapping.interleaves_rope))
+        self._needed = needed
+        self._views: dict[str, _View] = {}
+        self._find_views(spec, mapping)
         self.shapes = {name: view.shape for name, view in self._views.items()}
-        used = {view.tensor.name for view in self._views.values()}
+        used = {view.tensor.name for view in self._views.values()} | {ROPE_FACTORS, *mapping.config_tensors}
+        # Layers that share KV are often published with projections of their own, which nothing uses.
+        used |= {f"blk.{index}.attn_{part}.weight" for index in spec.shared_kv_layers for part in ("k", "v", "k_norm")}
         for name, tensor in source.tensors.items():
-            if name not in used and name != ROPE_FACTORS:
+            if name not in used:
                 raise ModelError(
                     f"{source.name} has the tensor {name}, which Paceline does not implement for this model; "
                     "give another file"
@@ -71,9 +80,11 @@ class GgufWeights(StoredWeights):
                 )
         for name, view in self._views.items():
             if len(view.shape) == 2 and (kind := view.tensor.ggml_type) not in FLOAT_TYPES:
-                self.quantized[name] = Quantized(
-                    kind, kind.lower() if kind.lower() in CODED_FORMATS else FALLBACK_FORMAT
-                )
+                self.quantized[name] = Quantized(kind, FALLBACK_FORMAT)
+                if kind.lower() in CODED_FORMATS:  # Its columns cannot be moved, so the inputs are.
+                    columns = view.change.columns
+                    order = None if columns is None else columns.argsort().astype(np.int32)
+                    self.quantized[name] = Quantized(kind, kind.lower(), order)
 
     def float_formats(self) -> dict[str, str]:
         """The format in the file of each matrix that is not quantized."""
@@ -86,77 +97,110 @@ class GgufWeights(StoredWeights):
         stored_rows = view.stored_rows(rows)
         first = int(stored_rows.min())
         block = _read_rows(view.tensor, range(first, int(stored_rows.max()) + 1))
-        return torch.from_numpy(block[stored_rows - first] if view.interleaved_head_dim else block)
+        return torch.from_numpy(block if view.change.rows is None else block[stored_rows - first])
 
     def _read(self, name: str, rows: slice) -> torch.Tensor:
         view = self._views[name]
         row_range = range(view.shape[0])[rows]
         if len(view.shape) == 1:
-            return read_vector(view.tensor)[torch.from_numpy(view.stored_rows(row_range))]
-        return _to_floats(self._read_coded(name, row_range).numpy(), view.tensor.ggml_type)
+            values = read_vector(view.tensor)[torch.from_numpy(view.stored_rows(row_range))]
+        else:
+            values = _to_floats(self._read_coded(name, row_range).numpy(), view.tensor.ggml_type)
+        _, columns, undo = view.change
+        values = values if columns is None else values[:, torch.from_numpy(columns)]
+        return (undo(values.float()) if undo else values).reshape(-1, *view.shape[1:])
 
-    def _find_views(
-        self, spec: ModelSpec, needed: Mapping[str, list[int]], *, interleaves_rope: bool
-    ) -> Iterator[tuple[str, _View]]:
-        def whole(name: str, gguf_name: str) -> Iterator[tuple[str, _View]]:
-            return stacked([name], gguf_name)
-
-        def stacked(names: list[str], gguf_name: str, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, _View]]:
-            """The weights, and any biases, of `names`, which lie in this order in one tensor of the file."""
-            for suffix in ".weight", ".bias":
-                shapes = {name + suffix: needed[name + suffix] for name in names if name + suffix in needed}
-                if not shapes:
-                    continue
-                num_rows = sum(shape[0] for shape in shapes.values()) // math.prod(outer)
-                tensor = self._tensor(gguf_name + suffix, [*outer, num_rows, *next(iter(shapes.values()))[1:]])
-                first_row = 0
-                for name, shape in shapes.items():
-                    yield name, _View(tensor=tensor, shape=shape, first_row=first_row)
-                    first_row += shape[0]
-
+    def _find_views(self, spec: ModelSpec, mapping: GgufMapping) -> None:
         names = spec.names
-        yield from whole(names.embedding, "token_embd")
-        yield from whole(names.final_norm, "output_norm")
-        yield from whole(names.lm_head, "output")
-        for index, layer in enumerate(spec.layers):
-            prefix = names.layer_prefix(index)
-            block = f"blk.{index}."
-            yield from whole(prefix + names.input_norm, block + "attn_norm")
-            yield from whole(prefix + names.query_norm, block + "attn_q_norm")
-            yield from whole(prefix + names.key_norm, block + "attn_k_norm")
-            yield from whole(prefix + names.attention_output, block + "attn_output")
-            yield from whole(prefix + names.mlp_norm, block + "ffn_norm")
-            yield from whole(prefix + names.router, block + "ffn_gate_inp")
-
-            qkv = {"attn_q": [names.query], "attn_k": [names.key], "attn_v": [names.value]}
-            if f"{block}attn_qkv.weight" in self._tensors:
-                qkv = {"attn_qkv": [names.query, names.key, names.value]}
-            for gguf_name, parts in qkv.items():
-                for name, view in stacked([prefix + part for part in parts], block + gguf_name):
-                    if interleaves_rope and not name.startswith(prefix + names.value):
-                        view = replace(view, interleaved_head_dim=layer.attention.head_dim)
-                    yield name, view
-
-            mlp = {"ffn_gate": [names.gate], "ffn_up": [names.up], "ffn_down": [names.down]}
-            if f"{block}ffn_gate_up_exps.weight" in self._tensors:
-                mlp = {"ffn_gate_up": [names.gate, names.up], "ffn_down": [names.down]}
-            for gguf_name, parts in mlp.items():
-                if isinstance(layer.mlp, MoeSpec):
-                    experts = [f"{prefix}{names.experts}{number}." for number in range(layer.mlp.num_experts)]
+        tensors = ("token_embd", names.embedding), ("output_norm", names.final_norm), ("output", names.lm_head)
+        for gguf_name, *parts in *mapping.tensors, *tensors:
+            self._add_views(gguf_name, parts)
+        layers = [(names.layer_prefix(index), layer) for index, layer in enumerate(spec.layers)]
+        if spec.mtp_layer:
+            layers.append((MTP_LAYER_PREFIX, spec.mtp_layer))
+            for gguf_name, name in _MTP_TENSORS:
+                self._add_views(f"blk.{len(spec.layers)}.{gguf_name}", [MTP_PREFIX + name])
+        for index, (prefix, layer) in enumerate(layers):
+            for gguf_name, *parts in *mapping.layer_tensors, *_layer_tensors(names):
+                self._add_views(
+                    f"blk.{index}.{gguf_name}", [prefix + part for part in parts], is_optional=len(parts) > 1
+                )
+            if isinstance(layer.mlp, MoeSpec):
+                experts = [f"{prefix}{names.experts}{number}." for number in range(layer.mlp.num_experts)]
+                for gguf_name, *parts in ("ffn_gate_up", names.gate, names.up), *_mlp_tensors(names):
                     matrices = [expert + part for expert in experts for part in parts]
-                    yield from stacked(matrices, f"{block}{gguf_name}_exps", (len(experts),))
-                else:
-                    yield from stacked([prefix + names.mlp + part for part in parts], block + gguf_name)
+                    self._add_views(
+                        f"blk.{index}.{gguf_name}_exps", matrices, (len(experts),), is_optional=len(parts) > 1
+                    )
+            changes = {
+                **mapping.changes(layer),
+                **(_interleaved_rope(names, layer) if mapping.interleaves_rope else {}),
+            }
+            for name, change in changes.items():
+                if view := self._views.get(prefix + name):
+                    self._views[prefix + name] = replace(view, change=change)
+
+    def _add_views(
+        self, gguf_name: str, names: Sequence[str], outer: tuple[int, ...] = (), *, is_optional: bool = False
+    ) -> None:
+        """Finds those of the weights and biases of `names` that are needed and not yet found.
+
+        They lie in this order in one tensor of the file. If that `is_optional`, a file may hold them one by one.
+        """
+        for suffix in "", ".weight", ".bias":
+            shapes = {name + suffix: self._needed.get(name + suffix, []) for name in names}
+            is_wanted = all(shapes.values()) and self._views.keys().isdisjoint(shapes)
+            if not is_wanted or (is_optional and gguf_name + suffix not in self._tensors):
+                continue
+            num_rows = sum(shape[0] for shape in shapes.values()) // math.prod(outer)
+            tensor = self._tensor(gguf_name + suffix, [*outer, num_rows, *next(iter(shapes.values()))[1:]])
+            first_row = 0
+            for name, shape in shapes.items():
+                self._views[name] = _View(tensor=tensor, shape=shape, first_row=first_row)
+                first_row += shape[0]
 
     def _tensor(self, name: str, shape: list[int]) -> GgufTensor:
         if name not in self._tensors:
             raise ModelError(f"{self._model} lacks the tensor {name}; convert or download it again")
-        if self._tensors[name].shape != shape:
+        # A converter may drop the sides of length 1.
+        if self._tensors[name].shape not in (shape, [side for side in shape if side != 1]):
             raise ModelError(
                 f"{name} of {self._model} has the shape {self._tensors[name].shape} where its metadata needs {shape}; "
                 "convert or download it again"
             )
         return self._tensors[name]
+
+
+def _layer_tensors(names: TensorNames) -> list[tuple[str, ...]]:
+    """The tensors that all families name alike, as in `GgufMapping.layer_tensors`."""
+    return [
+        ("attn_norm", names.input_norm),
+        ("attn_qkv", names.query, names.key, names.value),
+        ("attn_q", names.query),
+        ("attn_k", names.key),
+        ("attn_v", names.value),
+        ("attn_q_norm", names.query_norm),
+        ("attn_k_norm", names.key_norm),
+        ("attn_output", names.attention_output),
+        ("ffn_norm", names.mlp_norm),
+        ("ffn_gate_inp", names.router),
+        ("ffn_gate_inp_shexp", names.shared_expert_gate),
+        *((gguf_name, names.mlp + name) for gguf_name, name in _mlp_tensors(names)),
+        *((f"{gguf_name}_shexp", names.shared_expert + name) for gguf_name, name in _mlp_tensors(names)),
+    ]
+
+
+def _mlp_tensors(names: TensorNames) -> list[tuple[str, str]]:
+    return [("ffn_gate", names.gate), ("ffn_up", names.up), ("ffn_down", names.down)]
+
+
+def _interleaved_rope(names: TensorNames, layer: LayerSpec) -> dict[str, GgufChange]:
+    """A rope pair of Q or K is two adjacent rows in the file, and half a head apart in the checkpoint."""
+    attention = layer.attention
+    assert isinstance(attention, AttentionSpec)
+    rows = np.arange(attention.num_heads * attention.head_dim).reshape(attention.num_heads, -1, 2)
+    change = GgufChange(rows=rows.transpose(0, 2, 1).ravel())
+    return {name + suffix: change for name in (names.query, names.key) for suffix in (".weight", ".bias")}
 
 
 def read_vector(tensor: GgufTensor) -> torch.Tensor:

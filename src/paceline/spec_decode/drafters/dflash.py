@@ -45,6 +45,7 @@ class DFlashDrafter(HeadDrafter):
         if not (rows := [row for row, text in texts.items() if text.num_tree_slots == num_rows]):
             return TreeBatch.empty(len(batch))
 
+        self._focus(contexts.values())
         ready = batch.take(rows)
         segments = self._blocks([texts[row] for row in rows], [contexts[row].last_token for row in rows], depth)
         positions = Positions.of(self._rank(segments, ready, depth), ready.request_ids, budget.acceptance)

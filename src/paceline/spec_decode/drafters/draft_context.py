@@ -14,6 +14,8 @@ from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.tree import Bools, TreeBatch
 
 _DRAFT_SLOTS = 16  # The text leaves this many of the window's slots for the draft tree.
+MAX_INLINE_TOKENS = 192  # No first pass takes more uncomputed tokens than this.
+_REWIND_TOKENS = 8  # A hybrid model keeps what it needs to take back this many, as a translation may have it do.
 
 
 class Grown(NamedTuple):
@@ -40,7 +42,7 @@ class DraftContext:
 
     def __init__(self, model: ModelRunner, prompt: Sequence[int]) -> None:
         self.tokens: list[int] = []
-        self.kv = KvState()
+        self.kv = KvState(spare_slots=_REWIND_TOKENS)
         self.grown: Grown | None = None
         self._model = model
         self._window = min(model.max_model_len, model.allocator.capacity)
@@ -52,6 +54,12 @@ class DraftContext:
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.kv.computed
 
+    def needs_prefill(self, max_inline_tokens: int) -> bool:
+        """Whether the uncomputed tokens are too many for the first pass of a draft, or lack pages of the window."""
+        window = self.kv.window
+        has_pages = window is None or len(self.tokens) <= len(window.pages) * PAGE_TOKENS
+        return not (self.grown or (has_pages and self.num_uncomputed <= max_inline_tokens))
+
     def extend(self, token_ids: Sequence[int], num_matched: int = 0) -> None:
         """Appends committed tokens. The first `num_matched` have their KV in place already, from the last tree."""
         if token_ids and max(token_ids) >= (vocab_size := self._model.vocab_size):
@@ -62,7 +70,7 @@ class DraftContext:
         self._num_removable += len(token_ids)
         if self.grown:
             self.grown = None
-            self._set_computed(min(num_with_kv, len(self.tokens) - 1))
+            self._set_computed(min(num_with_kv, len(self.tokens) - 1), _REWIND_TOKENS)
         if len(self.tokens) > self._max_tokens:
             # Half of the window is left free, so the repeated prefills cost a constant time per token.
             num_kept = max(1, self._window // 4)
@@ -85,39 +93,53 @@ class DraftContext:
             # A page in the prefix cache must not be overwritten, so its tokens are computed again in a new page.
             del self.kv.digests[num_full_pages:]
             num_computed = num_full_pages * PAGE_TOKENS
-        self._model.allocator.resize(self.kv, num_computed)
-        self._set_computed(num_computed)
+        if self._model.allocator.can_rewind(self.kv, num_computed):
+            self._model.allocator.resize(self.kv, num_computed)
+            self._set_computed(num_computed)
+        else:
+            self.release()
         return True
 
     def reserve(self) -> bool:
         """Allocates pages for the text. Returns False if there are too few."""
         kv, allocator = self.kv, self._model.allocator
-        if len(self.tokens) <= len(kv.pages) * PAGE_TOKENS:
-            return True
-        return allocator.resize(kv, len(self.tokens)) if kv.pages else allocator.admit(kv, self.tokens)
+        if not kv.pages:
+            has_pages = allocator.admit(kv, self.tokens)
+        else:
+            has_pages = len(self.tokens) <= len(kv.pages) * PAGE_TOKENS or allocator.resize(kv, len(self.tokens))
+        if has_pages and kv.window and (has_pages := allocator.claim_window(kv, len(self.tokens))):
+            self._extend_window()
+        return has_pages
 
     def text(self, num_tree_slots: int, max_new_pages: int) -> Text:
-        """Reserves slots for a tree as far as it can. The text's own pages must be reserved.
+        """Reserves slots for a tree as far as it can. The text must be reserved, and need no prefill.
 
         The pages stay for later rounds, which saves the work of taking and returning them in each.
         """
         if self.grown:
             self.extend([])
-        kv, end = self.kv, len(self.tokens)
+        kv, allocator = self.kv, self._model.allocator
+        end = len(self.tokens)
         num_slots = min(end + num_tree_slots, self._window, (len(kv.pages) + max_new_pages) * PAGE_TOKENS)
+        if kv.window:
+            num_slots = allocator.extend_window(kv, num_slots)
+            allocator.plan_pass(kv, end)
         if num_slots > len(kv.pages) * PAGE_TOKENS:
-            self._model.allocator.resize(kv, num_slots)
+            allocator.resize(kv, num_slots)
         return Text(self.tokens[kv.computed :], end, end, kv.table.follow(kv.pages), num_slots - end)
 
     def prefill_segment(self, max_rows: int) -> Segment:
         """Returns the next chunk of uncomputed text."""
-        start = self.kv.computed
-        end = min(start + max_rows, len(self.tokens) - 1)
-        return Segment(self.tokens[start:end], range(start, end), end, shared_table(self.kv.pages), logit_rows=0)
+        kv, start = self.kv, self.kv.computed
+        end = self._model.allocator.extend_window(kv, min(start + max_rows, len(self.tokens) - 1))
+        self._model.allocator.plan_pass(kv, end)
+        pages = shared_table(kv.pages)
+        return Segment(self.tokens[start:end], range(start, end), end, pages, logit_rows=0, window=kv.table.window)
 
     def finish_prefill(self, segment: Segment) -> None:
         """Call after the forward pass over a segment from `prefill_segment`."""
         self._set_computed(segment.seq_len)
+        self._extend_window()
 
     def release(self) -> None:
         """Frees the pages. The text stays, and is prefilled again if the context is used again."""
@@ -125,12 +147,18 @@ class DraftContext:
             self.extend([])
         self._model.allocator.release(self.kv)
 
-    def _set_computed(self, num_tokens: int) -> None:
+    def _extend_window(self) -> None:
+        if self.kv.window and self.num_uncomputed <= MAX_INLINE_TOKENS:
+            self._model.allocator.extend_window(self.kv, len(self.tokens))
+
+    def _set_computed(self, num_tokens: int, max_rewind: int = 0) -> None:
         """Also offers the full pages to the prefix cache."""
         kv = self.kv
         kv.computed = kv.exact = num_tokens
         if num_tokens // PAGE_TOKENS > len(kv.digests):
             self._model.allocator.publish(kv, self.tokens)
+        if kv.window:
+            self._model.allocator.slide_window(kv, num_tokens - max_rewind)
 
 
 def mark_grown(contexts: Sequence[DraftContext], trees: DraftTrees) -> None:
@@ -157,9 +185,7 @@ def extend_all(
         paths = trees.matched_slots(tokens)[list(indices)]
         members = [contexts[index] for index in indices.values()]
         slots = TreeSlots([context.kv.table for context in members], ints([len(context.tokens) for context in members]))
-        sources, targets = slots.moves(paths)
-        if len(sources):
-            model.copy_slots(sources, targets)
+        model.compact(slots, paths)
         counts = num_matched[list(indices.values())] = (paths >= 0).sum(1)
         matched.append(Matched(trees, tokens, int(np.count_nonzero(counts < (tokens >= 0).sum(1)[list(indices)]))))
     for context, token_ids, count in zip(contexts, new_tokens, num_matched.tolist(), strict=True):

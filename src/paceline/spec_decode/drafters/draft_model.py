@@ -5,7 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline.engine.model_runner import ModelRunner
-from paceline.spec_decode.drafters.draft_context import DraftContext, extend_all, mark_grown, usable_seeds
+from paceline.spec_decode.drafters.draft_context import (
+    MAX_INLINE_TOKENS,
+    DraftContext,
+    extend_all,
+    mark_grown,
+    usable_seeds,
+)
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.compression import compress_prompt
@@ -15,7 +21,6 @@ from paceline.spec_decode.policy.planner import BRANCHES, DraftPlan, DraftPlanne
 from paceline.spec_decode.protocol import DraftBatch, Drafter
 from paceline.spec_decode.tree import TreeBatch
 
-_MAX_FIRST_PASS_ROWS = 192  # More uncomputed tokens than this in the batch are prefilled in passes of their own.
 _FREE_UNCOMPUTED_TOKENS = 8  # This many uncomputed tokens join a draft pass without counting as a prefill.
 _MAX_EXPECTED_OUTPUT = 256  # A request with a distant limit is expected to generate this many more tokens.
 _TOKENS_PER_ROUND = 2  # Roughly what a request gains in a round.
@@ -148,15 +153,15 @@ class ModelDrafter(Drafter):
 
         A long prompt would otherwise stall every stream of the batch.
         """
-        max_inline_rows = max(_FREE_UNCOMPUTED_TOKENS, _MAX_FIRST_PASS_ROWS // max(len(contexts), 1))
+        max_inline_rows = max(_FREE_UNCOMPUTED_TOKENS, MAX_INLINE_TOKENS // max(len(contexts), 1))
         num_rows_left = self._chunk_rows
         ready = []
         for row, context in contexts.items():
-            while not context.grown and context.num_uncomputed > max_inline_rows and num_rows_left:
+            while context.needs_prefill(max_inline_rows) and num_rows_left:
                 chunk = context.prefill_segment(num_rows_left)
                 self._model.forward([chunk])
                 context.finish_prefill(chunk)
                 num_rows_left -= 0 if is_alone else len(chunk.token_ids)
-            if context.grown or context.num_uncomputed <= max_inline_rows:
+            if not context.needs_prefill(max_inline_rows):
                 ready.append(row)
         return ready

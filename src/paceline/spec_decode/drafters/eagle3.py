@@ -1,8 +1,8 @@
-"""Drafts with an EAGLE-3 head, from the auxiliary hidden states of the target's forward passes."""
+"""Drafts with an EAGLE-3 head or an MTP layer, from the hidden states of the target's forward passes."""
 
 import time
 
-from paceline.models.eagle3 import Eagle3Model
+from paceline.models.draft_head import AutoregressiveHead
 from paceline.spec_decode.drafters.head import HeadDrafter
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 from paceline.spec_decode.policy.budget import Budget
@@ -17,7 +17,7 @@ class Eagle3Drafter(HeadDrafter):
     """Grows each tree level by level. The text's last row gives the root its children, so it must be uncomputed."""
 
     def __init__(
-        self, head: Eagle3Model, latency_model: LatencyModel, context_ratio: float | None, branches: int
+        self, head: AutoregressiveHead, latency_model: LatencyModel, context_ratio: float | None, branches: int
     ) -> None:
         super().__init__(head, context_ratio)
         self._runner = TreeRunner(head)
@@ -36,6 +36,7 @@ class Eagle3Drafter(HeadDrafter):
         plan = self._planner.plan(len(contexts), sum([context.num_slots for context in contexts.values()]), budget)
         if plan.net_gain <= 0:
             return TreeBatch.empty(len(batch))
+        self._focus(contexts.values())
         ready = batch.take(list(contexts))
         max_new_pages = self._model.allocator.pool.available // len(contexts)
         texts = TextBatch(

@@ -65,6 +65,11 @@ class HeadDrafter(Drafter):
         found = map(self._contexts.get, batch.request_ids)
         return {row: context for row, context in enumerate(found) if context and context.has_all_rows}
 
+    def _focus(self, contexts: Iterable[HeadContext]) -> None:
+        if self._model.shortlist:
+            vocab_size = self._model.config.decoder.vocab_size
+            self._model.focus(np.sum([context.tile_counts(vocab_size) for context in contexts], axis=0))
+
     def _prefill(self, contexts: Sequence[HeadContext], num_rows_left: int) -> None:
         """Computes the KV of each context's uncomputed rows, but for the last `num_rows_left`, in one forward pass."""
         chunks = [(context, count) for context in contexts if (count := context.num_uncomputed - num_rows_left)]

@@ -8,8 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from paceline.backends.protocol import Activations
-from paceline.backends.segments import PAGE_TOKENS, PageTable, Segment, pages_for, shared_table
+import numpy as np
+
+from paceline.backends.protocol import SHORTLIST_TILE, Activations
+from paceline.backends.segments import PAGE_TOKENS, Ints, PageTable, Segment, ints, pages_for, shared_table
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.prefix_cache import page_digest
 from paceline.spec_decode.drafters.tree_runner import Text
@@ -42,9 +44,10 @@ class HeadContext:
         self._table = PageTable()
         self._allocator = allocator
         self._tokens = list(span.tokens)
+        self._tile_counts = ints([])
+        self._num_counted = 0  # the tokens that those count
         self._digests = [b""]  # Entry b + 1 is the digest of block b.
-        hits = (allocator.share(self._digest(block)) for block in range(span.start // PAGE_TOKENS))
-        self._pages = [page for page in hits if page is not None]
+        self._pages = allocator.share_all([self._digest(block) for block in range(span.start // PAGE_TOKENS)])
         # The blocks before this one are in the prefix cache or missing, and must never be written.
         self._first_writable_block = pages_for(span.start)
         self._num_missing_pages = self._first_writable_block - len(self._pages)
@@ -79,6 +82,14 @@ class HeadContext:
         """Whether computing the waiting rows would complete a page for the prefix cache."""
         return min(self._num_rows, self._num_exact) // PAGE_TOKENS > self._first_writable_block
 
+    def tile_counts(self, vocab_size: int) -> Ints:
+        """Returns how many of the text's tokens lie in each SHORTLIST_TILE."""
+        tiles = ints(self._tokens[self._num_counted :]) // SHORTLIST_TILE
+        counts = np.bincount(tiles, minlength=-(-vocab_size // SHORTLIST_TILE))
+        self._tile_counts = counts + self._tile_counts if self._num_counted else counts
+        self._num_counted = len(self._tokens)
+        return self._tile_counts
+
     def add(self, span: HiddenStateSpan, hidden_states: Activations) -> bool:
         """Queues a span's rows, and reserves their pages. A span that begins among earlier rows replaces them.
 
@@ -111,6 +122,7 @@ class HeadContext:
         if num_rows < self._first_row:
             return False
         del self._tokens[num_tokens:]
+        self._num_counted = 0
         del self._digests[num_rows // PAGE_TOKENS + 1 :]
         self._drop_rows_from(num_rows)
         self._allocator.fit(self._pages, pages_for(num_rows) - self._num_missing_pages)

@@ -1,13 +1,13 @@
 """What the kernels share: the record of a segment, the layout of the cache, and products.
 
 The cache is [layers, pages, kv_heads, 2, PAGE, head_dim]. A part is one layer's part of one page, and is numbered
-layer * pages + page.
+layer * pages + page. A recurrent layer's cache has 1 in place of the 2.
 """
 
 import triton
 import triton.language as tl
 
-from paceline.backends.segments import MAX_TREE_NODES, PAGE_TOKENS
+from paceline.backends.segments import MAX_STATE_SAVES, MAX_TREE_NODES, PAGE_TOKENS
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -23,7 +23,9 @@ LAYER_STRIDE = tl.constexpr(5)  # of the page table; zero if all layers share it
 HEAD_STRIDE = tl.constexpr(6)  # of the page table; zero if all KV heads share it
 TABLE = tl.constexpr(7)  # the address of the page table
 PARENTS = tl.constexpr(8)  # the address of the tree's parents, each an int64
-FIELDS = tl.constexpr(9)
+RECURRENCE = tl.constexpr(9)  # the first of `Recurrence.fields`
+STATE_SAVES = tl.constexpr(MAX_STATE_SAVES)
+FIELDS = tl.constexpr(11 + 2 * MAX_STATE_SAVES)
 
 # The fields of a work item of attention, each an int64. See `Layout._work_items`.
 SEGMENT = tl.constexpr(0)  # -1 in an item that the batch does not need

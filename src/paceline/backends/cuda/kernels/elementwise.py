@@ -21,7 +21,9 @@ class RmsNorm(NamedTuple):
 
 
 def rms_norm(x: Tensor, norm: RmsNorm, dtype: torch.dtype) -> Tensor:
-    rows, width = x.shape
+    """Applies to each run of as many columns as the norm has."""
+    width = len(norm.weight)
+    rows = x.numel() // width
     out = torch.empty_like(x, dtype=dtype)
     block = block_of(width)
     block_rows = max(1, _TILE // block)
@@ -57,10 +59,10 @@ def _gate(x, out, rows, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl
     source = x + at + at // WIDTH * WIDTH
     first = tl.load(source, live, 0.0)
     second = tl.load(source + WIDTH, live, 0.0)
-    # Both activations are x * sigmoid(logit). For GELU, that is because (1 + tanh(u)) / 2 equals sigmoid(2u).
+    # SiLU and GELU are both x * sigmoid(logit). For GELU, that is because (1 + tanh(u)) / 2 equals sigmoid(2u).
+    logit = first
     if ACTIVATION == "gelu_tanh":
         logit = 1.5957691216 * (first + 0.044715 * first * first * first)
-    else:
-        tl.static_assert(ACTIVATION == "silu")
-        logit = first
+    elif ACTIVATION == "sigmoid":
+        first = tl.full(first.shape, 1.0, tl.float32)
     tl.store(out + at, narrowed(first / (1 + tl.exp(-logit)) * second, out.dtype.element_ty), live)

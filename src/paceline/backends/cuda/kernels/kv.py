@@ -20,6 +20,7 @@ from paceline.backends.cuda.kernels.common import (
     table_of,
 )
 from paceline.backends.cuda.kernels.elementwise import RmsNorm
+from paceline.backends.protocol import Rope
 
 if TYPE_CHECKING:
     from paceline.backends.cuda.layout import Layout
@@ -33,38 +34,45 @@ class LayerAttention(NamedTuple):
 
     scale: float
     rope_frequencies: Tensor | None  # None in a layer with no rope
-    rope_scale: float
+    rope: Rope
     query_norm: RmsNorm | None
     key_norm: RmsNorm | None
+    value_norm: RmsNorm | None
     is_causal: bool
 
 
-def rotate_and_write(qkv: Tensor, cache: Tensor, layout: Layout, layer: int, attention: LayerAttention) -> Tensor:
-    """Norms and rotates Q and K, and writes K and V. Returns Q as [rows, heads, head_dim], in the cache's type.
+def rotate_and_write(
+    qkv: Tensor, num_heads: int, cache: Tensor, layout: Layout, layer: int, attention: LayerAttention
+) -> Tensor:
+    """Norms and rotates the heads, and writes K and V. Returns Q as [rows, heads, head_dim], in the cache's type.
 
-    `qkv` may have no query heads.
+    `qkv` has `num_heads` query heads, which may be none. It may also have nothing else.
     """
-    kv_heads = cache.shape[2]
-    dim = cache.shape[5]
-    heads = qkv.shape[1] // dim - 2 * kv_heads
+    dim, rope = cache.shape[5], attention.rope
     half = triton.next_power_of_2(dim // 2)
-    queries = cache.new_empty((len(qkv), heads, dim))
+    queries = cache.new_empty((len(qkv), num_heads, dim))
     block = _TILE // half
+    norms = [
+        part
+        for norm in (attention.query_norm, attention.key_norm, attention.value_norm)
+        for part in norm or (None, 0.0)
+    ]
     _rotate_and_write[(triton.cdiv(qkv.numel() // dim, block),)](
         qkv, queries, cache, layout.records, layout.row_segments, layout.positions,
-        attention.rope_frequencies, attention.rope_scale,
-        *(attention.query_norm or (None, 0.0)), *(attention.key_norm or (None, 0.0)), layer, len(qkv),
-        heads, kv_heads, dim, block, half,
+        attention.rope_frequencies, float(rope.scale), *norms, layer, len(qkv),
+        qkv.shape[1] // dim, num_heads, cache.shape[2], dim, len(rope.frequencies), float(rope.query_growth),
+        rope.query_interval, block, half,
     )  # fmt: skip
     return queries
 
 
 def copy_slots(cache: Tensor, copies: Tensor) -> None:
     """Copies KV in every layer. `copies` is [2, requests, copies]: the sources and targets of `Backend.copy_slots`."""
-    layers, pages, kv_heads, _, _, dim = cache.shape
+    layers, pages, kv_heads, halves, _, dim = cache.shape
     _, requests, count = copies.shape
-    _copy_slots[requests, layers](
-        cache, copies, count, pages, kv_heads, dim, triton.next_power_of_2(2 * kv_heads), block_of(dim)
+    vectors, block_dim = kv_heads * halves, min(block_of(dim), _TILE)
+    _copy_slots[requests, layers, triton.cdiv(dim, block_dim)](
+        cache, copies, count, pages, vectors, dim, triton.next_power_of_2(vectors), block_dim
     )
 
 
@@ -82,35 +90,49 @@ def copy_memory(jobs: Tensor, programs: int) -> None:
 @triton.jit(do_not_specialize=["layer", "rows"])
 def _rotate_and_write(
     qkv, queries, cache, records, row_segments, positions, frequencies, scale,
-    query_weight, query_epsilon, key_weight, key_epsilon, layer, rows,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    query_weight, query_epsilon, key_weight, key_epsilon, value_weight, value_epsilon, layer, rows,
+    ROW_HEADS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+    QUERY_GROWTH: tl.constexpr, QUERY_INTERVAL: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
+    """A head is taken as pairs of columns. The first ROTATED pairs are the rope's, and the rest pair up likewise."""
     vector = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row = vector // (HEADS + 2 * KV_HEADS)
-    head = vector % (HEADS + 2 * KV_HEADS)
+    row = vector // ROW_HEADS
+    head = vector % ROW_HEADS
     is_row = row < rows
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
     pair = tl.arange(0, BLOCK_HALF)[None, :]
-    live = is_row & (pair < DIM // 2)
-    first = tl.load(qkv + vector * DIM + pair, live, 0.0)
-    second = tl.load(qkv + vector * DIM + DIM // 2 + pair, live, 0.0)
+    is_pair = pair < DIM // 2
+    low = tl.where(pair < ROTATED, pair, pair + ROTATED)
+    high = tl.where(pair < ROTATED, pair + ROTATED, pair + DIM // 2)
+    live = is_row & is_pair
+    first = tl.load(qkv + vector * DIM + low, live, 0.0)
+    second = tl.load(qkv + vector * DIM + high, live, 0.0)
     if query_weight is not None:
-        first, second = _norm(first, second, is_query, query_weight, query_epsilon, pair, DIM)
+        first, second = _norm(first, second, is_query, query_weight, query_epsilon, low, high, is_pair, DIM)
     if key_weight is not None:
-        first, second = _norm(first, second, ~(is_query | is_value), key_weight, key_epsilon, pair, DIM)
+        first, second = _norm(first, second, ~(is_query | is_value), key_weight, key_epsilon, low, high, is_pair, DIM)
+    if value_weight is not None:
+        first, second = _norm(first, second, is_value, value_weight, value_epsilon, low, high, is_pair, DIM)
     if frequencies is not None:
-        angle = tl.load(positions + row, is_row, 0).to(tl.float32) * tl.load(frequencies + pair, pair < DIM // 2, 0.0)
-        cos = tl.where(is_value, 1.0, tl.cos(angle) * scale)
-        sin = tl.where(is_value, 0.0, tl.sin(angle) * scale)
+        position = tl.load(positions + row, is_row, 0)
+        angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < ROTATED, 0.0)
+        is_rotated = ~is_value & (pair < ROTATED)
+        cos = tl.where(is_rotated, tl.cos(angle) * scale, 1.0)
+        sin = tl.where(is_rotated, tl.sin(angle) * scale, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
+        if QUERY_GROWTH != 0:
+            growth = tl.where(
+                is_query, 1 + QUERY_GROWTH * tl.log(1.0 + (position // QUERY_INTERVAL).to(tl.float32)), 1.0
+            )
+            first, second = first * growth, second * growth
     first = narrowed(first, cache.dtype.element_ty)
     second = narrowed(second, cache.dtype.element_ty)
 
     if HEADS > 0:
-        query = queries + (row * HEADS + head) * DIM + pair
-        tl.store(query, first, live & is_query)
-        tl.store(query + DIM // 2, second, live & is_query)
+        query = queries + (row * HEADS + head) * DIM
+        tl.store(query + low, first, live & is_query)
+        tl.store(query + high, second, live & is_query)
 
     record = records + tl.load(row_segments + row, is_row, 0) * FIELDS
     slot = tl.load(record + LENGTH) - tl.load(record + ROWS) + row - tl.load(record + FIRST_ROW)
@@ -118,37 +140,37 @@ def _rotate_and_write(
     kv_head = head % KV_HEADS
     table, first_part = table_of(record, layer, kv_head)
     part = first_part + tl.load(table + slot // PAGE, is_kept, 0)
-    target = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM) + tl.where(is_value, PAGE * DIM, 0) + pair
-    tl.store(target, first, live & is_kept)
-    tl.store(target + DIM // 2, second, live & is_kept)
+    target = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM) + tl.where(is_value, PAGE * DIM, 0)
+    tl.store(target + low, first, live & is_kept)
+    tl.store(target + high, second, live & is_kept)
 
 
 @triton.jit
-def _norm(first, second, applies, weight, epsilon, pair, DIM: tl.constexpr):
-    """Applies RMSNorm to the heads where `applies` is true. Each head is given as its two halves."""
+def _norm(first, second, applies, weight, epsilon, low, high, is_pair, DIM: tl.constexpr):
+    """Applies RMSNorm to the heads where `applies` is true. Each head is given as its columns `low` and `high`."""
     scale = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / DIM + epsilon)
-    first *= tl.where(applies, scale * tl.load(weight + pair, pair < DIM // 2, 0.0), 1.0)
-    second *= tl.where(applies, scale * tl.load(weight + DIM // 2 + pair, pair < DIM // 2, 0.0), 1.0)
+    first *= tl.where(applies, scale * tl.load(weight + low, is_pair, 0.0), 1.0)
+    second *= tl.where(applies, scale * tl.load(weight + high, is_pair, 0.0), 1.0)
     return first, second
 
 
 @triton.jit(do_not_specialize=["count", "pages"])
 def _copy_slots(
     cache, copies, count, pages,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    VECTORS: tl.constexpr, DIM: tl.constexpr, BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     vector = tl.arange(0, BLOCK_VECTORS)[:, None]
-    column = tl.arange(0, BLOCK_DIM)[None, :]
+    column = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]
     within = cache + vector * (PAGE * DIM) + column
-    live = (vector < 2 * KV_HEADS) & (column < DIM)
+    live = (vector < VECTORS) & (column < DIM)
     first_part = tl.program_id(1).to(tl.int64) * pages
     copies += tl.program_id(0) * count
     for index in range(count):
         source = tl.load(copies + index)
         target = tl.load(copies + tl.num_programs(0) * count + index)
         if source != target:
-            values = tl.load(within + key_offset(first_part + source // PAGE, 0, source, KV_HEADS, DIM), live)
-            tl.store(within + key_offset(first_part + target // PAGE, 0, target, KV_HEADS, DIM), values, live)
+            values = tl.load(within + ((first_part + source // PAGE) * (VECTORS * PAGE) + source % PAGE) * DIM, live)
+            tl.store(within + ((first_part + target // PAGE) * (VECTORS * PAGE) + target % PAGE) * DIM, values, live)
             tl.debug_barrier()  # one copy's source may be the next one's target
 
 

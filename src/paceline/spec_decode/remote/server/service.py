@@ -115,7 +115,7 @@ class DraftService(AuxWorkload):
         if finished.prefill:
             context = sessions.prefilling[finished.prefill.key]
             context.finish_prefill(finished.prefill.segment)
-            if context.num_uncomputed <= MAX_INLINE_PREFILL:
+            if not context.needs_prefill(MAX_INLINE_PREFILL):
                 del sessions.prefilling[finished.prefill.key]
         self._backend.synchronize()  # A pass that has only a prefill has not been waited for.
         seconds = time.monotonic() - finished.started

@@ -232,7 +232,7 @@ class SessionManager:
                 continue
             if not session.context.reserve():
                 self._decline(identity, request_id, "overloaded")
-            elif session.context.num_uncomputed > MAX_INLINE_PREFILL:
+            elif session.context.needs_prefill(MAX_INLINE_PREFILL):
                 self.prefilling[identity, request_id] = session.context
             elif self.prefilling:
                 self.prefilling.pop((identity, request_id), None)

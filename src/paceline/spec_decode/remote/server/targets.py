@@ -143,7 +143,7 @@ class Target:
         held = [
             (row, id_, session) for row, id_ in enumerate(request.request_ids) if (session := self.sessions.get(id_))
         ]
-        ready = [entry for entry in held if entry[2].context.num_uncomputed <= MAX_INLINE_PREFILL]
+        ready = [entry for entry in held if not entry[2].context.needs_prefill(MAX_INLINE_PREFILL)]
         rows, round_.ready = [row for row, _, _ in ready], [request_id for _, request_id, _ in ready]
         round_.prefilling = list({request_id for _, request_id, _ in held}.difference(round_.ready))
         contexts = round_.contexts = [session.context for _, _, session in ready]

@@ -1,0 +1,103 @@
+"""The gated delta rule on every back end, against a float64 recurrence over each row's whole path."""
+
+import numpy as np
+import pytest
+import torch
+
+from paceline.backends.cpu.backend import CpuBackend
+from paceline.backends.protocol import DeltaNetShape, KvShape
+from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
+from paceline.backends.segments import (
+    PageTable,
+    Recurrence,
+    Segment,
+    SegmentBatch,
+    TreeSlots,
+    ints,
+    shared_table,
+)
+from tests.backends.test_conformance import normal, visible_rows
+
+SHAPE = DeltaNetShape(num_key_heads=1, num_value_heads=2, key_dim=6, value_dim=35, conv_width=4)
+CONV, RATES, BIASES = normal(SHAPE.num_channels, 4), np.float32([0.02, 0.3]), np.float32([-1, 0.5])
+CONTEXT, PARENTS, PAGES = 20, [-1, -1, 0, 2, 1, 3, 0], [2, 1]
+
+
+def expected_output(inputs):
+    """That of the last of these rows, which are a whole text."""
+    padded = np.vstack([np.zeros((3, SHAPE.num_channels)), inputs[:, : SHAPE.num_channels]])
+    states = np.zeros((2, 6, 35))
+    for row, (*_, b0, b1, a0, a1) in enumerate(inputs.astype(np.float64)):
+        mixed = (padded[row : row + 4] * CONV.T).sum(0)
+        query, key, *values = np.split(mixed / (1 + np.exp(-mixed)), [6, 12, 47])
+        query, key = (vector / np.sqrt(vector @ vector + 1e-6) for vector in (query, key))
+        for head, (b, a) in enumerate([(b0, a0), (b1, a1)]):
+            states[head] *= np.exp(-RATES[head] * np.logaddexp(0, a + BIASES[head]))
+            states[head] += np.outer(key, (values[head] - key @ states[head]) / (1 + np.exp(-b)))
+    return (query @ states).ravel() / np.sqrt(6)
+
+
+class Layer:
+    """The second of two layers."""
+
+    def __init__(self, backend, input_format="float32"):
+        self.backend = backend
+        self.cache = backend.new_cache(KvShape(2, 1, SHAPE.input_width, input_format, holds_inputs=True), 3)
+        self.states = backend.new_states(SHAPE, 2, 3)
+        self.net = backend.new_delta_net(SHAPE, *map(torch.from_numpy, (CONV, RATES, BIASES)))
+
+    def run(self, inputs, end, recurrence, parents=(), pages=PAGES):
+        segments = SegmentBatch.of([Segment([0] * len(inputs), [0] * len(inputs), end, shared_table(pages), parents)])
+        segments.tables[0].recurrence = recurrence
+        plan = self.backend.plan(self.cache, segments, num_heads=1)
+        return self.backend.to_host(
+            self.backend.delta_rule(self.backend.from_host(inputs), plan, 1, self.net, self.states)
+        )
+
+
+def test_a_tree_commits_nothing_and_its_accepted_path_is_replayed(backend):
+    layer, inputs = Layer(backend), normal(CONTEXT + len(PARENTS) + 1, SHAPE.input_width)
+    resumed = Recurrence(16, 2)
+    actual = [
+        *layer.run(inputs[:2], 2, Recurrence(0)),
+        *layer.run(inputs[2:18], 18, Recurrence(0, saves={7: 0, 16: 2})),
+        *layer.run(inputs[18:23], 23, resumed, PARENTS[:3]),
+        *layer.run(inputs[23:27], 27, resumed, PARENTS),  # This extends the tree, as a drafter's next level does.
+    ]
+    expected = [expected_output(inputs[rows]) for rows in visible_rows(CONTEXT, PARENTS)]
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+    table = PageTable(shared_table([0]))  # The full layers have left a page out, as under partial verification.
+    table.window, table.num_skipped_slots = PageTable(shared_table(PAGES)), 16
+    nodes, logits = np.arange(-1, len(PARENTS)), np.zeros((len(PARENTS) + 1, 9), np.float32)
+    logits[[0, 2, 5], [1, 4, 8]] = 1  # A node's token is its index, so the path is 1, 4.
+    depths = ints([len(rows) - CONTEXT for rows in visible_rows(CONTEXT, PARENTS)[CONTEXT - 1 :]])
+    state = SamplerState(SamplerSettings(), 0, [0], 9)
+    batch = SampleBatch([state], nodes[None, 1:], ints([PARENTS]), nodes + 1, 0 * nodes, nodes, depths, {})
+    backend.verify(backend.from_host(logits), 9, batch, [], TreeSlots([table], ints([4])), [layer.cache])()
+    text = inputs[[*range(CONTEXT), CONTEXT + 1, CONTEXT + 4, -1]]
+    np.testing.assert_allclose(layer.run(text[-1:], 23, resumed)[0], expected_output(text), atol=2e-5)
+
+
+@pytest.mark.parametrize("input_format", ["float16", "bfloat16"])
+def test_inputs_are_rounded_as_kv_is(backend, input_format):
+    inputs = normal(3, SHAPE.input_width)
+    rounded = torch.from_numpy(inputs).to(getattr(torch, input_format)).float().numpy()
+    actual = Layer(backend, input_format).run(inputs, 3, Recurrence())
+    np.testing.assert_allclose(actual[-1], expected_output(rounded), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("message", "arguments"),
+    [
+        ("state", {"recurrence": Recurrence(0, 3)}),
+        ("state", {"recurrence": Recurrence(0, saves={1: -2})}),
+        ("a start from 0", {"recurrence": Recurrence(-1)}),
+        ("page 3", {"pages": [3]}),
+        ("as wide as", {"inputs": normal(2, 5)}),
+    ],
+)
+def test_the_native_code_checks_its_arguments(message, arguments):
+    defaults = {"inputs": normal(2, SHAPE.input_width), "end": 2, "recurrence": Recurrence()}
+    with pytest.raises((ValueError, IndexError), match=message):
+        Layer(CpuBackend(1)).run(**defaults | arguments)

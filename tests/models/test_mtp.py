@@ -1,0 +1,104 @@
+"""A checkpoint's MTP layer, against the `speculators` package's model of it, on random weights."""
+
+import numpy as np
+import pytest
+import torch
+
+from paceline import OptionError
+from paceline.backends.protocol import SHORTLIST_TILE
+from paceline.backends.segments import Segment, SegmentBatch, shared_table
+from tests.checkpoints import QWEN35, QWEN35_MOE, edited_copy, write_checkpoint
+from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
+from tests.heads import add_mtp_layer
+from tests.models.logits import oracle_model
+
+TEXT = random_prompt(21)
+
+
+def their_logits(layer, folder, next_token):
+    """Those after the text, and those after one draft token."""
+    target = oracle_model(folder)
+
+    def run(hidden_states, tokens):
+        positions = torch.arange(len(tokens))[None]
+        output = layer(
+            hidden_states,
+            target.model.embed_tokens(torch.tensor([tokens])),
+            attention_mask=torch.full((len(tokens),) * 2, -torch.inf).triu(1)[None, None],
+            position_embeddings=target.model.rotary_emb(hidden_states, positions),
+        )
+        return output[:, -1:]
+
+    hidden_states = target.model(torch.tensor([TEXT[:-1]])).last_hidden_state
+    first = run(hidden_states, TEXT[1:])
+    second = run(torch.cat([hidden_states, first], dim=1), [*TEXT[1:], next_token])
+    return target.lm_head(torch.cat([first, second], dim=1))[0].numpy()
+
+
+def our_logits(runtime, next_token):
+    runner, head, length = runtime.engine.runner, runtime.loaded.draft_head, len(TEXT) - 1
+    kv = runtime.input_processor.create_requests(TEXT, endless(1))[0].kv
+    runner.allocator.admit(kv, TEXT)
+    runner.allocator.plan_pass(kv, length)
+    prompt = Segment(TEXT[:-1], range(length), length, shared_table(kv.pages), window=kv.table.window)
+    inputs = head.fuse(runner.run(SegmentBatch.of([prompt]), head.config.aux_layers).aux_hidden_states)
+    table, rows = shared_table([1, 0]), []
+    for tokens, positions in (TEXT[1:], range(length)), ([next_token], [length]):
+        logits, inputs = head.expand(SegmentBatch.of([Segment(tokens, positions, positions[-1] + 1, table)]), inputs)
+        rows.append(head.backend.to_host(logits)[0])
+    return np.array(rows)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        (QWEN35, {}),
+        (QWEN35_MOE, {"backend": "reference"}),
+        pytest.param(QWEN35, {"device": "cuda"}, marks=pytest.mark.cuda),
+    ],
+)
+def test_two_levels_have_the_logits_of_speculators(speculators, tmp_path, settings, options):
+    layer = add_mtp_layer(write_checkpoint(tmp_path, **settings), speculators)
+    runtime = runtime_with(tmp_path, draft="mtp", draft_quantization="none", draft_tokens=1, max_num_seqs=1, **options)
+    np.testing.assert_allclose(our_logits(runtime, 9), their_logits(layer, tmp_path, 9), atol=5e-4)
+
+
+@pytest.mark.parametrize("settings", [QWEN35, QWEN35_MOE])
+def test_auto_prefers_it_and_no_token_changes(speculators, tmp_path, settings):
+    """Few tokens are allowed, so that a random layer is often right."""
+    add_mtp_layer(write_checkpoint(tmp_path, **settings), speculators)
+    runtime = runtime_with(tmp_path, draft_tokens=10)
+    assert runtime.local_drafters == ["prompt lookup", "its MTP layer (int8)"]
+    params = endless(40, temperature=5, seed=1, logprobs=0, logit_bias=dict.fromkeys([5, 6, 7], 60))
+    (expected,) = load(tmp_path, draft="none").generate(TEXT * 2, params)
+    for _ in range(2):
+        (result,) = complete(runtime, [TEXT * 2], [params])
+        assert outcome(result) == outcome(expected)
+        assert result.speculation.num_accepted_draft_tokens > 15
+    assert_idle(runtime)
+
+
+def test_a_model_without_the_layer_says_so(tiny, tmp_path):
+    """transformers drops the layer's tensors from a fine-tune, but not its key from the config."""
+    fine_tune = edited_copy(write_checkpoint(tmp_path / "base", **QWEN35), tmp_path / "tuned", mtp_num_hidden_layers=1)
+    assert runtime_with(fine_tune).local_drafters == ["prompt lookup"]
+    for model in tiny, fine_tune:
+        with pytest.raises(OptionError, match="has no MTP layer"):
+            runtime_with(model, draft="mtp")
+
+
+def test_a_large_vocabulary_is_cut_to_its_first_tokens_and_those_near_the_text(speculators, tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline.models.draft_head._MIN_SHORTLISTED_VOCAB", 1000)
+    add_mtp_layer(write_checkpoint(tmp_path, **QWEN35, vocab_size=16 * SHORTLIST_TILE), speculators)
+    runtime, tiles = runtime_with(tmp_path, draft="mtp", draft_tokens=2), []
+    head = runtime.loaded.draft_head
+
+    def expand(*arguments, run=head.expand):
+        outputs = run(*arguments)
+        tiles.append(np.flatnonzero(np.isfinite(head.backend.to_host(outputs[0])[-1, ::SHORTLIST_TILE])).tolist())
+        return outputs
+
+    monkeypatch.setattr(head, "expand", expand)
+    prompt = [tile * SHORTLIST_TILE + 3 for tile in [5, *[9] * 4, *[14] * 4]]
+    complete(runtime, [prompt], [endless(3)])
+    assert tiles[0] == [0, 1, 9, 14]
