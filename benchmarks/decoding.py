@@ -50,15 +50,15 @@ def decoding(runtime: Runtime, load: Load, **settings: object) -> Iterator[Calla
         started, tokens, rounds = time.perf_counter(), 0, 0
         while tokens < tokens_each * load.requests:
             outputs = engine.step()
-            if len(outputs) < load.requests or any(output.finish_reason for output in outputs):
+            if engine.scheduler.running < load.requests or any(output.finish_reason for output in outputs):
                 raise RuntimeError("a request has ended or was preempted, so the batch is not full")
             tokens += sum([len(output.token_ids) for output in outputs])
             rounds += 1
         return Decoded(tokens, rounds, time.perf_counter() - started)
 
     try:
-        while len(outputs := engine.step()) < load.requests:
-            if any(output.finish_reason for output in outputs):
+        while any(len(request.tokens) == request.prompt_length for request in requests):
+            if any(output.finish_reason for output in engine.step()):
                 raise RuntimeError(f"{load.requests} requests of {load.prompt_tokens} tokens do not run at once")
         decode(load.warm_up_tokens)
         yield lambda: decode(load.measured_tokens)

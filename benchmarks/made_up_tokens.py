@@ -2,6 +2,7 @@
 
 All of the back end's own work is still done. Only its results are replaced. The drafter's first choice is right 78% of
 the time, and one of its four choices 92%. Its confidences are honest, and it is equally good at any depth and context.
+A partial step gives another token than a full one would at a stated rate too, which is its drift.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ _NUM_RANKS = 5  # the drafter's four choices, and any other token
 
 
 class MadeUpBackend(CudaBackend):
+    drift = 0.0
+
     def __init__(self, acceptance: float = ACCEPTANCE) -> None:
         super().__init__()
         self.make_up_texts(acceptance)
@@ -37,6 +40,7 @@ class MadeUpBackend(CudaBackend):
         self._probs, self._true_ranks = texts.probs(*places).astype(np.float32), texts.tokens(*places)
         # A token's id is its rank plus a random number. Otherwise prompt lookup would find repeats everywhere.
         self._first_tokens = rng.integers(2**30, size=self._true_ranks.shape)
+        self._drift_draws = rng.random(self._true_ranks.shape)
 
     def aside(self) -> AbstractContextManager[None]:
         """Surrounds work that a real engine does not do."""
@@ -62,7 +66,10 @@ class MadeUpBackend(CudaBackend):
     ) -> Callable[[], Verified]:
         wait = super().verify(logits, vocab_size, batch, caches, slots, window_caches)
         with self.aside():
-            verified = follow(batch, self._samples(batch, vocab_size).tokens[:, 0])
+            tokens = self._samples(batch, vocab_size).tokens[:, 0]
+            is_partial = np.array([table.num_skipped_slots > 0 for table in slots.tables])[batch.requests]
+            drifts = is_partial & (self._drift_draws[self._places(batch, vocab_size)[0]] < self.drift)
+            verified = follow(batch, (tokens + drifts) % vocab_size)
         return lambda: wait() and verified
 
     def rankings(self, batch: SampleBatch, vocab_size: int, count: int) -> Rankings:

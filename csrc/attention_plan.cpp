@@ -118,7 +118,7 @@ BlockChooser* AttentionPlan::chooser(int segment) {
 Visible AttentionPlan::visible(const Row& row, bool is_causal) const {
   const Segment& segment = segments_[row.segment];
   const int prefix = is_causal ? row.prefix : std::max(row.prefix, segment.length - int(segment.parents.size()));
-  return {row.first, prefix, row.path_length, paths_.data() + row.path_start};
+  return {row.first, prefix, row.path_length, paths_.data() + row.path_start, row.path_position};
 }
 
 void AttentionPlan::add_rows(int index) {
@@ -129,7 +129,8 @@ void AttentionPlan::add_rows(int index) {
     const int path_start = int(paths_.size());
     for (int node = slot - tree_start; node >= 0; node = segment.parents[node]) paths_.push_back(tree_start + node);
     std::reverse(paths_.begin() + path_start, paths_.end());
-    rows.push_back({index, slot, 0, std::min(slot + 1, tree_start), path_start, int(paths_.size()) - path_start});
+    rows.push_back(
+        {index, slot, 0, std::min(slot + 1, tree_start), path_start, int(paths_.size()) - path_start, tree_start});
     if (sliding_window_) apply_window(rows.back());
     positions.push_back(position);
     ++slot;
@@ -145,6 +146,7 @@ void AttentionPlan::apply_window(Row& row) const {
     return;
   }
   row.path_start += row.path_length - window;
+  row.path_position += row.path_length - window;
   row.path_length = window;
   row.first = row.prefix = paths_[row.path_start];
 }

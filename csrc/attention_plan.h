@@ -59,6 +59,7 @@ class AttentionPlan {
     int segment, slot;
     int first, prefix;            // as in Visible
     int path_start, path_length;  // in paths_
+    int path_position;
   };
 
   // Consecutive queries of one segment and KV head, counted as row * group + head within the group.

@@ -397,7 +397,7 @@ void Device::store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const H
         value = normed;
       }
       const int page = plan.pages(planned.segment, layer, kv_head)[planned.slot / kPageTokens];
-      kernels_.write_kv(kv, kv_head, page, planned.slot % kPageTokens, rotated, value);
+      kv_kernels(kv.format).write_kv(kv, kv_head, page, planned.slot % kPageTokens, rotated, value);
     }
   });
 }
@@ -410,13 +410,14 @@ void Device::summarize(const AttentionPlan& plan, const BlockChooser& chooser, i
   pool_.for_each(kv.kv_heads, [&](int kv_head, int) {
     const int32_t* pages = plan.pages(chooser.segment, layer, kv_head);
     for (int block = retrieval.summarized; block < retrieval.end_block; ++block)
-      kernels_.summarize(kv, kv_head, pages[block], retrieval.summary_pages[block / kPageTokens], block % kPageTokens);
+      kv_kernels(kv.format).summarize(kv, kv_head, pages[block], retrieval.summary_pages[block / kPageTokens],
+                                      block % kPageTokens);
   });
 }
 
 // Scores the blocks for one query from their summaries, or has the attention kernel record the mass on each.
-void Device::score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, const float* vector,
-                          Query& query) {
+void Device::score_blocks(BlockChooser& chooser, int row, int head, AttentionArgs& args, int q) {
+  Query& query = args.queries[q];
   float* scores = chooser.scores(row, head);
   if (!scores) return;
   const Retrieval& retrieval = chooser.retrieval;
@@ -426,7 +427,8 @@ void Device::score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head,
     return;
   }
   for (int block = 0; block < retrieval.end_block; block += kPageTokens)
-    kernels_.score_summaries(kv, kv_head, retrieval.summary_pages[block / kPageTokens], vector, scores + block);
+    kv_kernels(args.layer.format)
+        .score_summaries(args, q, retrieval.summary_pages[block / kPageTokens], scores + block);
 }
 
 // Fills in all of a task's arguments but its scratch memory.
@@ -436,6 +438,8 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
   const int group = plan.heads / kv.kv_heads;
   const Attention& attention = transform.attention;
   BlockChooser* chooser = transform.retrieves ? plan.chooser(plan.rows[task.first_query / group].segment) : nullptr;
+  args.layer = kv;
+  args.kv_head = task.kv_head;
   int first_slot = plan.max_length;
   for (int q = 0; q < task.query_count; ++q) {
     const int row = (task.first_query + q) / group;
@@ -445,11 +449,10 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
                    args.vectors[q]);
     args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row], attention.is_causal)};
     first_slot = std::min(first_slot, plan.rows[row].first);
-    if (chooser) score_blocks(*chooser, kv, task.kv_head, row, head, args.vectors[q], args.queries[q]);
+    kv_kernels(kv.format).prepare_query(args, q);
+    if (chooser) score_blocks(*chooser, row, head, args, q);
   }
   const AttentionPlan::Row& last = plan.rows[(task.first_query + task.query_count - 1) / group];
-  args.layer = kv;
-  args.kv_head = task.kv_head;
   args.pages = plan.pages(last.segment, layer, task.kv_head);
   args.first_slot = first_slot / kPageTokens * kPageTokens;
   args.slots = std::max(last.slot + 1, plan.visible(last, attention.is_causal).prefix);
@@ -459,7 +462,8 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
 void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform,
                            Matrix& output) {
   const int tasks = int(plan.tasks.size()), columns = round_up(plan.cache->head_dim, kStrip);
-  const size_t scratch = kMaxQueries * score_stride(plan.max_length);
+  const size_t scratch = attention_scratch(plan.max_length);
+  const KvKernels& stages = kv_kernels(plan.cache->format);
   reserve_floats(scratch);
   output.allocate();
   if (plan.splits == 1) {
@@ -467,9 +471,9 @@ void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const He
       AttentionArgs args;
       args.scores = workspaces_[thread].floats.reserve<float>(scratch);
       prepare_attention(qkv, plan, layer, transform, output, plan.tasks[task], args);
-      kernels_.score_slots(args, args.first_slot, args.slots);
-      for (int q = 0; q < args.query_count; ++q) kernels_.weigh_query(args, q);
-      kernels_.mix_columns(args, 0, columns);
+      stages.score_slots(args, args.first_slot, args.slots);
+      for (int q = 0; q < args.query_count; ++q) stages.weigh_query(args, q);
+      stages.mix_columns(args, 0, columns);
     });
     return;
   }
@@ -483,16 +487,15 @@ void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const He
     const AttentionArgs& args = all_args[index % tasks];
     const int slots = round_up(ceil_div(args.slots - args.first_slot, plan.splits), 2 * kPageTokens);
     const int first = args.first_slot + index / tasks * slots;
-    kernels_.score_slots(args, first, std::min(first + slots, args.slots));
+    stages.score_slots(args, first, std::min(first + slots, args.slots));
   });
   pool_.for_each(tasks * kMaxQueries, [&](int index, int) {
-    if (index / tasks < all_args[index % tasks].query_count)
-      kernels_.weigh_query(all_args[index % tasks], index / tasks);
+    if (index / tasks < all_args[index % tasks].query_count) stages.weigh_query(all_args[index % tasks], index / tasks);
   });
   const int width = round_up(ceil_div(columns, plan.splits), kStrip);
   pool_.for_each(tasks * ceil_div(columns, width), [&](int index, int) {
     const int first = index / tasks * width;
-    kernels_.mix_columns(all_args[index % tasks], first, std::min(first + width, columns));
+    stages.mix_columns(all_args[index % tasks], first, std::min(first + width, columns));
   });
 }
 

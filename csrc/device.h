@@ -98,8 +98,8 @@ class Device {
                   const std::vector<int32_t>* strips = nullptr);
   void store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& transform);
   void summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer);
-  void score_blocks(BlockChooser& chooser, const KvLayer& kv, int kv_head, int row, int head, const float* vector,
-                    Query& query);
+  void score_blocks(BlockChooser& chooser, int row, int head, AttentionArgs& args, int query);
+  const KvKernels& kv_kernels(Format format) const { return is_float(format) ? kernels_.float_kv : kernels_.int8_kv; }
   void prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform, Matrix& output,
                          const AttentionPlan::Task& task, AttentionArgs& args);
   void run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const HeadTransform& transform, Matrix& output);

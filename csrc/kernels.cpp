@@ -15,6 +15,7 @@
 #include "kernels/linear.h"
 #include "kernels/attention.h"
 #include "kernels/summaries.h"
+#include "kernels/int8_attention.h"
 #include "kernels/delta_rule.h"
 // clang-format on
 
@@ -34,12 +35,9 @@ const Kernels PACELINE_ISA{
     gate,
     soft_cap,
     rotate,
-    write_kv,
-    score_slots,
-    weigh_query,
-    mix_columns,
-    summarize,
-    score_summaries,
+    {write_kv, [](AttentionArgs&, int) {}, score_slots, weigh_query, mix_columns, summarize, score_summaries},
+    {write_int8_kv, quantize_query, score_int8_slots, weigh_int8_query, mix_int8_columns, summarize_int8,
+     score_int8_summaries},
     write_inputs,
     delta_rule,
 };

@@ -63,6 +63,7 @@ struct Visible {
   int prefix;
   int path_length;
   const int32_t* path;
+  int path_position;  // the slot that the path's first node would have in a chain
 };
 
 // One attention head of one row.
@@ -78,6 +79,14 @@ constexpr int kMaxHeadDim = 512;
 constexpr int kHeadStride = kMaxHeadDim + kPanel;  // The extra panel keeps heads from falling into the same cache sets.
 constexpr int kMaxTreeNodes = 1024;
 
+constexpr int kWeightGroup = 64;  // softmax weights that share a scale, for int8 KV
+
+struct alignas(64) Int8Query {
+  uint8_t codes[kMaxHeadDim];  // signed
+  int32_t start;               // of each sum; cancels the keys' offset of 128
+  float scale;
+};
+
 // Queries of one segment that read the same KV head.
 struct AttentionArgs {
   KvLayer layer;
@@ -88,8 +97,9 @@ struct AttentionArgs {
   int query_count;
   Query queries[kMaxQueries];
   alignas(64) float vectors[kMaxQueries][kHeadStride];  // of the queries, after rope and already scaled
-  float* scores;                                        // scratch: query_count * score_stride(slots)
-  float totals[kMaxQueries];                            // of each query's weights
+  Int8Query quantized[kMaxQueries];                     // the same, for int8 KV
+  float* scores;              // attention_scratch(slots); each query has a row of score_stride(slots)
+  float totals[kMaxQueries];  // of each query's weights
 };
 
 constexpr int kMaxConvWidth = 4;
@@ -139,8 +149,23 @@ inline std::byte* keys_of(const KvLayer& layer, int kv_head, int page) {
 }
 
 // The extra panel keeps rows from falling into the same cache sets.
-constexpr size_t score_stride(int slots) { return round_up(slots, kStrip) + kPanel; }
+constexpr size_t score_stride(int slots) { return round_up(slots, kWeightGroup) + kPanel; }
+// With int8 KV, the rounded weights and the scales take less than half as much again as the scores.
+constexpr size_t attention_scratch(int slots) { return 3 * kMaxQueries / 2 * score_stride(slots); }
 }  // namespace
+
+// The kernels that depend on whether KV is in floats or in int8.
+struct KvKernels {
+  void (*write_kv)(const KvLayer& layer, int kv_head, int page, int offset, const float* key, const float* value);
+  void (*prepare_query)(AttentionArgs& args, int query);
+  // The three stages of attention. However threads share a stage, no sum changes its order, so no bit changes.
+  // Slots are shared in multiples of two pages from `first_slot`, and a head's columns in whole strips.
+  void (*score_slots)(const AttentionArgs& args, int first_slot, int end_slot);
+  void (*weigh_query)(AttentionArgs& args, int query);
+  void (*mix_columns)(const AttentionArgs& args, int first_column, int end_column);
+  void (*summarize)(const KvLayer& layer, int kv_head, int page, int summary_page, int offset);
+  void (*score_summaries)(const AttentionArgs& args, int query, int summary_page, float* scores);
+};
 
 // The table of kernels that kernels.cpp fills in for each instruction set.
 struct Kernels {
@@ -157,14 +182,7 @@ struct Kernels {
                float* output);
   void (*soft_cap)(const float* input, float cap, int size, float* output);
   void (*rotate)(const float* input, const float* cos_then_sin, float scale, int rotary_dim, float* output);
-  void (*write_kv)(const KvLayer& layer, int kv_head, int page, int offset, const float* key, const float* value);
-  // The three stages of attention. However threads share a stage, no sum changes its order, so no bit changes.
-  // Slots are shared in multiples of two pages from `first_slot`, and a head's columns in whole strips.
-  void (*score_slots)(const AttentionArgs& args, int first_slot, int end_slot);
-  void (*weigh_query)(AttentionArgs& args, int query);
-  void (*mix_columns)(const AttentionArgs& args, int first_column, int end_column);
-  void (*summarize)(const KvLayer& layer, int kv_head, int page, int summary_page, int offset);
-  void (*score_summaries)(const KvLayer& layer, int kv_head, int summary_page, const float* query, float* scores);
+  KvKernels float_kv, int8_kv;
   void (*write_inputs)(const float* source, int size, Format format, std::byte* target);
   void (*delta_rule)(const DeltaArgs& args);
 };

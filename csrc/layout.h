@@ -112,6 +112,10 @@ struct alignas(64) GroupedChunk {
 
 // For each layer, page and KV head: keys as [head_dim][16 tokens], which is a panel, then values as
 // [16 tokens][head_dim padded to a strip]. A recurrent layer's page is [16 tokens][input_stride].
+//
+// An int8 page has 16 float scales for the keys and 16 for the values. Each product then finds four consecutive terms
+// of its sum in a lane: the keys lie as [head_dim quad][16 tokens][4], each byte offset by 128, and the values as
+// [token quad][head_dim padded to a strip][4]. The keys are rotated first; backends/kv_formats.py says why.
 constexpr int kPageTokens = kPanel;
 
 // Internal linkage: a copy compiled for a wider instruction set must never be the one that the linker keeps.
@@ -188,10 +192,27 @@ constexpr size_t coded_chunk_offset(CodedLayout layout, int inputs, int panel, i
 
 // The extra strip lets a kernel read whole strips from any input on.
 constexpr size_t input_stride(int inputs) { return round_up(inputs, kStrip) + kStrip; }
-constexpr size_t key_bytes(Format format, int head_dim) { return kPageTokens * head_dim * element_bytes(format); }
-constexpr size_t head_page_bytes(Format format, int head_dim) {
-  return key_bytes(format, head_dim + round_up(head_dim, kStrip));
+constexpr size_t key_bytes(Format format, int head_dim) {
+  return kPageTokens * (format == Format::int8 ? round_up(head_dim, 4) : head_dim * element_bytes(format));
 }
+constexpr size_t head_page_bytes(Format format, int head_dim) {
+  const size_t scales = format == Format::int8 ? 2 * kPageTokens * sizeof(float) : 0;
+  return scales + key_bytes(format, head_dim) + key_bytes(format, round_up(head_dim, kStrip));
+}
+
+struct Int8Page {
+  float *key_scales, *value_scales;
+  std::byte *keys, *values;
+
+  Int8Page(std::byte* start, int head_dim)
+      : key_scales(reinterpret_cast<float*>(start)),
+        value_scales(key_scales + kPageTokens),
+        keys(start + 2 * kPageTokens * sizeof(float)),
+        values(keys + key_bytes(Format::int8, head_dim)) {}
+
+  // The first code of a token's value. The others follow four bytes apart.
+  std::byte* value(int offset, int padded_dim) const { return values + offset / 4 * 4 * padded_dim + offset % 4; }
+};
 
 }  // namespace
 }  // namespace paceline

@@ -72,7 +72,15 @@ void bind_tensors(nb::module_& module) {
            [](Handle<States>* self, int layers, int heads, int key_dim, int value_dim, int count) {
              new (self) Handle<States>{std::make_shared<States>(layers, heads, key_dim, value_dim, count)};
            })
-      .def_static("state_bytes", &States::state_bytes);
+      .def_static("state_bytes", &States::state_bytes)
+      .def(
+          "bytes",
+          [](Handle<States>& self) {
+            const States& states = *self.value;
+            return nb::ndarray<nb::numpy, uint8_t>(states.data(),
+                                                   {size_t(states.count), states.stride() * sizeof(float)});
+          },
+          nb::rv_policy::reference_internal);
 
   nb::class_<Handle<Norm>>(module, "Norm")
       .def("__init__", [](Handle<Norm>* self, Input<float, 1> weight, float epsilon) {

@@ -62,6 +62,7 @@ class States {
   static size_t state_bytes(int layers, int heads, int key_dim, int value_dim);
 
   size_t stride() const { return state_bytes(layers, heads, key_dim, value_dim) / sizeof(float); }
+  std::byte* data() const { return storage_.data(); }
   float* of_head(int layer, int head) const;  // in the first state
 
   const int layers, heads, key_dim, value_dim, count;

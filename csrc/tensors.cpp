@@ -94,7 +94,8 @@ KvCache::KvCache(int layers, int kv_heads, int head_dim, int pages, Format forma
 
 size_t KvCache::page_bytes(int layers, int kv_heads, int head_dim, Format format, bool holds_inputs) {
   require(layers > 0 && layers <= 1024 && kv_heads > 0 && kv_heads <= 1024, "layers and KV heads must be 1 to 1024");
-  require(is_float(format), "KV must be a floating-point format");
+  require(is_float(format) || (format == Format::int8 && !holds_inputs),
+          "KV must be in int8 or a floating-point format, and a recurrent layer's inputs in the latter");
   if (holds_inputs) {
     require(kv_heads == 1 && head_dim > 0 && head_dim <= 1 << 20, "a recurrent layer has one row of 1 to 2^20 inputs");
     return layers * kPageTokens * input_stride(head_dim) * element_bytes(format);
@@ -107,6 +108,20 @@ KvLayer KvCache::layer(int index) const {
   return {storage_.data() + size_t(index) * pages * kv_heads * head_bytes(), format, kv_heads, head_dim};
 }
 
+static void copy_int8_slot(const KvLayer& layer, int source, int target) {
+  const int dim = layer.head_dim, padded = round_up(dim, kStrip);
+  const int from = source % kPageTokens, to = target % kPageTokens;
+  for (int head = 0; head < layer.kv_heads; ++head) {
+    const Int8Page in(keys_of(layer, head, source / kPageTokens), dim),
+        out(keys_of(layer, head, target / kPageTokens), dim);
+    out.key_scales[to] = in.key_scales[from];
+    out.value_scales[to] = in.value_scales[from];
+    for (int i = 0; i < dim; i += 4)
+      std::memmove(out.keys + i * kPageTokens + 4 * to, in.keys + i * kPageTokens + 4 * from, 4);
+    for (int i = 0; i < dim; ++i) out.value(to, padded)[4 * i] = in.value(from, padded)[4 * i];
+  }
+}
+
 void KvCache::copy_slot(int layer_index, int source, int target) const {
   if (holds_inputs) {
     const size_t row_bytes = head_bytes() / kPageTokens;
@@ -114,6 +129,7 @@ void KvCache::copy_slot(int layer_index, int source, int target) const {
     std::memmove(rows + target * row_bytes, rows + source * row_bytes, row_bytes);
     return;
   }
+  if (format == Format::int8) return copy_int8_slot(layer(layer_index), source, target);
   const size_t bytes = element_bytes(format), value_bytes = round_up(head_dim, kStrip) * bytes;
   const int from = source % kPageTokens, to = target % kPageTokens;
   for (int head = 0; head < kv_heads; ++head) {

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from benchmarks.made_up_tokens import MadeUpBackend
 from benchmarks.modelled_gpu.device import ModelledDevice
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.kernels import common
+from paceline.backends.cuda.layout import scoring_rows
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.protocol import Indices, KvShape, LinearShape
 from paceline.backends.weight_formats import FLOAT_DTYPES
@@ -23,6 +25,7 @@ from paceline.backends.weight_formats import FLOAT_DTYPES
 # The product writes the logits. A graph's result is then copied twice, and the sampler reads it.
 _LOGIT_TRANSFERS = 6
 _ATTENTION_LAUNCHES = 2  # besides the main kernel's
+_RETRIEVAL_LAUNCHES = 12  # of torch, to find the best blocks
 
 
 class _Matrix(NamedTuple):
@@ -91,6 +94,19 @@ class ModelledBackend(MadeUpBackend):
             self._device.launch()
         self._device.launch(partial(self._attention_seconds, plan, layer))
         return qkv
+
+    def chosen_blocks(self, plan: Plan, segment: int, layer: int) -> Any:
+        """Scoring reads the keys of every refresh in the pass once more, and the host then waits for the result."""
+        num_layers, _, num_kv_heads, _, _, head_dim = plan.cache.shape
+        if layer == 0:
+            num_elements = num_layers * int(plan.segments.seq_lens[segment]) * head_dim
+            num_flops = 2 * num_elements * plan.num_heads * len(scoring_rows(plan.segments)[segment])
+            self._device.launch(self._device.gpu.seconds(num_elements * num_kv_heads * plan.cache.itemsize, num_flops))
+            for _ in range(_RETRIEVAL_LAUNCHES):
+                self._device.launch()
+            self._device.synchronize()
+        retrieval = plan.segments.retrievals[segment]
+        return np.tile(np.arange(retrieval.count, dtype=np.int32) + retrieval.blocks.start, num_kv_heads)
 
     def from_host(self, values: Any) -> Tensor:
         return self._launch(len(values))

@@ -158,26 +158,38 @@ void weigh_query(AttentionArgs& args, int q) {
   record_mass(args.queries[q], scores, args.slots, args.totals[q]);
 }
 
+// The weighted values of every query, in some of the columns.
+struct ValueSums {
+  alignas(64) float rows[kMaxQueries][kHeadStride];
+
+  ValueSums(const AttentionArgs& args, int first_column, int end_column) {
+    for (int q = 0; q < args.query_count; ++q)
+      __builtin_memset(rows[q] + first_column, 0, (end_column - first_column) * sizeof(float));
+  }
+
+  void write(const AttentionArgs& args, int first_column, int end_column) const {
+    end_column = lesser(end_column, args.layer.head_dim);
+    for (int q = 0; q < args.query_count; ++q) {
+      const float inverse = 1 / args.totals[q];
+      for (int i = first_column; i < end_column; ++i) args.queries[q].output[i] = rows[q][i] * inverse;
+    }
+  }
+};
+
 template <Format kFormat>
 void mix_columns_as(const AttentionArgs& args, int first_column, int end_column) {
   const size_t stride = score_stride(args.slots);
   const RowTiles tiles(args.query_count);
-  alignas(64) float sums[kMaxQueries][kHeadStride];
-  for (int q = 0; q < args.query_count; ++q)
-    __builtin_memset(sums[q] + first_column, 0, (end_column - first_column) * sizeof(float));
+  ValueSums sums(args, first_column, end_column);
   for (int slot = args.first_slot; slot < args.slots; slot += kValueSpan) {
     for (int t = 0; t < tiles.count; ++t) {
       const int q = tiles.first(t);
       with_rows(tiles.rows(t), [&](auto height) {
-        mix_values<kFormat, height.value>(args, args.scores + q * stride, slot, first_column, end_column, sums[q]);
+        mix_values<kFormat, height.value>(args, args.scores + q * stride, slot, first_column, end_column, sums.rows[q]);
       });
     }
   }
-  end_column = lesser(end_column, args.layer.head_dim);
-  for (int q = 0; q < args.query_count; ++q) {
-    const float inverse = 1 / args.totals[q];
-    for (int i = first_column; i < end_column; ++i) args.queries[q].output[i] = sums[q][i] * inverse;
-  }
+  sums.write(args, first_column, end_column);
 }
 
 void mix_columns(const AttentionArgs& args, int first_column, int end_column) {

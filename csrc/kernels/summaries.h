@@ -30,10 +30,12 @@ void summarize(const KvLayer& layer, int kv_head, int page, int summary_page, in
 }
 
 // Computes max(query . maxima, query . minima) for each of a summary page's sixteen blocks.
-void score_summaries(const KvLayer& layer, int kv_head, int summary_page, const float* query, float* scores) {
+void score_summaries(const AttentionArgs& args, int q, int summary_page, float* scores) {
+  const KvLayer& layer = args.layer;
+  const float* query = args.vectors[q];
   with_float_format(layer.format, [&](auto tag) {
     constexpr size_t kBytes = element_bytes(tag.value);
-    const std::byte* maxima = keys_of(layer, kv_head, summary_page);
+    const std::byte* maxima = keys_of(layer, args.kv_head, summary_page);
     const ptrdiff_t second = key_bytes(tag.value, layer.head_dim);
     Tile<1, 2> tile;
     tile.clear();

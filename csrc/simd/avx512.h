@@ -22,7 +22,7 @@ struct BlockSum {
   PACELINE_INLINE Words finish(int32_t multiplier) const { return Words(lanes) * uint32_t(multiplier); }
 };
 
-constexpr bool kDotTakesSignedCodes = false;
+constexpr bool kDotTakesSignedCodes = false, kDotSaturates = false;
 PACELINE_INLINE Ints add_dot(Ints sums, Ints codes, Ints quad) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(quad)));
 }

@@ -40,7 +40,7 @@ struct NarrowSum {
   }
 };
 
-constexpr bool kDotTakesSignedCodes = false;
+constexpr bool kDotTakesSignedCodes = false, kDotSaturates = true;
 PACELINE_INLINE Ints add_dot(Ints sums, Ints codes, Ints quad) {
   const Words products = multiply_halves(multiply_bytes(codes, quad), splat<Ints>(0x00010001));
   asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));

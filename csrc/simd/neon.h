@@ -33,7 +33,7 @@ struct BlockSum {
   PACELINE_INLINE Words finish(int32_t multiplier) const { return Words(lanes) * uint32_t(multiplier); }
 };
 
-constexpr bool kDotTakesSignedCodes = true;
+constexpr bool kDotTakesSignedCodes = true, kDotSaturates = false;
 PACELINE_INLINE Ints add_dot(Ints sums, Ints codes, Ints quad) {
   return vdotq_s32(sums, int8x16_t(codes), int8x16_t(quad));
 }

@@ -56,7 +56,7 @@ struct BlockSum {
 };
 
 // Two products fit in 16 bits (see layout.h).
-constexpr bool kDotTakesSignedCodes = true;
+constexpr bool kDotTakesSignedCodes = true, kDotSaturates = false;
 PACELINE_INLINE Ints add_dot(Ints sums, Ints codes, Ints quad) {
   const Ints pairs = Ints(BlockSum::UnsignedShorts(BlockSum::low_bytes(codes) * BlockSum::low_bytes(quad)) +
                           BlockSum::UnsignedShorts(BlockSum::high_bytes(codes) * BlockSum::high_bytes(quad)));

@@ -1,5 +1,6 @@
 // The sum of one group of a coded matrix. The including file defines `add_dot`, which adds the four products of
-// bytes in each lane, and `kDotTakesSignedCodes`. It also names a `NarrowSum`, for codes of at most 6 bits.
+// bytes in each lane, `kDotTakesSignedCodes`, and `kDotSaturates` if it first adds pairs of products in 16 bits.
+// It also names a `NarrowSum`, for codes of at most 6 bits.
 #pragma once
 
 namespace paceline {

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,7 +27,9 @@ from paceline.engine.scheduler import Scheduler
 from paceline.engine.sync_engine import SyncEngine
 from paceline.errors import ModelError, OptionError, first_line
 from paceline.kv_cache.allocator import PageAllocator
+from paceline.kv_cache.disk_cache import DiskCache, DiskTier, PageMemory
 from paceline.kv_cache.manager import KvCacheManager, OffloadPool
+from paceline.kv_cache.partial.deferred_view import DeferredView
 from paceline.kv_cache.partial.full_view import FullView
 from paceline.kv_cache.partial.partial_view import PartialView
 from paceline.kv_cache.partial.protocol import KvView
@@ -34,6 +37,7 @@ from paceline.loader import memory_plan
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.discovery import Checkpoints, check_long_context_options, find_checkpoints, have_same_tokens
 from paceline.loader.head_checkpoint import HeadCheckpoint, HeadFiles, MtpCheckpoint
+from paceline.loader.identity import engine_identity, model_identity
 from paceline.loader.weights import DummyWeights
 from paceline.models.dflash import DFlashModel
 from paceline.models.draft_head import AutoregressiveHead, DraftHead
@@ -46,6 +50,7 @@ from paceline.spec_decode.drafters.history import History
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
+from paceline.spec_decode.policy.holding import HoldPolicy
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
 from paceline.spec_decode.protocol import Drafter
@@ -75,6 +80,7 @@ class LoadedModels:
     offload_pool: OffloadPool | None
     defaults: GenerationDefaults
     translation: Translation | None = None  # for a draft model with another tokenizer
+    head_checkpoint: HeadCheckpoint | None = None
 
     @property
     def all_models(self) -> list[ModelRunner | DraftHead]:
@@ -92,11 +98,12 @@ class Runtime:
     loaded: LoadedModels
     description: str  # the line that is printed at start
     local_drafters: list[str]
-    latency_model: LatencyModel | None  # of the target's forward passes; only an engine with a drafter has one
+    latency_model: LatencyModel | None  # of the target's forward passes; every engine with a drafter has one
     remote: RemoteDrafter | None
     service: DraftService | None
     # Only the runtime that started the workers has their group here, and ends them when it is closed.
     tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
+    disk_cache: DiskCache | None = None
 
     @property
     def models(self) -> list[ModelRunner]:
@@ -109,6 +116,8 @@ class Runtime:
             self.remote.close()
         if self.loaded.offload_pool:
             self.loaded.offload_pool.store.close()
+        if self.disk_cache:
+            self.disk_cache.flush()
         self.tp_group.close()
 
 
@@ -132,6 +141,8 @@ def build(
     rank_info = RankInfo.find(options.tensor_parallel_size)
     backend = new_backend(options, rank_info)
     store = backend.new_store(os.fspath(options.kv_offload)) if options.kv_offload else None
+    folder = options.prefix_cache_dir
+    disk_cache = DiskCache(Path(folder), options.prefix_cache_disk_bytes) if folder else None
     checkpoints = find_checkpoints(model, options, backend)
     tp_group = TensorParallelGroup()
     runner_class = ModelRunner
@@ -144,7 +155,11 @@ def build(
             runner_class = DriverModelRunner
             on_failure.callback(tp_group.close)
         loaded = load_models(checkpoints, options, backend, tp_group, runner_class=runner_class, store=store)
-        runtime = replace(assemble(loaded, options, drafter, service, connect), tp_group=tp_group)
+        if disk_cache:
+            _use_disk_cache(disk_cache, loaded, options)
+        runtime = replace(
+            assemble(loaded, options, drafter, service, connect), tp_group=tp_group, disk_cache=disk_cache
+        )
         runtime.engine.runner.warm_up(runtime.engine.speculator.aux_layers)
         runtime.engine.speculator.warm_up(runtime.engine.scheduler.max_num_seqs)
         if runtime.service:
@@ -244,7 +259,9 @@ def load_models(
     draft_pools = memory_plan.Pools(drafter.kv_layout, options, backend)
     if isinstance(drafter, HeadCheckpoint):
         allocator = draft_pools.new_allocator(memory_plan.head_pages(drafter, num_pages, num_offload_pages))
-        return replace(loaded, draft_head=drafter.load(backend, decoder, allocator, drafter_weights))
+        return replace(
+            loaded, draft_head=drafter.load(backend, decoder, allocator, drafter_weights), head_checkpoint=drafter
+        )
     try:
         translation = None if have_same_tokens(drafter, target) else _translation(target, drafter)
         draft_decoder = drafter.load(drafter_weights, backend, reporter)
@@ -276,7 +293,7 @@ def assemble(
 ) -> Runtime:
     """Makes an engine over models that are already loaded. The last three arguments are as in `build`."""
     target, runner = loaded.checkpoints[0], loaded.models[0]
-    check_long_context_options(target.source.name, target.kv_layout, options)
+    check_long_context_options(target.source.name, target.kv_layout, options, options.verify)
     remote = None
     drafters = {}
     if options.draft_tokens != 0:
@@ -285,7 +302,9 @@ def assemble(
         drafters = _drafters(loaded, options, remote)
     if drafters:
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
-    latency_model = runner.measure_latency() if drafter else None
+    latency_model = runner.measure_latency() if drafter or options.verify == "deferred" else None
+    hold_policy = HoldPolicy(partial(_own_latency_model, runner, latency_model))
+    new_view = partial(_new_view, options, target, hold_policy)
     draft_service = _draft_service(service, target, runner) if service else None
 
     traits = runner.backend.traits
@@ -299,7 +318,12 @@ def assemble(
             max_num_batched_tokens=max_num_batched_tokens,
         ),
         speculator=Speculator(
-            drafter, policy, kv_manager=kv_manager, vocab_size=runner.vocab_size, is_asynchronous=traits.is_asynchronous
+            drafter,
+            policy,
+            kv_manager=kv_manager,
+            vocab_size=runner.vocab_size,
+            is_asynchronous=traits.is_asynchronous,
+            hold_policy=hold_policy,
         ),
         runner=runner,
         aux_workload=draft_service or NoAuxWorkload(),
@@ -307,7 +331,7 @@ def assemble(
     input_processor = InputProcessor(
         target.tokenizer,
         loaded.defaults,
-        new_view=partial(_new_view, options),
+        new_view=new_view,
         kv_manager=kv_manager,
         vocab_size=runner.vocab_size,
         max_model_len=runner.max_model_len,
@@ -317,12 +341,27 @@ def assemble(
         sync_engine=SyncEngine(engine),
         input_processor=input_processor,
         loaded=loaded,
-        description=_describe(loaded, options, list(drafters), kv_manager),
+        description=_describe(loaded, options, list(drafters), kv_manager.max_tokens(new_view(None).footprint)),
         local_drafters=[name for name, candidate in drafters.items() if candidate is not remote],
         latency_model=latency_model,
         remote=remote,
         service=draft_service,
     )
+
+
+def _use_disk_cache(disk_cache: DiskCache, loaded: LoadedModels, options: EngineOptions) -> None:
+    engine = engine_identity(loaded.models[0].backend) + b"dummy" * (options.load_format == "dummy")
+    identities = [model_identity(checkpoint, engine) for checkpoint in loaded.checkpoints]
+    if loaded.head_checkpoint:
+        identities.append(model_identity(loaded.head_checkpoint, identities[0]))
+
+    def tiers(identity: bytes, memories: Sequence[PageMemory]) -> list[DiskTier]:
+        return [DiskTier(disk_cache, identity + bytes([pool]), memory) for pool, memory in enumerate(memories)]
+
+    for model, identity in zip(loaded.all_models, identities, strict=True):
+        model.allocator.use_disk(tiers(identity, model.kv_cache.pool_memories()))
+    if loaded.offload_pool:  # Its pages have the same bytes as those in memory, so they share their entries.
+        loaded.offload_pool.allocator.use_disk(tiers(identities[0], [loaded.offload_pool]))
 
 
 def _tokenizer_data(model: Checkpoint) -> TokenizerData:
@@ -357,7 +396,7 @@ def _threads(options: EngineOptions, local_ranks: int) -> int:
     return options.threads or max(1, usable_cores() // local_ranks)
 
 
-def _describe(loaded: LoadedModels, options: EngineOptions, drafters: list[str], kv_manager: KvCacheManager) -> str:
+def _describe(loaded: LoadedModels, options: EngineOptions, drafters: list[str], kv_tokens: int) -> str:
     target, runner = loaded.checkpoints[0], loaded.models[0]
     text = f"{target.source.name}: {target.inventory.main_format}, {runner.backend.name} kernels"
     if runner.backend.device.type == "cpu":
@@ -366,17 +405,26 @@ def _describe(loaded: LoadedModels, options: EngineOptions, drafters: list[str],
     if runner.tp_group.shard.size > 1:
         text += f" on each of {runner.tp_group.shard.size} ranks"
     text += f", drafting with {' and '.join(drafters)}" if drafters else ", no drafter"
-    if options.verify == "partial":
-        text += f", partial verification with a budget of {options.kv_budget:,}"
-    kv_tokens = kv_manager.max_tokens(_new_view(options, None).footprint)
+    if options.verify != "full":
+        text += f", {options.verify} verification with a budget of {options.kv_budget:,}"
     if kv_tokens < runner.max_model_len:
         text += f"; the KV cache holds {kv_tokens:,} tokens of the context's {runner.max_model_len:,}"
     return text
 
 
-def _new_view(options: EngineOptions, verify: str | None) -> KvView:
+def _new_view(options: EngineOptions, target: Checkpoint, hold_policy: HoldPolicy, verify: str | None) -> KvView:
     """`verify` is the request's own setting, if it has one."""
+    if (verify or options.verify) == "deferred":
+        check_long_context_options(target.source.name, target.kv_layout, options, "deferred")
+        return DeferredView(options, hold_policy.choose)
     return PartialView(options) if (verify or options.verify) == "partial" else FullView()
+
+
+def _own_latency_model(runner: ModelRunner, measured: LatencyModel | None) -> LatencyModel | None:
+    """An engine that has measured none at its start does so now, if it has a page to spare for that."""
+    if measured:
+        return replace(measured)
+    return runner.measure_latency() if runner.allocator.pool.available else None
 
 
 def _policy(options: EngineOptions, latency_model: LatencyModel, max_draft_tokens: int) -> Policy:

@@ -12,6 +12,8 @@ from paceline.utils.checks import check_choice, check_flag, check_integer, check
 _DRAFT_WORDS = ("auto", "none", "lookup", "history", "mtp")  # Any other value of `draft` is a model or an address.
 MAX_DRAFT_TOKENS = 64
 MAX_FANOUT = 64
+MAX_HELD_TOKENS = 64  # by deferred verification
+_DEFAULT_REFRESH_INTERVAL = 20
 DRAFT_FAIRNESS = 10
 DRAFT_MAX_REQUESTS = 256
 KV_SCORES = ("mass", "summary")
@@ -96,10 +98,12 @@ class EngineOptions:
     # Long contexts
     verify: str = _choice(
         "full",
-        ("full", "partial"),
+        ("full", "partial", "deferred"),
         "How much of the KV cache decoding attends to. full is exact. partial is faster at long context but can "
         "change the output: most steps attend only to selected 16-token blocks, and a periodic refresh step attends "
-        "to everything and selects the blocks again.",
+        "to everything and selects the blocks again. deferred takes the same steps, but holds their tokens back until "
+        "a refresh has confirmed them, so it is exact. The options that say --verify partial apply to it too, apart "
+        "from --refresh.",
     )
     kv_budget: int = _integer(
         2048,
@@ -144,9 +148,10 @@ class EngineOptions:
         "exactly and reports how many full attention would have sampled differently (drift), and reselect keeps "
         "their approximate KV, which is faster.",
     )
-    refresh_interval: int = _integer(
-        20,
-        "With --verify partial, the number of tokens generated between two refreshes.",
+    refresh_interval: int | None = _integer(
+        None,
+        "With --verify partial, the number of tokens generated between two refreshes. Default: 20. With --verify "
+        "deferred it is at most 64, and by default follows the measured drift and times.",
         minimum=1,
         maximum=_MAX_KV_TOKENS,
     )
@@ -166,8 +171,9 @@ class EngineOptions:
     dtype: str = _choice("auto", _DTYPES, "Data type of unquantized weights. auto keeps the checkpoint's.")
     kv_cache_dtype: str = _choice(
         "auto",
-        _DTYPES,
-        "Data type of the KV cache. auto follows --dtype, except that a CPU uses float16 in place of bfloat16.",
+        (*_DTYPES, "int8", "fp8"),
+        "Data type of the KV cache. auto follows --dtype, except that a CPU uses float16 in place of bfloat16. "
+        "int8 takes half the memory, and is faster at long context. fp8 needs a GPU that has it.",
     )
     device: str = _choice(
         "auto", ("auto", "cpu", "cuda"), "Device to run the model on. auto uses a GPU if torch finds one."
@@ -211,6 +217,14 @@ class EngineOptions:
     enable_prefix_caching: bool = _option(
         True, "Reuse the KV cache of prompt prefixes that were computed before. Default: on."
     )
+    prefix_cache_dir: str | None = _option(
+        None,
+        "Folder in which to keep the prefix cache too, so that it outlives the process. Several servers of one user "
+        "can share it. Default: none.",
+    )
+    prefix_cache_disk_bytes: int = _integer(
+        16 * 2**30, "Size of the prefix cache in --prefix-cache-dir, in bytes.", minimum=1
+    )
 
     # Loading
     revision: str | None = _option(None, "Branch, tag or commit of the model on the Hugging Face Hub.")
@@ -232,6 +246,10 @@ class EngineOptions:
         """Makes options from keyword arguments. It refuses unknown names, and takes None for an option's default."""
         check_known(keywords, [option.name for option in fields(cls)], "option")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+    @property
+    def buffer_tokens(self) -> int:
+        return self.refresh_interval or _DEFAULT_REFRESH_INTERVAL
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -255,10 +273,15 @@ class EngineOptions:
             refuse("draft_key", self.draft_key, "a file's path")
         if not isinstance(self.kv_offload, str | os.PathLike | None) or self.kv_offload == "":
             refuse("kv_offload", self.kv_offload, "a folder, or cpu")
-        if self.kv_offload and self.tensor_parallel_size > 1:
-            raise OptionError(
-                "kv_offload does not work with a tensor_parallel_size above 1; leave one out", "kv_offload"
-            )
+        if not isinstance(self.prefix_cache_dir, str | os.PathLike | None) or self.prefix_cache_dir == "":
+            refuse("prefix_cache_dir", self.prefix_cache_dir, "a folder")
+        if self.prefix_cache_dir and not self.enable_prefix_caching:
+            raise OptionError("prefix_cache_dir needs prefix caching; leave one option out", "prefix_cache_dir")
+        for name in "kv_offload", "prefix_cache_dir":
+            if getattr(self, name) and self.tensor_parallel_size > 1:
+                raise OptionError(f"{name} does not work with a tensor_parallel_size above 1; leave one out", name)
+        if self.verify == "deferred" and self.buffer_tokens > MAX_HELD_TOKENS:
+            refuse("refresh_interval", self.refresh_interval, f"at most {MAX_HELD_TOKENS} for deferred verification")
         if self.device == "cuda" and self.backend != "auto":
             raise OptionError(f"backend must be auto with device cuda, since {self.backend} is for a CPU", "backend")
         if not isinstance(self.revision, str | None):

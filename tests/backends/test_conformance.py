@@ -226,7 +226,9 @@ def visible_rows(context, parents):
     return seen
 
 
-@pytest.mark.parametrize(("kv_format", "tolerance"), [("float32", 2e-5), ("float16", 4e-3), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize(
+    ("kv_format", "tolerance"), [("float32", 2e-5), ("float16", 4e-3), ("bfloat16", 3e-2), ("int8", 6e-2)]
+)
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (9, 3, 10), (7, 1, 80)])
 def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, heads, kv_heads, dim):
     context, parents = 77, [-1, -1, 0, 1, 1, 4, -1, 5, 2]
@@ -384,14 +386,14 @@ def test_each_layer_and_kv_head_reads_its_own_page_table(backend):
             np.testing.assert_allclose(actual.reshape(2, 16)[head], expected.reshape(2, 16)[head], atol=1e-5)
 
 
-@pytest.mark.parametrize("kv_format", ["float32", "float16"])
-def test_copied_slots_stand_in_for_the_originals(backend, kv_format):
+@pytest.mark.parametrize(("kv_format", "tolerance"), [("float32", 2e-5), ("float16", 2e-3), ("int8", 3e-2)])
+def test_copied_slots_stand_in_for_the_originals(backend, kv_format, tolerance):
     qkv, cache, table = normal(21, 6 * 16), backend.new_cache(KvShape(1, 2, 16, kv_format), 2), shared_table([1, 0])
     attend(backend, cache, 2, None, [Segment([0] * 20, range(20), 20, table)], qkv[:20])
     backend.copy_slots(cache, ints([[31, 1, 3]]), ints([[30, 31, 0]]))  # rows 15, 17 and 19 to places 14, 15 and 16
     actual = attend(backend, cache, 2, None, [Segment([0], [17], 18, table)], qkv[20:])
     np.testing.assert_allclose(
-        actual[0], attention(qkv, 2, 2, [*range(14), 15, 17, 19, 20], range(21), None), atol=2e-3
+        actual[0], attention(qkv, 2, 2, [*range(14), 15, 17, 19, 20], range(21), None), atol=tolerance
     )
 
 
@@ -400,3 +402,20 @@ def test_a_value_past_float16_does_not_spoil_its_sibling(backend):
     qkv[1, 32:] = 1e6
     actual = attend(backend, cache, 1, None, [Segment([0] * 3, [0, 1, 1], 3, shared_table([0]), [-1, -1])], qkv)
     np.testing.assert_allclose(actual[2], attention(qkv, 1, 1, [0, 2], range(3), None), atol=2e-3)
+
+
+@pytest.mark.parametrize(("kv_format", "tolerance"), [("int8", 0.045), ("fp8", 0.2)])
+def test_8_bit_kv_survives_an_outlier_channel_of_the_keys_and_values_of_every_size(backend, kv_format, tolerance):
+    """Keys that were not rotated would have twice the error that is allowed."""
+    if kv_format == "fp8" and not backend.traits.has_fp8:
+        pytest.skip("this back end has no fp8")
+    qkv = normal(100, 4 * 128)
+    qkv[:, 2 * 128] += 40
+    qkv[:, 3 * 128 :] *= 4.0 ** normal(100, 1)
+    cache, segment = (
+        backend.new_cache(KvShape(1, 1, 128, kv_format), 7),
+        Segment([0] * 100, range(100), 100, shared_table(range(7))),
+    )
+    actual = attend(backend, cache, 2, None, [segment], qkv, dim=128)
+    expected = np.array([attention(qkv, 2, 1, list(range(row + 1)), range(100), None) for row in range(100)])
+    assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)

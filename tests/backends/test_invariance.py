@@ -7,7 +7,7 @@ import torch
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing, Rows
 from paceline.backends.segments import Segment, SegmentBatch, shared_table
-from paceline.backends.weight_formats import FLOAT_DTYPES, WEIGHT_FORMATS
+from paceline.backends.weight_formats import WEIGHT_FORMATS
 
 VOCAB, HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS = 70, 288, 6, 2, 24, 5
 ROPE = Rope(tuple(np.logspace(0, -3, DIM // 2).tolist()))
@@ -37,7 +37,7 @@ class Model:
         def norm(size):
             return backend.new_norm(torch.randn(size, generator=generator), 1e-5)
 
-        kv_shape = KvShape(1, KV_HEADS, DIM, weight_format if weight_format in FLOAT_DTYPES else "float16")
+        kv_shape = KvShape(1, KV_HEADS, DIM, weight_format if weight_format in WEIGHT_FORMATS else "float16")
         self.backend = backend
         self.caches = [backend.new_cache(kv_shape, 16) for _ in LAYERS]
         self.attentions = [
@@ -118,14 +118,14 @@ def test_as_a_path_through_a_tree(native, weight_format, expected, context):
 
 
 @pytest.mark.parametrize("window", [None, 1050])
-@pytest.mark.parametrize("threads", [2, 3, 7])
-def test_a_long_context_that_is_split_among_threads(native, threads, window):
+@pytest.mark.parametrize(("threads", "kv_format"), [(2, "float16"), (3, "int8"), (7, "float16"), (7, "int8")])
+def test_a_long_context_that_is_split_among_threads(native, threads, kv_format, window):
     """With one KV head, only a split of the context gives the other threads anything to do."""
     length, parents = 1111, [-1, 0, 0, 2]
     qkv = np.random.default_rng(0).standard_normal((length + len(parents), (3 + 2) * DIM), np.float32)
 
     def bits(ops):
-        cache, pages = ops.new_cache(KvShape(1, 1, DIM, "float16"), 70), shared_table(range(69, -1, -1))
+        cache, pages = ops.new_cache(KvShape(1, 1, DIM, kv_format), 70), shared_table(range(69, -1, -1))
         attention = ops.new_attention(scale=0.2, rope=ROPE, query_norm=None, key_norm=None)
         prefill = Segment([0] * (length - 1), range(length - 1), length - 1, pages)
         decode = Segment([0], [length - 1], length, pages)

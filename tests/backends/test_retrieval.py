@@ -91,3 +91,15 @@ def test_kv_that_was_stored_and_fetched_into_another_layers_part_reads_the_same(
     table, source_layers = np.array([[[2, 2, PAGES[2]]]] * 2, np.int32), np.array([[[0, 1, 0]], [[0, 1, 1]]], np.int32)
     _, actual = attend(backend, cache, [rows(35, 40, pages=table, source_layers=source_layers)], QKV[35:40], layer)
     np.testing.assert_allclose(actual, expected[35:], atol=1e-5)
+
+
+@pytest.mark.parametrize("summary_pages", [(), (3, 1)], ids=["mass", "summary"])
+def test_int8_kv_changes_few_of_the_chosen_blocks(backend, summary_pages):
+    asked = Retrieval(range(1, 21), 5, 11, "mean", summary_pages)
+    cache = backend.new_cache(KvShape(2, KV_HEADS, DIM, "int8"), 30)
+    plan, _ = attend(backend, cache, [rows(0, LENGTH, [-1] * 2, retrieval=asked)], QKV)
+    chosen, expected = (
+        backend.chosen_blocks(plan, 0, 1).reshape(2, 5),
+        np.reshape(expected_blocks(asked, LENGTH, 2), (2, 5)),
+    )
+    assert all(len(set(ours) & set(theirs)) >= 4 for ours, theirs in zip(chosen, expected, strict=True))

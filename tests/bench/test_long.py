@@ -88,12 +88,9 @@ def test_long_times_each_kind_of_step(cli, tmp_path, offloads):
     flags += ["--kv-offload", tmp_path, "--kv-cache-memory-bytes", 2_000_000, "--max-num-batched-tokens", 64] * offloads
     document = json.loads(cli("bench", "long", model, tmp_path / "text", *flags).out)
     cells = {(cell["context"], cell["contender"]): cell for cell in document["results"]["cells"]}
-    assert len(cells) == 8
-    for kind in "partial", "refresh":
-        assert [key for key, cell in cells.items() if cell[f"{kind}_step_seconds"]] == [
-            (900, "rectify"),
-            (900, "reselect"),
-        ]
+    assert len(cells) == 10
+    for kind, names in ("partial", ["rectify", "reselect"]), ("refresh", ["deferred", "rectify", "reselect"]):
+        assert [key for key, cell in cells.items() if cell[f"{kind}_step_seconds"]] == [(900, name) for name in names]
     assert cells[900, "plain"]["tokens_per_step"] == 1
     assert document["settings"]["alternated_every_second"] != offloads
     assert "too few" in cli("bench", "long", model, tmp_path / "text").err

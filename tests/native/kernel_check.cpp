@@ -143,7 +143,7 @@ void check_attention(Device& device, Format format, std::optional<int> window) {
     for (int i = 0; i < kDim; ++i) expected[row * kDim + i] /= total;
   }
   const Values tree = attend(0, kRows, kRows, {-1, -1, 1});
-  expect(relative_error(tree, expected) < 1e-5, "attention", format);
+  expect(relative_error(tree, expected) < (is_float(format) ? 1e-5 : 0.025), "attention", format);
   device.copy_slots(cache, {2 * kPageTokens + 4}, {2 * kPageTokens + 3});  // the decoy's sibling takes its place
   const Values chain = attend(kRows - 1, 1, kRows - 1, {});
   expect(!std::memcmp(chain.data(), &tree[(kRows - 1) * kDim], kDim * sizeof(float)), "same bits in a tree", format);
@@ -188,10 +188,9 @@ int main() {
     for (Format format : {Format::float32, Format::float16, Format::bfloat16, Format::int8}) {
       check_linear(device, format, Activation::silu);
       check_linear(device, format, Activation::gelu_tanh);
-      if (format == Format::int8) continue;
       check_attention(device, format, std::nullopt);
       check_attention(device, format, 21);
-      check_delta_rule(device, format);
+      if (is_float(format)) check_delta_rule(device, format);
     }
     for (int format = int(Format::q4_0); format <= int(Format::w8_g128); ++format)
       check_coded(device, portable, Format(format));

@@ -20,6 +20,7 @@ class FileMover:
 
     def fetch(self, offsets: Sequence[int], layers: Sequence[int], pages: Sequence[int]) -> Callable[[], None]:
         def read() -> None:
+            self._file.read_ahead(offsets, self._memory[0, 0].nbytes)
             for offset, layer, page in zip(offsets, layers, pages, strict=True):
                 self._file.read(offset, self._memory[layer, page].data)
 

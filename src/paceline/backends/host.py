@@ -49,6 +49,9 @@ class HostBackend(Backend):
     def follow(self, logits: Activations, vocab_size: int, batch: SampleBatch) -> Verified:
         """Does all of `verify` but moving the KV."""
 
+    def cache_memory(self, cache: KvCache) -> torch.Tensor:
+        return torch.from_numpy(self.cache_bytes(cache))
+
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
 

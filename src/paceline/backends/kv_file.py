@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,6 +44,12 @@ class KvFile:
             with self._errors("shrink"):
                 self._file.truncate(size)
             self.size = size
+
+    def read_ahead(self, offsets: Sequence[int], size: int) -> None:
+        """Gives the disk all these reads at once. One after another, each would wait out the disk's latency."""
+        with self._errors("read"):
+            for offset in offsets:
+                os.posix_fadvise(self._file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
 
     def read(self, offset: int, target: memoryview) -> None:
         with self._errors("read"):

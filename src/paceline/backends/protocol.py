@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 
 from paceline.backends.growth import AttentionGroup, DraftProgram, Grower
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
-from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, TreeSlots
+from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
 
 if TYPE_CHECKING:
     import torch
@@ -109,12 +110,8 @@ class KvShape:
     num_layers: int
     num_kv_heads: int
     head_dim: int
-    format: str  # float32, float16 or bfloat16
+    format: str  # see kv_formats.py
     holds_inputs: bool = False  # Recurrent layers keep no keys and values, but one row of `head_dim` inputs a token.
-
-    def tensor_shape(self, num_pages: int) -> tuple[int, ...]:
-        """How the back ends that use torch lay out the cache."""
-        return self.num_layers, num_pages, self.num_kv_heads, 1 if self.holds_inputs else 2, PAGE_TOKENS, self.head_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +199,11 @@ class KvStore(Protocol):
 
     def close(self) -> None:
         """Frees the whole store."""
+
+    def read(self, offset: int, target: memoryview) -> None:
+        """Sees every copy into the store that a `KvMover` has begun."""
+
+    def write(self, offset: int, source: memoryview) -> None: ...
 
 
 class KvMover(Protocol):
@@ -310,6 +312,17 @@ class Backend(Protocol):
     def drop_recordings(self) -> None:
         """Destroys every recorded pass, after which the back end's runners must not be used."""
         return
+
+    @property
+    def compiled_files(self) -> list[Path]:
+        """The code that the back end runs besides Python's."""
+        return []
+
+    def cache_memory(self, cache: KvCache) -> torch.Tensor:
+        """Returns a view of the cache as [layers, pages, kv_heads, bytes]. Use it only after `synchronize`."""
+
+    def state_memory(self, states: States) -> torch.Tensor:
+        """Does the same for recurrent states, as [states, bytes]."""
 
     def new_store(self, place: str) -> KvStore:
         """Opens the store that the option kv_offload names. Raises OptionError if it does not suit this back end."""

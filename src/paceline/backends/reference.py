@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.backends import reference_sampler
+from paceline.backends import kv_formats, reference_sampler
 from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.growth import DraftProgram
 from paceline.backends.host import HostBackend
@@ -29,6 +30,7 @@ from paceline.backends.weight_formats import (
     storage_dtype,
 )
 
+_ALL = slice(None)
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -71,7 +73,7 @@ class _Plan:
 
 
 class ReferenceBackend(HostBackend):
-    """Computes in float32. int8 weights are rounded as the native ones are; activations are not."""
+    """Computes in float32. int8 weights and KV are rounded as the native ones are; activations are not."""
 
     name = "reference"
 
@@ -81,7 +83,7 @@ class ReferenceBackend(HostBackend):
         return shape.outputs * shape.inputs * dtype.itemsize
 
     def page_bytes(self, shape: KvShape) -> int:
-        return math.prod(shape.tensor_shape(1)) * FLOAT_DTYPES[shape.format].itemsize
+        return kv_formats.page_bytes(shape)
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> _Linear:
         blocks = [_stored(part, block) for part, part_rows in split_halves(shape, rows) for block in part_rows]
@@ -103,7 +105,7 @@ class ReferenceBackend(HostBackend):
         return _Attention(scale, rope, query_norm, key_norm, value_norm, is_causal)
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
-        return torch.empty(shape.tensor_shape(pages), dtype=FLOAT_DTYPES[shape.format])
+        return kv_formats.new_cache(shape, pages)
 
     def new_delta_net(self, shape: DeltaNetShape, conv: Tensor, decay_rates: Tensor, decay_biases: Tensor) -> DeltaNet:
         return DeltaNet(shape, conv.float(), decay_rates.float(), decay_biases.float())
@@ -112,7 +114,10 @@ class ReferenceBackend(HostBackend):
         return torch.empty(count, num_layers, shape.num_value_heads, shape.key_dim, shape.value_dim)
 
     def cache_bytes(self, cache: Tensor) -> NDArray[np.uint8]:
-        return cache.flatten(3).view(torch.uint8).numpy()
+        return kv_formats.cache_bytes(cache).numpy()
+
+    def state_memory(self, states: Tensor) -> Tensor:
+        return states.flatten(1).view(torch.uint8)
 
     def new_grower(self, model: DraftProgram) -> None:
         return None
@@ -196,12 +201,11 @@ class ReferenceBackend(HostBackend):
         cache = plan.cache
         k, v = kv.view(len(kv), -1, cache.shape[5]).chunk(2, dim=1)
         k = _rotate(_rms_norm(k, attention.key_norm), attention.rope, plan.positions)
-        largest = torch.finfo(cache.dtype).max
-        new_kv = torch.stack([k, _rms_norm(v, attention.value_norm)], dim=2).clamp(-largest, largest).to(cache.dtype)
+        new_kv = torch.stack([k, _rms_norm(v, attention.value_norm)], dim=2)
         for segment, rows in zip(plan.segments, torch.split(new_kv, list(map(len, plan.masks))), strict=True):
             layers, pages, heads, offsets = _cache_indices(segment, cache, layer)
             written = slice(-len(rows), None)
-            cache[layers[:, written], pages[:, written], heads, :, offsets[written]] = rows.transpose(0, 1)
+            _write(cache, (layers[:, written], pages[:, written], heads, _ALL, offsets[written]), rows.transpose(0, 1))
 
     def attend(self, qkv: Tensor, plan: _Plan, layer: int, attention: _Attention) -> Tensor:
         cache = plan.cache
@@ -220,7 +224,7 @@ class ReferenceBackend(HostBackend):
             layers, pages, heads, offsets = _cache_indices(segment, cache, layer)
             # The pages behind every row's sliding window may hold anything, so they are not read.
             read = slice(int(mask.any(0).nonzero()[0]), None)
-            keys, values = cache[layers[:, read], pages[:, read], heads, :, offsets[read]].float().unbind(2)
+            keys, values = _read(cache, (layers[:, read], pages[:, read], heads, _ALL, offsets[read])).unbind(2)
             queries = q[rows].transpose(0, 1)
             output = functional.scaled_dot_product_attention(
                 queries, keys, values, mask[:, read], scale=attention.scale, enable_gqa=True
@@ -229,7 +233,7 @@ class ReferenceBackend(HostBackend):
             if has_kv and (retrieval := segment.retrieval):
                 scoring = slice(-retrieval.chain_rows - len(segment.parents), None)
                 scaled = queries[:, scoring] * attention.scale
-                scores = _block_scores(retrieval, scaled, keys, mask[scoring], cache[layer])
+                scores = _block_scores(retrieval, scaled, keys, mask[scoring], cache, layer)
                 plan.chosen[index, layer] = _best_blocks(retrieval, scores)
         return torch.cat(outputs)
 
@@ -242,8 +246,9 @@ class ReferenceBackend(HostBackend):
 
     def copy_slots(self, cache: Tensor, sources: Ints, targets: Ints) -> None:
         for source, target in zip(sources.ravel().tolist(), targets.ravel().tolist(), strict=True):
-            moved = cache[:, source // PAGE_TOKENS, :, :, source % PAGE_TOKENS]
-            cache[:, target // PAGE_TOKENS, :, :, target % PAGE_TOKENS] = moved
+            for stored in [cache] if cache.is_floating_point() else [cache, kv_formats.cache_scales(cache)]:
+                moved = stored[:, source // PAGE_TOKENS, :, :, source % PAGE_TOKENS]
+                stored[:, target // PAGE_TOKENS, :, :, target % PAGE_TOKENS] = moved
 
     def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
         return reference_sampler.sample(logits[:, :vocab_size], batch, count, spread)
@@ -280,6 +285,27 @@ def _rotate(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
+def _read(cache: Tensor, index: tuple[Any, ...], num_keys: int = 1) -> Tensor:
+    """The third axis of the result must be that of the key and the value. Both halves of a summary count as keys."""
+    if cache.is_floating_point():
+        return cache[index].float()
+    vectors = cache[index] * kv_formats.cache_scales(cache)[index][..., None]
+    vectors[:, :, :num_keys] @= kv_formats.rotation(cache.shape[5])
+    return vectors
+
+
+def _write(cache: Tensor, index: tuple[Any, ...], vectors: Tensor, num_keys: int = 1) -> None:
+    """`vectors` is [..., 2, head_dim]."""
+    if cache.is_floating_point():
+        largest = torch.finfo(cache.dtype).max
+        cache[index] = vectors.clamp(-largest, largest).to(cache.dtype)
+        return
+    keys = vectors[..., :num_keys, :] @ kv_formats.rotation(cache.shape[5])
+    vectors = torch.cat([keys, vectors[..., num_keys:, :]], dim=-2)
+    kv_formats.cache_scales(cache)[index] = scales = vectors.abs().amax(-1) / 127
+    cache[index] = (vectors / scales[..., None]).nan_to_num().round().to(cache.dtype)
+
+
 def _cache_indices(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the layer, page, KV head and offset of each slot. They broadcast to [kv_heads, seq_len]."""
     num_layers, _, num_kv_heads = cache.shape[:3]
@@ -292,7 +318,9 @@ def _cache_indices(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor,
     return by_slot(layers), by_slot(segment.pages), torch.arange(num_kv_heads)[:, None], slots % PAGE_TOKENS
 
 
-def _block_scores(retrieval: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor, layer_cache: Tensor) -> Tensor:
+def _block_scores(
+    retrieval: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor, cache: Tensor, layer: int
+) -> Tensor:
     """Returns [kv_heads, heads of the group, rows, blocks], after writing any missing summaries. Queries are scaled."""
     grouped = torch.unflatten(queries, 0, (len(keys), -1))
     num_blocks = retrieval.blocks.stop
@@ -302,9 +330,10 @@ def _block_scores(retrieval: Retrieval, queries: Tensor, keys: Tensor, mask: Ten
     for block in range(retrieval.summarized, num_blocks):
         block_keys = keys[:, block * PAGE_TOKENS : (block + 1) * PAGE_TOKENS]
         extremes = torch.stack([block_keys.amax(1), block_keys.amin(1)], dim=1)
-        layer_cache[retrieval.summary_pages[block // PAGE_TOKENS], :, :, block % PAGE_TOKENS] = extremes
-    summaries = layer_cache[list(retrieval.summary_pages)].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, None, :num_blocks]
-    return (grouped @ summaries.float().mT).amax(0)
+        place = layer, retrieval.summary_pages[block // PAGE_TOKENS], _ALL, _ALL, block % PAGE_TOKENS
+        _write(cache, place, extremes, num_keys=2)
+    summaries = _read(cache, (layer, list(retrieval.summary_pages)), num_keys=2)
+    return (grouped @ summaries.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, None, :num_blocks].mT).amax(0)
 
 
 def _best_blocks(retrieval: Retrieval, scores: Tensor) -> Tensor:

@@ -100,14 +100,16 @@ class SamplerState:
     def commit(self, token_ids: Sequence[int]) -> None:
         """Records tokens that have become part of the output."""
         self.position += len(token_ids)
-        if not self.has_edits:
-            return
-        self._output += token_ids
-        if self._edits:
-            known = [token for token in token_ids if token < self._vocab_size]
-            for token in known:
-                self._edits.marks.values[token] += ONE_OCCURRENCE
-            self._edits.marks.mark_changed(known)
+        if self.has_edits:
+            self._output += token_ids
+            self._count(token_ids, 1)
+
+    def take_back(self, token_ids: Sequence[int]) -> None:
+        """Undoes the `commit` of the last tokens, which these are."""
+        self.position -= len(token_ids)
+        if self.has_edits:
+            del self._output[len(self._output) - len(token_ids) :]
+            self._count(token_ids, -1)
 
     def rewound(self, position: int) -> SamplerState:
         """Returns a copy of the state as it was when the token at `position` was sampled."""
@@ -120,6 +122,13 @@ class SamplerState:
     def release(self) -> None:
         """Frees the arrays, on the host and on the device. They are made again if the state is used again."""
         self._edits = None
+
+    def _count(self, token_ids: Sequence[int], change: int) -> None:
+        if self._edits:
+            known = [token for token in token_ids if token < self._vocab_size]
+            for token in known:
+                self._edits.marks.values[token] += change * ONE_OCCURRENCE
+            self._edits.marks.mark_changed(known)
 
     def _in_vocabulary(self, token_ids: Sequence[int]) -> Ints:
         tokens = ints(token_ids)

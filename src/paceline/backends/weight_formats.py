@@ -19,7 +19,7 @@ from paceline.backends.protocol import LinearShape
 WeightFormat = Literal["float32", "float16", "bfloat16", "int8"]
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
 
-# The formats that hold plain floating-point values. These are also the formats of a KV cache.
+# The formats that hold plain floating-point values.
 FLOAT_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 # The int8 constants are those of csrc/layout.h and csrc/kernels/packing.h, which give the reasons for them.

@@ -13,6 +13,7 @@ from paceline.bench.report import Report
 from paceline.bench.timing import Decoded, alternate
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
+from paceline.engine.outputs import RequestOutput
 from paceline.errors import OptionError, PacelineError
 from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.params import SamplingParams
@@ -23,6 +24,7 @@ from paceline.utils.resources import format_bytes
 CONTENDERS: dict[str, dict[str, Any]] = {
     "plain": {"verify": "full", "draft": ("none",)},
     "full": {"verify": "full"},
+    "deferred": {"verify": "deferred"},
     "rectify": {"verify": "partial", "refresh": "rectify"},
     "reselect": {"verify": "partial", "refresh": "reselect"},
 }
@@ -60,7 +62,9 @@ def measure_long(
             engine.input_processor.create_requests(tokens[:context], params)
         reporter.notice(f"Prefilling {longest:,} tokens, once.")
         requests = runtime.input_processor.create_requests(tokens[:longest], SamplingParams(max_tokens=1))
-        list(runtime.sync_engine.run(requests))
+        started = time.perf_counter()
+        (first_token,) = runtime.sync_engine.run(requests)
+        prefill_seconds = time.perf_counter() - started
 
         # The contenders can alternate within an answer only if all their requests fit in the KV cache at once.
         num_slots = longest + num_unshared_tokens((context for context, _ in engines), params)
@@ -86,10 +90,14 @@ def measure_long(
                         trials.append(Trial(context, peer.name, decoded))
                 advance(1)
 
-    names = "kv_budget", "kv_score", "kv_reduction", "kv_lookahead", "refresh_interval", "kv_cache_memory_bytes"
-    settings = {name: getattr(options, name) for name in names}
+    names = "kv_budget", "kv_score", "kv_reduction", "kv_lookahead", "kv_cache_memory_bytes"
+    settings = {name: getattr(options, name) for name in names} | {"refresh_interval": options.buffer_tokens}
+    settings |= {"prefill_seconds": prefill_seconds, "cached_tokens": first_token.cached_tokens}
     settings |= {"max_tokens": params.max_tokens, "temperature": params.temperature, "repeats": repeats}
     notes = [f"The contenders alternated every {'second' if all_fit else 'answer'}."]
+    notes.append(
+        f"The first token after {longest:,} took {prefill_seconds:.1f} s, with {first_token.cached_tokens:,} cached."
+    )
     if offload_pool := runtime.loaded.offload_pool:
         pool = runtime.models[0].allocator.pool
         used = format_bytes(pool.touched * offload_pool.page_bytes)
@@ -112,15 +120,16 @@ def _decode(runtime: Runtime, prompt: Sequence[int], params: SamplingParams, tri
         if previous is not None:
             step = Decoded(len(output.token_ids), time.perf_counter() - started)
             trial.decoded = Decoded.total([trial.decoded, step])
-            trial.steps.append(Step(_step_kind(previous, current), *runtime.engine.last_step))
+            trial.steps.append(Step(kind := _step_kind(previous, current, output), *runtime.engine.last_step))
+            trial.num_held_steps += current.num_partial_steps - previous.num_partial_steps - (kind == "partial")
         trial.partial = current
         previous = current
         yield trial.decoded.tokens
         started = time.perf_counter()
 
 
-def _step_kind(before: PartialMetrics, after: PartialMetrics) -> str:
-    if after.num_partial_steps > before.num_partial_steps:
+def _step_kind(before: PartialMetrics, after: PartialMetrics, output: RequestOutput) -> str:
+    if any(output.token_is_partial):
         return "partial"
     if after.num_refreshes > before.num_refreshes:
         return "refresh"

@@ -31,6 +31,7 @@ class Trial:
     contender: str
     decoded: Decoded = field(default_factory=lambda: Decoded(0, 0.0))
     steps: list[Step] = field(default_factory=list)  # empty for a peer
+    num_held_steps: int = 0  # the partial steps of deferred verification, which give no output and are not in `steps`
     partial: PartialMetrics = field(default_factory=PartialMetrics)
 
 
@@ -93,7 +94,9 @@ def _cell(trials: Sequence[Trial], full_trials: Sequence[Trial] | None) -> dict[
         "tokens_per_second": decoded.rate,
         "over_full": decoded.rate / Decoded.total(baseline).rate if speedups else None,
         "by_repeat": asdict(Spread.of(speedups)) if speedups else None,
-        "tokens_per_step": decoded.tokens / len(steps) if steps else None,
+        "tokens_per_step": decoded.tokens / (len(steps) + sum(trial.num_held_steps for trial in trials))
+        if steps
+        else None,
         "drafting_seconds": mean_of([step.drafting_seconds for step in steps]),
         "verifying_seconds": mean_of([step.verifying_seconds for step in steps]),
         **{

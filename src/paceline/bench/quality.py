@@ -22,6 +22,7 @@ from paceline.sampling.params import SamplingParams
 from paceline.utils.progress import Reporter
 
 _FACT_ANSWER_TOKENS = 32
+_NO_THINKING = {"enable_thinking": False}  # Otherwise a model that thinks would never reach so short an answer.
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ def _make_case(runtime: Runtime, document: Document, sample: Sample, index: int)
     if not questions:
         raise OptionError(f"document {index + 1} has no question about its first {sample.context:,} tokens")
     prompts = [
-        runtime.input_processor.encode_chat([{"role": "user", "content": f"{text}\n\n{question.text}"}])
+        runtime.input_processor.encode_chat([{"role": "user", "content": f"{text}\n\n{question.text}"}], _NO_THINKING)
         for question in questions + facts
     ]
     return _Case(prompts, questions, facts)

@@ -44,8 +44,8 @@ def long(
         list[str] | None,
         typer.Option(
             "--contender",
-            help="Configuration to measure: plain (no speculation), full (speculation with full verification), or "
-            "rectify or reselect (partial verification with that --refresh). Repeatable. Default: all.",
+            help="Configuration to measure: plain (no speculation), full (speculation with full verification), "
+            "deferred, or rectify or reselect (partial verification with that --refresh). Repeatable. Default: all.",
         ),
     ] = None,
     max_tokens: MaxTokens = 128,
@@ -57,7 +57,7 @@ def long(
 ) -> None:
     """Measure decode speed by context length.
 
-    It compares no speculation, speculation with full verification, and partial verification.
+    It compares no speculation, speculation with full verification, and deferred and partial verification.
     """
     params = SamplingParams(max_tokens=max_tokens, min_tokens=max_tokens, temperature=temperature)
     text = read_text(text_file)

@@ -3,7 +3,7 @@
 The arrays here have an entry for each of `Batch.requests`. What only some requests have is kept by that index.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -109,4 +109,6 @@ class Accepted:
     tokens: Ints  # the same as [requests, depth + 1], with NO_TOKEN past the end
     paths: Ints  # [requests, depth]: the draft nodes whose tokens were committed, and then ROOT
     logprobs: Mapping[int, list[TokenLogprob]]
+    held: Set[int]  # the requests whose new tokens wait for a refresh, and may have been taken back already
+    confirmed: Set[int]  # those whose draft was the tokens that they had held
     failed: Mapping[int, str]  # the requests for which no token could be sampled, with the reason

@@ -9,7 +9,7 @@ from paceline.spec_decode.tree import Source
 
 
 def emit(accepted: Accepted) -> dict[Request, RequestOutput]:
-    """Returns the step's outputs. A request that is still in prefill has none."""
+    """Returns the step's outputs. A request that is still in prefill, or whose tokens are held, has none."""
     batch, trees = accepted.result.batch, accepted.result.trees
     sources = np.zeros_like(accepted.tokens)
     if accepted.paths.size:
@@ -21,20 +21,25 @@ def emit(accepted: Accepted) -> dict[Request, RequestOutput]:
     for index, token_ids in accepted.new_tokens.items():
         request = batch.requests[index]
         state = request.output_state
-        texts = state.add_all(token_ids)
+        is_held = index in accepted.held
+        texts = [] if is_held else state.add_all(token_ids)
         count = len(texts)  # a stop string leaves out the tokens after it
         token_sources = all_sources[index][:count]
         if draft_size := draft_sizes[index]:
+            # A held token counts as drafted in its partial step, and as accepted once it is confirmed.
+            is_round = index not in accepted.confirmed
             before = request.speculation
             request.speculation = SpeculationMetrics(
-                before.num_spec_steps + 1,
-                before.num_draft_tokens + draft_size,
+                before.num_spec_steps + is_round,
+                before.num_draft_tokens + is_round * draft_size,
                 before.num_accepted_draft_tokens + count - token_sources.count(0),
             )
             if request.prediction:
                 num_hits = token_sources.count(Source.PREDICTION)
-                num_verified = int(np.count_nonzero(trees.sources[index] == Source.PREDICTION))
+                num_verified = is_round * int(np.count_nonzero(trees.sources[index] == Source.PREDICTION))
                 request.prediction_use += PredictionUse(accepted=num_hits, rejected=num_verified - num_hits)
+        if is_held:
+            continue
         output = outputs[request] = _output(request, token_ids[:count], texts, token_sources, index in partial)
         if index in accepted.logprobs:
             output.logprobs = accepted.logprobs[index][:count]

@@ -32,11 +32,16 @@ class Request:
     prompt_logprobs: list[TokenLogprob] | None = None
     is_removed: bool = False  # whether the request has left the engine, perhaps in the middle of a forward pass
     num_cached_tokens: int | None = None  # the prompt tokens that the prefix cache had at the first admission
+    # Under deferred verification: why each of the last tokens, which no refresh has confirmed, was drafted.
+    held_sources: list[int] = field(default_factory=list)
+    # Held tokens that have been taken back, each with its source. The next pass verifies them as its draft.
+    unconfirmed: list[tuple[int, int]] = field(default_factory=list)
     speculation: SpeculationMetrics = field(default_factory=SpeculationMetrics)
     prediction_use: PredictionUse = field(default_factory=PredictionUse)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self._max_length = self.prompt_length + self.remaining
         self.kv = RequestKv(
             footprint=self.view.footprint, salt=self.sampler.salt_digest, spare_slots=self.view.footprint.spare_slots
         )
@@ -70,3 +75,15 @@ class Request:
         self.tokens += token_ids
         self.sampler.commit(token_ids)
         return token_ids
+
+    def take_back_held(self) -> None:
+        """Returns the request to its last confirmed token."""
+        self.view.end_partial_steps(self.kv)
+        first = len(self.tokens) - len(self.held_sources)
+        held = self.tokens[first:]
+        del self.tokens[first:]
+        self.sampler.take_back(held)
+        # An answer's last token needs no row, since it comes as the bonus token.
+        self.unconfirmed += list(zip(held, self.held_sources, strict=True))[: len(held) - (not self.remaining)]
+        self.remaining = self._max_length - first
+        self.held_sources = []

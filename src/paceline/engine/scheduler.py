@@ -100,7 +100,7 @@ class Scheduler:
             allocator.plan_pass(kv, end)
             starts.append(kv.computed)
             ends.append(end)
-            num_rows_left -= end - kv.computed
+            num_rows_left -= end - kv.computed + (len(request.unconfirmed) if end == num_tokens else 0)
             if kv.is_offloaded or not request.view.is_trivial:
                 selections[index] = request.view.select(kv, end, num_tokens)
             if positions := request.missing_prompt_logprobs(end):
@@ -144,6 +144,8 @@ class Scheduler:
         """Preempts the youngest requests until this one's tokens fit. Returns False if it was preempted itself."""
         while not self._kv_manager.reserve(request.kv, len(request.tokens)):
             youngest = self._running.pop()
+            if youngest.held_sources:  # Prefilling them would make their KV exact, but would not confirm them.
+                youngest.take_back_held()
             self._kv_manager.release(youngest.kv)
             self._waiting.appendleft(youngest)
             self.preemptions += 1

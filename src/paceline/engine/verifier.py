@@ -1,6 +1,6 @@
 """The fourth stage of a step: samples the target's tokens, follows each draft tree, and commits what was accepted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import partial
 
 import numpy as np
@@ -48,6 +48,8 @@ class Verifier:
         num_sampled, num_accepted = (tokens >= 0).sum(1), (paths >= 0).sum(1)
 
         new_tokens: dict[int, list[int]] = {}
+        held: set[int] = set()
+        confirmed: set[int] = set()
         num_committed = [0] * len(batch.requests)
         columns = batch.requests, batch.samples_token.tolist(), tokens.tolist(), num_sampled.tolist()
         computed = (batch.ends + num_accepted).tolist()
@@ -58,6 +60,12 @@ class Verifier:
                 committed = self._commit_with_view(
                     result, index, row[:count], computed[index], rechecked.get(index, [])
                 )
+                if request.view.holds_tokens and batch.selections[index].kind == "partial":
+                    held.add(index)
+                    _hold(request, result.trees.sources[index, paths[index, : num_accepted[index]]], len(committed))
+                elif request.unconfirmed and samples_token:
+                    confirmed.add(index)
+                    request.unconfirmed = []
             else:
                 committed = request.commit(row[:count])
                 request.kv.computed = request.kv.exact = min(computed[index], len(request.tokens))
@@ -75,11 +83,13 @@ class Verifier:
             new_tokens=new_tokens,
             tokens=np.where(is_committed, tokens, NO_TOKEN),
             paths=paths,
-            logprobs=self._logprobs(result, new_tokens, paths),
+            logprobs=self._logprobs(result, new_tokens, paths, held),
+            held=held,
+            confirmed=confirmed,
             failed={
                 index: _why_no_token(batch.requests[index])
                 for index in lacks_bonus_token
-                if index in new_tokens and batch.requests[index].remaining
+                if index in new_tokens and index not in held and batch.requests[index].remaining
             },
         )
 
@@ -134,10 +144,14 @@ class Verifier:
                 request.prompt_logprobs += self._score(result, rows, token_ids, nums_top)
 
     def _logprobs(
-        self, result: ForwardResult, new_tokens: Mapping[int, list[int]], paths: Ints
+        self, result: ForwardResult, new_tokens: Mapping[int, list[int]], paths: Ints, held: Set[int]
     ) -> dict[int, list[TokenLogprob]]:
         requests = result.batch.requests
-        wanted = {i: num_top for i in new_tokens if (num_top := requests[i].sampler.params.logprobs) is not None}
+        wanted = {
+            index: num_top
+            for index in new_tokens
+            if (num_top := requests[index].sampler.params.logprobs) is not None and index not in held
+        }
         if not wanted:
             return {}
         rows = [
@@ -173,6 +187,14 @@ def _sample_batch(result: ForwardResult) -> SampleBatch:
         masks.update(enumerate(map(grammar.mask, paths), int(counts[:index].sum())))
     rows = result.layout.root_logit_rows[requests] + places
     return SampleBatch(samplers, trees.tokens, trees.parents, rows, requests, places + ROOT, depths, masks)
+
+
+def _hold(request: Request, draft_sources: Ints, num_new: int) -> None:
+    """Marks a partial step's tokens as held. If no further partial step is to follow, it takes all of them back."""
+    request.held_sources += [*draft_sources.tolist(), 0][:num_new]
+    is_refresh_due = request.kv.computed == request.kv.exact
+    if is_refresh_due or not request.remaining or num_new <= len(draft_sources):
+        request.take_back_held()
 
 
 def _why_no_token(request: Request) -> str:

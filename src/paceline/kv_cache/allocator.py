@@ -1,11 +1,13 @@
 """Allocates one model's KV pages, from the prefix cache where it can."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paceline.backends.segments import PAGE_TOKENS, PageTable, pages_for
+from paceline.kv_cache.disk_cache import DiskTier
 from paceline.kv_cache.pool import PagePool
 from paceline.kv_cache.prefix_cache import PrefixIndex, page_digest
 
@@ -42,6 +44,7 @@ class KvState:
     exact: int = 0  # the number of those whose KV came from full attention; only these may enter the prefix cache
     digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the prefix cache
     salt: bytes = b""  # what the chain of digests begins with
+    admitted_ns: int = 0
     table: PageTable = field(default_factory=PageTable)  # what attention last read of the pages
     window: Window | None = None
     spare_slots: int = 0  # how many more tokens than one its window must hold, to take them back or run them together
@@ -61,6 +64,11 @@ class PageAllocator:
         self.pool = PagePool(num_pages)
         self._index = PrefixIndex()
         self.prefix_caching = prefix_caching
+        self._disk: DiskTier | None = None
+
+    def use_disk(self, tiers: Sequence[DiskTier]) -> None:
+        """Backs the prefix cache with the disk. There is a tier for each field of `PoolSizes` that the model has."""
+        self._disk = tiers[0]
 
     @property
     def capacity(self) -> int:
@@ -88,14 +96,16 @@ class PageAllocator:
         The prefix cache supplies what it has before `first_uncached`. By default that is the last token, whose
         logits are needed.
         """
-        hits = self._cached_prefix(kv.salt, tokens, len(tokens) - 1 if first_uncached is None else first_uncached)
-        num_revived = sum(not self.pool.is_held(page) for page in hits.values())
-        if pages_for(len(tokens)) - len(hits) + num_revived + spare_pages > self.pool.available:
+        end = len(tokens) - 1 if first_uncached is None else first_uncached
+        if (hits := self._find_prefix(kv.salt, tokens, end, spare_pages)) is None:
             return False
         for page in hits.values():
             self.pool.share(page)
         kv.pages = list(hits.values())
         kv.digests = list(hits)
+        kv.admitted_ns = time.time_ns()
+        for block in range(len(hits)) if self._disk else ():
+            self._save(kv, block, is_new=False)
         kv.computed = kv.exact = len(hits) * PAGE_TOKENS
         return self.resize(kv, len(tokens))
 
@@ -126,7 +136,7 @@ class PageAllocator:
         if self.prefix_caching:
             for block in range(kv.exact // PAGE_TOKENS)[len(kv.digests) : max_pages]:
                 kv.digests.append(_digest(kv.digests[-1] if block else kv.salt, tokens, block))
-                self._index.add(kv.digests[-1], kv.pages[block])
+                self._save(kv, block, is_new=self._index.add(kv.digests[-1], kv.pages[block]))
 
     def can_claim_window(self, kv: KvState, num_tokens: int) -> bool:
         """Whether `claim_window` would succeed or, for a `kv` that is not admitted, whether `admit` finds a window."""
@@ -155,15 +165,31 @@ class PageAllocator:
 
     def share_all(self, digests: Sequence[bytes]) -> list[int]:
         """Holds those of these pages that are cached. This is for callers that hash their own pages."""
-        pages = [page for page in map(self._index.find, digests) if page is not None]
-        for page in pages:
-            self.pool.share(page)
+        pages = []
+        for digest in digests:
+            if (page := self._hold(digest)) is not None:
+                pages.append(page)
+                self.offer(digest, page)
         return pages
 
     def offer(self, digest: bytes, page: int) -> None:
         """Adds one page to the prefix cache. This is for callers that hash their own pages."""
         if self.prefix_caching:
-            self._index.add(digest, page)
+            is_new = self._index.add(digest, page)
+            if self._disk:
+                self._disk.save(digest, page, time.time_ns(), is_new=is_new)
+
+    def restore(self, digests: Iterable[bytes]) -> bool:
+        """Brings these pages from the disk into the prefix cache, up to the first miss. Returns whether none missed."""
+        held: list[int] = []
+        try:
+            for digest in digests:
+                if (page := self._hold(digest)) is None:
+                    return False
+                held.append(page)
+            return True
+        finally:
+            self.fit(held, 0)
 
     @contextmanager
     def borrowed(self, num_slots: int) -> Iterator[list[int]]:
@@ -187,17 +213,49 @@ class PageAllocator:
         kv.table = PageTable()
         kv.computed = kv.exact = 0
 
-    def _cached_prefix(self, salt: bytes, tokens: Sequence[int], end: int) -> dict[bytes, int]:
-        """The digests and pages of the longest cached run of full pages in `tokens[:end]`."""
+    def _find_prefix(self, salt: bytes, tokens: Sequence[int], end: int, spare_pages: int) -> dict[bytes, int] | None:
+        """The digests and pages of the longest cached start of `tokens[:end]`, or None if the text lacks room."""
+        hits = self._cached_pages(_digests(salt, tokens, end))
+        num_revived = sum(not self.pool.is_held(page) for page in hits.values())
+        if pages_for(len(tokens)) - len(hits) + num_revived + spare_pages > self.pool.available:
+            return None
+        if self._disk is None or len(hits) == end // PAGE_TOKENS:
+            return hits
+        self.restore(_digests(salt, tokens, end))
+        return self._cached_pages(_digests(salt, tokens, end))
+
+    def _cached_pages(self, digests: Iterable[bytes]) -> dict[bytes, int]:
         hits: dict[bytes, int] = {}
-        digest = salt
-        for block in range(end // PAGE_TOKENS):
-            digest = _digest(digest, tokens, block)
-            page = self._index.find(digest)
-            if page is None:
+        for digest in digests:
+            if (page := self._index.find(digest)) is None:
                 break
             hits[digest] = page
         return hits
+
+    def _hold(self, digest: bytes) -> int | None:
+        """Holds the page with this digest, if the prefix cache has it in memory or on the disk."""
+        if (page := self._index.find(digest)) is not None:
+            self.pool.share(page)
+            return page
+        if not (self._disk and self.pool.available) or (data := self._disk.read(digest)) is None:
+            return None
+        pages: list[int] = []
+        self.fit(pages, 1)
+        if not self._disk.install(pages[0], data):
+            self.fit(pages, 0)
+            return None
+        self._index.add(digest, pages[0])
+        return pages[0]
+
+    def _save(self, kv: KvState, block: int, *, is_new: bool) -> None:
+        if self._disk:  # Each page counts as a little older than the one before it, without which it is useless.
+            self._disk.save(kv.digests[block], kv.pages[block], kv.admitted_ns - 1000 * block, is_new=is_new)
+
+
+def _digests(salt: bytes, tokens: Sequence[int], end: int) -> Iterator[bytes]:
+    digest = salt
+    for block in range(end // PAGE_TOKENS):
+        yield (digest := _digest(digest, tokens, block))
 
 
 def _digest(previous: bytes, tokens: Sequence[int], block: int) -> bytes:

@@ -4,11 +4,12 @@ A group is *windowed* if it needs only a text's last pages: its layers have a sl
 groups take their pages from a second pool; see hybrid.py.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from paceline.backends.growth import AttentionGroup
@@ -95,7 +96,9 @@ class KvCacheLayout:
             else:
                 self.recurrent_layers = shard.delta_net(spec).shape, num_layers
                 heads, window, reach = _ONE_HEAD, None, spec.conv_width
-                shape = KvShape(num_layers, 1, self.recurrent_layers[0].input_width, kv_format, holds_inputs=True)
+                # Only a few pages of inputs are kept, so 8 bits would save little.
+                input_format = "float16" if kv_format in ("int8", "fp8") else kv_format
+                shape = KvShape(num_layers, 1, self.recurrent_layers[0].input_width, input_format, holds_inputs=True)
             self.groups.append(KvCacheGroup(heads=heads, shape=shape, sliding_window=window, is_windowed=reach > 0))
             self.window_reach = max(self.window_reach, reach)
 
@@ -123,6 +126,31 @@ class KvCacheLayout:
     def num_bytes(self, backend: Backend, sizes: PoolSizes) -> int:
         window_bytes = sizes.window_pages * self.page_bytes(backend, is_windowed=True)
         return sizes.pages * self.page_bytes(backend) + window_bytes + sizes.states * self.state_bytes(backend)
+
+
+class PoolMemory:
+    """The `PageMemory` of one pool of a KV cache. Each tensor is of bytes, and has the pages as its first axis."""
+
+    def __init__(self, backend: Backend, tensors: Sequence[torch.Tensor]) -> None:
+        self._backend = backend
+        self._tensors = tensors
+        self._sizes = [tensor[0].numel() for tensor in tensors]
+        self.page_bytes = sum(self._sizes)
+
+    def read_page(self, page: int) -> memoryview:
+        data = memoryview(bytearray(self.page_bytes))
+        for stored, part in self._parts(page, data):
+            part.copy_(stored)
+        return data
+
+    def write_page(self, page: int, data: memoryview) -> None:
+        for stored, part in self._parts(page, data):
+            stored.copy_(part)
+
+    def _parts(self, page: int, data: memoryview) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        self._backend.synchronize()
+        parts = torch.from_numpy(np.frombuffer(data, np.uint8)).split_with_sizes(self._sizes)
+        return ((one[page], part.view(one.shape[1:])) for one, part in zip(self._tensors, parts, strict=True))
 
 
 class PagedKvCache:
@@ -171,6 +199,16 @@ class PagedKvCache:
     def copy_slots(self, copies: SlotCopies) -> None:
         for tensor in self.window_tensors if copies.is_windowed else self.full_tensors:
             self._backend.copy_slots(tensor, copies.sources, copies.targets)
+
+    def pool_memories(self) -> list[PoolMemory]:
+        """Those of the pages, the window pages and the states."""
+        backend = self._backend
+        pools = [
+            [backend.cache_memory(one).transpose(0, 1) for one in own]
+            for own in (self.full_tensors, self.window_tensors)
+        ]
+        pools.append([] if self.states is None else [backend.state_memory(self.states)])
+        return [PoolMemory(backend, tensors) for tensors in pools]
 
     def new_mover(self, store: KvStore) -> KvMover:
         """Connects a uniform cache to an offload store."""

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from paceline.backends.segments import MAX_STATE_SAVES, NO_STATE, PAGE_TOKENS, Recurrence, pages_for
 from paceline.kv_cache.allocator import KvState, PageAllocator, PoolSizes, Window
+from paceline.kv_cache.disk_cache import DiskTier
 
 # The next turn of a chat repeats a prompt, but for about this many last tokens. Those open the reply, often with an
 # empty block of reasoning that the template later drops.
@@ -42,6 +43,11 @@ class HybridAllocator(PageAllocator):
         self._num_unclaimed_pages = sizes.window_pages
         self._num_unclaimed_states = sizes.states
 
+    def use_disk(self, tiers: Sequence[DiskTier]) -> None:
+        super().use_disk(tiers)
+        self._pages.use_disk(tiers[1:])
+        self._states.use_disk(tiers[2:])
+
     @property
     def sizes(self) -> PoolSizes:
         return PoolSizes(self.pool.size, self._pages.pool.size - 1, self._states.pool.size)
@@ -59,9 +65,10 @@ class HybridAllocator(PageAllocator):
     ) -> bool:
         if not self.can_claim_window(kv, len(tokens)):
             return False
-        digests = list(
-            self._cached_prefix(kv.salt, tokens, len(tokens) - 1 if first_uncached is None else first_uncached)
-        )
+        end = len(tokens) - 1 if first_uncached is None else first_uncached
+        digests = list(self._find_prefix(kv.salt, tokens, end, spare_pages) or ())
+        if self._disk:
+            self._restore_checkpoint(digests)
         start = self._last_checkpoint(digests)
         if not super().admit(kv, tokens, start, spare_pages):
             return False
@@ -194,6 +201,13 @@ class HybridAllocator(PageAllocator):
             if has_state and first_cached_block <= self._first_block(end):
                 best = end
         return best
+
+    def _restore_checkpoint(self, digests: Sequence[bytes]) -> None:
+        """Brings the furthest checkpoint that is whole into memory."""
+        for num_blocks in range(len(digests), 0, -1):
+            has_state = not self._is_recurrent or self._states.restore([digests[num_blocks - 1]])
+            if has_state and self._pages.restore(digests[self._first_block(num_blocks * PAGE_TOKENS) : num_blocks]):
+                return
 
     def _offer_checkpoint(self, kv: KvState, end: int) -> None:
         window = _window_of(kv)

@@ -75,6 +75,15 @@ class OffloadPool:
         """Where one layer of a page begins in the store, in bytes."""
         return page * self.page_bytes + layer * (self.page_bytes // self.num_layers)
 
+    def read_page(self, page: int) -> memoryview:
+        data = memoryview(bytearray(self.page_bytes))
+        self.store.read(self.offset(page, 0), data)
+        return data
+
+    def write_page(self, page: int, data: memoryview) -> None:
+        self.store.grow(self.offset(page + 1, 0))
+        self.store.write(self.offset(page, 0), data)
+
     def claim_space(self, kv: KvState, num_slots: int) -> None:
         """Grows the store to cover the request's pages. If the store is full, the cached prefixes give way."""
         try:

@@ -26,10 +26,11 @@ class PrefixIndex:
     def find(self, digest: bytes) -> int | None:
         return self._pages.get(digest)
 
-    def add(self, digest: bytes, page: int) -> None:
-        """If another page has this digest already, that page stays in the index and this one is left out."""
-        if self._pages.setdefault(digest, page) == page:
-            self._digests[page] = digest
+    def add(self, digest: bytes, page: int) -> bool:
+        """Returns whether the digest is new. If it is not, the page that has it stays in the index."""
+        if is_new := digest not in self._pages:
+            self._pages[digest], self._digests[page] = page, digest
+        return is_new
 
     def forget(self, page: int) -> None:
         if page in self._digests:

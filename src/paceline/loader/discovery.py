@@ -32,7 +32,7 @@ class Checkpoints:
 
 def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank: int = 0) -> Checkpoints:
     """Does not download the target's safetensors, so that a mistake is reported at once."""
-    for name in "quantization", "draft_quantization":
+    for name in "quantization", "draft_quantization", "kv_cache_dtype":
         if getattr(options, name) == "fp8" and not backend.traits.has_fp8:
             raise OptionError(f"{name} fp8 needs a GPU of the Ada or Hopper generation or later; use int8", name)
     shard = Shard(rank, options.tensor_parallel_size)
@@ -42,7 +42,7 @@ def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank:
     if target.is_quantized and options.quantization != "none":
         notice = f"is already quantized, so {options.quantization} applies only to the matrices that are not."
         Reporter(options.quiet).notice(f"{target.source.name} {notice}")
-    check_long_context_options(target.source.name, target.kv_layout, options)
+    check_long_context_options(target.source.name, target.kv_layout, options, options.verify)
     max_model_len = _max_model_len(target, options)
     drafter = _find_drafter(target, options, backend) if options.draft_tokens != 0 else None
     return Checkpoints(target=target, drafter=drafter, max_model_len=max_model_len)
@@ -78,15 +78,15 @@ def have_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> bool:
     return all(id_ in added or tokens.get(id_, token) == token for id_, token in target.vocabulary.items())
 
 
-def check_long_context_options(name: str, kv_layout: KvCacheLayout, options: EngineOptions) -> None:
+def check_long_context_options(name: str, kv_layout: KvCacheLayout, options: EngineOptions, verify: str) -> None:
     if options.kv_offload and not kv_layout.is_uniform:
         raise OptionError(
             f"kv_offload needs the same full attention in every layer, which {name} does not have; leave it out",
             "kv_offload",
         )
-    if options.verify != "full" and len(kv_layout.full_groups) != 1:
+    if verify != "full" and len(kv_layout.full_groups) != 1:
         raise OptionError(
-            f"partial verification needs layers with full attention, all of one shape, which {name} does not have; "
+            f"{verify} verification needs layers with full attention, all of one shape, which {name} does not have; "
             "leave out verify",
             "verify",
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from paceline.backends.protocol import Backend
 from paceline.backends.segments import pages_for
-from paceline.config import EngineOptions
+from paceline.config import MAX_HELD_TOKENS, EngineOptions
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.allocator import PageAllocator, PoolSizes
 from paceline.kv_cache.groups import KvCacheLayout
@@ -45,8 +45,8 @@ class Pools:
         # Where memory is used only once it is touched, a long context should not bring gigabytes of cached states.
         self._max_window_bytes = options.kv_cache_memory_bytes or traits.default_max_kv_bytes // 2
         self._claim = steady_claim(layout.window_reach, is_recurrent=is_recurrent, spare_slots=0)
-        # A draft model's requests and those under partial verification claim more.
-        spare_slots = Footprint(buffer_tokens=options.refresh_interval).spare_slots if options.verify != "full" else 1
+        # A draft model's requests claim more, as do those under partial or deferred verification.
+        spare_slots = Footprint(buffer_tokens=max(options.buffer_tokens, 2 * MAX_HELD_TOKENS)).spare_slots
         self._max_claim = steady_claim(layout.window_reach, is_recurrent=is_recurrent, spare_slots=spare_slots)
         self._window_bytes = layout.num_bytes(backend, self._claim)
         self.page_bytes = (

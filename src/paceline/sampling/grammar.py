@@ -92,6 +92,13 @@ class Grammar:
         self._matcher_path = self._matcher_path[1:]
         self._masks = {path[1:]: mask for path, mask in self._masks.items() if path[:1] == (token,)}
 
+    def take_back(self, tokens: Sequence[int]) -> None:
+        """Undoes the `commit` of the last tokens, which these are. They become a path again."""
+        path = tuple(token for token in tokens if token not in self._end_tokens)
+        del self._committed[len(self._committed) - len(path) :]
+        self._matcher_path = path + self._matcher_path if self._matcher else ()
+        self._masks = {}
+
     def _compute_mask(self, path: tuple[int, ...]) -> bytes:
         matcher = self._move_matcher_to(path)
         mask = matcher.compute_bitmask()

@@ -102,7 +102,8 @@ def _checked(name: str, value: object) -> object:
     if name == "cache_salt":
         return value if isinstance(value, str) and value else refuse(name, value, "text that is not empty")
     if name == "verify":
-        return value if value == "full" else refuse(name, value, '"full", or left out for the engine\'s setting')
+        expected = '"full" or "deferred", or left out for the engine\'s setting'
+        return value if value in ("full", "deferred") else refuse(name, value, expected)
     check_flag(name, value)
     return value
 

@@ -55,3 +55,8 @@ class RequestSampler(SamplerState):
         if self.grammar:
             for token in token_ids:
                 self.grammar.commit(token)
+
+    def take_back(self, token_ids: Sequence[int]) -> None:
+        super().take_back(token_ids)
+        if self.grammar:
+            self.grammar.take_back(token_ids)

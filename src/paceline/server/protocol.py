@@ -153,7 +153,7 @@ class Generation(Body):
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     speculative: bool | None = None
-    verify: Literal["full"] | None = None
+    verify: Literal["full", "deferred"] | None = None
     cache_salt: str | None = None
     return_token_ids: bool | None = None
     return_token_origins: bool | None = None

@@ -2,18 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from paceline.backends.protocol import Activations
-from paceline.backends.segments import PAGE_TOKENS, ints
+from paceline.backends.segments import PAGE_TOKENS, ROOT, ints
 from paceline.engine.batch import Accepted, Batch, Drafts, ForwardResult
 from paceline.engine.request import Request
 from paceline.kv_cache.manager import KvCacheManager
 from paceline.spec_decode.policy.budget import Budget
+from paceline.spec_decode.policy.holding import DecodeStep, HoldPolicy
 from paceline.spec_decode.policy.policies import Load, Policy, Round
 from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
 from paceline.spec_decode.tree import TreeBatch
@@ -60,7 +61,9 @@ class Speculator:
         kv_manager: KvCacheManager,
         vocab_size: int,
         is_asynchronous: bool,
+        hold_policy: HoldPolicy,
     ) -> None:
+        self._hold_policy = hold_policy
         self._drafter = drafter
         self._policy = policy
         self._kv_manager = kv_manager
@@ -92,9 +95,10 @@ class Speculator:
         self._step += 1
         drafter = self._working_drafter
         # A request that shares a pass with an auxiliary workload must not hold that up with drafts of its own.
-        rows = _wanting_drafts(batch.requests) if drafter and not batch.aux_segments else []
-        if drafter is None or not rows or self._policy.skips(load := _load(batch)):
-            return Proposal(trees=TreeBatch.empty(len(batch.requests)), aux_layers=self.aux_layers)
+        rows = self._wanting_drafts(batch.requests) if drafter and not batch.aux_segments else []
+        chains = self._unconfirmed_chains(batch)
+        if drafter is None or not rows or self._policy.skips(load := _load(batch, chains)):
+            return Proposal(trees=TreeBatch.gather(len(batch.requests), chains), aux_layers=self.aux_layers)
 
         requests = [batch.requests[row] for row in rows]
         draft_batch = _draft_batch(requests)
@@ -127,7 +131,7 @@ class Speculator:
         if not self._is_asynchronous:  # The host is about to compute the pass, and can send nothing meanwhile.
             self._predraft(consultation)
         return Proposal(
-            trees=TreeBatch.gather(len(batch.requests), [(rows, chosen)]),
+            trees=TreeBatch.gather(len(batch.requests), [(rows, chosen), *chains]),
             aux_layers=self.aux_layers,
             consultation=consultation,
             seconds=time.monotonic() - started,
@@ -147,13 +151,17 @@ class Speculator:
 
         They are delivered when it is next asked for drafts, or else during the next pass, where they delay nothing.
         """
+        for index in accepted.confirmed:
+            self._forget_drifted_tokens(accepted.result.batch.requests[index])
         hidden_states, self._hidden_states = self._hidden_states, None
-        if hidden_states is not None and self._working_drafter and (spans := _spans(accepted)):
+        if hidden_states is not None and self._working_drafter and (spans := _spans(accepted, self._num_observed)):
             self._num_observed = dict.fromkeys([span.request_id for span in spans], 0) | self._num_observed
             self._undelivered = hidden_states, spans
 
     def learn(self, proposal: Proposal, accepted: Accepted) -> None:
         """Tells the policy how a step went. The next step may have begun already."""
+        if accepted.result.batch.selections and (step := _decode_step(proposal, accepted)):
+            self._hold_policy.observe(step)
         asked = proposal.consultation
         if asked is None or not asked.was_due:
             return
@@ -199,6 +207,38 @@ class Speculator:
             for request_id in list(self._num_observed):
                 self.release(request_id)
 
+    def _wanting_drafts(self, requests: Sequence[Request]) -> list[int]:
+        """A drafter cannot take back the first tokens that it is given, so those must not be held ones."""
+        return [
+            row
+            for row, request in enumerate(requests)
+            if request.sampler.params.speculative
+            and request.remaining > 1
+            and not request.unconfirmed
+            and (not request.held_sources or self._num_observed.get(request.request_id))
+        ]
+
+    def _unconfirmed_chains(self, batch: Batch) -> list[tuple[Sequence[int], TreeBatch]]:
+        """The drafts of the requests that have had their held tokens taken back, as parts for `TreeBatch.gather`."""
+        rows = [row for row in batch.selections if batch.requests[row].unconfirmed and batch.samples_token[row]]
+        if not rows:
+            return []
+        requests = [batch.requests[row] for row in rows]
+        chains = TreeBatch.empty(len(rows), max(len(request.unconfirmed) for request in requests))
+        for row, request in enumerate(requests):
+            size = len(request.unconfirmed)
+            chains.tokens[row, :size], chains.sources[row, :size] = zip(*request.unconfirmed, strict=True)
+            chains.parents[row, :size] = np.arange(size) + ROOT
+        return [(rows, self._reserve_slots(chains, requests))]
+
+    def _forget_drifted_tokens(self, request: Request) -> None:
+        """The drafter has seen held tokens. Of the confirmed ones, only the last can differ from those."""
+        if self._drafter and request.request_id in self._num_observed:
+            num_tokens = len(request.tokens) - 1
+            self._num_observed[request.request_id] = min(self._num_observed[request.request_id], num_tokens)
+            with self._guarding_against_drafter():
+                self._drafter.truncate(request.request_id, num_tokens)
+
     def _deliver_hidden_states(self, drafter: Drafter) -> None:
         undelivered, self._undelivered = self._undelivered, None
         if undelivered:
@@ -233,10 +273,6 @@ class Speculator:
         return chosen if granted == sizes else chosen.pruned(np.arange(chosen.width) < ints(granted)[:, None])
 
 
-def _wanting_drafts(requests: Sequence[Request]) -> list[int]:
-    return [row for row, request in enumerate(requests) if request.sampler.params.speculative and request.remaining > 1]
-
-
 def _draft_batch(requests: Sequence[Request]) -> DraftBatch:
     return DraftBatch(
         request_ids=[request.request_id for request in requests],
@@ -248,7 +284,7 @@ def _draft_batch(requests: Sequence[Request]) -> DraftBatch:
     )
 
 
-def _spans(accepted: Accepted) -> list[HiddenStateSpan]:
+def _spans(accepted: Accepted, known: Container[int]) -> list[HiddenStateSpan]:
     """Finds the rows of the step's tokens whose next token is known."""
     batch, layout = accepted.result.batch, accepted.result.layout
     path_rows = (accepted.paths + layout.first_draft_rows[:, None]).tolist()
@@ -263,14 +299,30 @@ def _spans(accepted: Accepted) -> list[HiddenStateSpan]:
     for request, start, first_row, first_draft_row, path, depth in zip(batch.requests, *columns, strict=True):
         # Even a prompt that wants no drafts enters the prefix cache, where a request that does may find it.
         is_wanted = request.sampler.params.speculative or start < request.prompt_length
-        rows = [*range(first_row, first_draft_row), *path[:depth]][: len(request.tokens) - 1 - start]
-        if is_wanted and rows and not request.is_removed:
+        rows = [*range(first_row, first_draft_row), *path[:depth]][: max(len(request.tokens) - 1 - start, 0)]
+        if is_wanted and rows and not request.is_removed and (not request.held_sources or request.request_id in known):
             spans.append(HiddenStateSpan(request.request_id, request.tokens, start, rows, request.kv.exact))
     return spans
 
 
-def _load(batch: Batch) -> Load:
-    num_rows = int((batch.ends - batch.starts).sum())
+def _decode_step(proposal: Proposal, accepted: Accepted) -> DecodeStep | None:
+    batch, segments = accepted.result.batch, accepted.result.segments
+    if (batch.ends - batch.starts).max() > 1 or len(accepted.new_tokens) < len(segments):
+        return None
+    return DecodeStep(
+        num_requests=len(segments),
+        num_rows=len(segments.token_ids),
+        num_slots=int(segments.seq_lens.sum()),
+        num_streamed_slots=int(segments.seq_lens[list(segments.source_layers)].sum()),
+        num_tokens=max(int((accepted.tokens >= 0).sum()), len(segments)),
+        drafting_seconds=proposal.seconds,
+        verifying_seconds=accepted.seconds,
+        confirms=bool(accepted.confirmed),
+    )
+
+
+def _load(batch: Batch, chains: Sequence[tuple[Sequence[int], TreeBatch]]) -> Load:
+    num_rows = int((batch.ends - batch.starts).sum()) + sum([int(trees.sizes.sum()) for _, trees in chains])
     num_slots = int(batch.num_visible_slots.sum())
     num_refresh_slots = sum(selection.num_refresh_only_slots for selection in batch.selections.values())
     return Load(batch.concurrency, num_rows, batch.num_spare_rows, num_slots, max(num_refresh_slots, 0))

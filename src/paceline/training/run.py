@@ -131,7 +131,7 @@ class _Run:
         aux_layers = self._base_eagle3.config.aux_layers if self._base_eagle3 else default_aux_layers(num_layers)
         # The input of layer `num_layers` is the last layer's output, from which the teacher computes its logits.
         recorder = Recorder((*aux_layers, num_layers), settings.seed)
-        options = replace(self._options, enable_prefix_caching=False, verify="full")
+        options = replace(self._options, enable_prefix_caching=False, prefix_cache_dir=None, verify="full")
         with closing(build(self._model, options, recorder)) as runtime:
             folder.save_info()
             collect(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -130,6 +131,13 @@ class CpuBackend(HostBackend):
 
     def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
         return cache.bytes()
+
+    @property
+    def compiled_files(self) -> list[Path]:
+        return [Path(_kernels.__file__)]
+
+    def state_memory(self, states: _kernels.States) -> torch.Tensor:
+        return torch.from_numpy(states.bytes())
 
     def new_grower(self, model: DraftProgram) -> Grower | None:
         program = _kernels.Program()

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from paceline.backends import kv_formats
 from paceline.backends.cuda import sampler, weights
 from paceline.backends.cuda.device import Device, InterpretedDevice
 from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, decode_passes, padded_count
@@ -41,7 +42,6 @@ from paceline.backends.protocol import (
 )
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
 from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
-from paceline.backends.weight_formats import FLOAT_DTYPES
 from paceline.errors import OptionError
 
 _MIN_CAPABILITY = (8, 0)  # Ampere, the first generation with bfloat16
@@ -78,7 +78,7 @@ class CudaBackend(Backend):
         return weights.weight_bytes(shape)
 
     def page_bytes(self, shape: KvShape) -> int:
-        return math.prod(shape.tensor_shape(1)) * FLOAT_DTYPES[shape.format].itemsize
+        return kv_formats.page_bytes(shape)
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> Weight:
         bias = None if bias is None else bias.to(self.device, torch.float32)
@@ -111,7 +111,13 @@ class CudaBackend(Backend):
         )
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
-        return self._device.empty(*shape.tensor_shape(pages), dtype=FLOAT_DTYPES[shape.format])
+        return kv_formats.new_cache(shape, pages, self._device.empty)
+
+    def cache_memory(self, cache: Tensor) -> Tensor:
+        return kv_formats.cache_bytes(cache)
+
+    def state_memory(self, states: Tensor) -> Tensor:
+        return states.flatten(1).view(torch.uint8)
 
     def new_delta_net(
         self, shape: DeltaNetShape, conv: Tensor, decay_rates: Tensor, decay_biases: Tensor

@@ -37,7 +37,7 @@ class Size(NamedTuple):
 
 def tile_pairs(rows_per_segment: int, num_heads: int, cache: Tensor) -> int:
     num_pairs = rows_per_segment * num_heads // cache.shape[2]
-    if cache.shape[5] * cache.element_size() > 256:
+    if cache.shape[5] * common.query_dtype(cache).itemsize > 256:
         return min(common.block_of(num_pairs), 32)
     return 128 if num_pairs > 512 else min(common.block_of(num_pairs), 64)
 

@@ -1,6 +1,6 @@
 """Offloaded KV in the host's pinned memory, which a kernel reads and writes across the bus."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,21 @@ class PinnedStore:
         self._device.synchronize()
         self._chunks = []
         self.size = 0
+
+    def read(self, offset: int, target: memoryview) -> None:
+        for stored, part in self._views(offset, target):
+            part[:] = stored
+
+    def write(self, offset: int, source: memoryview) -> None:
+        for stored, part in self._views(offset, source):
+            stored[:] = part
+
+    def _views(self, offset: int, data: memoryview) -> Iterator[tuple[memoryview, memoryview]]:
+        self._device.synchronize()
+        while data:
+            stored = self._chunks[offset // _CHUNK_BYTES].numpy().data[offset % _CHUNK_BYTES :][: len(data)]
+            yield stored, data[: len(stored)]
+            offset, data = offset + len(stored), data[len(stored) :]
 
     def pieces(self, offsets: _Int64s, cache_addresses: _Int64s, size: int) -> tuple[_Int64s, _Int64s, _Int64s]:
         """Splits copies of `size` bytes where they cross from one chunk of the store into the next.

@@ -14,6 +14,7 @@ class FullView:
 
     footprint = Footprint()
     is_trivial = True
+    holds_tokens = False
 
     @property
     def metrics(self) -> PartialMetrics | None:
@@ -38,6 +39,9 @@ class FullView:
 
     def advance(self, kv: RequestKv, selection: KvSelection, computed: int, retrieved: Blocks | None) -> None:
         kv.computed = kv.exact = computed
+
+    def end_partial_steps(self, kv: RequestKv) -> None:
+        pass
 
 
 class RecheckView(FullView):

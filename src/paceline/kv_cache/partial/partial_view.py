@@ -22,16 +22,18 @@ class PartialView:
     """
 
     is_trivial = False
+    holds_tokens = False
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
         self._rectifies = options.refresh == "rectify"
         self._sink_blocks = pages_for(options.kv_sink)
         self._budget_blocks = pages_for(options.kv_budget)
+        self._interval = options.buffer_tokens
         self._drift = DriftTracker()
         self.footprint = Footprint(
             kept_blocks=self._sink_blocks + self._budget_blocks + pages_for(options.kv_window),
-            buffer_tokens=options.refresh_interval,
+            buffer_tokens=options.buffer_tokens,
             has_summaries=options.kv_score == "summary",
             rewinds=self._rectifies,
         )
@@ -84,12 +86,9 @@ class PartialView:
         self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
     ) -> None:
         self._drift.check(selection.rechecks, rechecked, tokens)
-        if selection.kind == "refresh":
-            self._drift.metrics += PartialMetrics(num_refreshes=1)
-        elif selection.kind == "partial":
-            self._drift.metrics += PartialMetrics(num_partial_steps=1)
-            if self._rectifies:
-                self._drift.remember(len(tokens) - len(masks) - 1, masks)
+        self._count_step(selection)
+        if selection.kind == "partial" and self._rectifies:
+            self._drift.remember(len(tokens) - len(masks) - 1, masks)
 
     def advance(self, kv: RequestKv, selection: KvSelection, computed: int, retrieved: Blocks | None) -> None:
         if selection.kind != "partial" and kv.exact == kv.computed:
@@ -99,10 +98,17 @@ class PartialView:
             self._partial = KvSelection(tail=selection.tail, kept=selection.blocks_to_keep(retrieved))
             self._refreshed_at = computed
             self._num_summarized = selection.retrieval.blocks.stop
-        elif self._partial and computed - self._refreshed_at >= self._options.refresh_interval:
-            self._partial = None
-            if self._rectifies:
-                kv.computed = kv.exact
+        elif self._partial and computed - self._refreshed_at >= self._interval:
+            self.end_partial_steps(kv)
+
+    def end_partial_steps(self, kv: RequestKv) -> None:
+        self._partial = None
+        if self._rectifies:
+            kv.computed = kv.exact
+
+    def _count_step(self, selection: KvSelection) -> None:
+        kind = selection.kind
+        self._drift.metrics += PartialMetrics(num_partial_steps=kind == "partial", num_refreshes=kind == "refresh")
 
     def _candidate_blocks(self, num_tokens: int) -> range:
         """The blocks between the sink and the window."""

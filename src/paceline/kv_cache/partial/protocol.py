@@ -64,6 +64,7 @@ class KvView(Protocol):
     footprint: Footprint
     # Whether the view always selects every block, and only counts all KV as exact. The engine then need not call it.
     is_trivial: bool
+    holds_tokens: bool  # whether the tokens of a partial step are held back until a refresh has confirmed them
 
     @property
     def metrics(self) -> PartialMetrics | None:
@@ -95,3 +96,6 @@ class KvView(Protocol):
 
         A view may set `kv.computed` lower than that, to have those tokens computed again.
         """
+
+    def end_partial_steps(self, kv: RequestKv) -> None:
+        """Makes the next step a refresh, as a full buffer does."""

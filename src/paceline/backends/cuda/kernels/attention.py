@@ -27,7 +27,8 @@ from paceline.backends.cuda.kernels.common import (
     SPLITS,
     TREE_START,
     block_of,
-    key_offset,
+    half_of,
+    load_vectors,
     narrowed,
     product,
     table_of,
@@ -60,7 +61,7 @@ def attend(queries: Tensor, cache: Tensor, layout: Layout, layer: int, attention
     pairs = layout.size.tile_pairs
     block_dim = block_of(dim)
     # float32 products do not run on tensor cores, so their tile must be small.
-    block_slots = 16 if cache.dtype == torch.float32 else min(64, _TILE_BYTES // block_dim // cache.element_size())
+    block_slots = 16 if cache.dtype == torch.float32 else min(64, _TILE_BYTES // block_dim // queries.itemsize)
     whole = Attended(torch.empty_like(queries), queries.new_empty((rows, heads), dtype=torch.float32))
     # The results of the work items of split contexts, as [items, kv_heads, pairs].
     part_log_sums = queries.new_empty((layout.max_split_items, kv_heads, pairs), dtype=torch.float32)
@@ -139,9 +140,8 @@ def _attend(
                 if window_starts is not None:
                     is_slot &= slot >= first_needed  # the pages behind the window may hold anything
                 part = first_part + tl.load(table + slot // PAGE, is_slot, 0)
-                at = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM)[:, None] + column
-                is_stored = is_slot[:, None] & (column < DIM)
-                scores = product(query, tl.trans(tl.load(at, is_stored, 0.0))) * scale
+                keys = load_vectors(half_of(cache, part, kv_head, 0, KV_HEADS, DIM), slot, is_slot, DIM, BLOCK_DIM)
+                scores = product(query, tl.trans(keys)) * scale
                 if is_masked:
                     word = tl.maximum(first_slot // 64 - tree_start // 64, 0)  # a block of slots lies within one word
                     bits = tl.load(ancestors + row * ANCESTOR_WORDS + word, is_pair, 0)
@@ -155,8 +155,8 @@ def _attend(
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
                 weights = tl.exp2(scores - new_peak[:, None])
                 rescale = tl.exp2(peak - new_peak)
-                values = tl.load(at + PAGE * DIM, is_stored, 0.0)
-                total = total * rescale[:, None] + product(narrowed(weights, values.dtype), values)
+                values = load_vectors(half_of(cache, part, kv_head, 1, KV_HEADS, DIM), slot, is_slot, DIM, BLOCK_DIM)
+                total = total * rescale[:, None] + product(narrowed(weights, query.dtype), values)
                 peak, mass = new_peak, mass * rescale + tl.sum(weights, 1)
 
         mass = tl.maximum(mass, 1.0)  # the best slot alone weighs 1, so this changes only a sum over no slots

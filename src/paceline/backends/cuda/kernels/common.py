@@ -1,9 +1,10 @@
 """What the kernels share: the record of a segment, the layout of the cache, and products.
 
-The cache is [layers, pages, kv_heads, 2, PAGE, head_dim]. A part is one layer's part of one page, and is numbered
-layer * pages + page. A recurrent layer's cache has 1 in place of the 2.
+`kv_formats.new_cache` describes the cache. A part is one layer's part of one page, and is numbered
+layer * pages + page.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -11,6 +12,8 @@ from paceline.backends.segments import MAX_STATE_SAVES, MAX_TREE_NODES, PAGE_TOK
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 PAGE = tl.constexpr(PAGE_TOKENS)
+MAX_FP8 = tl.constexpr(448.0)
+MIN_SCALE = tl.constexpr(1e-30)  # for a vector of zeros
 
 # The fields of a segment's record, each an int64. Arrays that vary in size are given by their address, so that a
 # recorded pass can find them wherever they are uploaded.
@@ -52,10 +55,55 @@ def table_of(record, layer, kv_head):
     return table, layer * tl.load(record + LAYER_PARTS)
 
 
+def query_dtype(cache: torch.Tensor) -> torch.dtype:
+    """The type of attention's products. 8-bit KV is widened to it as it is read."""
+    return torch.bfloat16 if cache.itemsize == 1 else cache.dtype
+
+
 @triton.jit
-def key_offset(part, kv_head, slot, KV_HEADS: tl.constexpr, DIM: tl.constexpr):
-    """Returns the offset in the cache of a slot's key. Its value lies PAGE * DIM elements further on."""
-    return ((part.to(tl.int64) * KV_HEADS + kv_head) * (2 * PAGE) + slot % PAGE) * DIM
+def half_of(cache, part, kv_head, is_value, KV_HEADS: tl.constexpr, DIM: tl.constexpr):
+    """Returns the address of one KV head's keys in a part, or of its values."""
+    WIDTH: tl.constexpr = DIM + 4 * (cache.dtype.element_ty.primitive_bitwidth == 8)
+    return cache + ((part.to(tl.int64) * KV_HEADS + kv_head) * 2 + is_value) * (PAGE * WIDTH)
+
+
+@triton.jit
+def scale_of(half, slot, DIM: tl.constexpr):
+    return (half + PAGE * DIM).to(tl.pointer_type(tl.float32)) + slot % PAGE
+
+
+@triton.jit
+def load_vectors(half, slot, is_slot, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """Returns [slots, BLOCK_DIM]. `half` has each slot's result of `half_of`."""
+    column = tl.arange(0, BLOCK_DIM)[None, :]
+    vectors = tl.load((half + slot % PAGE * DIM)[:, None] + column, is_slot[:, None] & (column < DIM), 0.0)
+    if half.dtype.element_ty.primitive_bitwidth == 8:
+        vectors = vectors.to(tl.float32) * tl.load(scale_of(half, slot, DIM), is_slot, 0.0)[:, None]
+    return vectors
+
+
+@triton.jit
+def store_vectors(half, slot, is_slot, vectors, DIM: tl.constexpr):
+    """The reverse of `load_vectors`. The vectors are float32, with zeros past DIM."""
+    dtype: tl.constexpr = half.dtype.element_ty
+    if dtype.primitive_bitwidth == 8:
+        scales = tl.maximum(tl.max(tl.abs(vectors), 1) / (127.0 if dtype == tl.int8 else MAX_FP8), MIN_SCALE)
+        tl.store(scale_of(half, slot, DIM), scales, is_slot)
+        vectors /= scales[:, None]
+    column = tl.arange(0, vectors.shape[1])[None, :]
+    tl.store((half + slot % PAGE * DIM)[:, None] + column, narrowed(vectors, dtype), is_slot[:, None] & (column < DIM))
+
+
+@triton.jit
+def hadamard(vectors, SIZE: tl.constexpr):
+    """Applies `kv_formats.rotation` to each row. SIZE is the `rotation_size`."""
+    RUNS: tl.constexpr = vectors.shape[0] * vectors.shape[1] // SIZE
+    runs = vectors
+    for level in tl.static_range(9):  # a head has at most 512 columns
+        if 2**level < SIZE:
+            even, odd = tl.split(tl.reshape(runs, (RUNS, SIZE // 2, 2)))
+            runs = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), vectors.shape)
+    return runs * SIZE**-0.5
 
 
 @triton.jit
@@ -74,4 +122,9 @@ def narrowed(x, dtype: tl.constexpr):
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter truncates, where a GPU rounds
         bits = x.to(tl.int32, bitcast=True)
         x = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+    if INTERPRETED and dtype == tl.float8e4nv:  # its conversion loses the carry when it rounds up
+        bits = x.to(tl.int32, bitcast=True)
+        x = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20 << 20).to(tl.float32, bitcast=True)
+    if dtype == tl.int8:
+        x = tl.floor(x + 0.5)
     return x.to(dtype)

@@ -5,18 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from paceline.backends.cuda.kernels.common import INTERPRETED, block_of
+from paceline.backends.cuda.kernels.common import MAX_FP8, MIN_SCALE, block_of, narrowed
 
 FP8 = torch.float8_e4m3fn
-_MAX_VALUE = tl.constexpr(448.0)
-_MIN_SCALE = tl.constexpr(1e-30)  # for a row of zeros
 _MAX_TILE = 4096
 
 
 def quantize_weights(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the values and their scales. The values are given as bytes, since torch can do little with float8."""
-    scales = (rows.float().abs().amax(1, keepdim=True) / _MAX_VALUE.value).clamp(min=_MIN_SCALE.value)
-    return (rows / scales).clamp(-_MAX_VALUE.value, _MAX_VALUE.value).to(FP8).view(torch.uint8), scales
+    scales = (rows.float().abs().amax(1, keepdim=True) / MAX_FP8.value).clamp(min=MIN_SCALE.value)
+    return (rows / scales).clamp(-MAX_FP8.value, MAX_FP8.value).to(FP8).view(torch.uint8), scales
 
 
 def quantize_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,12 +33,9 @@ def _quantize_rows(x, values, scales, WIDTH: tl.constexpr, TILE: tl.constexpr):
         peaks = tl.maximum(
             peaks, tl.abs(tl.load(x + row * WIDTH + start + lane, start + lane < WIDTH, 0.0).to(tl.float32))
         )
-    scale = tl.maximum(tl.div_rn(tl.max(peaks, 0), _MAX_VALUE), _MIN_SCALE)
+    scale = tl.maximum(tl.div_rn(tl.max(peaks, 0), MAX_FP8), MIN_SCALE)
     tl.store(scales + row, scale)
     for start in range(0, WIDTH, TILE):
         at = row * WIDTH + start + lane
         scaled = tl.div_rn(tl.load(x + at, start + lane < WIDTH, 0.0).to(tl.float32), scale)
-        if INTERPRETED:  # its conversion loses the carry when it rounds up, so it is given values that need no rounding
-            bits = scaled.to(tl.int32, bitcast=True)
-            scaled = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20 << 20).to(tl.float32, bitcast=True)
-        tl.store(values + at, scaled.to(values.dtype.element_ty), start + lane < WIDTH)
+        tl.store(values + at, narrowed(scaled, values.dtype.element_ty), start + lane < WIDTH)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,11 +16,16 @@ from paceline.backends.cuda.kernels.common import (
     PAGE,
     ROWS,
     block_of,
-    key_offset,
+    hadamard,
+    half_of,
     narrowed,
+    query_dtype,
+    scale_of,
+    store_vectors,
     table_of,
 )
 from paceline.backends.cuda.kernels.elementwise import RmsNorm
+from paceline.backends.kv_formats import rotation_size
 from paceline.backends.protocol import Rope
 
 if TYPE_CHECKING:
@@ -44,13 +50,15 @@ class LayerAttention(NamedTuple):
 def rotate_and_write(
     qkv: Tensor, num_heads: int, cache: Tensor, layout: Layout, layer: int, attention: LayerAttention
 ) -> Tensor:
-    """Norms and rotates the heads, and writes K and V. Returns Q as [rows, heads, head_dim], in the cache's type.
+    """Norms and rotates the heads, and writes K and V. Returns Q as [rows, heads, head_dim], in `query_dtype`.
 
     `qkv` has `num_heads` query heads, which may be none. It may also have nothing else.
     """
     dim, rope = cache.shape[5], attention.rope
     half = triton.next_power_of_2(dim // 2)
-    queries = cache.new_empty((len(qkv), num_heads, dim))
+    queries = cache.new_empty((len(qkv), num_heads, dim), dtype=query_dtype(cache))
+    # 8-bit KV needs a head's columns in their order, so a second kernel takes the heads from here.
+    staged = torch.empty_like(qkv) if cache.itemsize == 1 else None
     block = _TILE // half
     norms = [
         part
@@ -58,11 +66,16 @@ def rotate_and_write(
         for part in norm or (None, 0.0)
     ]
     _rotate_and_write[(triton.cdiv(qkv.numel() // dim, block),)](
-        qkv, queries, cache, layout.records, layout.row_segments, layout.positions,
+        qkv, staged, queries, cache, layout.records, layout.row_segments, layout.positions,
         attention.rope_frequencies, float(rope.scale), *norms, layer, len(qkv),
         qkv.shape[1] // dim, num_heads, cache.shape[2], dim, len(rope.frequencies), float(rope.query_growth),
         rope.query_interval, block, half,
     )  # fmt: skip
+    if staged is not None:
+        _quantize_and_write[(triton.cdiv(qkv.numel() // dim, block),)](
+            staged, queries, cache, layout.records, layout.row_segments, layer, len(qkv),
+            qkv.shape[1] // dim, num_heads, cache.shape[2], dim, rotation_size(dim), block, 2 * half,
+        )  # fmt: skip
     return queries
 
 
@@ -72,7 +85,7 @@ def copy_slots(cache: Tensor, copies: Tensor) -> None:
     _, requests, count = copies.shape
     vectors, block_dim = kv_heads * halves, min(block_of(dim), _TILE)
     _copy_slots[requests, layers, triton.cdiv(dim, block_dim)](
-        cache, copies, count, pages, vectors, dim, triton.next_power_of_2(vectors), block_dim
+        cache, copies, count, pages, cache.stride(3), vectors, dim, triton.next_power_of_2(vectors), block_dim
     )
 
 
@@ -89,7 +102,7 @@ def copy_memory(jobs: Tensor, programs: int) -> None:
 
 @triton.jit(do_not_specialize=["layer", "rows"])
 def _rotate_and_write(
-    qkv, queries, cache, records, row_segments, positions, frequencies, scale,
+    qkv, staged, queries, cache, records, row_segments, positions, frequencies, scale,
     query_weight, query_epsilon, key_weight, key_epsilon, value_weight, value_epsilon, layer, rows,
     ROW_HEADS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
     QUERY_GROWTH: tl.constexpr, QUERY_INTERVAL: tl.constexpr, BLOCK: tl.constexpr, BLOCK_HALF: tl.constexpr,
@@ -126,23 +139,52 @@ def _rotate_and_write(
                 is_query, 1 + QUERY_GROWTH * tl.log(1.0 + (position // QUERY_INTERVAL).to(tl.float32)), 1.0
             )
             first, second = first * growth, second * growth
-    first = narrowed(first, cache.dtype.element_ty)
-    second = narrowed(second, cache.dtype.element_ty)
+    if staged is not None:
+        tl.store(staged + vector * DIM + low, first, live)
+        tl.store(staged + vector * DIM + high, second, live)
+    else:
+        first = narrowed(first, cache.dtype.element_ty)
+        second = narrowed(second, cache.dtype.element_ty)
+        if HEADS > 0:
+            query = queries + (row * HEADS + head) * DIM
+            tl.store(query + low, first, live & is_query)
+            tl.store(query + high, second, live & is_query)
+        half, slot, is_kept = _place(cache, records, row_segments, layer, row, is_row, head, HEADS, KV_HEADS, DIM)
+        tl.store(half + slot % PAGE * DIM + low, first, live & is_kept)
+        tl.store(half + slot % PAGE * DIM + high, second, live & is_kept)
 
+
+@triton.jit(do_not_specialize=["layer", "rows"])
+def _quantize_and_write(
+    staged, queries, cache, records, row_segments, layer, rows,
+    ROW_HEADS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATION: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    vector = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, head, column = vector // ROW_HEADS, vector % ROW_HEADS, tl.arange(0, BLOCK_DIM)[None, :]
+    live = (row < rows)[:, None] & (column < DIM)
+    heads = tl.load(staged + vector[:, None] * DIM + column, live, 0.0)
+    heads = tl.where((head < HEADS + KV_HEADS)[:, None], hadamard(heads, ROTATION), heads)
     if HEADS > 0:
-        query = queries + (row * HEADS + head) * DIM
-        tl.store(query + low, first, live & is_query)
-        tl.store(query + high, second, live & is_query)
+        query = queries + (row * HEADS + head)[:, None] * DIM + column
+        tl.store(query, narrowed(heads, queries.dtype.element_ty), live & (head < HEADS)[:, None])
+    half, slot, is_kept = _place(cache, records, row_segments, layer, row, row < rows, head, HEADS, KV_HEADS, DIM)
+    store_vectors(half, slot, is_kept, heads, DIM)
 
+
+@triton.jit
+def _place(
+    cache, records, row_segments, layer, row, is_row, head,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    """Returns where heads of rows go in the cache, as for `store_vectors`."""
     record = records + tl.load(row_segments + row, is_row, 0) * FIELDS
     slot = tl.load(record + LENGTH) - tl.load(record + ROWS) + row - tl.load(record + FIRST_ROW)
-    is_kept = is_row & ~is_query & (slot >= 0)  # a padding row has a negative slot
+    is_kept = is_row & (head >= HEADS) & (slot >= 0)  # a padding row has a negative slot
     kv_head = head % KV_HEADS
     table, first_part = table_of(record, layer, kv_head)
     part = first_part + tl.load(table + slot // PAGE, is_kept, 0)
-    target = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM) + tl.where(is_value, PAGE * DIM, 0)
-    tl.store(target + low, first, live & is_kept)
-    tl.store(target + high, second, live & is_kept)
+    return half_of(cache, part, kv_head, (head >= HEADS + KV_HEADS).to(tl.int64), KV_HEADS, DIM), slot, is_kept
 
 
 @triton.jit
@@ -157,11 +199,11 @@ def _norm(first, second, applies, weight, epsilon, low, high, is_pair, DIM: tl.c
 @triton.jit(do_not_specialize=["count", "pages"])
 def _copy_slots(
     cache, copies, count, pages,
-    VECTORS: tl.constexpr, DIM: tl.constexpr, BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    HALF_STRIDE: tl.constexpr, VECTORS: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     vector = tl.arange(0, BLOCK_VECTORS)[:, None]
     column = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]
-    within = cache + vector * (PAGE * DIM) + column
     live = (vector < VECTORS) & (column < DIM)
     first_part = tl.program_id(1).to(tl.int64) * pages
     copies += tl.program_id(0) * count
@@ -169,8 +211,13 @@ def _copy_slots(
         source = tl.load(copies + index)
         target = tl.load(copies + tl.num_programs(0) * count + index)
         if source != target:
-            values = tl.load(within + ((first_part + source // PAGE) * (VECTORS * PAGE) + source % PAGE) * DIM, live)
-            tl.store(within + ((first_part + target // PAGE) * (VECTORS * PAGE) + target % PAGE) * DIM, values, live)
+            source_half = cache + ((first_part + source // PAGE) * VECTORS + vector) * HALF_STRIDE
+            target_half = cache + ((first_part + target // PAGE) * VECTORS + vector) * HALF_STRIDE
+            values = tl.load(source_half + source % PAGE * DIM + column, live)
+            tl.store(target_half + target % PAGE * DIM + column, values, live)
+            if HALF_STRIDE > PAGE * DIM:  # 8-bit KV is never wider than one program's columns
+                scales = tl.load(scale_of(source_half, source, DIM), vector < VECTORS)
+                tl.store(scale_of(target_half, target, DIM), scales, vector < VECTORS)
             tl.debug_barrier()  # one copy's source may be the next one's target
 
 

@@ -16,11 +16,16 @@ from paceline.backends.cuda.kernels.common import (
     PAGE,
     ROWS,
     block_of,
-    key_offset,
+    hadamard,
+    half_of,
+    load_vectors,
     product,
+    query_dtype,
+    store_vectors,
     table_of,
 )
 from paceline.backends.cuda.layout import Layout
+from paceline.backends.kv_formats import rotation_size
 from paceline.backends.segments import Retrieval
 
 _BLOCK_ROWS = 32  # scoring rows in one matrix product
@@ -37,7 +42,7 @@ class ScoringQueries(NamedTuple):
     def allocate(cls, device: Device, cache: Tensor, num_rows: int, num_heads: int) -> "ScoringQueries":
         shape = len(cache), num_rows, num_heads
         return cls(
-            device.empty(*shape, cache.shape[5], dtype=cache.dtype), device.empty(*shape), device.empty(shape[0])
+            device.empty(*shape, cache.shape[5], dtype=query_dtype(cache)), device.empty(*shape), device.empty(shape[0])
         )
 
 
@@ -58,7 +63,8 @@ class BlockScorer:
         summarized = self.retrieval.summarized
         shared = cache, layout.records, self._summary_pages, layers.start, self._index, pages
         if self._summary_pages is not None and blocks > summarized:
-            _summarize[blocks - summarized, kv_heads, len(layers)](*shared, summarized, kv_heads, dim, block_of(dim))
+            sizes = kv_heads, dim, block_of(dim), rotation_size(dim) if cache.itemsize == 1 else 1
+            _summarize[blocks - summarized, kv_heads, len(layers)](*shared, summarized, *sizes)
         scores = cache.new_empty((len(layers), kv_heads, blocks), dtype=torch.float32)
         blocks_per_program = 4 if self._summary_pages is None else PAGE.value
         _score[triton.cdiv(blocks, blocks_per_program), kv_heads, len(layers)](
@@ -72,20 +78,22 @@ class BlockScorer:
 @triton.jit(do_not_specialize=["layer", "segment", "pages", "first_block"])
 def _summarize(
     cache, records, summary_pages, layer, segment, pages, first_block,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, ROTATION: tl.constexpr,
 ):  # fmt: skip
-    """Writes a block's element-wise maximum where a slot's key would lie, and its minimum where the value would."""
+    """Writes a block's element-wise maximum where a slot's key would lie, and its minimum where the value would.
+
+    Both are those of the keys before any rotation, and are then rotated as a key is.
+    """
     block = first_block + tl.program_id(0)
     kv_head = tl.program_id(1)
     layer += tl.program_id(2)
-    column = tl.arange(0, BLOCK_DIM)
+    slot, half = tl.arange(0, PAGE), tl.arange(0, 2)
     table, first_part = table_of(records + segment * FIELDS, layer, kv_head)
-    source = cache + key_offset(first_part + tl.load(table + block), kv_head, tl.arange(0, PAGE), KV_HEADS, DIM)
-    keys = tl.load(source[:, None] + column[None, :], (column < DIM)[None, :], 0.0).to(tl.float32)
-    part = layer * pages + tl.load(summary_pages + block // PAGE)
-    target = cache + key_offset(part, kv_head, block, KV_HEADS, DIM) + column
-    tl.store(target, tl.max(keys, 0).to(cache.dtype.element_ty), column < DIM)
-    tl.store(target + PAGE * DIM, tl.min(keys, 0).to(cache.dtype.element_ty), column < DIM)
+    source = half_of(cache, first_part + tl.load(table + block), kv_head, 0, KV_HEADS, DIM)
+    keys = hadamard(load_vectors(source, slot, slot < PAGE, DIM, BLOCK_DIM).to(tl.float32), ROTATION)
+    extremes = tl.where(half[:, None] == 0, tl.max(keys, 0)[None, :], tl.min(keys, 0)[None, :])
+    target = half_of(cache, layer * pages + tl.load(summary_pages + block // PAGE), kv_head, half, KV_HEADS, DIM)
+    store_vectors(target, block, half < 2, hadamard(extremes, ROTATION), DIM)
 
 
 @triton.jit(do_not_specialize=["layer", "segment", "pages", "num_rows", "start_row", "end_row", "blocks"])
@@ -110,11 +118,9 @@ def _score(
         slot = block
         is_slot = block < blocks
         part = layer * pages + tl.load(summary_pages + tl.program_id(0))
-    at = cache + key_offset(part, kv_head, slot, KV_HEADS, DIM)[:, None] + column
-    is_stored = is_slot[:, None] & (column < DIM)
-    keys = tl.trans(tl.load(at, is_stored, 0.0))
+    keys = tl.trans(load_vectors(half_of(cache, part, kv_head, 0, KV_HEADS, DIM), slot, is_slot, DIM, BLOCK_DIM))
     if summary_pages is not None:
-        minima = tl.trans(tl.load(at + PAGE * DIM, is_stored, 0.0))
+        minima = tl.trans(load_vectors(half_of(cache, part, kv_head, 1, KV_HEADS, DIM), slot, is_slot, DIM, BLOCK_DIM))
 
     scale = tl.load(scales + layer)
     slot_of_row_0 = tl.load(record + LENGTH) - tl.load(record + ROWS) - tl.load(record + FIRST_ROW)
