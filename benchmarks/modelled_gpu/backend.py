@@ -96,7 +96,7 @@ class ModelledBackend(MadeUpBackend):
         return qkv
 
     def chosen_blocks(self, plan: Plan, segment: int, layer: int) -> Any:
-        """Scoring reads the keys of every refresh in the pass once more, and the host then waits for the result."""
+        """Scoring reads the keys once more, and the host then waits for the result."""
         num_layers, _, num_kv_heads, _, _, head_dim = plan.cache.shape
         if layer == 0:
             num_elements = num_layers * int(plan.segments.seq_lens[segment]) * head_dim

@@ -13,6 +13,7 @@ from torch import Tensor
 from benchmarks.modelled_gpu.clock import Host
 from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.kernels import sampling
+from paceline.backends.cuda.plan import Plan
 
 # The host's time for each call into the driver. None of the constants here has been calibrated on a real GPU.
 _CALL_SECONDS = {"uploads": 20e-6, "launches": 20e-6, "downloads": 20e-6, "replays": 30e-6, "waits": 15e-6}
@@ -148,10 +149,14 @@ def modelled_launches(devices: dict[Host, ModelledDevice]) -> Iterator[None]:
     def launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
         return launch
 
+    def choose_blocks(plan: Plan) -> None:
+        """`ModelledBackend.chosen_blocks` stands for this work."""
+
     def index_select(source: Tensor, axis: int, index: Tensor) -> Tensor:
         return launch(index)
 
     with (
+        mock.patch.object(Plan, "choose_blocks", choose_blocks),
         mock.patch.object(type(sampling._edit), "__getitem__", launcher),
         mock.patch.multiple(Tensor, clone=launch, copy_=launch, index_copy_=launch, index_select=index_select),
     ):
