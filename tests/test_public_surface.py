@@ -14,25 +14,34 @@ from tests.server.servers import serving
 from tests.spec_decode.remote.fleet import drafter_thread, target_of
 
 
-def parameters(function):
+def signatures(function):
+    """A function also has each signature that it had before its last optional keywords were added."""
+
     def spelled(one):
         return one.replace(annotation=one.empty, default=one.empty if one.default is one.empty else ...)
 
-    listed = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([spelled(one) for one in listed])).replace("Ellipsis", "...")
+    listed = [spelled(one) for one in inspect.signature(function).parameters.values()]
+    while True:
+        yield str(inspect.Signature(listed)).replace("Ellipsis", "...")
+        if not (listed and (last := listed.pop()).kind is last.KEYWORD_ONLY and last.default is ...):
+            return
 
 
 def python_names():
     for module in paceline, paceline.fleet:
         for name in module.__all__:
             thing, label = getattr(module, name), f"python {module.__name__}.{name}"
-            yield label + (parameters(thing) if inspect.isfunction(thing) or thing is paceline.LLM else "")
+            yield from map(
+                label.__add__, signatures(thing) if inspect.isfunction(thing) or thing is paceline.LLM else [""]
+            )
             for base in getattr(thing, "__mro__", ()):
                 if base.__module__.startswith("paceline"):
                     for member in {*vars(base), *inspect.get_annotations(base)}:
                         value = getattr(base, member, None)
                         if not member.startswith("_"):
-                            yield f"{label}.{member}" + (parameters(value) if inspect.isfunction(value) else "")
+                            yield from map(
+                                f"{label}.{member}".__add__, signatures(value) if inspect.isfunction(value) else [""]
+                            )
     for option in fields(EngineOptions):
         yield f"option {option.name}"
         yield from (f"option {option.name}={choice}" for choice in option.metadata.get("choices", ()))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from paceline.backends.pool_memory import pool_memories
 from paceline.backends.protocol import Backend, KvStore
 from paceline.backends.reference import ReferenceBackend
 from paceline.backends.segments import ints
@@ -359,7 +360,9 @@ def _use_disk_cache(disk_cache: DiskCache, loaded: LoadedModels, options: Engine
         return [DiskTier(disk_cache, identity + bytes([pool]), memory) for pool, memory in enumerate(memories)]
 
     for model, identity in zip(loaded.all_models, identities, strict=True):
-        model.allocator.use_disk(tiers(identity, model.kv_cache.pool_memories()))
+        kv = model.kv_cache
+        memories = pool_memories(model.backend, [kv.full_tensors, kv.window_tensors], kv.states)
+        model.allocator.use_disk(tiers(identity, memories))
     if loaded.offload_pool:  # Its pages have the same bytes as those in memory, so they share their entries.
         loaded.offload_pool.allocator.use_disk(tiers(identities[0], [loaded.offload_pool]))
 

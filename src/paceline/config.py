@@ -231,6 +231,12 @@ class EngineOptions:
     tokenizer: str | None = _option(
         None, "Name or folder of a model whose tokenizer and chat template to use. Default: the model's."
     )
+    chat_template: str | None = _option(None, "File with a Jinja chat template to use. Default: the model's.")
+    allow_control_tokens: bool = _option(
+        False,
+        "Let the text of a control token, such as <|im_end|>, become that token in users' and tools' messages. "
+        "Whoever writes such a message can then speak as the system or the assistant.",
+    )
     hf_overrides: Mapping[str, Any] | None = _option(
         None, "JSON object of values that override the model's config.json."
     )
@@ -271,6 +277,8 @@ class EngineOptions:
             check_number("draft_context_ratio", self.draft_context_ratio, 0, 1, above=True)
         if not isinstance(self.draft_key, str | os.PathLike | None) or self.draft_key == "":
             refuse("draft_key", self.draft_key, "a file's path")
+        if not isinstance(self.chat_template, str | os.PathLike | None) or self.chat_template == "":
+            refuse("chat_template", self.chat_template, "a file's path")
         if not isinstance(self.kv_offload, str | os.PathLike | None) or self.kv_offload == "":
             refuse("kv_offload", self.kv_offload, "a folder, or cpu")
         if not isinstance(self.prefix_cache_dir, str | os.PathLike | None) or self.prefix_cache_dir == "":

@@ -15,6 +15,10 @@ class OptionError(PacelineError, ValueError):
         self.field = field
 
 
+class ContextLengthError(OptionError):
+    """A prompt is longer than the context, or than the KV cache can hold."""
+
+
 class ModelError(PacelineError):
     """A model cannot be found, read or run."""
 

@@ -3,10 +3,14 @@
 import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self, cast
 
 from paceline.build import Runtime, build
+from paceline.chat.chat_format import ChatFormat
+from paceline.chat.openai_form import encode_with_tools
 from paceline.config import EngineOptions
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.results import Piece, Result, make_piece
@@ -37,11 +41,13 @@ class LLM:
         self._reporter = Reporter(engine_options.quiet)
         self._loaded: Runtime | None = build(os.fspath(model), engine_options)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[Result]:
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[Result]:
         """Continues one prompt or a list of prompts, and returns a result for each, in order.
 
         A prompt is text or token ids, and no chat template is applied. `sampling_params` is one object for all the
-        prompts, or a list with one for each.
+        prompts, or a list with one for each. `use_tqdm` is vLLM's name for showing a progress bar.
         """
         if not isinstance(prompts, str | list | tuple):
             refuse("prompts", prompts, "text, token ids, or a list of either")
@@ -58,9 +64,13 @@ class LLM:
             runtime.input_processor.create_requests(_checked_prompt(prompt), _checked_params(params))
             for prompt, params in zip(batch, params_per_prompt, strict=True)
         ]
-        reporter = self._reporter if len(requests) > 1 else Reporter(quiet=True)
+        reporter = self._reporter if len(requests) > 1 and use_tqdm else Reporter(quiet=True)
         with reporter.task("Generating", len(requests)) as advance:
-            return runtime.sync_engine.results(requests, lambda: advance(1))
+            results = runtime.sync_engine.results(requests, lambda: advance(1))
+        return [
+            replace(result, prompt=prompt) if isinstance(prompt, str) else result
+            for result, prompt in zip(results, batch, strict=True)
+        ]
 
     def chat(
         self,
@@ -68,16 +78,29 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        use_tqdm: bool = True,
     ) -> list[Result]:
-        """Applies the chat template to one conversation or a list of them, and returns a result for each, in order."""
+        """Applies the chat template to one conversation or a list of them, and returns a result for each, in order.
+
+        `tools` are in OpenAI's form. As in vLLM, a call comes back as the text that the model wrote.
+        """
         conversations = cast(
             Sequence[Sequence[Message]], messages if _starts_with(messages, list | tuple) else [messages]
         )
         input_processor = self._runtime.input_processor
-        return self.generate(
-            [input_processor.encode_chat(conversation, chat_template_kwargs) for conversation in conversations],
-            sampling_params,
+        encode = (
+            partial(encode_with_tools, ChatFormat(input_processor), tools) if tools else input_processor.encode_chat
         )
+        prompts = [encode(conversation, chat_template_kwargs) for conversation in conversations]
+        return [
+            replace(result, prompt=input_processor.tokenizer.decode(result.prompt_token_ids, skip_special_tokens=False))
+            for result in self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        ]
+
+    def get_tokenizer(self) -> Any:
+        """Returns the model's tokenizer, as an object of transformers. Do not change it."""
+        return self._runtime.input_processor.tokenizer.transformers_tokenizer
 
     def stream(
         self,

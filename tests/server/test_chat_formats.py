@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from paceline.chat.conversation import Conversation, Turn
+from paceline.sampling.constraints import Constraint
 from tests.checkpoints import TEMPLATE, byte_tokenizer, write_checkpoint
-from tests.engines import runtime_with
-from tests.server.servers import HELLO, events, serving
+from tests.engines import greedy, runtime_with
+from tests.server.servers import events, serving
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 THINK, END_THINK = 258, 259
@@ -56,9 +58,9 @@ def test_thinking_that_the_prompt_opened_with_markers_that_are_plain_text(tmp_pa
     with server_with_template(tmp_path, "{# </think> #}" + TEMPLATE + "<think>\n", markers=[]) as server:
         message = server.chat(max_tokens=20, **SCHEMA).json()["choices"][0]["message"]
         assert (message["content"], bool(message["reasoning"])) == (None, True)
-        input_processor, chat_format = server.runtime.input_processor, server.service._chat_format
-        lark = chat_format.grammar(input_processor.encode_chat(HELLO), [], FLAG, parallel_calls=False)
-        grammar = input_processor.byte_vocabulary.compile(lark, "test")
+        input_processor, chat_format, _ = server.service._model
+        conversation = Conversation(turns=[Turn("user", "a")], constraint=Constraint("json", FLAG, "test"))
+        grammar = chat_format.prepare(conversation, greedy(9)).requests[0].sampler.grammar
         assert grammar.allows(input_processor.tokenizer.encode('a < b</think>\n\n{"on": true}'))
         assert not grammar.allows(input_processor.tokenizer.encode("a</think>\n\nmore"))
 
@@ -70,14 +72,3 @@ def test_a_llama_template_gets_bare_calls(tmp_path):
         assert (choice["finish_reason"], len(choice["message"]["tool_calls"])) == ("tool_calls", 1)
         answer = server.chat(**CALL | {"tool_choice": "none"}, max_tokens=1, return_token_ids=True).json()
         assert "[f]" not in text_of(server, answer["prompt_token_ids"])
-
-
-def test_a_pattern_that_cannot_be_enforced_is_refused_only_if_the_tool_is_strict(tmp_path):
-    function = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "^(?!x)[a-z]$"}}}}
-    with server_with_template(tmp_path, LLAMA, markers=[]) as server:
-        loose, strict = (
-            server.chat(**CALL | {"tools": [{"type": "function", "function": function | {"strict": flag}}]})
-            for flag in (False, True)
-        )
-    assert loose.is_success
-    assert "look-around" in strict.json()["error"]["message"]

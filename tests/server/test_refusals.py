@@ -13,7 +13,7 @@ def nested(depth):
 
 
 def schema_format(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema, "strict": True}}}
 
 
 def tool(**function):
@@ -39,7 +39,11 @@ SHARED = [
         "logprobs",
     ),
     ({"use_beam_search": True}, "use_beam_search"),
-    ({"temprature": 1}, "temprature"),
+    ({"guided_regex": "a"}, "guided_regex"),
+    *(
+        ({"structured_outputs": asked}, "structured_outputs")
+        for asked in [{}, {"regex": "("}, {"grammar": "root ::= ("}, {"json": "{"}, {"regex": "a", "choice": ["a"]}]
+    ),
     ({"verify": "partial"}, "verify"),
     ({"prediction": {"type": "content", "content": "a" * 10**5}}, "prediction"),
     ({"response_format": {"type": "yaml"}}, "response_format.type"),
@@ -84,7 +88,6 @@ CHAT = [
         {"response_format": {"type": "json_object", "json_schema": {"type": "object"}}},
         "response_format.json_schema.schema",
     ),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
 ]
 
 
@@ -131,7 +134,18 @@ def test_other_refusals_have_the_same_shape(server):
 def test_what_real_clients_send_is_accepted(server):
     known = server.http.get("/openapi.json").json()["components"]["schemas"]["ChatRequest"]["properties"]
     nulls = dict.fromkeys([*known, "audio"]) | {"messages": HELLO, "max_tokens": 2}
-    for fields in nulls, {"user": "u", "modalities": ["text"], "stop": "", "seed": -1, "top_p": 0, "tools": []}:
+    for fields in (
+        nulls,
+        {
+            "user": "u",
+            "modalities": ["text"],
+            "stop": "",
+            "seed": -1,
+            "top_p": 0,
+            "tools": [],
+            "reasoning_effort": "medium",
+        },
+    ):
         assert server.chat(**{"max_tokens": 2} | fields).status_code == 200
     assert server.http.post("/v1/completions", content=json.dumps({"prompt": "a"}).encode("utf-8-sig")).is_success
     assert server.complete(**schema_format(nested(90))).is_success

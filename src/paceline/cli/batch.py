@@ -6,9 +6,10 @@ import hashlib
 import json
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from dataclasses import asdict, fields, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,15 +20,20 @@ from paceline.errors import FileError, OptionError, PacelineError
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import check_known, refuse
 from paceline.utils.progress import Reporter
-from paceline.utils.textfiles import JsonLine, read_json_lines
+from paceline.utils.textfiles import JsonLine, read_json_lines, read_text
 
 if TYPE_CHECKING:
     from paceline.build import Runtime
+    from paceline.cli.openai_batch import HttpLines
     from paceline.engine.input_processor import InputProcessor
+    from paceline.engine.outputs import RequestOutput
     from paceline.engine.request import Request
     from paceline.engine.results import Completion, Result
 
+    _Fields = Callable[[list[RequestOutput]], dict[str, Any]]  # gives a line's result from each choice's output
+
 _COPIED_FIELDS = ("id", "metadata")
+_CHAT_FIELDS = ("tools", "tool_choice", "response_format", "structured_outputs", "chat_template_kwargs")
 _SAMPLING_FIELDS = [setting.name for setting in fields(SamplingParams)]
 
 
@@ -38,6 +44,8 @@ def run_batch(
     lines = list(read_json_lines(input_file))
     if not lines:
         raise FileError(f'{input_file} has no prompts; put an object such as {{"prompt": "Hello"}} on each line')
+    if lines[0].error and _is_json_array(input_file):
+        raise FileError(f"{input_file} is a JSON array; give JSONL, with one object on each line and no commas between")
     # Only parameters that differ from their defaults are hashed, so a release that adds one does not change the keys.
     explicit_params = {name: value for name, value in vars(params).items() if value != getattr(SamplingParams, name)}
     results = ResultsFile(
@@ -70,12 +78,15 @@ class _BatchRunner:
         self._results = results
 
     def run(self, runtime: Runtime, lines: list[JsonLine], params: SamplingParams, *, raw: bool) -> None:
-        valid_lines: list[JsonLine] = []
-        requests: list[list[Request]] = []
+        # These are imported here, so that a batch with nothing left to do need not wait for them.
+        from paceline.cli.openai_batch import HttpLines
+        from paceline.engine.outputs import join_outputs
+
+        http_lines = cache(partial(HttpLines, runtime.input_processor, runtime.loaded.checkpoints[0].source.name))
+        jobs: list[tuple[JsonLine, list[Request], _Fields]] = []
         for line in lines:
             try:
-                requests.append(_create_requests(line, runtime.input_processor, params, raw=raw))
-                valid_lines.append(line)
+                jobs.append((line, *_prepare(line, runtime.input_processor, http_lines, params, raw=raw)))
             except PacelineError as error:
                 self._fail(line, error)
 
@@ -83,15 +94,16 @@ class _BatchRunner:
         num_tokens = 0
         num_answered = 0
         with (
-            self.reporter.task("Generating", len(valid_lines)) as advance,
-            closing(runtime.sync_engine.complete(requests)) as outcomes,
+            self.reporter.task("Generating", len(jobs)) as advance,
+            closing(runtime.sync_engine.outputs_by_prompt([requests for _, requests, _ in jobs])) as outcomes,
         ):
             for index, outcome in outcomes:
+                line, _, fields_of = jobs[index]
                 if isinstance(outcome, PacelineError):
-                    self._fail(valid_lines[index], outcome)
+                    self._fail(line, outcome)
                 else:
-                    self._record(valid_lines[index], _result_fields(outcome))
-                    num_tokens += sum(len(choice.token_ids) for choice in outcome.outputs)
+                    self._record(line, fields_of(choices := list(map(join_outputs, outcome))))
+                    num_tokens += sum(len(choice.token_ids) for choice in choices)
                     num_answered += 1
                 advance(1)
         rate = num_tokens / (time.perf_counter() - started)
@@ -102,7 +114,12 @@ class _BatchRunner:
     def _fail(self, line: JsonLine, error: PacelineError) -> None:
         self.num_failures += 1
         print(one_line(f"error: line {line.number} of {self._input_file}: {error}"), file=sys.stderr)
-        self._record(line, {"error": str(error)})
+        if _is_batch_request(line):
+            from paceline.cli.openai_batch import batch_result
+
+            self._record(line, batch_result(line.fields, error=str(error)))
+        else:
+            self._record(line, {"error": str(error)})
 
     def _record(self, line: JsonLine, outcome: Mapping[str, Any]) -> None:
         self._results.add(
@@ -110,28 +127,61 @@ class _BatchRunner:
         )
 
 
+def _is_json_array(path: Path) -> bool:
+    with suppress(FileError, ValueError, RecursionError):
+        return isinstance(json.loads(read_text(path)), list)
+    return False
+
+
 def _request_key(request: object) -> str:
     """Returns the hash by which a later run recognizes a result. It is stored, so it must never change."""
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _create_requests(
-    line: JsonLine, input_processor: InputProcessor, params: SamplingParams, *, raw: bool
-) -> list[Request]:
+def _is_batch_request(line: JsonLine) -> bool:
+    return {"custom_id", "body"} <= line.fields.keys()
+
+
+def _prepare(
+    line: JsonLine,
+    input_processor: InputProcessor,
+    http_lines: Callable[[], HttpLines],
+    params: SamplingParams,
+    *,
+    raw: bool,
+) -> tuple[list[Request], _Fields]:
     """Validates an input line, and creates its engine requests. The line's fields override `params`."""
+    from paceline.engine.results import join_result
+
     if line.error:
         raise FileError(line.error)
+    if _is_batch_request(line):
+        return http_lines().batch_request(line.fields)
     given = {name: value for name, value in line.fields.items() if value is not None}
-    check_known(given, ["prompt", "messages", *_COPIED_FIELDS, *_SAMPLING_FIELDS], "field")
+    check_known(given, ["prompt", "messages", *_COPIED_FIELDS, *_SAMPLING_FIELDS, *_CHAT_FIELDS], "field")
     if ("prompt" in given) == ("messages" in given):
         raise OptionError('give either "prompt" or "messages"')
     params = replace(params, **{name: given[name] for name in _SAMPLING_FIELDS if name in given})
-    prompt = input_processor.encode_chat(given["messages"]) if "messages" in given else given["prompt"]
-    if not isinstance(prompt, str | list) or not prompt:
+    prompt = given.get("prompt")
+    if "prompt" in given and not (prompt and isinstance(prompt, str | list)):
         refuse("prompt", prompt, "some text or a list of token ids")
-    if isinstance(prompt, str) and not raw:
-        prompt = input_processor.encode_chat([{"role": "user", "content": prompt}])
-    return input_processor.create_requests(prompt, params)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and not raw else given.get("messages")
+    chat_fields = {name: given[name] for name in _CHAT_FIELDS if name in given}
+    message_fields: _Fields | None = None
+    if chat_fields and messages is None:
+        raise OptionError(f"{next(iter(chat_fields))} needs a chat; give messages, or leave out --raw")
+    if chat_fields:
+        requests, message_fields = http_lines().chat({"messages": messages, **chat_fields}, params)
+    else:
+        requests = input_processor.create_requests(
+            given["prompt"] if messages is None else input_processor.encode_chat(messages), params
+        )
+
+    def fields_of(choices: list[RequestOutput]) -> dict[str, Any]:
+        result = join_result(requests[0].tokens[: requests[0].prompt_length], [[choice] for choice in choices])
+        return _result_fields(result) | (message_fields(choices) if message_fields else {})
+
+    return requests, fields_of
 
 
 def _result_fields(result: Result) -> dict[str, Any]:

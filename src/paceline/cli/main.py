@@ -12,17 +12,24 @@ from paceline.cli import bench
 from paceline.cli.chat import chat
 from paceline.cli.fleet import fleet
 from paceline.cli.generate import generate
+from paceline.cli.help import GroupedCommand
 from paceline.cli.keys import draft_keys
 from paceline.cli.options import name_flags
+from paceline.cli.other_engines import translate_serve_arguments
 from paceline.cli.serve import serve
 from paceline.cli.terminal import one_line
 from paceline.cli.train import train_draft
 from paceline.errors import OptionError, PacelineError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(generate)
-app.command()(chat)
-app.command()(serve)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(cls=GroupedCommand)(generate)
+app.command(cls=GroupedCommand)(chat)
+app.command(cls=GroupedCommand)(serve)
 app.command()(fleet)
 app.command()(train_draft)
 app.command()(draft_keys)
@@ -48,7 +55,13 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
+        if arguments[:1] == ["serve"]:
+            flags, ignored = translate_serve_arguments(arguments[1:])
+            arguments = ["serve", *flags]
+            if ignored:
+                print(one_line(f"Ignoring what has no meaning here: {', '.join(ignored)}."), file=sys.stderr)
         sys.exit(app(arguments, prog_name="paceline", standalone_mode=False))
     except typer.TyperException as error:
         _fail(f"{error.format_message()} See --help.", 2)

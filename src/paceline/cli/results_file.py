@@ -66,7 +66,7 @@ class ResultsFile:
                 raise FileError(f"line {entry.number} of {path} is not a Paceline result; choose another --output")
             if record["version"] > FORMAT_VERSION:
                 raise FileError(f"{path} was written by a newer Paceline; upgrade, or choose another --output")
-            if "error" in record:
+            if record.get("error"):
                 continue
             if not (lines := lines_by_key[record["key"]]):
                 raise FileError(

@@ -20,7 +20,7 @@ ApiKeys = Annotated[
     list[str] | None,
     typer.Option(
         envvar="PACELINE_API_KEY",
-        help="Require clients to send this key as a bearer token. Repeatable.",
+        help="Require clients to send this key, as a bearer token or as x-api-key. Repeatable.",
     ),
 ]
 
@@ -71,7 +71,7 @@ def serve(
     reasoning_parser: Annotated[
         ReasoningParserName,
         typer.Option(
-            help="How to separate the model's thinking from its answer. qwen3 moves a <think> block into the "
+            help="How to separate the model's thinking from its answer. A family's name moves it into the "
             "`reasoning` field, none leaves it in `content`, and auto infers this from the chat template."
         ),
     ] = "auto",
@@ -99,7 +99,12 @@ def serve(
     ] = DRAFT_MAX_REQUESTS,
     options: EngineOptions,
 ) -> None:
-    """Start an OpenAI-compatible HTTP server."""
+    """Start an HTTP server with the APIs of OpenAI and Anthropic.
+
+    For example: paceline serve HuggingFaceTB/SmolLM3-3B --quantization int8 --port 8000
+
+    The usual flags of `vllm serve` are accepted too.
+    """
     if draft_listen is not None:
         check_address("--draft-listen", draft_listen, listens=True, may_leave_host=options.may_draft_off_host)
     server_options = ServerOptions(

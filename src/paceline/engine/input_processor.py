@@ -8,10 +8,10 @@ from typing import Any
 
 from paceline.backends.noise import noise_key
 from paceline.engine.request import Request
-from paceline.errors import OptionError
+from paceline.errors import ContextLengthError, OptionError
 from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.partial.protocol import KvView
-from paceline.loader.tokenizer import Message, Tokenizer
+from paceline.loader.tokenizer import Message, ReplyPrompt, Tokenizer
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.sampling.grammar import ByteVocabulary, Grammar, json_rule
 from paceline.sampling.logprobs import TokenLogprob
@@ -51,31 +51,44 @@ class InputProcessor:
     def byte_vocabulary(self) -> ByteVocabulary:
         return ByteVocabulary(self.tokenizer, self._vocab_size, self._defaults.eos_token_ids)
 
+    @cached_property
+    def context_length(self) -> int:
+        """The most tokens that a request can have, which a small KV cache makes fewer than `max_model_len`."""
+        return min(self.max_model_len, self._max_kv_tokens(self._new_view(None).footprint) + 1)
+
     def encode_chat(
         self, messages: Sequence[Message], template_arguments: Mapping[str, Any] | None = None
     ) -> list[int]:
         return self.tokenizer.encode_chat(messages, template_arguments, limit=self.max_model_len)
 
-    def grammar(self, params: SamplingParams) -> Grammar | None:
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
         """Compiles the JSON schema in `params`, if there is one."""
         if params.json_schema is None:
             return None
         return self.byte_vocabulary.compile(f"start: {json_rule(params.json_schema)}", "json_schema")
 
     def create_requests(
-        self, prompt: str | Sequence[int], params: SamplingParams, grammar: Grammar | None = None
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        grammar: Grammar | None = None,
+        *,
+        cuts_max_tokens: bool = False,
     ) -> list[Request]:
-        """Returns a request for each of the `n` choices. A `grammar` takes the place of the JSON schema in `params`."""
+        """Returns a request for each of the `n` choices. A `grammar` takes the place of the JSON schema in `params`.
+
+        A `max_tokens` for which the KV cache has no room is an error, unless `cuts_max_tokens` is set.
+        """
         tokens = self.tokenizer.encode(prompt, limit=self.max_model_len) if isinstance(prompt, str) else prompt
         gave_max_tokens = params.max_tokens is not None
         params = self._defaults.fill(params)
-        max_tokens = self._max_tokens(len(tokens), params, must_fit=gave_max_tokens)
+        max_tokens = self._max_tokens(len(tokens), params, must_fit=gave_max_tokens and not cuts_max_tokens)
         tokens = self.checked_ids("prompt", tokens)
         self.checked_ids("logit_bias", list(params.logit_bias or ()))
         end_tokens = set(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
         if not params.ignore_eos:
             end_tokens |= self._defaults.eos_token_ids
-        grammar = grammar or self.grammar(params)
+        grammar = grammar or self._grammar(params)
         if grammar and params.ignore_eos:
             raise OptionError(
                 "ignore_eos cannot go with structured output, which ends with the end token", "ignore_eos"
@@ -90,7 +103,11 @@ class InputProcessor:
             # A later choice's seed is a hash, so that the second choice of one seed is not the first of the next.
             choice_seed = noise_key(seed, -choice) if choice else seed
             output_state = OutputState(
-                Detokenizer(decode, tokens, self._token_texts[params.skip_special_tokens]),
+                Detokenizer(
+                    decode,
+                    () if isinstance(prompt, ReplyPrompt) else tokens,
+                    self._token_texts[params.skip_special_tokens],
+                ),
                 stops=params.stop or (),
                 end_tokens=end_tokens,
                 min_tokens=params.min_tokens,
@@ -132,7 +149,7 @@ class InputProcessor:
         if prompt_length == 0:
             raise OptionError("the prompt is empty; give at least one token", "prompt")
         if prompt_length + (params.max_tokens != 0) > self.max_model_len:
-            raise OptionError(
+            raise ContextLengthError(
                 f"the prompt's {prompt_length:,} tokens leave no room in the context of {self.max_model_len:,}; "
                 "shorten it, or raise max_model_len if the model allows",
                 "prompt",
@@ -144,7 +161,7 @@ class InputProcessor:
         needed = prompt_length + (max_tokens if must_fit else 1)
         if needed - 1 > kv_tokens:  # the last token needs no KV
             remedy = "lower kv_budget or max_num_batched_tokens" if self._offloads else "set kv_offload"
-            raise OptionError(
+            raise ContextLengthError(
                 f"the request needs {needed:,} tokens but the KV cache holds {kv_tokens:,}; "
                 f"raise kv_cache_memory_bytes, {remedy}, or ask for fewer tokens",
                 "prompt" if prompt_length > kv_tokens else "max_tokens",

@@ -1,7 +1,7 @@
 """Answers as the Python API returns them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.engine.outputs import RequestOutput, SpeculationMetrics, join_outputs
 from paceline.kv_cache.partial.drift import PartialMetrics
@@ -30,6 +30,7 @@ class Result(Completion):
     prompt_token_ids: list[int]
     num_cached_tokens: int
     prompt_logprobs: list[TokenLogprob | None] | None  # None for the first token
+    prompt: str | None = field(default=None, compare=False)  # unless it was given as token ids
 
 
 class Piece(str):

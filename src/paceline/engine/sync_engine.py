@@ -59,6 +59,17 @@ class SyncEngine:
     def complete(self, prompts: list[list[Request]]) -> Generator[tuple[int, Result | PacelineError], None, None]:
         """Runs prompts, each given as the requests of its `n` choices. Yields (index, outcome) as each one ends."""
         prompt_token_ids = [list(choices[0].tokens) for choices in prompts]
+        with closing(self.outputs_by_prompt(prompts)) as outcomes:
+            for index, outcome in outcomes:
+                yield (
+                    index,
+                    outcome if isinstance(outcome, PacelineError) else join_result(prompt_token_ids[index], outcome),
+                )
+
+    def outputs_by_prompt(
+        self, prompts: list[list[Request]]
+    ) -> Generator[tuple[int, list[list[RequestOutput]] | PacelineError], None, None]:
+        """As `complete`, but an outcome has the outputs of each choice."""
         prompt_of = {request.request_id: index for index, choices in enumerate(prompts) for request in choices}
         received: dict[int, list[RequestOutput]] = {request_id: [] for request_id in prompt_of}
         num_unfinished = [len(choices) for choices in prompts]
@@ -70,7 +81,7 @@ class SyncEngine:
                 if num_unfinished[index] == 0:
                     by_choice = [received.pop(request.request_id) for request in prompts[index]]
                     error = next((choice[-1].error for choice in by_choice if choice[-1].error), None)
-                    yield index, PacelineError(error) if error else join_result(prompt_token_ids[index], by_choice)
+                    yield index, PacelineError(error) if error else by_choice
 
     def results(self, prompts: list[list[Request]], on_result: Callable[[], object] = lambda: None) -> list[Result]:
         """Returns the results in the order of the prompts. The first failure is raised, and aborts the rest."""

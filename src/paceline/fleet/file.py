@@ -38,6 +38,8 @@ class FleetModel:
 def read_fleet(path: Path) -> list[FleetModel]:
     """Returns the file's models in order. Any mistake raises a FileError that says where it is."""
     document = _parse(path)
+    if isinstance(document, dict) and isinstance(text := document.get("version"), str) and text.isdecimal():
+        document["version"] = int(text[:9])
     if not isinstance(document, dict) or type(version := document.get("version")) is not int or version < 1:
         raise FileError(f"{path} is not a fleet file, which begins with `version: {FORMAT_VERSION}` and `models:`")
     check_version(path, version, FORMAT_VERSION)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,10 +14,20 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.fleet.calls import RAY_ERRORS, Replicas, call_all_replicas
 from paceline.server.app import add_middleware_and_error_handlers
+from paceline.server.choices import ChoicesWriter
 from paceline.server.errors import ApiError
+from paceline.server.messages import MessagesWriter
 from paceline.server.middleware import key_digest
 from paceline.server.options import ServerOptions
-from paceline.server.reply import Json, cancel_on_disconnect, end_of_stream
+from paceline.server.reply import Json, cancel_on_disconnect, event
+
+# How each route's stream ends if its replica is lost.
+_STREAM_FAILURES: dict[str, Callable[[ApiError], bytes]] = {
+    "/v1/completions": ChoicesWriter.failure,
+    "/v1/chat/completions": ChoicesWriter.failure,
+    "/v1/responses": lambda error: event({"type": "error", "code": None, "message": str(error), **error.body()}),
+    "/v1/messages": MessagesWriter.failure,
+}
 
 logger = logging.getLogger("paceline")
 
@@ -34,7 +44,7 @@ class Ingress:
     def __init__(self, models: Mapping[str, Replicas], options: ServerOptions) -> None:
         self._models = models
         self._app = app = FastAPI(openapi_url=None)
-        for path in "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize":
+        for path in *_STREAM_FAILURES, "/v1/messages/count_tokens", "/tokenize", "/detokenize":
             app.post(path)(self._forward)
         app.get("/v1/models")(self._list_models)
         app.get("/v1/models/")(self._list_models)
@@ -135,9 +145,9 @@ class _Relay:
             logger.warning("a replica failed a request: %s", type(cause).__name__)
             error = ApiError(503, "the model's replica was lost; send the request again")
             if start_message is None:
-                await error.response()(scope, receive, send)
+                await error.response(self._path)(scope, receive, send)
             elif (b"content-type", b"text/event-stream") in start_message["headers"]:
-                await send(end_of_stream(error))
+                await send({"type": "http.response.body", "body": _STREAM_FAILURES[self._path](error)})
         except BaseException:
             messages.cancel()
             raise

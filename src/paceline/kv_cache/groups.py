@@ -4,12 +4,11 @@ A group is *windowed* if it needs only a text's last pages: its layers have a sl
 groups take their pages from a second pool; see hybrid.py.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from paceline.backends.growth import AttentionGroup
@@ -128,31 +127,6 @@ class KvCacheLayout:
         return sizes.pages * self.page_bytes(backend) + window_bytes + sizes.states * self.state_bytes(backend)
 
 
-class PoolMemory:
-    """The `PageMemory` of one pool of a KV cache. Each tensor is of bytes, and has the pages as its first axis."""
-
-    def __init__(self, backend: Backend, tensors: Sequence[torch.Tensor]) -> None:
-        self._backend = backend
-        self._tensors = tensors
-        self._sizes = [tensor[0].numel() for tensor in tensors]
-        self.page_bytes = sum(self._sizes)
-
-    def read_page(self, page: int) -> memoryview:
-        data = memoryview(bytearray(self.page_bytes))
-        for stored, part in self._parts(page, data):
-            part.copy_(stored)
-        return data
-
-    def write_page(self, page: int, data: memoryview) -> None:
-        for stored, part in self._parts(page, data):
-            stored.copy_(part)
-
-    def _parts(self, page: int, data: memoryview) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        self._backend.synchronize()
-        parts = torch.from_numpy(np.frombuffer(data, np.uint8)).split_with_sizes(self._sizes)
-        return ((one[page], part.view(one.shape[1:])) for one, part in zip(self._tensors, parts, strict=True))
-
-
 class PagedKvCache:
     """The tensors of all groups on one back end. A page number means the same 16 tokens in each group of its pool."""
 
@@ -199,16 +173,6 @@ class PagedKvCache:
     def copy_slots(self, copies: SlotCopies) -> None:
         for tensor in self.window_tensors if copies.is_windowed else self.full_tensors:
             self._backend.copy_slots(tensor, copies.sources, copies.targets)
-
-    def pool_memories(self) -> list[PoolMemory]:
-        """Those of the pages, the window pages and the states."""
-        backend = self._backend
-        pools = [
-            [backend.cache_memory(one).transpose(0, 1) for one in own]
-            for own in (self.full_tensors, self.window_tensors)
-        ]
-        pools.append([] if self.states is None else [backend.state_memory(self.states)])
-        return [PoolMemory(backend, tensors) for tensors in pools]
 
     def new_mover(self, store: KvStore) -> KvMover:
         """Connects a uniform cache to an offload store."""

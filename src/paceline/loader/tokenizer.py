@@ -3,14 +3,15 @@
 import hashlib
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import tokenizers
 import transformers
 
-from paceline.errors import ModelError, OptionError, first_line
+from paceline.errors import ContextLengthError, ModelError, OptionError, first_line
 from paceline.loader.fingerprint import Fingerprint
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.gguf.tokenizer import load_gguf_tokenizer
@@ -21,6 +22,13 @@ Message = Mapping[str, Any]
 
 # The parameters of `apply_chat_template` that a request may set.
 _ALLOWED_PARAMETERS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
+# A Unicode noncharacter. Put inside a control token's text, it keeps the tokenizer from recognizing that token.
+_BREAK = "\ufdd0"
+_Json = TypeVar("_Json")
+
+
+class ReplyPrompt(list[int]):
+    """The tokens of a chat that end where a reply begins. That reply starts a text, and does not continue one."""
 
 
 class Tokenizer:
@@ -41,6 +49,12 @@ class Tokenizer:
         self._backend.no_padding()
         self._model_name = source.name
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
+        self._allows_control_tokens = False
+
+    def configure_chat(self, template: str | None, *, allows_control_tokens: bool) -> None:
+        """Call this before the first chat is encoded. A `template` takes the place of the model's."""
+        self._tokenizer.chat_template = template or self._tokenizer.chat_template
+        self._allows_control_tokens = allows_control_tokens
 
     @cached_property
     def vocabulary(self) -> dict[int, str]:
@@ -72,10 +86,41 @@ class Tokenizer:
         template = self._tokenizer.chat_template or ""
         return template if isinstance(template, str) else "\n".join(template.values())
 
+    @property
+    def transformers_tokenizer(self) -> Any:
+        return self._tokenizer
+
     def serialize(self) -> str:
         """Returns the tokenizer in the format of tokenizer.json."""
         text: str = self._backend.to_str()
         return text
+
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        """Finds the special tokens, and the other added ones that the chat template writes, such as <tool_call>."""
+        added = self._backend.get_added_tokens_decoder().values()
+        texts = [
+            one.content for one in added if one.special or (one.content.strip() and one.content in self.chat_template)
+        ]
+        return re.compile("|".join(re.escape(text) for text in texts if len(text) > 1) or "(?!)")
+
+    @cached_property
+    def _escaping_backend(self) -> tokenizers.Tokenizer:
+        """A copy that removes each _BREAK after it has looked for added tokens, so that the text is tokenized whole."""
+        state = json.loads(self.serialize())
+        for token in state["added_tokens"]:
+            token["normalized"] &= not self._control_tokens.fullmatch(token["content"])
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, state["normalizer"]]
+        state["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        return tokenizers.Tokenizer.from_str(json.dumps(state))
+
+    def escape(self, value: _Json) -> _Json:
+        """Marks the control tokens in a text, or throughout some JSON, so that `encode_chat` leaves them text."""
+        if isinstance(value, str) and not self._allows_control_tokens:
+            return cast(_Json, self._control_tokens.sub(lambda found: _BREAK.join(found[0]), value))
+        if isinstance(value, Mapping):
+            return cast(_Json, {self.escape(key): self.escape(member) for key, member in value.items()})
+        return cast(_Json, list(map(self.escape, value))) if isinstance(value, list) else value
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, limit: int | None = None, field: str = "prompt"
@@ -84,8 +129,14 @@ class Tokenizer:
 
         Text with too many characters to fit in `limit` tokens is refused without the work of tokenizing it.
         """
+        self._check_text(text, field, limit)
+        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        has_two_bos = add_special_tokens and token_ids[:2] == [self._tokenizer.bos_token_id] * 2
+        return token_ids[1:] if has_two_bos and not text.startswith(2 * self._tokenizer.bos_token) else token_ids
+
+    def _check_text(self, text: str, field: str, limit: int | None) -> None:
         if limit is not None and len(text) > limit and len(text) > limit * self._max_token_length:
-            raise OptionError(
+            raise ContextLengthError(
                 f"the {field}'s {len(text):,} characters exceed the context of {limit:,} tokens; shorten it", field
             )
         try:
@@ -94,8 +145,6 @@ class Tokenizer:
             raise OptionError(
                 f"the {field} is not valid Unicode at character {error.start}; give it as UTF-8", field
             ) from error
-        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return token_ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
@@ -107,13 +156,28 @@ class Tokenizer:
         template_arguments: Mapping[str, Any] | None = None,
         *,
         limit: int | None = None,
+        is_escaped: bool = False,
     ) -> list[int]:
-        """Renders and tokenizes a chat. No special token is added, since the template writes them."""
-        return self.encode(self.render_chat(messages, template_arguments), add_special_tokens=False, limit=limit)
+        """Renders and tokenizes a chat. No special token is added, since the template writes them.
+
+        What users and tools wrote stays text. With `is_escaped`, the caller has already given that to `escape`.
+        """
+        _check_messages(messages)
+        arguments = dict(template_arguments or {})
+        if not is_escaped:
+            messages = [
+                self.escape(one) if one["role"].strip().lower() in ("user", "tool") else one for one in messages
+            ]
+            arguments |= {name: self.escape(arguments[name]) for name in arguments.keys() & {"tools", "documents"}}
+        self._check_text(text := self.render_chat(messages, arguments), "prompt", limit)
+        backend = self._escaping_backend if _BREAK in text else self._backend
+        token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ReplyPrompt(token_ids) if arguments.get("add_generation_prompt", True) else token_ids
 
     def render_chat(self, messages: Sequence[Message], template_arguments: Mapping[str, Any] | None = None) -> str:
         """Returns the prompt that the chat template makes of `messages`."""
         _check_messages(messages)
+        messages = [{**message, "role": message["role"].strip().lower()} for message in messages]
         arguments = {"add_generation_prompt": True, **(template_arguments or {})}
         # The other parameters would let a request change what is returned, or supply a template to run.
         for name in arguments.keys() & inspect.signature(self._tokenizer.apply_chat_template).parameters.keys():

@@ -24,7 +24,6 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 # The compiler recurses along $ref chains, at about 4 kB a level, and an overflow would end the process.
 _COMPILER_STACK_BYTES = 2**30
 _stack_size_lock = threading.Lock()
-_UNSUPPORTED_REGEX = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
 _MAX_ERROR_CHARACTERS = 300
 # Clearer messages for the llguidance errors that contain these words.
 _CLEARER_ERRORS = {"coerce_one_of": "oneOf has overlapping members; use anyOf", "NoExtension": "no JSON value fits it"}
@@ -36,16 +35,7 @@ def json_rule(schema: Mapping[str, Any], *, one_line: bool = False, lenient: boo
     If `lenient`, keywords that cannot be enforced are ignored instead of refused.
     """
     options = (_ONE_LINE if one_line else _INDENTED) | {"lenient": lenient, "coerce_one_of": lenient}
-    text = json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
-    if lenient:
-        text = json.dumps(json.loads(text, object_hook=_drop_unsupported_pattern), ensure_ascii=False)
-    return f"%json {text}"
-
-
-def _drop_unsupported_pattern(node: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(node.get("pattern"), str) and _UNSUPPORTED_REGEX.search(node["pattern"]):
-        del node["pattern"]
-    return node
+    return f"%json {json.dumps({**schema, 'x-guidance': options}, ensure_ascii=False)}"
 
 
 class Grammar:
@@ -159,8 +149,8 @@ class ByteVocabulary:
         """Returns the Lark expression that matches `text`: a token id if it is a special token, or else a string."""
         return json.dumps(text) if (token := self.reserved_token(text)) is None else f"<[{token}]>"
 
-    def compile(self, lark: str, field: str) -> Grammar:
-        """Compiles a grammar in llguidance's Lark syntax. An error names `field`, the option that it came from."""
+    def compile(self, lark: str, field: str, name: str | None = None) -> Grammar:
+        """Compiles a grammar in Lark syntax. It came from the option `field`, and an error calls it that or `name`."""
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)  # verbose errors quote the output
@@ -181,7 +171,7 @@ class ByteVocabulary:
             matcher = compiling.result()
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise OptionError(f"{field} cannot be enforced: {_summarize_error(matcher.get_error())}", field)
+            raise OptionError(f"{name or field} cannot be enforced: {_summarize_error(matcher.get_error())}", field)
         return Grammar(matcher, self._end_tokens, self._vocab_size)
 
 

@@ -27,9 +27,9 @@ class Detokenizer:
     def __init__(self, decode: Decode, prompt: Sequence[int], known_texts: dict[int, str]) -> None:
         self._decode = decode
         self._known_texts = known_texts
-        self._context = list(prompt[-_NUM_PROMPT_CONTEXT_TOKENS:])
-        if decode(self._context).endswith("\ufffd"):
-            self._context = []
+        # A context that begins inside a character spoils the whole run of byte tokens that it begins with.
+        contexts = (list(prompt[-size:]) for size in range(_NUM_PROMPT_CONTEXT_TOKENS, 2 * _NUM_PROMPT_CONTEXT_TOKENS))
+        self._context = next((context for context in contexts if not decode(context).endswith("\ufffd")), [])
         self._buffered: list[int] = []  # tokens whose text has not been returned yet
         self._is_between_characters = False  # and after some text, so that no leading space is dropped
 

@@ -85,6 +85,7 @@ def setting_range(name: str) -> dict[str, float]:
 def _checked(name: str, value: object) -> object:
     """Validates one setting, and returns it in its canonical type. A setting that is not listed here is a flag."""
     if name in _INTEGER_RANGES:
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # as JSON often has it
         return check_integer(name, value, *_INTEGER_RANGES[name])
     if name in _FLOAT_RANGES:
         bounds = _FLOAT_RANGES[name]

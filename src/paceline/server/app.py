@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -16,12 +17,14 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from paceline.build import Runtime
+from paceline.chat.chat_format import ChatFormat
 from paceline.errors import OptionError
 from paceline.server.chat import prepare_chat
-from paceline.server.chat_format import ChatFormat
 from paceline.server.completions import prepare_completion
 from paceline.server.dispatch import Dispatcher
 from paceline.server.errors import ApiError
+from paceline.server.generation import ServedModel
+from paceline.server.messages import MessagesRequest, count_tokens, prepare_message
 from paceline.server.metrics import Metrics
 from paceline.server.middleware import SMALL_BODY_BYTES, AuthAndLimitsMiddleware, key_digest
 from paceline.server.options import ServerOptions
@@ -36,6 +39,8 @@ from paceline.server.protocol import (
     parse_body,
 )
 from paceline.server.reply import GenerationResponse, Json, PreparedRequest
+from paceline.server.response_store import ResponseStore
+from paceline.server.responses import ResponsesRequest, prepare_response
 from paceline.server.tokenizing import detokenize, tokenize
 
 _Result = TypeVar("_Result")
@@ -52,16 +57,17 @@ class Service:
 
     def __init__(self, runtime: Runtime, model: str, options: ServerOptions) -> None:
         self.tp_group = runtime.tp_group
-        self._input_processor = runtime.input_processor
         self._model_source = model
         self._model_names = options.model_names
         self._created = int(time.time())
-        self._chat_format = ChatFormat(runtime.input_processor, options)
+        self._responses = ResponseStore()
         self._metrics = Metrics(runtime, options.model_names[0])
         self.page = Page(runtime, self._metrics)
         # Large bodies are parsed one at a time, so that they cannot occupy every worker thread.
         self._large_body_lock = asyncio.Lock()
         self.dispatcher = Dispatcher(runtime.engine, self._metrics, options.max_num_queued_reqs)
+        chat_format = ChatFormat(runtime.input_processor, options.tool_call_parser, options.reasoning_parser)
+        self._model = ServedModel(runtime.input_processor, chat_format, self.dispatcher.check_capacity)
         try:
             # Building the byte vocabulary holds the GIL, so it is built before any request could be stalled by it.
             runtime.input_processor.byte_vocabulary.token_bytes(0)
@@ -70,33 +76,32 @@ class Service:
 
     async def create_completion(self, http_request: Request) -> Response:
         """Generate a continuation of one or more prompts."""
-        return await self._generate(
-            http_request,
-            CompletionRequest,
-            lambda body: prepare_completion(body, self._input_processor, self.dispatcher.check_capacity),
-        )
+        return await self._generate(http_request, CompletionRequest, prepare_completion)
 
     async def create_chat_completion(self, http_request: Request) -> Response:
         """Generate the assistant's next message in a conversation."""
-        return await self._generate(
-            http_request,
-            ChatRequest,
-            lambda body: prepare_chat(body, self._input_processor, self._chat_format, self.dispatcher.check_capacity),
-        )
+        return await self._generate(http_request, ChatRequest, prepare_chat)
+
+    async def create_response(self, http_request: Request) -> Response:
+        """Generate the assistant's next items in a conversation, as OpenAI's Responses API does."""
+        prepare = partial(prepare_response, store=self._responses, owner=key_digest(http_request.scope))
+        return await self._generate(http_request, ResponsesRequest, prepare)
+
+    async def create_message(self, http_request: Request) -> Response:
+        """Generate the assistant's next message in a conversation, as Anthropic's Messages API does."""
+        return await self._generate(http_request, MessagesRequest, prepare_message)
+
+    async def count_message_tokens(self, http_request: Request) -> Response:
+        """Count the tokens of the prompt that a request to /v1/messages would have."""
+        return await self._answer(http_request, MessagesRequest, count_tokens)
 
     async def tokenize(self, http_request: Request) -> Response:
         """Convert a prompt or a conversation to token ids."""
-        return await self._handle_in_thread(
-            http_request,
-            TokenizeRequest,
-            lambda body: JSONResponse(tokenize(body, self._input_processor, self._chat_format)),
-        )
+        return await self._answer(http_request, TokenizeRequest, tokenize)
 
     async def detokenize(self, http_request: Request) -> Response:
         """Convert token ids to text."""
-        return await self._handle_in_thread(
-            http_request, DetokenizeRequest, lambda body: JSONResponse(detokenize(body, self._input_processor))
-        )
+        return await self._answer(http_request, DetokenizeRequest, detokenize)
 
     async def list_models(self) -> Json:
         """List the model names that this server accepts."""
@@ -106,7 +111,7 @@ class Service:
         """Describe the model that is served under the given name."""
         self._check_model(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "paceline"}
-        return card | {"root": self._model_source, "max_model_len": self._input_processor.max_model_len}
+        return card | {"root": self._model_source, "max_model_len": self._model.input_processor.context_length}
 
     async def health(self) -> Json:
         """Return 200, or 503 while the server shuts down or after its engine has failed."""
@@ -118,24 +123,33 @@ class Service:
         """Return the metrics in Prometheus's text format."""
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    async def _answer(
+        self, http_request: Request, body_type: type[AnyBody], answer: Callable[[AnyBody, ServedModel], Json]
+    ) -> Response:
+        return await self._handle_in_thread(http_request, body_type, lambda *given: JSONResponse(answer(*given)))
+
     async def _generate(
-        self, http_request: Request, body_type: type[AnyBody], prepare: Callable[[AnyBody], PreparedRequest]
+        self,
+        http_request: Request,
+        body_type: type[AnyBody],
+        prepare: Callable[[AnyBody, ServedModel], PreparedRequest],
     ) -> GenerationResponse:
         arrival_time = time.monotonic()
         prepared = await self._handle_in_thread(http_request, body_type, prepare)
         for request in prepared.requests:
             request.sampler.key_digest = key_digest(http_request.scope)
-        return GenerationResponse(prepared, self.dispatcher, prepared.body.model or self._model_names[0], arrival_time)
+        return GenerationResponse(prepared, self.dispatcher, arrival_time)
 
     async def _handle_in_thread(
-        self, http_request: Request, body_type: type[AnyBody], handle: Callable[[AnyBody], _Result]
+        self, http_request: Request, body_type: type[AnyBody], handle: Callable[[AnyBody, ServedModel], _Result]
     ) -> _Result:
         """Parses and handles a body on a worker thread, so that tokenizing and grammars never block the event loop."""
 
         def parse_and_handle() -> _Result:
             body = parse_body(body_type, bytes(http_request.state.body))
-            self._check_model(body.model or self._model_names[0])
-            return handle(body)
+            body.model = body.model or self._model_names[0]
+            self._check_model(body.model)
+            return handle(body, self._model)
 
         async with self._large_body_lock if len(http_request.state.body) > SMALL_BODY_BYTES else nullcontext():
             return await asyncio.to_thread(parse_and_handle)
@@ -162,6 +176,9 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     post_routes: list[tuple[str, Callable[..., Any], type[Body]]] = [
         ("/v1/completions", service.create_completion, CompletionRequest),
         ("/v1/chat/completions", service.create_chat_completion, ChatRequest),
+        ("/v1/responses", service.create_response, ResponsesRequest),
+        ("/v1/messages", service.create_message, MessagesRequest),
+        ("/v1/messages/count_tokens", service.count_message_tokens, MessagesRequest),
         ("/tokenize", service.tokenize, TokenizeRequest),
         ("/detokenize", service.detokenize, DetokenizeRequest),
     ]
@@ -189,21 +206,24 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
 
 
 def add_middleware_and_error_handlers(app: FastAPI, options: ServerOptions) -> None:
-    """Adds the API key check, the request limits and CORS, and gives every error OpenAI's format."""
+    """Adds the API key check, the request limits and CORS, and gives every error its API's format."""
 
     @app.exception_handler(ApiError)
     async def handle_api_error(http_request: Request, error: ApiError) -> Response:
         logger.info("refused a request with status %d", error.status)  # The message may quote a prompt.
-        return error.response()
+        return error.response(http_request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def handle_unknown_route(http_request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {http_request.method} {http_request.scope['path']}; the OpenAI routes are under /v1"
-        return ApiError(error.status_code, message).response(error.headers)
+        path = http_request.scope["path"]
+        hint = "Paceline does not implement that" if path.startswith("/v1/") else "the API's routes are under /v1"
+        return ApiError(error.status_code, f"{error.detail}: {http_request.method} {path}; {hint}").response(
+            path, error.headers
+        )
 
     @app.exception_handler(Exception)
     async def handle_unexpected_error(http_request: Request, error: Exception) -> Response:
-        return ApiError(500, "the server failed; its log has the cause").response()
+        return ApiError(500, "the server failed; its log has the cause").response(http_request.scope["path"])
 
     app.add_middleware(AuthAndLimitsMiddleware, options)
     if options.allowed_origins:

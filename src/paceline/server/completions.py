@@ -1,19 +1,21 @@
 """Prepares requests to /v1/completions, and formats their choices."""
 
-from collections.abc import Callable
 from typing import cast
 
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.outputs import RequestOutput
+from paceline.sampling.constraints import compile_rules
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.params import SamplingParams
+from paceline.server.choices import ChoicesWriter
 from paceline.server.errors import bad_request
 from paceline.server.generation import (
+    ServedModel,
     check_logprob_volume,
     choice_fields,
+    constraint_of,
     create_logprob_formatter,
     must_be_streamed,
-    option_errors_as_400,
     sampling_params,
 )
 from paceline.server.logprobs import TextOffsets
@@ -21,9 +23,7 @@ from paceline.server.protocol import CompletionRequest
 from paceline.server.reply import Json, PreparedRequest
 
 
-def prepare_completion(
-    body: CompletionRequest, input_processor: InputProcessor, check_capacity: Callable[[int, str], None]
-) -> PreparedRequest:
+def prepare_completion(body: CompletionRequest, model: ServedModel) -> PreparedRequest:
     """Validates a body, tokenizes its prompts, and creates `n` engine requests for each of them."""
     if not body.prompt:
         raise bad_request("prompt", "the prompt is empty; give some text or token ids")
@@ -32,30 +32,34 @@ def prepare_completion(
     prompt_logprob_counts = [
         count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None
     ]
-    with option_errors_as_400({}):
+    input_processor, constraint = model.input_processor, constraint_of(body)
+    with model.refusing():
         # The two fields are validated before they are merged, so that an error names the one that is wrong.
         SamplingParams(logprobs=body.logprobs, prompt_logprobs=body.prompt_logprobs)
         params = sampling_params(body, logprobs=body.logprobs, prompt_logprobs=max(prompt_logprob_counts, default=None))
-        check_capacity(len(prompts) * params.n, "n" if is_single else "prompt")
-        grammar = input_processor.grammar(params)
+        model.check_capacity(len(prompts) * params.n, "n" if is_single else "prompt")
+        grammar = constraint and compile_rules(
+            input_processor.byte_vocabulary, lambda rules: rules.of(constraint), constraint.field
+        )
         requests = []
         choice_writers = []
         for prompt in prompts:
             tokens = _encode(prompt, input_processor, add_special_tokens=body.add_special_tokens is not False)
-            requests += input_processor.create_requests(tokens, params, grammar)
+            requests += input_processor.create_requests(tokens, params, grammar or None, cuts_max_tokens=True)
             echo_text = _prompt_text(prompt, input_processor, params) if body.echo else ""
             choice_writers += [
                 _ChoiceWriter(body, input_processor, params, prompt=tokens, echo_text=echo_text)
                 for _ in range(params.n)
             ]
     check_logprob_volume(requests)
-    return PreparedRequest(
-        body=body,
-        requests=requests,
+    writer = ChoicesWriter(
+        body,
+        requests,
         id_prefix="cmpl",
         object_name="text_completion",
         write_choice=lambda index, output: choice_writers[index].write(index, output),
     )
+    return PreparedRequest(requests=requests, writer=writer, is_streamed=bool(body.stream))
 
 
 def _encode(prompt: str | list[int], input_processor: InputProcessor, *, add_special_tokens: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""HTTP errors in the format of the OpenAI API."""
+"""HTTP errors in the format of OpenAI's API or of Anthropic's."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,10 @@ from typing import Any
 
 from starlette.responses import Response
 
+MESSAGES_PATH = "/v1/messages"
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+
+_MESSAGES_ERROR_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -25,13 +29,21 @@ class ApiError(Exception):
         self.param = param and param[:_MAX_MESSAGE_LENGTH]
         self.code = code
 
-    def body(self) -> dict[str, Any]:
+    def body(self, path: str = "") -> dict[str, Any]:
+        """`path` is the route that was asked for, whose API decides the format."""
         error_type = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
+        if not path.startswith(MESSAGES_PATH):
+            return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
+        # That API has no codes. Its clients shorten a conversation when they see these words.
+        message = "prompt is too long: " * (self.code == CONTEXT_LENGTH_EXCEEDED) + str(self)
+        return {
+            "type": "error",
+            "error": {"type": _MESSAGES_ERROR_TYPES.get(self.status, error_type), "message": message},
+        }
 
-    def response(self, headers: Mapping[str, str] | None = None) -> Response:
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> Response:
         headers = {**_HEADERS.get(self.status, {}), **(headers or {})}
-        return Response(json.dumps(self.body()), self.status, headers, "application/json")
+        return Response(json.dumps(self.body(path)), self.status, headers, "application/json")
 
 
 def bad_request(param: str | None, message: str, code: str | None = None) -> ApiError:

@@ -1,18 +1,22 @@
-"""What the completion and chat endpoints share: sampling parameters, limits, and the fields of every choice."""
+"""What the endpoints that generate share: the model, sampling parameters, limits, and the fields of a choice."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
+from paceline.chat.calls.json_calls import from_json
+from paceline.chat.chat_format import ChatFormat
+from paceline.chat.reply import Delta, Reply
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
-from paceline.errors import OptionError
+from paceline.errors import ContextLengthError, OptionError
+from paceline.sampling.constraints import Constraint
 from paceline.sampling.params import SamplingParams
-from paceline.server.errors import bad_request
+from paceline.server.errors import CONTEXT_LENGTH_EXCEEDED, bad_request
 from paceline.server.logprobs import LogprobFormatter
-from paceline.server.protocol import Generation, joined_text
+from paceline.server.protocol import Generation, Sampled, joined_text
 from paceline.spec_decode.tree import Source
 
 MAX_LOGPROB_ENTRIES = 2**24
@@ -25,32 +29,43 @@ _ORIGIN_NAMES = {
     Source.RUNNER_UP: "model",
     Source.AGREED: "both",
 }
-_SAMPLING_FIELDS = [setting.name for setting in fields(SamplingParams) if setting.name in Generation.model_fields]
+_SAMPLING_FIELDS = {setting.name for setting in fields(SamplingParams)}
 
 
-@contextmanager
-def option_errors_as_400(api_names: Mapping[str, str]) -> Iterator[None]:
-    """Turns an OptionError into a 400. `api_names` maps the engine's field names to those of the HTTP request."""
-    try:
-        yield
-    except OptionError as error:
-        field = error.field or ""
-        message = str(error)
-        name = {"json_schema": "response_format", **api_names}.get(field, field)
-        if message.startswith(f"{field} "):
-            message = name + message.removeprefix(field)
-        too_long = field == "prompt" and "context" in message
-        raise bad_request(name or None, message, "context_length_exceeded" if too_long else None) from None
+class ServedModel(NamedTuple):
+    """What an API's adapter needs in order to prepare a request."""
+
+    input_processor: InputProcessor
+    chat_format: ChatFormat
+    check_capacity: Callable[[int, str], None]  # as in `Dispatcher`
+
+    @contextmanager
+    def refusing(self, **api_names: str) -> Iterator[None]:
+        """Turns an OptionError into a 400. `api_names` maps the engine's field names to those of the HTTP request."""
+        try:
+            yield
+        except OptionError as error:
+            field, message, code = error.field or "", str(error), None
+            name = api_names.get(field, field)
+            if message.startswith(f"{field} "):
+                message = name + message.removeprefix(field)
+            if isinstance(error, ContextLengthError):  # LiteLLM and aider know an overflow by these words.
+                message = (
+                    f"this model's maximum context length is {self.input_processor.context_length} tokens: {message}"
+                )
+                code = CONTEXT_LENGTH_EXCEEDED
+            raise bad_request(name or None, message, code) from None
 
 
-def sampling_params(body: Generation, **overrides: Any) -> SamplingParams:
+def sampling_params(body: Sampled, **overrides: Any) -> SamplingParams:
     """Converts a body's sampling fields to SamplingParams. `overrides` are the fields that differ by endpoint."""
-    if body.best_of not in (None, 1, body.n):
-        raise bad_request("best_of", "best_of is not supported above n; leave it out", "unsupported_parameter")
-    settings = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop
-    settings["stop"] = [stop for stop in stops or () if stop]
-    settings["prediction"] = body.prediction and joined_text(body.prediction.content)
+    settings = {name: getattr(body, name) for name in _SAMPLING_FIELDS & type(body).model_fields.keys()}
+    if isinstance(body, Generation):
+        if body.best_of not in (None, 1, body.n):
+            raise bad_request("best_of", "best_of is not supported above n; leave it out", "unsupported_parameter")
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        settings["stop"] = [stop for stop in stops or () if stop]
+        settings["prediction"] = body.prediction and joined_text(body.prediction.content)
     if body.seed == -1:  # vLLM and llama-server take -1 to mean a random seed.
         settings["seed"] = None
     settings |= overrides
@@ -58,7 +73,12 @@ def sampling_params(body: Generation, **overrides: Any) -> SamplingParams:
         settings["max_tokens"] = None
     if body.top_p == 0:  # OpenAI allows 0, which leaves only the likeliest token.
         settings |= {"top_p": None, "top_k": 1}
-    return SamplingParams(**settings, json_schema=_response_schema(body))
+    return SamplingParams(**settings)
+
+
+def add_output(reply: Reply, output: RequestOutput) -> list[Delta]:
+    is_cut = output.finish_reason == "length" or isinstance(output.stop_reason, str)
+    return reply.add(output.text, is_last=output.is_last, is_cut=is_cut)
 
 
 def check_logprob_volume(requests: list[Request]) -> None:
@@ -105,12 +125,30 @@ def must_be_streamed(body: Generation, output: RequestOutput) -> bool:
     return bool(output.finish_reason or output.logprobs or body.return_token_ids or body.return_token_origins)
 
 
-def _response_schema(body: Generation) -> dict[str, Any] | None:
-    """Returns the JSON schema that `response_format` asks for, or None for free text."""
-    response_format = body.response_format
-    if response_format is None or response_format.type == "text":
-        return None
-    schema = response_format.json_schema.definition if response_format.json_schema else response_format.definition
-    if schema is None and (response_format.json_schema or response_format.type == "json_schema"):
+def constraint_of(body: Generation) -> Constraint | None:
+    """Returns what `response_format` or `structured_outputs` asks for, or None for free text."""
+    constraints = [*_response_format(body), *_structured_outputs(body)]
+    if len(constraints) > 1:
+        raise bad_request("structured_outputs", "give only one of response_format and the kinds of structured_outputs")
+    return next(iter(constraints), None)
+
+
+def _response_format(body: Generation) -> Iterator[Constraint]:
+    if (asked := body.response_format) is None or asked.type == "text":
+        return
+    schema = asked.json_schema.definition if asked.json_schema else asked.definition
+    if schema is None and (asked.json_schema or asked.type == "json_schema"):
         raise bad_request("response_format.json_schema.schema", "response_format.json_schema.schema is missing")
-    return {"type": "object"} if schema is None else schema
+    is_strict = bool(asked.json_schema and asked.json_schema.strict)
+    yield Constraint("json", {"type": "object"} if schema is None else schema, "response_format", is_strict)
+
+
+def _structured_outputs(body: Generation) -> Iterator[Constraint]:
+    if (asked := body.structured_outputs) is None:
+        return
+    schema = from_json(asked.json_schema) if isinstance(asked.json_schema, str) else asked.json_schema
+    schema = {"type": "object"} if asked.json_object else schema
+    kinds: dict[Any, object] = {"json": schema, "regex": asked.regex, "choice": asked.choice, "grammar": asked.grammar}
+    if all(value is None for value in kinds.values()):
+        raise bad_request("structured_outputs", f"structured_outputs needs one of {', '.join(kinds)}")
+    yield from (Constraint(kind, value, "structured_outputs") for kind, value in kinds.items() if value is not None)

@@ -60,22 +60,23 @@ class AuthAndLimitsMiddleware:
                 handle = self._handle_post if scope["method"] == "POST" else self._app
                 await handle(scope, receive, send_with_timeout)
             except ApiError as error:
-                await error.response()(scope, receive, send_with_timeout)
+                await error.response(scope["path"])(scope, receive, send_with_timeout)
         except _ClientGoneError:
             pass
 
     def _check_key(self, scope: Scope) -> None:
         if not self._key_digests or scope["path"] in _PUBLIC_PATHS:
             return
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
         # Digests are compared, so that the time taken reveals not even the length of a key.
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        if (
-            not sum(hmac.compare_digest(digest, key_digest) for key_digest in self._key_digests)
-            or scheme.lower() != "bearer"
-        ):
-            raise ApiError(401, "send the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
-        scope.setdefault("state", {})["key_digest"] = digest
+        offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
+        valid = [digest for digest in digests for known in self._key_digests if hmac.compare_digest(digest, known)]
+        if not valid:
+            message = "send the server's API key as `Authorization: Bearer KEY`, or as `x-api-key`"
+            raise ApiError(401, message, code="invalid_api_key")
+        scope.setdefault("state", {})["key_digest"] = valid[0]
 
     async def _handle_post(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Reads the body into `request.state.body`, and counts it against the limits until the response is sent."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-ToolParserName = Literal["auto", "hermes", "llama3_json"]
-ReasoningParserName = Literal["auto", "qwen3", "none"]
+ToolParserName = Literal["auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral"]
+ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,28 +1,36 @@
 """The schemas of request bodies. `SamplingParams` checks the ranges, as it does for Python and the command line."""
 
+import logging
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from paceline.sampling.params import setting_range
 from paceline.server.errors import bad_request
 
-_Item = TypeVar("_Item")
-# Validation stops at the first bad item. Otherwise a long list of bad items would build an error for each.
-Items = Annotated[list[_Item], Field(fail_fast=True)]
+MAX_TOOLS = 512
+_MAX_LOGGED_NAMES = 256
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document")
 
-# These fields of OpenAI, vLLM and llama-server cannot change the output, so they are accepted and ignored.
+logger = logging.getLogger("paceline")
+_logged_names: set[str] = set()
+
+# These fields of OpenAI, vLLM and llama-server cannot change the output, so not even the log mentions them.
 _IGNORED_FIELDS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "id_slot"),
-    *("timings_per_token", "return_progress"),
+    *("timings_per_token", "return_progress", "verbosity", "include", "stream_options", "client_metadata"),
 }
-# These fields are not supported. Each is accepted only with the value that has no effect.
+# These fields would change the output, and are not supported. Each is accepted only with the value that has no effect.
 _NO_OP_VALUES: dict[str, object] = {
+    **dict.fromkeys(
+        ("audio", "conversation", "prompt", "allowed_token_ids", "truncate_prompt_tokens", "chat_template")
+    ),
+    "background": False,
     "suffix": "",
     "modalities": ["text"],
-    "verbosity": "medium",
     "functions": [],
     "function_call": "none",
     "echo": False,
@@ -38,11 +46,54 @@ _NO_OP_VALUES: dict[str, object] = {
 
 # The error for one of these unsupported fields names the field to use instead.
 _REPLACEMENT_FIELDS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_probs": "logprobs"}
-_REPLACEMENT_FIELDS |= dict.fromkeys(("json_schema", "guided_json", "structured_outputs"), "response_format")
+_REPLACEMENT_FIELDS |= dict.fromkeys(("json_schema", "guided_json"), "response_format")
+_REPLACEMENT_FIELDS |= dict.fromkeys(
+    ("grammar", "guided_regex", "guided_choice", "guided_grammar"), "structured_outputs"
+)
 _REPLACEMENT_FIELDS |= {"functions": "tools", "function_call": "tool_choice"}
 
 
-class _NestedObject(BaseModel):
+def note_passed_over(kind: str, name: object) -> None:
+    """Logs each name once. Clients choose the names, so their number and their length are bounded."""
+    line = f"{kind} {str(name)[:64]!r}"
+    if line not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
+        _logged_names.add(line)
+        logger.warning("passing over the %s, which Paceline does not have", line)
+
+
+def only_of_types(kind: str, types: Sequence[str]) -> Callable[[object], object]:
+    """Returns a validator that leaves out the members of a list that state another type, such as hosted tools."""
+
+    def is_kept(member: object) -> bool:
+        stated = member.get("type") if isinstance(member, dict) else None
+        if is_other := isinstance(stated, str) and stated not in types:
+            note_passed_over(f"{kind} of type", stated)
+        return not is_other
+
+    return lambda members: list(filter(is_kept, members)) if isinstance(members, list) else members
+
+
+def refuse_media(kind: object) -> object:
+    if isinstance(kind, str) and any(word in kind for word in _MEDIA_WORDS):
+        raise PydanticCustomError("text_only", "only text is supported; leave out images, audio, video and files")
+    return kind
+
+
+_Item = TypeVar("_Item")
+# Validation stops at the first bad item. Otherwise a long list of bad items would build an error for each.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+# JSON has one type of number, so 20.0 is 20.
+Integer = Annotated[
+    int, BeforeValidator(lambda value: int(value) if type(value) is float and value.is_integer() else value)
+]
+Role = Annotated[
+    Literal["system", "developer", "user", "assistant", "tool"],
+    BeforeValidator(lambda role: role.strip().lower() if isinstance(role, str) else role),
+]
+FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class NestedObject(BaseModel):
     """An object inside a body. Unknown fields are ignored, because clients send whole response messages back."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
@@ -50,7 +101,6 @@ class _NestedObject(BaseModel):
 
 def _describe_limits(schema: dict[str, Any]) -> None:
     """Adds to a body's OpenAPI schema the limits that are enforced outside pydantic."""
-    schema["additionalProperties"] = False
     for name, field in schema["properties"].items():
         for member in field.get("anyOf", ()):
             if member.get("type") in ("integer", "number"):
@@ -65,31 +115,29 @@ class Body(BaseModel):
     model: str | None = None
 
 
-class TextPart(_NestedObject):
-    type: Literal["text"]
-    text: str
+class TextPart(NestedObject):
+    """A part of a message. One that has no text, such as a client's record of the model's thinking, adds nothing."""
 
-    @field_validator("type", mode="before")
-    @classmethod
-    def _refuse_other_media(cls, kind: object) -> object:
-        if kind != "text":
-            raise PydanticCustomError("text_only", "only text is supported; leave out images, audio, video and files")
-        return kind
+    type: Annotated[str, BeforeValidator(refuse_media)]
+    text: str | None = None
 
 
-class CalledFunction(_NestedObject):
+Content = str | Items[TextPart]
+
+
+class CalledFunction(NestedObject):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(_NestedObject):
+class ToolCall(NestedObject):
     id: str | None = None
     function: CalledFunction
 
 
-class Message(_NestedObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = None
+class Message(NestedObject):
+    role: Role
+    content: Content | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -97,75 +145,94 @@ class Message(_NestedObject):
     reasoning_content: str | None = None
 
 
-class Function(_NestedObject):
-    name: Annotated[str, Field(min_length=1, max_length=256)]
+class Function(NestedObject):
+    name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(_NestedObject):
+class Tool(NestedObject):
     type: Literal["function"]
     function: Function
 
 
-class JsonSchema(_NestedObject):
+class JsonSchema(NestedObject):
     definition: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
-class ResponseFormat(_NestedObject):
+class ResponseFormat(NestedObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")  # llama-server takes the schema here.
 
 
-class Prediction(_NestedObject):
+class Prediction(NestedObject):
     type: Literal["content"]
-    content: str | Items[TextPart]
+    content: Content
 
 
-class StreamOptions(_NestedObject):
+class StreamOptions(NestedObject):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Generation(Body):
-    """The fields that completion and chat requests share."""
+class StructuredOutputs(NestedObject):
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    grammar: str | None = None
 
-    n: int | None = None
-    best_of: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
+
+class Sampled(Body):
+    """The fields that the requests of every API have."""
+
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Integer | None = None
+    seed: Integer | None = None
+    ignore_eos: bool | None = None
+    speculative: bool | None = None
+    verify: Literal["full", "deferred"] | None = None
+    cache_salt: str | None = None
+    stream: bool | None = None
+
+
+class Generation(Sampled):
+    """The fields that completion and chat requests share."""
+
+    n: Integer | None = None
+    best_of: Integer | None = None
+    max_tokens: Integer | None = None
+    min_tokens: Integer | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
-    seed: int | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[int] | None = None
-    ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Integer | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     prediction: Prediction | None = None
-    speculative: bool | None = None
-    verify: Literal["full", "deferred"] | None = None
-    cache_salt: str | None = None
     return_token_ids: bool | None = None
     return_token_origins: bool | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
 
 
-class Conversation(Body):
+class ChatFields(Body):
     """The fields that the chat template needs, which chat and /tokenize requests share."""
 
     messages: Annotated[Items[Message], Field(min_length=1)]
-    tools: Annotated[Items[Tool], Field(max_length=512)] | None = None
+    tools: (
+        Annotated[Items[Tool], Field(max_length=MAX_TOOLS), BeforeValidator(only_of_types("tool", ["function"]))] | None
+    ) = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -174,21 +241,19 @@ class Conversation(Body):
 
 class CompletionRequest(Generation):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
-    max_tokens: int | None = 16
+    max_tokens: Integer | None = 16
     echo: bool | None = None
-    logprobs: int | None = None
+    logprobs: Integer | None = None
     add_special_tokens: bool | None = None
 
 
-class ChatRequest(Generation, Conversation):
-    max_completion_tokens: int | None = None
+class ChatRequest(Generation, ChatFields):
+    max_completion_tokens: Integer | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
-    parallel_tool_calls: bool | None = None
+    top_logprobs: Integer | None = None
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ChatFields):
     messages: Annotated[Items[Message], Field(min_length=1)] | None = None  # type: ignore[assignment]
     prompt: str | None = None
     add_special_tokens: bool | None = None
@@ -203,7 +268,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
-    """Parses and validates JSON. A bad or unsupported field raises a 400 that names it."""
+    """A bad or unsupported field raises a 400 that names it. An unknown one is logged and passed over."""
     try:
         body = body_type.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
@@ -214,7 +279,11 @@ def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
         path = _field_path(problem)
         raise bad_request(path or None, f"{path or 'the body'}: {problem['msg']}") from None
     for name, value in (body.model_extra or {}).items():
-        if value is not None and name not in _IGNORED_FIELDS and value != _NO_OP_VALUES.get(name):
+        if value is None or name in _IGNORED_FIELDS:
+            continue
+        if name not in _NO_OP_VALUES and name not in _REPLACEMENT_FIELDS:
+            note_passed_over("field", name)
+        elif value != _NO_OP_VALUES.get(name):
             remedy = f"use {_REPLACEMENT_FIELDS[name]}" if name in _REPLACEMENT_FIELDS else "leave it out"
             raise bad_request(name, f"the field {name!r} is not supported; {remedy}", "unsupported_parameter")
     return body
@@ -222,7 +291,9 @@ def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
 
 def joined_text(content: str | list[TextPart] | None) -> str:
     """Returns a message's content as one string, whether it came as a string or as a list of parts."""
-    return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+    if isinstance(content, list):
+        return "\n".join(part.text for part in content if part.text is not None and part.type != "thinking")
+    return content or ""
 
 
 def _field_path(problem: ErrorDetails) -> str:

@@ -4,22 +4,21 @@ import asyncio
 import json
 import logging
 import time
-import uuid
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from paceline.engine.outputs import PredictionUse, RequestOutput, SpeculationMetrics
+from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
-from paceline.kv_cache.partial.drift import PartialMetrics, partial_figures
 from paceline.server.dispatch import Dispatcher, OutputCollector
 from paceline.server.errors import ApiError
-from paceline.server.protocol import Generation, StreamOptions
 
 Json = dict[str, Any]
+Outputs = Mapping[int, RequestOutput]  # by the index of the choice
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -28,43 +27,55 @@ _EVENT_HEADERS = [
 ]
 # Outputs with more logprobs than this are serialized on a worker thread, to keep the event loop responsive.
 _MAX_INLINE_ENTRIES = 512
+# Proxies and Node's fetch cut a silent stream after a minute or so. Some load generators cannot read a comment,
+# so one is sent no sooner than it must be.
+KEEP_ALIVE_SECONDS = 30.0
 
 logger = logging.getLogger("paceline")
+
+
+class ResponseWriter(Protocol):
+    """Writes the outputs of one HTTP request as its API has them."""
+
+    response_id: str
+    keep_alive: bytes = b": keep-alive\n\n"
+
+    def whole(self, outputs: Outputs) -> Json:
+        """Takes all that each choice has generated."""
+
+    def events(self, outputs: Outputs, is_finished: bool) -> bytes:
+        """Takes what the choices have gained since the last call. The last call ends the stream."""
+
+    def failure(self, error: ApiError) -> bytes:
+        """Returns the events that end a stream which has failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
     """A validated HTTP request: the engine requests that serve it, and how its endpoint formats their outputs."""
 
-    body: Generation
     requests: list[Request]  # The `n` choices of the first prompt come first, then those of the next.
-    id_prefix: str
-    object_name: str
-    # Formats an output of the choice with the given index, or returns None if it adds nothing to a stream.
-    write_choice: Callable[[int, RequestOutput], Json | None]
-    # Returns the top-level fields about the prompt. A stream sends them in its first event.
-    write_prompt_fields: Callable[[RequestOutput], Json] = field(default=lambda first_output: {})
+    writer: ResponseWriter
+    is_streamed: bool
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(request.prompt_length for request in self.requests[:: self.requests[0].sampler.params.n])
 
 
 class GenerationResponse(Response):
     """A response that submits its requests to the engine when it is sent, and aborts them if the client disconnects."""
 
-    def __init__(self, prepared: PreparedRequest, dispatcher: Dispatcher, model_name: str, arrival_time: float) -> None:
+    def __init__(self, prepared: PreparedRequest, dispatcher: Dispatcher, arrival_time: float) -> None:
         super().__init__()
         self._prepared = prepared
         self._dispatcher = dispatcher
         self._arrival_time = arrival_time
-        self._common_fields: Json = {"id": f"{prepared.id_prefix}-{uuid.uuid4().hex}", "object": prepared.object_name}
-        self._common_fields |= {"created": int(time.time()), "model": model_name}
-        self._prompt_fields: Json | None = None
-        self._latest_outputs: dict[int, RequestOutput] = {}
-        self._num_output_tokens = 0
-        self._num_prompt_tokens = sum(request.prompt_length for request in prepared.requests[:: prepared.body.n or 1])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._dispatcher.open(self._prepared.requests, self._arrival_time) as collector:
             try:
-                if self._prepared.body.stream:
+                if self._prepared.is_streamed:
                     await cancel_on_disconnect(self._stream(collector, send), receive)
                 else:
                     await cancel_on_disconnect(self._send_whole(collector, scope, receive, send), receive)
@@ -73,109 +84,35 @@ class GenerationResponse(Response):
 
     async def _send_whole(self, collector: OutputCollector, scope: Scope, receive: Receive, send: Send) -> None:
         outputs, _ = await collector.take(until_finished=True)
-        content = await self._serialize(self._encode_response, outputs)
+        content = await _serialize(lambda: _encode(self._prepared.writer.whole(outputs)), outputs)
         await Response(content, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, collector: OutputCollector, send: Send) -> None:
+        writer, is_finished = self._prepared.writer, False
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        try:
-            while True:
-                outputs, is_finished = await collector.take(until_finished=False)
-                events = await self._serialize(self._encode_events, outputs)
-                if is_finished:
-                    break
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            if self._stream_options.include_usage:
-                events += _event({**self._common_fields, "choices": [], **self._usage_and_metrics()})
-        except ApiError as error:
-            await send(end_of_stream(error))
-        else:
-            await send(end_of_stream(events))
-
-    @property
-    def _stream_options(self) -> StreamOptions:
-        return self._prepared.body.stream_options or StreamOptions()
-
-    async def _serialize(
-        self, writer: Callable[[dict[int, RequestOutput]], bytes], outputs: dict[int, RequestOutput]
-    ) -> bytes:
-        logprob_lists = [
-            logprobs
-            for output in outputs.values()
-            for logprobs in (output.logprobs, output.prompt_logprobs)
-            if logprobs
-        ]
-        if sum(len(logprobs) * (1 + len(logprobs[0].top)) for logprobs in logprob_lists) > _MAX_INLINE_ENTRIES:
-            return await asyncio.to_thread(writer, outputs)
-        return writer(outputs)
-
-    def _encode_response(self, outputs: dict[int, RequestOutput]) -> bytes:
-        choices = [self._choice(index, output) for index, output in outputs.items()]
-        return _encode(
-            {**self._common_fields, "choices": choices, **self._usage_and_metrics(), **(self._prompt_fields or {})}
-        )
-
-    def _encode_events(self, outputs: dict[int, RequestOutput]) -> bytes:
-        events = []
-        for index, output in outputs.items():
-            if choice := self._choice(index, output):
-                chunk = {**self._common_fields, "choices": [choice], **(self._prompt_fields or {})}
-                self._prompt_fields = {}
-                if self._stream_options.include_usage and self._stream_options.continuous_usage_stats:
-                    chunk["usage"] = self._token_counts()
-                events.append(_event(chunk))
-        return b"".join(events)
-
-    def _choice(self, index: int, output: RequestOutput) -> Json | None:
-        if self._prompt_fields is None:
-            self._prompt_fields = self._prepared.write_prompt_fields(output)
-        self._latest_outputs[index] = output
-        self._num_output_tokens += len(output.token_ids)
-        return self._prepared.write_choice(index, output)
-
-    def _token_counts(self) -> Json:
-        return {
-            "prompt_tokens": self._num_prompt_tokens,
-            "completion_tokens": self._num_output_tokens,
-            "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
-        }
-
-    def _usage_and_metrics(self) -> Json:
-        body = self._prepared.body
-        latest_outputs = self._latest_outputs
-        # Each prompt is counted once, by its first choice.
-        num_cached_tokens = sum(
-            output.cached_tokens for index, output in latest_outputs.items() if index % (body.n or 1) == 0
-        )
-        usage = self._token_counts() | {"prompt_tokens_details": {"cached_tokens": num_cached_tokens}}
-        if body.prediction:
-            prediction_use = sum((output.prediction_use for output in latest_outputs.values()), PredictionUse())
-            usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": prediction_use.accepted,
-                "rejected_prediction_tokens": prediction_use.rejected,
-            }
-        speculation = sum((output.speculation for output in latest_outputs.values()), SpeculationMetrics())
-        speculation_fields = asdict(speculation) | {
-            "mean_acceptance_length": speculation.mean_acceptance_length,
-            "draft_acceptance_rate": speculation.draft_acceptance_rate,
-        }
-        metrics: Json = {"speculative_decoding": speculation_fields}
-        if partial := [output.partial for output in latest_outputs.values() if output.partial]:
-            metrics["partial_verification"] = partial_figures(sum(partial, PartialMetrics()))
-        return {"usage": usage, "metrics": metrics}
+        while not is_finished:
+            events = b""
+            deadline = asyncio.get_running_loop().time() + KEEP_ALIVE_SECONDS
+            try:
+                while not (events or is_finished):  # Tokens that a parser holds back are silence too.
+                    async with asyncio.timeout_at(deadline):
+                        outputs, is_finished = await collector.take(until_finished=False)
+                    events = await _serialize(partial(writer.events, outputs, is_finished), outputs)
+            except TimeoutError:
+                events = writer.keep_alive
+            except ApiError as error:
+                events, is_finished = writer.failure(error), True
+            await send({"type": "http.response.body", "body": events, "more_body": not is_finished})
 
     def _log(self, collector: OutputCollector) -> None:
-        outcome = "aborted" if collector.num_unfinished else "finished"
-        seconds = time.monotonic() - self._arrival_time
-        line = "%s %s: %d prompt tokens, %d answer tokens, %.2f s"
         logger.info(
-            line, self._common_fields["id"], outcome, self._num_prompt_tokens, collector.num_output_tokens, seconds
+            "%s %s: %d prompt tokens, %d answer tokens, %.2f s",
+            self._prepared.writer.response_id,
+            "aborted" if collector.num_unfinished else "finished",
+            self._prepared.num_prompt_tokens,
+            collector.num_output_tokens,
+            time.monotonic() - self._arrival_time,
         )
-
-
-def _encode(value: Json) -> bytes:
-    # The JSON is ASCII, because some clients also split events at Unicode's line separators.
-    return json.dumps(value, separators=(",", ":")).encode()
 
 
 async def cancel_on_disconnect(send_response: Awaitable[None], receive: Receive) -> None:
@@ -194,11 +131,19 @@ async def cancel_on_disconnect(send_response: Awaitable[None], receive: Receive)
         disconnect_task.cancel()
 
 
-def end_of_stream(last: bytes | ApiError) -> Message:
-    """Returns the ASGI message that ends a stream: the last events or an error, followed by [DONE]."""
-    events = last if isinstance(last, bytes) else _event(last.body())
-    return {"type": "http.response.body", "body": events + b"data: [DONE]\n\n"}
+def event(value: Json) -> bytes:
+    """An object that has a type is sent as an event of that name."""
+    name = b"event: %s\n" % value["type"].encode() if "type" in value else b""
+    return name + b"data: " + _encode(value) + b"\n\n"
 
 
-def _event(value: Json) -> bytes:
-    return b"data: " + _encode(value) + b"\n\n"
+async def _serialize(write: Callable[[], bytes], outputs: Outputs) -> bytes:
+    logprob_lists = [one for output in outputs.values() for one in (output.logprobs, output.prompt_logprobs) if one]
+    if sum(len(logprobs) * (1 + len(logprobs[0].top)) for logprobs in logprob_lists) > _MAX_INLINE_ENTRIES:
+        return await asyncio.to_thread(write)
+    return write()
+
+
+def _encode(value: Json) -> bytes:
+    # The JSON is ASCII, because some clients also split events at Unicode's line separators.
+    return json.dumps(value, separators=(",", ":")).encode()

@@ -32,7 +32,7 @@ _SAMPLING_KEYS = {
 }
 # A converter keeps one end token, where generation_config.json lists several. So the others are known by their text.
 _END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>"}
-_END_TOKENS |= {"<eos>", "<end_of_turn>", "<turn|>"}
+_END_TOKENS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
 
 
 @dataclass(frozen=True, kw_only=True)

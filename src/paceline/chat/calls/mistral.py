@@ -1,0 +1,45 @@
+"""Mistral's formats: `[TOOL_CALLS]name[ARGS]{...}`, or in older models `[TOOL_CALLS]` and a JSON list."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from paceline.chat.calls.base import CallFormat, Functions, arguments_rule
+from paceline.chat.calls.json_calls import json_call_rule, read_json_calls, stream_value, to_json, write_json_call
+from paceline.chat.conversation import Function
+from paceline.chat.scanner import Parse, Scanner
+from paceline.sampling.constraints import Rules
+
+_ARGUMENTS, _CALL_ID = "[ARGS]", "[CALL_ID]"
+_ID_LENGTH = 9  # The templates refuse any other.
+
+
+class MistralCalls(CallFormat):
+    sign = opener = "[TOOL_CALLS]"
+
+    def template_id(self, call_id: str) -> str:
+        return hashlib.sha256(call_id.encode()).hexdigest()[:_ID_LENGTH]
+
+    def read(self, scanner: Scanner, functions: Functions) -> Parse[bool]:
+        yield from scanner.skip()
+        if (yield from scanner.peek()) in ("[", "{"):
+            return (yield from read_json_calls(scanner))
+        header, marker = yield from scanner.read_until([_ARGUMENTS, "\n"])
+        if marker != _ARGUMENTS or not (name := header.partition(_CALL_ID)[0].strip()):
+            return False
+        scanner.emit("call", name)
+        yield from scanner.skip()
+        yield from stream_value(scanner, partial(scanner.emit, "arguments"))
+        return True
+
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        if _ARGUMENTS in self.template:
+            return f"{self.opener}{name}{_ARGUMENTS}{to_json(arguments)}"
+        return f"{self.opener}[{write_json_call(name, arguments)}]"
+
+    def rule(self, rules: Rules, function: Function) -> str:
+        if _ARGUMENTS not in self.template:
+            return f'" "? "[" {json_call_rule(rules, function)} "]"'
+        call_id = f"{rules.literal(_CALL_ID)} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/" * (_CALL_ID in self.template)
+        return f"{to_json(function.name)} {call_id} {rules.literal(_ARGUMENTS)} {arguments_rule(rules, function)}"

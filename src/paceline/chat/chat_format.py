@@ -1,0 +1,140 @@
+"""Turns a conversation into the engine's requests, and into the format by which their text is parsed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from paceline.chat.calls import choose_call_format
+from paceline.chat.calls.json_calls import json_call_rule, to_json
+from paceline.chat.conversation import Conversation, Function
+from paceline.chat.reply import ReplyFormat
+from paceline.chat.template import ChatTemplate
+from paceline.chat.thinking import Thinking, choose_thinking_format
+from paceline.engine.input_processor import InputProcessor
+from paceline.engine.request import Request
+from paceline.errors import OptionError
+from paceline.sampling.constraints import Rules, compile_rules
+from paceline.sampling.params import SamplingParams
+from paceline.sampling.schema import checked_schema
+
+_PROMPT_END_TOKENS = 32
+_ANY_TEXT = "/(?s:.+)/"
+_NOT_JSON = r"[^{\s](?s:.*)"
+
+
+class PreparedChat(NamedTuple):
+    prompt: list[int]
+    requests: list[Request]
+    reply_format: ReplyFormat
+
+
+class ChatFormat:
+    """Knows how one model is told about tools, and how it writes tool calls and thinking.
+
+    The formats are inferred from the chat template, unless --tool-call-parser or --reasoning-parser names one.
+    """
+
+    def __init__(
+        self, input_processor: InputProcessor, call_format: str = "auto", thinking_format: str = "auto"
+    ) -> None:
+        self._input_processor = input_processor
+        tokenizer = input_processor.tokenizer
+        self._calls = choose_call_format(call_format, tokenizer.chat_template)
+        self._thinking = choose_thinking_format(thinking_format, tokenizer.chat_template)
+        self._template = ChatTemplate(tokenizer, self._calls)
+        special_tokens = {tokenizer.vocabulary[token] for token in tokenizer.special_token_ids}
+        # Markers that are special tokens must be kept in the decoded text, or the parser would never see them.
+        self._has_special_markers = not special_tokens.isdisjoint([self._calls.opener, *(self._thinking or ())])
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        """Returns the prompt's token ids."""
+        for function in conversation.functions:
+            checked_schema("tools", function.parameters or {})
+        arguments = self._effort_arguments(conversation.reasoning_effort)
+        if conversation.continues_last_turn:
+            arguments |= {"continue_final_message": True, "add_generation_prompt": False}
+        arguments |= conversation.template_arguments
+        return self._template.encode(conversation, arguments, self._input_processor.max_model_len)
+
+    def prepare(self, conversation: Conversation, params: SamplingParams) -> PreparedChat:
+        """`max_tokens` is cut to what the context and the KV cache have room for."""
+        prompt = self.encode(conversation)
+        mode = self._thinking_mode(conversation, prompt)
+        functions = [one for one in conversation.functions if conversation.required_name in (None, one.name)]
+        if conversation.requires_call and not functions:
+            raise OptionError("tool_choice asks for a function that is not in tools", "tool_choice")
+        allows_several = conversation.allows_parallel_calls and conversation.required_name is None
+        is_forced = conversation.requires_call or conversation.constraint is not None
+        if is_forced and conversation.continues_last_turn:
+            raise OptionError("a grammar cannot begin in the middle of a message", "continue_final_message")
+
+        def start_rule(rules: Rules) -> str:
+            options = []
+            if functions:
+                options.append((self._calls_rule if is_forced else self._free_rule)(rules, functions, allows_several))
+            if conversation.constraint and not conversation.requires_call:
+                options.append(rules.of(conversation.constraint))
+            return f"{self._thinking_rule(rules, mode)} ({' | '.join(options)})"
+
+        grammar = None
+        is_strict = any(function.is_strict for function in functions)
+        if is_forced or (is_strict and not (conversation.continues_last_turn or params.ignore_eos)):
+            field = "tools" if functions or not conversation.constraint else conversation.constraint.field
+            grammar = compile_rules(self._input_processor.byte_vocabulary, start_rule, field)
+        if self._has_special_markers:
+            params = replace(params, skip_special_tokens=False)
+        reply_format = ReplyFormat(
+            calls=self._calls,
+            functions={function.name: function for function in conversation.functions},
+            max_calls=None if allows_several else 1,
+            thinking=self._thinking,
+            thinking_mode=mode,
+            continues_text=conversation.continues_last_turn,
+        )
+        requests = self._input_processor.create_requests(prompt, params, grammar, cuts_max_tokens=True)
+        return PreparedChat(prompt, requests, reply_format)
+
+    def _thinking_mode(self, conversation: Conversation, prompt: Sequence[int]) -> Thinking:
+        if self._thinking is None:
+            return Thinking.OFF
+        if conversation.continues_last_turn and (text := conversation.turns[-1].text):
+            return (
+                Thinking.OPEN if text.rfind(self._thinking.opener) > text.rfind(self._thinking.closer) else Thinking.OFF
+            )
+        tokenizer = self._input_processor.tokenizer
+        return self._thinking.mode_after(tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False))
+
+    def _effort_arguments(self, effort: str | None) -> dict[str, Any]:
+        """A template that has no switch for thinking passes over both."""
+        if effort is None:
+            return {}
+        return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+    def _thinking_rule(self, rules: Rules, mode: Thinking) -> str:
+        if self._thinking is None or mode is Thinking.OFF:
+            return ""
+        thought = rf"{rules.text_through(self._thinking.closer)} /\n{{1,2}}/?"
+        return thought if mode is Thinking.OPEN else f"({rules.literal(self._thinking.opener)} {thought})?"
+
+    def _call_bodies(self, rules: Rules, functions: Sequence[Function]) -> str:
+        return rules.add(" | ".join(self._calls.rule(rules, function) for function in functions))
+
+    def _calls_rule(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
+        calls = self._calls
+        call = f"{rules.literal(calls.opener) if calls.opener else ''} {self._call_bodies(rules, functions)}"
+        separator = to_json(calls.separator) if calls.separator else ""
+        return f"{call} ({separator} {call})*" if allows_several else call
+
+    def _free_rule(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
+        """Allows any text, and holds each call to its schema from the moment that the call opens."""
+        calls = self._calls
+        first_text = _NOT_JSON if calls.accepts_bare_json else "(?s:.+)"
+        options = [f"/{first_text}/"]
+        if not calls.opener:
+            return " | ".join([*options, self._calls_rule(rules, functions, allows_several)])
+        if calls.accepts_bare_json:
+            options += [json_call_rule(rules, function) for function in functions]
+        bodies = self._call_bodies(rules, functions)
+        later_calls = f"({rules.text_through(calls.opener)} {bodies})* {_ANY_TEXT}?" * allows_several
+        options.append(f"{rules.text_through(calls.opener, f'({first_text})?')} {bodies} {later_calls}")
+        return " | ".join(options)

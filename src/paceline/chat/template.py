@@ -1,0 +1,161 @@
+"""Fits a conversation to what a model's chat template can show, so that no part of it is dropped or refused.
+
+Templates differ in ways that their source does not state. So each ability is found by rendering a small probe.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from paceline.chat.calls.base import CallFormat
+from paceline.chat.calls.json_calls import from_json, to_json
+from paceline.chat.conversation import Call, Conversation, Function, Turn
+from paceline.errors import OptionError
+from paceline.loader.tokenizer import Tokenizer
+
+_PROBE_FUNCTION = Function(
+    "probe_function", "It probes.", {"type": "object", "properties": {"key": {"type": "string"}}}
+)
+_ACKNOWLEDGEMENT = "OK."  # for a template that wants the assistant to speak between a tool's result and the user
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, calls: CallFormat) -> None:
+        self._tokenizer = tokenizer
+        self._calls = calls
+        user, reply, system = (
+            Turn("user", "probe_user"),
+            Turn("assistant", "probe_reply"),
+            Turn("system", "probe_system"),
+        )
+        probe_calls = [Call(f"call_{n}", _PROBE_FUNCTION.name, to_json({"key": f"probe_argument_{n}"})) for n in "12"]
+        results = [Turn("tool", f"probe_result_{call.id}", call_id=call.id) for call in probe_calls]
+        one_call = [user, Turn("assistant", calls=probe_calls[:1]), results[0]]
+
+        self._has_system = self._shows([system, user], "probe_system")
+        late_system = [system, user, reply, Turn("system", "probe_late"), user]
+        self._has_late_system = self._shows(late_system, "probe_system", "probe_late")
+        self._alternates = not self._shows([user, Turn("user", "probe_again")], "probe_again")
+        self._has_tools = self._shows([user], _PROBE_FUNCTION.name)
+        self._takes_text_arguments = False
+        if not self._shows(one_call, "probe_argument_1"):
+            self._takes_text_arguments = True  # as a template does that joins them to other strings
+        self._has_calls = self._has_tools and self._shows(one_call, "probe_argument_1")
+        self._has_results = self._has_tools and self._shows(one_call, results[0].text)
+        two_calls = [user, Turn("assistant", calls=probe_calls), *results]
+        self._has_parallel_calls = not self._has_calls or self._shows(two_calls, "probe_argument_2")
+
+    def encode(self, conversation: Conversation, arguments: Mapping[str, Any], limit: int) -> list[int]:
+        """Returns the prompt. `arguments` are for the template, and `limit` is as in `Tokenizer.encode`."""
+        escape = self._tokenizer.escape
+        tools = [escape(_tool(function)) for function in conversation.functions]
+        turns = [
+            replace(turn, text=escape(turn.text)) if turn.role in ("user", "tool") else turn
+            for turn in conversation.turns
+        ]
+        if tools and not self._has_tools:
+            num_leading = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
+            turns.insert(num_leading, Turn("system", self._instructions(tools)))
+        elif tools:
+            arguments = {**arguments, "tools": tools}
+        if not self._has_parallel_calls:
+            turns = list(_with_single_calls(turns))
+        turns = self._with_allowed_roles([self._inlined(turn) for turn in turns])
+        return self._tokenizer.encode_chat(list(map(self._message, turns)), arguments, limit=limit, is_escaped=True)
+
+    def _shows(self, turns: Sequence[Turn], *texts: str) -> bool:
+        try:
+            arguments = {"tools": [_tool(_PROBE_FUNCTION)]}
+            prompt = self._tokenizer.render_chat(list(map(self._message, turns)), arguments)
+        except OptionError:
+            return False
+        return all(text in prompt for text in texts)
+
+    def _instructions(self, tools: Sequence[Mapping[str, Any]]) -> str:
+        example = self._calls.write("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})
+        return (
+            f"You can call these functions:\n<tools>{to_json([tool['function'] for tool in tools])}</tools>\n\n"
+            f"To call one, reply with:\n{example}\n\n"
+            "Once you have its result, or if none is needed, answer in plain words."
+        )
+
+    def _inlined(self, turn: Turn) -> Turn:
+        """Writes calls and results into plain messages, for a template that would drop them."""
+        if turn.calls and not self._has_calls:
+            calls = self._calls.separator.join(self._calls.write(one.name, self._arguments(one)) for one in turn.calls)
+            return replace(turn, text="\n".join(filter(None, [turn.text, calls])), calls=())
+        if turn.role == "tool" and not self._has_results:
+            return Turn("user", f"<tool_response>\n{turn.text}\n</tool_response>")
+        return turn
+
+    def _with_allowed_roles(self, turns: list[Turn]) -> list[Turn]:
+        """A system message that cannot stay one becomes the user's. It keeps its place, and so the cached prefix."""
+        num_leading = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
+        leading, rest = turns[:num_leading], turns[num_leading:]
+        if not self._has_late_system:
+            rest = [replace(turn, role="user") if turn.role == "system" else turn for turn in rest]
+        turns = [replace(_joined(leading), role="system" if self._has_system else "user")] if leading else []
+        turns += rest
+        if not self._alternates:
+            return turns
+        fitted: list[Turn] = []
+        spoken = [turn for turn in turns[:-1] if turn.role != "assistant" or turn.text or turn.calls] + turns[-1:]
+        for role, run in groupby(spoken, lambda turn: turn.role):
+            if role == "user" and fitted and (fitted[-1].role == "tool" or fitted[-1].calls):
+                fitted.append(Turn("assistant", _ACKNOWLEDGEMENT))
+            members = list(run)
+            fitted += members if role == "tool" else [_joined(members)]
+        return fitted
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": turn.role, "content": turn.text}
+        if turn.name:
+            message["name"] = self._tokenizer.escape(turn.name)
+        if turn.role == "tool":
+            message["tool_call_id"] = self._id(turn.call_id or "")
+        if turn.reasoning:
+            message["reasoning_content"] = turn.reasoning
+        for call in turn.calls:
+            arguments = self._arguments(call)
+            function = {"name": call.name, "arguments": to_json(arguments) if self._takes_text_arguments else arguments}
+            message.setdefault("tool_calls", []).append(
+                {"id": self._id(call.id), "type": "function", "function": function}
+            )
+        return message
+
+    def _id(self, call_id: str) -> str:
+        return self._tokenizer.escape(self._calls.template_id(call_id))
+
+    def _arguments(self, call: Call) -> dict[str, Any]:
+        """Malformed arguments go back to the model as it wrote them, inside the object that templates expect."""
+        arguments = from_json(call.arguments or "{}")
+        return self._tokenizer.escape(arguments if isinstance(arguments, dict) else {"arguments": call.arguments})
+
+
+def _tool(function: Function) -> dict[str, Any]:
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    described = {"name": function.name, "description": function.description or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def _joined(turns: Sequence[Turn]) -> Turn:
+    calls = [call for turn in turns for call in turn.calls]
+    return replace(turns[-1], text="\n\n".join(turn.text for turn in turns if turn.text), calls=calls)
+
+
+def _with_single_calls(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Gives each call a turn of its own, just before its result."""
+    waiting: dict[str, Turn] = {}
+    for turn in turns:
+        if turn.role != "tool":
+            yield from waiting.values()
+            waiting = {}
+        elif waiting:
+            yield waiting.pop(turn.call_id if turn.call_id in waiting else next(iter(waiting)))
+        if len(turn.calls) < 2:
+            yield turn
+        for index, call in enumerate(turn.calls if len(turn.calls) > 1 else ()):
+            key = call.id if call.id not in waiting else f"{call.id} {index}"
+            waiting[key] = Turn("assistant", calls=[call]) if index else replace(turn, calls=[call])
+    yield from waiting.values()

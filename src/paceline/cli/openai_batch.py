@@ -1,0 +1,79 @@
+"""The lines of a batch that are HTTP requests: those of an OpenAI Batch file, and chats with tools or a format."""
+
+import json
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paceline.chat.chat_format import ChatFormat
+from paceline.chat.reply import Reply
+from paceline.engine.input_processor import InputProcessor
+from paceline.engine.outputs import RequestOutput
+from paceline.engine.request import Request
+from paceline.errors import OptionError
+from paceline.sampling.params import SamplingParams
+from paceline.server.chat import chat_conversation, message_fields, prepare_chat
+from paceline.server.completions import prepare_completion
+from paceline.server.errors import ApiError
+from paceline.server.generation import ServedModel
+from paceline.server.protocol import ChatRequest, CompletionRequest, parse_body
+from paceline.utils.checks import check_choice
+
+Json = dict[str, Any]
+_ROUTES: dict[str, tuple[Any, Any]] = {
+    "/v1/chat/completions": (ChatRequest, prepare_chat),
+    "/v1/completions": (CompletionRequest, prepare_completion),
+}
+
+
+class HttpLines:
+    """Each method returns a line's requests, and a function that gives its result's fields from their outputs."""
+
+    def __init__(self, input_processor: InputProcessor, model_name: str) -> None:
+        self._model = ServedModel(input_processor, ChatFormat(input_processor), lambda count, field: None)
+        self._model_name = model_name
+
+    def batch_request(self, line: Mapping[str, Any]) -> tuple[list[Request], Callable[[list[RequestOutput]], Json]]:
+        check_choice("url", line.get("url"), _ROUTES)
+        body_type, prepare = _ROUTES[line["url"]]
+        try:
+            body = parse_body(body_type, json.dumps(line.get("body")).encode())
+            prepared = prepare(
+                body.model_copy(update={"stream": False, "model": body.model or self._model_name}), self._model
+            )
+        except ApiError as error:
+            raise OptionError(str(error)) from None
+
+        def fields(outputs: list[RequestOutput]) -> Json:
+            response = {"status_code": 200, "request_id": prepared.writer.response_id}
+            response["body"] = prepared.writer.whole(dict(enumerate(outputs)))
+            return batch_result(line, response=response)
+
+        return prepared.requests, fields
+
+    def chat(
+        self, given: Mapping[str, Any], params: SamplingParams
+    ) -> tuple[list[Request], Callable[[list[RequestOutput]], Json]]:
+        try:
+            conversation = chat_conversation(parse_body(ChatRequest, json.dumps(given).encode()))
+        except ApiError as error:
+            raise OptionError(str(error)) from None
+        _, requests, reply_format = self._model.chat_format.prepare(conversation, params)
+
+        def fields(outputs: list[RequestOutput]) -> Json:
+            reply = Reply(reply_format)
+            reply.add(outputs[0].text, is_last=True, is_cut=outputs[0].finish_reason == "length")
+            return {"message": {"role": "assistant", **message_fields(reply.turn)}}
+
+        return requests, fields
+
+
+def batch_result(line: Mapping[str, Any], *, response: Json | None = None, error: str | None = None) -> Json:
+    """The fields of a line of OpenAI's output file."""
+    failure = error and {"code": "invalid_request", "message": error}
+    return {
+        "id": f"batch_req_{uuid.uuid4().hex}",
+        "custom_id": line["custom_id"],
+        "response": response,
+        "error": failure,
+    }
