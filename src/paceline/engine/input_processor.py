@@ -61,7 +61,7 @@ class InputProcessor:
     ) -> list[int]:
         return self.tokenizer.encode_chat(messages, template_arguments, limit=self.max_model_len)
 
-    def _grammar(self, params: SamplingParams) -> Grammar | None:
+    def grammar(self, params: SamplingParams) -> Grammar | None:
         """Compiles the JSON schema in `params`, if there is one."""
         if params.json_schema is None:
             return None
@@ -88,7 +88,7 @@ class InputProcessor:
         end_tokens = set(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
         if not params.ignore_eos:
             end_tokens |= self._defaults.eos_token_ids
-        grammar = grammar or self._grammar(params)
+        grammar = grammar or self.grammar(params)
         if grammar and params.ignore_eos:
             raise OptionError(
                 "ignore_eos cannot go with structured output, which ends with the end token", "ignore_eos"
