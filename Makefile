@@ -6,11 +6,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Write a Python function that merges two sorted lists, and explain how it works.
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+# Python compiles the few modules that are used when it first imports them.
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 # tests/speculators_oracle.py says why it is outside the lock.
 ORACLE := speculators==0.9.0
 # Outside the lock, since a CUDA build of torch brings the one that it needs.
 TRITON := 'triton>=3.6,<3.10; sys_platform == "linux"'
+LIST_REQUIREMENTS := import tomllib; toml = tomllib.load(open("pyproject.toml", "rb")); \
+	print(*toml["build-system"]["requires"], *toml["project"]["dependencies"], sep="\n")
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: run packages setup test gpu-check lint format lock
@@ -19,7 +22,7 @@ run: $(VENV)/.built
 	$(BIN)/paceline generate $(MODEL) "$(PROMPT)" --quantization int8 --temperature 0 --max-tokens 400
 
 # Everything that test and lint download from the package index.
-packages: $(VENV)/.checkers
+packages: $(VENV)/.dev
 
 setup: packages $(VENV)/.built
 
@@ -38,26 +41,32 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(VENV)/.installed
+format: packages
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
 # Keeps the versions in the lock, and adds what pyproject.toml now needs. Delete a line to upgrade it.
-lock: $(VENV)/.installed
+lock: packages
 	$(INSTALL) --constraint requirements.lock --no-build-isolation -Cbuild-dir=build/editable --editable '.[dev]'
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -Ev '^(nvidia-|cuda-|triton|speculators)' > $(VENV)/lock
 	mv $(VENV)/lock requirements.lock
 
-$(VENV)/.installed: requirements.lock
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	@echo "Installing the locked packages into $(VENV)"
-	$(INSTALL) --requirement requirements.lock
+
+# What building and running need, in the lock's versions.
+$(VENV)/.installed: requirements.lock | $(BIN)/pip
+	@echo "Installing Paceline's requirements into $(VENV)"
+	$(BIN)/python -c '$(LIST_REQUIREMENTS)' > $(VENV)/requirements
+	$(INSTALL) --constraint requirements.lock --requirement $(VENV)/requirements cmake ninja
 	touch $@
 
-$(VENV)/.checkers: $(VENV)/.installed
+$(VENV)/.dev: requirements.lock | $(BIN)/pip
+	@echo "Installing the locked packages into $(VENV)"
+	$(INSTALL) --requirement requirements.lock
 	$(INSTALL) $(TRITON)
 	$(INSTALL) --no-deps $(ORACLE)
-	touch $@
+	touch $(VENV)/.installed $@
 
 $(VENV)/.built: $(VENV)/.installed pyproject.toml $(NATIVE)
 	@echo "Compiling the kernels"

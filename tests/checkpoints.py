@@ -41,12 +41,16 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
+def tiny_config(family="llama", **changes):
+    sizes = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    return AutoConfig.for_model(family, **sizes | {"eos_token_id": EOS, "bos_token_id": None} | changes)
+
+
 def write_checkpoint(
     folder, family="llama", *, norms=1.0, noise=0.0, pad_to=None, dtype=torch.float32, shard="1GB", **changes
 ):
-    sizes = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    config = AutoConfig.for_model(family, **sizes | {"eos_token_id": EOS, "bos_token_id": None} | changes)
+    config = tiny_config(family, **changes)
     model = AutoModelForCausalLM.from_config(config)
     weights, disturbance = torch.Generator().manual_seed(1), torch.Generator().manual_seed(2)
     with torch.no_grad():

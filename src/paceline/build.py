@@ -20,7 +20,7 @@ from paceline.backends.segments import ints
 from paceline.config import EngineOptions
 from paceline.distributed.rank import RankInfo
 from paceline.distributed.shard import TensorParallelGroup
-from paceline.engine.aux_workload import NoAuxWorkload
+from paceline.engine.aux_workload import GuardedWorkload, NoAuxWorkload
 from paceline.engine.engine import Engine
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.model_runner import ModelRunner
@@ -317,6 +317,7 @@ def assemble(
             kv_manager,
             max_num_seqs=options.max_num_seqs or traits.default_max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
+            shared_prefill_rows=options.max_num_batched_tokens or traits.shared_prefill_rows or max_num_batched_tokens,
         ),
         speculator=Speculator(
             drafter,
@@ -327,7 +328,7 @@ def assemble(
             hold_policy=hold_policy,
         ),
         runner=runner,
-        aux_workload=draft_service or NoAuxWorkload(),
+        aux_workload=GuardedWorkload(draft_service, "the draft service") if draft_service else NoAuxWorkload(),
     )
     input_processor = InputProcessor(
         target.tokenizer,

@@ -62,7 +62,7 @@ BAD_CALLS = {
     "one of the inputs": lambda k: k.ops.new_linear(LinearShape(4, 8, "q4_0", columns=np.array([8])), []),
     "one value per output": lambda k: k.ops.new_linear(LinearShape(4, 8, "int8"), [], torch.ones(5)),
     "head size": lambda k: k.ops.new_cache(KvShape(1, 1, 514, "float16"), 1),
-    "floating-point": lambda k: k.ops.new_cache(KvShape(1, 1, 8, "int8"), 1),
+    "floating-point": lambda k: k.ops.new_cache(KvShape(1, 1, 8, "int8", holds_inputs=True), 1),
     "pages": lambda k: k.ops.new_cache(KvShape(1, 1, 8, "float16"), -1),
     "token id 4": lambda k: k.ops.embed(k.weight, [4]),
     "token id -1": lambda k: k.ops.embed(k.weight, [-1]),

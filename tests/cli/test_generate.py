@@ -1,3 +1,7 @@
+import errno
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from paceline.cli.terminal import printable
@@ -73,3 +77,12 @@ def test_chat_forgets_the_oldest_turns_when_the_context_is_full(cli, tiny):
     done = cli("chat", tiny, *FLAGS, stdin=(b"x" * 90 + b"\n") * 4)
     assert (done.status, done.err.count("12 tokens")) == (0, 4)
     assert "forgetting the oldest 2 messages" in done.err
+
+
+def test_a_full_disk_under_standard_output_is_one_line(cli, tiny, monkeypatch):
+    def write(text):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(sys, "stdout", SimpleNamespace(write=write, isatty=bool))
+    done = cli("generate", tiny, "Hello", "--max-tokens=2", "--quiet")
+    assert (done.status, done.err) == (1, "error: cannot write the output: No space left on device\n")

@@ -19,7 +19,8 @@ def test_every_kernel_compiles_and_fits(capability):
     done = subprocess.run(
         [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        # The assembler's optimizations take much of the time, and decide nothing that is checked here.
+        env=os.environ | {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )

@@ -104,3 +104,91 @@ def test_prompt_logprobs_survive_chunks_choices_and_preemption(tiny, plain):
         assert (outcome(result), result.prompt_logprobs) == (outcome(expected), expected.prompt_logprobs)
         assert [entry.token_id for entry in result.prompt_logprobs[1:]] == result.prompt_token_ids[1:]
     assert_idle(runtime)
+
+
+def start_all(runtime, prompt, params):
+    requests = runtime.input_processor.create_requests(prompt, params)
+    for request in requests:
+        runtime.engine.add(request)
+    return requests
+
+
+def steps_until_done(runtime, request):
+    num_steps = 0
+    while request.remaining:
+        runtime.engine.step()
+        num_steps += 1
+    return num_steps
+
+
+@pytest.mark.parametrize("is_cached", [False, True], ids=["short", "mostly cached"])
+def test_a_prompt_with_little_to_prefill_passes_a_long_one(deep, is_cached):
+    runtime = runtime_with(deep, draft="none")
+    prompt = random_prompt(1200 if is_cached else 20, 1)
+    if is_cached:
+        complete(runtime, [prompt[:-10]], [endless(1)])
+    long = start(runtime, random_prompt(1000), endless(1))
+    runtime.engine.step()
+    assert steps_until_done(runtime, start(runtime, prompt, endless(1))) == 1
+    assert long.kv.computed == 256 + 64
+
+
+def test_a_flood_of_short_prompts_leaves_the_oldest_half_of_the_rows(deep):
+    runtime = runtime_with(deep, draft="none", max_num_batched_tokens=100)
+    long = start(runtime, random_prompt(1000), endless(1))
+    for step in range(10):
+        assert long.kv.computed == 50 * step
+        for index in range(8):
+            start(runtime, random_prompt(20, 10 * step + index + 1), endless(1))
+        runtime.engine.step()
+
+
+def test_a_stream_gets_a_token_from_each_short_step_of_a_prefill(deep):
+    runtime = runtime_with(deep, draft="none")
+    long = start(runtime, random_prompt(1000), endless(1))
+    stream = start(runtime, [5], endless(100))
+    for step in range(1, 11):
+        runtime.engine.step()
+        assert (len(stream.tokens) - 1, long.kv.computed) == (step, 64 * step)
+
+
+@pytest.mark.parametrize("limit", ["seats", "pages"])
+def test_a_new_caller_takes_a_seat_from_a_wide_one_whose_text_stays_the_same(tiny, plain, limit):
+    runtime = with_pages(tiny, 12 if limit == "pages" else 99, draft="none", max_num_seqs=4 if limit == "seats" else 99)
+    params = endless(12, n=30, temperature=1, seed=3)
+    wide = start_all(runtime, [5, 6], params)
+    runtime.engine.step()
+    assert steps_until_done(runtime, start(runtime, [7], endless(1))) <= 2
+    while runtime.engine.scheduler.concurrency:
+        runtime.engine.step()
+    assert [one.tokens[2:] for one in wide] == [one.token_ids for one in plain.generate([5, 6], params)[0].outputs]
+    assert runtime.engine.scheduler.preemptions == 1
+    assert_idle(runtime)
+
+
+def test_questions_on_one_document_wait_for_its_pages_instead_of_computing_them_again(deep):
+    runtime = runtime_with(deep, draft="none")
+    questions = [start(runtime, random_prompt(800) + [7] * (9 - index), endless(1)) for index in range(4)]
+    steps_until_done(runtime, questions[-1])
+    assert questions[0].num_cached_tokens == 0
+    assert min(question.num_cached_tokens for question in questions[1:]) > 800 - 64
+
+
+def test_waiting_choices_share_their_prompt_and_prompts_their_prediction(tiny):
+    runtime = runtime_with(tiny, draft="none")
+    params = endless(1, n=3, prediction="abc", logit_bias={5: 1})
+    requests = runtime.input_processor.create_batch(["one", "two"], params)
+    assert len({id(request.tokens) for request in requests}) == 2
+    assert len({(id(request.prediction), id(request.sampler.params)) for request in requests}) == 1
+
+
+def test_only_a_window_of_prompts_is_taken_before_they_are_answered(tiny):
+    runtime, taken = runtime_with(tiny, draft="none"), []
+
+    def prompts():
+        for index in range(30):
+            taken.append(index)
+            yield runtime.input_processor.create_requests([5 + index], endless(1 + index % 3))
+
+    for num_answered, _ in enumerate(runtime.sync_engine.outputs_by_prompt(prompts(), window=4)):
+        assert len(taken) == min(num_answered + 4, 30)

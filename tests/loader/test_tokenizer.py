@@ -2,6 +2,7 @@
 
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
@@ -9,6 +10,7 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from paceline import OptionError
 from paceline.errors import ModelError
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
@@ -295,3 +297,15 @@ def test_the_hub_gives_every_file_that_a_tokenizer_reads_from_a_folder(tmp_path,
     assert tokenizer.eos_token_id == 1
     assert "<extra>" in tokenizer.added_tokens
     assert "model.safetensors" not in hub.fetched
+
+
+def test_a_huge_text_is_refused_after_about_one_context(tiny):
+    tokenizer, lengths = Tokenizer(ModelSource.find(str(tiny))), []
+    encode = tokenizer._backend.encode_batch_fast
+    tokenizer._backend = SimpleNamespace(
+        encode_batch_fast=lambda texts, **settings: lengths.append(len(texts[0])) or encode(texts, **settings)
+    )
+    with pytest.raises(OptionError, match="exceed the context of 40,000"):
+        tokenizer.encode("a" * 2 * 10**5 + "é" * 10**5, limit=40_000)
+    assert sum(lengths) < 2 * 40_000
+    assert len(tokenizer.encode("<|turn|>" * 40_000, limit=40_000)) == 40_000

@@ -1,5 +1,7 @@
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
@@ -81,3 +83,12 @@ def test_a_finished_grammar_ends_the_answer_before_min_tokens(plain):
 def test_bad_schemas_are_refused(plain, schema):
     with pytest.raises(OptionError, match="json_schema"):
         plain.generate("abc", SamplingParams(json_schema=schema))
+
+
+def test_many_schemas_at_once_share_one_thread_and_equal_ones_one_compilation(tiny):
+    vocabulary = runtime_with(tiny, draft="none").input_processor.byte_vocabulary
+    with ThreadPoolExecutor(16) as pool:
+        grammars = list(pool.map(lambda size: vocabulary.compile(f"start: /a{{{size}}}/", "grammar"), range(1, 17)))
+    assert sum(thread.name.startswith("paceline-grammars") for thread in threading.enumerate()) == 1
+    assert threading.stack_size() == 0
+    assert vocabulary.compile("start: /a{1}/", "grammar")._initial_matcher is grammars[0]._initial_matcher

@@ -2,6 +2,7 @@ import pytest
 
 from tests.engines import REAL_MODEL, runtime_with
 from tests.server.servers import serving
+from tests.server.thinker import write_thinker
 
 
 @pytest.fixture(scope="module")
@@ -17,3 +18,8 @@ def real():
         runtime_with(REAL_MODEL, draft=(REAL_MODEL, "lookup"), draft_tokens=5, quantization="int8")
     ) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    return write_thinker(tmp_path_factory.mktemp("thinker"))

@@ -1,4 +1,7 @@
-"""Mixed traffic, a tenth aborted and a tenth malformed. For a long run: python -m tests.server.soak URL REQUESTS"""
+"""Mixed traffic over every API, a tenth aborted and a tenth malformed.
+
+For a long run: python -m tests.server.soak URL REQUESTS
+"""
 
 import json
 import random
@@ -19,7 +22,12 @@ SCHEMA = {
     "required": ["ok"],
     "additionalProperties": False,
 }
-MALFORMED = [{"temperature": -1}, {"n": "two"}, {"stop_token_ids": [10**9]}, {"unknown": 1}, {"response_format": {}}]
+LAST_EVENTS = {
+    "/v1/responses": ("event: response.completed", "event: response.incomplete"),
+    "/v1/messages": "event: message_stop",
+}
+MALFORMED = [{"temperature": -1}, {"top_p": "high"}, {"stream": []}]
+MALFORMED_CHOICES = [{"n": "two"}, {"stop_token_ids": [10**9]}, {"response_format": {}}]
 
 
 @dataclass
@@ -48,25 +56,35 @@ def soak(url, requests, clients):
 def send(http, number):
     dice = random.Random(number)
     text = " ".join(dice.choices(WORDS, k=dice.randint(1, 25)))
-    path, body = dice.choice(
-        [
-            ("/v1/completions", {"prompt": text}),
-            ("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}),
-        ]
-    )
-    body |= {"max_tokens": dice.randint(1, 24), "temperature": dice.choice([0, 1]), "stream": dice.random() < 0.5}
+    chat = {"messages": [{"role": "user", "content": text}]}
+    path = dice.choice(["/v1/completions", "/v1/chat/completions", *LAST_EVENTS])
+    body = {"/v1/completions": {"prompt": text}, "/v1/responses": {"input": text}}.get(path, chat)
+    length_field = "max_output_tokens" if "input" in body else "max_tokens"
+    body |= {length_field: dice.randint(1, 24), "temperature": dice.choice([0, 1]), "stream": dice.random() < 0.5}
     if number % 10 == 3:
-        assert http.post(path, json=body | dice.choice(MALFORMED)).status_code == 400
+        assert (
+            http.post(
+                path, json=body | dice.choice(MALFORMED + MALFORMED_CHOICES * (path not in LAST_EVENTS))
+            ).status_code
+            == 400
+        )
         return "refused"
     if number % 10 == 7:
         with (
             suppress(httpx.TimeoutException),
             http.stream(
-                "POST", path, json=body | {"max_tokens": 500, "ignore_eos": True}, timeout=dice.uniform(0.01, 0.3)
+                "POST", path, json=body | {length_field: 500, "ignore_eos": True}, timeout=dice.uniform(0.01, 0.3)
             ) as response,
         ):
             next(response.iter_bytes())
         return "aborted"
+    if path in LAST_EVENTS:
+        response = http.post(path, json=body).raise_for_status()
+        if body["stream"]:
+            assert response.text.split("\n\n")[-2].startswith(LAST_EVENTS[path])
+        else:
+            assert response.json()["usage"]["output_tokens"] > 0
+        return "answered"
     structured = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}, "max_tokens": 30}
     scored = {"echo": True, "logprobs": 2} if "prompt" in body else {"logprobs": True, "top_logprobs": 2}
     predicted = {"prediction": {"type": "content", "content": text}}

@@ -82,7 +82,7 @@ def test_usage_and_series_count_cached_tokens(server):
     before = read_metrics(server.http)
     answers = [server.complete(random_prompt(40, seed=9), ignore_eos=True).json() for _ in range(2)]
     assert [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers] == [0, 32]
-    gained = {name: value - before[name] for name, value in read_metrics(server.http).items()}
+    gained = {name: value - before.get(name, 0) for name, value in read_metrics(server.http).items()}
     accepted = sum(answer["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"] for answer in answers)
     expected = {"prompt_tokens_total": 80, "generation_tokens_total": 32, "prefix_cache_hits_total": 32}
     expected |= {"time_to_first_token_seconds_count": 2, "request_success_total[length]": 2}

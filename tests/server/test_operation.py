@@ -1,5 +1,6 @@
 """Keys, limits, clients that leave or stall, an engine that dies, and shutting down."""
 
+import json
 import re
 import signal
 import socket
@@ -104,7 +105,7 @@ def test_a_client_that_reads_nothing_stalls_no_one_and_is_dropped(tiny, stream, 
         server.wait_until_idle()
 
 
-def test_when_the_engine_dies_health_says_so_and_open_requests_fail(tiny):
+def test_when_the_engine_dies_open_requests_fail(tiny):
     runtime = runtime_with(tiny)
     turnstile = Turnstile(runtime.engine)
     with serving(runtime) as server, ThreadPoolExecutor() as pool:
@@ -115,7 +116,56 @@ def test_when_the_engine_dies_health_says_so_and_open_requests_fail(tiny):
         turnstile.open()
         assert whole.result().status_code == 503
         assert "engine has failed" in events(streamed.result())[-1]["error"]["message"]
-        assert [server.http.get("/health").status_code, server.complete().status_code] == [503, 503]
+
+
+def test_when_the_engine_dies_the_command_exits_with_an_error(cli, tiny, monkeypatch):
+    monkeypatch.setattr("paceline.engine.aux_workload.NoAuxWorkload.wait", lambda self: 1 / 0)
+    monkeypatch.setattr("paceline.server.run.tune_interpreter_for_serving", lambda: None)
+    done = cli("serve", tiny, "--port=0", "--quiet")
+    assert (done.status, done.err.splitlines()[-1][:28]) == (1, "error: the engine has failed")
+
+
+def test_a_request_that_is_being_prepared_ends_at_once_if_its_client_leaves_or_the_server_stops(tiny, monkeypatch):
+    runtime, entered, release = runtime_with(tiny), [], threading.Event()
+    monkeypatch.setattr(
+        runtime.input_processor.tokenizer, "encode", lambda text, **_: entered.append(text[0]) or release.wait(60)
+    )
+    with serving(runtime) as server, ThreadPoolExecutor() as pool:
+        stuck = pool.submit(server.complete, "a" * 10**5)
+        eventually(lambda: entered)
+        with server.send_raw({"prompt": "b" * 10**5}):
+            eventually(lambda: len(server.service.preparer._jobs) == 2)
+        eventually(lambda: read_metrics(server.http).get("http_requests_total[/v1/completions][499]"))
+        server.server.handle_exit(signal.SIGTERM, None)
+        assert stuck.result().status_code == 503
+    release.set()
+    eventually(lambda: not server.service.preparer.is_busy)
+    assert entered == ["a"]
+
+
+@pytest.mark.parametrize("logs_text", [False, True])
+def test_each_request_has_one_line_and_a_count(tiny, caplog, logs_text):
+    caplog.set_level("INFO", "paceline")
+    with serving(runtime_with(tiny), api_keys=("key",), logs_request_text=logs_text) as server:
+        server.complete()
+        server.http.headers["authorization"] = "Bearer key"
+        server.http.get("/a%0Ab")
+        server.complete("secret\nstatus=1", logit_bias={"secret": "secret"})
+        server.complete("secret", max_tokens=3, ignore_eos=True)
+        server.wait_until_idle()
+        metrics = read_metrics(server.http)
+    lines = [re.sub(r" (seconds|id)=\S+", "", one.message) for one in caplog.records if hasattr(one, "fields")]
+    assert [re.sub(' (body|error)=".*', "", line) for line in lines] == [
+        "method=POST route=/v1/completions status=401 reason=invalid_api_key",
+        'method=GET route="/a%0Ab" status=404 reason=not_found_error',
+        "method=POST route=/v1/completions status=400 reason=invalid_request_error field=logit_bias",
+        "method=POST route=/v1/completions status=200 prompt_tokens=6 output_tokens=3 outcome=finished",
+    ]
+    assert ["secret" in line for line in lines] == [False, False, logs_text, logs_text]
+    assert "\n" not in "".join(lines)
+    for labels in "[other][404]", *(f"[/v1/completions][{status}]" for status in (200, 400, 401)):
+        assert metrics[f"http_requests_total{labels}"] == 1
+    assert metrics["vllm:generation_tokens_total"] == metrics["generation_tokens_total"] == 3
 
 
 @pytest.mark.parametrize(("shutdown_timeout", "status"), [(60, 200), (0, 503)])
@@ -141,13 +191,14 @@ def test_mixed_traffic_loses_nothing(server):
     assert min(outcome.counts[kind] for kind in ("answered", "aborted", "refused")) >= 12
 
 
-def test_the_command_serves_on_loopback_logs_no_prompts_and_drains_on_sigterm(tiny):
-    command = [sys.executable, "-m", "paceline", "serve", tiny, "--port=0", "--served-model-name=small"]
+def test_the_command_serves_on_loopback_logs_no_prompts_and_drains_on_sigterm(tiny, tmp_path):
+    (tmp_path / "config").write_text(f"model: {tiny}\nport: 1\nserved-model-name: small\nlog-format: json")
+    command = [sys.executable, "-m", "paceline", "serve", "--config", tmp_path / "config", "--port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(found[1] for line in process.stderr if (found := re.match(r"Serving at (\S+)", line)))
             assert url.startswith("http://127.0.0.1:")
-            for fields in {"echo": True}, {"secret": 1}, {"model": "secret"}:
+            for fields in {"echo": True}, {"n": "secret"}, {"model": "secret"}:
                 httpx.post(f"{url}/completions?secret", json={"prompt": "secret", **fields})
             body = LONG | {"model": "small", "n": 32, "stream": True, "stream_options": {"include_usage": True}}
             with httpx.stream("POST", f"{url}/completions", json=body, timeout=60) as stream:
@@ -156,7 +207,8 @@ def test_the_command_serves_on_loopback_logs_no_prompts_and_drains_on_sigterm(ti
             assert events(stream)[-1]["usage"]["completion_tokens"] == 32 * 200
             assert process.wait(60) == 0
             log = process.stderr.read()
-            assert (log.count("finished"), log.count("refused"), log.count("secret")) == (2, 2, 0)
+            assert [json.loads(line)["status"] for line in log.splitlines()] == [200, 400, 404, 200]
+            assert "secret" not in log
         finally:
             process.kill()
 

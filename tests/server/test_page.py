@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.engines import greedy, runtime_with
@@ -16,8 +17,8 @@ expect.set_options(timeout=30_000)
 
 
 @contextmanager
-def opened(browser, server):
-    with browser.new_context() as context:
+def opened(browser, server, **settings):
+    with browser.new_context(**settings) as context:
         page, faults, requested = context.new_page(), [], []
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
@@ -62,7 +63,8 @@ def test_by_keyboard_alone_with_a_key(browser, tiny, plain):
         page.keyboard.type("Hello")
         for key in ["Tab", "Tab", "Tab", "Tab", "Control+A", "4", "0", "Enter"]:
             page.keyboard.press(key)
-        expect(page.get_by_role("status")).to_contain_text("accepted length")
+        expect(page.get_by_role("status")).to_contain_text(re.compile("^Cut off at the token limit.*accepted length"))
+        expect(page.locator("#drafted-by")).to_contain_text(str(tiny))
         (result,) = plain.chat([{"role": "user", "content": "Hello"}], greedy(40))
         assert page.locator("#answer").text_content() == result.text
         for kind in "model", "target":
@@ -117,3 +119,43 @@ def test_a_remote_drafters_rounds_and_health(browser, tiny, patient_target):
                 rounds["ordinary"],
             )
         expect(page.locator("#drafters")).to_contain_text("down: ")
+
+
+def test_send_takes_a_key_that_was_only_typed_and_polls_leave_the_focus_alone(browser, tiny):
+    with serving(runtime_with(tiny, draft="none"), api_keys=("secret",)) as server, opened(browser, server) as page:
+        page.get_by_label("API key").fill("wrong")
+        send(page, "Hello", 250)
+        expect(page.get_by_role("status")).to_contain_text("was refused")
+        page.get_by_label("API key").fill("secret")
+        with page.expect_response("**/page/state"):
+            page.get_by_role("textbox", name="Prompt").focus()
+        expect(page.get_by_role("textbox", name="Prompt")).to_be_focused()
+        send(page, "x" * 236, 250)
+        expect(page.get_by_role("status")).to_contain_text("Cut off at the end of the context")
+        expect(page.get_by_role("alert")).to_be_empty()
+
+
+@pytest.mark.parametrize("size", [{"width": 390, "height": 720}, {"width": 1366, "height": 640}])
+def test_errors_are_in_view_and_figures_are_marked_old_when_the_server_does_not_answer(browser, tiny, size):
+    runtime = runtime_with(tiny, draft="lookup")
+    runtime.local_drafters[0] = "ipc:///" + "long" * 30
+    with serving(runtime) as server, opened(browser, server, viewport=size) as page:
+        expect(page.locator("#drafters")).to_contain_text("long")
+        assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
+        is_narrow = size["width"] < 400
+        page.route("**/v1/**", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+        page.route("**/page/state", lambda route: route.abort() if is_narrow else None)  # dead, or hung
+        send(page, "Hello", 5)
+        for role in "status", "alert":
+            expect(page.get_by_role(role)).to_contain_text("The server does not answer")
+            expect(page.get_by_role(role)).to_be_in_viewport(ratio=1)
+        expect(page.locator("#stale")).to_be_visible()
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 6])
+def test_thinking_is_shown_apart(browser, thinker, draft_tokens):
+    runtime = runtime_with(thinker, draft=str(thinker), draft_tokens=draft_tokens)
+    with serving(runtime) as server, opened(browser, server) as page:
+        send(page, "Hello", 20)
+        expect(page.locator("#answer")).to_have_text("ok")
+        expect(page.get_by_role("region", name="Thinking")).to_have_text("<think>hm</think>")

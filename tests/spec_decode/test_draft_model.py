@@ -67,7 +67,7 @@ def test_a_request_can_opt_out(self_drafting):
 
 
 def test_a_long_prompt_is_prefilled_a_chunk_a_step_while_others_stream(deep, monkeypatch):
-    runtime = runtime_with(deep, draft=deep, draft_tokens=2, draft_context_ratio=1.0)
+    runtime = runtime_with(deep, draft=deep, draft_tokens=2, draft_context_ratio=1.0, max_num_batched_tokens=256)
     positions, rows_by_step = count_rows(runtime.models[1], monkeypatch), []
     for length in 5, 1000:
         (request,) = runtime.input_processor.create_requests(random_prompt(length, length), endless(60))
@@ -76,8 +76,7 @@ def test_a_long_prompt_is_prefilled_a_chunk_a_step_while_others_stream(deep, mon
         positions.clear()
         runtime.engine.step()
         rows_by_step.append(len(positions))
-    chunk = runtime.models[1].backend.traits.default_max_num_batched_tokens
-    assert chunk <= max(rows_by_step) < chunk + 110
+    assert 256 <= max(rows_by_step) < 256 + 110
     assert max(positions) > 1000
 
 

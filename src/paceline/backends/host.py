@@ -34,6 +34,7 @@ class HostBackend(Backend):
 
     traits = Traits(
         default_max_num_batched_tokens=256,
+        shared_prefill_rows=64,
         default_max_kv_bytes=4 * 2**30,
         workspace_bytes=256 * 2**20,
         num_probe_rows=8,

@@ -63,6 +63,8 @@ class Traits:
     num_probe_rows: int
     num_probe_pages: int
     default_max_num_seqs: int = 64
+    # A prompt gets this many rows in a step that others wait for, unless max_num_batched_tokens is given.
+    shared_prefill_rows: int | None = None
     has_fp8: bool = False  # whether matrices may have the format fp8
     # Whether the KV cache takes the 16-bit dtype of the weights by default. Otherwise it is float16.
     kv_follows_weights: bool = False

@@ -6,14 +6,17 @@ import hashlib
 import json
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict, fields, replace
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline.cli.imports import import_engine
 from paceline.cli.results_file import ResultsFile
+from paceline.cli.spool import Spool
 from paceline.cli.terminal import one_line
 from paceline.config import EngineOptions
 from paceline.errors import FileError, OptionError, PacelineError
@@ -41,35 +44,47 @@ def run_batch(
     model: str, options: EngineOptions, params: SamplingParams, *, raw: bool, input_file: Path, output_file: Path | None
 ) -> int:
     """Runs the lines that have no result yet, and returns the exit status. The model is loaded only if needed."""
-    lines = list(read_json_lines(input_file))
-    if not lines:
-        raise FileError(f'{input_file} has no prompts; put an object such as {{"prompt": "Hello"}} on each line')
-    if lines[0].error and _is_json_array(input_file):
-        raise FileError(f"{input_file} is a JSON array; give JSONL, with one object on each line and no commas between")
     # Only parameters that differ from their defaults are hashed, so a release that adds one does not change the keys.
     explicit_params = {name: value for name, value in vars(params).items() if value != getattr(SamplingParams, name)}
-    results = ResultsFile(
-        output_file, {line.number: _request_key([model, raw, explicit_params, line.fields]) for line in lines}
-    )
-    runner = _BatchRunner(input_file, results, Reporter(options.quiet))
-    remaining = [line for line in lines if line.number not in results]
-    if len(remaining) < len(lines):
-        runner.reporter.notice(f"Resuming: {len(lines) - len(remaining)} of {len(lines)} prompts are already answered")
-    if remaining:
-        from paceline.build import build
+    with closing(Spool()) as spool:  # The input is read only once, since it may be a pipe.
+        keys: dict[int, str] = {}
+        offsets: dict[int, int] = {}
+        for line in read_json_lines(input_file):
+            if line.error and not keys and _is_json_array(input_file):
+                raise FileError(
+                    f"{input_file} is a JSON array; give JSONL, with one object on each line and no commas between"
+                )
+            keys[line.number] = _request_key([model, raw, explicit_params, line.fields])
+            offsets[line.number] = spool.put([line.fields, line.error])
+        if not keys:
+            raise FileError(f'{input_file} has no prompts; put an object such as {{"prompt": "Hello"}} on each line')
+        results = ResultsFile(output_file, keys, spool)
+        runner = _BatchRunner(input_file, results, Reporter(options.quiet))
+        remaining = [number for number in keys if number not in results]
+        if len(remaining) < len(keys):
+            runner.reporter.notice(
+                f"Resuming: {len(keys) - len(remaining)} of {len(keys)} prompts are already answered"
+            )
+        if remaining:
+            import_engine()
+            from paceline.build import build
 
-        try:
-            runner.run(build(model, options), remaining, params, raw=raw)
-        except KeyboardInterrupt:
-            if output_file is not None:
-                runner.reporter.notice(f"Interrupted. {output_file} keeps what was finished; run this again to resume")
-            raise
-    results.rewrite_in_order()
+            lines = (JsonLine(number, *spool.get(offsets[number])) for number in remaining)
+            try:
+                with closing(build(model, options)) as runtime:
+                    runner.run(runtime, lines, len(remaining), params, raw=raw)
+            except KeyboardInterrupt:
+                if output_file is not None:
+                    runner.reporter.notice(
+                        f"Interrupted. {output_file} keeps what was finished; run this again to resume"
+                    )
+                raise
+        results.rewrite_in_order()
     return 1 if runner.num_failures else 0
 
 
 class _BatchRunner:
-    """Submits all lines to the engine at once, and records each result or error as it finishes."""
+    """Keeps the engine supplied with lines, and records each result or error as it finishes."""
 
     def __init__(self, input_file: Path, results: ResultsFile, reporter: Reporter) -> None:
         self.reporter = reporter
@@ -77,28 +92,38 @@ class _BatchRunner:
         self._input_file = input_file
         self._results = results
 
-    def run(self, runtime: Runtime, lines: list[JsonLine], params: SamplingParams, *, raw: bool) -> None:
+    def run(
+        self, runtime: Runtime, lines: Iterable[JsonLine], num_lines: int, params: SamplingParams, *, raw: bool
+    ) -> None:
         # These are imported here, so that a batch with nothing left to do need not wait for them.
         from paceline.cli.openai_batch import HttpLines
         from paceline.engine.outputs import join_outputs
 
         http_lines = cache(partial(HttpLines, runtime.input_processor, runtime.loaded.checkpoints[0].source.name))
-        jobs: list[tuple[JsonLine, list[Request], _Fields]] = []
-        for line in lines:
-            try:
-                jobs.append((line, *_prepare(line, runtime.input_processor, http_lines, params, raw=raw)))
-            except PacelineError as error:
-                self._fail(line, error)
+        jobs: dict[int, tuple[JsonLine, _Fields]] = {}
+        job_indices = count()
+
+        def prompts(advance: Callable[[int], object]) -> Iterator[list[Request]]:
+            for line in lines:
+                try:
+                    requests, fields_of = _prepare(line, runtime.input_processor, http_lines, params, raw=raw)
+                except PacelineError as error:
+                    self._fail(line, error)
+                    advance(1)
+                else:
+                    jobs[next(job_indices)] = line, fields_of
+                    yield requests
 
         started = time.perf_counter()
         num_tokens = 0
         num_answered = 0
+        window = 2 * runtime.engine.scheduler.max_num_seqs
         with (
-            self.reporter.task("Generating", len(jobs)) as advance,
-            closing(runtime.sync_engine.outputs_by_prompt([requests for _, requests, _ in jobs])) as outcomes,
+            self.reporter.task("Generating", num_lines) as advance,
+            closing(runtime.sync_engine.outputs_by_prompt(prompts(advance), window)) as outcomes,
         ):
             for index, outcome in outcomes:
-                line, _, fields_of = jobs[index]
+                line, fields_of = jobs.pop(index)
                 if isinstance(outcome, PacelineError):
                     self._fail(line, outcome)
                 else:
@@ -129,7 +154,7 @@ class _BatchRunner:
 
 def _is_json_array(path: Path) -> bool:
     with suppress(FileError, ValueError, RecursionError):
-        return isinstance(json.loads(read_text(path)), list)
+        return path.is_file() and isinstance(json.loads(read_text(path)), list)
     return False
 
 

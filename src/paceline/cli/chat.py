@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags, sampling_flags
 from paceline.cli.terminal import one_line, print_stream
 from paceline.config import EngineOptions
@@ -39,6 +40,7 @@ def chat(
     options: EngineOptions,
 ) -> None:
     """Chat with a model in the terminal."""
+    import_engine()
     from paceline.llm import LLM
 
     reporter = Reporter(options.quiet)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags, sampling_flags
 from paceline.cli.terminal import print_stream
 from paceline.config import EngineOptions
@@ -67,6 +68,7 @@ def generate(
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": text})
 
+    import_engine()
     from paceline.llm import LLM
 
     with LLM(model, **vars(options)) as llm:

@@ -1,5 +1,6 @@
 """The entry point of `paceline`. Commands import heavy modules only when they run, so that --help is instant."""
 
+import errno
 import io
 import os
 import sys
@@ -15,7 +16,7 @@ from paceline.cli.generate import generate
 from paceline.cli.help import GroupedCommand
 from paceline.cli.keys import draft_keys
 from paceline.cli.options import name_flags
-from paceline.cli.other_engines import translate_serve_arguments
+from paceline.cli.other_engines import flag_of, translate_serve_arguments
 from paceline.cli.serve import serve
 from paceline.cli.terminal import one_line
 from paceline.cli.train import train_draft
@@ -59,6 +60,11 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     try:
         if arguments[:1] == ["serve"]:
             flags, ignored = translate_serve_arguments(arguments[1:])
+            if "--config" in map(flag_of, flags):
+                from paceline.cli.config_file import with_config_file
+
+                flags, ignored_keys = with_config_file(typer.main.get_group(app).commands["serve"], flags)
+                ignored += ignored_keys
             arguments = ["serve", *flags]
             if ignored:
                 print(one_line(f"Ignoring what has no meaning here: {', '.join(ignored)}."), file=sys.stderr)
@@ -69,6 +75,11 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _fail(name_flags(str(error)), 2 if isinstance(error, OptionError) else 1)
     except MemoryError:
         _fail("out of memory; try --quantization int8, or a lower --kv-cache-memory-bytes", 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        sys.stdout = None  # Otherwise Python would try the write again as it exits, and report it a second time.
+        _fail(f"cannot write {error.filename or 'the output'}: {error.strerror}", 1)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
 

@@ -11,13 +11,14 @@ _SPELLINGS = {"-tp": "--tensor-parallel-size", "-q": "--quantization"}
 # These have no meaning here. The first set takes no value.
 _IGNORED_SWITCHES = {
     *("--enable-auto-tool-choice", "--trust-remote-code", "--enforce-eager", "--enable-chunked-prefill"),
-    *("--disable-log-requests", "--disable-log-stats", "--enable-log-requests", "--async-scheduling"),
+    *("--disable-log-requests", "--disable-log-stats", "--async-scheduling"),
     *("--disable-custom-all-reduce", "--enable-prompt-tokens-details", "--language-model-only", "--enable-reasoning"),
 }
 _IGNORED_FLAGS = {
     *("--gpu-memory-utilization", "--seed", "--swap-space", "--block-size", "--distributed-executor-backend"),
     *("--limit-mm-per-prompt", "--compilation-config", "--attention-backend", "--uvicorn-log-level"),
 }
+VLLM_FLAGS = sorted({*_IGNORED_SWITCHES, *_IGNORED_FLAGS, "--speculative-config"})
 _VALUES = {
     "--dtype": {"half": "float16", "float": "float32"},
     "--kv-cache-dtype": {"fp8_e4m3": "fp8"},
@@ -46,13 +47,13 @@ _LLAMA_SERVER = {
 def translate_serve_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Takes what follows `serve`. Returns it in Paceline's spelling, and the flags that were left out."""
     ours = {theirs: name for name, spellings in _LLAMA_SERVER.items() for theirs in spellings}
-    if found := [f"{flag} is {ours[flag]}" for flag in dict.fromkeys(map(_flag_of, arguments)) if flag in ours]:
+    if found := [f"{flag} is {ours[flag]}" for flag in dict.fromkeys(map(flag_of, arguments)) if flag in ours]:
         raise OptionError(f"these are llama-server's flags. Here, {'; '.join(found)}")
     translated: list[str] = []
     ignored: list[str] = []
     remaining = iter(arguments)
     for argument in remaining:
-        flag = _flag_of(argument)
+        flag = flag_of(argument)
         if flag in _IGNORED_SWITCHES or flag.replace("--no-", "--") in _IGNORED_SWITCHES:
             ignored.append(flag)
         elif flag in {*_IGNORED_FLAGS, *_VALUES, *_SIZE_FLAGS, "--speculative-config", "--model"}:
@@ -67,7 +68,7 @@ def translate_serve_arguments(arguments: list[str]) -> tuple[list[str], list[str
     return translated, ignored
 
 
-def _flag_of(argument: str) -> str:
+def flag_of(argument: str) -> str:
     flag = argument.partition("=")[0]
     return _SPELLINGS.get(flag, flag.replace("_", "-"))
 

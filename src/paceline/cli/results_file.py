@@ -1,13 +1,15 @@
 """The output file of a batch."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
+from paceline.cli.spool import Spool
 from paceline.errors import FileError
-from paceline.utils.textfiles import check_writable, read_json_lines, write_atomically
+from paceline.utils.textfiles import check_writable, read_json_lines, replacing
 
 FORMAT_VERSION = 1
 _RECORD_PREFIX = '{"version": '
@@ -19,11 +21,12 @@ class ResultsFile:
     With no path, results go to standard output in the order in which they finish.
     """
 
-    def __init__(self, path: Path | None, keys: Mapping[int, str]) -> None:
+    def __init__(self, path: Path | None, keys: Mapping[int, str], spool: Spool) -> None:
         """`keys` maps each input line's number to its request's hash, so results are found even if lines have moved."""
         self._path = path
         self._keys = keys
-        self._records: dict[int, dict[str, Any]] = {}
+        self._spool = spool
+        self._records: dict[int, int] = {}  # by line, the offset in the spool
         self._appending = False
         if path is not None:
             check_writable(path)
@@ -41,7 +44,7 @@ class ResultsFile:
         if not self._appending:  # The rewrite drops old errors, and a line that a crash truncated.
             self.rewrite_in_order()
             self._appending = True
-        self._records[line] = record
+        self._records[line] = self._spool.put(record)
         try:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(_serialize(record))
@@ -50,17 +53,17 @@ class ResultsFile:
 
     def rewrite_in_order(self) -> None:
         if self._path is not None:
-            write_atomically(self._path, "".join(_serialize(self._records[line]) for line in sorted(self._records)))
+            with replacing(self._path) as temporary, temporary.open("w", encoding="utf-8") as file:
+                file.writelines(_serialize(self._spool.get(self._records[line])) for line in sorted(self._records))
 
     def _resume(self, path: Path) -> None:
         """Loads the successful results of an earlier run, and refuses a file that holds anything else."""
         lines_by_key: defaultdict[str, list[int]] = defaultdict(list)
         for line, key in self._keys.items():
             lines_by_key[key].append(line)
-        stored = list(read_json_lines(path))
-        if stored and stored[-1].error and _ends_in_truncated_record(path):
-            stored.pop()
-        for entry in stored:
+        for entry, following in pairwise(chain(read_json_lines(path), [None])):
+            if entry is None or (entry.error and following is None and _ends_in_truncated_record(path)):
+                break
             record = entry.fields
             if not isinstance(record.get("key"), str) or not isinstance(record.get("version"), int):
                 raise FileError(f"line {entry.number} of {path} is not a Paceline result; choose another --output")
@@ -75,7 +78,7 @@ class ResultsFile:
                 )
             line = record["line"] if record.get("line") in lines else lines[0]
             lines.remove(line)
-            self._records[line] = {**record, "line": line}
+            self._records[line] = self._spool.put({**record, "line": line})
 
 
 def _serialize(record: Mapping[str, Any]) -> str:
@@ -84,5 +87,6 @@ def _serialize(record: Mapping[str, Any]) -> str:
 
 
 def _ends_in_truncated_record(path: Path) -> bool:
-    tail = path.read_bytes().rpartition(b"\n")[2]
-    return bool(tail) and _RECORD_PREFIX.encode().startswith(tail[: len(_RECORD_PREFIX)])
+    with path.open("rb") as file:
+        (tail,) = deque(file, maxlen=1)
+    return not tail.endswith(b"\n") and _RECORD_PREFIX.encode().startswith(tail[: len(_RECORD_PREFIX)])

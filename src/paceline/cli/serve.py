@@ -1,15 +1,18 @@
 """The `paceline serve` command."""
 
 import logging
+import os
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS, EngineOptions
-from paceline.errors import OptionError
-from paceline.server.options import ReasoningParserName, ServerOptions, ToolParserName
+from paceline.errors import OptionError, PacelineError
+from paceline.server.options import LogFormat, ReasoningParserName, ServerOptions, ToolParserName
 from paceline.utils.addresses import check_address, is_loopback
 from paceline.utils.progress import Reporter
 
@@ -29,6 +32,13 @@ ApiKeys = Annotated[
 def serve(
     model: Model,
     *,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.yaml",
+            help="Read settings from this file, whose keys are `model` and the flags' names. A flag overrides its key.",
+        ),
+    ] = None,  # `main` has already put the file's settings among the arguments.
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on. 0 picks a free port.")] = 8000,
     api_key: ApiKeys = None,
@@ -64,6 +74,12 @@ def serve(
             min=0, max=_SECONDS_PER_DAY, help="Seconds that open requests get to finish after SIGTERM or Ctrl-C."
         ),
     ] = int(ServerOptions.shutdown_timeout),
+    log_format: Annotated[
+        LogFormat, typer.Option(help="Format of the log on stderr, which has one line for each request.")
+    ] = "text",
+    enable_log_requests: Annotated[
+        bool, typer.Option(help="Also log what clients write: the start of each body, and the error messages.")
+    ] = False,
     tool_call_parser: Annotated[
         ToolParserName,
         typer.Option(help="Format in which the model writes tool calls. auto infers it from the chat template."),
@@ -115,26 +131,29 @@ def serve(
         max_body_bytes=max_body_bytes,
         client_timeout=client_timeout,
         shutdown_timeout=shutdown_timeout,
+        logs_request_text=enable_log_requests,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
     )
 
+    import_engine()
     from paceline.build import build
     from paceline.server.app import Service
+    from paceline.server.request_log import configure_logging
     from paceline.server.run import Server, base_url, bind, listen, tune_interpreter_for_serving
     from paceline.spec_decode.remote.keys import read_keys
     from paceline.spec_decode.remote.server.sessions import ServiceOptions
     from paceline.spec_decode.remote.sockets import Listener
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("paceline").setLevel(logging.WARNING if options.quiet else logging.INFO)
+    configure_logging(log_format, quiet=options.quiet)
     with bind(host, port, client_timeout) as listener, ExitStack() as stack:
         draft_service = None
         if draft_listen is not None:
             draft_listener = stack.enter_context(closing(Listener(draft_listen, read_keys(options.draft_key))))
             draft_service = ServiceOptions(draft_listener, draft_fairness, draft_max_requests)
         runtime = stack.enter_context(closing(build(model, options, service=draft_service)))
-        server = Server(Service(runtime, model, server_options), server_options)
+        service = Service(runtime, model, server_options)
+        server = Server(service, server_options)
         tune_interpreter_for_serving()
         listen(listener)
         if draft_service:
@@ -143,6 +162,10 @@ def serve(
         Reporter(options.quiet).notice(f"Serving at {base_url(*listener.getsockname()[:2])}")
         server.run([listener])
         runtime.tp_group.check()
+    if service.dispatcher.has_engine_failed:
+        raise PacelineError("the engine has failed, and the log above says why")
+    if service.preparer.is_busy:  # Python would wait for that thread at exit, and overrun --shutdown-timeout.
+        os._exit(0)
 
 
 def check_api_keys(keys: list[str] | None) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The `paceline train-draft` command."""
 
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -86,6 +87,8 @@ def train_draft(
         epochs=epochs,
     )
 
+    # On a busy machine, threads that spin take the cores from those that they wait for. torch reads this on import.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from paceline.training import run
 
     run.train_draft(model, options, settings, started)

@@ -1,12 +1,17 @@
 """Lets other work share the engine's forward passes. The draft service of remote drafting is such a workload."""
 
+import logging
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
 from paceline.backends.protocol import Activations
 from paceline.backends.segments import SegmentBatch
+
+logger = logging.getLogger("paceline")
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class AuxWorkload(Protocol):
         """Ends a `wait`. Any thread may call this."""
 
     def close(self) -> None:
-        """Releases what the workload holds, once the engine has stopped."""
+        """Releases what the workload holds, once the engine has stopped or the workload has failed."""
 
 
 class NoAuxWorkload:
@@ -74,3 +79,42 @@ class NoAuxWorkload:
 
     def close(self) -> None:
         pass
+
+
+class GuardedWorkload:
+    """Closes a workload that raises an exception, so that the engine goes on with its own requests."""
+
+    def __init__(self, workload: AuxWorkload, name: str) -> None:
+        self.shares_steps = workload.shares_steps
+        self._workload = workload
+        self._name = name
+
+    def begin(self, demand: Demand) -> AuxBatch:
+        with self._closing_on_failure():
+            return self._workload.begin(demand)
+        return AuxBatch()
+
+    def finish(self, logits: Activations, segments: SegmentBatch) -> None:
+        with self._closing_on_failure():
+            self._workload.finish(logits, segments)
+
+    def wait(self) -> bool:
+        with self._closing_on_failure():
+            return self._workload.wait()
+        return False
+
+    def wake(self) -> None:
+        self._workload.wake()
+
+    def close(self) -> None:
+        self._workload.close()
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            logger.exception("%s failed, and stays off until the server is restarted", self._name)
+            failed, self._workload = self._workload, NoAuxWorkload()
+            self.shares_steps = False
+            failed.close()

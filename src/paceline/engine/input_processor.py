@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -19,9 +19,6 @@ from paceline.sampling.output_state import Detokenizer, OutputState
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
 from paceline.utils.checks import check_integer
-
-# A prediction is prefixed with this many of the prompt's last tokens, so that prompt lookup finds its start.
-_PREDICTION_LEAD = 4
 
 
 class InputProcessor:
@@ -46,6 +43,7 @@ class InputProcessor:
         self._max_kv_tokens = cache(kv_manager.max_tokens)
         self._token_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}  # by skip_special_tokens
         self._request_ids = itertools.count()
+        self._caller_ids = itertools.count()
 
     @cached_property
     def byte_vocabulary(self) -> ByteVocabulary:
@@ -79,11 +77,19 @@ class InputProcessor:
 
         A `max_tokens` for which the KV cache has no room is an error, unless `cuts_max_tokens` is set.
         """
-        tokens = self.tokenizer.encode(prompt, limit=self.max_model_len) if isinstance(prompt, str) else prompt
-        gave_max_tokens = params.max_tokens is not None
+        return self.create_batch([prompt], params, grammar, cuts_max_tokens=cuts_max_tokens)
+
+    def create_batch(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        params: SamplingParams,
+        grammar: Grammar | None = None,
+        *,
+        cuts_max_tokens: bool = False,
+    ) -> list[Request]:
+        """As `create_requests` for each prompt in turn. The settings are checked and stored only once."""
+        must_fit = params.max_tokens is not None and not cuts_max_tokens
         params = self._defaults.fill(params)
-        max_tokens = self._max_tokens(len(tokens), params, must_fit=gave_max_tokens and not cuts_max_tokens)
-        tokens = self.checked_ids("prompt", tokens)
         self.checked_ids("logit_bias", list(params.logit_bias or ()))
         end_tokens = set(self.checked_ids("stop_token_ids", params.stop_token_ids or ()))
         if not params.ignore_eos:
@@ -93,39 +99,45 @@ class InputProcessor:
             raise OptionError(
                 "ignore_eos cannot go with structured output, which ends with the end token", "ignore_eos"
             )
-        prediction = self._prediction(tokens, params.prediction)
-        prompt_logprobs: list[TokenLogprob] | None = None if params.prompt_logprobs is None else []
+        prediction = self._prediction(params.prediction)
         decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        caller_id = next(self._caller_ids)
 
         requests = []
-        for choice in range(params.n):
-            # A later choice's seed is a hash, so that the second choice of one seed is not the first of the next.
-            choice_seed = noise_key(seed, -choice) if choice else seed
-            output_state = OutputState(
-                Detokenizer(
-                    decode,
-                    () if isinstance(prompt, ReplyPrompt) else tokens,
-                    self._token_texts[params.skip_special_tokens],
-                ),
-                stops=params.stop or (),
-                end_tokens=end_tokens,
-                min_tokens=params.min_tokens,
-                max_tokens=max_tokens,
-            )
-            request = Request(
-                request_id=next(self._request_ids),
-                tokens=list(tokens),
-                remaining=max_tokens,
-                sampler=RequestSampler(
-                    params, choice_seed, tokens, end_tokens, self._vocab_size, grammar and grammar.fresh()
-                ),
-                output_state=output_state,
-                view=self._new_view(params.verify),
-                prediction=prediction,
-                prompt_logprobs=prompt_logprobs,
-            )
-            requests.append(request)
+        for prompt in prompts:
+            tokens = self.tokenizer.encode(prompt, limit=self.max_model_len) if isinstance(prompt, str) else prompt
+            max_tokens = self._max_tokens(len(tokens), params, must_fit=must_fit)
+            tokens = self.checked_ids("prompt", tokens)
+            prompt_logprobs: list[TokenLogprob] | None = None if params.prompt_logprobs is None else []
+            seed = secrets.randbits(64) if params.seed is None else params.seed
+            for choice in range(params.n):
+                # A later choice's seed is a hash, so that the second choice of one seed is not the first of the next.
+                choice_seed = noise_key(seed, -choice) if choice else seed
+                output_state = OutputState(
+                    Detokenizer(
+                        decode,
+                        () if isinstance(prompt, ReplyPrompt) else tokens,
+                        self._token_texts[params.skip_special_tokens],
+                    ),
+                    stops=params.stop or (),
+                    end_tokens=end_tokens,
+                    min_tokens=params.min_tokens,
+                    max_tokens=max_tokens,
+                )
+                request = Request(
+                    request_id=next(self._request_ids),
+                    caller_id=caller_id,
+                    tokens=tokens,
+                    remaining=max_tokens,
+                    sampler=RequestSampler(
+                        params, choice_seed, tokens, end_tokens, self._vocab_size, grammar and grammar.fresh()
+                    ),
+                    output_state=output_state,
+                    view=self._new_view(params.verify),
+                    prediction=prediction,
+                    prompt_logprobs=prompt_logprobs,
+                )
+                requests.append(request)
         return requests
 
     def checked_ids(self, field: str, token_ids: Sequence[int]) -> list[int]:
@@ -138,11 +150,11 @@ class InputProcessor:
         except OptionError as error:
             raise OptionError(str(error), field) from None
 
-    def _prediction(self, prompt: list[int], text: str | None) -> list[int]:
+    def _prediction(self, text: str | None) -> list[int]:
         if not text:
             return []
         expected = self.tokenizer.encode(text, add_special_tokens=False, limit=self.max_model_len, field="prediction")
-        return prompt[-_PREDICTION_LEAD:] + [token for token in expected if token < self._vocab_size]
+        return [token for token in expected if token < self._vocab_size]
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, *, must_fit: bool) -> int:
         """Cuts `max_tokens` to the context and the KV cache. With `must_fit`, too small a cache is an error instead."""

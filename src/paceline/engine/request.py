@@ -21,16 +21,19 @@ class Request:
     """
 
     request_id: int
-    tokens: list[int]
+    caller_id: int  # requests that were submitted together have the same, and share seats and rows as one
+    tokens: list[int]  # until the request is first admitted, the choices of one prompt share this list
     remaining: int  # how many more tokens may be committed; an end token leaves none
     sampler: RequestSampler
     output_state: OutputState
     view: KvView
-    prediction: Sequence[int] = ()  # the prompt's last tokens, and then the answer that the caller expects
+    prediction: Sequence[int] = ()  # the answer that the caller expects
     # The logprobs of the prompt's tokens after the first, if they were asked for. The choices of one prompt share
     # this list, and whichever choice is prefilled first fills it.
     prompt_logprobs: list[TokenLogprob] | None = None
     is_removed: bool = False  # whether the request has left the engine, perhaps in the middle of a forward pass
+    is_prefilling: bool = False  # from each admission until a step has reached the request's last token
+    num_likely_cached: int | None = None  # the scheduler's estimate for a waiting request
     num_cached_tokens: int | None = None  # the prompt tokens that the prefix cache had at the first admission
     # Under deferred verification: why each of the last tokens, which no refresh has confirmed, was drafted.
     held_sources: list[int] = field(default_factory=list)
@@ -63,6 +66,15 @@ class Request:
         if self.prompt_logprobs is None:
             return range(0)
         return range(len(self.prompt_logprobs), min(end, self.prompt_length - 1))
+
+    def start_prefill(self) -> None:
+        """Call this when the request has been given its pages."""
+        self.is_prefilling = True
+        self.num_likely_cached = None
+        self.view.restart()
+        if self.num_cached_tokens is None:
+            self.num_cached_tokens = self.kv.computed
+            self.tokens = self.tokens.copy()
 
     def commit(self, token_ids: list[int]) -> list[int]:
         """Appends the tokens up to the answer's end, and returns those."""

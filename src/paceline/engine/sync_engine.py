@@ -1,9 +1,11 @@
 """Drives an engine from the threads of its callers. The Python API and the command line use this."""
 
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 
 from paceline.engine.engine import Engine
 from paceline.engine.output_processor import engine_error
@@ -29,13 +31,21 @@ class SyncEngine:
         self._added: deque[tuple[Request, _Inbox]] = deque()
         self._aborted: deque[Request] = deque()
 
-    def run(self, requests: Iterable[Request]) -> Generator[RequestOutput, None, None]:
-        """Yields the requests' outputs as they come. Closing the generator aborts the unfinished requests."""
+    def run(self, requests: Iterable[Request], window: int = sys.maxsize) -> Generator[RequestOutput, None, None]:
+        """Yields the requests' outputs as they come. Closing the generator aborts the unfinished requests.
+
+        No more than `window` requests are taken from `requests` before they are finished.
+        """
         inbox: _Inbox = deque()
-        unfinished = {request.request_id: request for request in requests}
-        self._added.extend((request, inbox) for request in unfinished.values())
+        unfinished: dict[int, Request] = {}
+        pending = _as_one_caller(requests)
         try:
-            while unfinished:
+            while True:
+                taken = list(islice(pending, window - len(unfinished)))
+                unfinished |= {request.request_id: request for request in taken}
+                self._added.extend([(request, inbox) for request in taken])
+                if not unfinished:
+                    return
                 # The lock is not fair, so a caller whose output has arrived must not have to win it.
                 while not inbox:
                     if self._lock.acquire(timeout=0.005):
@@ -67,19 +77,28 @@ class SyncEngine:
                 )
 
     def outputs_by_prompt(
-        self, prompts: list[list[Request]]
+        self, prompts: Iterable[list[Request]], window: int = sys.maxsize
     ) -> Generator[tuple[int, list[list[RequestOutput]] | PacelineError], None, None]:
-        """As `complete`, but an outcome has the outputs of each choice."""
-        prompt_of = {request.request_id: index for index, choices in enumerate(prompts) for request in choices}
-        received: dict[int, list[RequestOutput]] = {request_id: [] for request_id in prompt_of}
-        num_unfinished = [len(choices) for choices in prompts]
-        with closing(self.run(request for choices in prompts for request in choices)) as outputs:
+        """As `complete`, but an outcome has the outputs of each choice. `window` is as in `run`."""
+        places: dict[int, tuple[int, int]] = {}  # each unfinished request's prompt and choice
+        received: dict[int, list[list[RequestOutput]]] = {}
+        num_unfinished: dict[int, int] = {}
+
+        def requests() -> Iterator[Request]:
+            for index, choices in enumerate(prompts):
+                received[index] = [[] for _ in choices]
+                num_unfinished[index] = len(choices)
+                places.update({request.request_id: (index, choice) for choice, request in enumerate(choices)})
+                yield from choices
+
+        with closing(self.run(requests(), window)) as outputs:
             for output in outputs:
-                received[output.request_id].append(output)
-                index = prompt_of[output.request_id]
+                index, choice = places.pop(output.request_id) if output.is_last else places[output.request_id]
+                received[index][choice].append(output)
                 num_unfinished[index] -= output.is_last
                 if num_unfinished[index] == 0:
-                    by_choice = [received.pop(request.request_id) for request in prompts[index]]
+                    del num_unfinished[index]
+                    by_choice = received.pop(index)
                     error = next((choice[-1].error for choice in by_choice if choice[-1].error), None)
                     yield index, PacelineError(error) if error else by_choice
 
@@ -128,3 +147,10 @@ class SyncEngine:
                 inbox.append(engine_error(request, _INTERRUPTED))
             self._active.clear()
             raise
+
+
+def _as_one_caller(requests: Iterable[Request]) -> Iterator[Request]:
+    caller_id = None
+    for request in requests:
+        request.caller_id = caller_id = request.caller_id if caller_id is None else caller_id
+        yield request

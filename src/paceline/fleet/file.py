@@ -1,22 +1,16 @@
 """Reads and validates a fleet file."""
 
 import reprlib
-from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from paceline.config import EngineOptions
-from paceline.errors import FileError, OptionError, first_line
+from paceline.errors import FileError, OptionError
 from paceline.utils.checks import check_integer, check_known, check_number, refuse
-from paceline.utils.textfiles import check_version, read_text
+from paceline.utils.textfiles import check_version
+from paceline.utils.yamlfiles import read_yaml
 
 FORMAT_VERSION = 1
-_MAX_BYTES = 2**18
-_MAX_VALUES = 10_000  # Values are counted with aliases expanded, since a small file can expand enormously.
-_STRING_TAG = "tag:yaml.org,2002:str"
 _FIELDS = ("model", "replicas", "cpus", "gpus", "drafted_by", "options")
 # The fleet sets each of these engine options itself, from the field that is named beside it.
 _SET_BY_FLEET = {"device": "gpus", "draft_key": "drafted_by", "draft_insecure": "drafted_by"}
@@ -37,7 +31,7 @@ class FleetModel:
 
 def read_fleet(path: Path) -> list[FleetModel]:
     """Returns the file's models in order. Any mistake raises a FileError that says where it is."""
-    document = _parse(path)
+    document = read_yaml(path)
     if isinstance(document, dict) and isinstance(text := document.get("version"), str) and text.isdecimal():
         document["version"] = int(text[:9])
     if not isinstance(document, dict) or type(version := document.get("version")) is not int or version < 1:
@@ -109,45 +103,3 @@ def _check_drafter(member: FleetModel, members: dict[str, FleetModel]) -> None:
             return
         drafter = members[drafter.drafted_by]
     raise OptionError("drafted_by leads in a circle; the smallest model must have none")
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses duplicate keys, and keeps keys and names as text, so that `no` or `1.5` can name a model."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
-                raise _error_at(key, "a key must be text, and come once")
-            seen.add(key.value)
-            if key.value != "<<":
-                key.tag = _STRING_TAG
-            if key.value in ("model", "drafted_by") and value.tag.endswith((":int", ":float", ":bool", ":timestamp")):
-                value.tag = _STRING_TAG
-        return super().construct_mapping(node, deep)
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        pending = [node]
-        for _ in range(_MAX_VALUES):
-            if not pending:
-                return super().construct_document(node)
-            if isinstance(current := pending.pop(), yaml.CollectionNode):
-                pending += (
-                    [value for _, value in current.value] if isinstance(current, yaml.MappingNode) else current.value
-                )
-        raise _error_at(node, f"it has over {_MAX_VALUES:,} values")
-
-
-def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-
-
-def _parse(path: Path) -> object:
-    text = read_text(path, max_bytes=_MAX_BYTES)
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1} of " if error.problem_mark else ""
-        raise FileError(f"{line}{path} is not valid: {error.problem}") from error
-    except Exception as error:  # A bad date, a bad tag and deep nesting each raise a different type.
-        raise FileError(f"{path} is not valid YAML ({first_line(error)})") from error

@@ -145,7 +145,7 @@ class _Relay:
             logger.warning("a replica failed a request: %s", type(cause).__name__)
             error = ApiError(503, "the model's replica was lost; send the request again")
             if start_message is None:
-                await error.response(self._path)(scope, receive, send)
+                await error.response(scope)(scope, receive, send)
             elif (b"content-type", b"text/event-stream") in start_message["headers"]:
                 await send({"type": "http.response.body", "body": _STREAM_FAILURES[self._path](error)})
         except BaseException:

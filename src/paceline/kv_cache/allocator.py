@@ -160,6 +160,10 @@ class PageAllocator:
         """Whether `kv` can go on if only its first `num_tokens` tokens count as computed."""
         return True
 
+    def num_cached(self, salt: bytes, tokens: Sequence[int], end: int) -> int:
+        """The number of the first `end` tokens whose pages the prefix cache has in memory."""
+        return PAGE_TOKENS * len(self._cached_pages(_digests(salt, tokens, end)))
+
     def is_cached(self, digest: bytes) -> bool:
         return self._index.find(digest) is not None
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-import paceline
 from paceline.backends.protocol import Backend
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.gguf.source import GgufSource
@@ -18,7 +17,7 @@ _MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
 
 def engine_identity(backend: Backend) -> bytes:
     """Covers Paceline's own code, since two checkouts of one version may round differently."""
-    files = sorted(Path(paceline.__file__).parent.rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _digest([*files, *backend.compiled_files], backend.name, torch.__version__)
 
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import tokenizers
@@ -24,6 +25,10 @@ Message = Mapping[str, Any]
 _ALLOWED_PARAMETERS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 # A Unicode noncharacter. Put inside a control token's text, it keeps the tokenizer from recognizing that token.
 _BREAK = "\ufdd0"
+# A text with more bytes than this for each token of the context is first counted in slices, and may be refused early.
+_LONG_BYTES_PER_TOKEN = 6
+_SLICE_CHARACTERS = 2**14
+_SLICING_MARGIN = 1.25  # Each cut between two slices may add a few tokens.
 _Json = TypeVar("_Json")
 
 
@@ -60,10 +65,6 @@ class Tokenizer:
     def vocabulary(self) -> dict[int, str]:
         """Every token by its id, added tokens included."""
         return {token_id: token for token, token_id in self._tokenizer.get_vocab().items()}
-
-    @cached_property
-    def _max_token_length(self) -> int:
-        return max(map(len, self.vocabulary.values()))
 
     @cached_property
     def special_token_ids(self) -> frozenset[int]:
@@ -127,24 +128,30 @@ class Tokenizer:
     ) -> list[int]:
         """Tokenizes `text`, which errors call `field`.
 
-        Text with too many characters to fit in `limit` tokens is refused without the work of tokenizing it.
+        Text that is far longer than `limit` tokens is refused after about that many have been counted.
         """
-        self._check_text(text, field, limit)
-        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        token_ids = self._encode(self._backend, text, field, limit, add_special_tokens=add_special_tokens)
         has_two_bos = add_special_tokens and token_ids[:2] == [self._tokenizer.bos_token_id] * 2
         return token_ids[1:] if has_two_bos and not text.startswith(2 * self._tokenizer.bos_token) else token_ids
 
-    def _check_text(self, text: str, field: str, limit: int | None) -> None:
-        if limit is not None and len(text) > limit and len(text) > limit * self._max_token_length:
-            raise ContextLengthError(
-                f"the {field}'s {len(text):,} characters exceed the context of {limit:,} tokens; shorten it", field
-            )
+    def _encode(
+        self, backend: tokenizers.Tokenizer, text: str, field: str, limit: int | None, *, add_special_tokens: bool
+    ) -> list[int]:
         try:
-            text.encode()
+            num_bytes = len(text.encode())
         except UnicodeEncodeError as error:
             raise OptionError(
                 f"the {field} is not valid Unicode at character {error.start}; give it as UTF-8", field
             ) from error
+        if limit is not None and num_bytes > limit * _LONG_BYTES_PER_TOKEN:
+            slices = (text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS))
+            counts = accumulate(len(backend.encode_batch_fast([part], add_special_tokens=False)[0]) for part in slices)
+            if any(count > limit * _SLICING_MARGIN for count in counts):
+                raise ContextLengthError(
+                    f"the {field}'s {len(text):,} characters exceed the context of {limit:,} tokens; shorten it", field
+                )
+        token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return token_ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
@@ -169,9 +176,9 @@ class Tokenizer:
                 self.escape(one) if one["role"].strip().lower() in ("user", "tool") else one for one in messages
             ]
             arguments |= {name: self.escape(arguments[name]) for name in arguments.keys() & {"tools", "documents"}}
-        self._check_text(text := self.render_chat(messages, arguments), "prompt", limit)
+        text = self.render_chat(messages, arguments)
         backend = self._escaping_backend if _BREAK in text else self._backend
-        token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        token_ids = self._encode(backend, text, "prompt", limit, add_special_tokens=False)
         return ReplyPrompt(token_ids) if arguments.get("add_generation_prompt", True) else token_ids
 
     def render_chat(self, messages: Sequence[Message], template_arguments: Mapping[str, Any] | None = None) -> str:

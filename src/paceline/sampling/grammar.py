@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from paceline.errors import OptionError, first_line
@@ -24,6 +24,7 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 # The compiler recurses along $ref chains, at about 4 kB a level, and an overflow would end the process.
 _COMPILER_STACK_BYTES = 2**30
 _stack_size_lock = threading.Lock()
+_MAX_CACHED_GRAMMARS = 16
 _MAX_ERROR_CHARACTERS = 300
 # Clearer messages for the llguidance errors that contain these words.
 _CLEARER_ERRORS = {"coerce_one_of": "oneOf has overlapping members; use anyOf", "NoExtension": "no JSON value fits it"}
@@ -127,6 +128,7 @@ class ByteVocabulary:
         self._tokenizer = tokenizer
         self._vocab_size = max(vocab_size, max(tokenizer.vocabulary) + 1)
         self._end_tokens = sorted(token for token in end_tokens if token < vocab_size)
+        self._cached_matcher = lru_cache(_MAX_CACHED_GRAMMARS)(self._new_matcher)
 
     @cached_property
     def _llguidance_tokenizer(self) -> LLTokenizer:
@@ -151,28 +153,43 @@ class ByteVocabulary:
 
     def compile(self, lark: str, field: str, name: str | None = None) -> Grammar:
         """Compiles a grammar in Lark syntax. It came from the option `field`, and an error calls it that or `name`."""
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False)  # verbose errors quote the output
         if not self._end_tokens:
             raise OptionError(f"{field} needs a model with an end token", field)
-        # llguidance tokenizes the text that a grammar forces. Text that spells an added token would become that token.
-        if any(text in lark for text in self._tokenizer.added_tokens):
-            lark = '%llguidance {"no_forcing": true}\n' + lark
-        with ThreadPoolExecutor(1) as compiler_thread:
-            with _stack_size_lock:  # the stack size is a setting of the whole process
-                previous_size = threading.stack_size(_COMPILER_STACK_BYTES)
-                try:
-                    compiling = compiler_thread.submit(
-                        LLMatcher, self._llguidance_tokenizer, lark, log_level=0, limits=limits
-                    )
-                finally:
-                    threading.stack_size(previous_size)
-            matcher = compiling.result()
-        matcher.compute_bitmask()
+        matcher = self._cached_matcher(lark)
         if matcher.is_error():
             raise OptionError(f"{name or field} cannot be enforced: {_summarize_error(matcher.get_error())}", field)
         return Grammar(matcher, self._end_tokens, self._vocab_size)
+
+    def warm_up(self) -> None:
+        """Builds the index, which holds the GIL. Starts the compiler's thread while no other can get its stack size."""
+        self.token_bytes(0)
+        _compiler_thread()
+
+    def _new_matcher(self, lark: str) -> LLMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)  # verbose errors quote the output
+        # llguidance tokenizes the text that a grammar forces. Text that spells an added token would become that token.
+        if any(text in lark for text in self._tokenizer.added_tokens):
+            lark = '%llguidance {"no_forcing": true}\n' + lark
+        matcher = (
+            _compiler_thread().submit(LLMatcher, self._llguidance_tokenizer, lark, log_level=0, limits=limits).result()
+        )
+        matcher.compute_bitmask()
+        return matcher
+
+
+@cache
+def _compiler_thread() -> ThreadPoolExecutor:
+    """One thread compiles every grammar, since its stack takes so much of the address space."""
+    executor = ThreadPoolExecutor(1, "paceline-grammars")
+    with _stack_size_lock:  # the stack size is a setting of the whole process
+        previous_size = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            executor.submit(int)  # An executor starts its thread with its first task.
+        finally:
+            threading.stack_size(previous_size)
+    return executor
 
 
 def _summarize_error(error: str) -> str:

@@ -1,10 +1,9 @@
 """The HTTP routes and their handlers."""
 
-import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -26,9 +25,10 @@ from paceline.server.errors import ApiError
 from paceline.server.generation import ServedModel
 from paceline.server.messages import MessagesRequest, count_tokens, prepare_message
 from paceline.server.metrics import Metrics
-from paceline.server.middleware import SMALL_BODY_BYTES, AuthAndLimitsMiddleware, key_digest
+from paceline.server.middleware import AuthAndLimitsMiddleware, key_digest
 from paceline.server.options import ServerOptions
 from paceline.server.page import Page
+from paceline.server.preparer import Preparer
 from paceline.server.protocol import (
     AnyBody,
     Body,
@@ -39,6 +39,7 @@ from paceline.server.protocol import (
     parse_body,
 )
 from paceline.server.reply import GenerationResponse, Json, PreparedRequest
+from paceline.server.request_log import RequestLogMiddleware
 from paceline.server.response_store import ResponseStore
 from paceline.server.responses import ResponsesRequest, prepare_response
 from paceline.server.tokenizing import detokenize, tokenize
@@ -62,15 +63,14 @@ class Service:
         self._created = int(time.time())
         self._responses = ResponseStore()
         self._metrics = Metrics(runtime, options.model_names[0])
+        self.count_request = self._metrics.count_http_request
         self.page = Page(runtime, self._metrics)
-        # Large bodies are parsed one at a time, so that they cannot occupy every worker thread.
-        self._large_body_lock = asyncio.Lock()
+        self.preparer = Preparer()
         self.dispatcher = Dispatcher(runtime.engine, self._metrics, options.max_num_queued_reqs)
         chat_format = ChatFormat(runtime.input_processor, options.tool_call_parser, options.reasoning_parser)
         self._model = ServedModel(runtime.input_processor, chat_format, self.dispatcher.check_capacity)
         try:
-            # Building the byte vocabulary holds the GIL, so it is built before any request could be stalled by it.
-            runtime.input_processor.byte_vocabulary.token_bytes(0)
+            runtime.input_processor.byte_vocabulary.warm_up()
         except OptionError as error:
             logger.warning("structured output and logprobs will be refused: %s", error)
 
@@ -114,7 +114,7 @@ class Service:
         return card | {"root": self._model_source, "max_model_len": self._model.input_processor.context_length}
 
     async def health(self) -> Json:
-        """Return 200, or 503 while the server shuts down or after its engine has failed."""
+        """Return 200, or 503 while the server shuts down."""
         if self.dispatcher.unavailable_reason:
             raise ApiError(503, self.dispatcher.unavailable_reason)
         return {"status": "ok"}
@@ -143,16 +143,13 @@ class Service:
     async def _handle_in_thread(
         self, http_request: Request, body_type: type[AnyBody], handle: Callable[[AnyBody, ServedModel], _Result]
     ) -> _Result:
-        """Parses and handles a body on a worker thread, so that tokenizing and grammars never block the event loop."""
-
         def parse_and_handle() -> _Result:
             body = parse_body(body_type, bytes(http_request.state.body))
             body.model = body.model or self._model_names[0]
             self._check_model(body.model)
             return handle(body, self._model)
 
-        async with self._large_body_lock if len(http_request.state.body) > SMALL_BODY_BYTES else nullcontext():
-            return await asyncio.to_thread(parse_and_handle)
+        return await self.preparer.run(http_request, parse_and_handle)
 
     def _check_model(self, name: str) -> None:
         if name not in self._model_names:
@@ -202,6 +199,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.openapi = lambda: openapi  # type: ignore[method-assign]
 
     add_middleware_and_error_handlers(app, options)
+    app.add_middleware(RequestLogMiddleware, app.routes, service.count_request, logs_text=options.logs_request_text)
     return app
 
 
@@ -210,20 +208,19 @@ def add_middleware_and_error_handlers(app: FastAPI, options: ServerOptions) -> N
 
     @app.exception_handler(ApiError)
     async def handle_api_error(http_request: Request, error: ApiError) -> Response:
-        logger.info("refused a request with status %d", error.status)  # The message may quote a prompt.
-        return error.response(http_request.scope["path"])
+        return error.response(http_request.scope)
 
     @app.exception_handler(HTTPException)
     async def handle_unknown_route(http_request: Request, error: HTTPException) -> Response:
         path = http_request.scope["path"]
         hint = "Paceline does not implement that" if path.startswith("/v1/") else "the API's routes are under /v1"
         return ApiError(error.status_code, f"{error.detail}: {http_request.method} {path}; {hint}").response(
-            path, error.headers
+            http_request.scope, error.headers
         )
 
     @app.exception_handler(Exception)
     async def handle_unexpected_error(http_request: Request, error: Exception) -> Response:
-        return ApiError(500, "the server failed; its log has the cause").response(http_request.scope["path"])
+        return ApiError(500, "the server failed; its log has the cause").response(http_request.scope)
 
     app.add_middleware(AuthAndLimitsMiddleware, options)
     if options.allowed_origins:

@@ -41,11 +41,11 @@ def prepare_completion(body: CompletionRequest, model: ServedModel) -> PreparedR
         grammar = constraint and compile_rules(
             input_processor.byte_vocabulary, lambda rules: rules.of(constraint), constraint.field
         )
-        requests = []
+        adds_special_tokens = body.add_special_tokens is not False
+        encoded = [_encode(prompt, input_processor, add_special_tokens=adds_special_tokens) for prompt in prompts]
+        requests = input_processor.create_batch(encoded, params, grammar or None, cuts_max_tokens=True)
         choice_writers = []
-        for prompt in prompts:
-            tokens = _encode(prompt, input_processor, add_special_tokens=body.add_special_tokens is not False)
-            requests += input_processor.create_requests(tokens, params, grammar or None, cuts_max_tokens=True)
+        for prompt, tokens in zip(prompts, encoded, strict=True):
             echo_text = _prompt_text(prompt, input_processor, params) if body.echo else ""
             choice_writers += [
                 _ChoiceWriter(body, input_processor, params, prompt=tokens, echo_text=echo_text)

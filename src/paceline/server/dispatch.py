@@ -53,6 +53,7 @@ class OutputCollector:
 class _Subscriber(NamedTuple):
     """Where the outputs of one engine request go."""
 
+    request: Request
     collector: OutputCollector
     choice_index: int
     recorder: RequestRecorder
@@ -63,6 +64,7 @@ class Dispatcher:
 
     def __init__(self, engine: Engine, metrics: Metrics, max_open_requests: int) -> None:
         self.unavailable_reason: str | None = None  # While this is set, new requests get a 503.
+        self.has_engine_failed = False
         # An engine request stays open until its response has been sent, so slow readers count against the limit.
         self.num_open_requests = 0
         self._engine = engine
@@ -99,14 +101,15 @@ class Dispatcher:
         collector = OutputCollector(len(requests))
         for index, request in enumerate(requests):
             recorder = RequestRecorder(self._metrics, request.prompt_length, arrival_time)
-            self._subscribers[request.request_id] = _Subscriber(collector, index, recorder)
-        self.num_open_requests += len(requests)
-        self._thread.add(requests)
+            self._subscribers[request.request_id] = _Subscriber(request, collector, index, recorder)
+        request_ids = [request.request_id for request in requests]
+        self.num_open_requests += len(request_ids)
+        self._thread.add(list(requests))
         try:
             yield collector
         finally:
-            self.num_open_requests -= len(requests)
-            if unfinished := [request for request in requests if self._subscribers.pop(request.request_id, None)]:
+            self.num_open_requests -= len(request_ids)
+            if unfinished := [self._subscribers.pop(id_).request for id_ in request_ids if id_ in self._subscribers]:
                 self._metrics.finished_requests["abort"].inc(len(unfinished))
                 self._thread.remove(unfinished)
 
@@ -125,8 +128,9 @@ class Dispatcher:
                     del self._subscribers[output.request_id]
 
     def _on_engine_failure(self, error: BaseException) -> None:
+        self.has_engine_failed = True
         if isinstance(error, PacelineError):
             logger.error("the engine failed: %s", error)
         else:
-            logger.error("the engine failed; restart the server", exc_info=error)
-        self.fail_all("the engine has failed; see the server's log, and restart it")
+            logger.error("the engine failed", exc_info=error)
+        self.fail_all("the engine has failed; see the server's log")

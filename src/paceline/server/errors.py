@@ -1,10 +1,14 @@
 """HTTP errors in the format of OpenAI's API or of Anthropic's."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Scope
+
+from paceline.server.request_log import log_fields
 
 MESSAGES_PATH = "/v1/messages"
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
@@ -41,9 +45,18 @@ class ApiError(Exception):
             "error": {"type": _MESSAGES_ERROR_TYPES.get(self.status, error_type), "message": message},
         }
 
-    def response(self, path: str, headers: Mapping[str, str] | None = None) -> Response:
+    def log(self, scope: Scope) -> None:
+        """Adds the cause to the request's line. The message, and the keys below a field, may quote the request."""
+        fields = log_fields(scope)
+        fields["reason"] = self.code or self.body()["error"]["type"]
+        if self.param:
+            fields["field"] = re.split(r"[.\[]", self.param)[0]
+        fields.setdefault("text", {})["error"] = str(self)
+
+    def response(self, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
+        self.log(scope)
         headers = {**_HEADERS.get(self.status, {}), **(headers or {})}
-        return Response(json.dumps(self.body(path)), self.status, headers, "application/json")
+        return Response(json.dumps(self.body(scope["path"])), self.status, headers, "application/json")
 
 
 def bad_request(param: str | None, message: str, code: str | None = None) -> ApiError:

@@ -1,9 +1,9 @@
 """The server's Prometheus metrics, under vLLM's names."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 
 from paceline.build import Runtime
 from paceline.engine.model_runner import ModelRunner
@@ -14,6 +14,13 @@ from paceline.server.remote_metrics import RemoteCollector
 _SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
 _TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _FRACTION_BUCKETS = [0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5]
+_VLLM_METRICS = {
+    *("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "num_preemptions", "request_success"),
+    *("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits"),
+    *("spec_decode_num_drafts", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens"),
+    *("time_to_first_token_seconds", "inter_token_latency_seconds", "request_time_per_output_token_seconds"),
+    *("e2e_request_latency_seconds", "request_prompt_tokens", "request_generation_tokens"),
+}
 
 
 class Metrics:
@@ -109,6 +116,15 @@ class Metrics:
         self.finished_requests = {
             reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")
         }
+        self._http_requests = Counter(
+            "paceline:http_requests",
+            "Number of HTTP requests, by route and status.",
+            ["model_name", "route", "status"],
+            registry=registry,
+        )
+
+    def count_http_request(self, route: str, status: int) -> None:
+        self._http_requests.labels(self._model_name, route, status).inc()
 
     def total(self, name: str) -> float:
         """Returns the current value of a counter."""
@@ -119,7 +135,16 @@ class Metrics:
         preemptions = self._scheduler.preemptions
         self._preemptions.inc(preemptions - self._num_preemptions_counted)
         self._num_preemptions_counted = preemptions
-        return generate_latest(self._registry)
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """Yields each family, and again with the prefix `vllm:` if vLLM has it, so that its dashboards work."""
+        for family in self._registry.collect():
+            yield family
+            if family.name.removeprefix("paceline:") in _VLLM_METRICS:
+                alias = Metric(_vllm_name(family.name), family.documentation, family.type)
+                alias.samples = [sample._replace(name=_vllm_name(sample.name)) for sample in family.samples]
+                yield alias
 
 
 class RequestRecorder:
@@ -168,6 +193,10 @@ class RequestRecorder:
             metrics.output_length.observe(self._num_output_tokens)
             if self._num_output_tokens > 1:
                 metrics.time_per_output_token.observe((now - self._first_token_time) / (self._num_output_tokens - 1))
+
+
+def _vllm_name(name: str) -> str:
+    return "vllm:" + name.removeprefix("paceline:")
 
 
 def kv_usage(model: ModelRunner) -> float:

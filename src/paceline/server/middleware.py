@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paceline.server.errors import ApiError
 from paceline.server.options import ServerOptions
+from paceline.server.request_log import log_fields
 
 PAGE_FILES = {"/": "index.html", **{f"/page/{name}": name for name in ("page.css", "page.js", "charts.js")}}
 # These paths need no API key. The page's files hold no data, and the page asks the user for the key.
@@ -18,6 +19,7 @@ _PUBLIC_PATHS = ("/health", "/metrics", *PAGE_FILES)
 _BODY_BUDGET_FACTOR = 16
 SMALL_BODY_BYTES = 2**16  # A body up to this size is never refused for the budget.
 _SLICE_BYTES = 2**16
+_MAX_LOGGED_BYTES = 2**14
 
 logger = logging.getLogger("paceline")
 
@@ -60,7 +62,7 @@ class AuthAndLimitsMiddleware:
                 handle = self._handle_post if scope["method"] == "POST" else self._app
                 await handle(scope, receive, send_with_timeout)
             except ApiError as error:
-                await error.response(scope["path"])(scope, receive, send_with_timeout)
+                await error.response(scope)(scope, receive, send_with_timeout)
         except _ClientGoneError:
             pass
 
@@ -86,6 +88,8 @@ class AuthAndLimitsMiddleware:
         self._num_open_posts += 1
         try:
             await self._read_body(scope, receive, body)
+            if self._options.logs_request_text:
+                log_fields(scope)["text"] = {"body": body[:_MAX_LOGGED_BYTES].decode(errors="replace")}
             await self._app({**scope, "state": {**scope.get("state", {}), "body": body}}, receive, send)
         finally:
             self._num_open_posts -= 1

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 ToolParserName = Literal["auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral"]
+LogFormat = Literal["text", "json"]
 ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "none"]
 
 
@@ -18,5 +19,6 @@ class ServerOptions:
     max_body_bytes: int = 16 * 2**20
     client_timeout: float = 60.0
     shutdown_timeout: float = 30.0
+    logs_request_text: bool = False
     tool_call_parser: ToolParserName = "auto"
     reasoning_parser: ReasoningParserName = "auto"

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import logging
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +14,7 @@ from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
 from paceline.server.dispatch import Dispatcher, OutputCollector
 from paceline.server.errors import ApiError
+from paceline.server.request_log import log_fields
 
 Json = dict[str, Any]
 Outputs = Mapping[int, RequestOutput]  # by the index of the choice
@@ -30,8 +29,6 @@ _MAX_INLINE_ENTRIES = 512
 # Proxies and Node's fetch cut a silent stream after a minute or so. Some load generators cannot read a comment,
 # so one is sent no sooner than it must be.
 KEEP_ALIVE_SECONDS = 30.0
-
-logger = logging.getLogger("paceline")
 
 
 class ResponseWriter(Protocol):
@@ -58,10 +55,6 @@ class PreparedRequest:
     writer: ResponseWriter
     is_streamed: bool
 
-    @property
-    def num_prompt_tokens(self) -> int:
-        return sum(request.prompt_length for request in self.requests[:: self.requests[0].sampler.params.n])
-
 
 class GenerationResponse(Response):
     """A response that submits its requests to the engine when it is sent, and aborts them if the client disconnects."""
@@ -73,21 +66,26 @@ class GenerationResponse(Response):
         self._arrival_time = arrival_time
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._dispatcher.open(self._prepared.requests, self._arrival_time) as collector:
+        requests, fields = self._prepared.requests, log_fields(scope)
+        fields["id"] = self._prepared.writer.response_id
+        fields["prompt_tokens"] = sum(request.prompt_length for request in requests[:: requests[0].sampler.params.n])
+        with self._dispatcher.open(requests, self._arrival_time) as collector:
+            requests.clear()  # Each choice has a copy of the prompt, which must be freed as soon as it has finished.
             try:
                 if self._prepared.is_streamed:
-                    await cancel_on_disconnect(self._stream(collector, send), receive)
+                    await cancel_on_disconnect(self._stream(collector, scope, send), receive)
                 else:
                     await cancel_on_disconnect(self._send_whole(collector, scope, receive, send), receive)
             finally:
-                self._log(collector)
+                fields["output_tokens"] = collector.num_output_tokens
+                fields["outcome"] = "aborted" if collector.num_unfinished else "finished"
 
     async def _send_whole(self, collector: OutputCollector, scope: Scope, receive: Receive, send: Send) -> None:
         outputs, _ = await collector.take(until_finished=True)
         content = await _serialize(lambda: _encode(self._prepared.writer.whole(outputs)), outputs)
         await Response(content, media_type="application/json")(scope, receive, send)
 
-    async def _stream(self, collector: OutputCollector, send: Send) -> None:
+    async def _stream(self, collector: OutputCollector, scope: Scope, send: Send) -> None:
         writer, is_finished = self._prepared.writer, False
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         while not is_finished:
@@ -101,18 +99,9 @@ class GenerationResponse(Response):
             except TimeoutError:
                 events = writer.keep_alive
             except ApiError as error:
+                error.log(scope)
                 events, is_finished = writer.failure(error), True
             await send({"type": "http.response.body", "body": events, "more_body": not is_finished})
-
-    def _log(self, collector: OutputCollector) -> None:
-        logger.info(
-            "%s %s: %d prompt tokens, %d answer tokens, %.2f s",
-            self._prepared.writer.response_id,
-            "aborted" if collector.num_unfinished else "finished",
-            self._prepared.num_prompt_tokens,
-            collector.num_output_tokens,
-            time.monotonic() - self._arrival_time,
-        )
 
 
 async def cancel_on_disconnect(send_response: Awaitable[None], receive: Receive) -> None:

@@ -60,7 +60,7 @@ def base_url(host: str, port: int) -> str:
 
 
 class Server(uvicorn.Server):
-    """A uvicorn server that drains its requests at shutdown, and exits if a tensor-parallel worker is lost."""
+    """A uvicorn server that drains its requests at shutdown, and exits if it can serve no more."""
 
     def __init__(self, service: Service, options: ServerOptions) -> None:
         config = uvicorn.Config(
@@ -77,17 +77,18 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._dispatcher = service.dispatcher
         self._tp_group = service.tp_group
+        self._preparer = service.preparer
         self._shutdown_timeout = options.shutdown_timeout
         self._skip_draining = False
 
     async def on_tick(self, counter: int) -> bool:
-        """Ends the server if a rank is lost. The model cannot recover from that, so a supervisor must restart it."""
+        """Ends the server if the engine fails or a rank is lost. It cannot recover, so a supervisor must restart it."""
         try:
             self._tp_group.check()
         except ModelError as error:
             self._dispatcher.fail_all(str(error))
             return True
-        return await super().on_tick(counter)
+        return self._dispatcher.has_engine_failed or await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal starts a graceful shutdown, and a second stops waiting for open requests."""
@@ -97,6 +98,7 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Keeps listening while open requests finish, so that health checks and new requests get a 503."""
         self._dispatcher.unavailable_reason = "the server is shutting down"
+        self._preparer.close()
         deadline = time.monotonic() + self._shutdown_timeout
         while self._dispatcher.num_open_requests and time.monotonic() < deadline and not self._skip_draining:
             await asyncio.sleep(0.05)

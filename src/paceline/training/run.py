@@ -36,6 +36,7 @@ from paceline.utils.progress import Reporter
 from paceline.utils.resources import format_bytes, usable_cores
 
 _RECORDING_TIME_FRACTION = 0.4  # the most of --max-minutes that recording may take
+_MIN_USEFUL_ACCEPTANCE = 0.2  # Below this, a round of drafting costs more than it gains.
 _FINE_TUNING_LR_SCALE = 0.3
 
 
@@ -182,8 +183,14 @@ class _Run:
         )
         if not state.progress.steps:
             raise PacelineError("no time was left to train; run the command again with a higher --max-minutes")
+        verdict = "give that as --draft"
+        if score.acceptance[0] < _MIN_USEFUL_ACCEPTANCE:
+            verdict = (
+                f"it is of no use yet, since only {score.acceptance[0]:.0%} of its first drafts are accepted. "
+                "Run the command again with a higher --max-minutes or --epochs, or give it more data"
+            )
         self._reporter.notice(
-            f"The EAGLE-3 head is in {folder.output}; give that as --draft. "
+            f"The EAGLE-3 head is in {folder.output}; {verdict}. "
             f"Only a longer run needs {folder.training_dir} ({format_bytes(dataset.store.num_bytes)} of hidden states)."
         )
         return score

@@ -1,6 +1,7 @@
 """Reads users' text, JSON and JSONL files, and writes files so that a crash never leaves half of one."""
 
 import codecs
+import io
 import json
 import os
 import shutil
@@ -51,10 +52,12 @@ def decode_text(data: bytes, source: str) -> str:
 
 def read_json_lines(path: Path) -> Iterator[JsonLine]:
     """Yields each line that is not blank. A line that is not a JSON object carries an error, and affects no other."""
-    for number, raw in enumerate(_decode(_read_bytes(path)).split("\n"), 1):
-        # Files that were joined together have a byte-order mark at the start of each part.
-        if line := raw.lstrip("\ufeff").strip():
-            yield _parse_line(number, line)
+    with _reading(path) as file:
+        lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), _MARK_UNDECODABLE)
+        for number, raw in enumerate(lines, 1):
+            # Files that were joined together have a byte-order mark at the start of each part.
+            if line := raw.lstrip("\ufeff").strip():
+                yield _parse_line(number, line)
 
 
 def read_json_object(path: Path, kind: str, remedy: str, *, version: int, max_bytes: int) -> dict[str, Any]:
@@ -123,10 +126,16 @@ def _parse_line(number: int, line: str) -> JsonLine:
     return JsonLine(number, value)
 
 
-def _read_bytes(path: Path, size: int = -1) -> bytes:
+def _read_bytes(path: Path, size: int) -> bytes:
+    with _reading(path) as file:
+        return file.read(size)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as file:
-            return file.read(size)
+            yield file
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}; check the path") from error
 

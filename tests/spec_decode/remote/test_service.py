@@ -18,7 +18,7 @@ from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import endless, greedy, random_prompt
 from tests.server.servers import eventually
-from tests.spec_decode.remote.fleet import drafting_runtime
+from tests.spec_decode.remote.fleet import drafter_thread, drafting_runtime, target_of, wait_until_drafting
 from tests.spec_decode.trees import by_path
 
 GREEDY = sampler_to_wire(RequestSampler(greedy(9), 0, [], set(), 258), 258)
@@ -248,3 +248,16 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
     with closing(Bench(tiny, free_rows=8, kv_cache_memory_bytes=14 * PAGE_BYTES)) as bench:
         (identity,) = bench.sessions.targets
         check()
+
+
+@pytest.mark.parametrize("method", ["begin", "wait"])
+def test_a_fault_in_the_service_ends_only_drafting(tiny, plain, caplog, method):
+    with drafter_thread(tiny) as drafter, target_of(tiny, drafter.address) as target:
+        wait_until_drafting(target, plain)
+        (request,) = target.input_processor.create_requests(random_prompt(20), endless(200))
+        target.engine.add(request)
+        eventually(lambda: target.engine.step() and drafter.sessions.open_requests)
+        setattr(drafter.runtime.service, method, None)
+        eventually(lambda: "the draft service failed" in caplog.text)
+        assert drafter.complete().is_success
+        drafter.wait_until_idle()

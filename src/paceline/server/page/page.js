@@ -3,6 +3,7 @@
 import { POINTS, drawHistory, drawRounds } from "./charts.js";
 
 const POLL_MS = 500;
+const POLL_TIMEOUT_MS = 4000;
 // Rates are averaged over this many polls, because one step can take longer than one poll.
 const SMOOTHING = 3;
 const ORIGINS = {
@@ -12,26 +13,53 @@ const ORIGINS = {
   target: "the target's own",
 };
 
+// An error that the server has explained.
+class Refusal extends Error {
+  constructor(message, needsKey = false) {
+    super(message);
+    this.needsKey = needsKey;
+  }
+}
+
+const explain = (error) => (error instanceof Refusal ? error.message : "The server does not answer.");
 const element = (id) => document.getElementById(id);
 let key = ""; // The API key is kept nowhere else, so a reload forgets it.
 let states = [];
 let activeRequest = null;
+let nextPoll;
 
 async function call(path, options = {}) {
+  const sentKey = key;
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers });
   if (response.status === 401) {
-    askForKey();
-    throw new Error(key ? "That API key was refused." : "This server needs its API key.");
+    // The focus moves only when the form appears, and not each time that a poll is refused.
+    if (sentKey === key && element("unlock").hidden) {
+      element("unlock").hidden = false;
+      element("key").select();
+    }
+    throw new Refusal(sentKey ? "That API key was refused." : "This server needs its API key.", true);
   }
-  if (!response.ok) throw new Error((await response.json()).error.message);
+  // The error of a proxy is not JSON, so it counts as no answer.
+  if (!response.ok) throw new Refusal((await response.json()).error.message);
   return response;
 }
 
-function askForKey() {
-  if (!element("unlock").hidden) return;
-  element("unlock").hidden = false;
-  element("key").select();
+function useTypedKey() {
+  if (element("unlock").hidden || !element("key").checkValidity()) return;
+  key = element("key").value.trim();
+  element("unlock").hidden = true;
+  setText(element("trouble"), "");
+  if (element("outcome").dataset.needsKey) showOutcome("");
+  poll();
+}
+
+function showOutcome(text, error) {
+  const outcome = element("outcome");
+  outcome.textContent = text;
+  outcome.className = error ? "failed" : "";
+  outcome.dataset.needsKey = error?.needsKey ? "yes" : "";
+  if (error) outcome.scrollIntoView({ block: "nearest" });
 }
 
 function setText(node, text) {
@@ -47,52 +75,69 @@ async function* events(response) {
     buffer = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
+      if (line.startsWith(":")) continue; // a keep-alive
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Refusal(event.error.message);
       yield event;
     }
   }
-  throw new Error("The connection ended before the answer did.");
+  throw new Refusal("The connection ended before the answer did.");
 }
 
-function showTokens(tokens) {
-  const answer = element("answer");
-  const follows = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 40;
+function showTokens(box, tokens) {
+  const follows = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
   for (const { text, origin, partial } of tokens) {
     const kinds = partial ? [origin, "partial"] : [origin];
     const span = document.createElement("span");
     span.textContent = text;
     span.className = kinds.join(" ");
     span.title = ORIGINS[origin] + (partial ? ", verified partially" : "");
-    answer.append(span);
+    box.append(span);
     for (const kind of kinds) element(`count-${kind}`).textContent++;
   }
-  if (follows) answer.scrollTop = answer.scrollHeight;
+  if (follows) box.scrollTop = box.scrollHeight;
+}
+
+// One event may end the thinking and begin the answer. The answer's tokens are the last ones, which spell its content.
+function showChoice({ token_origins: tokens = [], delta = {} }) {
+  const thinking = element("thinking"), answer = element("answer");
+  if (delta.reasoning && element("thinking-box").hidden) {
+    element("thinking-box").hidden = false;
+    thinking.append(...answer.children);
+  }
+  let split = element("thinking-box").hidden || answer.firstChild ? 0 : tokens.length;
+  for (let missing = delta.content?.length ?? 0; missing > 0 && split > 0; ) missing -= tokens[--split].text.length;
+  showTokens(thinking, tokens.slice(0, split));
+  showTokens(answer, tokens.slice(split));
+  return tokens.length;
 }
 
 async function stream(signal) {
   const prompt = element("prompt").value;
+  const maxTokens = element("most").valueAsNumber;
   const chats = states.at(-1)?.has_chat_template ?? true;
   const body = JSON.stringify({
     ...(chats ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
     temperature: element("temperature").valueAsNumber,
-    max_tokens: element("most").valueAsNumber,
+    max_tokens: maxTokens,
     speculative: element("drafting").checked,
     return_token_origins: true,
     stream: true,
     stream_options: { include_usage: true },
   });
   const response = await call(chats ? "v1/chat/completions" : "v1/completions", { method: "POST", body, signal });
-  let first = null, later = 0, totals;
+  let first = null, later = 0, totals, isCut = false;
   for await (const event of events(response)) {
-    const tokens = event.choices[0]?.token_origins ?? [];
-    showTokens(tokens);
-    later += first === null ? 0 : tokens.length;
+    const count = showChoice(event.choices[0] ?? {});
+    later += first === null ? 0 : count;
+    isCut ||= event.choices[0]?.finish_reason === "length";
     first ??= performance.now();
     totals = event;
   }
   const { speculative_decoding: drafts, partial_verification: partial } = totals.metrics;
+  const limit = totals.usage.completion_tokens < maxTokens ? "the end of the context" : "the token limit";
   return [
+    isCut && `Cut off at ${limit}`,
     `${totals.usage.completion_tokens} tokens`,
     later && `${((1000 * later) / (performance.now() - first)).toFixed(1)} a second`,
     drafts.num_spec_steps && `accepted length ${drafts.mean_acceptance_length.toFixed(2)}`,
@@ -103,18 +148,18 @@ async function stream(signal) {
 async function ask() {
   activeRequest?.abort();
   const controller = (activeRequest = new AbortController());
-  const report = (text, failed) => {
-    if (controller !== activeRequest) return;
-    element("outcome").textContent = text;
-    element("outcome").className = failed ? "failed" : "";
-  };
+  const report = (text, error) => controller === activeRequest && showOutcome(text, error);
+  useTypedKey();
   element("answer").replaceChildren();
+  element("thinking").replaceChildren();
+  element("thinking-box").hidden = true;
   for (const count of element("legend").querySelectorAll("b")) count.textContent = 0;
   report("Answering…");
   try {
     report(await stream(controller.signal));
   } catch (error) {
-    report(controller.signal.aborted ? "Stopped." : `Error: ${error.message}`, !controller.signal.aborted);
+    if (controller.signal.aborted) report("Stopped.");
+    else report(`Error: ${explain(error)}`, error);
   }
 }
 
@@ -137,6 +182,8 @@ function showState() {
   drawRounds(element("rounds"), now.rounds);
 
   setText(element("engine"), now.engine);
+  const names = now.drafters.map(({ name }) => name).join(" and ");
+  setText(element("drafted-by"), names ? `Drafted by ${names}.` : "This server has no drafter.");
   const rows = element("drafters");
   while (rows.rows.length > now.drafters.length) rows.deleteRow(-1);
   now.drafters.forEach(({ name, health, problem }, index) => {
@@ -146,18 +193,24 @@ function showState() {
 }
 
 async function poll() {
+  const sentKey = key;
   try {
-    if (element("unlock").hidden) {
-      const state = await (await call("page/state")).json();
-      const restarted = state.tokens < states.at(-1)?.tokens;
-      states = [...(restarted ? [] : states.slice(-POINTS - SMOOTHING)), state];
-      showState();
-      setText(element("trouble"), "");
-    }
+    const state = await (await call("page/state", { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) })).json();
+    const restarted = state.tokens < states.at(-1)?.tokens;
+    states = [...(restarted ? [] : states.slice(-POINTS - SMOOTHING)), state];
+    setText(element("trouble"), "");
+    element("unlock").hidden = element("stale").hidden = true;
+    showState();
   } catch (error) {
-    setText(element("trouble"), error instanceof TypeError ? "The server does not answer." : error.message);
+    if (sentKey === key) setText(element("trouble"), explain(error));
+    if (states.length && element("stale").hidden) {
+      setText(element("stale"), `These figures are old: they are from ${new Date().toLocaleTimeString()}.`);
+      element("stale").hidden = false;
+    }
   }
-  setTimeout(poll, POLL_MS);
+  // Each refusal is a line in the server's log, so the page asks less often while it has no valid key.
+  clearTimeout(nextPoll);
+  nextPoll = setTimeout(poll, element("unlock").hidden ? POLL_MS : POLL_TIMEOUT_MS);
 }
 
 element("ask").addEventListener("submit", (event) => {
@@ -166,8 +219,7 @@ element("ask").addEventListener("submit", (event) => {
 });
 element("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  key = element("key").value.trim();
-  element("unlock").hidden = true;
+  useTypedKey();
   element("prompt").focus();
 });
 element("stop").addEventListener("click", () => activeRequest?.abort());

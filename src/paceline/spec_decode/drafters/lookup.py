@@ -24,6 +24,8 @@ _HALF_CONFIDENCE_LENGTHS = {Source.LOOKUP: 2.5, Source.PREDICTION: 1.0}
 _BATCH_SIZES_FOR_LONGER_MATCHES = (16, 64)
 # A match in another request says less than one in the request's own text, so it counts as this many tokens shorter.
 _HISTORY_DISCOUNT = 3
+# A prediction is prefixed with this many of the prompt's last tokens, so that a match finds its start.
+_PREDICTION_LEAD = 4
 
 
 class _Match(NamedTuple):
@@ -75,7 +77,8 @@ class LookupDrafter(Drafter):
                 found += _branches(row, matches)
             if request_id in batch.predictions:
                 if request_id not in self._predictions:
-                    self._predictions[request_id] = _as_text(batch.predictions[request_id])
+                    lead = text[: batch.samplers[row].prompt_length][-_PREDICTION_LEAD:]
+                    self._predictions[request_id] = lead + _as_text(batch.predictions[request_id])
                 corpus = self._predictions[request_id]
                 ends = _find_matches(text, corpus, 1).items()
                 predicted += _branches(row, [_Match(length, end, corpus[end : end + depth]) for end, length in ends])

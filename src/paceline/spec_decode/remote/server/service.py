@@ -134,6 +134,7 @@ class DraftService(AuxWorkload):
 
     def close(self) -> None:
         self._listener.close()
+        self.sessions.drop_all_targets()
 
     def _plan(self) -> StepPlan[bytes]:
         plan = self.sessions.draft_scheduler.plan(time.monotonic())

@@ -93,6 +93,12 @@ class SessionManager:
         """Sends a target what its job has drafted so far."""
         self._listener.send(identity, self.targets[identity].reply(job, now))
 
+    def drop_all_targets(self) -> None:
+        """Returns every session's pages. The jobs go first, since a fault may have left one half grown."""
+        self.draft_scheduler.jobs.clear()
+        for identity in list(self.targets):
+            self._drop_target(identity)
+
     def _free_pages_for_local_requests(self) -> None:
         """Evicts the largest sessions until local requests have their pages. Drafts have priority only for time."""
         while self._num_free_pages < 0 and self.open_requests:
