@@ -199,7 +199,9 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.openapi = lambda: openapi  # type: ignore[method-assign]
 
     add_middleware_and_error_handlers(app, options)
-    app.add_middleware(RequestLogMiddleware, app.routes, service.count_request, logs_text=options.logs_request_text)
+    app.add_middleware(
+        RequestLogMiddleware, routes=app.routes, count=service.count_request, logs_text=options.logs_request_text
+    )
     return app
 
 
@@ -222,6 +224,8 @@ def add_middleware_and_error_handlers(app: FastAPI, options: ServerOptions) -> N
     async def handle_unexpected_error(http_request: Request, error: Exception) -> Response:
         return ApiError(500, "the server failed; its log has the cause").response(http_request.scope)
 
-    app.add_middleware(AuthAndLimitsMiddleware, options)
+    app.add_middleware(AuthAndLimitsMiddleware, options=options)
     if options.allowed_origins:
-        app.add_middleware(CORSMiddleware, options.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
