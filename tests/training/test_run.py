@@ -307,3 +307,9 @@ def test_the_real_model(tmp_path, real_pair, monkeypatch):
     (result,) = load(REAL_MODEL, draft=tmp_path, draft_tokens=8, quantization="int8").chat(messages, params)
     assert outcome(result) == outcome(real_pair[0].chat(messages, params)[0])
     assert result.speculation.num_draft_tokens > 0
+
+
+def test_a_head_that_has_learnt_nothing_is_not_recommended(cli, deep, tmp_path):
+    notice = cli("train-draft", deep, "--output", tmp_path / "head", *flags(epochs=1, data_tokens=1500)).err
+    assert "it is of no use yet" in notice
+    assert "give that as --draft" not in notice

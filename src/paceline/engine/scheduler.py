@@ -55,7 +55,7 @@ class Scheduler:
         self._queues: dict[int, deque[Request]] = {}  # the waiting requests, by caller
         self._running: list[Request] = []  # oldest first
         self._seats: Counter[int] = Counter()  # the number of running requests, by caller
-        self._lacked_pages: Request | None = None  # the request that the last step could not admit
+        self._lacked_pages: int | None = None  # the id of the request that the last step could not admit
 
     @property
     def running(self) -> int:
@@ -116,7 +116,10 @@ class Scheduler:
     def _make_room_for_new_caller(self, step: _Step) -> None:
         """A caller with no seat takes one, and its pages, from the caller that has the most."""
         newcomer = self._next_in_line()
-        is_blocked = len(self._running) >= self.max_num_seqs or newcomer is self._lacked_pages
+        lacks_pages = (
+            newcomer.request_id == self._lacked_pages and self._missing_pages(newcomer) > self._available_pages
+        )
+        is_blocked = len(self._running) >= self.max_num_seqs or lacks_pages
         if is_blocked and self._running and newcomer.caller_id not in self._seats:
             ((widest, num_seats),) = self._seats.most_common(1)
             if num_seats > 1:
@@ -236,7 +239,7 @@ class Scheduler:
             if not self._kv_manager.admit(
                 request.kv, request.tokens, request.first_uncached, _expected_growth(request)
             ):
-                self._lacked_pages = request
+                self._lacked_pages = request.request_id
                 return False
         except FileError as error:
             self._fail(step, request, error)
