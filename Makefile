@@ -6,8 +6,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Write a Python function that merges two sorted lists, and explain how it works.
 
 BIN := $(VENV)/bin
-# Python compiles the few modules that are used when it first imports them.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 # tests/speculators_oracle.py says why it is outside the lock.
 ORACLE := speculators==0.9.0
 # Outside the lock, since a CUDA build of torch brings the one that it needs.
