@@ -7,6 +7,7 @@ from paceline import LLM, SamplingParams
 from paceline.backends.segments import ROOT
 from paceline.build import build
 from paceline.config import EngineOptions
+from paceline.kv_cache.hybrid import HybridAllocator
 from paceline.spec_decode.protocol import Drafter
 from paceline.spec_decode.tree import Node, Source, TreeBatch
 
@@ -67,7 +68,8 @@ def assert_idle(runtime):
     for model in runtime.loaded.all_models:
         assert model.allocator.pool.held == 0
         assert model.allocator.pool.available == model.allocator.pool.size
-        assert model.allocator.unclaimed == model.allocator.sizes
+        if isinstance(model.allocator, HybridAllocator):
+            assert model.allocator.unclaimed == model.allocator.sizes
     assert runtime.engine.scheduler.concurrency == 0
 
 

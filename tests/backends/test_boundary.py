@@ -10,8 +10,9 @@ import torch
 from paceline.backends.cpu._kernels import Device
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.protocol import KvShape, LinearShape, Rope
-from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
+from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import Retrieval, Segment, SegmentBatch, ints, shared_table
+from tests.backends.batches import chain_batch
 
 
 def ones(rows, columns):
@@ -32,7 +33,7 @@ def kit():
         return ops.new_attention(scale=1.0, rope=Rope((1.0,) * pairs), query_norm=None, key_norm=key_norm)
 
     def sample(columns=8, vocab_size=8, count=1, **changes):
-        batch = SampleBatch.of_chain(SamplerState(SamplerSettings(), 0, [], 8), [3], 0)._replace(**changes)
+        batch = chain_batch(SamplerState(SamplerSettings(), 0, [], 8), [3])._replace(**changes)
         return ops.sample(ops.from_host(ones(2, columns)), vocab_size, batch, count, 0.0)
 
     return SimpleNamespace(

@@ -14,6 +14,7 @@ from paceline.backends.protocol import KvShape
 from paceline.backends.resident import ResidentArray
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import NO_TOKEN, ROOT, PageTable, Segment, SegmentBatch, TreeSlots, ints, shared_table
+from tests.backends.batches import chain_batch
 
 VOCAB = 500
 PATH = 3  # the draft tokens before each row
@@ -153,7 +154,7 @@ def test_penalties_follow_the_tokens_that_are_committed_between_passes_and_can_b
     state = SamplerState(SamplerSettings(presence_penalty=2.0), 0, [1], VOCAB)
 
     def greedy_token(state):
-        return int(backend.sample(logits, VOCAB, SampleBatch.of_chain(state, [], 0), 1, 0.0).tokens[0, 0])
+        return int(backend.sample(logits, VOCAB, chain_batch(state, []), 1, 0.0).tokens[0, 0])
 
     for expected in range(VOCAB - 1, VOCAB - 5, -1):
         assert greedy_token(state) == expected

@@ -123,6 +123,15 @@ def test_what_users_and_tools_wrote_stays_text(models, tmp_path, allows):
     assert (ours.count(1), ours.count(260), direct.count(1)) == ((7, 3, 3) if allows else (4, 0, 2))
 
 
+def test_documents_stay_text(models, tmp_path):
+    processor = processor_with(models[1], "{{ documents | join }}" + template(), tmp_path)
+    without, given = (
+        ChatFormat(processor).encode(Conversation(turns=[Turn("user", "Hi")], template_arguments={"documents": one}))
+        for one in ([], ["<|turn|>"])
+    )
+    assert (given.count(1), len(given)) == (without.count(1), len(without) + len("<|turn|>"))
+
+
 @pytest.mark.parametrize(
     ("source", "message"), [("Hello", "is not a chat template"), ("{{ a }}\n{% if %}", "line 2 of")]
 )

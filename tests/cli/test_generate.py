@@ -79,6 +79,12 @@ def test_chat_forgets_the_oldest_turns_when_the_context_is_full(cli, tiny):
     assert "forgetting the oldest 2 messages" in done.err
 
 
+def test_chat_forgets_them_when_the_kv_cache_has_no_room_for_the_answer(cli, tiny):
+    flags = "--max-tokens=60", "--ignore-eos", f"--kv-cache-memory-bytes={8 * 8192}"
+    done = cli("chat", tiny, *FLAGS, *flags, stdin=b"x\n" * 3)
+    assert (done.status, "forgetting the oldest 2 messages" in done.err) == (0, True)
+
+
 def test_a_full_disk_under_standard_output_is_one_line(cli, tiny, monkeypatch):
     def write(text):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -102,3 +102,8 @@ def test_a_batch_line_with_tools_or_a_format(cli, roomy, tmp_path):
     (tmp_path / "in").write_text(json.dumps(lines, indent=1))
     (error,) = cli("generate", roomy, "--input", tmp_path / "in").err.splitlines()
     assert "is a JSON array" in error
+
+
+@pytest.mark.parametrize("key", ["-ab_cd", "--ab_cd", "a_b=c_d"])
+def test_a_key_is_passed_on_as_it_is(key):
+    assert translate_serve_arguments(["model", "--api_key", key]) == (["model", f"--api-key={key}"], [])

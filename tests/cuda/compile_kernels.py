@@ -17,8 +17,9 @@ from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
 from paceline.backends.growth import AttentionGroup, DraftProgram, DraftTexts, Growth
 from paceline.backends.protocol import DeltaNetShape, KvShape, LinearShape, Outputs, Rope, Routing
-from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
+from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, TreeSlots, ints, shared_table
+from tests.backends.batches import chain_batch
 
 HIDDEN, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
 # Of one block. The first is that of the smallest GPUs that run sm_80 code, such as the A10 and the L4.
@@ -76,11 +77,9 @@ def launch_everything(ops):
     ops.copy_slots(cache, ints([[1]]), ints([[0]]))
     ops.new_mover(cache, ops.new_store("cpu")).gather(0, [1], *np.zeros((2, KV_HEADS, 1), np.int32))
     state = SamplerState(SamplerSettings(temperature=1.0, top_k=5, presence_penalty=1.0), 0, [1], VOCAB)
-    ops.sample(rows(2, VOCAB), VOCAB, SampleBatch.of_chain(state, [1], 0), 4, 0.7)
+    ops.sample(rows(2, VOCAB), VOCAB, chain_batch(state, [1]), 4, 0.7)
     state.commit([1])
-    ops.verify(
-        rows(2, VOCAB), VOCAB, SampleBatch.of_chain(state, [1], 0), [cache], TreeSlots([PageTable(table)], ints([0]))
-    )
+    ops.verify(rows(2, VOCAB), VOCAB, chain_batch(state, [1]), [cache], TreeSlots([PageTable(table)], ints([0])))
 
     def only_logits(level_rows):
         return Outputs([rows(len(level_rows.token_ids), VOCAB)])

@@ -54,7 +54,11 @@ def test_prompts_around_the_chunk_size_beside_a_running_request(tiny, plain, len
 
 def test_a_request_too_large_for_the_pool_is_refused_at_once(tiny):
     runtime = with_pages(tiny, 4)
-    for prompt, params, field in [(65, endless(None), "prompt"), (40, endless(26), "max_tokens")]:
+    for prompt, params, field in [
+        (65, endless(None), "prompt"),
+        (65, endless(0), "prompt"),
+        (40, endless(26), "max_tokens"),
+    ]:
         with pytest.raises(OptionError, match="KV cache holds 64; raise kv_cache_memory_bytes") as caught:
             runtime.input_processor.create_requests(random_prompt(prompt), params)
         assert caught.value.field == field

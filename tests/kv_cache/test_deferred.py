@@ -133,8 +133,28 @@ def test_the_policy_holds_tokens_where_reading_the_kv_is_the_cost():
         policy.choose(question)
         if stream_seconds:
             seconds = model.seconds(1, 50_000) + stream_seconds
-            policy.observe(DecodeStep(1, 1, 50_000, 50_000, 1, 0.0, seconds, confirms=False))
+            policy.observe(DecodeStep(1, 1, 50_000, 50_000, 1, 0, 0.0, seconds, confirms=False))
         return policy.choose(question)
 
     assert hold(1e-8, drift=0.002) > hold(1e-8) > hold(1e-8, drift=0.2) > hold(1e-8, drift=0.9) == 0
     assert hold(1e-6) == 0 < hold(1e-6, stream_seconds=0.5)
+
+
+@pytest.mark.parametrize(("share_confirmed", "goes_on"), [(1.0, True), (0.1, False)])
+def test_holding_stops_if_it_yields_less_than_predicted_and_is_tried_again_later(share_confirmed, goes_on):
+    model = LatencyModel(0.01, 1e-5, slot_share=2e-5, slot_row_seconds=1e-8)
+    policy, question = HoldPolicy(lambda: model), HoldQuestion(50_000, 2000, False, 0.02)
+
+    def step(num_rows, num_slots, num_tokens, num_held_tokens, confirms):
+        seconds = model.seconds(num_rows, num_slots)
+        policy.observe(DecodeStep(1, num_rows, num_slots, 0, num_tokens, num_held_tokens, 0.0, seconds, confirms))
+
+    for _ in range(100):
+        if hold := policy.choose(question):
+            for _ in range(hold):
+                step(1, 2000, 1, 1, confirms=False)
+            step(1 + hold, 50_000, round(share_confirmed * hold), 0, confirms=True)
+    assert bool(policy.choose(question)) == goes_on
+    for _ in range(2000):
+        step(1, 50_000, 1, 0, confirms=False)
+    assert policy.choose(question)

@@ -5,6 +5,7 @@ import os
 import resource
 import stat
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,15 @@ def test_a_full_disk_fails_that_request_and_no_other(deep, tmp_path):
         assert f"offloaded KV cache in {tmp_path}" in str(failed)
     assert_idle(runtime)
     assert outcome(run(runtime, LONG, PARAMS)) == outcome(expected[1])
+
+
+def test_a_full_disk_fails_a_request_for_no_tokens_too(deep, tmp_path):
+    runtime = offloading(deep, tmp_path)
+    (request,) = runtime.input_processor.create_requests(LONG, replace(PARAMS, max_tokens=0))
+    runtime.engine.add(request)
+    with disk_of(30):
+        (output,) = [output for _ in range(50) for output in runtime.engine.step()]
+    assert (output.finish_reason, "offloaded KV cache" in output.error) == (None, True)
 
 
 def test_requests_that_fit_the_disk_one_at_a_time_take_turns(deep, tmp_path):

@@ -126,6 +126,7 @@ def test_shards_must_be_present_and_beside_the_index(tmp_path):
 
 def test_a_name_that_is_no_model(tiny):
     assert "neither a folder nor a model" in refusal("/no/such/folder")
+    assert "neither a folder nor a model" in refusal("~no-such-user/a/model")
     assert "is a file" in refusal(tiny / "config.json")
 
 

@@ -174,6 +174,13 @@ def test_limits_stops_and_a_begun_answer(server):
     assert (message["reasoning"], message["content"]) == (" more", "Done.")
 
 
+def test_a_stop_inside_the_only_call_is_not_reported_as_a_call(server):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
+    with saying(server, CALLS):
+        choice = server.chat(HELLO, tools=tools, stop="slo", max_tokens=len(CALLS)).json()["choices"][0]
+    assert (choice["finish_reason"], "tool_calls" in choice["message"]) == ("stop", False)
+
+
 class Flag(pydantic.BaseModel):
     on: bool
 

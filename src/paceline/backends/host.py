@@ -43,15 +43,8 @@ class HostBackend(Backend):
     device = torch.device("cpu")
 
     @abstractmethod
-    def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
-        """Returns a view of the cache as [layers, pages, kv_heads, bytes]. Touch no part that queued work uses."""
-
-    @abstractmethod
     def follow(self, logits: Activations, vocab_size: int, batch: SampleBatch) -> Verified:
         """Does all of `verify` but moving the KV."""
-
-    def cache_memory(self, cache: KvCache) -> torch.Tensor:
-        return torch.from_numpy(self.cache_bytes(cache))
 
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
@@ -69,7 +62,7 @@ class HostBackend(Backend):
 
     def new_mover(self, cache: KvCache, store: KvStore) -> FileMover:
         assert isinstance(store, KvFile)
-        return FileMover(self.cache_bytes(cache), store, self.synchronize)
+        return FileMover(self.cache_memory(cache).numpy(), store, self.synchronize)
 
     def new_runner(self) -> ProgramRunner:
         return ProgramRunner()

@@ -82,7 +82,7 @@ class LinearShape:
 
     outputs: int
     inputs: int
-    format: str  # one of WEIGHT_FORMATS in weight_formats.py, or of CODED_FORMATS in coded_formats.py
+    format: str  # one of WEIGHT_FORMATS or CODED_FORMATS, or fp8 with `Traits.has_fp8`
     # If set, the matrix is gated: its result is activation(first half of the outputs) * second half.
     activation: Activation | None = None
     # The input that each stored column multiplies, or NO_INPUT. Without this, column i multiplies input i. A coded

@@ -113,8 +113,8 @@ class ReferenceBackend(HostBackend):
     def new_states(self, shape: DeltaNetShape, num_layers: int, count: int) -> Tensor:
         return torch.empty(count, num_layers, shape.num_value_heads, shape.key_dim, shape.value_dim)
 
-    def cache_bytes(self, cache: Tensor) -> NDArray[np.uint8]:
-        return kv_formats.cache_bytes(cache).numpy()
+    def cache_memory(self, cache: Tensor) -> Tensor:
+        return kv_formats.cache_bytes(cache)
 
     def state_memory(self, states: Tensor) -> Tensor:
         return states.flatten(1).view(torch.uint8)

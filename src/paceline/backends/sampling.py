@@ -152,13 +152,6 @@ class SampleBatch(NamedTuple):
     # The tokens that a grammar allows, as a bit for each, lowest first. The key is an index into the arrays above.
     masks: Mapping[int, bytes]
 
-    @classmethod
-    def of_chain(cls, state: SamplerState, tokens: Sequence[int], first_row: int) -> SampleBatch:
-        """Returns the batch whose consecutive rows follow ROOT and then each of `tokens`."""
-        depths = np.arange(len(tokens) + 1)
-        nodes = depths + ROOT
-        return cls([state], ints(tokens)[None], nodes[None, :-1], first_row + depths, 0 * depths, nodes, depths, {})
-
     def path(self, index: int) -> list[int]:
         """Returns the tokens from ROOT down to the node of one row."""
         request, node = self.requests[index], self.nodes[index]

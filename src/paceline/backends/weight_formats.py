@@ -5,7 +5,6 @@ docs/architecture.md says how to add a format.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -15,9 +14,8 @@ from paceline.backends.coded_formats import CODED_FORMATS, Decoded
 from paceline.backends.k_quant import quantize_k
 from paceline.backends.protocol import LinearShape
 
-# The formats that have no blocks. The others are CODED_FORMATS.
-WeightFormat = Literal["float32", "float16", "bfloat16", "int8"]
-WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
+# The formats that have no blocks, and that every back end has. The others are fp8 and CODED_FORMATS.
+WEIGHT_FORMATS = ("float32", "float16", "bfloat16", "int8")
 
 # The formats that hold plain floating-point values.
 FLOAT_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

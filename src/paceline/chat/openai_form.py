@@ -34,4 +34,11 @@ def _turn(message: Message) -> Turn:
         text = arguments if isinstance(arguments, str) else to_json(arguments)
         calls.append(Call(call.get("id") or "", call["function"]["name"], text))
     role = message["role"].strip().lower()
-    return Turn(role, message.get("content") or "", calls=calls, call_id=message.get("tool_call_id"))
+    return Turn(
+        role="system" if role == "developer" else role,
+        text=message.get("content") or "",
+        reasoning=message.get("reasoning") or message.get("reasoning_content") or "",
+        calls=calls,
+        call_id=message.get("tool_call_id"),
+        name=message.get("name"),
+    )

@@ -55,7 +55,7 @@ class Reply:
 
     @property
     def has_calls(self) -> bool:
-        return self._num_calls > 0
+        return any(part.kind == "call" for part in self.complete_parts)
 
     @property
     def complete_parts(self) -> list[Part]:

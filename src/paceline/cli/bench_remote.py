@@ -171,7 +171,7 @@ def _target_and_drafter(
             draft_model = runtime.loaded.checkpoints[1].source.name
             flags = ["--quantization", options.draft_quantization, "--dtype", options.dtype, "--draft", "lookup"]
             flags += ["--backend", options.backend, "--load-format", options.load_format, "--device", options.device]
-            flags += ["--draft-max-requests", str(max_requests)]
+            flags += ["--draft-max-requests", str(max_requests), "--kv-cache-dtype", options.kv_cache_dtype]
             with start_drafter(draft_model, flags, reserved_cores) as drafter:
                 yield runtime, replace(options, draft=options.draft if options.draft_model else (draft_model,)), drafter
 

@@ -13,7 +13,7 @@ from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags, sampling_flags
 from paceline.cli.terminal import one_line, print_stream
 from paceline.config import EngineOptions
-from paceline.errors import OptionError
+from paceline.errors import ContextLengthError, OptionError
 from paceline.sampling.params import SamplingParams
 from paceline.utils.progress import Reporter
 from paceline.utils.textfiles import decode_text
@@ -63,7 +63,7 @@ def chat(
                 except KeyboardInterrupt:
                     reporter.notice("Stopped; that turn is forgotten.")
                 except OptionError as error:
-                    if error.field != "prompt" or not sys.stdin.isatty():
+                    if error.field not in ("prompt", "max_tokens") or not sys.stdin.isatty():
                         raise
                     print(f"error: {one_line(str(error))}", file=sys.stderr)
 
@@ -92,7 +92,7 @@ def _reply(
         try:
             pieces = llm.stream(system_messages + messages[num_dropped:], params)
         except OptionError as error:
-            if error.field != "prompt" or num_dropped == len(messages) - 1:
+            if not isinstance(error, ContextLengthError) or num_dropped == len(messages) - 1:
                 raise
         else:
             break

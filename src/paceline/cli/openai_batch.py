@@ -15,7 +15,7 @@ from paceline.sampling.params import SamplingParams
 from paceline.server.chat import chat_conversation, message_fields, prepare_chat
 from paceline.server.completions import prepare_completion
 from paceline.server.errors import ApiError
-from paceline.server.generation import ServedModel
+from paceline.server.generation import ServedModel, add_output
 from paceline.server.protocol import ChatRequest, CompletionRequest, parse_body
 from paceline.utils.checks import check_choice
 
@@ -62,7 +62,7 @@ class HttpLines:
 
         def fields(outputs: list[RequestOutput]) -> Json:
             reply = Reply(reply_format)
-            reply.add(outputs[0].text, is_last=True, is_cut=outputs[0].finish_reason == "length")
+            add_output(reply, outputs[0])
             return {"message": {"role": "assistant", **message_fields(reply.turn)}}
 
         return requests, fields

@@ -40,6 +40,7 @@ _LLAMA_SERVER = {
     "--draft": ("-md", "--model-draft"),
     "--kv-cache-dtype": ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"),
     "--chat-template": ("--chat-template-file",),
+    "--prefix-cache-dir": ("--slot-save-path",),
     "not needed": ("--jinja", "-ngl", "--n-gpu-layers", "--gpu-layers", "-fa", "--flash-attn", "--no-mmap", "--mlock"),
 }
 
@@ -56,7 +57,7 @@ def translate_serve_arguments(arguments: list[str]) -> tuple[list[str], list[str
         flag = flag_of(argument)
         if flag in _IGNORED_SWITCHES or flag.replace("--no-", "--") in _IGNORED_SWITCHES:
             ignored.append(flag)
-        elif flag in {*_IGNORED_FLAGS, *_VALUES, *_SIZE_FLAGS, "--speculative-config", "--model"}:
+        elif flag in {*_IGNORED_FLAGS, *_VALUES, *_SIZE_FLAGS, "--speculative-config", "--model", "--api-key"}:
             value = argument.partition("=")[2] if "=" in argument else next(remaining, None)
             if value is None:
                 raise OptionError(f"{flag} needs a value")
@@ -70,7 +71,7 @@ def translate_serve_arguments(arguments: list[str]) -> tuple[list[str], list[str
 
 def flag_of(argument: str) -> str:
     flag = argument.partition("=")[0]
-    return _SPELLINGS.get(flag, flag.replace("_", "-"))
+    return _SPELLINGS.get(flag, flag.replace("_", "-") if flag.startswith("--") else flag)
 
 
 def _translate(flag: str, value: str, ignored: list[str]) -> Iterator[str]:

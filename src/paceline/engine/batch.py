@@ -4,7 +4,7 @@ The arrays here have an entry for each of `Batch.requests`. What only some reque
 """
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +27,11 @@ class Batch:
     samples_token: NDArray[np.bool_]  # whether the rows reach the request's last token, so that the step adds one
     selections: Mapping[int, KvSelection]  # a request that has none attends to every block, and has no view to tell
     prompt_logprob_positions: Mapping[int, range]
-    aux_segments: SegmentBatch | None = None
-    num_spare_rows: int = 0  # the rows that are left for draft tokens
-    concurrency: int = 0  # the requests that decode together, now or as soon as their prefill is done
-    preempted: Sequence[Request] = ()
-    failed: Mapping[Request, str] = field(default_factory=dict)  # requests that were dropped, with the reason
+    aux_segments: SegmentBatch | None
+    num_spare_rows: int  # the rows that are left for draft tokens
+    concurrency: int  # the requests that decode together, now or as soon as their prefill is done
+    preempted: Sequence[Request]
+    failed: Mapping[Request, str]  # requests that were dropped, with the reason
 
     @property
     def is_empty(self) -> bool:

@@ -68,9 +68,8 @@ class Engine:
         if not self.runner.backend.traits.is_asynchronous:
             committed = self._commit(failures)
         outputs = self._emit(*committed) if committed else {}
-        errors = [
-            engine_error(request, why) for request, why in failures.items() if not request.output_state.finish_reason
-        ]
+        ended = [request for request, output in outputs.items() if output.is_last] if failures else []
+        errors = [engine_error(request, why) for request, why in failures.items() if request not in ended]
         return [*outputs.values(), *errors]
 
     def _start_pass(self, failures: dict[Request, str]) -> None:

@@ -170,7 +170,7 @@ class InputProcessor:
         if params.max_tokens is not None:
             max_tokens = min(max_tokens, params.max_tokens)
         kv_tokens = self._max_kv_tokens(self._new_view(params.verify).footprint)
-        needed = prompt_length + (max_tokens if must_fit else 1)
+        needed = prompt_length + (max(max_tokens, 1) if must_fit else 1)
         if needed - 1 > kv_tokens:  # the last token needs no KV
             remedy = "lower kv_budget or max_num_batched_tokens" if self._offloads else "set kv_offload"
             raise ContextLengthError(

@@ -132,7 +132,7 @@ class ModelRunner:
     def run(
         self, segments: SegmentBatch, aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
     ) -> ModelOutput:
-        """Every forward pass goes through here, so that tensor parallelism can have the workers repeat it."""
+        """Every pass that the workers of tensor parallelism must repeat goes through here."""
         rows = self.kv_cache.plan(segments)
         program_runner = self._program_runner
         attend: Attend = self.backend.attend

@@ -53,6 +53,7 @@ def emit(accepted: Accepted) -> dict[Request, RequestOutput]:
 def engine_error(request: Request, reason: str) -> RequestOutput:
     """The last output of a request that failed through no fault of its own, and so may succeed if sent again."""
     output = _output(request, [], [], [], is_partial=False)
+    output.finish_reason = None  # A request for no tokens has one from its start.
     output.error = reason
     output.is_engines_fault = True
     return output

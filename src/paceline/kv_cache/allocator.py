@@ -49,13 +49,9 @@ class KvState:
     window: Window | None = None
     spare_slots: int = 0  # how many more tokens than one its window must hold, to take them back or run them together
 
-    def page_in_memory(self, block: int) -> int:
-        """The page of the KV cache that holds this block of the request's tokens."""
-        return self.pages[block]
-
 
 class PageAllocator:
-    """A pool of pages with its prefix cache. A page number means the same page in every KV cache group.
+    """A pool of pages with its prefix cache. A page number means the same page in every KV cache group of that pool.
 
     The methods that speak of a window do nothing here. `HybridAllocator` implements them.
     """
@@ -83,10 +79,6 @@ class PageAllocator:
     def touched(self) -> PoolSizes:
         """What has ever been used, and so takes memory on a CPU."""
         return PoolSizes(self.pool.touched)
-
-    @property
-    def unclaimed(self) -> PoolSizes:
-        return PoolSizes(self.pool.available)
 
     def admit(
         self, kv: KvState, tokens: Sequence[int], first_uncached: int | None = None, spare_pages: int = 0

@@ -71,7 +71,6 @@ class KvCacheLayout:
         frees_windows: bool = True,
     ) -> None:
         """Without `frees_windows`, layers with a sliding window keep a whole text, in the pages of the others."""
-        self.format = kv_format
         self.is_sharded = shard.size > 1
         self.has_shared_kv = any(isinstance(spec, SharedKv) for spec in layer_specs)
         self.places: list[LayerPlace] = []

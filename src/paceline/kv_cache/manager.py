@@ -52,6 +52,7 @@ class RequestKv(KvState):
         return [self.summaries, self.ring, self.kept, self.staging]
 
     def page_in_memory(self, block: int) -> int:
+        """The page of the KV cache that holds this block of the request's tokens."""
         return self.ring[block % len(self.ring)] if self.ring else self.pages[block]
 
 

@@ -36,7 +36,7 @@ class Checkpoints:
 
 
 def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank: int = 0) -> Checkpoints:
-    """Does not download the target's safetensors, so that a mistake is reported at once."""
+    """Downloads the target's safetensors only if they have no index, and may hold an MTP layer."""
     for name in "quantization", "draft_quantization", "kv_cache_dtype":
         if getattr(options, name) == "fp8" and not backend.traits.has_fp8:
             raise OptionError(f"{name} fp8 needs a GPU of the Ada or Hopper generation or later; use int8", name)

@@ -94,7 +94,7 @@ def target_pages(
         if not draft_pools:
             return target_pools.num_bytes(num_pages)
         if isinstance(drafter, HeadCheckpoint):
-            num_draft_pages = head_pages(drafter, num_pages, 0)
+            num_draft_pages = head_pages(drafter, num_pages, offload_pages(checkpoints, options))
         else:
             num_draft_pages = draft_model_pages(num_pages, target_pools, draft_pools, options)
         return target_pools.num_bytes(num_pages) + draft_pools.num_bytes(num_draft_pages)

@@ -30,7 +30,7 @@ _SIBLINGS = (
     _Sibling("qwen3_5_text", {248320}, "Qwen/Qwen3.5-0.8B", 0.75e9),
     _Sibling("qwen3_5_moe_text", {248320}, "Qwen/Qwen3.5-0.8B", 0.75e9),
 )
-# It drafts for any other target, through text. It is small enough to pay for a target of a billion parameters, and its
+# It drafts for any other target that is large enough, through text. Few models are as small and as good, and its
 # Apache 2.0 licence needs no sign-in and restricts no use.
 _GENERAL = _SIBLINGS[0]
 

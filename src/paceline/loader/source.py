@@ -34,7 +34,8 @@ class MissingFileError(ModelError):
     """A file of weights is absent from the model's folder or repository."""
 
     def __init__(self, model: str, filename: str | None) -> None:
-        super().__init__(f"{model} has no {filename}; Paceline needs all the weights, as safetensors")
+        kind = "" if str(filename).endswith(".gguf") else ", as safetensors"
+        super().__init__(f"{model} has no {filename}; Paceline needs all the weights{kind}")
 
 
 class HiddenProgressBar(tqdm):
@@ -55,7 +56,7 @@ class ModelSource:
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
         """Opens the folder `name`. If there is none, downloads the config and tokenizer of that hub repository."""
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
         if name and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             return cls(name, path)
         if os.path.exists(path) and name:  # noqa: PTH110

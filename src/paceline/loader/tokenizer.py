@@ -167,7 +167,7 @@ class Tokenizer:
     ) -> list[int]:
         """Renders and tokenizes a chat. No special token is added, since the template writes them.
 
-        What users and tools wrote stays text. With `is_escaped`, the caller has already given that to `escape`.
+        What users and tools wrote stays text. With `is_escaped`, the caller has given the messages to `escape`.
         """
         _check_messages(messages)
         arguments = dict(template_arguments or {})
@@ -175,7 +175,7 @@ class Tokenizer:
             messages = [
                 self.escape(one) if one["role"].strip().lower() in ("user", "tool") else one for one in messages
             ]
-            arguments |= {name: self.escape(arguments[name]) for name in arguments.keys() & {"tools", "documents"}}
+        arguments |= {name: self.escape(arguments[name]) for name in arguments.keys() & {"tools", "documents"}}
         text = self.render_chat(messages, arguments)
         backend = self._escaping_backend if _BREAK in text else self._backend
         token_ids = self._encode(backend, text, "prompt", limit, add_special_tokens=False)

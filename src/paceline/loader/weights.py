@@ -156,7 +156,8 @@ class SafetensorsWeights(StoredWeights):
         """Reads a part of a tensor, with no checks."""
         path, stored_name, expert, _ = self._places[name]
         if expert is not None:
-            return self._read(name, index) if isinstance(index, slice) else self._read(name, index[0])[:, index[1]]
+            assert isinstance(index, slice)  # Only quantized tensors are read by columns, and those are not stacked.
+            return self._read(name, index)
         # The file is opened anew each time, since a mapping that stays open keeps all that was read in memory.
         with _open(path) as file:
             block: torch.Tensor = (

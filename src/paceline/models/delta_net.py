@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 
 from paceline.backends.protocol import Activations, DeltaNetShape, Norm
-from paceline.models.layers import ForwardContext, project, split_by_inputs
+from paceline.models.layers import ForwardContext, TokenMixer, project, split_by_inputs
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import Matrix, Projection, WeightProvider
 
 
-class GatedDeltaNet:
-    """Has the methods of `SelfAttention`. Under tensor parallelism it is split by key heads."""
+class GatedDeltaNet(TokenMixer):
+    """Under tensor parallelism it is split by key heads."""
 
     def __init__(
         self, weights: WeightProvider, model: ModelSpec, shape: DeltaNetShape, index: int, prefix: str
@@ -50,7 +50,3 @@ class GatedDeltaNet:
         inputs = project(ops, hidden_states, self._inputs, norm)
         recalled = ops.delta_rule(inputs, context.rows.plans[group], layer, self._net, context.states)
         return ops.gate(ops.linear(hidden_states, self._output_gate, norm), ops.normalize(recalled, self._norm), "silu")
-
-    def project(self, context: ForwardContext, attended: Activations, residual: Activations | None) -> Activations:
-        partial_sum = context.backend.linear(attended, self._output, residual=context.partial_residual(residual))
-        return context.tp_group.all_reduce(partial_sum)

@@ -57,7 +57,7 @@ class DFlashWeights(HeadWeights):
     def __init__(self, config: DFlashConfig, weights: WeightProvider) -> None:
         super().__init__(config, weights)
         decoder = config.decoder
-        self.hidden_norm = weights.norm("hidden_norm", decoder.hidden_size, decoder.norm_epsilon)
+        self.hidden_norm = decoder.norm(weights, "hidden_norm")
         self.layers = [DecoderLayer(weights, decoder, i, f"layers.{i}.") for i in range(len(decoder.layers))]
 
 

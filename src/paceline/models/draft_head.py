@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from paceline.backends.growth import DraftProgram, Grower
 from paceline.backends.protocol import SHORTLIST_TILE, Activations, Backend, Linear, Norm, Outputs, Rows
-from paceline.backends.segments import PAGE_TOKENS, Ints, Segment, SegmentBatch, ints, pages_for, shared_table
+from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, ints
 from paceline.distributed.shard import TensorParallelGroup
 from paceline.errors import ModelError
 from paceline.kv_cache.allocator import PageAllocator
@@ -180,8 +180,7 @@ class DraftHead(ABC):
         """Measures the seconds that logits for `num_rows` rows take."""
         hidden_states = self._zeros(num_rows)
         with self.allocator.borrowed(1) as page:
-            table = shared_table(page * pages_for(num_rows))
-            segments = SegmentBatch.of([Segment([0] * num_rows, range(num_rows), num_rows, table, logit_rows=num_rows)])
+            segments = SegmentBatch.of_one_page(page[0], num_rows, 1)
             started = self.backend.mark_time()
             self.expand(segments, hidden_states)
             return self.backend.seconds_between(started, self.backend.mark_time())

@@ -50,7 +50,7 @@ class Eagle3Weights(HeadWeights):
         decoder, hidden_size = config.decoder, config.decoder.hidden_size
 
         def norm(name: str, size: int = hidden_size) -> Norm:
-            return weights.norm(name, size, decoder.norm_epsilon)
+            return decoder.norm(weights, name, size)
 
         # The attention reads the token's embedding and the hidden states side by side.
         self.layer = DecoderLayer(weights, decoder, 0, config.prefix, input_size=2 * hidden_size)

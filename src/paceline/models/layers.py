@@ -5,6 +5,7 @@ by outputs. The projections out of them are split by inputs, and an all-reduce a
 sum has the residual and the bias just once, only rank 0 adds them.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -47,14 +48,19 @@ class ForwardContext:
         return residual if self.tp_group.shard.rank == 0 else None
 
 
-class TokenMixer(Protocol):
+class TokenMixer(ABC):
     """The part of a layer in which a row learns of earlier tokens."""
 
+    _output: Linear
+
+    @abstractmethod
     def attend(self, context: ForwardContext, hidden_states: Activations, norm: Norm | None) -> Activations:
         """Normalizes and projects the rows, writes their KV to the cache, and returns the heads' outputs."""
 
     def project(self, context: ForwardContext, attended: Activations, residual: Activations | None) -> Activations:
         """Returns the residual plus the output projection of what `attend` gave."""
+        partial_sum = context.backend.linear(attended, self._output, residual=context.partial_residual(residual))
+        return context.tp_group.all_reduce(partial_sum)
 
 
 class FeedForward(Protocol):
@@ -107,10 +113,6 @@ class SelfAttention(TokenMixer):
         group, layer = context.kv_layout.places[self._index]
         kv = project(context.backend, hidden_states, self._kv, None)
         context.backend.write_kv(kv, context.rows.plans[group], layer, self._attention)
-
-    def project(self, context: ForwardContext, attended: Activations, residual: Activations | None) -> Activations:
-        partial_sum = context.backend.linear(attended, self._output, residual=context.partial_residual(residual))
-        return context.tp_group.all_reduce(partial_sum)
 
 
 class Mlp(FeedForward):

@@ -88,18 +88,18 @@ def _long_rope(rotary_dim: int, settings: Mapping[str, Any], key: str) -> Rope:
     return Rope(tuple((_frequencies(rotary_dim, settings) / factors).tolist()), float(scale))
 
 
-def _yarn_ramp(head_dim: int, settings: Mapping[str, Any]) -> torch.Tensor:
+def _yarn_ramp(rotary_dim: int, settings: Mapping[str, Any]) -> torch.Tensor:
     """Rises from 0 for the pairs that turn often within the trained context to 1 for those that hardly turn."""
 
     def pair_that_turns(times: float) -> float:
         wavelength = settings["original_max_position_embeddings"] / times
-        return head_dim / 2 * math.log(wavelength / (2 * math.pi), settings["rope_theta"])
+        return rotary_dim / 2 * math.log(wavelength / (2 * math.pi), settings["rope_theta"])
 
     first, last = pair_that_turns(settings.get("beta_fast") or 32), pair_that_turns(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    return ((torch.arange(head_dim // 2) - first) / ((last - first) or 1e-3)).clamp(0, 1)
+    first, last = max(first, 0), min(last, rotary_dim - 1)
+    return ((torch.arange(rotary_dim // 2) - first) / ((last - first) or 1e-3)).clamp(0, 1)
 
 
 def _yarn_scale(settings: Mapping[str, Any]) -> float:

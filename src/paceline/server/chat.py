@@ -127,7 +127,7 @@ class _ChoiceWriter:
         if self.has_begun and not deltas and not must_be_streamed(body, output):
             return None
         choice = choice_fields(body, index, output)
-        if self.reply.has_calls and output.finish_reason == "stop":
+        if output.finish_reason == "stop" and self.reply.has_calls:
             choice["finish_reason"] = "tool_calls"
         if body.logprobs:
             choice["logprobs"] = self.logprob_formatter.for_chat(output)

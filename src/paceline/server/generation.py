@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from paceline.chat.calls.json_calls import from_json
+from paceline.chat.calls.json_calls import INVALID, from_json
 from paceline.chat.chat_format import ChatFormat
 from paceline.chat.reply import Delta, Reply
 from paceline.engine.input_processor import InputProcessor
@@ -147,6 +147,8 @@ def _structured_outputs(body: Generation) -> Iterator[Constraint]:
     if (asked := body.structured_outputs) is None:
         return
     schema = from_json(asked.json_schema) if isinstance(asked.json_schema, str) else asked.json_schema
+    if schema is INVALID:
+        raise bad_request("structured_outputs", "structured_outputs.json is not valid JSON")
     schema = {"type": "object"} if asked.json_object else schema
     kinds: dict[Any, object] = {"json": schema, "regex": asked.regex, "choice": asked.choice, "grammar": asked.grammar}
     if all(value is None for value in kinds.values()):

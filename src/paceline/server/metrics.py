@@ -9,6 +9,7 @@ from paceline.build import Runtime
 from paceline.engine.model_runner import ModelRunner
 from paceline.engine.outputs import RequestOutput, SpeculationMetrics
 from paceline.kv_cache.partial.drift import PartialMetrics
+from paceline.models.draft_head import DraftHead
 from paceline.server.remote_metrics import RemoteCollector
 
 _SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
@@ -45,7 +46,7 @@ class Metrics:
             return family.labels(model_name)
 
         self._scheduler = scheduler = runtime.engine.scheduler
-        target, *draft_models = runtime.models
+        target, *draft_models = runtime.loaded.all_models
         gauge("num_requests_running", "Number of requests that are running.", lambda: scheduler.running)
         gauge("num_requests_waiting", "Number of requests waiting to be scheduled.", lambda: scheduler.waiting)
         gauge("kv_cache_usage_perc", "Fraction of the KV cache in use, from 0 to 1.", lambda: kv_usage(target))
@@ -60,9 +61,7 @@ class Metrics:
             "Size of the offloaded KV cache in bytes.",
             lambda: offload_pool.store.size if offload_pool else 0,
         )
-        self._preemptions = counter(
-            "num_preemptions", "Number of times that a request was preempted for lack of KV pages."
-        )
+        self._preemptions = counter("num_preemptions", "Number of times that a request was preempted.")
         self._num_preemptions_counted = 0
         self.prompt_tokens = counter(
             "prompt_tokens", "Number of prompt tokens, including those found in the prefix cache."
@@ -199,6 +198,6 @@ def _vllm_name(name: str) -> str:
     return "vllm:" + name.removeprefix("paceline:")
 
 
-def kv_usage(model: ModelRunner) -> float:
+def kv_usage(model: ModelRunner | DraftHead) -> float:
     """Returns the fraction of a model's KV pages that are in use."""
     return model.allocator.pool.held / model.allocator.pool.size

@@ -34,7 +34,7 @@ class RequestLogMiddleware:
     def __init__(
         self, app: ASGIApp, routes: Sequence[BaseRoute], count: Callable[[str, int], object], *, logs_text: bool
     ) -> None:
-        """`count` gets the route and the status. Only with `logs_text` does a line have what the client wrote."""
+        """`count` gets the route and the status. Only with `logs_text` does a line have the request's body."""
         self._app = app
         self._routes = [route for route in routes if isinstance(route, Route)]
         self._count = count

@@ -20,7 +20,7 @@ class DraftBatch:
     samplers: Sequence[RequestSampler]
     max_depths: Ints  # Deeper tokens would lie past a request's last token.
     hints: TreeBatch  # A cheaper drafter's drafts, for this one to score and extend.
-    # By request id: the last tokens of the prompt, followed by the output that the caller predicts.
+    # By request id: the output that the caller predicts.
     predictions: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:

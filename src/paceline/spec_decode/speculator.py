@@ -301,7 +301,9 @@ def _spans(accepted: Accepted, known: Container[int]) -> list[HiddenStateSpan]:
         is_wanted = request.sampler.params.speculative or start < request.prompt_length
         rows = [*range(first_row, first_draft_row), *path[:depth]][: max(len(request.tokens) - 1 - start, 0)]
         if is_wanted and rows and not request.is_removed and (not request.held_sources or request.request_id in known):
-            spans.append(HiddenStateSpan(request.request_id, request.tokens, start, rows, request.kv.exact))
+            # Preemption may take held tokens back before the span is delivered.
+            tokens = request.tokens.copy() if request.held_sources else request.tokens
+            spans.append(HiddenStateSpan(request.request_id, tokens, start, rows, request.kv.exact))
     return spans
 
 
@@ -315,6 +317,7 @@ def _decode_step(proposal: Proposal, accepted: Accepted) -> DecodeStep | None:
         num_slots=int(segments.seq_lens.sum()),
         num_streamed_slots=int(segments.seq_lens[list(segments.source_layers)].sum()),
         num_tokens=max(int((accepted.tokens >= 0).sum()), len(segments)),
+        num_held_tokens=sum(len(accepted.new_tokens[index]) for index in accepted.held),
         drafting_seconds=proposal.seconds,
         verifying_seconds=accepted.seconds,
         confirms=bool(accepted.confirmed),

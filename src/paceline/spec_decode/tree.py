@@ -22,7 +22,7 @@ class Source(IntEnum):
     The values are part of the remote drafting protocol.
     """
 
-    LOOKUP = 1  # Prompt lookup found it in the request's text.
+    LOOKUP = 1  # Prompt lookup found it in the request's text, or in an earlier request's.
     PREDICTION = 2  # Prompt lookup found it in the output that the caller predicts.
     MODEL = 3  # It is the draft model's first choice.
     RUNNER_UP = 4  # It is one of the draft model's other choices.

@@ -129,8 +129,8 @@ class CpuBackend(HostBackend):
     def new_states(self, shape: DeltaNetShape, num_layers: int, count: int) -> _kernels.States:
         return _kernels.States(num_layers, shape.num_value_heads, shape.key_dim, shape.value_dim, count)
 
-    def cache_bytes(self, cache: KvCache) -> NDArray[np.uint8]:
-        return cache.bytes()
+    def cache_memory(self, cache: KvCache) -> torch.Tensor:
+        return torch.from_numpy(cache.bytes())
 
     @property
     def compiled_files(self) -> list[Path]:

@@ -17,7 +17,7 @@ _FP8_CAPABILITY = (8, 9)  # Ada
 
 
 class Device:
-    """One GPU's memory, streams and graphs. Only downloads and `synchronize` make the host wait for it."""
+    """One GPU's memory, streams and graphs. Only downloads, measurements and `synchronize` make the host wait."""
 
     max_warm_up_rows = sys.maxsize
 

@@ -1,8 +1,8 @@
 """Replays forward passes as CUDA graphs, since launching a pass's kernels takes longer than running them.
 
 A pass is padded to the next of a few sizes, and each size is recorded the first time that it occurs. The warm-up
-compiles the kernels and meets every size of a verifying pass. Only a pass with rows that need no logits, such as a
-prefill or a drafter's first pass, may be recorded later.
+compiles the kernels and meets every size of a verifying pass. Only a refresh, or a pass with rows that need no
+logits, such as a prefill or a drafter's first pass, may be recorded later.
 """
 
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,4 @@
-"""The formats of tool calls, one to a file. To add one, subclass `CallFormat` and list it here."""
+"""The formats of tool calls, one to a file. Each is a `CallFormat` that is listed here and in `ToolParserName`."""
 
 from paceline.chat.calls.base import CallFormat
 from paceline.chat.calls.gemma4 import Gemma4Calls

@@ -14,6 +14,7 @@ from paceline.kv_cache.partial.protocol import KvSelection
 # A request's drift is taken to be this, with the weight of so many tokens, until its own checks say otherwise.
 _PRIOR_DRIFT = 0.04
 _PRIOR_TOKENS = 50
+_TOKENS_BETWEEN_QUESTIONS = 32  # while none are held. Asking in every step would show beside a GPU's short passes.
 
 
 class HoldQuestion(NamedTuple):
@@ -38,10 +39,13 @@ class DeferredView(PartialView):
         super().__init__(replace(options, refresh="rectify"))
         self._choose_hold = choose_hold
         self._held: list[int] = []
+        self._next_question = 0  # the length of the text before which every step is full
         # The tokens that a refresh confirms stay in the buffer until the next one.
         self.footprint = replace(self.footprint, buffer_tokens=2 * MAX_HELD_TOKENS)
 
     def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection:
+        if end < self._next_question:
+            return KvSelection()
         selection = super().select(kv, end, num_tokens)
         if selection.kind == "refresh":
             counts = self.metrics
@@ -50,6 +54,7 @@ class DeferredView(PartialView):
             )
             question = HoldQuestion(end, self.footprint.kept_blocks * PAGE_TOKENS, kv.is_offloaded, drift)
             self._interval = min(self._options.refresh_interval or self._choose_hold(question), MAX_HELD_TOKENS)
+            self._next_question = 0 if self._interval else end + _TOKENS_BETWEEN_QUESTIONS
         return selection if self._interval else KvSelection()
 
     def record_samples(

@@ -10,7 +10,7 @@ from paceline.kv_cache.partial.protocol import Blocks, KvSelection
 
 
 class VisiblePages(NamedTuple):
-    """The `pages` and `source_layers` of a request's `Segment`."""
+    """A request's entries in the `tables` and `source_layers` of a `SegmentBatch`."""
 
     table: PageTable  # ends with the request's last pages, which take the KV of the new rows
     source_layers: PageArray | None = None

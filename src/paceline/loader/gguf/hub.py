@@ -41,7 +41,7 @@ def download(repository: str, file_type: str, revision: str | None, *, quiet: bo
     if (architecture := (info.gguf or {}).get("architecture")) not in (None, "clip"):
         find_gguf_family(name, architecture)
     bar = HiddenProgressBar if quiet else None
-    with hub_errors(repository):
+    with hub_errors(repository, " or ".join(filenames)):
         paths = [
             huggingface_hub.hf_hub_download(repository, filename, revision=revision, tqdm_class=bar)
             for filename in filenames

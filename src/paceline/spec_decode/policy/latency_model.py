@@ -45,7 +45,7 @@ class LatencyModel:
     knee: float = _SHARP_KNEE  # The higher it is, the sharper the turn from memory-bound to compute-bound.
     padded_rows: Ints = field(default_factory=lambda: ints([]))  # See `Traits.padded_rows`.
 
-    def fitted(self, time_pass: Callable[[int], float], probe_rows: Sequence[int] = (1, 16)) -> Self:
+    def fitted(self, time_pass: Callable[[int], float], probe_rows: Sequence[int]) -> Self:
         """Returns this model with the times and the curve that fit passes of `probe_rows`, which begin with 1.
 
         `time_pass` runs a given number of rows and returns the seconds.

@@ -77,7 +77,7 @@ class Policy(Protocol):
     acceptance: AcceptanceEstimator  # The caller feeds it every proposed draft, and releases finished requests.
 
     def skips(self, load: Load) -> bool:
-        """Whether a step is to go without the drafter. Called once for each step, before `plan`."""
+        """Whether a step is to go without the drafter. Called for each step that could have drafts, before `plan`."""
 
     def plan(self, load: Load) -> Budget:
         """Returns the budget for a step. Called before drafting. It must allow at most `load.spare_rows` rows."""
