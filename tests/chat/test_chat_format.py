@@ -124,10 +124,12 @@ def test_what_users_and_tools_wrote_stays_text(models, tmp_path, allows):
 
 
 def test_documents_stay_text(models, tmp_path):
-    processor = processor_with(models[1], "{{ documents | join }}" + template(), tmp_path)
+    processor = processor_with(
+        models[1], "{% for one in documents or [] %}{{ one.text }}{% endfor %}" + template(), tmp_path
+    )
     without, given = (
         ChatFormat(processor).encode(Conversation(turns=[Turn("user", "Hi")], template_arguments={"documents": one}))
-        for one in ([], ["<|turn|>"])
+        for one in ([], [{"text": "<|turn|>"}])
     )
     assert (given.count(1), len(given)) == (without.count(1), len(without) + len("<|turn|>"))
 
