@@ -133,7 +133,7 @@ def test_the_policy_holds_tokens_where_reading_the_kv_is_the_cost():
         policy.choose(question)
         if stream_seconds:
             seconds = model.seconds(1, 50_000) + stream_seconds
-            policy.observe(DecodeStep(1, 1, 50_000, 50_000, 1, 0, 0.0, seconds, confirms=False))
+            policy.observe(DecodeStep(1, 1, 50_000, 50_000, 1, 0, 0.0, seconds, False, (1, 1)))
         return policy.choose(question)
 
     assert hold(1e-8, drift=0.002) > hold(1e-8) > hold(1e-8, drift=0.2) > hold(1e-8, drift=0.9) == 0
@@ -147,7 +147,8 @@ def test_holding_stops_if_it_yields_less_than_predicted_and_is_tried_again_later
 
     def step(num_rows, num_slots, num_tokens, num_held_tokens, confirms):
         seconds = model.seconds(num_rows, num_slots)
-        policy.observe(DecodeStep(1, num_rows, num_slots, 0, num_tokens, num_held_tokens, 0.0, seconds, confirms))
+        counts = num_rows, num_slots, 0, num_tokens, num_held_tokens
+        policy.observe(DecodeStep(1, *counts, 0.0, seconds, confirms, None if confirms else (1, 1)))
 
     for _ in range(100):
         if hold := policy.choose(question):

@@ -311,6 +311,8 @@ def _decode_step(proposal: Proposal, accepted: Accepted) -> DecodeStep | None:
     batch, segments = accepted.result.batch, accepted.result.segments
     if (batch.ends - batch.starts).max() > 1 or len(accepted.new_tokens) < len(segments):
         return None
+    others = [index for index in accepted.new_tokens if index not in accepted.confirmed]
+    num_rows, num_tokens = accepted.result.layout.num_rows[others], (accepted.tokens[others] >= 0).sum(1)
     return DecodeStep(
         num_requests=len(segments),
         num_rows=len(segments.token_ids),
@@ -321,6 +323,7 @@ def _decode_step(proposal: Proposal, accepted: Accepted) -> DecodeStep | None:
         drafting_seconds=proposal.seconds,
         verifying_seconds=accepted.seconds,
         confirms=bool(accepted.confirmed),
+        mean_round=(num_rows.mean(), max(num_tokens.mean(), 1)) if others else None,
     )
 
 

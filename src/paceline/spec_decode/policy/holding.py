@@ -34,6 +34,7 @@ class DecodeStep(NamedTuple):
     drafting_seconds: float
     verifying_seconds: float
     confirms: bool  # whether it verified any held tokens
+    mean_round: tuple[float, float] | None  # the rows and the tokens of a request that did not, if there was one
 
 
 class HoldPolicy:
@@ -80,9 +81,8 @@ class HoldPolicy:
             return
         self._num_requests = step.num_requests
         self._compare_with_prediction(step)
-        if not step.confirms:
-            measured = step.num_rows / step.num_requests, step.num_tokens / step.num_requests, step.drafting_seconds
-            self._round += _LEARNING_RATE * (np.array(measured) - self._round)
+        if step.mean_round:
+            self._round += _LEARNING_RATE * (np.array([*step.mean_round, step.drafting_seconds]) - self._round)
         if step.num_streamed_slots:
             excess = step.verifying_seconds - model.seconds(step.num_rows, step.num_slots, step.num_requests)
             seconds = max(excess, 0) / step.num_streamed_slots
