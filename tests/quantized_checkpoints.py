@@ -1,6 +1,7 @@
 """Quantized copies of tiny checkpoints. Each function returns the weights that its copy stands for."""
 
 import json
+import re
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.checkpoints import edited_copy
+
+PROJECTION = re.compile(r".*(_proj|in_proj_qkv|in_proj_z)\.weight")
 
 
 def compress(folder, target, weights_scheme, activations=None):
@@ -31,7 +34,10 @@ def compress(folder, target, weights_scheme, activations=None):
             expected[f"{name}.weight"] = fake_quantize(module.weight, module.weight_scale, zeros, scheme.weights)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, _copy(folder, target))
+    stored = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
+    if model.config.tie_word_embeddings:
+        del stored["lm_head.weight"]
+    save_file(stored, _copy(folder, target))
     compressor.update_config(target)
     return expected
 
@@ -47,7 +53,7 @@ def quantize(folder, target, method, *, bits=4, group_size=32, desc_act=False, s
     """Writes AWQ or GPTQ tensors, which are [inputs, outputs] before they are packed."""
     expected = load_file(folder / "model.safetensors")
     stored, random = dict(expected), np.random.default_rng(0)
-    for name in [name.removesuffix(".weight") for name in expected if name.endswith("_proj.weight")]:
+    for name in [name.removesuffix(".weight") for name in expected if PROJECTION.fullmatch(name)]:
         weight = stored.pop(f"{name}.weight").numpy().T
         groups = np.arange(len(weight)) // (group_size if group_size > 0 else len(weight))
         groups = random.permutation(groups) if desc_act else groups
@@ -75,7 +81,7 @@ def to_fp8_blocks(folder, target, side):
     expected = load_file(folder / "model.safetensors")
     stored, generator = dict(expected), torch.Generator().manual_seed(0)
     for name, weight in list(expected.items()):
-        if name.endswith("_proj.weight"):
+        if PROJECTION.fullmatch(name):
             scales = (1 + torch.rand([-(-size // side) for size in weight.shape], generator=generator)) / 256
             spread = torch.kron(scales, torch.ones(side, side))[: weight.shape[0], : weight.shape[1]]
             stored[name], stored[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales

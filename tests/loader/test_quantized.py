@@ -12,7 +12,7 @@ from paceline.backends.cpu.backend import CpuBackend
 from paceline.distributed.shard import Shard
 from paceline.loader.quantized import QuantizedWeights
 from paceline.models.weight_loader import Projection, WeightLoader
-from tests.checkpoints import MOE, edited_copy, write_checkpoint
+from tests.checkpoints import GEMMA3, GEMMA4_EDGE, MOE, QWEN35, QWEN35_MOE, edited_copy, write_checkpoint
 from tests.engines import endless, load, runtime_with
 from tests.gguf_files import with_weights
 from tests.loader.test_gguf import TOKENS, open_weights
@@ -78,6 +78,34 @@ def test_logits(original, tmp_path, monkeypatch, capsys, kind):
         np.testing.assert_allclose(our_logits(folder, TOKENS, backend="reference"), expected, atol=1e-3)
     assert np.linalg.norm(our_logits(folder, TOKENS, quiet=False) - expected) < 0.08 * np.linalg.norm(expected)
     assert ("converted to int8" in capsys.readouterr().err) == (weight_format == "int8")
+
+
+# Every matrix has whole groups of 32 inputs.
+FAMILIES = {
+    "phi3": {"family": "phi3", "pad_token_id": None},
+    "gemma3": GEMMA3 | {"norms": 0.0},
+    "gemma4": GEMMA4_EDGE | {"hidden_size_per_layer_input": 32},
+    "qwen3.5": QWEN35,
+    # Every expert is active, since rounded activations would send many of these random tokens to another.
+    "qwen3.5-moe": QWEN35_MOE
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "num_experts_per_tok": 6},
+}
+WRITERS = {
+    "AWQ": partial(quantize, method="awq"),
+    "GPTQ": CHECKPOINTS["GPTQ"][0],
+    "W4A16": scheme(4, "group", group_size=32),
+    "W8A8": CHECKPOINTS["W8A8"][0],
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_with_fused_or_further_projections(tmp_path, family, kind):
+    original = write_checkpoint(tmp_path / "original", intermediate_size=96, **FAMILIES[family])
+    weights = WRITERS[kind](original, folder := tmp_path / "quantized")
+    expected = oracle_logits(with_weights(original, tmp_path / "dequantized", weights), TOKENS)
+    np.testing.assert_allclose(our_logits(folder, TOKENS, backend="reference"), expected, atol=1e-3)
+    assert np.linalg.norm(our_logits(folder, TOKENS) - expected) < 0.12 * np.linalg.norm(expected)
 
 
 def test_the_awq_packing_is_the_one_that_compressed_tensors_converts(original, tmp_path):
