@@ -14,6 +14,7 @@ from torch import Tensor
 
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.grower import CudaGrower
+from paceline.backends.cuda.verification import Verification
 from paceline.backends.growth import DraftProgram, DraftTexts, Expansion, Growth
 from paceline.backends.reference_sampler import follow
 from paceline.backends.sampling import Rankings, SampleBatch, Verified
@@ -63,14 +64,14 @@ class MadeUpBackend(CudaBackend):
         caches: Sequence[Tensor],
         slots: TreeSlots,
         window_caches: Sequence[Tensor] = (),
-    ) -> Callable[[], Verified]:
-        wait = super().verify(logits, vocab_size, batch, caches, slots, window_caches)
+    ) -> Verification:
+        real = super().verify(logits, vocab_size, batch, caches, slots, window_caches)
         with self.aside():
             tokens = self._samples(batch, vocab_size).tokens[:, 0]
             is_partial = np.array([table.num_skipped_slots > 0 for table in slots.tables])[batch.requests]
             drifts = is_partial & (self._drift_draws[self._places(batch, vocab_size)[0]] < self.drift)
             verified = follow(batch, (tokens + drifts) % vocab_size)
-        return lambda: wait() and verified
+        return _MadeUpVerification(real, verified)
 
     def rankings(self, batch: SampleBatch, vocab_size: int, count: int) -> Rankings:
         """Returns the drafter's choices."""
@@ -84,8 +85,20 @@ class MadeUpBackend(CudaBackend):
 
     def _places(self, batch: SampleBatch, vocab_size: int) -> tuple[tuple[Ints, Ints], Ints]:
         seeds, positions = ints([(state.seed % _NUM_TEXTS, state.position) for state in batch.states])[batch.requests].T
+        if outcome := batch.following:
+            positions += (outcome.verification.verified.tokens >= 0).sum(1)[outcome.requests[batch.requests]]
         places = seeds, (positions + batch.depths) % _TEXT_TOKENS
         return places, self._first_tokens[places] % (vocab_size - _NUM_RANKS)
+
+
+class _MadeUpVerification(Verification):
+    def __init__(self, real: Verification, verified: Verified) -> None:
+        super().__init__(real.device, real.table)
+        self.verified = verified
+
+    def __call__(self) -> Verified:
+        super().__call__()
+        return self.verified
 
 
 class _MadeUpGrower(CudaGrower):

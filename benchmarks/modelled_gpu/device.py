@@ -155,7 +155,14 @@ def modelled_launches(devices: dict[Host, ModelledDevice]) -> Iterator[None]:
     def index_select(source: Tensor, axis: int, index: Tensor) -> Tensor:
         return launch(index)
 
+    def cat(parts: list[Tensor]) -> Tensor:
+        with Host._running:
+            joined = real_cat(parts)
+        return launch(joined)
+
+    real_cat = torch.cat
     with (
+        mock.patch.object(torch, "cat", cat),
         mock.patch.object(Plan, "choose_blocks", choose_blocks),
         mock.patch.object(type(sampling._edit), "__getitem__", launcher),
         mock.patch.multiple(Tensor, clone=launch, copy_=launch, index_copy_=launch, index_select=index_select),

@@ -1,14 +1,20 @@
 """What a round asks of the host, counted on the modelled GPU. Python is free there, so every run is the same."""
 
+import random
 import re
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from benchmarks.decoding import Load, decoding
 from benchmarks.modelled_gpu import device
+from benchmarks.modelled_gpu.backend import ModelledBackend
 from benchmarks.modelled_gpu.cases import SETUPS, machine
+from paceline.spec_decode.policy.holding import HoldPolicy
+from paceline.spec_decode.speculator import Speculator
+from tests.engines import assert_idle, complete, endless, random_prompt
 
 pytestmark = pytest.mark.cuda
 
@@ -55,18 +61,46 @@ def python_calls_a_round(runtime, requests):
     return calls / rounds
 
 
-# A drafter on the target's GPU has a download of its own: the policy needs its trees to lay out the target's pass.
-@pytest.mark.parametrize(("name", "downloads"), [("32B-remote", 1), ("32B-local", 2), ("8B-head", 2)])
-def test_the_calls_into_the_driver_do_not_grow_with_the_batch(name, downloads):
+@pytest.mark.parametrize("name", SETUPS)
+def test_the_calls_into_the_driver_do_not_grow_with_the_batch(name):
     with machine(SHORT[name], python_share=0, max_num_seqs=128) as running:
         for requests in 1, 32, 128:
             plain, figures = running.measure(load(requests), speculative=False), running.measure(load(requests))
             assert figures.decoded.rate > 1.1 * plain.decoded.rate  # modelled, and so a count too
-            assert figures.calls["downloads"] <= downloads
-            assert figures.calls["waits"] <= downloads + 1
+            assert figures.calls["downloads"] == figures.calls["waits"] == 1
             assert figures.calls["uploads"] <= 12
             assert figures.calls["launches"] <= 24
             assert "recordings" not in (figures if SHORT[name].is_remote else plain).calls  # the warm-up made them
+
+
+@pytest.mark.parametrize("name", ["32B-local", "8B-head"])
+@pytest.mark.parametrize("verify", ["full", "deferred"])
+def test_drafting_ahead_goes_on_while_requests_come_go_and_are_preempted(name, verify, monkeypatch):
+    monkeypatch.setattr(HoldPolicy, "choose", lambda policy, question: 8)
+    monkeypatch.setattr(ModelledBackend, "drift", 0.1)
+    rng = random.Random(0)
+    prompts = [random_prompt(rng.randrange(1, 300), seed % 30) for seed in range(60)]  # Some share a prefix.
+    params = [endless(rng.randrange(1, 150), seed=seed) for seed in range(60)]
+    options = {"max_num_seqs": 12, "max_num_batched_tokens": 256, "max_model_len": 512, "verify": verify}
+    options |= {
+        "kv_budget": 32,
+        "kv_sink": 16,
+        "kv_window": 16,
+        "kv_cache_memory_bytes": (70 if SHORT[name].draft_model else 35) * 2**20,
+    }
+    with machine(SHORT[name], python_share=0, **options) as running:
+        plain = complete(running.runtime, prompts, [replace(one, speculative=False) for one in params])
+        counts = running.device.counts
+        counts.clear()
+        with mock.patch.object(Speculator, "propose", autospec=True, side_effect=Speculator.propose) as propose:
+            drafted = complete(running.runtime, prompts, params)
+        assert [result.token_ids for result in drafted] == [result.token_ids for result in plain]
+        accepted = sum(result.speculation.num_accepted_draft_tokens for result in drafted)
+        assert accepted > 0.4 * sum(one.max_tokens for one in params)
+        assert any(call.args[1].preempted for call in propose.call_args_list)
+        # After a pass that a prefill has filled, the drafts have not been made ahead and need their own download.
+        assert counts["downloads"] < 1.2 * propose.call_count
+        assert_idle(running.runtime)
 
 
 @pytest.mark.parametrize("name", ["32B-remote", "8B-head"])

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.backends.outcome import Outcome
 from paceline.backends.sampling import Rankings, SampleBatch, SamplerState
 from paceline.backends.segments import NO_TOKEN, ROOT, Ints, PageTable, SegmentBatch, ranges
 
@@ -50,6 +51,7 @@ class DraftTexts(NamedTuple):
     num_slots: Ints
     ends: Ints  # the position of a node at depth 1
     vocab_size: int  # no token from this one on is drafted
+    following: Outcome | None = None  # as in `SegmentBatch` and `SampleBatch`
 
 
 class StopRule(NamedTuple):
@@ -170,7 +172,8 @@ class Growth:
 
     def sample_batch(self, expansion: Expansion, texts: DraftTexts, first_row: int = 0) -> SampleBatch:
         rows = first_row + np.arange(len(expansion.nodes))
-        return SampleBatch(texts.samplers, self.tokens, self.parents, rows, *expansion, self.depths[expansion], {})
+        depths = self.depths[expansion]
+        return SampleBatch(texts.samplers, self.tokens, self.parents, rows, *expansion, depths, {}, texts.following)
 
     def children(self, expansion: Expansion) -> tuple[Ints, Ints]:
         """Returns the index of the places of expanded nodes' children, which is [nodes, branches]."""
@@ -235,6 +238,12 @@ class Grower(Protocol):
 
         Only a back end that is not asynchronous follows the `rule`. Asking after each level would stall any other.
         """
+
+    def start(
+        self, growth: Growth, texts: DraftTexts, root_outputs: Sequence[Activations], levels: int, width: int
+    ) -> Callable[[], None]:
+        """Queues what `grow` runs, and returns a function that waits for it."""
+        raise TypeError("only an asynchronous back end queues levels")
 
     def warm_up_levels(self, max_requests: int) -> list[tuple[int, int]]:
         """Returns the requests and the width of the levels to run at startup, since their first run is slow."""

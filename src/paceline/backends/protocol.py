@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.growth import AttentionGroup, DraftProgram, Grower
+from paceline.backends.outcome import Outcome
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
 from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
 
@@ -474,6 +475,20 @@ class Backend(Protocol):
 
         Returns a function that waits for the result.
         """
+
+    def start_sample(
+        self, logits: Activations, vocab_size: int, batch: SampleBatch, count: int, spread: float
+    ) -> Callable[[], Rankings]:
+        """Queues `sample`, and returns a function that waits for it."""
+        rankings = self.sample(logits, vocab_size, batch, count, spread)
+        return lambda: rankings
+
+    def take_outcome_rows(self, x: Activations, outcome: Outcome) -> Activations:
+        """Takes, for each token of an outcome, the row of the target's pass that it was sampled from.
+
+        Each request's rows are padded to its `max_tokens`.
+        """
+        raise TypeError("only an asynchronous back end takes an outcome")
 
     def logprobs(self, logits: Activations, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
         """Scores one token in each of these rows of raw logits, and the row's `num_top` most likely tokens."""

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.noise import seed_key
+from paceline.backends.outcome import Outcome
 from paceline.backends.resident import ResidentArray
 from paceline.backends.segments import ROOT, Ints, ints
 
@@ -151,6 +152,7 @@ class SampleBatch(NamedTuple):
     depths: Ints  # the node's depth; that of ROOT is zero
     # The tokens that a grammar allows, as a bit for each, lowest first. The key is an index into the arrays above.
     masks: Mapping[int, bytes]
+    following: Outcome | None = None  # tokens that count as committed, although the states do not have them yet
 
     def path(self, index: int) -> list[int]:
         """Returns the tokens from ROOT down to the node of one row."""

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.backends.outcome import Outcome
 from paceline.backends.resident import ResidentArray
 
 Ints: TypeAlias = NDArray[np.int64]
@@ -195,6 +196,12 @@ class SegmentBatch:
     # Few segments have these, so they are kept by the segment's index.
     source_layers: Mapping[int, PageArray] = field(default_factory=dict)
     retrievals: Mapping[int, Retrieval] = field(default_factory=dict)
+    # Each segment's last `max_tokens` rows stand for this outcome's tokens, and then for padding. If the segments have
+    # a logit row, it is that of the last token.
+    ending_with: Outcome | None = None
+    # Each segment's slots and positions assume that `max_tokens` of this outcome lie before it. The device moves it
+    # back to where the tokens really end, and gives its first row the last of them.
+    following: Outcome | None = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> SegmentBatch:

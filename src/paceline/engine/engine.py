@@ -84,8 +84,9 @@ class Engine:
             return
         proposal = self.speculator.propose(batch)
         result = self.runner.execute(batch, proposal)
-        self._running_pass = _RunningPass(proposal, self.verifier.start(result))
-        self.speculator.overlap(proposal, result)
+        verification, commit = self.verifier.start(result)
+        self._running_pass = _RunningPass(proposal, commit)
+        self.speculator.overlap(proposal, result, verification)
         if workload.shares_steps:
             workload.finish(result.logits, result.segments)
 

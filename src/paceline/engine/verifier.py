@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Set
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from paceline.engine.batch import Accepted, ForwardResult
 from paceline.engine.model_runner import ModelRunner
 from paceline.engine.request import Request
 from paceline.sampling.logprobs import TokenLogprob, token_logprobs
+
+
+class Verifying(NamedTuple):
+    """A verification that is queued."""
+
+    verification: Callable[[], Verified] | None  # There is none if no request is due a token.
+    commit: Callable[[], Accepted]  # waits for it, and commits the tokens
 
 
 class Verifier:
@@ -25,8 +33,8 @@ class Verifier:
         self._runner = runner
         self._backend = runner.backend
 
-    def start(self, result: ForwardResult) -> Callable[[], Accepted]:
-        """Queues the verification after the pass. Returns a function that waits for it, and commits the tokens."""
+    def start(self, result: ForwardResult) -> Verifying:
+        """Queues the verification after the pass."""
         own = slice(result.layout.first_segment, None)
         slots = TreeSlots(result.segments.tables[own], (result.segments.seq_lens - result.segments.tree_sizes)[own])
         wait = None
@@ -35,7 +43,7 @@ class Verifier:
             wait = self._backend.verify(
                 result.logits, vocab_size, _sample_batch(result), cache.full_tensors, slots, cache.window_tensors
             )
-        return partial(self._commit, result, slots, wait, self._backend.mark_time())
+        return Verifying(wait, partial(self._commit, result, slots, wait, self._backend.mark_time()))
 
     def _commit(
         self, result: ForwardResult, slots: TreeSlots, wait: Callable[[], Verified] | None, ended: TimeMark

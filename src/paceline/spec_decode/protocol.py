@@ -1,9 +1,10 @@
 """The interface between the engine and a drafter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Activations
 from paceline.backends.segments import Ints
 from paceline.sampling.sampler import RequestSampler
@@ -34,6 +35,14 @@ class DraftBatch:
         return DraftBatch(request_ids, samplers, self.max_depths[list(rows)], self.hints.take(rows), self.predictions)
 
 
+def needs_masks(num_grammars: int, num_requests: int) -> bool:
+    """Whether drafting should return to the host for the grammars' masks.
+
+    Without them, the target drops the nodes that a grammar forbids. That loses too much if most requests have one.
+    """
+    return 2 * num_grammars > num_requests
+
+
 class HiddenStateSpan(NamedTuple):
     """Says which rows of hidden states belong to a run of one request's tokens. The token after each is known."""
 
@@ -42,6 +51,14 @@ class HiddenStateSpan(NamedTuple):
     start: int  # The position of the first row's token.
     rows: Sequence[int]
     exact: int  # Hidden states from this position on come from partial verification, and may be sent again.
+
+
+class DraftedAhead(NamedTuple):
+    """The next step's trees, whose drafting is queued behind this step's verification."""
+
+    request_ids: Sequence[int]
+    wait: Callable[[], tuple[TreeBatch, float]]  # returns the trees, and the seconds that they took on the device
+    learn: Callable[[], None]  # is called after `wait`, once the next pass is queued, so that it delays nothing
 
 
 class Drafter(Protocol):
@@ -56,6 +73,7 @@ class Drafter(Protocol):
     """
 
     aux_layers: Sequence[int] = ()  # The target's layers whose inputs the drafter needs, as auxiliary hidden states.
+    drafts_ahead: bool = False  # Whether the engine is to call `draft_ahead`, which takes an asynchronous back end.
 
     def warm_up(self, max_requests: int) -> None:
         """Does at startup whatever would make the first rounds slow, for batches of up to this size."""
@@ -78,6 +96,21 @@ class Drafter(Protocol):
         each request. Must not block.
         """
         return
+
+    def draft_ahead(
+        self, batch: DraftBatch, outcome: Outcome, hidden_states: Activations, budget: Budget, deadline: float
+    ) -> DraftedAhead | None:
+        """Queues the next step's drafting, for texts that end with `outcome`. It must not wait for the device.
+
+        The trees then come to the host in the verification's own download, and the device does not wait for the host
+        in between. `hidden_states` is the running pass's result of `combine_hidden_states`. The outcome's tokens are
+        observed later, like any others.
+        """
+        return None
+
+    def complete(self, batch: DraftBatch, drafted: TreeBatch, budget: Budget, deadline: float) -> TreeBatch:
+        """Takes the place of `propose` in a step whose trees were drafted ahead. It must not use the device."""
+        return drafted
 
     def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:
         """Makes one matrix of the pass's matrices for `aux_layers`. Called only if there are such layers.

@@ -2,13 +2,15 @@
 
 import logging
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Activations
+from paceline.backends.sampling import Verified
 from paceline.backends.segments import PAGE_TOKENS, ROOT, ints
 from paceline.engine.batch import Accepted, Batch, Drafts, ForwardResult
 from paceline.engine.request import Request
@@ -16,7 +18,7 @@ from paceline.kv_cache.manager import KvCacheManager
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.holding import DecodeStep, HoldPolicy
 from paceline.spec_decode.policy.policies import Load, Policy, Round
-from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
+from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, Drafter, HiddenStateSpan, needs_masks
 from paceline.spec_decode.tree import TreeBatch
 
 _MAX_PROPOSED_NODES = 4096
@@ -36,6 +38,7 @@ class _Consultation:
     candidates: TreeBatch  # before pruning
     chosen: TreeBatch
     was_due: bool  # whether any request was past its prefill
+    ahead: DraftedAhead | None  # where the candidates came from, if they were drafted behind the step before
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,7 @@ class Speculator:
         self._is_asynchronous = is_asynchronous
         self._hidden_states: Activations | None = None  # of the running pass
         self._undelivered: tuple[Activations, list[HiddenStateSpan]] | None = None  # of the last committed one
+        self._ahead: DraftedAhead | None = None  # the next step's trees
         self._num_observed: dict[int, int] = {}  # how many of each request's tokens the drafter has been given
         self._step = 0
         self._last_backoff_step = 0  # after a failure, the drafter is left alone up to this step
@@ -93,7 +97,7 @@ class Speculator:
         """Returns the trees to verify in this step, with KV slots reserved for them."""
         started = time.monotonic()
         self._step += 1
-        drafter = self._working_drafter
+        drafter, ahead, self._ahead = self._working_drafter, self._ahead, None
         # A request that shares a pass with an auxiliary workload must not hold that up with drafts of its own.
         rows = self._wanting_drafts(batch.requests) if drafter and not batch.aux_segments else []
         chains = self._unconfirmed_chains(batch)
@@ -106,14 +110,22 @@ class Speculator:
         # A request that is still in prefill is shown to the drafter, but gets no draft yet.
         due = batch.samples_token[rows].nonzero()[0].tolist()
         candidates = TreeBatch.empty(len(rows))
+        due_batch, deadline, ahead_seconds = draft_batch.take(due), started + budget.wait_seconds, 0.0
+        if ahead and set(ahead.request_ids).isdisjoint(due_batch.request_ids):
+            ahead = None
         with self._guarding_against_drafter():
-            self._deliver_hidden_states(drafter)
+            if not ahead:
+                self._deliver_hidden_states(drafter)
             drafter.observe(self._unobserved_tokens(requests))
+            if ahead:
+                # A request that has just joined goes without for a round, since it would need passes of its own.
+                trees, ahead_seconds = ahead.wait()
+                trees = _in_order(trees, ahead.request_ids, due_batch.request_ids)
+                proposed = drafter.complete(due_batch, trees, budget, deadline)
+            elif due:
+                proposed = drafter.propose(due_batch, budget, deadline)
             if due:
-                proposed = self._checked(
-                    drafter.propose(draft_batch.take(due), budget, started + budget.wait_seconds), len(due)
-                )
-                candidates = TreeBatch.gather(len(rows), [(due, proposed)])
+                candidates = TreeBatch.gather(len(rows), [(due, self._checked(proposed, len(due)))])
 
         candidates = _allowed_by_grammars(candidates, draft_batch)
         chosen = self._reserve_slots(
@@ -127,6 +139,7 @@ class Speculator:
             candidates=candidates,
             chosen=chosen,
             was_due=bool(due),
+            ahead=ahead,
         )
         if not self._is_asynchronous:  # The host is about to compute the pass, and can send nothing meanwhile.
             self._predraft(consultation)
@@ -134,10 +147,10 @@ class Speculator:
             trees=TreeBatch.gather(len(batch.requests), [(rows, chosen), *chains]),
             aux_layers=self.aux_layers,
             consultation=consultation,
-            seconds=time.monotonic() - started,
+            seconds=time.monotonic() - started + ahead_seconds,
         )
 
-    def overlap(self, proposal: Proposal, result: ForwardResult) -> None:
+    def overlap(self, proposal: Proposal, result: ForwardResult, verification: Callable[[], Verified] | None) -> None:
         """Does what can be done once the pass is queued, so that it does not lie between two passes."""
         if self._is_asynchronous and proposal.consultation:
             self._predraft(proposal.consultation)
@@ -145,6 +158,8 @@ class Speculator:
             with self._guarding_against_drafter():
                 self._deliver_hidden_states(drafter)
                 self._hidden_states = drafter.combine_hidden_states(result.aux_hidden_states)
+        if (asked := proposal.consultation) and verification:
+            self._draft_ahead(asked, result, verification)
 
     def observe(self, accepted: Accepted) -> None:
         """Notes which of a step's hidden states the drafter needs.
@@ -174,7 +189,8 @@ class Speculator:
         rows = zip(request_ids, asked.rows, strict=True)
         num_accepted = {request_id: counts[row] for request_id, row in rows if row in accepted.new_tokens}
         num_draft_rows = int(asked.chosen.sizes.sum())
-        self._policy.observe(Round(asked.load, num_draft_rows, num_accepted, proposal.seconds, accepted.seconds))
+        seconds = proposal.seconds, accepted.seconds
+        self._policy.observe(Round(asked.load, num_draft_rows, num_accepted, *seconds, asked.ahead is not None))
 
     def release(self, request_id: int) -> None:
         """Forgets a request that has ended or was preempted."""
@@ -261,6 +277,30 @@ class Speculator:
             with self._guarding_against_drafter():
                 drafter.predraft(asked.batch, asked.chosen, asked.budget)
 
+    def _draft_ahead(self, asked: _Consultation, result: ForwardResult, verification: Callable[[], Verified]) -> None:
+        drafter, batch, rows = self._working_drafter, result.batch, ints(asked.rows)
+        if not (drafter and drafter.drafts_ahead):
+            return
+        if asked.ahead:
+            with self._guarding_against_drafter():
+                asked.ahead.learn()
+        goes_on = batch.samples_token[rows] & (asked.batch.max_depths > 1)
+        # A step's tokens wait for the drafts that share their download. So a step that only ends prefills has none.
+        if not (goes_on & (batch.ends - batch.starts == 1)[rows]).any() or not self._working_drafter:
+            return
+        next_batch = asked.batch.take(goes_on.nonzero()[0].tolist())
+        budget = self._policy.plan_ahead(asked.load.decoding if batch.samples_token.all() else asked.load)
+        num_grammars = sum([sampler.grammar is not None for sampler in next_batch.samplers])
+        if needs_masks(num_grammars, len(next_batch)) or not (budget.allows_drafts and budget.wait_seconds):
+            return
+        next_batch = replace(next_batch, max_depths=next_batch.max_depths - 1)
+        rows = rows[goes_on]
+        max_tokens = result.trees.depths.max(1, initial=0)[rows] + 1
+        outcome = Outcome(verification, rows, max_tokens, result.layout.first_draft_rows[rows] - 1, self._vocab_size)
+        deadline = time.monotonic() + budget.wait_seconds
+        with self._guarding_against_drafter():
+            self._ahead = drafter.draft_ahead(next_batch, outcome, self._hidden_states, budget, deadline)
+
     def _reserve_slots(self, chosen: TreeBatch, requests: Sequence[Request]) -> TreeBatch:
         """Returns the trees, each cut to the KV slots that its request can have."""
         sizes = chosen.sizes.tolist()
@@ -282,6 +322,15 @@ def _draft_batch(requests: Sequence[Request]) -> DraftBatch:
         hints=TreeBatch.empty(len(requests)),
         predictions={request.request_id: request.prediction for request in requests if request.prediction},
     )
+
+
+def _in_order(trees: TreeBatch, owners: Sequence[int], request_ids: Sequence[int]) -> TreeBatch:
+    """Returns a tree for each of `request_ids`, which is empty unless the request is one of the trees' `owners`."""
+    if owners == request_ids:
+        return trees
+    places = {request_id: place for place, request_id in enumerate(owners)}
+    found = {row: places[request_id] for row, request_id in enumerate(request_ids) if request_id in places}
+    return TreeBatch.gather(len(request_ids), [(list(found), trees.take(list(found.values())))])
 
 
 def _spans(accepted: Accepted, known: Container[int]) -> list[HiddenStateSpan]:

@@ -19,14 +19,17 @@ from paceline.backends.cuda.device import Device, InterpretedDevice
 from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, decode_passes, padded_count
 from paceline.backends.cuda.grower import CudaGrower
 from paceline.backends.cuda.kernels import kv
+from paceline.backends.cuda.kernels import outcome as outcome_kernels
 from paceline.backends.cuda.kernels.common import INTERPRETED
 from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, gate, rms_norm
 from paceline.backends.cuda.kernels.kv import LayerAttention
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
+from paceline.backends.cuda.verification import Verification, outcome_records
 from paceline.backends.cuda.weights import Weight
 from paceline.backends.growth import AttentionGroup, DraftProgram
+from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import (
     Activation,
     Backend,
@@ -40,7 +43,7 @@ from paceline.backends.protocol import (
     TimeMark,
     Traits,
 )
-from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, Verified
+from paceline.backends.sampling import Logprobs, Rankings, SampleBatch
 from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
 from paceline.errors import OptionError
 
@@ -170,6 +173,9 @@ class CudaBackend(Backend):
     def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
         return x.index_select(0, self._indices(rows))
 
+    def take_outcome_rows(self, x: Tensor, outcome: Outcome) -> Tensor:
+        return self.take_rows(x, outcome_kernels.target_rows(outcome_records(outcome), int(outcome.max_tokens.sum())))
+
     def stack_rows(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
 
@@ -230,7 +236,12 @@ class CudaBackend(Backend):
         kv.copy_slots(cache, self._device.upload(np.stack([sources, targets])))
 
     def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
-        return sampler.sample(self._device, logits, vocab_size, batch, count, spread)
+        return self.start_sample(logits, vocab_size, batch, count, spread)()
+
+    def start_sample(
+        self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float
+    ) -> Callable[[], Rankings]:
+        return sampler.start_sample(self._device, logits, vocab_size, batch, count, spread)
 
     def verify(
         self,
@@ -240,7 +251,7 @@ class CudaBackend(Backend):
         caches: Sequence[Tensor],
         slots: TreeSlots,
         window_caches: Sequence[Tensor] = (),
-    ) -> Callable[[], Verified]:
+    ) -> Verification:
         return sampler.verify(
             self._device,
             logits,

@@ -52,7 +52,7 @@ class CudaGraphRunner(ProgramRunner):
 
     def run(self, program: Program, rows: Rows, inputs: Sequence[Tensor] = (), variant: Hashable = ()) -> Outputs:
         if len(rows.token_ids) > MAX_ROWS:
-            return program(rows, *inputs)
+            return program(_completed(rows), *inputs)
         plans: Sequence[Plan] = rows.plans
         num_rows = len(rows.token_ids)
         num_logit_rows = len(rows.logit_rows)
@@ -110,6 +110,16 @@ def recorded_rows(plans: Sequence[Plan]) -> Rows:
     """Returns the rows that are in the plans' layouts, with a new copy of each plan for one run of a pass."""
     assert plans[0].layout is not None
     return Rows(plans[0].layout.token_ids, plans[0].layout.logit_rows, [replace(p, unscored_layers=[]) for p in plans])
+
+
+def _completed(rows: Rows) -> Rows:
+    """Returns the rows of a pass that is not recorded. If they depend on an outcome, only the layouts have them."""
+    segments = rows.plans[0].segments
+    if not (segments.ending_with or segments.following):
+        return rows
+    plans = [replace(plan, layout=plan.new_layout(plan.size)) for plan in rows.plans]
+    _fill(plans, rows)
+    return recorded_rows(plans)
 
 
 def padded(size: Size) -> Size:

@@ -15,6 +15,7 @@ from paceline.backends.cuda.kernels import growth as kernels
 from paceline.backends.cuda.layout import Layout, Size, tile_pairs
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.sampler import request_records
+from paceline.backends.cuda.verification import start_download
 from paceline.backends.growth import (
     MAX_LEVEL_ROWS,
     MAX_LEVELS,
@@ -37,8 +38,8 @@ class _Buffers:
 
     def __init__(self, device: Device, num_requests: int) -> None:
         self.num_requests = num_requests
-        # The samplers' records are followed by one spare number for each request, which aligns what comes next.
-        self.trees_start = (sampling.REQUEST_FIELDS.value + 1) * num_requests
+        # Each part has an even number of fields, which aligns the next.
+        self.trees_start = (sampling.REQUEST_FIELDS.value + 1) // 2 * 2 * num_requests
         self.nodes_start = self.trees_start + (kernels.TREE_FIELDS.value + 1) // 2 * 2 * num_requests
         self.node_size = kernels.NODE_FIELDS.value * num_requests
         self.memory = device.empty(self.nodes_start + MAX_NODES * self.node_size, dtype=torch.int64)
@@ -112,7 +113,7 @@ class CudaGrower:
     def start(
         self, growth: Growth, texts: DraftTexts, root_outputs: Sequence[Tensor], levels: int, width: int
     ) -> Callable[[], None]:
-        """Queues the levels, and returns a function that waits for them and updates `growth`."""
+        """Implements `Grower.start`."""
         num_requests = len(growth.tokens)
         key = _Key(padded_count(num_requests), width, growth.branches, texts.vocab_size)
         if key.num_requests not in self._buffers:
@@ -131,7 +132,7 @@ class CudaGrower:
             if key not in self._recordings:
                 self._recordings[key] = self._new_recording(key, buffers)
             self._run(self._recordings[key], _widest_level(growth, texts, width), buffers, levels)
-        wait = self._device.start_download(used)
+        wait = start_download(self._device, used, texts.following)
         return lambda: self._read_back(growth, buffers, wait())
 
     def _run(self, recording: _Recording, segments: SegmentBatch, buffers: _Buffers, levels: int) -> None:
@@ -152,7 +153,7 @@ class CudaGrower:
         """Returns the part of the buffer that the trees take."""
         num_requests, places = growth.tokens.shape
         staged = np.zeros(buffers.nodes_start + places * buffers.node_size, np.int64)
-        records = request_records(self._device, texts.samplers).view(np.int64).ravel()
+        records = request_records(self._device, texts.samplers, texts.following).view(np.int64).ravel()
         staged[: len(records)] = records
         trees, nodes = _views(staged, buffers, num_requests)
         hidden_ends = 1 + (growth.max_slots + 1).cumsum()
@@ -162,7 +163,7 @@ class CudaGrower:
         trees[kernels.MAX_DEPTH.value] = growth.max_depths
         trees[kernels.PLACES.value] = places
         trees[kernels.NUM_SEEDS.value] = growth.num_seeds
-        trees[kernels.TEXT_END.value] = texts.ends
+        trees[kernels.SKIPPED.value] = texts.ends - texts.num_slots
         trees[kernels.FIRST_HIDDEN.value] = hidden_ends - growth.max_slots - 1
         trees[kernels.CALIBRATION.value : kernels.TREE_FIELDS.value] = (
             growth.calibration.reshape(num_requests, -1).view(np.int64).T
@@ -234,6 +235,7 @@ def _widest_level(growth: Growth, texts: DraftTexts, width: int) -> SegmentBatch
         tree_sizes=counts,
         parents=unknown[:0],
         tables=texts.tables,
+        following=texts.following,
     )
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels import common
+from paceline.backends.cuda.kernels import common, outcome
 from paceline.backends.cuda.resident import addresses_of
+from paceline.backends.cuda.verification import outcome_records
 from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, ranges
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -119,6 +120,11 @@ class Layout:
         for name, values in arrays.items():
             staged[self._places[name]][: len(values)] = values
         self._device.upload(staged, into=self._buffer)
+        if last := segments.ending_with:
+            to_correct = self.logit_rows if self.size.logit_rows else None
+            outcome.end_with(outcome_records(last), last.vocab_size, self.records, self.token_ids, to_correct)
+        if before := segments.following:
+            outcome.follow(outcome_records(before), before.vocab_size, self.records, self.token_ids, self.positions)
 
     def _work_items(self, row_counts: Ints, seq_lens: Ints) -> Ints:
         """Divides attention among Triton programs. An item is one tile, over one split of its segment's context.

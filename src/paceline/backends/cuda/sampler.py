@@ -11,18 +11,28 @@ from torch import Tensor
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels import kv, sampling, trees
 from paceline.backends.cuda.resident import addresses_of
-from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, SamplerState, Verified, settings_table
+from paceline.backends.cuda.verification import Verification, result_addresses, start_download
+from paceline.backends.outcome import Outcome
+from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, SamplerState, settings_table
 from paceline.backends.segments import Ints, TreeSlots
 
 _LOGPROB_ROWS = 128  # at a time, which bounds the memory that a prompt's logprobs take
 
 
-def sample(device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
-    """Implements `Backend.sample`."""
+def start_sample(
+    device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float
+) -> Callable[[], Rankings]:
+    """Implements `Backend.start_sample`."""
     uploaded = UploadedBatch(device, vocab_size, batch)
     tokens, probs = sampling.rank(logits, vocab_size, uploaded.draws, count, spread)
-    both = device.download(torch.stack([tokens, probs]))  # float32 holds a token id exactly
-    return Rankings(both[0].astype(np.int64), both[1])
+    # A download has one dtype, so the probabilities travel as their bits.
+    wait = start_download(device, torch.stack([tokens, probs.view(torch.int32)]).view(-1), batch.following)
+
+    def rankings() -> Rankings:
+        ranked, bits = wait().reshape(2, -1, count)
+        return Rankings(ranked.copy(), bits.astype(np.int32).view(np.float32))
+
+    return rankings
 
 
 def verify(
@@ -31,7 +41,7 @@ def verify(
     vocab_size: int,
     batch: SampleBatch,
     pools: Sequence[tuple[Sequence[Tensor], TreeSlots]],
-) -> Callable[[], Verified]:
+) -> Verification:
     """Implements `Backend.verify`. `pools` has the caches of each pool of pages, and where the trees lie in them."""
     max_depth = int(batch.depths.max())
     num_samples = np.bincount(batch.requests, minlength=len(batch.states))
@@ -44,11 +54,10 @@ def verify(
     draws = uploaded.draws
     samples, _ = sampling.rank(logits, vocab_size, draws, 1, 0.0)
     walks = [trees.follow(samples, draws.tokens, draws.parents, own, max_depth) for own in uploaded.extras]
-    wait = device.start_download(walks[0][0])
     for (caches, _), (_, copies) in zip(pools, walks, strict=True):
         for cache in caches if max_depth else ():
             kv.copy_slots(cache, copies)
-    return lambda: Verified(*np.split(wait(), [max_depth + 1], axis=1))
+    return Verification(device, walks[0][0])
 
 
 def logprobs(device: Device, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
@@ -66,7 +75,7 @@ def logprobs(device: Device, logits: Tensor, rows: Ints, tokens: Ints, num_top: 
     return Logprobs(table[:, 0], integers[:, 0], integers[:, 1:], table[:, 2 + num_top :])
 
 
-def request_records(device: Device, states: Sequence[SamplerState]) -> NDArray[np.float64]:
+def request_records(device: Device, states: Sequence[SamplerState], following: Outcome | None) -> NDArray[np.float64]:
     """Returns `Draws.requests`, after bringing the device's copies of the requests' edits up to date."""
     records = np.zeros((len(states), sampling.REQUEST_FIELDS.value))
     records[:, : sampling.POSITION.value] = settings_table(states)
@@ -76,6 +85,8 @@ def request_records(device: Device, states: Sequence[SamplerState]) -> NDArray[n
         records[edited, sampling.BIAS.value : sampling.MARKS.value + 1] = addresses.reshape(-1, 2)
     if noise_ids := {index: state.noise_ids for index, state in enumerate(states) if state.noise_ids}:
         records[list(noise_ids), sampling.NOISE_IDS.value] = addresses_of(device, list(noise_ids.values()))
+    if following:
+        records[:, sampling.OUTCOME.value] = result_addresses(following)
     return records
 
 
@@ -94,7 +105,7 @@ class UploadedBatch:
             self._masks = device.upload(np.frombuffer(joined, np.uint8))
             masks[list(batch.masks)] = self._masks.data_ptr() + size * np.arange(len(batch.masks))
         draws = np.stack([batch.rows, batch.requests, batch.nodes, batch.depths, masks], axis=1)
-        records = request_records(device, batch.states).view(np.int64)
+        records = request_records(device, batch.states, batch.following).view(np.int64)
         requests, tokens, parents, device_draws, *self.extras = upload_together(
             device, [records, batch.tokens, batch.parents, draws, *extras]
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paceline.backends.outcome import Outcome
 from paceline.backends.segments import NO_TOKEN, PAGE_TOKENS, Ints, Segment, TreeSlots, ints, padded_rows, shared_table
 from paceline.config import MAX_DRAFT_TOKENS
 from paceline.engine.model_runner import ModelRunner
@@ -22,6 +23,13 @@ class Grown(NamedTuple):
     """The tree whose KV lies after a context's text."""
 
     trees: DraftTrees
+    row: int
+
+
+class Continued(NamedTuple):
+    """The outcome whose tokens have their KV after a context's text, since a tree was drafted ahead from them."""
+
+    outcome: Outcome
     row: int
 
 
@@ -43,7 +51,7 @@ class DraftContext:
     def __init__(self, model: ModelRunner, prompt: Sequence[int]) -> None:
         self.tokens: list[int] = []
         self.kv = KvState(spare_slots=_REWIND_TOKENS)
-        self.grown: Grown | None = None
+        self.grown: Grown | Continued | None = None
         self._model = model
         self._window = min(model.max_model_len, model.allocator.capacity)
         self._max_tokens = self._window - min(_DRAFT_SLOTS, self._window // 4)
@@ -172,10 +180,13 @@ def extend_all(
 ) -> list[Matched]:
     """Appends committed tokens to each context, and keeps the KV of the expanded nodes that they follow."""
     rounds: dict[DraftTrees, dict[int, int]] = {}  # for each row of the trees, the index of its context
-    for index, context in enumerate(contexts):
-        if context.grown and new_tokens[index]:
-            rounds.setdefault(context.grown.trees, {})[context.grown.row] = index
     num_matched = np.zeros(len(contexts), np.int64)
+    for index, context in enumerate(contexts):
+        grown, token_ids = context.grown, new_tokens[index]
+        if isinstance(grown, Grown) and token_ids:
+            rounds.setdefault(grown.trees, {})[grown.row] = index
+        elif isinstance(grown, Continued) and token_ids == grown.outcome.tokens[grown.row]:
+            num_matched[index] = len(token_ids)
     matched = []
     for trees, indices in rounds.items():
         # No path is longer than the slots of its tree, and the token after it is the last that meets a node.

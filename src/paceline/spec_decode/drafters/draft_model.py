@@ -4,21 +4,23 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from paceline.backends.outcome import Outcome
+from paceline.backends.protocol import Activations
 from paceline.engine.model_runner import ModelRunner
 from paceline.spec_decode.drafters.draft_context import (
     MAX_INLINE_TOKENS,
+    Continued,
     DraftContext,
     extend_all,
     mark_grown,
     usable_seeds,
 )
-from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
+from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner, new_trees
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.compression import compress_prompt
-from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.planner import BRANCHES, DraftPlan, DraftPlanner
-from paceline.spec_decode.protocol import DraftBatch, Drafter
+from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, Drafter
 from paceline.spec_decode.tree import TreeBatch
 
 _FREE_UNCOMPUTED_TOKENS = 8  # This many uncomputed tokens join a draft pass without counting as a prefill.
@@ -53,6 +55,7 @@ class ModelDrafter(Drafter):
         self._context_ratio = context_ratio
         self._is_asynchronous = model.backend.traits.is_asynchronous
         self._runner = TreeRunner(model)
+        self.drafts_ahead = self._is_asynchronous and self._runner.grower is not None
         self._planner = DraftPlanner(
             latency_model, min(branches, self._vocab_size), stops_early=not self._is_asynchronous
         )
@@ -79,16 +82,31 @@ class ModelDrafter(Drafter):
     def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
         if not budget.allows_drafts or time.monotonic() >= deadline:
             return TreeBatch.empty(len(batch))
-        contexts = [self._contexts[request_id] for request_id in batch.request_ids]
-        for context, sampler in zip(contexts, batch.samplers, strict=True):
-            context.kv.salt = sampler.salt_digest
-        plan = self._planner.plan(len(batch), sum([len(context.tokens) for context in contexts]), budget)
-        rows = self._worth_drafting_for(contexts, batch, plan, budget) if plan.net_gain > 0 else []
-        rows = self._prefill({row: contexts[row] for row in rows}, is_alone=len(batch) == 1)
-        if not rows:
+        plan, contexts = self._prepare(batch, budget)
+        if not contexts:
             return TreeBatch.empty(len(batch))
-        trees = self._grow([contexts[row] for row in rows], batch.take(rows), plan, budget, deadline)
-        return TreeBatch.gather(len(batch), [(rows, trees)])
+        trees = self._grow(list(contexts.values()), batch.take(list(contexts)), plan, budget, deadline)
+        return TreeBatch.gather(len(batch), [(list(contexts), trees)])
+
+    def draft_ahead(
+        self, batch: DraftBatch, outcome: Outcome, hidden_states: Activations, budget: Budget, deadline: float
+    ) -> DraftedAhead | None:
+        plan, contexts = self._prepare(batch, budget)
+        max_new_pages = self._model.allocator.pool.available // max(len(contexts), 1)
+        max_tokens, by_row = outcome.max_tokens.tolist(), {}
+        for row, context in contexts.items():
+            text = context.text(max_tokens[row] + plan.max_slots, max_new_pages).with_placeholders(max_tokens[row])
+            if text.num_tree_slots >= 0:
+                by_row[row] = text
+        if not by_row:
+            return None
+        ready, outcome = batch.take(list(by_row)), outcome.take(list(by_row), self._vocab_size)
+        texts = TextBatch(list(by_row.values()), ready.samplers, self._vocab_size, outcome)
+        trees = new_trees(ready, texts, budget, self._planner)
+        ahead = self._runner.grow_ahead(trees, texts, self._planner, plan, deadline)
+        for place, row in enumerate(by_row):
+            contexts[row].grown = Continued(outcome, place)
+        return ahead
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         text = self._texts.get(request_id)
@@ -103,6 +121,16 @@ class ModelDrafter(Drafter):
         self._texts.pop(request_id, None)
         if context := self._contexts.pop(request_id, None):
             context.release()
+
+    def _prepare(self, batch: DraftBatch, budget: Budget) -> tuple[DraftPlan, dict[int, DraftContext]]:
+        """Returns a round's plan and, by row, the contexts that are to get a draft, which are ready for it."""
+        contexts = [self._contexts[request_id] for request_id in batch.request_ids]
+        for context, sampler in zip(contexts, batch.samplers, strict=True):
+            context.kv.salt = sampler.salt_digest
+        plan = self._planner.plan(len(batch), sum([len(context.tokens) for context in contexts]), budget)
+        rows = self._worth_drafting_for(contexts, batch, plan, budget) if plan.net_gain > 0 else []
+        rows = self._prefill({row: contexts[row] for row in rows}, is_alone=len(batch) == 1)
+        return plan, {row: contexts[row] for row in rows}
 
     def _worth_drafting_for(
         self, contexts: Sequence[DraftContext], batch: DraftBatch, plan: DraftPlan, budget: Budget
@@ -133,14 +161,7 @@ class ModelDrafter(Drafter):
             is_wanted = plan.is_worth_expanding(budget.expected_gains(batch.request_ids, batch.hints))
             is_wanted &= batch.hints.depths < batch.max_depths[:, None]
             seeds = usable_seeds(batch.hints, is_wanted, texts.num_tree_slots, self._vocab_size)
-        trees = DraftTrees(
-            batch.request_ids,
-            seeds,
-            budget,
-            branches=self._planner.branches,
-            max_slots=texts.num_tree_slots,
-            max_depths=batch.max_depths.clip(max=budget.max_tokens_per_request),
-        )
+        trees = new_trees(batch, texts, budget, self._planner, seeds)
         self._runner.grow(
             trees, texts, self._planner, levels=plan.levels, width=plan.width, rule=plan.rule, deadline=deadline
         )

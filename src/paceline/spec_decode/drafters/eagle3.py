@@ -1,15 +1,18 @@
 """Drafts with an EAGLE-3 head or an MTP layer, from the hidden states of the target's forward passes."""
 
 import time
+from collections.abc import Mapping
 
+from paceline.backends.outcome import Outcome
+from paceline.backends.protocol import Activations
 from paceline.models.draft_head import AutoregressiveHead
 from paceline.spec_decode.drafters.head import HeadDrafter
-from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
+from paceline.spec_decode.drafters.head_context import HeadContext
+from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner, new_trees
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.policy.planner import DraftPlanner
-from paceline.spec_decode.protocol import DraftBatch
+from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
+from paceline.spec_decode.protocol import DraftBatch, DraftedAhead
 from paceline.spec_decode.tree import TreeBatch
 
 
@@ -31,10 +34,7 @@ class Eagle3Drafter(HeadDrafter):
     def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
         """Leaves the hints alone. A node's input is its parent's output, so no pass can expand both."""
         contexts = {row: context for row, context in self._whole_contexts(batch).items() if context.num_uncomputed}
-        if not contexts or not budget.allows_drafts or time.monotonic() >= deadline:
-            return TreeBatch.empty(len(batch))
-        plan = self._planner.plan(len(contexts), sum([context.num_slots for context in contexts.values()]), budget)
-        if plan.net_gain <= 0:
+        if time.monotonic() >= deadline or not (plan := self._plan(contexts, budget)):
             return TreeBatch.empty(len(batch))
         self._focus(contexts.values())
         ready = batch.take(list(contexts))
@@ -44,14 +44,7 @@ class Eagle3Drafter(HeadDrafter):
             ready.samplers,
             self._model.config.decoder.vocab_size,
         )
-        trees = DraftTrees(
-            ready.request_ids,
-            TreeBatch.empty(len(ready)),
-            budget,
-            branches=self._planner.branches,
-            max_slots=texts.num_tree_slots,
-            max_depths=ready.max_depths.clip(max=budget.max_tokens_per_request),
-        )
+        trees = new_trees(ready, texts, budget, self._planner)
         inputs = self._gather([rows for context in contexts.values() for rows in context.inputs])
         self._runner.grow(
             trees,
@@ -67,3 +60,24 @@ class Eagle3Drafter(HeadDrafter):
             context.mark_computed(context.num_uncomputed)
         self._planner.record(trees.growth)
         return TreeBatch.gather(len(batch), [(list(contexts), trees.trees())])
+
+    def draft_ahead(
+        self, batch: DraftBatch, outcome: Outcome, hidden_states: Activations, budget: Budget, deadline: float
+    ) -> DraftedAhead | None:
+        contexts = self._whole_contexts(batch)
+        plan = self._plan(contexts, budget)
+        if not (plan and (by_row := self._texts_ahead(contexts, outcome, hidden_states, range(plan.max_slots + 1)))):
+            return None
+        vocab_size = self._model.config.decoder.vocab_size
+        ready, outcome = batch.take(list(by_row)), outcome.take(list(by_row), vocab_size)
+        texts = TextBatch(list(by_row.values()), ready.samplers, vocab_size, outcome)
+        trees = new_trees(ready, texts, budget, self._planner)
+        inputs = self._model.backend.take_outcome_rows(hidden_states, outcome)
+        return self._runner.grow_ahead(trees, texts, self._planner, plan, deadline, inputs)
+
+    def _plan(self, contexts: Mapping[int, HeadContext], budget: Budget) -> DraftPlan | None:
+        """Returns None if drafting would not pay."""
+        if not contexts or not budget.allows_drafts:
+            return None
+        plan = self._planner.plan(len(contexts), sum([context.num_slots for context in contexts.values()]), budget)
+        return plan if plan.net_gain > 0 else None

@@ -5,10 +5,12 @@ from itertools import chain
 
 import numpy as np
 
+from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Activations
 from paceline.backends.segments import SegmentBatch, ints
 from paceline.models.draft_head import DraftHead
 from paceline.spec_decode.drafters.head_context import HeadContext, HiddenStateRows
+from paceline.spec_decode.drafters.tree_runner import Text
 from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
 
 _MAX_UNCOMPUTED = 16  # Up to this many rows of a request wait, so that they can be computed with its next draft.
@@ -19,6 +21,7 @@ class HeadDrafter(Drafter):
 
     def __init__(self, head: DraftHead, context_ratio: float | None) -> None:
         self.aux_layers = head.config.aux_layers
+        self.drafts_ahead = head.backend.traits.is_asynchronous
         self._model = head
         self._context_ratio = context_ratio
         self._contexts: dict[int, HeadContext] = {}
@@ -64,6 +67,23 @@ class HeadDrafter(Drafter):
         """Returns, by row, the contexts that have the hidden states of their whole text."""
         found = map(self._contexts.get, batch.request_ids)
         return {row: context for row, context in enumerate(found) if context and context.has_all_rows}
+
+    def _texts_ahead(
+        self, contexts: Mapping[int, HeadContext], outcome: Outcome, hidden_states: Activations, slots: range
+    ) -> dict[int, Text]:
+        """Returns, by row, the texts with placeholders for the outcome, whose KV the caller must then compute.
+
+        `slots` has the numbers of tree slots that will do. A text that gets too few is left out.
+        """
+        self._prefill(list(contexts.values()), num_rows_left=0)
+        max_new_pages, max_tokens = self._model.allocator.pool.available // len(contexts), outcome.max_tokens.tolist()
+        texts = {}
+        for row, context in contexts.items():
+            text = context.text(max_tokens[row] + slots[-1], max_new_pages).with_placeholders(max_tokens[row])
+            if text.num_tree_slots in slots:
+                texts[row] = text
+                context.computed_ahead = hidden_states
+        return texts
 
     def _focus(self, contexts: Iterable[HeadContext]) -> None:
         if self._model.shortlist:

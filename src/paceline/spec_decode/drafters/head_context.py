@@ -41,6 +41,8 @@ class HeadContext:
     ) -> None:
         self.inputs: list[HiddenStateRows] = []  # Those of the rows from `_num_computed` on.
         self.num_uncomputed = 0
+        # The pass whose rows were computed ahead, which is before the span that names them had arrived.
+        self.computed_ahead: Activations = None
         self._table = PageTable()
         self._allocator = allocator
         self._tokens = list(span.tokens)
@@ -95,6 +97,8 @@ class HeadContext:
 
         Returns False if there are too few pages. The caller must then release the context.
         """
+        is_computed = hidden_states is self.computed_ahead and span.start == self._num_computed
+        self.computed_ahead = None
         self._tokens += span.tokens[len(self._tokens) :]
         start = max(span.start, self._first_writable_block * PAGE_TOKENS)
         if start < self._num_computed + self.num_uncomputed:
@@ -108,6 +112,8 @@ class HeadContext:
             if num_pages - len(self._pages) > self._allocator.pool.available:
                 return False
             self._allocator.fit(self._pages, num_pages)
+        if is_computed:
+            self.mark_computed(self.num_uncomputed)
         return True
 
     def truncate(self, num_tokens: int, copy_slots: Callable[[Sequence[int], Sequence[int]], None]) -> bool:
@@ -122,6 +128,7 @@ class HeadContext:
         if num_rows < self._first_row:
             return False
         del self._tokens[num_tokens:]
+        self.computed_ahead = None
         self._num_counted = 0
         del self._digests[num_rows // PAGE_TOKENS + 1 :]
         self._drop_rows_from(num_rows)

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Activations
 from paceline.spec_decode.hints import with_hints
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
+from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, Drafter, HiddenStateSpan
 from paceline.spec_decode.tree import TreeBatch
 
 
@@ -15,6 +16,7 @@ class MergedDrafter(Drafter):
 
     def __init__(self, hint_drafter: Drafter, main_drafter: Drafter) -> None:
         self.aux_layers = main_drafter.aux_layers
+        self.drafts_ahead = main_drafter.drafts_ahead
         self._hint_drafter = hint_drafter
         self._main_drafter = main_drafter
 
@@ -32,6 +34,14 @@ class MergedDrafter(Drafter):
 
     def predraft(self, batch: DraftBatch, verifying: TreeBatch, budget: Budget) -> None:
         self._main_drafter.predraft(batch, verifying, budget)
+
+    def draft_ahead(
+        self, batch: DraftBatch, outcome: Outcome, hidden_states: Activations, budget: Budget, deadline: float
+    ) -> DraftedAhead | None:
+        return self._main_drafter.draft_ahead(batch, outcome, hidden_states, budget, deadline)
+
+    def complete(self, batch: DraftBatch, drafted: TreeBatch, budget: Budget, deadline: float) -> TreeBatch:
+        return with_hints(drafted, self._hint_drafter.propose(batch, budget, deadline))
 
     def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:
         return self._main_drafter.combine_hidden_states(hidden_states)

@@ -16,12 +16,16 @@ from paceline.backends.growth import (
     Growth,
     StopRule,
 )
+from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Activations, Backend
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, pages_for, shared_table
 from paceline.sampling.sampler import RequestSampler
+from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
-from paceline.spec_decode.policy.planner import DraftPlanner
+from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
+from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, needs_masks
+from paceline.spec_decode.tree import TreeBatch
 
 
 class DraftModel(Protocol):
@@ -42,14 +46,21 @@ class Text(NamedTuple):
     table: PageTable
     num_tree_slots: int  # that are reserved after the text
 
+    def with_placeholders(self, count: int) -> "Text":
+        """Returns the text with rows for up to `count` tokens of an `Outcome`, which take the first tree slots."""
+        uncomputed = [*self.uncomputed, *[0] * count]
+        return Text(uncomputed, self.end + count, self.num_slots + count, self.table, self.num_tree_slots - count)
+
 
 class TextBatch:
-    """The texts that a round's trees continue."""
+    """The texts that a round's trees continue. With an `outcome`, each ends with placeholders for its tokens."""
 
-    def __init__(self, texts: Sequence[Text], samplers: Sequence[RequestSampler], vocab_size: int) -> None:
+    def __init__(
+        self, texts: Sequence[Text], samplers: Sequence[RequestSampler], vocab_size: int, outcome: Outcome | None = None
+    ) -> None:
         self.uncomputed, ends, num_slots, tables, num_tree_slots = zip(*texts, strict=True)
         self.num_tree_slots = ints(num_tree_slots)
-        self.computed = DraftTexts(tables, samplers, ints(num_slots), ints(ends), vocab_size)
+        self.computed = DraftTexts(tables, samplers, ints(num_slots), ints(ends), vocab_size, outcome)
         self.grammars = {row: sampler.grammar for row, sampler in enumerate(samplers) if sampler.grammar}
 
     def segments(self, trees: DraftTrees, expansion: Expansion) -> SegmentBatch:
@@ -57,7 +68,7 @@ class TextBatch:
         texts, seeds = self.computed, trees.seeds
         if trees.is_started:
             return trees.growth.level(expansion, texts)
-        return SegmentBatch.of_trees(
+        segments = SegmentBatch.of_trees(
             self.uncomputed,
             texts.ends,
             (seeds.tokens, seeds.parents, seeds.depths),
@@ -65,6 +76,22 @@ class TextBatch:
             num_logit_rows=seeds.sizes + 1,
             tables=texts.tables,
         )
+        segments.ending_with = texts.following
+        return segments
+
+
+def new_trees(
+    batch: DraftBatch, texts: TextBatch, budget: Budget, planner: DraftPlanner, seeds: TreeBatch | None = None
+) -> DraftTrees:
+    """Returns the trees that a local drafter is to grow."""
+    return DraftTrees(
+        batch.request_ids,
+        TreeBatch.empty(len(batch)) if seeds is None else seeds,
+        budget,
+        branches=planner.branches,
+        max_slots=texts.num_tree_slots,
+        max_depths=batch.max_depths.clip(max=budget.max_tokens_per_request),
+    )
 
 
 class TreeRunner:
@@ -124,8 +151,7 @@ class TreeRunner:
         backend, started = self._backend, time.monotonic()
         num_requests, num_slots = len(trees.seeds), int(texts.computed.num_slots.sum())
         first_pass, outputs = None, []
-        # A grower cannot ask a grammar, so the target drops what that forbids. That is too much if most have one.
-        grower = self.grower if 2 * len(texts.grammars) <= num_requests else None
+        grower = None if needs_masks(len(texts.grammars), num_requests) else self.grower
         if not trees.is_started:
             expansion = trees.first_expansion
             first_pass = texts.segments(trees, expansion)
@@ -135,8 +161,7 @@ class TreeRunner:
             trees.is_started = True
 
         levels_started = backend.mark_time()
-        level_seconds = planner.level_model.seconds(num_requests * (1 if rule else width), num_slots, num_requests)
-        levels = int(min(levels, MAX_LEVELS, np.ceil((deadline - time.monotonic()) / level_seconds).clip(0)))
+        levels = min(levels, _levels_before(deadline, planner, texts, 1 if rule else width))
         if grower is None:
             level_rows = self._run_levels(trees, texts, outputs, levels, lambda: trees.growth.select(width, rule))
         else:
@@ -151,6 +176,39 @@ class TreeRunner:
             return level_rows
         planner.first_pass_model.observe_pass(first_pass, time.monotonic() - started - seconds)
         return [len(first_pass.token_ids), *level_rows]
+
+    def grow_ahead(
+        self,
+        trees: DraftTrees,
+        texts: TextBatch,
+        planner: DraftPlanner,
+        plan: DraftPlan,
+        deadline: float,
+        hidden_states: Activations = None,
+    ) -> DraftedAhead:
+        """Queues the first pass and the levels, for texts that end with an outcome."""
+        assert self.grower is not None
+        backend, num_requests = self._backend, len(trees.seeds)
+        levels = min(plan.levels, _levels_before(deadline, planner, texts, plan.width))
+        first_pass = texts.segments(trees, trees.first_expansion)
+        started = backend.mark_time()
+        outputs = self._model.expand(first_pass, hidden_states)
+        levels_started = backend.mark_time()
+        wait_for_levels = self.grower.start(trees.growth, texts.computed, outputs, levels, plan.width)
+        ended = backend.mark_time()
+
+        def wait() -> tuple[TreeBatch, float]:
+            wait_for_levels()
+            return trees.trees(), backend.seconds_between(started, ended)
+
+        def learn() -> None:
+            planner.first_pass_model.observe_pass(first_pass, backend.seconds_between(started, levels_started))
+            if levels:
+                seconds, num_slots = backend.seconds_between(levels_started, ended), texts.computed.num_slots.sum()
+                planner.level_model.observe(num_requests * plan.width, seconds / levels, int(num_slots), num_requests)
+            planner.record(trees.growth)
+
+        return DraftedAhead(trees.request_ids, wait, learn)
 
     def _run_levels(
         self,
@@ -175,3 +233,10 @@ class TreeRunner:
             self.attach(trees, texts, expansion, logits)
             level_rows.append(len(expansion.nodes))
         return level_rows
+
+
+def _levels_before(deadline: float, planner: DraftPlanner, texts: TextBatch, width: int) -> int:
+    """Returns how many levels are expected to begin in time."""
+    num_requests, num_slots = len(texts.uncomputed), int(texts.computed.num_slots.sum())
+    level_seconds = planner.level_model.seconds(num_requests * width, num_slots, num_requests)
+    return int(np.ceil((deadline - time.monotonic()) / level_seconds).clip(0, MAX_LEVELS))

@@ -59,6 +59,12 @@ class Load:
         """Whether the step has no prefill and no refresh, and so is typical of decoding."""
         return self.rows == self.requests and not self.refresh_slots
 
+    @property
+    def decoding(self) -> "Load":
+        """The load of the same requests once their prefills and refreshes are done."""
+        spare_rows = max(self.spare_rows + self.rows - self.requests, 0)
+        return Load(self.requests, self.requests, spare_rows, self.slots - self.refresh_slots)
+
 
 @dataclass(frozen=True)
 class Round:
@@ -69,6 +75,7 @@ class Round:
     accepted: Mapping[int, int]  # How many were accepted, by request id.
     draft_seconds: float  # How long the target spent on getting drafts.
     verify_seconds: float
+    was_drafted_ahead: bool = False  # Whether the drafts were made under the budget of `plan_ahead`.
 
 
 class Policy(Protocol):
@@ -81,6 +88,9 @@ class Policy(Protocol):
 
     def plan(self, load: Load) -> Budget:
         """Returns the budget for a step. Called before drafting. It must allow at most `load.spare_rows` rows."""
+
+    def plan_ahead(self, load: Load) -> Budget:
+        """Predicts the next result of `plan`, for a drafter that drafts ahead. It changes nothing."""
 
     def observe(self, round_: Round) -> None:
         """Learns from a step that asked for drafts. Called once its tokens are committed."""
@@ -109,6 +119,9 @@ class FixedPolicy:
             pass_seconds=pass_seconds,
             plain_seconds=self._latency_model.seconds(load.requests, load.slots - load.refresh_slots, load.requests),
         )
+
+    def plan_ahead(self, load: Load) -> Budget:
+        return self.plan(load)
 
     def observe(self, round_: Round) -> None:
         load = round_.load
@@ -174,6 +187,11 @@ class AdaptivePolicy:
         return True
 
     def plan(self, load: Load) -> Budget:
+        budget = self.plan_ahead(load)
+        self._num_rounds += 1
+        return budget
+
+    def plan_ahead(self, load: Load) -> Budget:
         curve = self._latency_model.curve
         draft_rows = np.arange(min(self._max_tokens_per_request * load.requests, load.spare_rows) + 1)
         decode_seconds = curve(load.requests + draft_rows, load.slots - load.refresh_slots, load.requests)
@@ -184,9 +202,8 @@ class AdaptivePolicy:
         speedup = self._speedups.get(load.requests, _Speedup())
         tokens_per_second = load.requests / plain_seconds * max(1.0, speedup.tokens / speedup.passes)
 
-        self._num_rounds += 1
         is_doubtful = load.requests > 1 and speedup.tokens < _DOUBTFUL_SPEEDUP * speedup.passes
-        if is_doubtful and self._num_rounds % _PLAIN_INTERVAL == 0:
+        if is_doubtful and (self._num_rounds + 1) % _PLAIN_INTERVAL == 0:
             row_costs = np.zeros(1)
             wait_seconds = 0.0
             weights = {}
@@ -216,8 +233,9 @@ class AdaptivePolicy:
         plain_seconds = self._latency_model.seconds(load.rows, load.slots, load.requests)
         # Drafting time is capped: far past the deadline, the drafter was prefilling, which later rounds profit from.
         # Without credit it is not charged at all. Nothing was waited for then, and on a fast model the planning alone
-        # would use up _CREDIT_PER_ROUND.
-        draft_passes = min(round_.draft_seconds / plain_seconds, 2 * _MAX_WAIT_PASSES) if self._credit > 0 else 0.0
+        # would use up _CREDIT_PER_ROUND. Drafting ahead began while there was credit, so it is always charged.
+        is_charged = self._credit > 0 or round_.was_drafted_ahead
+        draft_passes = min(round_.draft_seconds / plain_seconds, 2 * _MAX_WAIT_PASSES) if is_charged else 0.0
         passes = self._latency_model.seconds(num_rows, load.slots, load.requests) / plain_seconds + draft_passes
         mean_accepted = sum(round_.accepted.values()) / load.requests
         self._leads = {

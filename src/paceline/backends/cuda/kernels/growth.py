@@ -19,8 +19,9 @@ _NO_NODE = tl.constexpr(-2)  # of a row that a request has no node for
 # The fields of a node, as in `Growth`. The last three are float64s.
 TOKEN, PARENT, NODE_DEPTH, SLOT, CONFIDENCE, PROB, FLOOR, NODE_FIELDS = map(tl.constexpr, range(8))
 # The fields of a tree. FIRST_HIDDEN is the row that keeps ROOT's hidden states, and those of the slots follow it.
-# PADDING is the index of the layout's segment of padding. The calibration's float64s come last.
-NUM_SLOTS, MAX_SLOTS, MAX_DEPTH, PLACES, NUM_SEEDS, TEXT_END, FIRST_HIDDEN, PADDING, CALIBRATION = map(
+# SKIPPED is how far a position of the text is ahead of its slot. PADDING is the index of the layout's segment of
+# padding. The calibration's float64s come last.
+NUM_SLOTS, MAX_SLOTS, MAX_DEPTH, PLACES, NUM_SEEDS, SKIPPED, FIRST_HIDDEN, PADDING, CALIBRATION = map(
     tl.constexpr, range(9)
 )
 TREE_FIELDS = tl.constexpr(CALIBRATION.value + 2 * growth.CALIBRATION_POINTS)
@@ -62,6 +63,8 @@ def _select(trees, nodes, draws, hidden_rows, slot_parents, records, token_ids, 
     places = tl.load(tree + PLACES * requests)
     num_slots = tl.load(tree + NUM_SLOTS * requests)
     first_hidden = tl.load(tree + FIRST_HIDDEN * requests)
+    record = records + request * FIELDS
+    text_end = tl.load(record + TREE_START) + tl.load(tree + SKIPPED * requests)
     node = tl.arange(0, _MAX_NODES).to(tl.int64)
     is_place = node < places - 1
     fields = nodes + node * (NODE_FIELDS * requests) + request
@@ -84,7 +87,7 @@ def _select(trees, nodes, draws, hidden_rows, slot_parents, records, token_ids, 
         parent_slot = tl.sum(tl.where(node == chosen, parent_slots, 0), 0)
         row = request * width + rank
         tl.store(token_ids + row, tl.load(nodes + (chosen * NODE_FIELDS + TOKEN) * requests + request, is_taken, 0))
-        tl.store(positions + row, tl.where(is_taken, tl.load(tree + TEXT_END * requests) + depth - 1, 0))
+        tl.store(positions + row, tl.where(is_taken, text_end + depth - 1, 0))
         tl.store(row_segments + row, tl.where(is_taken, request, tl.load(tree + PADDING * requests)))
         # Row 0 of the hidden states is for the rows that have no node.
         tl.store(hidden_rows + row, tl.where(is_taken, first_hidden + 1 + parent_slot, 0))
@@ -104,7 +107,6 @@ def _select(trees, nodes, draws, hidden_rows, slot_parents, records, token_ids, 
     tl.store(slot_parents + request * _MAX_NODES + slots, parent_slots, slots >= 0)
     tl.store(tree + NUM_SLOTS * requests, num_slots + count)
     if places > 0:
-        record = records + request * FIELDS
         tl.store(record + ROWS, count)
         tl.store(record + LENGTH, tl.load(record + TREE_START) + num_slots + count)
 

@@ -25,8 +25,8 @@ _ONE_OCCURRENCE = tl.constexpr(sampling.ONE_OCCURRENCE)
 # `settings_table`.
 (
     _KEY_LOW, _KEY_HIGH, _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION_PENALTY, _PRESENCE_PENALTY,
-    _FREQUENCY_PENALTY, _MIN_END_POSITION, _END_TOKEN_BIAS, POSITION, BIAS, MARKS, NOISE_IDS, REQUEST_FIELDS,
-) = map(tl.constexpr, range(16))  # fmt: skip
+    _FREQUENCY_PENALTY, _MIN_END_POSITION, _END_TOKEN_BIAS, POSITION, BIAS, MARKS, NOISE_IDS, OUTCOME, REQUEST_FIELDS,
+) = map(tl.constexpr, range(17))  # fmt: skip
 # The fields of a draw, each an int64. MASK is an address, or zero.
 ROW, REQUEST, NODE, DEPTH, MASK, DRAW_FIELDS = map(tl.constexpr, range(6))
 
@@ -34,7 +34,9 @@ ROW, REQUEST, NODE, DEPTH, MASK, DRAW_FIELDS = map(tl.constexpr, range(6))
 class Draws(NamedTuple):
     """A `SampleBatch` on the device."""
 
-    requests: Tensor  # [requests, REQUEST_FIELDS]; BIAS, MARKS and NOISE_IDS are addresses, or zero
+    # [requests, REQUEST_FIELDS]. The fields from BIAS on are addresses, or zero. OUTCOME is that of a number of tokens,
+    # which the tokens follow.
+    requests: Tensor
     tokens: Tensor  # [requests, nodes]
     parents: Tensor
     draws: Tensor  # [draws, DRAW_FIELDS]
@@ -86,6 +88,21 @@ def _open(logits, stride, edited, requests, draws, vocab_size, index):
     return draw, request, is_edited, logits + tl.load(draw + ROW) * stride, edited + index * vocab_size
 
 
+@triton.jit
+def _outcome(request):
+    """Returns the address and the number of the tokens of `SampleBatch.following`."""
+    address = tl.load(request + OUTCOME).to(tl.int64)
+    result = address.to(tl.pointer_type(tl.int64))
+    return result + 1, tl.load(result, address != 0, 0)
+
+
+@triton.jit
+def _position(request, draw):
+    """Returns the position of the token that a draw samples."""
+    _, num_pending = _outcome(request)
+    return tl.load(request + POSITION).to(tl.int64) + num_pending + tl.load(draw + DEPTH)
+
+
 @triton.jit(do_not_specialize=["tree_stride", "node_stride"], do_not_specialize_on_alignment=["tokens", "parents"])
 def _edit(
     logits, stride, edited, requests, draws, vocab_size, tokens, parents, tree_stride, node_stride, TILE: tl.constexpr
@@ -99,10 +116,13 @@ def _edit(
         if tl.load(request + MARKS) != 0:
             marks = tl.load(tl.load(request + MARKS).to(tl.int64).to(tl.pointer_type(tl.int32)) + token, is_token, 0)
             bias = tl.load(tl.load(request + BIAS).to(tl.int64).to(tl.pointer_type(tl.float32)) + token, is_token, 0.0)
-            is_too_early = tl.load(request + POSITION) + tl.load(draw + DEPTH) < tl.load(request + _MIN_END_POSITION)
+            is_too_early = _position(request, draw).to(tl.float64) < tl.load(request + _MIN_END_POSITION)
             end_token_bias = tl.load(request + _END_TOKEN_BIAS).to(tl.float32)
             values += tl.where(marks & _IS_END_TOKEN != 0, tl.where(is_too_early, end_token_bias, bias), bias)
             counts = marks // _ONE_OCCURRENCE
+            pending, num_pending = _outcome(request)
+            for place in range(num_pending):
+                counts += (token == tl.load(pending + place)).to(tl.int32)
             tree = tl.load(draw + REQUEST) * tree_stride
             node = tl.load(draw + NODE)
             while node >= 0:
@@ -234,7 +254,7 @@ def _rank_tiles(
     temperature = tl.load(request + _TEMPERATURE)
     if tl.max(temperature) > 0:
         seed_key = tl.load(request + _KEY_LOW).to(tl.uint64) | (tl.load(request + _KEY_HIGH).to(tl.uint64) << 32)
-        key = _split_mix(seed_key + tl.load(request + POSITION).to(tl.uint64) + tl.load(draw + DEPTH).to(tl.uint64))
+        key = _split_mix(seed_key + _position(request, draw).to(tl.uint64))
         table = tl.load(request + NOISE_IDS).to(tl.int64)
         noise_id = tl.load(table.to(tl.pointer_type(tl.int32)) + token, is_token & (table != 0), 0)
         noise_id = tl.where(table != 0, noise_id, token)

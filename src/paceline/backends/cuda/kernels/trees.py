@@ -33,10 +33,10 @@ def follow(samples: Tensor, tokens: Tensor, parents: Tensor, places: Tensor, max
     """Walks down each request's tree, given the token that was sampled after ROOT and after each node.
 
     A row of `places` has a request's first sample, its number of samples, its page table's address and the slot of its
-    tree. Returns the tokens and the paths of `Verified` side by side, and the KV copies for `copy_slots`.
+    tree. Returns the table of a `Verification`, and the KV copies for `copy_slots`.
     """
     requests, width = tokens.shape
-    verified = samples.new_empty((requests, 2 * max_depth + 1))
+    verified = samples.new_empty((requests, 2 * max_depth + 2))
     copies = samples.new_empty((2, requests, max_depth))
     _follow[(requests,)](samples, tokens, parents, places, verified, copies, width, max_depth, max(64, block_of(width)))
     return verified, copies
@@ -78,12 +78,14 @@ def _follow(samples, tokens, parents, places, verified, copies, width, max_depth
     is_node = nodes < num_samples - 1
     node_tokens = tl.load(tokens + request * width + nodes, is_node, -1)
     node_parents = tl.load(parents + request * width + nodes, is_node, -1)
-    verified += request * (2 * max_depth + 1)
+    verified += request * (2 * max_depth + 2) + 1
+    count = tl.full((), 0, tl.int64)
     node = tl.full((), -1, tl.int64)
     is_walking = num_samples > 0
     for depth in range(max_depth + 1):
         token = tl.load(samples + first_sample + 1 + node, is_walking, -1)
         tl.store(verified + depth, token)
+        count += (token >= 0).to(tl.int64)
         node = tl.max(tl.where((node_parents == node) & (node_tokens == token) & (token >= 0), nodes, -1), 0)
         is_walking = node >= 0
         if depth < max_depth:
@@ -91,6 +93,7 @@ def _follow(samples, tokens, parents, places, verified, copies, width, max_depth
             copy = copies + request * max_depth + depth
             tl.store(copy, _cache_slot(table, tree_start + node, is_walking))
             tl.store(copy + tl.num_programs(0) * max_depth, _cache_slot(table, tree_start + depth, is_walking))
+    tl.store(verified - 1, count)
 
 
 @triton.jit
