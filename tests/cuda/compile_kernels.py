@@ -5,7 +5,6 @@ It prints the most shared memory that each kernel asks for, as JSON.
 
 import json
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,10 +15,7 @@ from triton.runtime.jit import JITFunction
 
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
-from paceline.backends.cuda.kernels import outcome as outcome_kernels
-from paceline.backends.cuda.verification import outcome_records
 from paceline.backends.growth import AttentionGroup, DraftProgram, DraftTexts, Growth
-from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import DeltaNetShape, KvShape, LinearShape, Outputs, Rope, Routing
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, TreeSlots, ints, shared_table
@@ -83,18 +79,16 @@ def launch_everything(ops):
     state = SamplerState(SamplerSettings(temperature=1.0, top_k=5, presence_penalty=1.0), 0, [1], VOCAB)
     ops.sample(rows(2, VOCAB), VOCAB, chain_batch(state, [1]), 4, 0.7)
     state.commit([1])
-    one, slots = ints([1]), TreeSlots([PageTable(table)], ints([0]))
-    verification = ops.verify(rows(2, VOCAB), VOCAB, chain_batch(state, [1]), [cache], slots)
-    outcome = Outcome(verification, 0 * one, 2 * one, 0 * one, VOCAB)
-    outcome_kernels.target_rows(outcome_records(outcome), 2)
-    ops.plan(cache, replace(SegmentBatch.of_one_page(0, 2, 1), ending_with=outcome), num_heads=HEADS).filled_layout()
+    ops.verify(rows(2, VOCAB), VOCAB, chain_batch(state, [1]), [cache], TreeSlots([PageTable(table)], ints([0])))
 
     def only_logits(level_rows):
         return Outputs([rows(len(level_rows.token_ids), VOCAB)])
 
     grower = ops.new_grower(DraftProgram(lambda ops: only_logits, [AttentionGroup(cache, HEADS, None)]))
+    one = ints([1])
     growth = Growth.start(num_seeds=0, branches=4, max_slots=one, max_depths=one, calibration=np.zeros((1, 2, 9)))
-    grower.start(growth, DraftTexts([PageTable(table)], [state], one, one, VOCAB, outcome), [rows(1, VOCAB)], 1, 2)
+    grower.grow(growth, DraftTexts([PageTable(table)], [state], one, one, VOCAB), [rows(1, VOCAB)], 1, 2, None)
+    ops.warm_up_kernels()
 
 
 def main(capability):

@@ -308,6 +308,10 @@ class Backend(Protocol):
         """Returns the rows and segments of the passes to run at startup, since their first run compiles or records."""
         return []
 
+    def warm_up_kernels(self) -> None:
+        """Compiles the kernels that decoding needs, and that no pass of the warm-up reaches."""
+        return
+
     def workspace_bytes(self, worst_pass: Callable[[], None]) -> int:
         """Returns the memory to set aside for activations. A back end may run `worst_pass` to find out."""
         return self.traits.workspace_bytes

@@ -196,8 +196,8 @@ class SegmentBatch:
     # Few segments have these, so they are kept by the segment's index.
     source_layers: Mapping[int, PageArray] = field(default_factory=dict)
     retrievals: Mapping[int, Retrieval] = field(default_factory=dict)
-    # Each segment's last `max_tokens` rows stand for this outcome's tokens, and then for padding. If the segments have
-    # a logit row, it is that of the last token.
+    # Each segment's last `max_tokens` rows stand for this outcome's tokens, and then for padding. Its one logit row
+    # is that of the last token.
     ending_with: Outcome | None = None
     # Each segment's slots and positions assume that `max_tokens` of this outcome lie before it. The device moves it
     # back to where the tokens really end, and gives its first row the last of them.

@@ -182,6 +182,7 @@ class ModelRunner:
 
     def warm_up(self, aux_layers: Sequence[int] = ()) -> None:
         """Compiles kernels and records graphs now, so that the first requests do not wait for that."""
+        self.backend.warm_up_kernels()
         logits = None
         with self.allocator.borrowed(1) as (page,):
             for num_rows, num_segments in self.backend.warm_up_passes(self.kv_cache.attention_groups):

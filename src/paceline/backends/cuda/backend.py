@@ -156,6 +156,9 @@ class CudaBackend(Backend):
     def warm_up_passes(self, groups: Sequence[AttentionGroup]) -> list[tuple[int, int]]:
         return decode_passes(groups, self._device.max_warm_up_rows)
 
+    def warm_up_kernels(self) -> None:
+        outcome_kernels.warm_up(self._device.empty(1, dtype=torch.int64))
+
     def workspace_bytes(self, worst_pass: Callable[[], None]) -> int:
         return max(self.traits.workspace_bytes, round((1 + _GRAPH_MEMORY_SHARE) * self._device.peak_bytes(worst_pass)))
 

@@ -121,8 +121,7 @@ class Layout:
             staged[self._places[name]][: len(values)] = values
         self._device.upload(staged, into=self._buffer)
         if last := segments.ending_with:
-            to_correct = self.logit_rows if self.size.logit_rows else None
-            outcome.end_with(outcome_records(last), last.vocab_size, self.records, self.token_ids, to_correct)
+            outcome.end_with(outcome_records(last), last.vocab_size, self.records, self.token_ids, self.logit_rows)
         if before := segments.following:
             outcome.follow(outcome_records(before), before.vocab_size, self.records, self.token_ids, self.positions)
 

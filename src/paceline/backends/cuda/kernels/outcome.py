@@ -19,7 +19,7 @@ def target_rows(outcome: Tensor, num_places: int) -> Tensor:
     return rows
 
 
-def end_with(outcome: Tensor, vocab_size: int, records: Tensor, token_ids: Tensor, logit_rows: Tensor | None) -> None:
+def end_with(outcome: Tensor, vocab_size: int, records: Tensor, token_ids: Tensor, logit_rows: Tensor) -> None:
     """Applies `SegmentBatch.ending_with` to a layout."""
     _end_with[(len(outcome),)](outcome, vocab_size, records, token_ids, logit_rows)
 
@@ -27,6 +27,13 @@ def end_with(outcome: Tensor, vocab_size: int, records: Tensor, token_ids: Tenso
 def follow(outcome: Tensor, vocab_size: int, records: Tensor, token_ids: Tensor, positions: Tensor) -> None:
     """Applies `SegmentBatch.following` to a layout."""
     _follow_outcome[(len(outcome),)](outcome, vocab_size, records, token_ids, positions)
+
+
+def warm_up(integers: Tensor) -> None:
+    """Compiles the kernels, by launching each for no requests. `integers` is any int64 tensor on the device."""
+    _target_rows[(0,)](integers, integers)
+    _end_with[(0,)](integers, 0, integers, integers, integers)
+    _follow_outcome[(0,)](integers, 0, integers, integers, integers)
 
 
 @triton.jit
@@ -65,8 +72,7 @@ def _end_with(outcome, vocab_size, records, token_ids, logit_rows):
         place = start + tl.arange(0, _BLOCK)
         token = tl.load(tokens + place, place < count, 0)
         tl.store(token_ids + first_row + place, _readable(token, vocab_size), place < count)
-    if logit_rows is not None:
-        tl.store(logit_rows + tl.program_id(0), first_row + count - 1)
+    tl.store(logit_rows + tl.program_id(0), first_row + count - 1)
 
 
 @triton.jit(do_not_specialize=["vocab_size"])
