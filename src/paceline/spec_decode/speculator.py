@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -158,7 +158,10 @@ class Speculator:
             with self._guarding_against_drafter():
                 self._deliver_hidden_states(drafter)
                 self._hidden_states = drafter.combine_hidden_states(result.aux_hidden_states)
-        if (asked := proposal.consultation) and verification:
+        if (asked := proposal.consultation) and verification and self._drafter and self._drafter.drafts_ahead:
+            if asked.ahead:
+                with self._guarding_against_drafter():
+                    asked.ahead.learn()
             self._draft_ahead(asked, result, verification)
 
     def observe(self, accepted: Accepted) -> None:
@@ -250,10 +253,12 @@ class Speculator:
     def _forget_drifted_tokens(self, request: Request) -> None:
         """The drafter has seen held tokens. Of the confirmed ones, only the last can differ from those."""
         if self._drafter and request.request_id in self._num_observed:
-            num_tokens = len(request.tokens) - 1
-            self._num_observed[request.request_id] = min(self._num_observed[request.request_id], num_tokens)
             with self._guarding_against_drafter():
-                self._drafter.truncate(request.request_id, num_tokens)
+                self._truncate(self._drafter, request.request_id, len(request.tokens) - 1)
+
+    def _truncate(self, drafter: Drafter, request_id: int, num_tokens: int) -> None:
+        self._num_observed[request_id] = min(self._num_observed[request_id], num_tokens)
+        drafter.truncate(request_id, num_tokens)
 
     def _deliver_hidden_states(self, drafter: Drafter) -> None:
         undelivered, self._undelivered = self._undelivered, None
@@ -278,28 +283,41 @@ class Speculator:
                 drafter.predraft(asked.batch, asked.chosen, asked.budget)
 
     def _draft_ahead(self, asked: _Consultation, result: ForwardResult, verification: Callable[[], Verified]) -> None:
-        drafter, batch, rows = self._working_drafter, result.batch, ints(asked.rows)
-        if not (drafter and drafter.drafts_ahead):
-            return
-        if asked.ahead:
-            with self._guarding_against_drafter():
-                asked.ahead.learn()
-        goes_on = batch.samples_token[rows] & (asked.batch.max_depths > 1)
+        """Has the drafter queue the next step's trees, if that step is expected to want any."""
+        batch = result.batch
+        rows = self._wanting_drafts_next(batch, asked.rows)
         # A step's tokens wait for the drafts that share their download. So a step that only ends prefills has none.
-        if not (goes_on & (batch.ends - batch.starts == 1)[rows]).any() or not self._working_drafter:
+        if not (drafter := self._working_drafter) or not (batch.ends - batch.starts == 1)[rows].any():
             return
-        next_batch = asked.batch.take(goes_on.nonzero()[0].tolist())
+        requests = [batch.requests[row] for row in rows]
         budget = self._policy.plan_ahead(asked.load.decoding if batch.samples_token.all() else asked.load)
-        num_grammars = sum([sampler.grammar is not None for sampler in next_batch.samplers])
-        if needs_masks(num_grammars, len(next_batch)) or not (budget.allows_drafts and budget.wait_seconds):
+        num_grammars = sum([request.sampler.grammar is not None for request in requests])
+        if needs_masks(num_grammars, len(rows)) or not (budget.allows_drafts and budget.wait_seconds):
             return
-        next_batch = replace(next_batch, max_depths=next_batch.max_depths - 1)
-        rows = rows[goes_on]
         max_tokens = result.trees.depths.max(1, initial=0)[rows] + 1
-        outcome = Outcome(verification, rows, max_tokens, result.layout.first_draft_rows[rows] - 1, self._vocab_size)
+        root_rows = result.layout.first_draft_rows[rows] - 1
+        outcome = Outcome(verification, ints(rows), max_tokens, root_rows, self._vocab_size)
         deadline = time.monotonic() + budget.wait_seconds
         with self._guarding_against_drafter():
+            # The held tokens that this step verifies will come back as part of the outcome.
+            if confirming := [request for request in requests if request.unconfirmed]:
+                for request in confirming:
+                    self._truncate(drafter, request.request_id, len(request.tokens))
+                drafter.observe(self._unobserved_tokens(confirming))
+            next_batch = _draft_batch(requests, num_tokens_due=1)
             self._ahead = drafter.draft_ahead(next_batch, outcome, self._hidden_states, budget, deadline)
+
+    def _wanting_drafts_next(self, batch: Batch, wanting_now: Sequence[int]) -> list[int]:
+        """Besides those that want drafts now, the requests that confirm their held tokens will."""
+        confirming = [
+            row
+            for row in batch.selections
+            if (request := batch.requests[row]).unconfirmed
+            and request.sampler.params.speculative
+            and self._num_observed.get(request.request_id)
+        ]
+        is_due = batch.samples_token.tolist()
+        return [row for row in sorted([*wanting_now, *confirming]) if is_due[row] and batch.requests[row].remaining > 2]
 
     def _reserve_slots(self, chosen: TreeBatch, requests: Sequence[Request]) -> TreeBatch:
         """Returns the trees, each cut to the KV slots that its request can have."""
@@ -313,12 +331,13 @@ class Speculator:
         return chosen if granted == sizes else chosen.pruned(np.arange(chosen.width) < ints(granted)[:, None])
 
 
-def _draft_batch(requests: Sequence[Request]) -> DraftBatch:
+def _draft_batch(requests: Sequence[Request], num_tokens_due: int = 0) -> DraftBatch:
+    """Each request will get at least `num_tokens_due` tokens before its draft is verified."""
     return DraftBatch(
         request_ids=[request.request_id for request in requests],
         samplers=[request.sampler for request in requests],
         # The bonus token comes free, so a draft stops one token short of the answer's end.
-        max_depths=ints([request.remaining - 1 for request in requests]),
+        max_depths=ints([request.remaining - num_tokens_due - 1 for request in requests]),
         hints=TreeBatch.empty(len(requests)),
         predictions={request.request_id: request.prediction for request in requests if request.prediction},
     )
@@ -362,6 +381,9 @@ def _decode_step(proposal: Proposal, accepted: Accepted) -> DecodeStep | None:
         return None
     others = [index for index in accepted.new_tokens if index not in accepted.confirmed]
     num_rows, num_tokens = accepted.result.layout.num_rows[others], (accepted.tokens[others] >= 0).sum(1)
+    confirmed = list(accepted.confirmed)
+    num_agreed = (accepted.paths[confirmed] >= 0).sum(1)
+    num_drifted = int((num_agreed < accepted.result.trees.sizes[confirmed]).sum())
     return DecodeStep(
         num_requests=len(segments),
         num_rows=len(segments.token_ids),
@@ -373,6 +395,7 @@ def _decode_step(proposal: Proposal, accepted: Accepted) -> DecodeStep | None:
         verifying_seconds=accepted.seconds,
         confirms=bool(accepted.confirmed),
         mean_round=(num_rows.mean(), max(num_tokens.mean(), 1)) if others else None,
+        checks=(num_drifted, int(num_agreed.sum()) + num_drifted),
     )
 
 

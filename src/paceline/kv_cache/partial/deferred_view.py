@@ -11,9 +11,6 @@ from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.kv_cache.partial.partial_view import PartialView
 from paceline.kv_cache.partial.protocol import KvSelection
 
-# A request's drift is taken to be this, with the weight of so many tokens, until its own checks say otherwise.
-_PRIOR_DRIFT = 0.04
-_PRIOR_TOKENS = 50
 _TOKENS_BETWEEN_QUESTIONS = 32  # while none are held. Asking in every step would show beside a GPU's short passes.
 
 
@@ -23,7 +20,7 @@ class HoldQuestion(NamedTuple):
     num_slots: int  # that a full step attends to
     num_partial_slots: int
     is_offloaded: bool
-    drift: float
+    checks: PartialMetrics  # the request's own, so far
 
 
 class DeferredView(PartialView):
@@ -48,11 +45,7 @@ class DeferredView(PartialView):
             return KvSelection()
         selection = super().select(kv, end, num_tokens)
         if selection.kind == "refresh":
-            counts = self.metrics
-            drift = (counts.num_drifted_tokens + _PRIOR_DRIFT * _PRIOR_TOKENS) / (
-                counts.num_checked_tokens + _PRIOR_TOKENS
-            )
-            question = HoldQuestion(end, self.footprint.kept_blocks * PAGE_TOKENS, kv.is_offloaded, drift)
+            question = HoldQuestion(end, self.footprint.kept_blocks * PAGE_TOKENS, kv.is_offloaded, self.metrics)
             self._interval = min(self._options.refresh_interval or self._choose_hold(question), MAX_HELD_TOKENS)
             self._next_question = 0 if self._interval else end + _TOKENS_BETWEEN_QUESTIONS
         return selection if self._interval else KvSelection()
