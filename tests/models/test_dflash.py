@@ -59,18 +59,24 @@ def their_logits(head, model, text):
 def assert_same_logits(head, folder, model, monkeypatch, **options):
     """Compares the last whole block of an answer, so that the text's KV has come from a prefill and from trees."""
     options = {"draft_tokens": 8, "draft_quantization": "none", "max_num_batched_tokens": 16} | options
-    runtime, blocks = runtime_with(model, draft=folder, **options), {}
+    runtime, passes = runtime_with(model, draft=folder, **options), []
     ours = runtime.loaded.draft_head
 
     def expand(segments, run=ours.expand):
         outputs = run(segments)
         if segments.num_rows[0] == head.block_size:
-            blocks[int(segments.positions[0]) + 1] = ours.backend.to_host(outputs[0]).copy()
+            passes.append((segments, ours.backend.to_host(outputs[0]).copy()))
         return outputs
+
+    def text_length(segments):
+        """A block that was drafted ahead is laid out for the most tokens that its outcome could have had."""
+        outcome = segments.following
+        return int(segments.positions[0] + 1 - (outcome.max_tokens[0] - len(outcome.tokens[0]) if outcome else 0))
 
     monkeypatch.setattr(ours, "expand", expand)
     prompt = random_prompt(29)
     (result,) = complete(runtime, [prompt], [endless(10)])
+    blocks = {text_length(segments): logits for segments, logits in passes}
     assert max(blocks) > 32
     expected = their_logits(head, model, (prompt + result.token_ids)[: max(blocks)])
     torch.testing.assert_close(torch.from_numpy(blocks[max(blocks)]), expected, atol=2e-3, rtol=0)

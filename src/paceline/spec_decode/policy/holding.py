@@ -73,8 +73,8 @@ class HoldPolicy:
         self._stream_seconds: float | None = None  # for one slot
         self._predicted_rate = 0.0  # of one request, under the last hold that was chosen
         self._outcome = np.zeros(2)  # decaying sums of the tokens that were confirmed, and of those that were promised
-        self._checks = np.zeros(2)  # decaying sums of `DecodeStep.checks`
         self._pending = np.zeros(2)  # the same for the steps since the last confirmation
+        self._checks = np.zeros(2)  # decaying sums of `DecodeStep.checks`
 
     def choose(self, question: HoldQuestion) -> int:
         """Returns 0 if full verification is the faster."""
