@@ -155,9 +155,9 @@ def modelled_launches(devices: dict[Host, ModelledDevice]) -> Iterator[None]:
     def index_select(source: Tensor, axis: int, index: Tensor) -> Tensor:
         return launch(index)
 
-    def cat(parts: list[Tensor]) -> Tensor:
+    def cat(parts: list[Tensor], dim: int = 0) -> Tensor:
         with Host._running:
-            joined = real_cat(parts)
+            joined = real_cat(parts, dim)
         return launch(joined)
 
     real_cat = torch.cat

@@ -66,7 +66,8 @@ class Drafter(Protocol):
 
     In each step the engine calls `observe` and `propose`, and `predraft` as the target's forward pass starts. While
     drafting does not pay, it leaves those three out for many steps. It calls `combine_hidden_states` for every pass,
-    and `observe_hidden_states` once that pass's tokens are committed.
+    and `observe_hidden_states` once that pass's tokens are committed. If `draft_ahead` has given a step's trees,
+    the engine calls `complete` in place of `propose`.
 
     All calls come from the engine's thread. A drafter manages its own KV cache. Whatever it returns or raises costs
     the target only time, since the engine checks every draft.

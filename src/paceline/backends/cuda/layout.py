@@ -123,7 +123,7 @@ class Layout:
         if last := segments.ending_with:
             outcome.end_with(outcome_records(last), last.vocab_size, self.records, self.token_ids, self.logit_rows)
         if before := segments.following:
-            outcome.follow(outcome_records(before), before.vocab_size, self.records, self.token_ids, self.positions)
+            outcome.move_back(outcome_records(before), before.vocab_size, self.records, self.token_ids, self.positions)
 
     def _work_items(self, row_counts: Ints, seq_lens: Ints) -> Ints:
         """Divides attention among Triton programs. An item is one tile, over one split of its segment's context.

@@ -19,13 +19,13 @@ class Verification:
         """A row of `table` has a request's number of tokens, and then its tokens and its path as in `Verified`."""
         self.device = device
         self.table = table
+        self.first_path_column = 1 + table.shape[1] // 2
         self._wait: Callable[[], Ints] | None = None
         self._downloaded: Ints | None = None
 
     def __call__(self) -> Verified:
         table = self._download()[: self.table.numel()].reshape(self.table.shape)
-        first_node = 1 + table.shape[1] // 2
-        return Verified(table[:, 1:first_node], table[:, first_node:])
+        return Verified(table[:, 1 : self.first_path_column], table[:, self.first_path_column :])
 
     def download_with(self, values: Tensor) -> Callable[[], Ints]:
         """Queues one download of the result and of `values`, a vector. Returns a function that waits for `values`."""
@@ -55,7 +55,7 @@ def outcome_records(outcome: Outcome) -> Tensor:
     """Returns a record for each request, with the fields that kernels/outcome.py names."""
     if outcome.device_copy is None:
         verification, addresses = _verification_of(outcome), result_addresses(outcome)
-        paths = addresses + verification.table.element_size() * (1 + verification.table.shape[1] // 2)
+        paths = addresses + verification.table.element_size() * verification.first_path_column
         first_rows = outcome.max_tokens.cumsum() - outcome.max_tokens
         fields = addresses, paths, outcome.max_tokens, outcome.root_rows, first_rows
         outcome.device_copy = verification.device.upload(np.stack(fields, axis=1))

@@ -62,7 +62,8 @@ class DFlashDrafter(HeadDrafter):
         if not (depth := self._plan(contexts, batch, budget)):
             return None
         num_rows = model.config.block_rows(depth)
-        if not (by_row := self._texts_ahead(contexts, outcome, hidden_states, range(num_rows, num_rows + 1))):
+        by_row = self._texts_ahead(contexts, outcome, hidden_states, min_tree_slots=num_rows, max_tree_slots=num_rows)
+        if not by_row:
             return None
         ready, outcome = batch.take(list(by_row)), outcome.take(list(by_row), model.config.decoder.vocab_size)
         texts, started = list(by_row.values()), model.backend.mark_time()

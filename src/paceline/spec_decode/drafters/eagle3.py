@@ -65,8 +65,10 @@ class Eagle3Drafter(HeadDrafter):
         self, batch: DraftBatch, outcome: Outcome, hidden_states: Activations, budget: Budget, deadline: float
     ) -> DraftedAhead | None:
         contexts = self._whole_contexts(batch)
-        plan = self._plan(contexts, budget)
-        if not (plan and (by_row := self._texts_ahead(contexts, outcome, hidden_states, range(plan.max_slots + 1)))):
+        if not (plan := self._plan(contexts, budget)):
+            return None
+        by_row = self._texts_ahead(contexts, outcome, hidden_states, min_tree_slots=0, max_tree_slots=plan.max_slots)
+        if not by_row:
             return None
         vocab_size = self._model.config.decoder.vocab_size
         ready, outcome = batch.take(list(by_row)), outcome.take(list(by_row), vocab_size)

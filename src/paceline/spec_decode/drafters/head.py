@@ -69,18 +69,24 @@ class HeadDrafter(Drafter):
         return {row: context for row, context in enumerate(found) if context and context.has_all_rows}
 
     def _texts_ahead(
-        self, contexts: Mapping[int, HeadContext], outcome: Outcome, hidden_states: Activations, slots: range
+        self,
+        contexts: Mapping[int, HeadContext],
+        outcome: Outcome,
+        hidden_states: Activations,
+        *,
+        min_tree_slots: int,
+        max_tree_slots: int,
     ) -> dict[int, Text]:
         """Returns, by row, the texts with placeholders for the outcome, whose KV the caller must then compute.
 
-        `slots` has the numbers of tree slots that will do. A text that gets too few is left out.
+        A text that gets fewer than `min_tree_slots` after its placeholders is left out.
         """
         self._prefill(list(contexts.values()), num_rows_left=0)
         max_new_pages, max_tokens = self._model.allocator.pool.available // len(contexts), outcome.max_tokens.tolist()
         texts = {}
         for row, context in contexts.items():
-            text = context.text(max_tokens[row] + slots[-1], max_new_pages).with_placeholders(max_tokens[row])
-            if text.num_tree_slots in slots:
+            text = context.text(max_tokens[row] + max_tree_slots, max_new_pages).with_placeholders(max_tokens[row])
+            if text.num_tree_slots >= min_tree_slots:
                 texts[row] = text
                 context.computed_ahead = hidden_states
         return texts

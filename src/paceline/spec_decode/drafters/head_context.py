@@ -41,7 +41,7 @@ class HeadContext:
     ) -> None:
         self.inputs: list[HiddenStateRows] = []  # Those of the rows from `_num_computed` on.
         self.num_uncomputed = 0
-        # The pass whose rows were computed ahead, which is before the span that names them had arrived.
+        # The hidden states that the head has drafted ahead from. A span of them has its KV already.
         self.computed_ahead: Activations = None
         self._table = PageTable()
         self._allocator = allocator

@@ -24,16 +24,16 @@ def end_with(outcome: Tensor, vocab_size: int, records: Tensor, token_ids: Tenso
     _end_with[(len(outcome),)](outcome, vocab_size, records, token_ids, logit_rows)
 
 
-def follow(outcome: Tensor, vocab_size: int, records: Tensor, token_ids: Tensor, positions: Tensor) -> None:
+def move_back(outcome: Tensor, vocab_size: int, records: Tensor, token_ids: Tensor, positions: Tensor) -> None:
     """Applies `SegmentBatch.following` to a layout."""
-    _follow_outcome[(len(outcome),)](outcome, vocab_size, records, token_ids, positions)
+    _move_back[(len(outcome),)](outcome, vocab_size, records, token_ids, positions)
 
 
 def warm_up(integers: Tensor) -> None:
     """Compiles the kernels, by launching each for no requests. `integers` is any int64 tensor on the device."""
     _target_rows[(0,)](integers, integers)
     _end_with[(0,)](integers, 0, integers, integers, integers)
-    _follow_outcome[(0,)](integers, 0, integers, integers, integers)
+    _move_back[(0,)](integers, 0, integers, integers, integers)
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _end_with(outcome, vocab_size, records, token_ids, logit_rows):
 
 
 @triton.jit(do_not_specialize=["vocab_size"])
-def _follow_outcome(outcome, vocab_size, records, token_ids, positions):
+def _move_back(outcome, vocab_size, records, token_ids, positions):
     _, tokens, count, max_tokens = _open(outcome)
     segment = records + tl.program_id(0) * FIELDS
     first_row, num_rows = tl.load(segment + FIRST_ROW), tl.load(segment + ROWS)
