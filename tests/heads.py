@@ -16,17 +16,24 @@ from tests.checkpoints import VOCAB
 DRAFT_TOKENS = torch.tensor([token for token in range(VOCAB) if token % 3 != 1])
 
 
-def write_head(folder, *, tensors=(), pickled=False, **changes):
-    """In the authors' layout, which states no head size. A tensor given as None is left out."""
+def write_head(folder, *, tensors=(), pickled=False, width=64, **changes):
+    """In the authors' layout, which states no head size. A tensor given as None is left out.
+
+    With another `width` than the tiny models' 64, the head has an embedding of its own.
+    """
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
     config |= {"hidden_size": 64, "intermediate_size": 80, "num_attention_heads": 4, "num_key_value_heads": 2}
     config |= {"vocab_size": VOCAB, "draft_vocab_size": len(DRAFT_TOKENS), "max_position_embeddings": 2048}
     config |= {"rms_norm_eps": 1e-5, "torch_dtype": "float32"}
-    layer = {"self_attn.q_proj": (96, 128), "self_attn.k_proj": (48, 128), "self_attn.v_proj": (48, 128)}
-    layer |= {"self_attn.o_proj": (64, 96), "mlp.gate_proj": (80, 64), "mlp.up_proj": (80, 64)}
-    layer |= {"mlp.down_proj": (64, 80), "input_layernorm": (64,), "hidden_norm": (64,)}
-    shapes = {f"midlayer.{name}": shape for name, shape in (layer | {"post_attention_layernorm": (64,)}).items()}
-    shapes |= {"fc": (64, 192), "norm": (64,), "lm_head": (len(DRAFT_TOKENS), 64)}
+    layer = {"self_attn.q_proj": (96, 2 * width)}
+    layer |= {"self_attn.k_proj": (48, 2 * width), "self_attn.v_proj": (48, 2 * width)}
+    layer |= {"self_attn.o_proj": (width, 96), "mlp.gate_proj": (80, width), "mlp.up_proj": (80, width)}
+    layer |= {"mlp.down_proj": (width, 80), "input_layernorm": (width,), "hidden_norm": (width,)}
+    shapes = {f"midlayer.{name}": shape for name, shape in (layer | {"post_attention_layernorm": (width,)}).items()}
+    shapes |= {"fc": (width, 192), "norm": (width,), "lm_head": (len(DRAFT_TOKENS), width)}
+    if width != 64:
+        config |= {"hidden_size": width, "target_hidden_size": 64}
+        shapes["embed_tokens"] = (VOCAB, width)
     rng = torch.Generator().manual_seed(3)
     stored = {
         f"{name}.weight": torch.randn(shape, generator=rng) * (0.01 if name == "fc" else 0.13) + ("norm" in name)

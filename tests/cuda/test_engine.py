@@ -68,7 +68,7 @@ def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expecte
 
 @pytest.mark.parametrize("drafter", ["model", "head"])
 def test_local_drafters_change_no_token(tiny, tmp_path, expected, drafter):
-    draft = tiny if drafter == "model" else write_head(tmp_path)
+    draft = tiny if drafter == "model" else write_head(tmp_path, width=48)
     runtime = runtime_with(tiny, device="cuda", draft=draft, draft_tokens=2, draft_quantization="none")
     results = complete(runtime, PROMPTS, PARAMS)
     assert [result.token_ids for result in results] == expected

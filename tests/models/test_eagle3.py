@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from paceline import ModelError
+from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.segments import Segment, SegmentBatch, shared_table
 from tests.checkpoints import VOCAB
 from tests.engines import endless, load, random_prompt, runtime_with
@@ -211,3 +212,10 @@ def test_a_sliding_window_limits_what_the_head_sees(deep, tmp_path):
     assert (
         load(deep, draft=folder, draft_tokens=2).generate(random_prompt(99), endless(9))[0].speculation.num_spec_steps
     )
+
+
+def test_a_narrower_head_warms_up_as_it_does_on_a_gpu(deep, tmp_path, monkeypatch):
+    passes = []
+    monkeypatch.setattr(CpuBackend, "warm_up_passes", lambda self, groups: passes.append(groups) or [(2, 1)])
+    runtime = runtime_with(deep, draft=write_head(tmp_path, width=48))
+    assert runtime.loaded.draft_head.kv_cache.attention_groups in passes

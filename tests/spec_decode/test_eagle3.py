@@ -100,6 +100,16 @@ def test_the_tokens_are_plain_decodings_and_the_drafts_the_oracles(
     assert_idle(runtime)
 
 
+@pytest.mark.parametrize(("width", "options"), [(48, {}), (48, {"backend": "reference"}), (80, {})], ids=str)
+def test_a_head_of_another_width_than_its_target(deep, tmp_path, undrafted, drafts, width, options):
+    norms = {f"fc_norm.{index}.weight": torch.ones(64) for index in range(3)}
+    head = write_head(tmp_path, width=width, tensors=norms, fc_norm=True)
+    prompts, params = [random_prompt(17), random_prompt(33)], endless(20, **FEW_TOKENS)
+    results = complete(engine(deep, head, **options), prompts, [params] * 2)
+    assert list(map(outcome, results)) == list(map(outcome, undrafted.generate(prompts, params)))
+    assert worst_error(drafts, HeadOracle(head, deep), rounds=3) < 1e-3
+
+
 def test_under_the_adaptive_policy_with_int8_a_grammar_and_penalties(deep, head, undrafted):
     params = [endless(60, **FEW_TOKENS, frequency_penalty=0.5), endless(30, speculative=False), endless(50, **SAMPLED)]
     params.append(SamplingParams(max_tokens=30, seed=1, json_schema={"type": "array"}))

@@ -171,14 +171,14 @@ class DraftHead(ABC):
     def warm_up(self) -> None:
         """Compiles kernels and records graphs now, so that the first requests do not wait for that."""
         for num_rows, num_segments in self.backend.warm_up_passes(self.kv_cache.attention_groups):
-            hidden_states = self._zeros(num_rows)
-            self.fuse([hidden_states] * len(self.config.aux_layers))
+            self.fuse([self._zeros(num_rows, self.config.target_hidden_size)] * len(self.config.aux_layers))
+            hidden_states = self._zeros(num_rows, self.config.decoder.hidden_size)
             with self.allocator.borrowed(1) as page:
                 self._warm_up_pass(SegmentBatch.of_one_page(page[0], num_rows, num_segments), hidden_states)
 
     def time_pass(self, num_rows: int) -> float:
         """Measures the seconds that logits for `num_rows` rows take."""
-        hidden_states = self._zeros(num_rows)
+        hidden_states = self._zeros(num_rows, self.config.decoder.hidden_size)
         with self.allocator.borrowed(1) as page:
             segments = SegmentBatch.of_one_page(page[0], num_rows, 1)
             started = self.backend.mark_time()
@@ -188,8 +188,8 @@ class DraftHead(ABC):
     def _warm_up_pass(self, segments: SegmentBatch, hidden_states: Activations) -> None:
         self.expand(segments, hidden_states)
 
-    def _zeros(self, num_rows: int) -> Activations:
-        return self.backend.from_host(np.zeros((num_rows, self.config.decoder.hidden_size), np.float32))
+    def _zeros(self, num_rows: int, width: int) -> Activations:
+        return self.backend.from_host(np.zeros((num_rows, width), np.float32))
 
     def _context(self, ops: Backend, rows: Rows) -> ForwardContext:
         return ForwardContext(
