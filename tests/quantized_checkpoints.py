@@ -49,8 +49,12 @@ def pack_words(values, bits):
     return torch.from_numpy(np.ascontiguousarray(packed).view(np.int32))
 
 
-def quantize(folder, target, method, *, bits=4, group_size=32, desc_act=False, sym=False, **config):
-    """Writes AWQ or GPTQ tensors, which are [inputs, outputs] before they are packed."""
+def quantize(folder, target, method, *, bits=4, group_size=32, desc_act=False, sym=False, less=None, **config):
+    """Writes AWQ or GPTQ tensors, which are [inputs, outputs] before they are packed.
+
+    GPTQ's zero points are stored `less` than they are, by default as the format says.
+    """
+    less = config.get("checkpoint_format") != "gptq_v2" if less is None else less
     expected = load_file(folder / "model.safetensors")
     stored, random = dict(expected), np.random.default_rng(0)
     for name in [name.removesuffix(".weight") for name in expected if PROJECTION.fullmatch(name)]:
@@ -69,7 +73,7 @@ def quantize(folder, target, method, *, bits=4, group_size=32, desc_act=False, s
             stored[f"{name}.qzeros"] = pack_words(zeros[:, order], bits)
         else:
             stored[f"{name}.qweight"] = pack_words(codes.T, bits).T.contiguous()
-            stored[f"{name}.qzeros"] = pack_words(zeros - (config.get("checkpoint_format") != "gptq_v2"), bits)
+            stored[f"{name}.qzeros"] = pack_words(zeros - less, bits)
             stored[f"{name}.g_idx"] = torch.from_numpy(groups.astype(np.int32))
     config |= {"quant_method": method, "bits": bits, "group_size": group_size, "desc_act": desc_act, "sym": sym}
     save_file(stored, _copy(folder, target, quantization_config=config))
@@ -87,6 +91,21 @@ def to_fp8_blocks(folder, target, side):
             stored[name], stored[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
             expected[name] = stored[name].float() * spread
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [side, side]}
+    save_file(stored, _copy(folder, target, quantization_config=config))
+    return expected
+
+
+def to_static_fp8(folder, target):
+    """Writes the `fp8` method as Ministral 3 has it: a scalar for each matrix, and one for its inputs."""
+    expected = load_file(folder / "model.safetensors")
+    stored = dict(expected)
+    for name, weight in list(expected.items()):
+        if PROJECTION.fullmatch(name):
+            scale = (weight.abs().max() / 400).bfloat16()
+            stored[name], stored[f"{name}_scale_inv"] = (weight / scale).to(torch.float8_e4m3fn), scale
+            stored[name.replace(".weight", ".activation_scale")] = torch.tensor(0.03, dtype=torch.bfloat16)
+            expected[name] = stored[name].float() * scale.float()
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
     save_file(stored, _copy(folder, target, quantization_config=config))
     return expected
 

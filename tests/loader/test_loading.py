@@ -13,6 +13,8 @@ from paceline.loader.source import ModelSource
 from tests.checkpoints import edited_copy, write_checkpoint
 from tests.engines import endless, greedy, load, random_prompt, runtime_with
 from tests.gguf_files import as_gguf
+from tests.heads import write_head
+from tests.hub import files_in
 from tests.models.logits import oracle_logits, runner_logits
 
 
@@ -122,6 +124,36 @@ def test_shards_must_be_present_and_beside_the_index(tmp_path):
     shard = max(folder.glob("*.safetensors"))
     shard.unlink()
     assert f"has no {shard.name}" in refusal(folder)
+
+
+@pytest.mark.parametrize("index", ['{"weight_map": {"a": "model-00001-of-00002.safetensors"}}', '{"weight_m'])
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_an_index_that_is_left_over_beside_the_whole_file_is_passed_over(tiny, tmp_path, hub, plain, index, on_hub):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "model.safetensors.index.json").write_text(index)
+    hub.files = files_in(folder)
+    llm = load("a/b" if on_hub else folder, draft="none")
+    assert llm.generate("a", endless(5))[0].token_ids == plain.generate("a", endless(5))[0].token_ids
+
+
+@pytest.mark.parametrize("role", ["target", "draft model", "head"])
+@pytest.mark.parametrize("on_hub", [False, True])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_an_adapter_is_not_passed_over(tiny, tmp_path, hub, role, on_hub, is_alone):
+    if not is_alone:
+        write_head(tmp_path) if role == "head" else shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    hub.files, name = files_in(tmp_path), "a/b" if on_hub else tmp_path
+    message = refusal(name) if role == "target" else refusal(tiny, draft=name)
+    assert message.startswith(f"{name} has an adapter (adapter_config.json)")
+    assert not any(name.endswith(".safetensors") for name in hub.fetched)
+
+
+def test_an_adapters_folder_serves_as_a_tokenizer(tiny, tmp_path, plain):
+    folder = shutil.copytree(tiny, tmp_path / "adapter", ignore=shutil.ignore_patterns("config.json", "model.*"))
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    llm = load(tiny, tokenizer=str(folder), draft="none")
+    assert llm.generate("a", endless(5))[0].token_ids == plain.generate("a", endless(5))[0].token_ids
 
 
 def test_a_name_that_is_no_model(tiny):
@@ -283,7 +315,8 @@ def test_a_tensor_that_the_config_has_no_place_for_is_named(tiny, tmp_path, tens
 def test_spare_tensors_that_change_nothing_are_passed_over(tiny, tmp_path, plain):
     spare = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "score.weight": torch.ones(1, 64)}
     spare["model.layers.0.self_attn.o_proj.bias"] = torch.zeros(64)
-    spare["model.layers.0.self_attn.k_scale"] = torch.tensor(0.5)
+    for name in "k_scale", "q_scale", "v_zero_point", "attn.prob_scale":
+        spare[f"model.layers.0.self_attn.{name}"] = torch.tensor(0.5)
     llm = load(with_tensors(tiny, tmp_path / "model", spare), draft="none")
     assert llm.generate("a", endless(20))[0].token_ids == plain.generate("a", endless(20))[0].token_ids
 

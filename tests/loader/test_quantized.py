@@ -1,5 +1,6 @@
 """Quantized safetensors, and int4. The oracle is transformers on the weights that a checkpoint stands for."""
 
+import json
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +19,7 @@ from tests.gguf_files import with_weights
 from tests.loader.test_gguf import TOKENS, open_weights
 from tests.loader.test_loading import refusal
 from tests.models.logits import oracle_logits, our_logits
-from tests.quantized_checkpoints import compress, quantize, stored_config, to_fp8_blocks
+from tests.quantized_checkpoints import compress, quantize, stored_config, to_fp8_blocks, to_static_fp8
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
 DOWN = "model.layers.0.mlp.down_proj"
@@ -41,12 +42,19 @@ CHECKPOINTS = {
     "FP8": (scheme(8, "channel", INT8_BY_TOKEN | {"type": "float"}, type="float"), "int8"),
     "FP8, by block": (scheme(8, "block", type="float", block_structure=[32, 64]), "int8"),
     "fp8 method": (partial(to_fp8_blocks, side=48), "int8"),
+    "fp8 method, static": (to_static_fp8, "int8"),
     "AWQ": (partial(quantize, method="awq", group_size=128, version="GEMM"), "w4_g128"),
     "GPTQ": (partial(quantize, method="gptq"), "w4_g32"),
     "GPTQ v2, by row": (partial(quantize, method="gptq", group_size=-1, checkpoint_format="gptq_v2"), "w4_g128"),
     "GPTQ, act-order": (partial(quantize, method="gptq", group_size=64, desc_act=True), "w4_g32"),
     "GPTQ, 3 bits": (partial(quantize, method="gptq", bits=3), "w4_g32"),
     "GPTQ, 8 bits": (partial(quantize, method="gptq", bits=8, sym=True), "w8_g32"),
+    "GPTQ, symmetric, zeros of 8": (partial(quantize, method="gptq", sym=True, less=0), "w4_g32"),
+    "GPTQ, symmetric, zeros of 128": (partial(quantize, method="gptq", bits=8, sym=True, less=0), "w8_g32"),
+    "GPTQ v2, symmetric, zeros of 3": (
+        partial(quantize, method="gptq", bits=3, sym=True, less=1, checkpoint_format="gptq_v2"),
+        "w4_g32",
+    ),
     "GPTQ, 8 bits, asymmetric": (partial(quantize, method="gptq", bits=8), "int8"),
 }
 
@@ -78,6 +86,35 @@ def test_logits(original, tmp_path, monkeypatch, capsys, kind):
         np.testing.assert_allclose(our_logits(folder, TOKENS, backend="reference"), expected, atol=1e-3)
     assert np.linalg.norm(our_logits(folder, TOKENS, quiet=False) - expected) < 0.08 * np.linalg.norm(expected)
     assert ("converted to int8" in capsys.readouterr().err) == (weight_format == "int8")
+
+
+def test_layers_that_override_sym_keep_their_zeros(original, tmp_path):
+    weights = quantize(original, tmp_path / "asymmetric", "gptq")
+    config = stored_config(tmp_path / "asymmetric") | {"sym": True, "dynamic": {"+:.*proj": {"sym": False}}}
+    _, stored = open_weights(edited_copy(tmp_path / "asymmetric", tmp_path / "model", quantization_config=config))
+    torch.testing.assert_close(torch.cat(list(stored.matrix(f"{DOWN}.weight", 128, 256))), weights[f"{DOWN}.weight"])
+
+
+def test_symmetric_gptq_needs_no_zeros(original, tmp_path):
+    weights = quantize(original, tmp_path / "whole", "gptq", sym=True)
+    tensors = {name: one for name, one in load_file(tmp_path / "whole/model.safetensors").items() if "qz" not in name}
+    _, stored = open_weights(with_weights(tmp_path / "whole", tmp_path / "model", tensors))
+    torch.testing.assert_close(torch.cat(list(stored.matrix(f"{DOWN}.weight", 128, 256))), weights[f"{DOWN}.weight"])
+
+
+@pytest.mark.parametrize("is_in_text_config", [False, True])
+def test_ministral_3_in_fp8_inside_its_multimodal_wrapper(tmp_path, is_in_text_config):
+    original = write_checkpoint(tmp_path / "original", "ministral3", head_dim=16, pad_token_id=None)
+    weights = to_static_fp8(original, folder := tmp_path / "model")
+    tensors = {f"language_model.{name}": one.clone() for name, one in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"vision_tower.ln_pre.weight": torch.ones(8)}, folder / "model.safetensors")
+    text_config = json.loads((folder / "config.json").read_text())
+    config = {"model_type": "mistral3", "text_config": text_config, "tie_word_embeddings": False}
+    if not is_in_text_config:
+        config["quantization_config"] = text_config.pop("quantization_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    expected = oracle_logits(with_weights(original, tmp_path / "dequantized", weights), TOKENS)
+    assert np.linalg.norm(our_logits(folder, TOKENS) - expected) < 0.08 * np.linalg.norm(expected)
 
 
 # Every matrix has whole groups of 32 inputs.

@@ -1,8 +1,12 @@
 """A checkpoint's MTP layer, against the `speculators` package's model of it, on random weights."""
 
+import json
+
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from paceline import OptionError
 from paceline.backends.protocol import SHORTLIST_TILE
@@ -10,7 +14,9 @@ from paceline.backends.segments import Segment, SegmentBatch, shared_table
 from tests.checkpoints import QWEN35, QWEN35_MOE, edited_copy, write_checkpoint
 from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
 from tests.heads import add_mtp_layer
+from tests.hub import files_in
 from tests.models.logits import oracle_model
+from tests.quantized_checkpoints import compress
 
 TEXT = random_prompt(21)
 
@@ -76,6 +82,29 @@ def test_auto_prefers_it_and_no_token_changes(speculators, tmp_path, settings):
         assert outcome(result) == outcome(expected)
         assert result.speculation.num_accepted_draft_tokens > 15
     assert_idle(runtime)
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_the_layer_in_a_file_of_its_own_beside_quantized_weights(speculators, tmp_path, hub, monkeypatch, on_hub):
+    """llm-compressor copies the layer unquantized to model_mtp.safetensors, and writes an index for both files."""
+    original = write_checkpoint(tmp_path / "original", **QWEN35, intermediate_size=96)
+    compress(original, tmp_path / "packed", {"num_bits": 4, "strategy": "group", "group_size": 32})
+    folder = edited_copy(tmp_path / "packed", tmp_path / "model", mtp_num_hidden_layers=1)
+    add_mtp_layer(original, speculators)
+    layer = {name: one for name, one in load_file(original / "model.safetensors").items() if name.startswith("mtp.")}
+    save_file(layer, folder / "model_mtp.safetensors")
+    index = {name: path.name for path in folder.glob("*.safetensors") for name in load_file(path)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    hub.files = files_in(folder)
+    params = endless(20, temperature=5, seed=1, logit_bias=dict.fromkeys([5, 6, 7], 60))
+    (expected,) = load(tmp_path / "packed", draft="none").generate(TEXT, params)
+    for offline in False, True:
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        (result,) = load("a/b" if on_hub else folder, draft="mtp", draft_tokens=4).generate(TEXT, params)
+        assert result.token_ids == expected.token_ids
+        assert result.speculation.num_accepted_draft_tokens > 0
+    (folder / "model_mtp.safetensors").unlink()
+    assert runtime_with(folder).local_drafters == ["prompt lookup"]
 
 
 def test_a_model_without_the_layer_says_so(tiny, tmp_path):

@@ -1,5 +1,6 @@
 """A model's config and tokenizer, which say whether it can run and will fit before any weights are downloaded."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,6 +25,9 @@ from paceline.models.mtp import MtpConfig
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightInventory, WeightLoader
 from paceline.utils.progress import Reporter
+
+# Engines that quantize KV, or attention itself, by calibration read these.
+_ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +159,7 @@ class Checkpoint:
 def read_spec(source: ModelSource | GgufSource, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     if isinstance(source, GgufSource):
         return read_gguf_spec(source, overrides)
+    source.check_has_no_adapter()
     config_json = source.read_json("config.json")
     if config_json is None:
         gguf = f"{source.name}:TYPE, such as :Q4_K_M" if source.on_hub else "the file itself"
@@ -211,13 +216,13 @@ def _would_change_result(name: str, spec: ModelSpec, weights: StoredWeights) -> 
     in_decoder = name.startswith((names.layers, f"{names.embedding}.", f"{names.final_norm}.", f"{names.lm_head}."))
     is_tied_copy = name == f"{names.lm_head}.weight"
     is_rope_buffer = ".rotary_emb." in name  # older versions of transformers saved these
-    is_fp8_kv_scale = name.endswith((".k_scale", ".v_scale", ".kv_scale"))
+    is_attention_scale = bool(_ATTENTION_SCALE.search(name))
     # Layers that share KV are often published with projections of their own, which nothing uses.
     kv_parts = names.key, names.value, names.key_norm
     is_unused_kv = name.startswith(
         tuple(f"{names.layer_prefix(i)}{part}." for i in spec.shared_kv_layers for part in kv_parts)
     )
-    if not in_decoder or is_unused_kv or is_tied_copy or is_rope_buffer or is_fp8_kv_scale:
+    if not in_decoder or is_unused_kv or is_tied_copy or is_rope_buffer or is_attention_scale:
         return False
     is_zero_bias = name.endswith(".bias") and len(weights.shapes[name]) == 1 and not weights.whole(name).any()
     return not is_zero_bias

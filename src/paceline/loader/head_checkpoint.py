@@ -88,6 +88,7 @@ class HeadFiles(HeadCheckpoint, ABC):
         cls, source: ModelSource, target: Checkpoint, *, quantization: str, dtype: str, quiet: bool = False
     ) -> Self:
         """Downloads the weights, since a head's config cannot be read without their shapes."""
+        source.check_has_no_adapter()
         config_json = cls._read_config(source, Reporter(quiet))
         weights = open_any_weights(source, quiet=quiet)
         config = cls._parse(source.name, config_json, weights.shapes, target.spec)

@@ -27,6 +27,7 @@ class QuantizationConfig:
     min_bits: int  # of any weight
     group_sizes: tuple[int, ...]  # every size of a group, and side of a block, that the config names
     zeros_are_one_less: bool = False  # the original GPTQ format stores each zero point minus one
+    is_symmetric: bool = False  # GPTQ's `sym`, which settings for single layers may override
 
     @property
     def smallest_format(self) -> str:
@@ -37,6 +38,8 @@ class QuantizationConfig:
 def parse_quantization_config(name: str, config_json: Mapping[str, Any]) -> QuantizationConfig | None:
     """`name` is the model's. Older compressed-tensors checkpoints call the section compression_config."""
     section = config_json.get("quantization_config") or config_json.get("compression_config")
+    if not section and isinstance(text_config := config_json.get("text_config"), Mapping):
+        section = text_config.get("quantization_config")
     return _Parser(name).parse(section) if section else None
 
 
@@ -69,6 +72,7 @@ class _Parser:
             min_bits=self._choice(section, "bits", (4,) if method == "awq" else (2, 3, 4, 8), default=4),
             group_sizes=tuple(self._sizes(section, "group_size")),
             zeros_are_one_less=method == "gptq" and "gptq_v2" not in named,
+            is_symmetric=method == "gptq" and self._choice(section, "sym", (True, False), default=True),
         )
 
     def _weight_schemes(self, section: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -5,7 +5,7 @@ in the tensors' names and in how codes are packed into words. Any scales for act
 end quantizes activations by its own rules.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -21,7 +21,8 @@ from paceline.loader.weights import FALLBACK_FORMAT, Quantized, SafetensorsWeigh
 
 _FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 _FLOAT_TYPES = ("F32", "F16", "BF16")
-_UNUSED_SUFFIXES = ("weight_shape", "input_scale", "input_zero_point", "output_scale", "output_zero_point")
+_UNUSED_SUFFIXES = ["weight_shape", "input_scale", "input_zero_point", "output_scale", "output_zero_point"]
+_UNUSED_SUFFIXES += ["activation_scale", "act_scale"]  # transformers' and AutoFP8's names for `input_scale`
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that has each of its eight outputs
 _ALIGNED_ROWS = 32  # this many values fill whole words, whatever their bits
 
@@ -169,7 +170,7 @@ class QuantizedWeights(StoredWeights):
         for suffix in _UNUSED_SUFFIXES:
             self._take(name, suffix)
         assert codes is not None
-        if scales is None or (zeros is None and packing == "gptq"):
+        if scales is None or (zeros is None and packing == "gptq" and not self._config.is_symmetric):
             raise self._mismatch(codes, f"has no {'scales' if scales is None else 'zero points'}")
         bits = self._bits(codes, packing, num_outputs, num_inputs)
 
@@ -185,7 +186,7 @@ class QuantizedWeights(StoredWeights):
         groups = self._read_groups(group_indices, num_inputs, num_groups) if group_indices else None
         group_size = self._tile_side(scales, num_inputs, num_groups) if groups is None else np.bincount(groups).max()
         is_in_order = groups is None or np.array_equal(groups, np.arange(num_inputs) // group_size)
-        return _Module(
+        module = _Module(
             packing=packing,
             bits=bits,
             num_outputs=num_outputs,
@@ -198,6 +199,18 @@ class QuantizedWeights(StoredWeights):
             group_size=int(group_size),
             groups=None if is_in_order else groups,
         )
+        return replace(module, zeros=None) if self._has_symmetric_zeros(module) else module
+
+    def _has_symmetric_zeros(self, module: _Module) -> bool:
+        """Whether the zero is the middle code, whatever is stored.
+
+        Writers of symmetric GPTQ disagree on whether to subtract one, since vLLM's kernels never read those zeros.
+        Zeros that vary come from a layer that was quantized asymmetrically, so they count.
+        """
+        if not (self._config.is_symmetric and module.zeros):
+            return False
+        _, zeros = self._scales_and_zeros(module, range(module.num_outputs))
+        return bool(zeros.min() == zeros.max())
 
     def _take(self, layer: str, *suffixes: str) -> str | None:
         """Removes from `shapes` the first of these tensors that the layer has, and returns its name."""

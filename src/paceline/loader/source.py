@@ -15,9 +15,11 @@ from huggingface_hub.utils.tqdm import tqdm
 from paceline.errors import FileError, ModelError, first_line
 from paceline.utils.textfiles import read_text
 
+_ADAPTER_CONFIG = "adapter_config.json"
 # Everything that the config and the tokenizer read from a folder. Weights are downloaded later, as they are needed.
 _METADATA_PATTERNS = [
     "config.json",
+    _ADAPTER_CONFIG,
     "generation_config.json",
     "*.index.json",
     "tokenizer*",
@@ -88,6 +90,14 @@ class ModelSource:
             raise ModelError(f"{filename} of {self.name} is not a JSON object; repair it or download it again")
         return value
 
+    def check_has_no_adapter(self) -> None:
+        """transformers applies an adapter that lies beside a model, so the weights alone are another model."""
+        if os.path.lexists(self.folder / _ADAPTER_CONFIG):
+            remedy = "merge it into its model with peft's merge_and_unload, and give that"
+            if (self.folder / "config.json").exists():
+                remedy += f"; if it is merged already, give a folder without {_ADAPTER_CONFIG}"
+            raise ModelError(f"{self.name} has an adapter ({_ADAPTER_CONFIG}), which Paceline cannot apply; {remedy}")
+
     def generation_config(self) -> dict[str, Any]:
         """Returns generation_config.json. If that names no end tokens, those of config.json are filled in."""
         config = self.read_json("generation_config.json") or {}
@@ -95,6 +105,15 @@ class ModelSource:
         if "eos_token_id" not in model_config and isinstance(model_config.get("text_config"), dict):
             model_config = model_config["text_config"]
         return {"eos_token_id": model_config.get("eos_token_id")} | config
+
+    def has_file(self, filename: str) -> bool:
+        """Downloads nothing. Where the hub cannot be reached, only a file in the cache counts."""
+        if (self.folder / filename).exists():
+            return True
+        if self.on_hub:
+            with suppress(ModelError), hub_errors(self.name, filename):
+                return huggingface_hub.file_exists(self.name, filename, revision=self.folder.name)
+        return False
 
     def weights_file(self, filename: str, *, quiet: bool = False) -> Path:
         """Returns the local path of a file of weights, which is downloaded first if need be."""

@@ -21,6 +21,7 @@ from paceline.loader.source import MissingFileError, ModelSource
 
 FALLBACK_FORMAT = "int8"  # for quantized weights that no coded format holds
 _BLOCK_ELEMENTS = 2**24
+_WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 # A multimodal checkpoint has its text model's tensors under one of these prefixes.
@@ -126,7 +127,8 @@ class SafetensorsWeights(StoredWeights):
         self.types: dict[str, str] = {}  # as safetensors names them, such as BF16
         self._places: dict[str, _Place] = {}
         # Opening every file now finds one that is cut off before any time goes into packing.
-        for filename in _shard_names(source):
+        index = _read_index(source)
+        for filename in sorted(set(index.values())) or [_WHOLE]:
             path = source.weights_file(filename, quiet=quiet)
             with _open(path) as file:
                 for stored_name in file.keys():  # noqa: SIM118 (it is no mapping)
@@ -218,8 +220,7 @@ class DummyWeights:
 
 def stored_names(source: ModelSource, *, quiet: bool = False) -> Collection[str]:
     """Returns the names of a checkpoint's tensors. Its weights are downloaded only if it has no index."""
-    index = (source.read_json(_INDEX) or {}).get("weight_map")
-    return index if isinstance(index, dict) else SafetensorsWeights(source, quiet=quiet).shapes
+    return _read_index(source) or SafetensorsWeights(source, quiet=quiet).shapes
 
 
 def _tensors_in(place: _Place, shape: list[int]) -> Iterator[tuple[str, list[int], _Place]]:
@@ -240,16 +241,33 @@ def _blocks(rows: range, num_columns: int, block_elements: int) -> Iterator[tupl
     return ((start, min(start + step, rows.stop)) for start in rows[::step])
 
 
-def _shard_names(source: ModelSource) -> list[str]:
-    index = None if (source.folder / "model.safetensors").exists() else source.read_json(_INDEX)
-    if index is None:
-        return ["model.safetensors"]
+def _read_index(source: ModelSource) -> dict[str, str]:
+    """Returns the file of each tensor, or nothing if model.safetensors is the whole checkpoint.
+
+    An index beside that file is often left over from an earlier, sharded save. It counts only if it lists that file,
+    as it does where llm-compressor has added model_mtp.safetensors, and if the others are there too.
+    """
+    try:
+        index = _weight_map(source)
+    except ModelError:
+        if source.has_file(_WHOLE):
+            return {}
+        raise
+    filenames = set(index.values())
+    is_superseded = _WHOLE not in filenames and (source.folder / _WHOLE).exists()
+    is_current = not is_superseded and all(map(source.has_file, filenames))
+    return index if is_current or not source.has_file(_WHOLE) else {}
+
+
+def _weight_map(source: ModelSource) -> dict[str, str]:
+    if (index := source.read_json(_INDEX)) is None:
+        return {}
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in shards.values()
     ):
         raise ModelError(f"{_INDEX} of {source.name} does not map tensors to files beside it; download it again")
-    return sorted(set(shards.values()))
+    return shards
 
 
 @contextmanager
