@@ -159,6 +159,20 @@ def test_a_full_disk_loses_only_entries(tiny, tmp_path, caplog):
     assert outcome(result) == outcome(answer(tiny, tmp_path))
 
 
+@pytest.mark.parametrize("deleted", ["cache/paceline-kv", "cache"])
+def test_a_folder_that_is_deleted_while_the_engine_runs_is_made_again(tiny, tmp_path, deleted, caplog):
+    folder, others = tmp_path / "cache", random_prompt(110, 1)
+    with closing(engine(tiny, prefix_cache_dir=folder)) as runtime:
+        run(runtime, PROMPT, PARAMS)
+        runtime.disk_cache.flush()
+        shutil.rmtree(tmp_path / deleted)
+        for prompt in others, PROMPT:  # The second is still in memory.
+            run(runtime, prompt, PARAMS)
+    assert stat.S_IMODE((folder / "paceline-kv").stat().st_mode) == 0o700
+    assert [answer(tiny, folder, prompt).num_cached_tokens for prompt in (others, PROMPT)] == [96, 96]
+    assert "cannot write" not in caplog.text
+
+
 def test_refusals(tiny, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(PacelineError, match=r"cannot keep the prefix cache in .*file: Not a directory"):

@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 import secrets
+import stat
 import struct
 import tempfile
 import zlib
@@ -39,10 +40,7 @@ class DiskCache:
         self._has_warned = False
         self._writer = ThreadPoolExecutor(1, "paceline-disk-cache")
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self._folder.stat().st_uid != os.geteuid():
-                raise PermissionError(0, f"its {_SUBFOLDER} belongs to another user")
-            self._folder.chmod(0o700)
+            self._make_folder()
             tempfile.TemporaryFile(dir=self._folder).close()
             self._make_room(0)
         except OSError as error:
@@ -54,7 +52,8 @@ class DiskCache:
         path, entry = self._folder / name.hex(), memoryview(bytearray(_HEADER.size + size))
         with suppress(OSError):
             with path.open("rb") as file:
-                is_whole = file.readinto(entry) == len(entry)
+                is_own = os.fstat(file.fileno()).st_uid == os.geteuid()  # Another user may have made the folder anew.
+                is_whole = is_own and file.readinto(entry) == len(entry)
             data = entry[_HEADER.size :]
             if is_whole and entry[: _HEADER.size] == _header(name, data):
                 return data
@@ -83,6 +82,7 @@ class DiskCache:
     def _write_now(self, name: bytes, data: memoryview, used_ns: int) -> None:
         temporary = self._folder / f".{secrets.token_hex(8)}"
         try:
+            self._make_folder()  # The user may delete it at any time.
             self._make_room(_HEADER.size + len(data))
             temporary.touch(0o600)
             with temporary.open("r+b") as file:
@@ -97,6 +97,13 @@ class DiskCache:
             self._has_warned = True
         finally:
             self._pending.discard(name)
+
+    def _make_folder(self) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (status := self._folder.stat()).st_uid != os.geteuid():
+            raise PermissionError(0, f"its {_SUBFOLDER} belongs to another user")
+        if stat.S_IMODE(status.st_mode) != 0o700:
+            self._folder.chmod(0o700)
 
     def _make_room(self, size: int) -> None:
         """What a killed process left half written is evicted like any entry."""
