@@ -33,7 +33,7 @@ def test_a_text_is_found_until_it_is_overwritten():
     assert found == {(row, 24, texts[row][30:]) for row in range(5, 10)}
 
 
-def test_a_request_drafts_only_from_those_with_its_key_and_salt_and_shares_prefixes_by_salt(tiny):
+def test_a_request_shares_history_and_prefixes_only_with_those_that_have_its_key_and_salt(tiny):
     with serving(runtime_with(tiny, draft="history", draft_tokens=8), api_keys=("one", "two")) as server:
 
         def run(key, salt):
@@ -48,9 +48,7 @@ def test_a_request_drafts_only_from_those_with_its_key_and_salt_and_shares_prefi
 
         clients = ("one", None), ("two", None), ("one", "a"), ("one", "b"), ("two", "a")
         text, *_ = first = run(*clients[0])
-        assert [first, *(run(*client) for client in clients[1:])] == [
-            (text, False, is_cached) for is_cached in (False, True, False, False, True)
-        ]
+        assert [first, *(run(*client) for client in clients[1:])] == [(text, False, False)] * 5
         assert [run(*client) for client in clients] == [(text, True, True)] * len(clients)
         assert server.complete(cache_salt="").json()["error"]["param"] == "cache_salt"
 

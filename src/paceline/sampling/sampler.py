@@ -41,14 +41,13 @@ class RequestSampler(SamplerState):
         self.params = params
         self.grammar = grammar
         self.prompt_length = len(prompt)
-        # Requests share cached prefixes only if this is equal, and history only if the API key is too.
+        # Requests share cached prefixes and history only if this is equal.
         salt = params.cache_salt
         self.salt_digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
-        self.key_digest = b""
 
     @property
     def history_owner(self) -> int:
-        return int.from_bytes(hashlib.blake2b(self.salt_digest, digest_size=8, key=self.key_digest).digest())
+        return int.from_bytes(self.salt_digest[:8])
 
     def commit(self, token_ids: Sequence[int]) -> None:
         super().commit(token_ids)

@@ -35,6 +35,7 @@ from paceline.server.protocol import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    Sampled,
     TokenizeRequest,
     parse_body,
 )
@@ -136,8 +137,6 @@ class Service:
     ) -> GenerationResponse:
         arrival_time = time.monotonic()
         prepared = await self._handle_in_thread(http_request, body_type, prepare)
-        for request in prepared.requests:
-            request.sampler.key_digest = key_digest(http_request.scope)
         return GenerationResponse(prepared, self.dispatcher, arrival_time)
 
     async def _handle_in_thread(
@@ -147,6 +146,8 @@ class Service:
             body = parse_body(body_type, bytes(http_request.state.body))
             body.model = body.model or self._model_names[0]
             self._check_model(body.model)
+            if isinstance(body, Sampled):
+                body.keep_apart(key_digest(http_request.scope))
             return handle(body, self._model)
 
         return await self.preparer.run(http_request, parse_and_handle)

@@ -199,6 +199,11 @@ class Sampled(Body):
     cache_salt: str | None = None
     stream: bool | None = None
 
+    def keep_apart(self, key_digest: bytes) -> None:
+        """Begins the salt with the API key's digest. Every cache honours the salt, so no two keys share an entry."""
+        if key_digest and self.cache_salt != "":  # An empty salt must still be refused.
+            self.cache_salt = key_digest.hex() + (self.cache_salt or "")
+
 
 class Generation(Sampled):
     """The fields that completion and chat requests share."""

@@ -51,6 +51,7 @@ class HiddenStateSpan(NamedTuple):
     start: int  # The position of the first row's token.
     rows: Sequence[int]
     exact: int  # Hidden states from this position on come from partial verification, and may be sent again.
+    salt: bytes = b""  # As in `KvState`.
 
 
 class DraftedAhead(NamedTuple):

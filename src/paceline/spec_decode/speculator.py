@@ -371,7 +371,7 @@ def _spans(accepted: Accepted, known: Container[int]) -> list[HiddenStateSpan]:
         if is_wanted and rows and not request.is_removed and (not request.held_sources or request.request_id in known):
             # Preemption may take held tokens back before the span is delivered.
             tokens = request.tokens.copy() if request.held_sources else request.tokens
-            spans.append(HiddenStateSpan(request.request_id, tokens, start, rows, request.kv.exact))
+            spans.append(HiddenStateSpan(request.request_id, tokens, start, rows, request.kv.exact, request.kv.salt))
     return spans
 
 

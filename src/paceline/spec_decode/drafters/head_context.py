@@ -48,7 +48,7 @@ class HeadContext:
         self._tokens = list(span.tokens)
         self._tile_counts = ints([])
         self._num_counted = 0  # the tokens that those count
-        self._digests = [b""]  # Entry b + 1 is the digest of block b.
+        self._digests = [span.salt]  # Entry b + 1 is the digest of block b.
         self._pages = allocator.share_all([self._digest(block) for block in range(span.start // PAGE_TOKENS)])
         # The blocks before this one are in the prefix cache or missing, and must never be written.
         self._first_writable_block = pages_for(span.start)

@@ -31,8 +31,8 @@ class Match(NamedTuple):
 class History:
     """A ring of tokens, in which a new text overwrites the oldest ones.
 
-    Each token has an *owner*, a number that stands for an API key and a cache salt. A search finds only its owner's
-    tokens. The index may point anywhere, since every place that it gives is compared with the text and the owner.
+    Each token has an *owner*, a number that stands for a cache salt. A search finds only its owner's tokens.
+    The index may point anywhere, since every place that it gives is compared with the text and the owner.
     """
 
     def __init__(self, capacity: int = CAPACITY) -> None:

@@ -1,5 +1,7 @@
 """The `Drafter` that a target uses when its draft models run in other servers."""
 
+import hmac
+import secrets
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -49,6 +51,8 @@ class RemoteDrafter(Drafter):
         self._vocab_size = vocab_size
         self._fanout = AUTO_FANOUT if fanout is None else fanout
         self._context_ratio = context_ratio
+        # A salt may stand for an API key, and a plain digest would let the drafter's operator try guesses at that.
+        self._salt_key = secrets.token_bytes(32)
         self._tokens: dict[int, list[int]] = {}
         # Pre-drafts are for the next step, whose budget is unknown. The last one that allowed drafts stands in for it.
         self._predraft_budget: Budget | None = None
@@ -211,7 +215,7 @@ class RemoteDrafter(Drafter):
                 sampling=sampler_to_wire(sampler, self._vocab_size),
                 context_ratio=self._context_ratio,
                 overlap_seconds=overlap_seconds,
-                salt_digest=sampler.salt_digest,
+                salt_digest=sampler.salt_digest and hmac.digest(self._salt_key, sampler.salt_digest, "sha256"),
             )
             client.open_session(message)
 

@@ -208,7 +208,8 @@ class SessionManager:
             prompt, message.context_ratio, self._latency_model, num_requests, message.overlap_seconds
         )
         context = DraftContext(self._model, prompt + output)
-        context.kv.salt = message.salt_digest
+        # The prefix keeps the targets' prompts from this server's own clients, who would see them in `cached_tokens`.
+        context.kv.salt = b"target" + message.salt_digest
         num_tokens = len(message.prompt) + len(message.output)
         target.sessions[request_id] = DraftSession(context, sampler, num_tokens, used_at=now, text=text)
         self.open_requests += 1
