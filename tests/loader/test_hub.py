@@ -57,6 +57,27 @@ def test_only_the_named_model_is_fetched_and_it_then_opens_offline(hub, monkeypa
         find_source("a/b:IQ4_XS")
 
 
+@pytest.mark.parametrize("drafter", ["mtp-m", "dflash-m", "eagle3-m", "drafters/DSpark-m"])
+def test_a_drafters_file_is_not_the_model(hub, files, monkeypatch, drafter):
+    """The hub may report the architecture of the drafter's file."""
+    hub.family = "dflash"
+    hub.files = files | {f"{drafter}-{file_type}.gguf": files["m-Q4_K_M.gguf"] for file_type in ("Q4_0", "Q4_K_M")}
+    with pytest.raises(ModelError, match=f"of the type Q4_0 but the drafter {drafter}-Q4_0; it has IQ4_XS, Q4_K_M"):
+        find_source("a/b:Q4_0")
+    find_source("a/b:Q4_K_M", quiet=True)
+    assert hub.fetched == {"m-Q4_K_M.gguf"}
+    assert find_source(f"a/b:{drafter}-Q4_0", quiet=True).tensors
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="but the drafter"):
+        find_source("a/b:Q4_0")
+
+
+def test_a_model_that_has_its_mtp_layer_inside_is_the_model(hub, files):
+    hub.files = {"m-MTP-Q4_0.gguf": files["m-Q4_K_M.gguf"], "mtp-m-Q4_0.gguf": b"unread"}
+    find_source("a/b:Q4_0", quiet=True)
+    assert hub.fetched == {"m-MTP-Q4_0.gguf"}
+
+
 @pytest.mark.parametrize(
     ("name", "family", "words"),
     [

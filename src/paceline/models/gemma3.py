@@ -38,6 +38,9 @@ def _gguf_config(file: GgufFile, config: Mapping[str, Any]) -> dict[str, Any]:
         config["hidden_size"] // config["num_attention_heads"] if num_layers == _LAYERS_OF_27B else config["head_dim"]
     )
     layers = {"sliding_window": window} if window else {"layer_types": ["full_attention"] * num_layers}
+    if window and (pattern := file.metadata.get("attention.sliding_window_pattern")):
+        is_sliding = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(num_layers)]
+        layers["layer_types"] = ["sliding_attention" if one else "full_attention" for one in is_sliding]
     return {"query_pre_attn_scalar": scalar, **layers}
 
 
@@ -51,7 +54,7 @@ class Gemma3(Family):
         architecture="gemma3",
         keys={"rope.freq_base_swa": "rope_local_base_freq", "final_logit_softcapping": "final_logit_softcapping"},
         read_config=_gguf_config,
-        further_keys=("attention.sliding_window",),
+        further_keys=("attention.sliding_window", "attention.sliding_window_pattern"),
         layer_tensors=GGUF_NORMS,
     )
 

@@ -53,6 +53,7 @@ class GgufTensor:
     path: Path
     offset: int  # from the start of the file
     row_bytes: int
+    addend: float = 0.0  # what the converter should have added to each value of a vector
 
     @property
     def num_bytes(self) -> int:

@@ -12,6 +12,7 @@ from paceline.loader.source import HiddenProgressBar, hub_errors
 from paceline.models.registry import find_gguf_family
 
 _SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_DRAFTER = re.compile(r"(^|/)(mtp|dflash|eagle3|dspark)-[^/]*$", re.IGNORECASE)  # a draft head's file beside its model
 
 
 def part_suffix(index: int, num_parts: int) -> str:
@@ -36,9 +37,12 @@ def download(repository: str, file_type: str, revision: str | None, *, quiet: bo
         cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         return folder / _choose(f"the hub cannot be reached, and the cache of {repository}", cached, file_type)[0]
 
-    filenames = _choose(repository, [file.rfilename for file in info.siblings or []], file_type)
+    listed = [file.rfilename for file in info.siblings or []]
+    filenames = _choose(repository, listed, file_type)
     # The hub has read the header of one of the files, so a model that cannot run need not be downloaded.
-    if (architecture := (info.gguf or {}).get("architecture")) not in (None, "clip"):
+    # That file may have been a drafter's, which has an architecture of its own.
+    architecture = (info.gguf or {}).get("architecture")
+    if architecture not in (None, "clip") and not any(map(_DRAFTER.search, listed)):
         find_gguf_family(name, architecture)
     bar = HiddenProgressBar if quiet else None
     with hub_errors(repository, " or ".join(filenames)):
@@ -69,10 +73,15 @@ def _choose(place: str, filenames: Iterable[str], file_type: str) -> list[str]:
         raise ModelError(f"{place} has no GGUF model; leave out :{file_type}, or name a repository of GGUF files")
 
     ending = re.compile(rf"(^|[-._/]){re.escape(_SUFFIX.sub('', file_type))}$", re.IGNORECASE)
-    stems = sorted((stem for stem in parts_by_stem if ending.search(stem)), key=len)
+    matches = [stem for stem in parts_by_stem if ending.search(stem)]
+    # A file that only looks like a drafter's can be had by its whole name.
+    stems = sorted((stem for stem in matches if _DRAFTER.search(file_type) or not _DRAFTER.search(stem)), key=len)
     if not stems:
-        types = sorted({re.split(r"[-./]", stem)[-1] for stem in parts_by_stem})
-        raise ModelError(f"{place} has no GGUF file of the type {file_type}; it has {', '.join(types)}")
+        types = sorted({re.split(r"[-./]", stem)[-1] for stem in parts_by_stem if not _DRAFTER.search(stem)})
+        aside = f" but the drafter {min(matches)}" if matches else ""
+        raise ModelError(
+            f"{place} has no GGUF file of the type {file_type}{aside}; it has {', '.join(types) or 'no model'}"
+        )
     # Of NAME-Q4_K_M and a variant such as NAME-UD-Q4_K_M, the plain one is meant.
     if not all(stem.startswith(ending.sub(r"\1", stems[0])) for stem in stems):
         raise ModelError(f"{place} has several {file_type} files; give one of {', '.join(stems)} as the type")

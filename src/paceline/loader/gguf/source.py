@@ -3,7 +3,7 @@
 import os
 import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -11,16 +11,12 @@ from typing import Any, ClassVar, Self, TypeVar
 from paceline.errors import ModelError
 from paceline.loader.gguf import hub
 from paceline.loader.gguf.header import GgufTensor, has_gguf_magic, read_header
+from paceline.loader.gguf.ollama import in_llama_cpp_form
+from paceline.loader.gguf.token_types import NORMAL_TOKEN, corrected_types, ends_an_answer
 from paceline.loader.source import ModelSource
 
 _Value = TypeVar("_Value")
 _TYPE_NAMES = {int: "whole number", float: "number", str: "string", bool: "boolean"}
-
-# The values of tokenizer.ggml.token_type.
-NORMAL_TOKEN = 1
-UNKNOWN_TOKEN = 2
-CONTROL_TOKEN = 3
-USER_DEFINED_TOKEN = 4
 
 # For each key under general.sampling, its name in generation_config.json.
 _SAMPLING_KEYS = {
@@ -30,9 +26,6 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# A converter keeps one end token, where generation_config.json lists several. So the others are known by their text.
-_END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>"}
-_END_TOKENS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +52,11 @@ class GgufSource:
             raise ModelError(
                 f"the parts of {name} hold {len(source.tensors):,} tensors, not {num_tensors:,}; download them again"
             )
-        return source
+        architecture = source.get("general.architecture", str)
+        metadata, tensors = in_llama_cpp_form(architecture, source.metadata, source.tensors)
+        if any(".nextn." in name for name in tensors) and not any(name.startswith("blk.0.") for name in tensors):
+            raise ModelError(f"{name} holds only a model's MTP layer; give the model's own GGUF file")
+        return replace(source, metadata=metadata, tensors=tensors)
 
     def get(self, key: str, value_type: type[_Value]) -> _Value | None:
         """Returns a value of the metadata, or None if the file lacks the key."""
@@ -79,26 +76,25 @@ class GgufSource:
     def vocabulary(self) -> dict[int, str]:
         """Every token by its id, without those that the converter made up to fill the rows of the embedding."""
         tokens = self.get_list("tokenizer.ggml.tokens", str)
-        return {token_id: token for token_id, token in enumerate(tokens) if token != f"[PAD{token_id}]"}
+        # llama.cpp numbers them by their ids, and Ollama from zero.
+        last = re.fullmatch(r"\[PAD(\d{1,9})\]", tokens[-1]) if tokens else None
+        first = len(tokens) - 1 - int(last[1]) if last else 0
+        return {i: token for i, token in enumerate(tokens) if token not in (f"[PAD{i}]", f"[PAD{i - first}]")}
 
     @cached_property
     def token_types(self) -> list[int]:
-        num_tokens = len(self.get_list("tokenizer.ggml.tokens", str))
-        token_types = self.get_list("tokenizer.ggml.token_type", int) or [NORMAL_TOKEN] * num_tokens
-        if len(token_types) != num_tokens:
-            raise ModelError(f"{self.name} is damaged: it has {len(token_types):,} types for {num_tokens:,} tokens")
-        return token_types
+        tokens = self.get_list("tokenizer.ggml.tokens", str)
+        stated = self.get_list("tokenizer.ggml.token_type", int) or [NORMAL_TOKEN] * len(tokens)
+        if len(stated) != len(tokens):
+            raise ModelError(f"{self.name} is damaged: it has {len(stated):,} types for {len(tokens):,} tokens")
+        return corrected_types(tokens, stated)
 
     def generation_config(self) -> dict[str, Any]:
         """The sampling defaults and the end tokens, as generation_config.json would give them."""
         config = {name: self.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
         end_tokens = [self.get(f"tokenizer.ggml.{role}_token_id", int) for role in ("eos", "eot", "eom")]
         end_tokens += self.get_list("tokenizer.ggml.eos_token_ids", int)  # Ollama's converter writes this
-        end_tokens += [
-            token_id
-            for token_id, token in self.vocabulary.items()
-            if token in _END_TOKENS and self.token_types[token_id] == CONTROL_TOKEN
-        ]
+        end_tokens += [i for i, token in self.vocabulary.items() if ends_an_answer(token, self.token_types[i])]
         suppressed = self.get_list("tokenizer.ggml.suppress_tokens", int)
         return config | {"eos_token_id": end_tokens, "suppress_tokens": suppressed}
 

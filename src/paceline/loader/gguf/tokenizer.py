@@ -12,7 +12,8 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from paceline.errors import ModelError
-from paceline.loader.gguf.source import CONTROL_TOKEN, NORMAL_TOKEN, UNKNOWN_TOKEN, USER_DEFINED_TOKEN, GgufSource
+from paceline.loader.gguf.source import GgufSource
+from paceline.loader.gguf.token_types import CONTROL_TOKEN, NORMAL_TOKEN, UNKNOWN_TOKEN, USER_DEFINED_TOKEN
 from paceline.models.registry import find_gguf_family
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import torch
@@ -127,6 +128,8 @@ class GgufWeights(StoredWeights):
                 )
             if isinstance(layer.mlp, MoeSpec):
                 experts = [f"{prefix}{names.experts}{number}." for number in range(layer.mlp.num_experts)]
+                for (number, expert), (gguf_name, part) in product(enumerate(experts), _mlp_tensors(names)):
+                    self._add_views(f"blk.{index}.{gguf_name}.{number}", [expert + part], is_optional=True)
                 for gguf_name, *parts in ("ffn_gate_up", names.gate, names.up), *_mlp_tensors(names):
                     matrices = [expert + part for expert in experts for part in parts]
                     self._add_views(
@@ -145,7 +148,7 @@ class GgufWeights(StoredWeights):
     ) -> None:
         """Finds those of the weights and biases of `names` that are needed and not yet found.
 
-        They lie in this order in one tensor of the file. If that `is_optional`, a file may hold them one by one.
+        They lie in this order in one tensor of the file. If that `is_optional`, a file may hold them otherwise.
         """
         for suffix in "", ".weight", ".bias":
             shapes = {name + suffix: self._needed.get(name + suffix, []) for name in names}
@@ -206,7 +209,8 @@ def _interleaved_rope(names: TensorNames, layer: LayerSpec) -> dict[str, GgufCha
 def read_vector(tensor: GgufTensor) -> torch.Tensor:
     if not _can_dequantize(tensor.ggml_type):
         raise ModelError(f"{tensor.name} of {tensor.path} has the type {tensor.ggml_type}, which Paceline cannot read")
-    return _to_floats(_read_rows(tensor, range(1)), tensor.ggml_type)[0]
+    values = _to_floats(_read_rows(tensor, range(1)), tensor.ggml_type)[0]
+    return values.float() + tensor.addend if tensor.addend else values
 
 
 def _read_rows(tensor: GgufTensor, rows: range) -> NDArray[np.uint8]:
