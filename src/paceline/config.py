@@ -8,6 +8,7 @@ from typing import Any, Self
 from paceline.errors import OptionError
 from paceline.utils.addresses import check_address
 from paceline.utils.checks import check_choice, check_flag, check_integer, check_known, check_list, check_number, refuse
+from paceline.utils.paths import expand_home
 
 _DRAFT_WORDS = ("auto", "none", "lookup", "history", "mtp")  # Any other value of `draft` is a model or an address.
 MAX_DRAFT_TOKENS = 64
@@ -19,6 +20,13 @@ DRAFT_MAX_REQUESTS = 256
 KV_SCORES = ("mass", "summary")
 KV_REDUCTIONS = ("mean", "max", "last")
 REFRESHES = ("rectify", "reselect")
+# What each option that takes a path expects.
+PATH_OPTIONS = {
+    "draft_key": "a file's path",
+    "chat_template": "a file's path",
+    "kv_offload": "a folder, or cpu",
+    "prefix_cache_dir": "a folder",
+}
 _MAX_KV_TOKENS = 2**24
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _QUANTIZATIONS = ("none", "int8", "int4", "fp8")
@@ -275,14 +283,11 @@ class EngineOptions:
             if isinstance(self.draft_context_ratio, str):
                 refuse("draft_context_ratio", self.draft_context_ratio, "auto or a number above 0 and at most 1")
             check_number("draft_context_ratio", self.draft_context_ratio, 0, 1, above=True)
-        if not isinstance(self.draft_key, str | os.PathLike | None) or self.draft_key == "":
-            refuse("draft_key", self.draft_key, "a file's path")
-        if not isinstance(self.chat_template, str | os.PathLike | None) or self.chat_template == "":
-            refuse("chat_template", self.chat_template, "a file's path")
-        if not isinstance(self.kv_offload, str | os.PathLike | None) or self.kv_offload == "":
-            refuse("kv_offload", self.kv_offload, "a folder, or cpu")
-        if not isinstance(self.prefix_cache_dir, str | os.PathLike | None) or self.prefix_cache_dir == "":
-            refuse("prefix_cache_dir", self.prefix_cache_dir, "a folder")
+        for name, expected in PATH_OPTIONS.items():
+            if (path := getattr(self, name)) is not None:
+                if not isinstance(path, str | os.PathLike) or path == "":
+                    refuse(name, path, expected)
+                object.__setattr__(self, name, expand_home(path))
         if self.prefix_cache_dir and not self.enable_prefix_caching:
             raise OptionError("prefix_cache_dir needs prefix caching; leave one option out", "prefix_cache_dir")
         for name in "kv_offload", "prefix_cache_dir":
@@ -327,7 +332,7 @@ def _checked_drafts(value: object) -> tuple[str, ...]:
     for item in [value] if isinstance(value, str | os.PathLike) else check_list("draft", value, expected):
         if not isinstance(item, str | os.PathLike) or not item:
             refuse("draft", item, expected)
-        names.append(os.fspath(item))
+        names.append(expand_home(item))
     unique = tuple(dict.fromkeys(names)) or ("none",)
     if unique == ("history",):
         return "auto", "history"

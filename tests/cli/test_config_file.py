@@ -52,7 +52,7 @@ def test_the_command_line_replaces_a_key_even_if_that_is_a_list(tmp_path):
     [
         ("max-model-length: 5", "unknown key 'max-model-length'; did you mean 'max-model-len'?"),
         ("port: eighty", "'--port'"),
-        ("port: [80]", "port must be a number or a text, not [80]"),
+        ("port: [80]", "port must be a number or a text, not ['80']"),
         ("quiet: 3", "quiet must be true or false"),
         ("quantization: int7", "quantization must be one of"),
         ("port: 1\nport: 2", "line 2 of"),

@@ -16,6 +16,7 @@ from paceline.bench.report import without_password
 from paceline.bench.timing import Arrival, Decoded
 from paceline.errors import OptionError, PacelineError, first_line
 from paceline.sampling.params import SamplingParams
+from paceline.utils.api_keys import check_key
 from paceline.utils.checks import refuse
 
 _KEY_VARIABLE = "PACELINE_PEER_API_KEY"
@@ -112,7 +113,8 @@ def connect_peers(
     specifications: Sequence[str], model: str | None = None, taken: Sequence[str] = ("paceline", "plain")
 ) -> Iterator[list[Peer]]:
     """Connects to each server, given as URL or NAME=URL. `taken` has the names of the in-process contenders."""
-    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(_KEY_VARIABLE)) else {}
+    key = os.environ.get(_KEY_VARIABLE, "").strip()
+    headers = {"Authorization": f"Bearer {check_key(_KEY_VARIABLE, key)}"} if key else {}
     with httpx.Client(headers=headers, timeout=600, limits=httpx.Limits(max_connections=None)) as client:
         peers: dict[str, Peer] = {}
         for text in specifications:

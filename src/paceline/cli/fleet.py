@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.serve import ApiKeys, Host, check_api_keys, warn_if_open
+from paceline.cli.serve import ApiKeys, Host, warn_if_open
 from paceline.errors import PacelineError
+from paceline.utils.api_keys import server_keys
 
 
 def fleet(
@@ -28,7 +29,7 @@ def fleet(
 
     Small models can serve their own clients and draft for the large ones at the same time.
     """
-    keys = check_api_keys(api_key)
+    keys = server_keys(api_key or ())
     if not (find_spec("ray") and find_spec("aiohttp")):  # aiohttp shows that Ray was installed with Serve.
         raise PacelineError("a fleet needs Ray Serve; pip install 'paceline[ray]'")
     from paceline.fleet.file import read_fleet

@@ -3,9 +3,12 @@
 import errno
 import io
 import os
+import re
 import sys
 from importlib.metadata import version
-from typing import Annotated, NoReturn
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -21,6 +24,7 @@ from paceline.cli.serve import serve
 from paceline.cli.terminal import one_line
 from paceline.cli.train import train_draft
 from paceline.errors import OptionError, PacelineError
+from paceline.utils.paths import expand_home
 
 app = typer.Typer(
     add_completion=False,
@@ -58,6 +62,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="replace")
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
+        _check_key_flags(arguments)
         if arguments[:1] == ["serve"]:
             flags, ignored = translate_serve_arguments(arguments[1:])
             if "--config" in map(flag_of, flags):
@@ -68,8 +73,12 @@ def main(arguments: list[str] | None = None) -> NoReturn:
             arguments = ["serve", *flags]
             if ignored:
                 print(one_line(f"Ignoring what has no meaning here: {', '.join(ignored)}."), file=sys.stderr)
-        sys.exit(app(arguments, prog_name="paceline", standalone_mode=False))
+        command = typer.main.get_command(app)
+        _expand_paths(command)
+        sys.exit(command(arguments, prog_name="paceline", standalone_mode=False))
     except typer.TyperException as error:
+        if "--api-key" in map(flag_of, arguments) and "extra argument" in error.format_message():
+            _fail("there are extra arguments, which may be keys; give --api-key once for each key. See --help.", 2)
         _fail(f"{error.format_message()} See --help.", 2)
     except PacelineError as error:
         _fail(name_flags(str(error)), 2 if isinstance(error, OptionError) else 1)
@@ -82,6 +91,29 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _fail(f"cannot write {error.filename or 'the output'}: {error.strerror}", 1)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
+
+
+def _check_key_flags(arguments: list[str]) -> None:
+    """Finds the mistakes that the parser would take for a key, or would quote in its error."""
+    for argument, following in pairwise([*arguments, ""]):
+        if re.match(r"--api[-_]key[^\w=-]", argument):
+            raise OptionError("--api-key must be followed by = and the key, or by the key as another argument")
+        if argument in ("--api-key", "--api_key") and following.startswith("--"):  # as an empty $KEY leaves it
+            raise OptionError("--api-key is followed by another flag; give it a key")
+
+
+def _expand_paths(command: Any) -> None:
+    """Makes a command, and those below it, read ~ in every parameter that is a path."""
+
+    def expanded(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return type(value)(map(expanded, value))
+        return Path(expand_home(value)) if isinstance(value, Path) else value
+
+    if run := command.callback:
+        command.callback = lambda **given: run(**{name: expanded(value) for name, value in given.items()})
+    for inner in getattr(command, "commands", {}).values():
+        _expand_paths(inner)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -11,9 +11,11 @@ import typer
 from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS, EngineOptions
-from paceline.errors import OptionError, PacelineError
+from paceline.errors import PacelineError
 from paceline.server.options import LogFormat, ReasoningParserName, ServerOptions, ToolParserName
 from paceline.utils.addresses import check_address, is_loopback
+from paceline.utils.api_keys import server_keys
+from paceline.utils.paths import expand_home
 from paceline.utils.progress import Reporter
 
 _SECONDS_PER_DAY = 86400
@@ -22,8 +24,8 @@ Host = Annotated[str, typer.Option(help="Address to listen on. 0.0.0.0 listens o
 ApiKeys = Annotated[
     list[str] | None,
     typer.Option(
-        envvar="PACELINE_API_KEY",
-        help="Require clients to send this key, as a bearer token or as x-api-key. Repeatable.",
+        help="Require clients to send this key, as a bearer token or as x-api-key. Repeatable. Default: the keys in "
+        "PACELINE_API_KEY, if that is set.",
     ),
 ]
 
@@ -122,10 +124,11 @@ def serve(
     The usual flags of `vllm serve` are accepted too.
     """
     if draft_listen is not None:
+        draft_listen = expand_home(draft_listen)
         check_address("--draft-listen", draft_listen, listens=True, may_leave_host=options.may_draft_off_host)
     server_options = ServerOptions(
         model_names=tuple(served_model_name or [model]),
-        api_keys=check_api_keys(api_key),
+        api_keys=server_keys(api_key or ()),
         allowed_origins=tuple(allowed_origins or ()),
         max_num_queued_reqs=max_num_queued_reqs,
         max_body_bytes=max_body_bytes,
@@ -166,12 +169,6 @@ def serve(
         raise PacelineError("the engine has failed, and the log above says why")
     if service.preparer.is_busy:  # Python would wait for that thread at exit, and overrun --shutdown-timeout.
         os._exit(0)
-
-
-def check_api_keys(keys: list[str] | None) -> tuple[str, ...]:
-    if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys or ()):
-        raise OptionError("--api-key must be printable ASCII with no spaces, and not empty")
-    return tuple(keys or ())
 
 
 def warn_if_open(host: str, keys: tuple[str, ...]) -> None:

@@ -1,11 +1,12 @@
 """Serves several models behind one endpoint on Ray Serve. Only `build_app` is public."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from paceline.utils.api_keys import server_keys
 from paceline.utils.checks import check_known, refuse
+from paceline.utils.paths import expand_home
 
 if TYPE_CHECKING:
     from ray.serve import Application
@@ -24,4 +25,4 @@ def build_app(arguments: Mapping[str, str]) -> "Application":
     check_known(arguments, ["file"], "argument")
     if not isinstance(file := arguments.get("file"), str):
         refuse("file", file, "the path of a fleet file")
-    return application(read_fleet(Path(file)), tuple(os.environ.get("PACELINE_API_KEY", "").split()))
+    return application(read_fleet(Path(expand_home(file))), server_keys())

@@ -4,7 +4,7 @@ import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.config import EngineOptions
+from paceline.config import PATH_OPTIONS, EngineOptions
 from paceline.errors import FileError, OptionError
 from paceline.utils.checks import check_integer, check_known, check_number, refuse
 from paceline.utils.textfiles import check_version
@@ -12,6 +12,7 @@ from paceline.utils.yamlfiles import read_yaml
 
 FORMAT_VERSION = 1
 _FIELDS = ("model", "replicas", "cpus", "gpus", "drafted_by", "options")
+_TEXT_KEYS = ("model", "drafted_by", "draft", "revision", "tokenizer", *PATH_OPTIONS)
 # The fleet sets each of these engine options itself, from the field that is named beside it.
 _SET_BY_FLEET = {"device": "gpus", "draft_key": "drafted_by", "draft_insecure": "drafted_by"}
 
@@ -31,7 +32,7 @@ class FleetModel:
 
 def read_fleet(path: Path) -> list[FleetModel]:
     """Returns the file's models in order. Any mistake raises a FileError that says where it is."""
-    document = read_yaml(path)
+    document = read_yaml(path, _TEXT_KEYS)
     if isinstance(document, dict) and isinstance(text := document.get("version"), str) and text.isdecimal():
         document["version"] = int(text[:9])
     if not isinstance(document, dict) or type(version := document.get("version")) is not int or version < 1:

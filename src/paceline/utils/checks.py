@@ -1,12 +1,16 @@
 """Checks of single values, shared by engine options and sampling settings."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import NoReturn
 
 from paceline.errors import OptionError
+
+# As shells, Compose, Kubernetes, Windows and template engines write a variable.
+_VARIABLE = re.compile(r"\$\{[^${}]*\}|\$\(\w+\)|^\$(env:)?[A-Z_][A-Z0-9_]*($|/)|^%[A-Z_][A-Z0-9_]*%|^\{\{.*\}\}$")
 
 
 def refuse(field: str, value: object, expected: str) -> NoReturn:
@@ -50,6 +54,11 @@ def check_list(field: str, value: object, expected: str) -> tuple[object, ...]:
     if not isinstance(value, list | tuple | set | frozenset):
         refuse(field, value, expected)
     return tuple(value)
+
+
+def has_variable(text: str) -> bool:
+    """Whether a text has a variable such as ${NAME}, which its writer expected something to expand."""
+    return bool(_VARIABLE.search(text))
 
 
 def check_known(names: Iterable[str], known: Collection[str], kind: str) -> None:
