@@ -338,13 +338,15 @@ def assemble(
         vocab_size=runner.vocab_size,
         max_model_len=runner.max_model_len,
     )
+    local_drafters = [name for name, candidate in drafters.items() if candidate is not remote]
+    drafting = _describe_drafters(local_drafters, remote)
     return Runtime(
         engine=engine,
         sync_engine=SyncEngine(engine),
         input_processor=input_processor,
         loaded=loaded,
-        description=_describe(loaded, options, list(drafters), kv_manager.max_tokens(new_view(None).footprint)),
-        local_drafters=[name for name, candidate in drafters.items() if candidate is not remote],
+        description=_describe(loaded, options, drafting, kv_manager.max_tokens(new_view(None).footprint)),
+        local_drafters=local_drafters,
         latency_model=latency_model,
         remote=remote,
         service=draft_service,
@@ -400,7 +402,7 @@ def _threads(options: EngineOptions, local_ranks: int) -> int:
     return options.threads or max(1, usable_cores() // local_ranks)
 
 
-def _describe(loaded: LoadedModels, options: EngineOptions, drafters: list[str], kv_tokens: int) -> str:
+def _describe(loaded: LoadedModels, options: EngineOptions, drafting: str, kv_tokens: int) -> str:
     target, runner = loaded.checkpoints[0], loaded.models[0]
     text = f"{target.source.name}: {target.inventory.main_format}, {runner.backend.name} kernels"
     if runner.backend.device.type == "cpu":
@@ -408,11 +410,21 @@ def _describe(loaded: LoadedModels, options: EngineOptions, drafters: list[str],
         text += f", {threads} thread{'s' * (threads > 1)}"
     if runner.tp_group.shard.size > 1:
         text += f" on each of {runner.tp_group.shard.size} ranks"
-    text += f", drafting with {' and '.join(drafters)}" if drafters else ", no drafter"
+    text += f", {drafting}"
     if options.verify != "full":
         text += f", {options.verify} verification with a budget of {options.kv_budget:,}"
     if kv_tokens < runner.max_model_len:
         text += f"; the KV cache holds {kv_tokens:,} tokens of the context's {runner.max_model_len:,}"
+    return text
+
+
+def _describe_drafters(local_drafters: list[str], remote: RemoteDrafter | None) -> str:
+    """A remote drafter counts only if it has accepted this target. The log has the reason if it has not."""
+    clients = list(remote.clients) if remote else []
+    names = local_drafters + [client.address for client in clients if client.is_up]
+    text = f"drafting with {' and '.join(names)}" if names else "no drafter"
+    if unused := [client.address for client in clients if not client.is_up]:
+        text += f" until {' or '.join(unused)} accepts this target"
     return text
 
 
@@ -446,7 +458,7 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         drafters["prompt lookup"] = LookupDrafter()
     ratio = _context_ratio(options)
     if remote:
-        drafters[", ".join(options.draft_addresses) or "remote drafters"] = remote
+        drafters["remote drafters"] = remote
     elif len(loaded.models) > 1 and (options.draft_model or "auto" in options.draft):
         checkpoint, runner = loaded.checkpoints[1], loaded.models[1]
         translation = loaded.translation

@@ -1,9 +1,10 @@
-"""Where the files of release 20607b6 are, and how tests compare them with what the current code writes."""
+"""Where the files of each release are, and how tests compare them with what the current code writes."""
 
 import json
 from pathlib import Path
 
-RELEASE = Path(__file__).parent / "20607b6"
+RELEASES = Path(__file__).parent
+RELEASE = RELEASES / "20607b6"  # the first, whose stored formats are still the current ones
 
 
 def read_json(path):

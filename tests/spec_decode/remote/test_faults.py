@@ -217,21 +217,36 @@ def test_replies_that_are(tiny, plain, unharmed_drafter, kind):
         wait_until_empty(drafter.http)
 
 
-@pytest.mark.parametrize("target_has", ["the right key", "another fleet's key", "only the public key", "no key"])
-def test_only_a_target_with_the_right_key_is_served(tiny, plain, drafter_process, tmp_path, target_has, caplog):
+@pytest.mark.parametrize(
+    ("case", "target_says", "drafter_says"),
+    [
+        ("the right key", None, None),
+        ("another fleet's key", "has another key", "the keys do not match"),
+        ("only the public key", "the keys do not match", "the keys do not match"),
+        ("no key", "wants a key", "has no key"),
+        ("a drafter with no key", "has another key or none", "this drafter has none"),
+    ],
+)
+def test_only_a_target_with_the_right_key_is_served_and_both_sides_say_why_not(
+    tiny, plain, drafter_process, tmp_path, caplog, case, target_says, drafter_says
+):
     (drafter_key, key), (_, other) = write_keys(tmp_path / "ours"), write_keys(tmp_path / "theirs")
-    drafter = drafter_process("--draft-key", drafter_key).start()
-    if target_has == "only the public key":
+    drafter = drafter_process(*(() if case == "a drafter with no key" else ("--draft-key", drafter_key))).start()
+    if case == "only the public key":
         public = json.loads(key.read_text())["peer_public_key"]
         other.write_text(json.dumps(json.loads(other.read_text()) | {"peer_public_key": public}))
-    key = {"the right key": key, "no key": None}.get(target_has, other)
+    key = {"the right key": key, "no key": None}.get(case, other)
     with target_of(tiny, drafter.address, draft_key=key) as target:
-        if target_has == "the right key":
+        if case == "the right key":
+            assert target.description.endswith(f"drafting with {drafter.address}")
             wait_until_drafting(target, plain)
-        else:
-            eventually(lambda: "key" in caplog.text.partition(drafter.address)[2])
-            assert accepted_with_same_tokens(target, plain) == 0
-            assert read_metrics(drafter.http)["draft_service_targets"] == 0
+            assert read_metrics(drafter.http)["draft_service_refusals_total"] == 0
+            return
+        assert target.description.endswith(f"no drafter until {drafter.address} accepts this target")
+        assert accepted_with_same_tokens(target, plain) == 0
+        eventually(lambda: read_metrics(drafter.http)["draft_service_refusals_total"] >= 2)
+        assert read_metrics(drafter.http)["draft_service_targets"] == 0
+    assert caplog.text.count(target_says) == drafter.log.read_text().count(drafter_says) == 1
 
 
 def test_a_tokenizer_that_cannot_be_translated_is_refused_with_the_reason(

@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 
 import msgspec
+import numpy as np
 import pytest
 import zmq
 from hypothesis import given, settings
@@ -159,6 +160,26 @@ def test_local_requests_come_first_for_memory(tiny, plain):
         assert (bench.runtime.engine.scheduler.preemptions, bench.pool.held) == (0, 0)
 
 
+def test_a_target_that_cancels_every_predraft_still_hears_that_a_prefill_has_ended(bench):
+    """Its passes are as short as the drafter's, and a pre-draft takes at least two."""
+    bench.open(0, random_prompt(70))
+    assert bench.ask(bench.order(70), wire.ArrayReply).prefilling == [0]
+    eventually(lambda: bench.step() or not bench.sessions.prefilling)
+    (identity,) = bench.sessions.targets
+    for start in range(70, 73):
+        bench.sessions._handle(identity, bench.order(start, [5], is_predraft=True), time.monotonic())
+        bench.step()
+    bench.listener.send(identity, last := wire.Refusal("the end of the test"))
+    messages = []
+    eventually(lambda: messages.extend(map(wire.decode_for_target, bench.connection.receive())) or last in messages)
+    replies = [message for message in messages if isinstance(message, wire.ArrayReply)]
+    assert [(reply.prefilling, reply.request_ids) for reply in replies] == [([], [0])]
+
+
+def test_a_target_of_a_later_version_is_welcomed_in_ours(bench):
+    assert bench.ask(msgspec.structs.replace(bench.hello, version=3), wire.Welcome).version == 2
+
+
 def test_lost_state_is_asked_for_again(bench, monkeypatch):
     assert bench.ask(bench.order(5), wire.Declined) == wire.Declined(0, "unknown")
     bench.open(0, [7, 8])
@@ -220,9 +241,9 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
             drafted = list(paths[data.draw(st.integers(0, 99)) % len(paths)])
             new = st.tuples(st.booleans(), tokens).map(lambda pair: drafted if pair[0] else pair[1])
             parts = st.just(request), st.just(held.num_tokens if held else 0), new, st.integers(0, 99), amounts, trees()
-            return data.draw(st.builds(wire.RoundItem, *parts))
+            return data.draw(st.tuples(*parts))
 
-        hello = msgspec.structs.replace(bench.hello, vocab_size=300, version=data.draw(st.integers(1, 2)))
+        hello = msgspec.structs.replace(bench.hello, vocab_size=300)
         bench.sessions._handle(identity, hello, 0.0)
         for _ in range(data.draw(st.integers(1, 10))):
             if data.draw(st.integers(0, 2)) == 0:
@@ -232,11 +253,11 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
                     st.one_of(st.builds(wire.OpenSession, *parts), st.builds(wire.CloseSession, requests))
                 )
             else:
-                items = st.just([item(request) for request in data.draw(st.sets(requests, min_size=1))])
-                parts = st.booleans(), amounts, st.integers(0, 64), st.integers(1, 64), amounts
-                message = data.draw(
-                    st.builds(wire.RoundRequest, st.just(1), *parts, st.lists(amounts, min_size=1), items)
-                )
+                items = [item(request) for request in data.draw(st.sets(requests, min_size=1))]
+                *columns, nodes = map(list, zip(*items, strict=True))
+                terms = data.draw(st.tuples(st.booleans(), amounts, st.integers(0, 64), st.integers(1, 64), amounts))
+                costs = wire.pack_costs(np.array(data.draw(st.lists(amounts, min_size=1))))
+                message = wire.ArrayRequest(1, *terms, costs, *columns, wire.pack_trees(TreeBatch.of(nodes)))
             bench.sessions._handle(identity, wire.decode_for_drafter(wire.encode(message)), time.monotonic())
             for _ in range(data.draw(st.integers(0, 12))):
                 bench.step()

@@ -1,6 +1,5 @@
 """The ZeroMQ sockets: a target's connection to one drafter, and a drafter's listener."""
 
-import logging
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -9,7 +8,7 @@ from typing import TypeAlias
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
-from zmq.utils.monitor import recv_monitor_message
+from zmq.utils.monitor import parse_monitor_message, recv_monitor_message
 
 from paceline.errors import OptionError
 from paceline.spec_decode.remote.keys import Keys
@@ -20,15 +19,12 @@ Context: TypeAlias = "zmq.Context[zmq.Socket[bytes]]"
 
 _MAX_MESSAGES_AT_ONCE = 4096  # Limits one call to `receive`, so that a flood cannot hold up a step for ever.
 _RECEIVE_QUEUE = 64
-_WRONG_KEY = "the keys do not match; give the drafter its drafter.key and the target the target.key made with it"
-_PROBLEMS_BY_EVENT: dict[int, str] = {
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH: _WRONG_KEY,
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "only one side has a key, or this is no drafter's address",
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed; check the address, and the keys on both sides",
-    zmq.EVENT_DISCONNECTED: "the connection was lost",
-}
-
-logger = logging.getLogger("paceline")
+_KEYS_REMEDY = "as --draft-key, give the drafter its drafter.key and the target the target.key made with it"
+_WRONG_KEY = f"the keys do not match; {_KEYS_REMEDY}"
+# Whichever side first finds that only one of them has a key hangs up. The other gets the event with no detail.
+_FAILED_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
 
 
 class Connection:
@@ -44,7 +40,8 @@ class Connection:
             self._socket.curve_secretkey = keys.secret
             self._socket.curve_publickey = keys.public
             self._socket.curve_serverkey = keys.peer
-        self._monitor = self._socket.get_monitor_socket(sum(_PROBLEMS_BY_EVENT))
+        self._has_keys = keys is not None
+        self._monitor = self._socket.get_monitor_socket(_FAILED_HANDSHAKES | zmq.EVENT_DISCONNECTED)
         self._socket.connect(address)
         self.pollable = self._socket, self._monitor
 
@@ -67,7 +64,13 @@ class Connection:
         """Returns a message for the operator if the handshake has failed or the connection has been lost."""
         if not _is_readable(self._monitor):
             return None
-        return _PROBLEMS_BY_EVENT[recv_monitor_message(self._monitor)["event"]]
+        event = recv_monitor_message(self._monitor)["event"]
+        if event == zmq.EVENT_DISCONNECTED:
+            return "the connection was lost"
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return _WRONG_KEY
+        cause = "has another key or none" if self._has_keys else "wants a key"
+        return f"the handshake failed, so it {cause}, or is no drafter; {_KEYS_REMEDY}"
 
     def close(self) -> None:
         self._socket.disable_monitor()
@@ -93,6 +96,11 @@ class Listener:
                 stack.callback(authenticator.stop)
                 self._socket.curve_server = True
                 self._socket.curve_secretkey = keys.secret
+            self._has_keys = keys is not None
+            self._monitor = stack.enter_context(self._socket.get_monitor_socket(_FAILED_HANDSHAKES))
+            self._monitor.linger = 0
+            self._monitor.rcvhwm = 0  # A full queue would block ZeroMQ's thread, and none is read while a model loads.
+            stack.callback(self._socket.disable_monitor)
             self._bind(address, stack)
             self._wake_receiver, self._wake_sender = map(stack.enter_context, socket.socketpair())
             self._wake_sender.setblocking(False)
@@ -111,9 +119,22 @@ class Listener:
         """Yields the sender's identity and the frame of each message that has arrived, without blocking."""
         return ((frames[0], frames[1]) for frames in _drain(self._socket))
 
+    def failed_handshakes(self) -> Iterator[str]:
+        """Yields a message for the operator for each peer that has failed ZeroMQ's own handshake, without blocking."""
+        for event in map(parse_monitor_message, _drain(self._monitor)):
+            if (
+                event["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH
+                or event["value"] == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC
+            ):
+                yield _WRONG_KEY
+            else:
+                cause = "has no key" if self._has_keys else "has a key and this drafter has none"
+                yield f"the handshake failed, so it {cause}, or it is no target; {_KEYS_REMEDY}"
+
     def wait(self, seconds: float) -> None:
-        """Blocks until a message arrives, `wake` is called or the time is up."""
-        readable, _, _ = zmq.select([self._socket, self._wake_receiver.fileno()], [], [], max(seconds, 0.001))
+        """Blocks until a message arrives, a handshake fails, `wake` is called or the time is up."""
+        sources = [self._socket, self._monitor, self._wake_receiver.fileno()]
+        readable, _, _ = zmq.select(sources, [], [], max(seconds, 0.001))
         if self._wake_receiver.fileno() in readable:
             self._wake_receiver.recv(4096)
 
@@ -146,8 +167,6 @@ class _KeyCheck:
         self._allowed = allowed
 
     def callback(self, domain: str, key: bytes) -> bool:
-        if key != self._allowed:
-            logger.warning("refused a target: %s", _WRONG_KEY)
         return key == self._allowed
 
 

@@ -1,9 +1,7 @@
 """The messages of remote drafting. A frame is one byte that holds a version of the protocol, followed by msgpack.
 
-Version 2 carries a round's trees as arrays, in `ArrayRequest` and `ArrayReply`, and lets a drafter ask for a target's
-tokenizer. Every other message is of version 1.
-Each side names the latest version that it knows in the handshake, in a last field that version 1 ignores. Rounds are
-then in the latest version that both know.
+The byte is that of the version which introduced the message. Each side names the latest version that it knows in the
+handshake, which every version can read. So a peer that is too old is told so.
 
 Neither side trusts the other, so the decoders enforce the bounds in the annotations and raise `WireError`.
 """
@@ -14,13 +12,13 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Raw
+from msgspec import Meta
 
 from paceline.backends.growth import Floats
 from paceline.config import MAX_DRAFT_TOKENS, MAX_FANOUT
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.translation import TokenizerData
-from paceline.spec_decode.tree import Node, TreeBatch
+from paceline.spec_decode.tree import TreeBatch
 
 VERSION = 2
 MAX_MESSAGE_BYTES = 8 * 2**20
@@ -36,7 +34,6 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 Amount = Annotated[float, Meta(ge=0, le=_MAX_AMOUNT)]
 Tokens = Annotated[list[Token], Meta(max_length=MAX_TEXT_TOKENS)]
-Nodes = Annotated[list[Node], Meta(max_length=MAX_NODES)]
 Text = Annotated[str, Meta(max_length=1000)]
 
 RequestIds = Annotated[list[Count], Meta(max_length=MAX_REQUESTS)]
@@ -67,7 +64,7 @@ class Hello(Message, tag="Hello", frozen=True):
 
     fingerprint: Fingerprint  # The tokenizer's.
     vocab_size: Annotated[int, Meta(ge=1, lt=2**31)]  # The size of the target's embedding, which may be padded.
-    version: Count = 1
+    version: Count = 1  # Version 1 had no such field.
 
 
 class AskTokenizer(Message, tag="AskTokenizer", frozen=True):
@@ -114,22 +111,11 @@ class OpenSession(Message, tag="Open", frozen=True):
     sampling: SamplingSettings
     context_ratio: Annotated[float, Meta(gt=0, le=1)] | None  # With None, the drafter chooses.
     overlap_seconds: Amount  # How long this request's drafting can overlap the target's pass in each round.
-    salt_digest: Annotated[bytes, Meta(max_length=32)] = b""  # Of the request's cache salt. Version 1 ignores it.
-
-
-class RoundItem(Record, frozen=True):
-    """One request's part of a `RoundRequest`."""
-
-    request_id: Count
-    start: Count  # How many of the request's tokens the drafter should already have.
-    tokens: Tokens  # The tokens that were committed after those.
-    max_depth: Count
-    weight: Amount  # See `Budget.weights`.
-    nodes: Nodes  # For pre-drafts, the draft that is being verified. For a repair, hints.
+    salt_digest: Annotated[bytes, Meta(max_length=32)] = b""  # Of the request's cache salt.
 
 
 class RoundTerms(Message, tag="Terms", frozen=True):
-    """The fields that both versions of a round request begin with.
+    """The fields of a round request that the drafter plans by.
 
     A round request asks for pre-drafts or repairs for a batch. It cancels the target's previous round request.
     """
@@ -143,13 +129,6 @@ class RoundTerms(Message, tag="Terms", frozen=True):
     tokens_per_second: Amount
 
 
-class RoundRequest(RoundTerms, tag="Order", frozen=True):
-    """A round request of version 1."""
-
-    row_costs: Annotated[list[Amount], Meta(min_length=1, max_length=MAX_ROW_COSTS)]
-    items: Annotated[list[RoundItem], Meta(min_length=1, max_length=MAX_REQUESTS)]
-
-
 class PackedTrees(Record, frozen=True):
     """The arrays of a `TreeBatch`, row after row, as little-endian int32, int16, uint8 and float32."""
 
@@ -161,17 +140,17 @@ class PackedTrees(Record, frozen=True):
 
 
 class ArrayRequest(RoundTerms, tag="Round", frozen=True):
-    """A round request of version 2. Each field of `RoundItem` is one list for all requests."""
+    """A round request. Each list has an entry for each request."""
 
     frame_version: ClassVar[int] = 2
 
     row_costs: bytes  # little-endian float32
     request_ids: Annotated[RequestIds, Meta(min_length=1)]
-    starts: list[Count]
-    tokens: list[Tokens]
+    starts: list[Count]  # How many of the request's tokens the drafter should already have.
+    tokens: list[Tokens]  # The tokens that were committed after those.
     max_depths: list[Count]
-    weights: list[Amount]
-    trees: PackedTrees
+    weights: list[Amount]  # See `Budget.weights`.
+    trees: PackedTrees  # For pre-drafts, the drafts that are being verified. For a repair, hints.
 
 
 class CloseSession(Message, tag="Close", frozen=True):
@@ -181,7 +160,7 @@ class CloseSession(Message, tag="Close", frozen=True):
 class Welcome(Message, tag="Welcome", frozen=True):
     model: Text
     load: Count  # How many requests the drafter serves for other targets and for its local users.
-    version: Count = 1
+    version: Count = 1  # The one that both sides will speak.
 
 
 class Refusal(Message, tag="Refusal", frozen=True):
@@ -203,23 +182,6 @@ class Declined(Message, tag="Declined", frozen=True):
     reason: Literal["overloaded", "unknown"]
 
 
-class RequestDrafts(Record, frozen=True):
-    """One request's part of a `RoundReply`."""
-
-    is_prefilling: bool  # The drafter is still in the request's prefill, so the target should not wait for it.
-    # Encoded trees, each keyed by the tokens that must be committed after the round request for it to apply. A repair
-    # has the empty key. The target decodes only the tree that applies.
-    by_outcome: Annotated[dict[tuple[Token, ...], Raw], Meta(max_length=MAX_FANOUT)]
-
-
-class RoundReply(Message, tag="Drafts", frozen=True):
-    """Answers a `RoundRequest`. A later reply for the same round replaces an earlier one."""
-
-    round: Count
-    seconds: Amount  # The time since the drafter received the round request.
-    drafts: Annotated[dict[Count, RequestDrafts], Meta(max_length=MAX_REQUESTS)]  # By request id.
-
-
 class ArrayReply(Message, tag="Trees", frozen=True):
     """Answers an `ArrayRequest`. A later reply for the same round replaces an earlier one.
 
@@ -230,20 +192,19 @@ class ArrayReply(Message, tag="Trees", frozen=True):
     frame_version: ClassVar[int] = 2
 
     round: Count
-    seconds: Amount  # As in `RoundReply`.
+    seconds: Amount  # The time since the drafter received the round request.
     prefilling: RequestIds  # The drafter is still in these requests' prefill, so the target should not wait for them.
     request_ids: RequestIds  # The others, which each have a row of `trees`.
     trees: PackedTrees
 
 
-ToDrafter = Hello | TokenizerMessage | OpenSession | RoundRequest | ArrayRequest | CloseSession
-ToTarget = AskTokenizer | Welcome | Refusal | Status | Declined | RoundReply | ArrayReply
+ToDrafter = Hello | TokenizerMessage | OpenSession | ArrayRequest | CloseSession
+ToTarget = AskTokenizer | Welcome | Refusal | Status | Declined | ArrayReply
 
 # Times and costs come from the policy's arrays, and msgspec cannot encode numpy scalars by itself.
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=np.generic.item)
 _TO_DRAFTER: msgspec.msgpack.Decoder[ToDrafter] = msgspec.msgpack.Decoder(ToDrafter)
 _TO_TARGET: msgspec.msgpack.Decoder[ToTarget] = msgspec.msgpack.Decoder(ToTarget)
-_NODES: msgspec.msgpack.Decoder[list[Node]] = msgspec.msgpack.Decoder(Nodes)
 
 
 def encode(message: Message) -> bytes:
@@ -258,13 +219,13 @@ def decode_for_target(frame: bytes) -> ToTarget:
     return _decode(_TO_TARGET, _body(frame))
 
 
-def encode_nodes(nodes: list[Node]) -> Raw:
-    """Encodes a tree separately from its message, so that the receiver can skip the trees that it does not need."""
-    return Raw(_ENCODER.encode(nodes))
-
-
-def decode_nodes(raw: Raw) -> list[Node]:
-    return _decode(_NODES, raw)
+def check_version(version: int, peer: str) -> None:
+    """`peer` is "target" or "drafter". One that knows a later version speaks ours."""
+    if version < VERSION:
+        raise WireError(
+            f"the {peer} speaks version {version} of the drafting protocol, and version {VERSION} is needed; "
+            f"upgrade Paceline on the {peer}"
+        )
 
 
 def within_limit(trees: TreeBatch) -> TreeBatch:
@@ -288,11 +249,7 @@ def unpack_trees(packed: PackedTrees, num_requests: int, vocab_size: int) -> Tre
             )
         with np.errstate(invalid="ignore"):  # a signalling NaN is refused below, like any other
             arrays.append(np.frombuffer(part, dtype).astype(wide_dtype).reshape(num_requests, packed.width))
-    return checked_trees(TreeBatch(*arrays), vocab_size)
-
-
-def checked_trees(trees: TreeBatch, vocab_size: int) -> TreeBatch:
-    if not trees.is_valid(vocab_size):
+    if not (trees := TreeBatch(*arrays)).is_valid(vocab_size):
         raise WireError("a draft is not a valid token tree")
     return trees
 
@@ -337,11 +294,11 @@ def _body(frame: bytes) -> memoryview:
     if not 0 < len(frame) <= MAX_MESSAGE_BYTES:
         raise WireError(f"a message has {len(frame):,} bytes")
     if not 1 <= frame[0] <= VERSION:
-        raise WireError(f"a message has version {frame[0]} of the protocol, and this release knows 1 to {VERSION}")
+        raise WireError(f"a message has version {frame[0]} of the protocol, and this release speaks {VERSION}")
     return memoryview(frame)[1:]
 
 
-def _decode(decoder: msgspec.msgpack.Decoder[_Decoded], body: memoryview | Raw) -> _Decoded:
+def _decode(decoder: msgspec.msgpack.Decoder[_Decoded], body: memoryview) -> _Decoded:
     try:
         return decoder.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

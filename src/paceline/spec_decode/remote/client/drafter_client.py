@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import add
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import zmq
 
 from paceline.backends.segments import NO_TOKEN, padded_rows
-from paceline.spec_decode.remote import version_1, wire
+from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.breaker import Breaker, State
 from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.tree import TreeBatch
@@ -53,14 +53,13 @@ class DrafterClient:
         self.sessions: dict[int, int] = {}  # By request id: how many of its tokens the drafter has been sent.
         self.prefilling: set[int] = set()  # The requests that the drafter was last known to be prefilling.
         self.connection: Connection | None = None
-        self.reply: wire.RoundReply | wire.ArrayReply | None = None  # The latest reply for the outstanding round.
+        self.reply: wire.ArrayReply | None = None  # The latest reply for the outstanding round.
         self.first_reply_seconds = 0.0  # How long the first reply for that round took.
         self.round_trip = 0.0  # The smoothed seconds of a reply's latency that are spent outside the drafter's work.
         self.problem: str | None = None  # Why the drafter is out of use.
         self.has_sent_tokenizer = False  # On this connection.
         self._connect = connect
         self._hello, self._tokenizer = handshake
-        self._version = 1  # The latest that both sides know.
         self._round = 0
         self._is_round_outstanding = False
         self._round_sent_at = 0.0
@@ -126,8 +125,7 @@ class DrafterClient:
         """Starts a round in place of the outstanding one. `make_request` takes the new round's number."""
         self._round += 1
         request = make_request(self._round)
-        message = request if self._version > 1 else version_1.old_request(request, self._hello.vocab_size)
-        if not (self.connection and self.connection.send(message)):
+        if not (self.connection and self.connection.send(request)):
             self.fail("it takes no more messages")
             return
         self.sessions.update(zip(request.request_ids, map(add, request.starts, map(len, request.tokens)), strict=True))
@@ -154,22 +152,18 @@ class DrafterClient:
 
     def drafts(self, request_ids: Sequence[int], unsent_tokens: Sequence[Sequence[int]]) -> TreeBatch:
         """Returns the drafts in the reply that continue each request's text, which has grown by its `unsent_tokens`."""
-        reply, vocab_size = self.reply, self._hello.vocab_size
+        if (reply := self.reply) is None:
+            return TreeBatch.empty(len(request_ids))
         try:
-            if isinstance(reply, wire.RoundReply):
-                return version_1.drafts_after(reply, request_ids, unsent_tokens, vocab_size)
-            if reply is not None:
-                trees = wire.unpack_trees(reply.trees, len(reply.request_ids), vocab_size)
-                if reply.request_ids != request_ids:
-                    places = dict(zip(reply.request_ids, count()))
-                    rows = [row for row, request_id in enumerate(request_ids) if request_id in places]
-                    trees = TreeBatch.gather(
-                        len(request_ids), [(rows, trees.take([places[request_ids[row]] for row in rows]))]
-                    )
-                return trees.after(padded_rows(unsent_tokens, NO_TOKEN)) if any(unsent_tokens) else trees
+            trees = wire.unpack_trees(reply.trees, len(reply.request_ids), self._hello.vocab_size)
         except wire.WireError as error:
             self.fail(str(error))
-        return TreeBatch.empty(len(request_ids))
+            return TreeBatch.empty(len(request_ids))
+        if reply.request_ids != request_ids:
+            places = dict(zip(reply.request_ids, count()))
+            rows = [row for row, request_id in enumerate(request_ids) if request_id in places]
+            trees = TreeBatch.gather(len(request_ids), [(rows, trees.take([places[request_ids[row]] for row in rows]))])
+        return trees.after(padded_rows(unsent_tokens, NO_TOKEN)) if any(unsent_tokens) else trees
 
     def fail(self, problem: str) -> None:
         """Opens the breaker and disconnects, which makes the drafter free all that it holds for this target."""
@@ -199,9 +193,9 @@ class DrafterClient:
                 self.has_sent_tokenizer = True
                 self.connection.send(self._tokenizer())
             case wire.Welcome() if not self.is_up:
+                wire.check_version(message.version, "drafter")
                 logger.info("drafting with %r at %s", message.model, self.address)
                 self._load_of_others = message.load
-                self._version = min(message.version, self._hello.version)
                 self.problem = None
                 self.breaker.record_handshake()
             case wire.Status():
@@ -211,17 +205,12 @@ class DrafterClient:
                 self.counts.declined_requests += 1
                 if message.reason == "overloaded":
                     self._overloaded_until = time.monotonic() + _OVERLOAD_PAUSE_SECONDS
-            case wire.RoundReply():
-                prefilling = [request_id for request_id, drafts in message.drafts.items() if drafts.is_prefilling]
-                self._handle_reply(message, prefilling, message.drafts)
             case wire.ArrayReply():
-                self._handle_reply(message, message.prefilling, message.request_ids)
+                self._handle_reply(message)
 
-    def _handle_reply(
-        self, reply: wire.RoundReply | wire.ArrayReply, prefilling: list[int], named: Iterable[int]
-    ) -> None:
-        self.prefilling.difference_update(named)  # Even a stale reply tells how far the prefills have got.
-        self.prefilling.update(self.sessions.keys() & prefilling)
+    def _handle_reply(self, reply: wire.ArrayReply) -> None:
+        self.prefilling.difference_update(reply.request_ids)  # Even a stale reply tells how far the prefills have got.
+        self.prefilling.update(self.sessions.keys() & reply.prefilling)
         if not self._is_round_outstanding or reply.round != self._round:
             self.counts.stale_replies += 1
             return

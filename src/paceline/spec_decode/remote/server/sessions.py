@@ -28,6 +28,7 @@ from paceline.spec_decode.translation import Translation
 MAX_TARGETS = 1024
 SWEEP_SECONDS = 1.0  # How often idle sessions are expired, and each target is sent the drafter's status.
 _IDLE_SECONDS = 60.0  # A session that no round has named for this long expires.
+_REPEAT_SECONDS = 60.0  # A refused target keeps trying, so the same failed handshake is logged only this often.
 _MAX_PREFILL_BACKLOG_SECONDS = 20.0  # With more prefill than this waiting, new sessions are declined.
 
 logger = logging.getLogger("paceline")
@@ -69,6 +70,7 @@ class SessionManager:
         self._latency_model = latency_model
         self._level_model = replace(latency_model)
         self._local_demand = Demand()
+        self._logged_at: dict[str, float] = {}  # For each kind of failed handshake.
 
     def poll(self, local_demand: Demand, now: float) -> None:
         """Handles the messages that have arrived. A target that breaks the protocol is told why, and is dropped.
@@ -76,6 +78,8 @@ class SessionManager:
         Afterwards every job and every context in prefill has its pages, and local requests can have theirs.
         """
         self._local_demand = local_demand
+        for problem in self._listener.failed_handshakes():
+            self._record_failed_handshake(problem, now)
         for identity, frame in self._listener.receive():
             try:
                 self._handle(identity, wire.decode_for_drafter(frame), now)
@@ -98,6 +102,12 @@ class SessionManager:
         self.draft_scheduler.jobs.clear()
         for identity in list(self.targets):
             self._drop_target(identity)
+
+    def _record_failed_handshake(self, problem: str, now: float) -> None:
+        self.counts.refusals += 1
+        if now >= self._logged_at.get(problem, -math.inf) + _REPEAT_SECONDS:
+            self._logged_at[problem] = now
+            logger.warning("refused a target: %s", problem)
 
     def _free_pages_for_local_requests(self) -> None:
         """Evicts the largest sessions until local requests have their pages. Drafts have priority only for time."""
@@ -143,9 +153,7 @@ class SessionManager:
         if isinstance(message, wire.Hello):
             self._greet(identity, message)
         elif isinstance(message, wire.TokenizerMessage):
-            self._admit_target(
-                identity, message.vocab_size, message.frame_version, self._vocabularies.translation(message)
-            )
+            self._admit_target(identity, message.vocab_size, self._vocabularies.translation(message))
         elif identity not in self.targets:
             raise wire.WireError("a message came before the handshake")
         elif isinstance(message, wire.OpenSession):
@@ -156,18 +164,14 @@ class SessionManager:
             self._start_round(identity, message, now)
 
     def _greet(self, identity: bytes, hello: wire.Hello) -> None:
-        version = max(min(hello.version, wire.VERSION), 1)
+        wire.check_version(hello.version, "target")
         if hello.fingerprint.digest == self._vocabularies.fingerprint.digest:
-            self._admit_target(identity, hello.vocab_size, version)
-        elif version < wire.AskTokenizer.frame_version:
-            raise wire.WireError("the tokenizers differ; upgrade the target, or choose a drafter of the same family")
+            self._admit_target(identity, hello.vocab_size)
         else:
             self._drop_target(identity)
             self._listener.send(identity, wire.AskTokenizer())
 
-    def _admit_target(
-        self, identity: bytes, vocab_size: int, version: int, translation: Translation | None = None
-    ) -> None:
+    def _admit_target(self, identity: bytes, vocab_size: int, translation: Translation | None = None) -> None:
         self._drop_target(identity)
         if len(self.targets) >= MAX_TARGETS:
             raise wire.WireError(f"the drafter already has {MAX_TARGETS:,} targets")
@@ -176,12 +180,11 @@ class SessionManager:
         self.targets[identity] = Target(
             vocab_size=vocab_size,
             translation=translation,
-            version=version,
             model=self._model,
             planner=DraftPlanner(self._latency_model, branches, stops_early=stops_early, level_model=self._level_model),
             counts=self.counts,
         )
-        self._listener.send(identity, wire.Welcome(self._name, self._load_excluding(identity), version))
+        self._listener.send(identity, wire.Welcome(self._name, self._load_excluding(identity), wire.VERSION))
 
     def _open_session(self, identity: bytes, message: wire.OpenSession, now: float) -> None:
         target = self.targets[identity]
@@ -217,10 +220,14 @@ class SessionManager:
         if self._num_free_pages < 0 and request_id in target.sessions:
             self._decline(identity, request_id, "overloaded")
 
-    def _start_round(self, identity: bytes, message: wire.RoundRequest | wire.ArrayRequest, now: float) -> None:
+    def _start_round(self, identity: bytes, message: wire.ArrayRequest, now: float) -> None:
         target = self.targets[identity]
         round_ = target.checked_round(message, now)
         request_ids = round_.request.request_ids
+        # A target does not wait for a request in prefill. If its passes are shorter than a pre-draft, each round
+        # cancels the last before its reply, so the target would never hear that the prefill has ended.
+        if target.has_unreported_ready_session:
+            self.reply(identity, None, now)
         self.draft_scheduler.jobs.pop(identity, None)
         for request_id, session, start in zip(
             request_ids, map(target.sessions.get, request_ids), round_.request.starts, strict=True

@@ -15,7 +15,7 @@ from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlanner
-from paceline.spec_decode.remote import version_1, wire
+from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.server.scheduler import DraftJob, plan_job
 from paceline.spec_decode.translation import DRAFT_TOKENS_PER_TOKEN, Translation
 from paceline.spec_decode.tree import Source, TreeBatch
@@ -50,6 +50,7 @@ class DraftSession:
     num_tokens: int  # The length of the target's text. The context may hold a compressed version.
     used_at: float
     text: TranslatedText | None = None  # If the target has another tokenizer.
+    was_reported_prefilling: bool = False  # In the last reply that named it.
 
     def commit(self, tokens: list[int]) -> list[int]:
         """Takes the target's new tokens, and returns those that the context is to be extended by."""
@@ -84,7 +85,6 @@ class Target:
     """One connected target. Acceptance is estimated for each target separately, since their models may differ."""
 
     vocab_size: int
-    version: int  # Of the protocol, the latest that both sides know.
     translation: Translation | None  # If the target has another tokenizer. All messages are in the target's tokens.
     model: ModelRunner
     planner: DraftPlanner
@@ -93,9 +93,8 @@ class Target:
     acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
     round: Round | None = None
 
-    def checked_round(self, message: wire.RoundRequest | wire.ArrayRequest, now: float) -> Round:
+    def checked_round(self, request: wire.ArrayRequest, now: float) -> Round:
         """Raises `WireError` for the faults that the decoder cannot see."""
-        request = version_1.new_request(message, self.vocab_size) if isinstance(message, wire.RoundRequest) else message
         request_ids = request.request_ids
         if len(set(request_ids)) < len(request_ids):
             raise wire.WireError("a round names a request twice")
@@ -185,7 +184,7 @@ class Target:
             num_text_slots=num_slots,
         )
 
-    def reply(self, job: DraftJob | None, now: float) -> wire.RoundReply | wire.ArrayReply:
+    def reply(self, job: DraftJob | None, now: float) -> wire.ArrayReply:
         """Returns the answer to the latest round request, with what its job has drafted so far."""
         round_ = self.round
         assert round_ is not None
@@ -193,9 +192,15 @@ class Target:
         trees = job.drafts(request.max_tokens_per_request) if job else TreeBatch.empty(len(round_.ready))
         if self.translation:
             trees = wire.within_limit(self.translation.to_target.trees(trees, trees.is_node))
-        reply = wire.ArrayReply(
+        for request_ids, is_prefilling in (round_.ready, False), (round_.prefilling, True):
+            for session in filter(None, map(self.sessions.get, request_ids)):
+                session.was_reported_prefilling = is_prefilling
+        return wire.ArrayReply(
             request.round, now - round_.started, round_.prefilling, round_.ready, wire.pack_trees(trees)
         )
-        if self.version > 1:
-            return reply
-        return version_1.old_reply(reply, job.trees.seeds if job and request.is_predraft else None, self.vocab_size)
+
+    @property
+    def has_unreported_ready_session(self) -> bool:
+        """Whether the latest round has drafted for a request that the target believes to be in prefill."""
+        sessions = map(self.sessions.get, self.round.ready if self.round else ())
+        return any(session and session.was_reported_prefilling for session in sessions)
