@@ -21,7 +21,8 @@ from benchmarks.made_up_tokens import ACCEPTANCE, MadeUpBackend
 from benchmarks.modelled_gpu.backend import ModelledBackend
 from benchmarks.modelled_gpu.cases import build_on
 from benchmarks.modelled_gpu.clock import RealTimeHost
-from benchmarks.modelled_gpu.device import H200, ModelledDevice, modelled_launches
+from benchmarks.modelled_gpu.constants import H200
+from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
 from paceline.sampling.params import SamplingParams

@@ -1,4 +1,4 @@
 """The real engine, policy, drafters and wire over a modelled GPU. Every figure from it is **modelled**.
 
-The host's time is measured: it is the time that the real Python takes here. The device's time follows a roofline.
+The host's time is what the real Python takes here, scaled to a measured host. Each kernel's time follows a roofline.
 """

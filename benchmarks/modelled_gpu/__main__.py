@@ -7,11 +7,8 @@ python -m benchmarks.modelled_gpu 8B-head --requests 1 32 --options '{"draft_tok
 import argparse
 import json
 
-from benchmarks.decoding import Load
 from benchmarks.made_up_tokens import ACCEPTANCE
-from benchmarks.modelled_gpu.cases import SETUPS, machine
-
-_MIN_MEASURED_TOKENS = 2048  # in the whole batch, so that a small one meets enough easy and hard stretches of text
+from benchmarks.modelled_gpu.cases import SETUPS, machine, steady_load
 
 
 def main() -> None:
@@ -20,7 +17,9 @@ def main() -> None:
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 4, 16, 32, 64, 128, 256])
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--acceptance", type=float, default=ACCEPTANCE, help="of the drafter's first choice")
-    parser.add_argument("--python-share", type=float, default=1.0, help="0 models a free host, and 2 a slow one")
+    parser.add_argument(
+        "--python-share", type=float, default=1.0, help="1 is the measured host, 0 a free one, and 2 one half as fast"
+    )
     parser.add_argument("--options", type=json.loads, default={}, help="the target's engine options, as JSON")
     arguments = parser.parse_args()
     setup = SETUPS[arguments.setup]
@@ -28,8 +27,7 @@ def main() -> None:
     print(f"MODELLED: {arguments.setup} on an {setup.gpu.name}, with an acceptance of {arguments.acceptance}")
     print("requests  plain tok/s  over plain  tokens  round ms  idle ms  host ms  drafter's host ms  calls a round")
     for num_requests in arguments.requests:
-        load = Load(num_requests, arguments.prompt_tokens)
-        load = load._replace(measured_tokens=max(load.measured_tokens, _MIN_MEASURED_TOKENS // num_requests))
+        load = steady_load(num_requests, arguments.prompt_tokens)
         figures = []
         for options in arguments.options | {"draft": "none"}, arguments.options:
             with machine(setup, arguments.python_share, arguments.acceptance, **options) as running:

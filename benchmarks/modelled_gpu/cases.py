@@ -1,6 +1,8 @@
 """Assembles engines over modelled GPUs, and measures them."""
 
+import gc
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -10,15 +12,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
+
 from benchmarks import dummy_models
 from benchmarks.decoding import Decoded, Load, decoding
 from benchmarks.dummy_models import LLAMA_8B, QWEN_06B, QWEN_32B, Shape
 from benchmarks.made_up_tokens import ACCEPTANCE
 from benchmarks.modelled_gpu.backend import ModelledBackend
 from benchmarks.modelled_gpu.clock import Host, virtual_time
-from benchmarks.modelled_gpu.device import H100, H200, Gpu, ModelledDevice, modelled_launches
+from benchmarks.modelled_gpu.constants import H100, H200, Gpu
+from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
 from paceline import build
 from paceline.config import EngineOptions
+from paceline.sampling.params import SamplingParams
+
+_MIN_MEASURED_TOKENS = 2048  # in the whole batch, so that a small one meets enough easy and hard stretches of text
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +37,23 @@ class Setup:
     target: Shape
     draft_model: Shape | None = None  # With None, an EAGLE-3 head drafts.
     is_remote: bool = False
+    quantization: str = "none"  # of the target
+    drafter_gpu: Gpu = H200  # of a remote drafter
 
 
 SETUPS = {
     "32B-remote": Setup(H200, QWEN_32B, QWEN_06B, is_remote=True),
     "32B-local": Setup(H200, QWEN_32B, QWEN_06B),
     "8B-head": Setup(H100, LLAMA_8B),
+    "8B-q4-head": Setup(H100, LLAMA_8B, quantization="int4"),
+    "32B-fp8-remote": Setup(H100, QWEN_32B, QWEN_06B, is_remote=True, quantization="fp8"),
+    "32B-fp8-local": Setup(H100, QWEN_32B, QWEN_06B, quantization="fp8"),
 }
+
+
+def steady_load(requests: int, prompt_tokens: int = 512) -> Load:
+    load = Load(requests, prompt_tokens)
+    return load._replace(measured_tokens=max(load.measured_tokens, _MIN_MEASURED_TOKENS // requests))
 
 
 class Figures(NamedTuple):
@@ -56,7 +74,7 @@ class Machine(NamedTuple):
     def measure(self, load: Load, **settings: Any) -> Figures:
         """`settings` are the requests' sampling parameters."""
         device, host, drafter_host = self.device, self.device.host, self.drafter_device.host
-        with decoding(self.runtime, load, **settings) as decode:
+        with decoding(self.runtime, load, **settings) as decode, _frozen_heap():
             before = host.busy_seconds, device.busy_seconds, drafter_host.busy_seconds, Counter(device.counts)
             decoded = decode()
             return Figures(
@@ -67,20 +85,38 @@ class Machine(NamedTuple):
                 calls={kind: count / decoded.rounds for kind, count in (device.counts - before[3]).items()},
             )
 
+    def prefill_seconds(self, num_tokens: int) -> float:
+        """Returns the time to the first token of a prompt that is not cached."""
+        engine = self.runtime.engine
+        prompt = np.random.default_rng().integers(engine.runner.vocab_size, size=num_tokens).tolist()
+        (request,) = self.runtime.input_processor.create_requests(prompt, SamplingParams(max_tokens=1, temperature=0))
+        started = time.perf_counter()
+        engine.add(request)
+        while not any(output.finish_reason for output in engine.step()):
+            pass
+        return time.perf_counter() - started
+
 
 @contextmanager
 def machine(
-    setup: Setup, python_share: float = 1.0, acceptance: float = ACCEPTANCE, **options: Any
+    setup: Setup,
+    python_share: float = 1.0,
+    acceptance: float = ACCEPTANCE,
+    *,
+    times_made_up_drafts: bool = False,
+    **options: Any,
 ) -> Iterator[Machine]:
     """`options` are the target's engine options. With `draft="none"` it decodes plainly."""
-    target, drafter = (ModelledDevice(setup.gpu, Host(python_share)) for _ in range(2))
+    target, drafter = (ModelledDevice(gpu, Host(python_share)) for gpu in (setup.gpu, setup.drafter_gpu))
     target_folder, draft_folder = folders(setup)
     with ExitStack() as stack:
         stack.enter_context(virtual_time())
         stack.enter_context(modelled_launches({device.host: device for device in (target, drafter)}))
 
         def start(device: ModelledDevice, folder: str, options: dict[str, Any], **parts: Any) -> build.Runtime:
-            backend = ModelledBackend(device, acceptance, setup.target["vocab_size"])
+            backend = ModelledBackend(
+                device, acceptance, setup.target["vocab_size"], times_made_up_drafts=times_made_up_drafts
+            )
             return stack.enter_context(closing(build_on(backend, folder, options, **parts)))
 
         connect = None
@@ -96,7 +132,18 @@ def machine(
             connect = partial(network.Pool, network.Connection(listener, target.host, drafter.host, runtime))
         stack.enter_context(target.host.running())
         draft = ("lookup",) if setup.is_remote else ("lookup", draft_folder)
-        yield Machine(start(target, target_folder, {"draft": draft} | options, connect=connect), target, drafter)
+        options = {"draft": draft, "quantization": setup.quantization} | options
+        yield Machine(start(target, target_folder, options, connect=connect), target, drafter)
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """A full collection would also go through the other hosts' objects and earlier engines', and swamp a short run."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def build_on(backend: Any, folder: str, options: dict[str, Any], **parts: Any) -> build.Runtime:

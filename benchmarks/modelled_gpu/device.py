@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -11,29 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmarks.modelled_gpu.clock import Host
+from benchmarks.modelled_gpu.constants import CALL_SECONDS, ELEMENTWISE, Gpu
 from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.kernels import sampling
 from paceline.backends.cuda.plan import Plan
 
-# The host's time for each call into the driver. None of the constants here has been calibrated on a real GPU.
-_CALL_SECONDS = {"uploads": 20e-6, "launches": 20e-6, "downloads": 20e-6, "replays": 30e-6, "waits": 15e-6}
 _WORST_PASS_BYTES = 4 * 2**30  # about three arrays of 2,048 rows of logits
-_KNEE = 4  # The smooth maximum of two times is their norm of this order.
-
-
-class Gpu(NamedTuple):
-    name: str
-    memory_bytes: int
-    bytes_per_second: float
-    flops: float = 650e12
-    layer_seconds: float = 22e-6  # for starting a layer's kernels, and for the small ones among them
-
-    def seconds(self, num_bytes: float, num_flops: float) -> float:
-        return ((num_bytes / self.bytes_per_second) ** _KNEE + (num_flops / self.flops) ** _KNEE) ** (1 / _KNEE)
-
-
-H100 = Gpu("H100", 79 * 2**30, 2.75e12)
-H200 = Gpu("H200", 139 * 2**30, 3.9e12)
 
 Duration = float | Callable[[], float]  # A graph's attention takes a time that depends on the layout at each replay.
 
@@ -44,20 +27,34 @@ class ModelledDevice(Device):
     def __init__(self, gpu: Gpu, host: Host) -> None:
         self.torch = torch.device("cpu")
         self.name = f"a modelled {gpu.name}"
-        self.multiprocessors = 132
+        self.multiprocessors = gpu.multiprocessors
         self.shared_bytes = 228 * 2**10
+        self.has_fp8 = True
         self.gpu, self.host = gpu, host
-        self.counts: Counter[str] = Counter()  # of the keys of _CALL_SECONDS, and of recordings
+        self.counts: Counter[str] = Counter()  # of the calls into the driver, and of recordings
         self.busy_seconds = 0.0
-        self._idle_from = 0.0
+        self._idle_from = self._side_idle_from = 0.0
         self._recording: list[Duration] | None = None
 
-    def launch(self, duration: Duration = 0.0) -> None:
-        if self._recording is not None:
-            self._recording.append(duration)
+    def launch(self, call: str, duration: Duration | None = None) -> None:
+        """`call` is triton or torch. With no duration, the kernel has next to nothing to do."""
+        if self._recording is None:
+            self.call("launches", call)
         else:
-            self._call("launches")
-            self.occupy(duration)
+            self.host.spend(CALL_SECONDS[call])
+        self.occupy(ELEMENTWISE.latency * self.gpu.kernel_seconds if duration is None else duration)
+
+    def launch_aside(self, seconds: float) -> Work:
+        """Stands for `run_on_side_stream` with one kernel."""
+        self.call("launches", "triton")
+        self.call("events")
+        done = self._side_idle_from = max(self._side_idle_from, self._queue_end()) + seconds
+
+        def wait() -> None:
+            self.call("events")
+            self.occupy(max(done - self._queue_end(), 0.0))
+
+        return wait
 
     def occupy(self, duration: Duration) -> None:
         """Adds to the device's work at no cost to the host."""
@@ -66,7 +63,7 @@ class ModelledDevice(Device):
         elif duration:
             with self.host:
                 seconds = duration() if callable(duration) else duration
-                self._idle_from = self.mark_time() + seconds
+                self._idle_from = self._queue_end() + seconds
                 self.busy_seconds += seconds
 
     def free_bytes(self) -> int:
@@ -76,7 +73,8 @@ class ModelledDevice(Device):
         return torch.empty(shape, dtype=dtype)
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        self._call("uploads")
+        self.call("uploads")
+        self.occupy(self.gpu.kernel_seconds)
         with self.host:
             if into is None:
                 return torch.from_numpy(values.copy())
@@ -84,8 +82,8 @@ class ModelledDevice(Device):
             return into
 
     def start_download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
-        self._call("downloads")
-        done = self.mark_time()
+        self.call("downloads")
+        done = self._queue_end()
 
         def wait() -> NDArray[Any]:
             self._wait_until(done)
@@ -94,7 +92,8 @@ class ModelledDevice(Device):
         return wait
 
     def mark_time(self) -> float:
-        return max(self._idle_from, self.host.now())
+        self.call("events")
+        return self._queue_end()
 
     def seconds_between(self, start: float, end: float) -> float:
         if end > self.host.now():
@@ -102,7 +101,7 @@ class ModelledDevice(Device):
         return end - start
 
     def synchronize(self) -> None:
-        self._wait_until(self.mark_time())
+        self._wait_until(self._queue_end())
 
     def peak_bytes(self, work: Work) -> int:
         work()
@@ -122,19 +121,23 @@ class ModelledDevice(Device):
         varying = list(filter(callable, durations))
 
         def replay() -> None:
-            self._call("replays")
+            self.call("replays")
             self.occupy(lambda: fixed + sum(duration() for duration in varying))
 
         return replay
 
+    def _queue_end(self) -> float:
+        return max(self._idle_from, self.host.now())
+
     def _wait_until(self, moment: float) -> None:
         self.host.wait_until(moment)
-        self._call("waits")
+        self.call("waits")
 
-    def _call(self, kind: str) -> None:
+    def call(self, kind: str, launcher: str | None = None) -> None:
+        """Counts a call into the driver, and spends the host's time on it."""
         assert self._recording is None, "a recording cannot reach the host"
         self.counts[kind] += 1
-        self.host.spend(_CALL_SECONDS[kind])
+        self.host.spend(CALL_SECONDS[launcher or kind])
 
 
 @contextmanager
@@ -143,11 +146,11 @@ def modelled_launches(devices: dict[Host, ModelledDevice]) -> Iterator[None]:
 
     def launch(first: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Returns the first tensor, which has the right number of rows wherever that is looked at."""
-        devices[Host._running].launch()
+        devices[Host._running].launch("torch")
         return first
 
-    def launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
-        return launch
+    def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
+        return lambda *arguments, **keywords: devices[Host._running].launch("triton")
 
     def choose_blocks(plan: Plan) -> None:
         """`ModelledBackend.chosen_blocks` stands for this work."""

@@ -8,7 +8,8 @@ from dataclasses import replace
 from itertools import product
 
 from benchmarks.decoding import Load
-from benchmarks.modelled_gpu.cases import H200, SETUPS, machine
+from benchmarks.modelled_gpu.cases import SETUPS, machine
+from benchmarks.modelled_gpu.constants import H200
 from paceline.bench.long import CONTENDERS
 
 _MEASURED_TOKENS = 2048  # in the whole batch

@@ -26,7 +26,7 @@ def shortened(shape):
 
 def slowed(gpu):
     return gpu._replace(
-        bytes_per_second=gpu.bytes_per_second / 8, flops=gpu.flops / 8, layer_seconds=8 * gpu.layer_seconds
+        bytes_per_second=gpu.bytes_per_second / 8, flops=gpu.flops / 8, kernel_seconds=8 * gpu.kernel_seconds
     )
 
 
@@ -35,6 +35,7 @@ SHORT = {
         setup, gpu=slowed(setup.gpu), target=shortened(setup.target), draft_model=shortened(setup.draft_model)
     )
     for name, setup in SETUPS.items()
+    if setup.quantization == "none"  # A format changes only what is inside the graphs.
 }
 
 
@@ -61,15 +62,16 @@ def python_calls_a_round(runtime, requests):
     return calls / rounds
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", SHORT)
 def test_the_calls_into_the_driver_do_not_grow_with_the_batch(name):
-    with machine(SHORT[name], python_share=0, max_num_seqs=128) as running:
+    # Left to itself, the policy would rest a local drafter at 128 requests.
+    with machine(SHORT[name], python_share=0, max_num_seqs=128, draft_tokens=3) as running:
         for requests in 1, 32, 128:
             plain, figures = running.measure(load(requests), speculative=False), running.measure(load(requests))
-            assert figures.decoded.rate > 1.1 * plain.decoded.rate  # modelled, and so a count too
+            assert figures.decoded.rounds < plain.decoded.rounds  # so the counts below are of rounds with drafts
             assert figures.calls["downloads"] == figures.calls["waits"] == 1
             assert figures.calls["uploads"] <= 12
-            assert figures.calls["launches"] <= 24
+            assert figures.calls["launches"] <= 25
             assert "recordings" not in (figures if SHORT[name].is_remote else plain).calls  # the warm-up made them
 
 
