@@ -6,14 +6,14 @@ from paceline.cli.main import app
 
 SETTINGS = """
 model: a/b
-port: 81
+port: &number 81
 api_key: [one, two]
 served-model-name: [small]
 max-model-len: 4k
 enable-prefix-caching: false
 quiet: false
 host:
-hf-overrides: {rope_theta: 5}
+hf-overrides: {rope_theta: *number, revision: 5}
 speculative-config: {method: ngram}
 gpu-memory-utilization: 0.9
 trust-remote-code: true
@@ -31,7 +31,11 @@ def parsed(tmp_path, *flags, encoding="utf-8"):
 def test_a_file_of_vllms_gives_the_flags(tmp_path, encoding):
     given, ignored = parsed(tmp_path, encoding=encoding)
     expected = {"model": "a/b", "port": 81, "api_key": ["one", "two"], "max_model_len": 4000, "draft": ["lookup"]}
-    expected |= {"enable_prefix_caching": False, "host": "127.0.0.1", "hf_overrides": '{"rope_theta": 5}'}
+    expected |= {
+        "enable_prefix_caching": False,
+        "host": "127.0.0.1",
+        "hf_overrides": '{"rope_theta": 81, "revision": 5}',
+    }
     assert {name: given[name] for name in expected} == expected
     assert ignored == ["--gpu-memory-utilization", "--trust-remote-code"]
 

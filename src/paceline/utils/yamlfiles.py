@@ -1,8 +1,7 @@
 """Reads the YAML files that users write. One may hold an API key, so no error quotes a value."""
 
 import re
-from collections.abc import Collection, Hashable, Iterator
-from itertools import islice
+from collections.abc import Collection, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,10 @@ from paceline.utils.textfiles import read_text
 
 _MAX_BYTES = 2**18
 _MAX_VALUES = 10_000  # Values are counted with aliases expanded, since a small file can expand enormously.
-_TAG_PREFIX = "tag:yaml.org,2002:"
-_GUESSED_TAGS = {_TAG_PREFIX + kind for kind in ("int", "float", "bool", "timestamp", "value")}
+_STRING_TAG = "tag:yaml.org,2002:str"
+_GUESSED_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool", "timestamp", "value")}
 _API_KEY_SETTING = re.compile(r"(?:^|\s)(?:--)?api[-_]key(?:$|[\s:=])")
-_Keys = tuple[str, ...]  # the keys that lead to a node, from the top
+_Keys = tuple[str, ...]  # the keys that lead to a node, from the top, spelled with underscores
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,7 +29,7 @@ class _Loader(yaml.SafeLoader):
                 raise _error_at(key, "a key must be text, and come once")
             seen.add(key.value)
             if key.value != "<<":
-                key.tag = _TAG_PREFIX + "str"
+                key.tag = _STRING_TAG
         return super().construct_mapping(node, deep)
 
 
@@ -42,34 +41,39 @@ def read_yaml(path: Path, text_keys: Collection[str]) -> object:
         loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
             return None
-        nodes = list(islice(_walk(root), _MAX_VALUES + 1))
-        if len(nodes) > _MAX_VALUES:
-            raise _error_at(root, f"it has over {_MAX_VALUES:,} values")
-        for keys, node in nodes:
-            _check_node(keys, node)
-            if keys and keys[-1] in text_keys and "hf_overrides" not in keys and node.tag in _GUESSED_TAGS:
-                node.tag = _TAG_PREFIX + "str"
-        return loader.construct_document(root)  # type: ignore[no-untyped-call]
+        _prepare(root, text_keys)
+        return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1} of " if error.problem_mark else ""
         raise FileError(f"{line}{path} is not valid: {_without_input(error.problem or '')}") from None
     except Exception:  # Each of these faults raises a different type.
-        raise FileError(
-            f"{path} is not valid YAML: it has a bad date, tag or character, or is nested too deeply"
-        ) from None
+        problem = "it has a bad date, tag or character, or is nested too deeply"
+        raise FileError(f"{path} is not valid YAML: {problem}") from None
 
 
-def _walk(root: yaml.Node) -> Iterator[tuple[_Keys, yaml.Node]]:
-    """Yields each value. The keys are spelled with underscores, and the items of a list have the list's."""
-    pending: list[tuple[_Keys, yaml.Node]] = [((), root)]
-    while pending:
-        keys, node = pending.pop()
-        yield keys, node
+def _prepare(root: yaml.Node, text_keys: Collection[str]) -> None:
+    """Checks each value, and marks those that are text. The items of a list have the list's keys."""
+    values: list[tuple[_Keys, yaml.Node]] = [((), root)]
+
+    def visit(keys: _Keys, node: yaml.Node) -> yaml.Node:
+        values.append((keys, node))
+        if len(values) > _MAX_VALUES:
+            raise _error_at(root, f"it has over {_MAX_VALUES:,} values")
+        is_models_config = "hf_overrides" in keys  # Its keys only happen to have the names of settings.
+        if keys and keys[-1] in text_keys and node.tag in _GUESSED_TAGS and not is_models_config:
+            return yaml.ScalarNode(_STRING_TAG, node.value, node.start_mark)  # An alias may share the old node.
+        return node
+
+    for keys, node in values:
+        _check_node(keys, node)
         if isinstance(node, yaml.SequenceNode):
-            pending += [(keys, item) for item in node.value]
+            node.value = [visit(keys, item) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
-            named = [(key.value, value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
-            pending += [(keys if key == "<<" else (*keys, key.replace("-", "_")), value) for key, value in named]
+            node.value = [(key, visit((*keys, *_name_of(key)), value)) for key, value in node.value]
+
+
+def _name_of(key: yaml.Node) -> _Keys:
+    return (key.value.replace("-", "_"),) if isinstance(key, yaml.ScalarNode) and key.value != "<<" else ()
 
 
 def _check_node(keys: _Keys, node: yaml.Node) -> None:
