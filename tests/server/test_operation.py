@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -103,6 +104,15 @@ def test_a_client_that_reads_nothing_stalls_no_one_and_is_dropped(tiny, stream, 
         assert server.complete().is_success
         eventually(lambda: "dropped a client" in caplog.text)
         server.wait_until_idle()
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_stalled_clients_are_dropped_at_shutdown_with_no_error(tiny, caplog):
+    with ExitStack() as clients, serving(runtime_with(tiny), shutdown_timeout=0) as server:
+        clients.enter_context(server.send_raw({}, length=100))
+        reader = clients.enter_context(server.send_raw(LONG | {"max_tokens": 50, "n": 4, "logprobs": 100}))
+        assert reader.recv(12) == b"HTTP/1.1 200"
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_when_the_engine_dies_open_requests_fail(tiny):

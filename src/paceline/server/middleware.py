@@ -18,6 +18,7 @@ _PUBLIC_PATHS = ("/health", "/metrics", *PAGE_FILES)
 # Open bodies share a budget of this many times --max-body-bytes. When it is used up, a large body gets a 429.
 _BODY_BUDGET_FACTOR = 16
 SMALL_BODY_BYTES = 2**16  # A body up to this size is never refused for the budget.
+ABORT_CONNECTION = "abort_connection"  # in a request's state: closes the connection, and drops what is unsent
 _SLICE_BYTES = 2**16
 _MAX_LOGGED_BYTES = 2**14
 
@@ -52,6 +53,9 @@ class AuthAndLimitsMiddleware:
                         await send(part)
             except TimeoutError:
                 logger.warning("dropped a client that read nothing for %g s", self._options.client_timeout)
+                if abort := scope.get("state", {}).get(ABORT_CONNECTION):  # Under Ray, the proxy has the connection.
+                    abort()
+                    await asyncio.sleep(0)  # uvicorn must know of it by the time that the response is given up.
                 raise _ClientGoneError from None
 
         if scope["type"] != "http":

@@ -9,9 +9,11 @@ from contextlib import ExitStack
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from paceline.errors import ModelError, OptionError
 from paceline.server.app import Service, create_app
+from paceline.server.middleware import ABORT_CONNECTION
 from paceline.server.options import ServerOptions
 
 # Clients and load balancers drop idle connections sooner than this, so they never reuse one that is being closed.
@@ -59,6 +61,14 @@ def base_url(host: str, port: int) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
+class _Connection(H11Protocol):
+    """Lets a request drop its client, which ASGI has no message for."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {**self.app_state, ABORT_CONNECTION: transport.abort}
+
+
 class Server(uvicorn.Server):
     """A uvicorn server that drains its requests at shutdown, and exits if it can serve no more."""
 
@@ -66,13 +76,13 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(service, options),
             loop="asyncio",  # The server behaves the same whether or not uvloop is installed.
-            http="h11",  # h11 bounds the size of headers.
+            http=_Connection,  # h11 bounds the size of headers.
             ws="none",
             lifespan="on",
             log_config=None,
             access_log=False,  # The access log would record paths and queries, which the client wrote.
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_FINAL_SEND_SECONDS,
+            timeout_graceful_shutdown=2 * _FINAL_SEND_SECONDS,
         )
         super().__init__(config)
         self._dispatcher = service.dispatcher
@@ -103,4 +113,10 @@ class Server(uvicorn.Server):
         while self._dispatcher.num_open_requests and time.monotonic() < deadline and not self._skip_draining:
             await asyncio.sleep(0.05)
         self._dispatcher.fail_all("the server shut down before the answer was finished")
+        asyncio.get_running_loop().call_later(_FINAL_SEND_SECONDS, self._drop_clients)
         await super().shutdown(sockets)
+
+    def _drop_clients(self) -> None:
+        """The requests of stalled clients then end as if those had left. uvicorn would cancel them with a traceback."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
