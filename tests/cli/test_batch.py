@@ -1,4 +1,7 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -82,6 +85,66 @@ def test_results_of_another_run_are_never_overwritten(batch, tmp_path):
         done = batch([{"prompt": "a"}], "--seed", 1)
         assert (done.status, (tmp_path / "out").read_text()) == (1, content)
         assert words in done.err
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--quantization=int8",
+        "--dtype=bfloat16",
+        "--kv-cache-dtype=int8",
+        '--hf-overrides={"rope_theta": 5}',
+        "--verify=partial",
+        "--load-format=dummy",
+        "--revision=other",
+        "--allow-control-tokens",
+    ],
+)
+def test_results_with_other_engine_options_are_refused(batch, tmp_path, flag):
+    batch([{"prompt": "a"}], "--draft=none")
+    ours = (tmp_path / "out").read_text()
+    done = batch([{"prompt": "a"}, {"prompt": "b"}], flag)
+    assert (done.status, (tmp_path / "out").read_text()) == (1, ours)
+    assert f"another {flag.partition('=')[0]};" in done.err
+
+
+def test_options_that_change_no_answer_may_change(batch):
+    batch([{"prompt": "a"}], "--quantization=int8")
+    assert batch([{"prompt": "a"}]).status == 1
+    flags = "--draft=none", "--threads=1", "--max-model-len=99", "--verify=deferred", "--kv-budget=32"
+    assert "1 of 1 prompts are already answered" in batch([{"prompt": "a"}], "--quantization=int8", *flags).err
+
+
+def test_a_template_or_a_model_is_known_by_its_content(cli, tiny, tiny_cousin, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (tmp_path / "in").write_text('{"prompt": "a"}')
+
+    def run(template, name="template"):
+        (tmp_path / name).write_text(template)
+        files = "--input", tmp_path / "in", "--output", model / "out.json", "--chat-template", tmp_path / name
+        return cli("generate", model, *files, "--max-tokens=1")
+
+    template = "{{ messages[0].content }}"
+    assert run(template).status == run(template, "moved").status == 0
+    assert "another --chat-template;" in run(template + "?").err
+    shutil.copy(tiny_cousin / "model.safetensors", model)
+    assert "another model;" in run(template).err
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_batch_that_is_killed_while_it_sorts_leaves_no_file(batch, tiny, tmp_path, has_unnamed_files):
+    """Where files must have a name, the next run removes it."""
+    batch([{"prompt": "a"}])
+    ours = (tmp_path / "out").read_text()
+    program = "import os; from paceline.cli.main import main; os.fsync = lambda _: os.kill(os.getpid(), 9); "
+    program += "main()" if has_unnamed_files else "os.O_TMPFILE = os.O_DIRECTORY; main()"  # as an old kernel reads it
+    flags = "--input=in", "--output=out", "--raw", "--temperature=0", "--max-tokens=6", "--ignore-eos"
+    assert subprocess.run([sys.executable, "-c", program, "generate", tiny, *flags], cwd=tmp_path).returncode == -9
+    if not (has_unnamed_files and sys.platform == "linux"):
+        assert len(list(tmp_path.iterdir())) == 3
+        batch([{"prompt": "a"}])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+    assert (tmp_path / "out").read_text() == ours
 
 
 def test_a_results_file_of_format_1_resumes(cli, tmp_path):

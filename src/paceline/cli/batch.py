@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline.cli.engine_record import engine_record
 from paceline.cli.imports import import_engine
 from paceline.cli.results_file import ResultsFile
 from paceline.cli.spool import Spool
@@ -58,7 +59,7 @@ def run_batch(
             offsets[line.number] = spool.put([line.fields, line.error])
         if not keys:
             raise FileError(f'{input_file} has no prompts; put an object such as {{"prompt": "Hello"}} on each line')
-        results = ResultsFile(output_file, keys, spool)
+        results = ResultsFile(output_file, keys, engine_record(model, options), spool)
         runner = _BatchRunner(input_file, results, Reporter(options.quiet))
         remaining = [number for number in keys if number not in results]
         if len(remaining) < len(keys):

@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.cli.spool import Spool
 from paceline.errors import FileError
-from paceline.utils.textfiles import check_writable, read_json_lines, replacing
+from paceline.utils.textfiles import check_writable, read_json_lines, write_atomically
 
 FORMAT_VERSION = 1
 _RECORD_PREFIX = '{"version": '
@@ -21,8 +21,12 @@ class ResultsFile:
     With no path, results go to standard output in the order in which they finish.
     """
 
-    def __init__(self, path: Path | None, keys: Mapping[int, str], spool: Spool) -> None:
-        """`keys` maps each input line's number to its request's hash, so results are found even if lines have moved."""
+    def __init__(self, path: Path | None, keys: Mapping[int, str], engine: Mapping[str, Any], spool: Spool) -> None:
+        """`keys` maps each input line's number to its request's hash, so results are found even if lines have moved.
+
+        `engine` has what else the results depend on.
+        """
+        self._engine = engine
         self._path = path
         self._keys = keys
         self._spool = spool
@@ -37,7 +41,7 @@ class ResultsFile:
         return line in self._records
 
     def add(self, line: int, fields: Mapping[str, Any]) -> None:
-        record = {"version": FORMAT_VERSION, "line": line, **fields, "key": self._keys[line]}
+        record = {"version": FORMAT_VERSION, "line": line, **fields, "key": self._keys[line], "engine": self._engine}
         if self._path is None:
             print(_serialize(record), end="", flush=True)
             return
@@ -53,8 +57,8 @@ class ResultsFile:
 
     def rewrite_in_order(self) -> None:
         if self._path is not None:
-            with replacing(self._path) as temporary, temporary.open("w", encoding="utf-8") as file:
-                file.writelines(_serialize(self._spool.get(self._records[line])) for line in sorted(self._records))
+            records = (self._spool.get(self._records[line]) for line in sorted(self._records))
+            write_atomically(self._path, map(_serialize, records))
 
     def _resume(self, path: Path) -> None:
         """Loads the successful results of an earlier run, and refuses a file that holds anything else."""
@@ -76,9 +80,20 @@ class ResultsFile:
                     f"line {entry.number} of {path} answers another prompt, model or sampling setting; "
                     "choose another --output, or delete what is outdated"
                 )
+            self._check_engine(record, f"line {entry.number} of {path}")
             line = record["line"] if record.get("line") in lines else lines[0]
             lines.remove(line)
             self._records[line] = self._spool.put({**record, "line": line})
+
+    def _check_engine(self, record: Mapping[str, Any], place: str) -> None:
+        """Releases up to e04683c did not record it, so their results are kept."""
+        if isinstance(stored := record.get("engine"), dict) and stored != self._engine:
+            changed = [name for name in {**stored, **self._engine} if stored.get(name) != self._engine.get(name)]
+            names = ["model" if name == "model" else f"--{name.replace('_', '-')}" for name in changed]
+            raise FileError(
+                f"{place} is an answer with another {' and '.join(names)}; "
+                "choose another --output, or delete what is outdated"
+            )
 
 
 def _serialize(record: Mapping[str, Any]) -> str:

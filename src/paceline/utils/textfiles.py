@@ -1,18 +1,24 @@
 """Reads users' text, JSON and JSONL files, and writes files so that a crash never leaves half of one."""
 
 import codecs
+import glob
 import io
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+import psutil
+
 from paceline.errors import FileError
 
+_OPEN_FILES = Path("/proc/self/fd")
 # Bytes that make no character are decoded as NUL, which text never has. Readers can then tell which line is damaged.
 _UNDECODABLE = "\0"
 _MARK_UNDECODABLE = "paceline-mark-undecodable"
@@ -79,29 +85,67 @@ def check_version(path: Path, file_version: int, max_version: int) -> None:
         raise FileError(f"{path} has format version {file_version}, from a later release; upgrade Paceline")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
+    """Writes a text or its parts. Where the system allows, a kill in the middle leaves no temporary file."""
+    parts = [text] if isinstance(text, str) else text
+    if (descriptor := _open_unnamed(path.resolve().parent)) is None:
+        with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+            file.writelines(parts)
+        return
+    with _writing(path), os.fdopen(descriptor, "w", encoding="utf-8") as file:
+        if path.exists():
+            os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
+        file.writelines(parts)
+        file.flush()
+        os.fsync(descriptor)
+        with _temporary_name(path) as temporary:
+            # Only with a descriptor does Python call linkat, which can follow this link. The path is absolute.
+            os.link(_OPEN_FILES / str(descriptor), temporary, src_dir_fd=descriptor)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields an empty temporary file. Once the caller has written it, it is synced to disk and replaces `path`."""
-    path = path.resolve()
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
+    with _writing(path), _temporary_name(path) as temporary:
         temporary.touch()
         if path.exists():
             shutil.copymode(path, temporary)
         yield temporary
         with temporary.open("rb") as file:
             os.fsync(file.fileno())
+
+
+@contextmanager
+def _temporary_name(path: Path) -> Iterator[Path]:
+    """Yields an unused name. The file that the caller gives it replaces `path`, unless the caller fails."""
+    path = path.resolve()
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # of a process that was killed
+        writer = leftover.name[len(path.name) + 2 : -len(".tmp")]
+        if re.fullmatch(r"[0-9]{1,9}", writer) and (int(writer) == os.getpid() or not psutil.pid_exists(int(writer))):
+            with suppress(OSError):
+                leftover.unlink()
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield temporary
         temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _open_unnamed(folder: Path) -> int | None:
+    """Returns a file that has no name yet, or None if the system or the folder's file system has no such files."""
+    if hasattr(os, "O_TMPFILE") and _OPEN_FILES.is_dir():
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return None
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        if temporary.exists():
-            temporary.unlink()
 
 
 def check_writable(path: Path) -> None:
