@@ -239,7 +239,7 @@ class EngineOptions:
     tokenizer: str | None = _option(
         None, "Name or folder of a model whose tokenizer and chat template to use. Default: the model's."
     )
-    chat_template: str | None = _option(None, "File with a Jinja chat template to use. Default: the model's.")
+    chat_template: str | None = _option(None, "Jinja file or chat_template.json to use. Default: the model's.")
     allow_control_tokens: bool = _option(
         False,
         "Let the text of a control token, such as <|im_end|>, become that token in users' and tools' messages. "

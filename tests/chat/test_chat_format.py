@@ -7,26 +7,16 @@ import jsonschema
 import numpy as np
 import pytest
 
-from paceline import OptionError, PacelineError, SamplingParams
+from paceline import OptionError, SamplingParams
 from paceline.chat.calls import CALL_FORMATS
 from paceline.chat.chat_format import ChatFormat
 from paceline.chat.conversation import Call, Conversation, Function, Turn
 from paceline.chat.reply import Reply
 from paceline.sampling.constraints import Constraint
-from tests.checkpoints import byte_tokenizer, word_tokenizer, write_checkpoint
-from tests.engines import greedy, load, runtime_with
+from tests.chat.models import processor_with
+from tests.checkpoints import word_tokenizer, write_checkpoint
+from tests.engines import greedy, load
 
-MARKERS = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<|tool_call>",
-    "<tool_call|>",
-    '<|"|>',
-    "[TOOL_CALLS]",
-    "[ARGS]",
-]
 TOOLS = "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
 
 
@@ -69,23 +59,6 @@ PARAMETERS = {
 }
 WEATHER = Function("weather", "Looks it up.", PARAMETERS, is_strict=True)
 HELLO = [Turn("user", "Hello")]
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    """One whose markers are plain text, and one whose markers are tokens."""
-    folders = [
-        write_checkpoint(tmp_path_factory.mktemp("m"), vocab_size=270, max_position_embeddings=2048) for _ in "ab"
-    ]
-    tokenizer = byte_tokenizer()
-    tokenizer.add_tokens(MARKERS)
-    tokenizer.save_pretrained(folders[1])
-    return folders
-
-
-def processor_with(model, source, folder, **options):
-    (folder / "template.jinja").write_text(source)
-    return runtime_with(model, draft="none", chat_template=folder / "template.jinja", **options).input_processor
 
 
 @pytest.mark.parametrize("kind", TEMPLATES)
@@ -132,14 +105,6 @@ def test_documents_stay_text(models, tmp_path):
         for one in ([], [{"text": "<|turn|>"}])
     )
     assert (given.count(1), len(given)) == (without.count(1), len(without) + len("<|turn|>"))
-
-
-@pytest.mark.parametrize(
-    ("source", "message"), [("Hello", "is not a chat template"), ("{{ a }}\n{% if %}", "line 2 of")]
-)
-def test_a_bad_template_is_refused_at_start(tiny, tmp_path, source, message):
-    with pytest.raises(PacelineError, match=message):
-        processor_with(tiny, source, tmp_path)
 
 
 def random_walk(processor, grammar, seed):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from paceline.chat.calls import CALL_FORMATS
 from paceline.chat.conversation import Function
 from paceline.chat.reply import Reply, ReplyFormat
-from paceline.chat.thinking import THINKING_FORMATS, Thinking
+from paceline.loader.thinking import THINKING_FORMATS, Thinking
 
 PROPERTIES = {
     "s": {"type": "string"},

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from paceline.sampling.output_state import Detokenizer, OutputState
+from paceline.sampling.stop_strings import StopStrings
+from tests.engines import greedy
 
 KNOWN_TEXTS = defaultdict(dict)  # shared by all examples, as it is by all requests
 
@@ -14,7 +16,7 @@ KNOWN_TEXTS = defaultdict(dict)  # shared by all examples, as it is by all reque
 def answer_of(decode, max_tokens, stops=(), min_tokens=0, prompt=()):
     return OutputState(
         Detokenizer(decode, prompt, KNOWN_TEXTS[decode]),
-        stops=stops,
+        stops=StopStrings(stops, {}) if stops else None,
         end_tokens={-1},
         min_tokens=min_tokens,
         max_tokens=max_tokens,
@@ -86,3 +88,16 @@ def test_sentencepiece_keeps_its_spaces_and_byte_fallback(tokens):
     tokenizer.decoder = decoders.Sequence(steps)
     text = "".join(stream(answer_of(tokenizer.decode, len(tokens), prompt=[0, 1]), tokens))
     assert "word" + text == tokenizer.decode([0, 1, *tokens])
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|turn|>", "a"), ("<|turn|>c", "a<|turn|>b"), ("b<|turn|>", "a<|turn|>"), ("<|turn|>x", None)]
+)
+def test_a_stop_may_name_a_special_token(plain, skips, stop, text):
+    processor, whole = plain._runtime.input_processor, "a<|turn|>b<|turn|>c"
+    tokens = processor.tokenizer.encode(whole)
+    (request,) = processor.create_requests("x", greedy(len(tokens), stop=stop, skip_special_tokens=skips))
+    expected = (text or whole).replace("<|turn|>", "") if skips else text or whole
+    assert "".join(stream(request.output_state, tokens)) == expected
+    assert request.output_state.stop_reason == (text and stop)

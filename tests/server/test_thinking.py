@@ -52,3 +52,24 @@ def test_generate_thinks_unless_a_batch_line_turns_it_off(cli, thinker, tmp_path
     (tmp_path / "input.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     results = map(json.loads, cli("generate", thinker, "--input", tmp_path / "input.jsonl").out.splitlines())
     assert {result["line"]: result["text"] for result in results} == {1: WITH_THINKING, 2: WITHOUT_THINKING}
+
+
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "content"),
+    [("m", "hm", "ok"), ("\n", "hm", "ok"), ("<", "hm", "ok"), (["h", "k"], "hm", "o"), ("</think>", "hm", "")],
+)
+def test_stops_apply_to_the_answer(server, stop, reasoning, content):
+    message = server.chat(stop=stop).json()["choices"][0]["message"]
+    assert (message["reasoning"], message["content"] or "") == (reasoning, content)
+    deltas = [chunk["choices"][0]["delta"] for chunk in events(server.chat(stop=stop, stream=True))]
+    assert "".join(delta.get("content", "") for delta in deltas) == content
+    assert server.chat(stop="k", reasoning_effort="none").json()["choices"][0]["message"]["content"] == "o"
+
+
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, ""), (1, "h"), (2, "hm"), (9, "hm")])
+def test_the_thinking_is_closed_at_its_budget(server, budget, reasoning):
+    message = server.chat(thinking_token_budget=budget).json()["choices"][0]["message"]
+    assert (message.get("reasoning", ""), message["content"]) == (reasoning, "ok")
+    body = {"messages": HELLO, "temperature": 0, "thinking": {"type": "enabled", "budget_tokens": budget}}
+    blocks = server.http.post("/v1/messages", json=body).json()["content"]
+    assert [block.get("thinking") or block["text"] for block in blocks] == list(filter(None, [reasoning, "ok"]))

@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paceline.chat.calls import choose_call_format
 from paceline.chat.calls.json_calls import json_call_rule, to_json
 from paceline.chat.conversation import Conversation, Function
 from paceline.chat.reply import ReplyFormat
 from paceline.chat.template import ChatTemplate
-from paceline.chat.thinking import Thinking, choose_thinking_format
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.request import Request
 from paceline.errors import OptionError
+from paceline.loader.thinking import Thinking, ThinkingState, choose_thinking_format
 from paceline.sampling.constraints import Rules, compile_rules
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.schema import checked_schema
 
-_PROMPT_END_TOKENS = 32
 _ANY_TEXT = "/(?s:.+)/"
 _NOT_JSON = r"[^{\s](?s:.*)"
 
@@ -41,7 +40,7 @@ class ChatFormat:
         tokenizer = input_processor.tokenizer
         self._calls = choose_call_format(call_format, tokenizer.chat_template)
         self._thinking = choose_thinking_format(thinking_format, tokenizer.chat_template)
-        self._template = ChatTemplate(tokenizer, self._calls)
+        self._template = ChatTemplate(tokenizer, self._calls, self._thinking)
         special_tokens = {tokenizer.vocabulary[token] for token in tokenizer.special_token_ids}
         # Markers that are special tokens must be kept in the decoded text, or the parser would never see them.
         self._has_special_markers = not special_tokens.isdisjoint([self._calls.opener, *(self._thinking or ())])
@@ -50,7 +49,7 @@ class ChatFormat:
         """Returns the prompt's token ids."""
         for function in conversation.functions:
             checked_schema("tools", function.parameters or {})
-        arguments = self._effort_arguments(conversation.reasoning_effort)
+        arguments = self._template.effort_arguments(conversation.reasoning_effort)
         if conversation.continues_last_turn:
             arguments |= {"continue_final_message": True, "add_generation_prompt": False}
         arguments |= conversation.template_arguments
@@ -91,24 +90,19 @@ class ChatFormat:
             thinking_mode=mode,
             continues_text=conversation.continues_last_turn,
         )
-        requests = self._input_processor.create_requests(prompt, params, grammar, cuts_max_tokens=True)
+        thinking = ThinkingState(self._thinking, mode) if self._thinking else None
+        requests = self._input_processor.create_requests(
+            prompt, params, grammar, cuts_max_tokens=True, thinking=thinking
+        )
         return PreparedChat(prompt, requests, reply_format)
 
     def _thinking_mode(self, conversation: Conversation, prompt: Sequence[int]) -> Thinking:
         if self._thinking is None:
             return Thinking.OFF
         if conversation.continues_last_turn and (text := conversation.turns[-1].text):
-            return (
-                Thinking.OPEN if text.rfind(self._thinking.opener) > text.rfind(self._thinking.closer) else Thinking.OFF
-            )
-        tokenizer = self._input_processor.tokenizer
-        return self._thinking.mode_after(tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False))
-
-    def _effort_arguments(self, effort: str | None) -> dict[str, Any]:
-        """A template that has no switch for thinking passes over both."""
-        if effort is None:
-            return {}
-        return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            state, _ = ThinkingState(self._thinking, Thinking.OPTIONAL).after(text)
+            return Thinking.OPEN if state.mode is Thinking.OPEN else Thinking.OFF
+        return self._input_processor.tokenizer.thinking_after(prompt, self._thinking).mode
 
     def _thinking_rule(self, rules: Rules, mode: Thinking) -> str:
         if self._thinking is None or mode is Thinking.OFF:

@@ -11,7 +11,7 @@ from paceline.chat.calls.base import CallFormat, Functions
 from paceline.chat.calls.json_calls import INVALID, from_json, read_json_calls
 from paceline.chat.conversation import Call, Turn
 from paceline.chat.scanner import Kind, Parse, Scanner
-from paceline.chat.thinking import Thinking, ThinkingFormat
+from paceline.loader.thinking import Thinking, ThinkingFormat
 
 
 @dataclass(eq=False)

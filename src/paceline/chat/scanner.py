@@ -7,11 +7,11 @@ so its result cannot depend on how the text was cut.
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
+from paceline.loader.thinking import SPACES
+
 _Result = TypeVar("_Result")
 Parse: TypeAlias = Generator[None, None, _Result]
 Kind = Literal["reasoning", "text", "call", "arguments"]
-
-SPACES = " \t\r\n"
 
 
 class Event(NamedTuple):

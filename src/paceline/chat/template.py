@@ -3,6 +3,7 @@
 Templates differ in ways that their source does not state. So each ability is found by rendering a small probe.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -12,18 +13,21 @@ from paceline.chat.calls.base import CallFormat
 from paceline.chat.calls.json_calls import from_json, to_json
 from paceline.chat.conversation import Call, Conversation, Function, Turn
 from paceline.errors import OptionError
+from paceline.loader.thinking import ThinkingFormat
 from paceline.loader.tokenizer import Tokenizer
 
 _PROBE_FUNCTION = Function(
     "probe_function", "It probes.", {"type": "object", "properties": {"key": {"type": "string"}}}
 )
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _ACKNOWLEDGEMENT = "OK."  # for a template that wants the assistant to speak between a tool's result and the user
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, calls: CallFormat) -> None:
+    def __init__(self, tokenizer: Tokenizer, calls: CallFormat, thinking: ThinkingFormat | None) -> None:
         self._tokenizer = tokenizer
         self._calls = calls
+        self._thinking = thinking
         user, reply, system = (
             Turn("user", "probe_user"),
             Turn("assistant", "probe_reply"),
@@ -45,15 +49,26 @@ class ChatTemplate:
         self._has_results = self._has_tools and self._shows(one_call, results[0].text)
         two_calls = [user, Turn("assistant", calls=probe_calls), *results]
         self._has_parallel_calls = not self._has_calls or self._shows(two_calls, "probe_argument_2")
+        self._efforts = self._find_efforts()
+
+    def effort_arguments(self, effort: str | None) -> dict[str, Any]:
+        """Gives the nearest effort that the template takes, and of two the higher. A template may ignore both."""
+        if effort is None:
+            return {}
+        arguments: dict[str, Any] = {"enable_thinking": effort != "none"}
+        if effort in _EFFORTS:
+            place = _EFFORTS.index(effort)
+            effort = min(reversed(self._efforts), key=lambda one: abs(_EFFORTS.index(one) - place), default=None)
+        elif effort == "none" and not self._takes_effort(effort):
+            effort = next(iter(self._efforts), None)
+        return arguments if effort is None else arguments | {"reasoning_effort": effort}
 
     def encode(self, conversation: Conversation, arguments: Mapping[str, Any], limit: int) -> list[int]:
         """Returns the prompt. `arguments` are for the template, and `limit` is as in `Tokenizer.encode`."""
         escape = self._tokenizer.escape
+        arguments = {name: escape(value) for name, value in arguments.items()}
         tools = [escape(_tool(function)) for function in conversation.functions]
-        turns = [
-            replace(turn, text=escape(turn.text)) if turn.role in ("user", "tool") else turn
-            for turn in conversation.turns
-        ]
+        turns = list(map(self._escaped, conversation.turns))
         if tools and not self._has_tools:
             num_leading = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
             turns.insert(num_leading, Turn("system", self._instructions(tools)))
@@ -63,6 +78,33 @@ class ChatTemplate:
             turns = list(_with_single_calls(turns))
         turns = self._with_allowed_roles([self._inlined(turn) for turn in turns])
         return self._tokenizer.encode_chat(list(map(self._message, turns)), arguments, limit=limit, is_escaped=True)
+
+    def _escaped(self, turn: Turn) -> Turn:
+        """A call's arguments are escaped later, once they have been parsed."""
+        tokenizer, escape = self._tokenizer, self._tokenizer.escape
+        may_hold_thinking = turn.role == "assistant" and not turn.reasoning
+        markers = (self._thinking or tokenizer.thinking_format) if may_hold_thinking else None
+        text = tokenizer.escape_reply(turn.text, markers, is_whole_output=self._thinking is None)
+        calls = [call._replace(name=escape(call.name)) for call in turn.calls]
+        return Turn(escape(turn.role), text, escape(turn.reasoning), calls, turn.call_id, escape(turn.name))
+
+    def _takes_effort(self, effort: str) -> bool:
+        arguments = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        try:
+            self._tokenizer.render_chat([{"role": "user", "content": "probe_user"}], arguments)
+        except OptionError:
+            return False
+        return True
+
+    def _find_efforts(self) -> list[str]:
+        """A template refuses an effort that it does not know, or else falls back to its default in silence.
+
+        The latter shows in its source, which then names efforts on both sides. "medium" is often the unnamed default.
+        """
+        named = [one for one in _EFFORTS if re.search(f"[\"']{one}[\"']", self._tokenizer.chat_template)]
+        between = _EFFORTS[_EFFORTS.index(named[0]) : _EFFORTS.index(named[-1])] if named else ()
+        skipped = set(between) - {*named, "medium"}
+        return [effort for effort in _EFFORTS if effort not in skipped and self._takes_effort(effort)]
 
     def _shows(self, turns: Sequence[Turn], *texts: str) -> bool:
         try:
@@ -111,7 +153,7 @@ class ChatTemplate:
     def _message(self, turn: Turn) -> dict[str, Any]:
         message: dict[str, Any] = {"role": turn.role, "content": turn.text}
         if turn.name:
-            message["name"] = self._tokenizer.escape(turn.name)
+            message["name"] = turn.name
         if turn.role == "tool":
             message["tool_call_id"] = self._id(turn.call_id or "")
         if turn.reasoning:

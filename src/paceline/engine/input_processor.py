@@ -11,6 +11,7 @@ from paceline.engine.request import Request
 from paceline.errors import ContextLengthError, OptionError
 from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.partial.protocol import KvView
+from paceline.loader.thinking import ThinkingState
 from paceline.loader.tokenizer import Message, ReplyPrompt, Tokenizer
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.sampling.grammar import ByteVocabulary, Grammar, json_rule
@@ -18,6 +19,8 @@ from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.output_state import Detokenizer, OutputState
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
+from paceline.sampling.stop_strings import StopStrings
+from paceline.sampling.thinking_budget import ThinkingBudget
 from paceline.utils.checks import check_integer
 
 
@@ -72,12 +75,14 @@ class InputProcessor:
         grammar: Grammar | None = None,
         *,
         cuts_max_tokens: bool = False,
+        thinking: ThinkingState | None = None,
     ) -> list[Request]:
         """Returns a request for each of the `n` choices. A `grammar` takes the place of the JSON schema in `params`.
 
         A `max_tokens` for which the KV cache has no room is an error, unless `cuts_max_tokens` is set.
+        A caller that separates the thinking from the answer gives `thinking`, so that stops apply to the answer alone.
         """
-        return self.create_batch([prompt], params, grammar, cuts_max_tokens=cuts_max_tokens)
+        return self.create_batch([prompt], params, grammar, cuts_max_tokens=cuts_max_tokens, thinking=thinking)
 
     def create_batch(
         self,
@@ -86,6 +91,7 @@ class InputProcessor:
         grammar: Grammar | None = None,
         *,
         cuts_max_tokens: bool = False,
+        thinking: ThinkingState | None = None,
     ) -> list[Request]:
         """As `create_requests` for each prompt in turn. The settings are checked and stored only once."""
         must_fit = params.max_tokens is not None and not cuts_max_tokens
@@ -101,6 +107,7 @@ class InputProcessor:
             )
         prediction = self._prediction(params.prediction)
         decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        special_texts = self._special_texts(params.stop or ())
         caller_id = next(self._caller_ids)
 
         requests = []
@@ -119,18 +126,20 @@ class InputProcessor:
                         () if isinstance(prompt, ReplyPrompt) else tokens,
                         self._token_texts[params.skip_special_tokens],
                     ),
-                    stops=params.stop or (),
+                    stops=StopStrings(params.stop, special_texts, thinking) if params.stop else None,
                     end_tokens=end_tokens,
                     min_tokens=params.min_tokens,
                     max_tokens=max_tokens,
                 )
+                own_grammar = grammar and grammar.fresh()
+                budget = self._thinking_budget(params.thinking_token_budget, tokens, thinking, own_grammar)
                 request = Request(
                     request_id=next(self._request_ids),
                     caller_id=caller_id,
                     tokens=tokens,
                     remaining=max_tokens,
                     sampler=RequestSampler(
-                        params, choice_seed, tokens, end_tokens, self._vocab_size, grammar and grammar.fresh()
+                        params, choice_seed, tokens, end_tokens, self._vocab_size, own_grammar, budget
                     ),
                     output_state=output_state,
                     view=self._new_view(params.verify),
@@ -149,6 +158,22 @@ class InputProcessor:
             return [check_integer(f"a token id in {field}", token, 0, self._vocab_size - 1) for token in token_ids]
         except OptionError as error:
             raise OptionError(str(error), field) from None
+
+    def _special_texts(self, stops: Sequence[str]) -> dict[int, str]:
+        """The special tokens that the stop strings name."""
+        encoded = (self.tokenizer.encode(stop, add_special_tokens=False, field="stop") for stop in stops)
+        specials = self.tokenizer.special_token_ids.intersection(itertools.chain.from_iterable(encoded))
+        texts = {token: self.tokenizer.decode([token], skip_special_tokens=False) for token in specials}
+        return {token: text for token, text in texts.items() if text}
+
+    def _thinking_budget(
+        self, budget: int | None, prompt: Sequence[int], thinking: ThinkingState | None, grammar: Grammar | None
+    ) -> ThinkingBudget | None:
+        if budget is None or budget < 0:
+            return None
+        if thinking is None and (markers := self.tokenizer.thinking_format):
+            thinking = self.tokenizer.thinking_after(prompt, markers)
+        return ThinkingBudget(budget, thinking, self.tokenizer, self._vocab_size, grammar) if thinking else None
 
     def _prediction(self, text: str | None) -> list[int]:
         if not text:

@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jinja2
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from paceline.backends.protocol import Backend
 from paceline.config import EngineOptions
 from paceline.distributed.shard import UNSHARDED, Shard
-from paceline.errors import FileError, ModelError, OptionError
+from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
+from paceline.loader.chat_template import check_chat_template, read_chat_template
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.gguf.source import GgufSource, find_source
 from paceline.loader.gguf.tokenizer import check_fits
@@ -23,7 +21,6 @@ from paceline.models.dflash import is_dflash
 from paceline.models.draft_head import is_draft_head
 from paceline.models.mtp import MTP_PREFIX
 from paceline.utils.progress import Reporter
-from paceline.utils.textfiles import read_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +39,10 @@ def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank:
             raise OptionError(f"{name} fp8 needs a GPU of the Ada or Hopper generation or later; use int8", name)
     shard = Shard(rank, options.tensor_parallel_size)
     target = open_target(model, options, shard, kv_follows_weights=backend.traits.kv_follows_weights)
-    template = _read_chat_template(Path(options.chat_template)) if options.chat_template else None
+    template = read_chat_template(Path(options.chat_template)) if options.chat_template else None
     target.tokenizer.configure_chat(template, allows_control_tokens=options.allow_control_tokens)
+    if options.chat_template:
+        check_chat_template(target.tokenizer, Path(options.chat_template))
     for notice in target.spec.notices:
         Reporter(options.quiet).notice(notice)
     if target.is_quantized and options.quantization != "none":
@@ -83,19 +82,6 @@ def have_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> bool:
     """Whether the draft model can take the target's token ids. The names of added tokens make no difference."""
     tokens, added = draft_model.vocabulary, target.tokenizer.added_token_ids
     return all(id_ in added or tokens.get(id_, token) == token for id_, token in target.vocabulary.items())
-
-
-def _read_chat_template(path: Path) -> str:
-    template = read_text(path)
-    if "{{" not in template:
-        raise FileError(f"{path} is not a chat template, since it prints nothing with {{{{ }}}}; give a Jinja file")
-    try:
-        render_jinja_template(conversations=[[{"role": "user", "content": "Hello"}]], chat_template=template)
-    except jinja2.TemplateSyntaxError as error:
-        raise FileError(f"line {error.lineno} of {path} is not valid Jinja: {error.message}") from error
-    except (jinja2.TemplateError, TypeError):
-        pass  # It lacks the tokenizer's variables and the tools here.
-    return template
 
 
 def check_long_context_options(name: str, kv_layout: KvCacheLayout, options: EngineOptions, verify: str) -> None:

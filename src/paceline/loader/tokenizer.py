@@ -3,32 +3,32 @@
 import hashlib
 import inspect
 import json
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import tokenizers
 import transformers
 
 from paceline.errors import ContextLengthError, ModelError, OptionError, first_line
+from paceline.loader.control_tokens import BREAK, ControlTokens
 from paceline.loader.fingerprint import Fingerprint
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.gguf.tokenizer import load_gguf_tokenizer
 from paceline.loader.source import ModelSource
+from paceline.loader.thinking import Thinking, ThinkingFormat, ThinkingState, choose_thinking_format
 from paceline.utils.checks import refuse
 
 Message = Mapping[str, Any]
 
 # The parameters of `apply_chat_template` that a request may set.
 _ALLOWED_PARAMETERS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
-# A Unicode noncharacter. Put inside a control token's text, it keeps the tokenizer from recognizing that token.
-_BREAK = "\ufdd0"
 # A text with more bytes than this for each token of the context is first counted in slices, and may be refused early.
 _LONG_BYTES_PER_TOKEN = 6
 _SLICE_CHARACTERS = 2**14
 _SLICING_MARGIN = 1.25  # Each cut between two slices may add a few tokens.
+_PROMPT_END_TOKENS = 32
 _Json = TypeVar("_Json")
 
 
@@ -56,7 +56,7 @@ class Tokenizer:
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self._allows_control_tokens = False
 
-    def configure_chat(self, template: str | None, *, allows_control_tokens: bool) -> None:
+    def configure_chat(self, template: str | Mapping[str, str] | None, *, allows_control_tokens: bool) -> None:
         """Call this before the first chat is encoded. A `template` takes the place of the model's."""
         self._tokenizer.chat_template = template or self._tokenizer.chat_template
         self._allows_control_tokens = allows_control_tokens
@@ -97,31 +97,46 @@ class Tokenizer:
         return text
 
     @cached_property
-    def _control_tokens(self) -> re.Pattern[str]:
-        """Finds the special tokens, and the other added ones that the chat template writes, such as <tool_call>."""
-        added = self._backend.get_added_tokens_decoder().values()
-        texts = [
-            one.content for one in added if one.special or (one.content.strip() and one.content in self.chat_template)
-        ]
-        return re.compile("|".join(re.escape(text) for text in texts if len(text) > 1) or "(?!)")
+    def thinking_format(self) -> ThinkingFormat | None:
+        """The markers between which the chat template has the model think."""
+        return choose_thinking_format("auto", self.chat_template)
+
+    def thinking_after(self, prompt: Sequence[int], markers: ThinkingFormat) -> ThinkingState:
+        """Where a reply to this prompt begins."""
+        prompt_end = self.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
+        return ThinkingState(markers, markers.mode_after(prompt_end))
 
     @cached_property
-    def _escaping_backend(self) -> tokenizers.Tokenizer:
-        """A copy that removes each _BREAK after it has looked for added tokens, so that the text is tokenized whole."""
-        state = json.loads(self.serialize())
-        for token in state["added_tokens"]:
-            token["normalized"] &= not self._control_tokens.fullmatch(token["content"])
-        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, state["normalizer"]]
-        state["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
-        return tokenizers.Tokenizer.from_str(json.dumps(state))
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._backend, self.chat_template)
 
     def escape(self, value: _Json) -> _Json:
         """Marks the control tokens in a text, or throughout some JSON, so that `encode_chat` leaves them text."""
-        if isinstance(value, str) and not self._allows_control_tokens:
-            return cast(_Json, self._control_tokens.sub(lambda found: _BREAK.join(found[0]), value))
-        if isinstance(value, Mapping):
-            return cast(_Json, {self.escape(key): self.escape(member) for key, member in value.items()})
-        return cast(_Json, list(map(self.escape, value))) if isinstance(value, list) else value
+        return value if self._allows_control_tokens else self._control_tokens.escape(value)
+
+    def escape_reply(self, text: str, markers: ThinkingFormat | None, *, is_whole_output: bool) -> str:
+        """As `escape`, but the thinking with which an assistant's message begins keeps its markers.
+
+        Templates find an earlier reply's thinking by them, and the prefix cache has them as tokens.
+        A model's whole output lacks the opener if the prompt had it.
+        """
+        if markers is None:
+            return self.escape(text)
+        lead, opener, rest = text.partition(markers.opener)
+        if not opener or lead.strip():
+            lead, opener, rest = "", "", text
+        thought, closer, answer = rest.partition(markers.closer)
+        if opener or (closer and is_whole_output and self._template_opens_thinking):
+            return lead + opener + self.escape(thought) + closer + self.escape(answer)
+        return self.escape(text)
+
+    @cached_property
+    def _template_opens_thinking(self) -> bool:
+        try:
+            prompt = self.render_chat([{"role": "user", "content": "Hello"}], {"enable_thinking": True})
+        except OptionError:
+            return False
+        return self.thinking_format is not None and self.thinking_format.mode_after(prompt) is Thinking.OPEN
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, limit: int | None = None, field: str = "prompt"
@@ -167,19 +182,23 @@ class Tokenizer:
     ) -> list[int]:
         """Renders and tokenizes a chat. No special token is added, since the template writes them.
 
-        What users and tools wrote stays text. With `is_escaped`, the caller has given the messages to `escape`.
+        Every field stays text. With `is_escaped`, the caller has given the messages and the arguments to `escape`.
         """
         _check_messages(messages)
         arguments = dict(template_arguments or {})
         if not is_escaped:
-            messages = [
-                self.escape(one) if one["role"].strip().lower() in ("user", "tool") else one for one in messages
-            ]
-        arguments |= {name: self.escape(arguments[name]) for name in arguments.keys() & {"tools", "documents"}}
+            messages = list(map(self._escaped_message, messages))
+            arguments = {name: self.escape(value) for name, value in arguments.items()}
         text = self.render_chat(messages, arguments)
-        backend = self._escaping_backend if _BREAK in text else self._backend
+        backend = self._control_tokens.escaping_backend if BREAK in text else self._backend
         token_ids = self._encode(backend, text, "prompt", limit, add_special_tokens=False)
         return ReplyPrompt(token_ids) if arguments.get("add_generation_prompt", True) else token_ids
+
+    def _escaped_message(self, message: Message) -> Message:
+        role = self.escape(message["role"].strip().lower())
+        markers = self.thinking_format if role == "assistant" else None
+        content = self.escape_reply(message["content"], markers, is_whole_output=True)
+        return {**self.escape({**message, "content": ""}), "role": role, "content": content}
 
     def render_chat(self, messages: Sequence[Message], template_arguments: Mapping[str, Any] | None = None) -> str:
         """Returns the prompt that the chat template makes of `messages`."""

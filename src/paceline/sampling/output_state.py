@@ -6,6 +6,8 @@ The result does not depend on how many tokens a step accepts.
 from collections.abc import Callable, Sequence, Set
 from typing import Literal
 
+from paceline.sampling.stop_strings import StopStrings
+
 FinishReason = Literal["stop", "length"]
 Decode = Callable[[Sequence[int]], str]
 
@@ -81,7 +83,7 @@ class OutputState:
         self,
         detokenizer: Detokenizer,
         *,
-        stops: Sequence[str],
+        stops: StopStrings | None,
         end_tokens: Set[int],
         min_tokens: int,
         max_tokens: int,
@@ -93,7 +95,7 @@ class OutputState:
         self._stops = stops
         self._end_tokens = end_tokens
         self._min_tokens_left = min_tokens  # stop strings are ignored until this is negative
-        self._unsent = ""  # text that `take_text` has not returned yet
+        self._unsent = ""  # text that `take_text` has not returned yet, apart from what `stops` holds back
 
     def add(self, token: int) -> str:
         """Adds an output token. Returns the text that it completes, even if a stop string then removes that text."""
@@ -105,7 +107,7 @@ class OutputState:
             self.stop_reason = token
         else:
             text = self._detokenizer.add(token)
-            self._append(text)
+            self._append(text, token)
             if self._remaining == 0 and self.finish_reason is None:
                 self.finish_reason = "length"
         if self.finish_reason and not isinstance(self.stop_reason, str):
@@ -125,35 +127,11 @@ class OutputState:
 
     def take_text(self) -> str:
         """Returns the text since the last call. A suffix that may be the start of a stop string is held back."""
-        cut = len(self._unsent)
-        if self._stops and not self.finish_reason:
-            cut -= max(_overlap(self._unsent, stop) for stop in self._stops)
-        text = self._unsent[:cut]
-        self._unsent = self._unsent[cut:]
-        return text
+        text, self._unsent = self._unsent, ""
+        return text + self._stops.take(is_final=bool(self.finish_reason)) if self._stops else text
 
-    def _append(self, text: str) -> None:
-        """Adds text, and cuts the output before the stop string that is completed first, if there is one."""
-        old_length = len(self._unsent)
-        self._unsent += text
-        if self._min_tokens_left >= 0:
-            return
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if (start := self._unsent.find(stop, max(0, old_length - len(stop) + 1))) >= 0
-        ]
-        if matches:
-            _, start, self.stop_reason = min(matches)
-            self.finish_reason = "stop"
-            self._unsent = self._unsent[:start]
-
-
-def _overlap(text: str, stop: str) -> int:
-    """The length of the longest suffix of `text` that is a proper prefix of `stop`."""
-    start = max(0, len(text) - len(stop) + 1)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return len(text) - start
-        start += 1
-    return 0
+    def _append(self, text: str, token: int | None = None) -> None:
+        if not self._stops:
+            self._unsent += text
+        elif stop := self._stops.add(text, token, may_stop=self._min_tokens_left < 0):
+            self.finish_reason, self.stop_reason = "stop", stop

@@ -24,6 +24,7 @@ _INTEGER_RANGES: dict[str, tuple[int, int | None]] = {
     "n": (1, MAX_CHOICES),
     "max_tokens": (0, None),
     "min_tokens": (0, None),
+    "thinking_token_budget": (-1, None),
     "top_k": (-1, None),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
@@ -61,6 +62,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    thinking_token_budget: int | None = None
     json_schema: Mapping[str, Any] | None = None
     prediction: str | None = None
     speculative: bool = True

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Set
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.sampling.grammar import Grammar
 from paceline.sampling.params import SamplingParams
+from paceline.sampling.thinking_budget import ThinkingBudget
 
 # The bias of end tokens before min_tokens under a grammar. It is finite, so that an output can still end when the
 # grammar allows nothing else.
@@ -25,7 +26,9 @@ class RequestSampler(SamplerState):
         end_tokens: Set[int],
         vocab_size: int,
         grammar: Grammar | None = None,
+        budget: ThinkingBudget | None = None,
     ) -> None:
+        """A `budget` wraps the `grammar`."""
         settings = SamplerSettings(
             temperature=1.0 if params.temperature is None else params.temperature,
             top_k=min(max(params.top_k or 0, 0), vocab_size),
@@ -39,7 +42,9 @@ class RequestSampler(SamplerState):
         )
         super().__init__(settings, seed, prompt, vocab_size, params.logit_bias, end_tokens)
         self.params = params
-        self.grammar = grammar
+        self._own_grammar = grammar
+        self._budget = budget
+        self._choose_grammar()
         self.prompt_length = len(prompt)
         # Requests share cached prefixes and history only if this is equal.
         salt = params.cache_salt
@@ -51,11 +56,17 @@ class RequestSampler(SamplerState):
 
     def commit(self, token_ids: Sequence[int]) -> None:
         super().commit(token_ids)
-        if self.grammar:
+        if grammar := self._budget or self._own_grammar:
             for token in token_ids:
-                self.grammar.commit(token)
+                grammar.commit(token)
+            self._choose_grammar()
 
     def take_back(self, token_ids: Sequence[int]) -> None:
         super().take_back(token_ids)
-        if self.grammar:
-            self.grammar.take_back(token_ids)
+        if grammar := self._budget or self._own_grammar:
+            grammar.take_back(token_ids)
+            self._choose_grammar()
+
+    def _choose_grammar(self) -> None:
+        """Sets what masks the next step."""
+        self.grammar: Grammar | None = self._budget if self._budget and self._budget.is_near else self._own_grammar

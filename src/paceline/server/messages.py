@@ -72,6 +72,7 @@ class MessagesToolChoice(NestedObject):
 
 class ThinkingOptions(NestedObject):
     type: str
+    budget_tokens: Annotated[Integer, Field(ge=0)] | None = None
 
 
 class OutputFormat(NestedObject):
@@ -102,7 +103,11 @@ class MessagesRequest(Sampled):
 
 def prepare_message(body: MessagesRequest, model: ServedModel) -> PreparedRequest:
     with model.refusing(prompt="messages", stop="stop_sequences", continue_final_message="messages"):
-        params = sampling_params(body, stop=[stop for stop in body.stop_sequences or () if stop])
+        params = sampling_params(
+            body,
+            stop=[stop for stop in body.stop_sequences or () if stop],
+            thinking_token_budget=body.thinking and body.thinking.budget_tokens,
+        )
         model.check_capacity(1, "messages")
         prompt, requests, reply_format = model.chat_format.prepare(_conversation(body), params)
     writer = MessagesWriter(body.model, Reply(reply_format), len(prompt))

@@ -256,6 +256,7 @@ class ChatRequest(Generation, ChatFields):
     max_completion_tokens: Integer | None = None
     logprobs: bool | None = None
     top_logprobs: Integer | None = None
+    thinking_token_budget: Integer | None = None
 
 
 class TokenizeRequest(ChatFields):

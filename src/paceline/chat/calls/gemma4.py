@@ -7,7 +7,8 @@ from typing import Any
 from paceline.chat.calls.base import CallFormat, Functions, arguments_rule, parameters
 from paceline.chat.calls.json_calls import INVALID, from_json, stream_value, to_json
 from paceline.chat.conversation import Function
-from paceline.chat.scanner import SPACES, Parse, Scanner
+from paceline.chat.scanner import Parse, Scanner
+from paceline.loader.thinking import SPACES
 from paceline.sampling.constraints import Rules
 
 _QUOTE, _CLOSER = '<|"|>', "<tool_call|>"

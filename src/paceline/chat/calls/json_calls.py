@@ -7,7 +7,8 @@ from typing import Any
 
 from paceline.chat.calls.base import arguments_rule
 from paceline.chat.conversation import Function
-from paceline.chat.scanner import SPACES, Parse, Scanner
+from paceline.chat.scanner import Parse, Scanner
+from paceline.loader.thinking import SPACES
 from paceline.sampling.constraints import Rules
 
 _ARGUMENT_KEYS = ("arguments", "parameters")

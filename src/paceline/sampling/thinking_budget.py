@@ -1,0 +1,85 @@
+"""Closes a reply's thinking after `thinking_token_budget` tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, NamedTuple
+
+from paceline.config import MAX_DRAFT_TOKENS, MAX_HELD_TOKENS
+from paceline.loader.thinking import Thinking, ThinkingState
+from paceline.sampling.grammar import Grammar
+
+if TYPE_CHECKING:
+    from paceline.loader.tokenizer import Tokenizer
+
+_MAX_TOKENS_PER_STEP = MAX_DRAFT_TOKENS + MAX_HELD_TOKENS + 1
+
+
+class _Progress(NamedTuple):
+    thinking: ThinkingState
+    num_thought: int = 0  # the tokens since the opener
+    num_forced: int = 0  # the tokens of the closer that have followed the budget
+
+    @property
+    def is_over(self) -> bool:
+        return self.thinking.mode in (Thinking.CLOSED, Thinking.OFF)
+
+
+class ThinkingBudget(Grammar):
+    """Allows only the closer once the budget is spent, and otherwise what the request's own grammar allows.
+
+    As a grammar it has a mask for each node of a draft tree, so drafting changes no token.
+    """
+
+    def __init__(
+        self, budget: int, thinking: ThinkingState, tokenizer: Tokenizer, vocab_size: int, grammar: Grammar | None
+    ) -> None:
+        self.error = None
+        self._budget = budget
+        self._tokenizer = tokenizer
+        self._grammar = grammar
+        self._closer = tokenizer.encode(thinking.markers.closer, add_special_tokens=False)
+        self._mask_bytes = -(-max(vocab_size, *(token + 1 for token in self._closer)) // 8)
+        self._history = [_Progress(thinking)]  # at the start, and after each committed token
+
+    @property
+    def is_near(self) -> bool:
+        """Whether the next step could reach the budget. Until then it needs no masks, which slow drafting down."""
+        progress = self._history[-1]
+        return not progress.is_over and progress.num_thought + _MAX_TOKENS_PER_STEP >= self._budget
+
+    def mask(self, path: Sequence[int]) -> bytes:
+        mask = self._grammar.mask(path) if self._grammar else b"\xff" * self._mask_bytes
+        self.error = self._grammar.error if self._grammar else None
+        if self._history[-1].num_thought + len(path) < self._budget:
+            return mask
+        token = self._forced_token(reduce(self._after, path, self._history[-1]))
+        # A grammar lets no character end halfway, so there the closer waits for the rest of it.
+        if token is None or not mask[token // 8] >> token % 8 & 1:
+            return mask
+        return (1 << token).to_bytes(len(mask), "little")
+
+    def commit(self, token: int) -> None:
+        self._history.append(self._after(self._history[-1], token))
+        if self._grammar:
+            self._grammar.commit(token)
+
+    def take_back(self, tokens: Sequence[int]) -> None:
+        del self._history[len(self._history) - len(tokens) :]
+        if self._grammar:
+            self._grammar.take_back(tokens)
+
+    def _forced_token(self, progress: _Progress) -> int | None:
+        is_spent = progress.thinking.mode is Thinking.OPEN and progress.num_thought >= self._budget
+        return self._closer[progress.num_forced % len(self._closer)] if is_spent else None
+
+    def _after(self, progress: _Progress, token: int) -> _Progress:
+        if progress.is_over:
+            return progress
+        thinking, _ = progress.thinking.after(self._tokenizer.decode([token], skip_special_tokens=False))
+        return _Progress(
+            thinking,
+            progress.num_thought + (progress.thinking.mode is Thinking.OPEN),
+            progress.num_forced + (token == self._forced_token(progress)),
+        )
