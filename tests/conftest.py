@@ -161,11 +161,10 @@ def hub(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def patient_target(monkeypatch):
-    """For tests that count a remote drafter's draft tokens: a stall of this machine must not open the breaker."""
-    from paceline.spec_decode.remote.client import breaker
+    """For every test whose outcome would otherwise depend on how soon a remote drafter answers."""
+    from tests.spec_decode.remote.patience import make_targets_patient
 
-    monkeypatch.setattr(breaker, "_MIN_TIMEOUT", 30.0)
-    monkeypatch.setattr(breaker, "MAX_LOST_SECONDS", 300.0)
+    make_targets_patient(monkeypatch)
 
 
 @pytest.fixture(scope="module")

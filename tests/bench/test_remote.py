@@ -18,6 +18,7 @@ IDEAL = Latencies(0.05, 1e-7, 0.0, 0.004, 1e-8, 0.0, 0.0, acceptance=0.7)
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each model needs a core")
+@pytest.mark.usefixtures("patient_target")
 def test_every_contender_runs_and_the_result_feeds_the_simulator(cli, tiny, tmp_path):
     model = edited_copy(tiny, tmp_path / "model", max_position_embeddings=1024)
     cores = os.sched_getaffinity(0)

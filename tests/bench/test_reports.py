@@ -63,6 +63,7 @@ def test_a_benchmarks_plots(cli, model, text, tmp_path, command, first, count):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="each model needs a core")
+@pytest.mark.usefixtures("patient_target")
 def test_both_methods_beside_each_alone(cli, model, text, tmp_path):
     flags = "--draft", model, "--draft-tokens", 3, "--context", 300, "--concurrency", 2, "--max-tokens", 60, *VIEW
     flags += "--drafter-cores", 1, "--repeats", 1, "--json", "--report", tmp_path / "page"

@@ -42,7 +42,7 @@ def test_every_query_gives_a_number(server, tmp_path):
     ]
     with (
         subprocess.Popen(command, cwd=tmp_path) as process,
-        httpx.Client(base_url=f"http://{address}", trust_env=False) as http,
+        httpx.Client(base_url=f"http://{address}", timeout=60, trust_env=False) as http,
     ):
         try:
             eventually(lambda: are_all_answered(http), seconds=60)

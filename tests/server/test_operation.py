@@ -37,12 +37,12 @@ def test_only_allowed_origins_may_read(tiny):
 
 
 def test_bodies_that_are_too_large_or_too_slow(tiny):
-    with serving(runtime_with(tiny), max_body_bytes=1000, client_timeout=0.3) as server:
+    with serving(runtime_with(tiny), max_body_bytes=1000) as server:
         with server.send_raw({}, length=10**12) as connection:
             assert connection.recv(12) == b"HTTP/1.1 413"
         assert server.http.post("/tokenize", content=iter([b" " * 600] * 2)).status_code == 413
-        with server.send_raw({}, length=100) as connection:
-            assert connection.recv(12) == b"HTTP/1.1 408"
+    with serving(runtime_with(tiny), client_timeout=0.3) as server, server.send_raw({}, length=100) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_full_queue_answers_429_while_the_engine_is_stuck(tiny):
@@ -101,7 +101,8 @@ def test_a_client_that_reads_nothing_stalls_no_one_and_is_dropped(tiny, stream, 
         serving(runtime_with(tiny), client_timeout=1) as server,
         server.send_raw(LONG | {"stream": stream, "n": 4, "logprobs": 100}),
     ):
-        assert server.complete().is_success
+        with server.send_raw({"prompt": "abc"}) as other:  # in one piece, so that its body cannot be late
+            assert other.recv(12) == b"HTTP/1.1 200"
         eventually(lambda: "dropped a client" in caplog.text)
         server.wait_until_idle()
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
@@ -209,7 +210,7 @@ def test_the_command_serves_on_loopback_logs_no_prompts_and_drains_on_sigterm(ti
             url = next(found[1] for line in process.stderr if (found := re.match(r"Serving at (\S+)", line)))
             assert url.startswith("http://127.0.0.1:")
             for fields in {"echo": True}, {"n": "secret"}, {"model": "secret"}:
-                httpx.post(f"{url}/completions?secret", json={"prompt": "secret", **fields})
+                httpx.post(f"{url}/completions?secret", json={"prompt": "secret", **fields}, timeout=60)
             body = LONG | {"model": "small", "n": 32, "stream": True, "stream_options": {"include_usage": True}}
             with httpx.stream("POST", f"{url}/completions", json=body, timeout=60) as stream:
                 process.terminate()

@@ -11,6 +11,7 @@ from tests.engines import greedy, runtime_with
 from tests.kv_cache.views import SMALL_VIEW
 from tests.server.servers import Turnstile, eventually, serving
 from tests.spec_decode.remote.fleet import drafter_thread, free_address, target_of
+from tests.spec_decode.remote.patience import expect_no_drafter_at_start
 
 MARKUP = '<img src=x onerror="window.broken=1"><script>window.broken=1</script>&amp;'
 expect.set_options(timeout=30_000)
@@ -105,7 +106,8 @@ def test_escape_frees_the_request_and_a_refusal_is_shown(browser, tiny):
         expect(page.get_by_role("status")).to_contain_text(re.compile("^Error: .*context"))
 
 
-def test_a_remote_drafters_rounds_and_health(browser, tiny, patient_target):
+def test_a_remote_drafters_rounds_and_health(browser, tiny, patient_target, monkeypatch):
+    expect_no_drafter_at_start(monkeypatch)
     address = free_address()
     with target_of(tiny, address) as target, serving(target) as server, opened(browser, server) as page:
         expect(page.locator("#health b")).to_have_text("0 of 1")

@@ -1,5 +1,6 @@
 """Drafting servers on loopback: in threads, in processes, and behind a proxy that tampers with their replies."""
 
+import atexit
 import multiprocessing
 import os
 import signal
@@ -10,6 +11,8 @@ import time
 from contextlib import closing, contextmanager
 
 import httpx
+import psutil
+import pytest
 import zmq
 
 from paceline.build import build
@@ -20,16 +23,31 @@ from paceline.spec_decode.remote.server.sessions import ServiceOptions
 from paceline.spec_decode.remote.sockets import Listener
 from tests.engines import complete, endless, outcome, random_prompt, runtime_with
 from tests.server.servers import eventually, is_idle, read_metrics, serving
+from tests.spec_decode.remote.patience import make_targets_patient
 
 # Forked from a process that has imported everything, so that a server starts in a fraction of a second.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["paceline.cli.main", "paceline.server.run", __name__, "transformers.models.llama"])
+_PORTS = range(21_000, 32_000)
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Returns a port that stays free until a server takes it, however much later that is.
+
+    The system never hands out ports in this range by itself. A UDP socket claims the port against other test processes.
+    """
+    for port in _PORTS:
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            atexit.register(claim.close)
+            return port
+    raise OSError("no port is free")
 
 
 def free_address():
@@ -76,6 +94,7 @@ def _serve(arguments, log):
     from paceline.cli.main import main
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
+    make_targets_patient(pytest.MonkeyPatch())
     main(arguments)
 
 
@@ -96,6 +115,10 @@ class ServerProcess:
     def signal(self, number):
         os.kill(self.process.pid, number)
 
+    def freeze(self):
+        self.signal(signal.SIGSTOP)
+        eventually(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+
     def kill(self):
         if self.process and self.process.is_alive():
             self.signal(signal.SIGKILL)
@@ -115,6 +138,7 @@ class Proxy:
     def __init__(self, drafter_address):
         self.tamper = None
         self.tampered = 0
+        self.withheld_rounds = set()  # for which a reply was not delivered at once
         self._upstream = drafter_address
         self._context = zmq.Context()
         self._context.linger = 0
@@ -155,7 +179,10 @@ class Proxy:
                         back.close()
 
     def _treat(self, frame):
-        if (tamper := self.tamper) and isinstance(wire.decode_for_target(frame), wire.ArrayReply):
+        if (tamper := self.tamper) and isinstance(reply := wire.decode_for_target(frame), wire.ArrayReply):
             self.tampered += 1
-            return tamper(frame)
+            frames = tamper(frame)
+            if all(delay for delay, _ in frames):
+                self.withheld_rounds.add(reply.round)
+            return frames
         return [(0, frame)]

@@ -107,6 +107,7 @@ def test_the_drafter_works_while_the_target_verifies(tiny, twin):
 
 
 def test_compression_keeps_both_ends_of_the_prompt_and_all_of_the_answer(tiny, twin):
+    wait_until_empty(twin.http)
     with target_of(tiny, twin.address, draft_context_ratio=0.1) as target:
         verify_until_the_drafter_is_done(target, twin)
         prompt = random_prompt(200)

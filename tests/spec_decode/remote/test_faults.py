@@ -3,7 +3,7 @@
 import json
 import random
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import msgspec
 import pytest
@@ -25,6 +25,9 @@ from tests.spec_decode.remote.fleet import (
     wait_until_drafting,
     wait_until_empty,
 )
+from tests.spec_decode.remote.patience import expect_no_drafter_at_start, real_timeouts
+
+pytestmark = pytest.mark.usefixtures("patient_target")
 
 
 def only_client(target):
@@ -60,14 +63,19 @@ def test_a_drafter_that_is_killed_and_restarted(tiny, plain, drafter_process, mo
 @pytest.mark.parametrize("mode", ["hybrid", "ordinary", "parallel"])
 def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, drafter_process, mode):
     drafter, waited = drafter_process().start(), []
+
+    def freeze():
+        drafter.freeze()
+        frozen.enter_context(real_timeouts(will_not_come=lambda round_: True))
+        waited.append(target.remote.wait_seconds)
+
     with target_of(tiny, drafter.address, draft_mode=mode) as target:
         wait_until_drafting(target, plain)
-        answer_through(
-            target, plain, lambda: (drafter.signal(signal.SIGSTOP), waited.append(target.remote.wait_seconds))
-        )
-        assert only_client(target).breaker.state is State.OPEN
-        eventually(lambda: only_client(target).connection)  # a probe is out, and no request waits for it
-        assert accepted_with_same_tokens(target, plain) == 0
+        with ExitStack() as frozen:
+            answer_through(target, plain, freeze)
+            assert only_client(target).breaker.state is State.OPEN
+            eventually(lambda: only_client(target).connection)  # a probe is out, and no request waits for it
+            assert accepted_with_same_tokens(target, plain) == 0
         assert 0 < target.remote.wait_seconds - waited[0] < 1
         drafter.signal(signal.SIGCONT)
         wait_until_drafting(target, plain)
@@ -75,7 +83,8 @@ def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, drafter_proce
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ipc"])
-def test_a_drafter_that_starts_after_its_target(tiny, plain, drafter_process, tmp_path_factory, transport, caplog):
+def test_a_drafter_that_starts_after_its_target(tiny, plain, drafter_process, tmp_path_factory, transport, caplog, monkeypatch):
+    expect_no_drafter_at_start(monkeypatch)
     drafter = drafter_process(address=f"ipc://{tmp_path_factory.mktemp('i')}/s" if transport == "ipc" else None)
     with target_of(tiny, drafter.address) as target:
         assert "has not answered" in caplog.text
@@ -86,7 +95,6 @@ def test_a_drafter_that_starts_after_its_target(tiny, plain, drafter_process, tm
             drafter.kill()
 
 
-@pytest.mark.usefixtures("patient_target")
 def test_an_overloaded_drafter_says_so_and_helps_as_many_as_it_can(tiny, plain, drafter_process):
     drafter = drafter_process("--draft-max-requests", 1).start()
     # The target waits for its drafts. Pre-drafts for so small a model are mostly late.
@@ -99,7 +107,6 @@ def test_an_overloaded_drafter_says_so_and_helps_as_many_as_it_can(tiny, plain, 
     assert read_metrics(drafter.http)["draft_service_ended_requests_total[overloaded]"] >= 5
 
 
-@pytest.mark.usefixtures("patient_target")
 def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, drafter_process):
     drafters = [drafter_process().start(), drafter_process().start()]
     with target_of(tiny, *(one.address for one in drafters), draft_mode="ordinary") as target:
@@ -131,9 +138,8 @@ def test_a_killed_target_is_forgotten_and_another_is_served_meanwhile(tiny, plai
             doomed.kill()
         wait_until_drafting(target, plain)
         wait_until_empty(drafter.http)
-        metrics = read_metrics(drafter.http)
-        assert metrics["draft_service_targets"] == 1
-        assert metrics["draft_service_ended_requests_total[expired]"] > 1
+        eventually(lambda: read_metrics(drafter.http)["draft_service_targets"] == 1)
+        assert read_metrics(drafter.http)["draft_service_ended_requests_total[expired]"] > 1
 
 
 def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, drafter_process, server_process):
@@ -142,11 +148,11 @@ def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, drafter_proces
     body = {"prompt": "abc", "n": 300, "max_tokens": 250, "ignore_eos": True, "stream": True}
     with target.http.stream("POST", "/v1/completions", json=body):
         eventually(lambda: read_metrics(drafter.http)["draft_service_requests"] > 1)
+        eventually(lambda: any(value for name, value in read_metrics(target.http).items() if "remote_draft_rounds" in name))
     wait_until_empty(target.http)
     wait_until_empty(drafter.http)
     metrics = read_metrics(target.http)
     assert metrics["request_success_total[abort]"] > 0
-    assert metrics["remote_draft_rounds_total[ordinary]"] + metrics["remote_draft_rounds_total[parallel]"] > 0
     assert 0 <= metrics["remote_draft_rollback_threshold"] <= 1
 
 
@@ -209,7 +215,8 @@ def test_replies_that_are(tiny, plain, unharmed_drafter, kind):
     with closing(Proxy(drafter.address)) as proxy, target_of(tiny, proxy.address, draft_mode="ordinary") as target:
         wait_until_drafting(target, plain)
         before = dict(vars(only_client(target).counts))
-        answer_through(target, plain, lambda: setattr(proxy, "tamper", tamper))
+        with real_timeouts(will_not_come=proxy.withheld_rounds.__contains__):
+            answer_through(target, plain, lambda: setattr(proxy, "tamper", tamper))
         assert proxy.tampered > 0
         assert count is None or getattr(only_client(target).counts, count) > before[count]
         proxy.tamper = None

@@ -271,6 +271,7 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
         check()
 
 
+@pytest.mark.usefixtures("patient_target")
 @pytest.mark.parametrize("method", ["begin", "wait"])
 def test_a_fault_in_the_service_ends_only_drafting(tiny, plain, caplog, method):
     with drafter_thread(tiny) as drafter, target_of(tiny, drafter.address) as target:
