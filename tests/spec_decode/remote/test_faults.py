@@ -83,7 +83,9 @@ def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, drafter_proce
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ipc"])
-def test_a_drafter_that_starts_after_its_target(tiny, plain, drafter_process, tmp_path_factory, transport, caplog, monkeypatch):
+def test_a_drafter_that_starts_after_its_target(
+    tiny, plain, drafter_process, tmp_path_factory, transport, caplog, monkeypatch
+):
     expect_no_drafter_at_start(monkeypatch)
     drafter = drafter_process(address=f"ipc://{tmp_path_factory.mktemp('i')}/s" if transport == "ipc" else None)
     with target_of(tiny, drafter.address) as target:
@@ -148,7 +150,9 @@ def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, drafter_proces
     body = {"prompt": "abc", "n": 300, "max_tokens": 250, "ignore_eos": True, "stream": True}
     with target.http.stream("POST", "/v1/completions", json=body):
         eventually(lambda: read_metrics(drafter.http)["draft_service_requests"] > 1)
-        eventually(lambda: any(value for name, value in read_metrics(target.http).items() if "remote_draft_rounds" in name))
+        eventually(
+            lambda: any(value for name, value in read_metrics(target.http).items() if "remote_draft_rounds" in name)
+        )
     wait_until_empty(target.http)
     wait_until_empty(drafter.http)
     metrics = read_metrics(target.http)
