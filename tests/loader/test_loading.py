@@ -126,14 +126,24 @@ def test_shards_must_be_present_and_beside_the_index(tmp_path):
     assert f"has no {shard.name}" in refusal(folder)
 
 
-@pytest.mark.parametrize("index", ['{"weight_map": {"a": "model-00001-of-00002.safetensors"}}', '{"weight_m'])
-@pytest.mark.parametrize("on_hub", [False, True])
+STALE_INDEX = '{"weight_map": {"a": "model-00001-of-00002.safetensors"}}'
+
+
+@pytest.mark.parametrize(("index", "on_hub"), [(STALE_INDEX, False), (STALE_INDEX, True), ('{"weight_m', False)])
 def test_an_index_that_is_left_over_beside_the_whole_file_is_passed_over(tiny, tmp_path, hub, plain, index, on_hub):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "model.safetensors.index.json").write_text(index)
     hub.files = files_in(folder)
     llm = load("a/b" if on_hub else folder, draft="none")
     assert llm.generate("a", endless(5))[0].token_ids == plain.generate("a", endless(5))[0].token_ids
+
+
+def test_shards_that_are_left_over_lose_to_the_whole_file_and_a_damaged_index_is_named(tiny, tmp_path, plain):
+    write_checkpoint(tmp_path, shard="40KB", noise=0.5)
+    shutil.copy(tiny / "model.safetensors", tmp_path)
+    assert load(tmp_path).generate("a", endless(9))[0].token_ids == plain.generate("a", endless(9))[0].token_ids
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_m')
+    assert refusal(tmp_path).startswith(f"model.safetensors.index.json of {tmp_path} is damaged")
 
 
 @pytest.mark.parametrize("role", ["target", "draft model", "head"])

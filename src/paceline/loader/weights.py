@@ -247,12 +247,9 @@ def _read_index(source: ModelSource) -> dict[str, str]:
     An index beside that file is often left over from an earlier, sharded save. It counts only if it lists that file,
     as it does where llm-compressor has added model_mtp.safetensors, and if the others are there too.
     """
-    try:
-        index = _weight_map(source)
-    except ModelError:
-        if source.has_file(_WHOLE):
-            return {}
-        raise
+    if not source.on_hub and [path.name for path in source.folder.glob("*.safetensors")] == [_WHOLE]:
+        return {}
+    index = _weight_map(source)
     filenames = set(index.values())
     is_superseded = _WHOLE not in filenames and (source.folder / _WHOLE).exists()
     is_current = not is_superseded and all(map(source.has_file, filenames))
