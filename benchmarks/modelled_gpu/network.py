@@ -53,6 +53,9 @@ class Listener:
     def receive(self) -> Iterator[tuple[bytes, bytes]]:
         return ((_IDENTITY, frame) for frame in self.inbox.receive())
 
+    def failed_handshakes(self) -> Iterator[str]:
+        return iter(())
+
     def close(self) -> None:
         pass
 
