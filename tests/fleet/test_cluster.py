@@ -34,7 +34,7 @@ def fleet(tiny, tmp_path_factory):
     options = {"draft": "none", "draft_tokens": 4, "draft_mode": "ordinary"}
     file = write_fleet(
         folder,
-        **{"org/large": {"model": tiny, "cpus": 0.1, "drafted_by": "small", "options": options}},
+        **{"org/large": {"model": tiny, "cpus": 0.1, "replicas": 2, "drafted_by": "small", "options": options}},
         small={"model": tiny, "cpus": 0.1},
     )
     command = [sys.executable, "-m", "paceline", "fleet", file, "--port", str(port), "--api-key", "secret"]
@@ -103,6 +103,19 @@ def test_refusals_have_openais_shape(fleet):
         assert (response.status_code, response.json()["error"]["param"]) == (status, field)
 
 
+def test_a_stored_response_is_found_by_every_replica(fleet):
+    def create(**fields):
+        response = fleet.http.post("/v1/responses", json={"max_output_tokens": 4, "temperature": 0} | fields)
+        assert response.is_success, response.text
+        return response.json()
+
+    first = create(input="a")
+    reference = {"type": "item_reference", "id": first["output"][0]["id"]}
+    for _ in range(10):  # Ray chooses the replica at random.
+        create(input="b", previous_response_id=first["id"])
+        create(input=[*HELLO, reference, *HELLO])
+
+
 def test_a_client_that_leaves_frees_its_request(fleet):
     body = {"prompt": ["abc"] * 4, "n": 64, "max_tokens": 250, "ignore_eos": True, "stream": True}
     with fleet.http.stream("POST", "/v1/completions", json=body) as response:
@@ -110,7 +123,7 @@ def test_a_client_that_leaves_frees_its_request(fleet):
     eventually(
         lambda: any(one.value for one in series(fleet, "request_success_total") if "abort" in one.labels.values())
     )
-    assert len({one.labels["replica"] for one in series(fleet, "num_requests_running")}) == 2
+    assert len({one.labels["replica"] for one in series(fleet, "num_requests_running")}) == 3
 
 
 def test_all_its_sockets_are_on_loopback(fleet):
@@ -131,7 +144,7 @@ def test_killing_the_drafter_fails_no_request_and_speculation_resumes(fleet, pla
             request.result()
     assert accepted(fleet, plain) == 0
     eventually(lambda: time.sleep(0.5) or accepted(fleet, plain) > 10, seconds=180)
-    eventually(lambda: len(series(fleet, "remote_draft_failures_total")) == 1)  # the old address is forgotten
+    eventually(lambda: len(series(fleet, "remote_draft_failures_total")) == 2)  # the old address is forgotten
 
 
 def test_a_stream_whose_replica_dies_ends_with_an_error(fleet):

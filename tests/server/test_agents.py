@@ -157,6 +157,17 @@ def test_messages(server, stream):
     assert second.usage.cache_read_input_tokens > 0.95 * first.usage.input_tokens
 
 
+def test_thinking_is_signed_since_clients_drop_it_otherwise(server):
+    with saying(server, CALLS):
+        whole = server.anthropic.messages.create(**MESSAGES, messages=HELLO)
+        seen = list(server.anthropic.messages.create(**MESSAGES, messages=HELLO, stream=True))
+    (place,) = [
+        at for at, one in enumerate(seen) if one.type == "content_block_delta" and "signature" in one.delta.type
+    ]
+    assert (seen[place].index, seen[place + 1].type) == (0, "content_block_stop")
+    assert seen[place].delta.signature == whole.content[0].signature != ""
+
+
 def test_limits_stops_and_a_begun_answer(server):
     with saying(server, CALLS) as prompts:
         cut = server.openai.responses.create(input="Hello", max_output_tokens=len(CALLS) - 45, **RESPONSES)

@@ -55,7 +55,8 @@ class HttpLines:
         self, given: Mapping[str, Any], params: SamplingParams
     ) -> tuple[list[Request], Callable[[list[RequestOutput]], Json]]:
         try:
-            conversation = chat_conversation(parse_body(ChatRequest, json.dumps(given).encode()))
+            body = parse_body(ChatRequest, json.dumps(given).encode())
+            conversation = chat_conversation(body)
         except ApiError as error:
             raise OptionError(str(error)) from None
         _, requests, reply_format = self._model.chat_format.prepare(conversation, params)
@@ -63,7 +64,7 @@ class HttpLines:
         def fields(outputs: list[RequestOutput]) -> Json:
             reply = Reply(reply_format)
             add_output(reply, outputs[0])
-            return {"message": {"role": "assistant", **message_fields(reply.turn)}}
+            return {"message": {"role": "assistant", **message_fields(reply.turn, body)}}
 
         return requests, fields
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections import ChainMap
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -16,6 +17,7 @@ from paceline.fleet.calls import Replicas, call_all_replicas
 from paceline.fleet.file import FleetModel
 from paceline.server.app import Service, create_app
 from paceline.server.options import ServerOptions
+from paceline.server.response_store import Found
 from paceline.server.run import tune_interpreter_for_serving
 from paceline.spec_decode.remote.client.drafter import RemoteDrafter
 from paceline.spec_decode.remote.client.pool import DrafterPool
@@ -51,6 +53,10 @@ class Replica:
             )
             options = ServerOptions(model_names=(member.name,))
             self._service = Service(runtime, member.model, options)
+            if member.replicas > 1:
+                self._service.responses.find_elsewhere = partial(
+                    _find_in_replicas, asyncio.get_running_loop(), _own_replicas()
+                )
             self._app = create_app(self._service, options)
             tune_interpreter_for_serving()
             self._service.dispatcher.start()
@@ -83,6 +89,10 @@ class Replica:
         finally:
             serving.cancel()
 
+    async def stored_responses(self, owner: bytes, ids: Sequence[str]) -> Found:
+        """Returns those of these responses and items that this replica has stored."""
+        return self._service.responses.find_here(owner, ids)
+
     async def draft_address(self) -> str | None:
         """Returns the address at which this replica drafts for targets, if it does."""
         return self._draft_address
@@ -104,6 +114,17 @@ class Replica:
     async def __del__(self) -> None:
         with suppress(AttributeError):  # The attribute is missing if __init__ failed.
             self._resources.close()
+
+
+def _own_replicas() -> Replicas:
+    context = serve.get_replica_context()
+    return serve.get_deployment_handle(context.deployment, context.app_name)
+
+
+def _find_in_replicas(loop: asyncio.AbstractEventLoop, replicas: Replicas, owner: bytes, ids: Sequence[str]) -> Found:
+    """A conversation's earlier requests may have gone to any replica. This runs on a worker thread."""
+    asking = call_all_replicas(replicas, "stored_responses", owner, ids)
+    return dict(ChainMap(*asyncio.run_coroutine_threadsafe(asking, loop).result()))
 
 
 async def _track_drafter_replicas(remote: RemoteDrafter, drafters: Replicas) -> None:

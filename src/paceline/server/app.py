@@ -62,7 +62,7 @@ class Service:
         self._model_source = model
         self._model_names = options.model_names
         self._created = int(time.time())
-        self._responses = ResponseStore()
+        self.responses = ResponseStore()
         self._metrics = Metrics(runtime, options.model_names[0])
         self.count_request = self._metrics.count_http_request
         self.page = Page(runtime, self._metrics)
@@ -85,7 +85,7 @@ class Service:
 
     async def create_response(self, http_request: Request) -> Response:
         """Generate the assistant's next items in a conversation, as OpenAI's Responses API does."""
-        prepare = partial(prepare_response, store=self._responses, owner=key_digest(http_request.scope))
+        prepare = partial(prepare_response, store=self.responses, owner=key_digest(http_request.scope))
         return await self._generate(http_request, ResponsesRequest, prepare)
 
     async def create_message(self, http_request: Request) -> Response:

@@ -8,6 +8,8 @@ from paceline.chat.reply import Delta, Reply
 from paceline.engine.outputs import RequestOutput
 from paceline.server import protocol
 from paceline.server.choices import ChoicesWriter
+from paceline.server.client_tools import custom_arguments, custom_function, custom_input
+from paceline.server.content import joined_text, refuse_media
 from paceline.server.errors import bad_request
 from paceline.server.generation import (
     ServedModel,
@@ -20,7 +22,7 @@ from paceline.server.generation import (
     sampling_params,
 )
 from paceline.server.logprobs import LogprobFormatter
-from paceline.server.protocol import ChatRequest, Message, Tool, joined_text
+from paceline.server.protocol import ChatCustomTool, ChatRequest, CustomToolCall, Message, Tool, ToolCall
 from paceline.server.reply import Json, PreparedRequest
 
 
@@ -36,7 +38,8 @@ def prepare_chat(body: ChatRequest, model: ServedModel) -> PreparedRequest:
         prompt, requests, reply_format = model.chat_format.prepare(chat_conversation(body), params)
     check_logprob_volume(requests)
     logprob_formatter = create_logprob_formatter(model.input_processor, requests[0].sampler.params)
-    choice_writers = [_ChoiceWriter(body, logprob_formatter, Reply(reply_format)) for _ in requests]
+    custom_names = _custom_names(body)
+    choice_writers = [_ChoiceWriter(body, logprob_formatter, Reply(reply_format), custom_names) for _ in requests]
 
     def write_prompt_fields(first_output: RequestOutput) -> Json:
         fields: Json = {"prompt_token_ids": prompt} if body.return_token_ids else {}
@@ -59,15 +62,18 @@ def prepare_chat(body: ChatRequest, model: ServedModel) -> PreparedRequest:
 
 def chat_conversation(body: protocol.ChatFields) -> Conversation:
     choice = body.tool_choice
-    functions = [tool.function for tool in body.tools or () if choice != "none"]
+    last_user = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=None)
+    for index, message in enumerate(body.messages):
+        if index == last_user or message.role in ("system", "developer"):
+            refuse_media(message.content, f"messages[{index}].content")
     arguments = dict(body.chat_template_kwargs or {})
     if body.add_generation_prompt is not None:
         arguments["add_generation_prompt"] = body.add_generation_prompt
     return Conversation(
         turns=[_turn(message, index) for index, message in enumerate(body.messages)],
-        functions=[Function(one.name, one.description, one.parameters, bool(one.strict)) for one in functions],
+        functions=[_function(tool) for tool in body.tools or () if choice != "none"],
         requires_call=choice not in (None, "none", "auto"),
-        required_name=choice.function.name if isinstance(choice, Tool) else None,
+        required_name=None if isinstance(choice, str | None) else _function(choice).name,
         allows_parallel_calls=body.parallel_tool_calls is not False,
         constraint=constraint_of(body) if isinstance(body, ChatRequest) else None,
         reasoning_effort=body.reasoning_effort,
@@ -76,9 +82,10 @@ def chat_conversation(body: protocol.ChatFields) -> Conversation:
     )
 
 
-def message_fields(turn: Turn) -> Json:
+def message_fields(turn: Turn, body: protocol.ChatFields) -> Json:
     """The fields of a whole message that the reply has something for."""
-    calls = [_call_fields(call.id, call.name, call.arguments) for call in turn.calls]
+    custom_names = _custom_names(body)
+    calls = [(_custom_call_fields if call.name in custom_names else _call_fields)(*call) for call in turn.calls]
     # vLLM calls the thinking `reasoning`, and llama-server and DeepSeek `reasoning_content`.
     fields = {
         "content": turn.text,
@@ -92,20 +99,38 @@ def message_fields(turn: Turn) -> Json:
 def _turn(message: Message, index: int) -> Turn:
     if message.content is None and message.role != "assistant":
         raise bad_request(f"messages[{index}].content", f"messages[{index}].content is missing")
-    calls = []
-    for call in message.tool_calls or ():
-        arguments = call.function.arguments or {}
-        calls.append(
-            Call(call.id or "", call.function.name, arguments if isinstance(arguments, str) else to_json(arguments))
-        )
     return Turn(
         role="system" if message.role == "developer" else message.role,
         text=joined_text(message.content),
         reasoning=message.reasoning or message.reasoning_content or "",
-        calls=calls,
+        calls=list(map(_call, message.tool_calls or ())),
         call_id=message.tool_call_id,
         name=message.name,
     )
+
+
+def _function(tool: Tool | ChatCustomTool) -> Function:
+    if isinstance(tool, Tool):
+        return Function(
+            tool.function.name, tool.function.description, tool.function.parameters, bool(tool.function.strict)
+        )
+    grammar = tool.custom.format and tool.custom.format.grammar
+    return custom_function(tool.custom.name, tool.custom.description, (grammar or {}).get("definition"))
+
+
+def _call(call: ToolCall | CustomToolCall) -> Call:
+    if isinstance(call, CustomToolCall):
+        return Call(call.id or "", call.custom.name, custom_arguments(call.custom.input))
+    arguments = call.function.arguments or {}
+    return Call(call.id or "", call.function.name, arguments if isinstance(arguments, str) else to_json(arguments))
+
+
+def _custom_names(body: protocol.ChatFields) -> set[str]:
+    return {tool.custom.name for tool in body.tools or () if isinstance(tool, ChatCustomTool)}
+
+
+def _custom_call_fields(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
 
 
 def _call_fields(call_id: str, name: str, arguments: str) -> Json:
@@ -119,6 +144,7 @@ class _ChoiceWriter:
     body: ChatRequest
     logprob_formatter: LogprobFormatter
     reply: Reply
+    custom_names: set[str]
     num_calls: int = 0
     has_begun: bool = False
 
@@ -132,14 +158,15 @@ class _ChoiceWriter:
         if body.logprobs:
             choice["logprobs"] = self.logprob_formatter.for_chat(output)
         if body.stream:
-            choice["delta"] = ({} if self.has_begun else {"role": "assistant", "content": ""}) | self._delta(deltas)
+            start = {} if self.has_begun else {"role": "assistant", "content": ""}
+            choice["delta"] = start | self._delta(deltas, is_last=bool(output.finish_reason))
         else:
-            fields = message_fields(self.reply.turn)
+            fields = message_fields(self.reply.turn, body)
             choice["message"] = {"role": "assistant", "content": None if fields else "", "refusal": None, **fields}
         self.has_begun = True
         return choice
 
-    def _delta(self, deltas: list[Delta]) -> Json:
+    def _delta(self, deltas: list[Delta], *, is_last: bool) -> Json:
         fields: Json = {}
         calls: dict[int, Json] = {}
         for part, text, is_first in deltas:
@@ -147,7 +174,14 @@ class _ChoiceWriter:
                 for name in ["content"] if part.kind == "text" else ["reasoning", "reasoning_content"]:
                     fields[name] = fields.get(name, "") + text
                 continue
+            if part.name in self.custom_names:
+                continue
             self.num_calls += is_first
             start = _call_fields(part.call_id, part.name, "") if is_first else {"function": {"arguments": ""}}
             calls.setdefault(self.num_calls, {"index": self.num_calls - 1, **start})["function"]["arguments"] += text
+        # A custom tool's input is known only once its arguments are whole, so these calls come at the end.
+        for call in self.reply.turn.calls if is_last else ():
+            if call.name in self.custom_names:
+                self.num_calls += 1
+                calls[self.num_calls] = {"index": self.num_calls - 1, **_custom_call_fields(*call)}
         return fields | ({"tool_calls": list(calls.values())} if calls else {})

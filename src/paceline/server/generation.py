@@ -14,9 +14,10 @@ from paceline.engine.request import Request
 from paceline.errors import ContextLengthError, OptionError
 from paceline.sampling.constraints import Constraint
 from paceline.sampling.params import SamplingParams
+from paceline.server.content import joined_text, refuse_media
 from paceline.server.errors import CONTEXT_LENGTH_EXCEEDED, bad_request
 from paceline.server.logprobs import LogprobFormatter
-from paceline.server.protocol import Generation, Sampled, joined_text
+from paceline.server.protocol import Generation, Sampled
 from paceline.spec_decode.tree import Source
 
 MAX_LOGPROB_ENTRIES = 2**24
@@ -65,6 +66,7 @@ def sampling_params(body: Sampled, **overrides: Any) -> SamplingParams:
             raise bad_request("best_of", "best_of is not supported above n; leave it out", "unsupported_parameter")
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         settings["stop"] = [stop for stop in stops or () if stop]
+        refuse_media(body.prediction.content if body.prediction else None, "prediction.content")
         settings["prediction"] = body.prediction and joined_text(body.prediction.content)
     if body.seed == -1:  # vLLM and llama-server take -1 to mean a random seed.
         settings["seed"] = None

@@ -4,31 +4,26 @@ import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, Tag
 
 from paceline.chat.calls.json_calls import from_json, to_json
 from paceline.chat.conversation import Call, Conversation, Function, Turn
 from paceline.chat.reply import Part, Reply
 from paceline.engine.outputs import RequestOutput
 from paceline.sampling.constraints import Constraint
+from paceline.server.client_tools import MESSAGES_TOOLS
+from paceline.server.content import PART_BY_TYPE, Attachments, Content, joined_text, refuse_media
+from paceline.server.content import Part as ContentPart
 from paceline.server.errors import MESSAGES_PATH, ApiError
+from paceline.server.fields import FunctionName, Integer, Items, NestedObject, only_of_types, stated_type
 from paceline.server.generation import ServedModel, add_output, sampling_params
-from paceline.server.protocol import (
-    MAX_TOOLS,
-    Content,
-    FunctionName,
-    Integer,
-    Items,
-    NestedObject,
-    Sampled,
-    joined_text,
-    only_of_types,
-    refuse_media,
-)
+from paceline.server.protocol import MAX_TOOLS, Sampled
 from paceline.server.reply import Json, Outputs, PreparedRequest, ResponseWriter, event
 
 # Claude Code begins its system prompt with this line, which differs in each request and would defeat the prefix cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
+# Clients drop thinking that has no signature. This server checks none, so any text will do.
+_SIGNATURE = "paceline"
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -36,11 +31,9 @@ _DELTAS = {
 }
 
 
-class Block(NestedObject):
-    """The fields of every type of block. One that a server's own tool made is passed over, as the tool is."""
+class Block(ContentPart):
+    """The fields of every other type of block. One that a server's own tool made is passed over, as the tool is."""
 
-    type: Annotated[str, BeforeValidator(refuse_media)]
-    text: str = ""
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -49,12 +42,13 @@ class Block(NestedObject):
     content: Content | None = None
 
 
-_BLOCK_TYPES = ("text", "thinking", "tool_use", "tool_result", "image", "document")
+_BLOCK_TYPES = ("text", "thinking", "tool_use", "tool_result", "image", "document", "search_result")
+_AnyBlock = Annotated[Attachments | Annotated[Block, Tag("Other")], PART_BY_TYPE]
 
 
 class MessagesTurn(NestedObject):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[Items[Block], BeforeValidator(only_of_types("block", _BLOCK_TYPES))]
+    content: str | Annotated[Items[_AnyBlock], BeforeValidator(only_of_types("block", _BLOCK_TYPES))]
 
 
 class MessagesTool(NestedObject):
@@ -62,6 +56,17 @@ class MessagesTool(NestedObject):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+
+
+def _with_schemas(tools: object) -> object:
+    """Writes out the tools that Anthropic defines and the client runs, such as bash_20250124."""
+
+    def written_out(tool: Any) -> object:
+        if not (function := MESSAGES_TOOLS.get((stated_type(tool) or "").rpartition("_")[0])):
+            return tool
+        return {**tool, "type": "custom", "description": function.description, "input_schema": function.parameters}
+
+    return list(map(written_out, tools)) if isinstance(tools, list) else tools
 
 
 class MessagesToolChoice(NestedObject):
@@ -91,7 +96,12 @@ class MessagesRequest(Sampled):
     max_tokens: Integer | None = None
     stop_sequences: Items[str] | None = None
     tools: (
-        Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS), BeforeValidator(only_of_types("tool", ["custom"]))]
+        Annotated[
+            Items[MessagesTool],
+            Field(max_length=MAX_TOOLS),
+            BeforeValidator(only_of_types("tool", ["custom"])),
+            BeforeValidator(_with_schemas),
+        ]
         | None
     ) = None
     tool_choice: MessagesToolChoice | None = None
@@ -120,6 +130,7 @@ def count_tokens(body: MessagesRequest, model: ServedModel) -> Json:
 
 
 def _conversation(body: MessagesRequest) -> Conversation:
+    _refuse_new_media(body)
     system = joined_text(body.system)
     system = system.partition("\n")[2] if system.startswith(_BILLING_LINE) else system
     turns = [Turn("system", system)] if system else []
@@ -144,13 +155,25 @@ def _conversation(body: MessagesRequest) -> Conversation:
     )
 
 
+def _refuse_new_media(body: MessagesRequest) -> None:
+    """Refuses media in the system prompt, and in the last user message."""
+    refuse_media(body.system, "system")
+    for index in [index for index, message in enumerate(body.messages) if message.role == "user"][-1:]:
+        refuse_media(blocks := body.messages[index].content, path := f"messages[{index}].content")
+        # A client joins the user's next words to a result that was refused. That result is then an earlier one.
+        if isinstance(blocks, list) and not any(block.type == "text" for block in blocks):
+            for place, block in enumerate(blocks):
+                refuse_media(block.content if isinstance(block, Block) else None, f"{path}[{place}].content")
+
+
 def _turns(message: MessagesTurn) -> Iterator[Turn]:
     """A user's message carries the tools' results, each of which is a turn of its own."""
-    blocks = [Block(type="text", text=message.content)] if isinstance(message.content, str) else message.content
+    parts = [Block(type="text", text=message.content)] if isinstance(message.content, str) else message.content
+    blocks = [part for part in parts if isinstance(part, Block)]
     results = [block for block in blocks if block.type == "tool_result"]
     for block in results:
         yield Turn("tool", joined_text(block.content), call_id=block.tool_use_id)
-    text = "\n".join(block.text for block in blocks if block.type == "text")
+    text = joined_text([part for part in parts if part.type not in ("tool_use", "tool_result")])
     calls = [Call(block.id, block.name, to_json(block.input or {})) for block in blocks if block.type == "tool_use"]
     if text or not results:
         yield Turn(message.role, text, "\n".join(block.thinking for block in blocks if block.thinking), calls)
@@ -207,6 +230,9 @@ class MessagesWriter(ResponseWriter):
             yield {"type": "message_stop"}
 
     def _end_block(self) -> Iterator[Json]:
+        if self._num_blocks and self._reply.parts[self._num_blocks - 1].kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": self._num_blocks - 1, "delta": delta}
         if self._num_blocks:
             yield {"type": "content_block_stop", "index": self._num_blocks - 1}
 
@@ -242,5 +268,5 @@ def _block(part: Part, text: str) -> Json:
     return (
         {"type": "text", "text": text}
         if part.kind == "text"
-        else {"type": "thinking", "thinking": text, "signature": ""}
+        else {"type": "thinking", "thinking": text, "signature": text and _SIGNATURE}
     )

@@ -1,21 +1,26 @@
 """The schemas of request bodies. `SamplingParams` checks the ranges, as it does for Python and the command line."""
 
-import logging
-from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag, ValidationError
+from pydantic_core import ErrorDetails
 
 from paceline.sampling.params import setting_range
+from paceline.server.body_limits import check_num_pieces
+from paceline.server.content import Content
 from paceline.server.errors import bad_request
+from paceline.server.fields import (
+    FunctionName,
+    Integer,
+    Items,
+    NestedObject,
+    Role,
+    by_type,
+    note_passed_over,
+    only_of_types,
+)
 
 MAX_TOOLS = 512
-_MAX_LOGGED_NAMES = 256
-_MEDIA_WORDS = ("image", "audio", "video", "file", "document")
-
-logger = logging.getLogger("paceline")
-_logged_names: set[str] = set()
 
 # These fields of OpenAI, vLLM and llama-server cannot change the output, so not even the log mentions them.
 _IGNORED_FIELDS = {
@@ -53,52 +58,6 @@ _REPLACEMENT_FIELDS |= dict.fromkeys(
 _REPLACEMENT_FIELDS |= {"functions": "tools", "function_call": "tool_choice"}
 
 
-def note_passed_over(kind: str, name: object) -> None:
-    """Logs each name once. Clients choose the names, so their number and their length are bounded."""
-    line = f"{kind} {str(name)[:64]!r}"
-    if line not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
-        _logged_names.add(line)
-        logger.warning("passing over the %s, which Paceline does not have", line)
-
-
-def only_of_types(kind: str, types: Sequence[str]) -> Callable[[object], object]:
-    """Returns a validator that leaves out the members of a list that state another type, such as hosted tools."""
-
-    def is_kept(member: object) -> bool:
-        stated = member.get("type") if isinstance(member, dict) else None
-        if is_other := isinstance(stated, str) and stated not in types:
-            note_passed_over(f"{kind} of type", stated)
-        return not is_other
-
-    return lambda members: list(filter(is_kept, members)) if isinstance(members, list) else members
-
-
-def refuse_media(kind: object) -> object:
-    if isinstance(kind, str) and any(word in kind for word in _MEDIA_WORDS):
-        raise PydanticCustomError("text_only", "only text is supported; leave out images, audio, video and files")
-    return kind
-
-
-_Item = TypeVar("_Item")
-# Validation stops at the first bad item. Otherwise a long list of bad items would build an error for each.
-Items = Annotated[list[_Item], Field(fail_fast=True)]
-# JSON has one type of number, so 20.0 is 20.
-Integer = Annotated[
-    int, BeforeValidator(lambda value: int(value) if type(value) is float and value.is_integer() else value)
-]
-Role = Annotated[
-    Literal["system", "developer", "user", "assistant", "tool"],
-    BeforeValidator(lambda role: role.strip().lower() if isinstance(role, str) else role),
-]
-FunctionName = Annotated[str, Field(min_length=1, max_length=256)]
-
-
-class NestedObject(BaseModel):
-    """An object inside a body. Unknown fields are ignored, because clients send whole response messages back."""
-
-    model_config = ConfigDict(strict=True, extra="ignore")
-
-
 def _describe_limits(schema: dict[str, Any]) -> None:
     """Adds to a body's OpenAPI schema the limits that are enforced outside pydantic."""
     for name, field in schema["properties"].items():
@@ -115,16 +74,6 @@ class Body(BaseModel):
     model: str | None = None
 
 
-class TextPart(NestedObject):
-    """A part of a message. One that has no text, such as a client's record of the model's thinking, adds nothing."""
-
-    type: Annotated[str, BeforeValidator(refuse_media)]
-    text: str | None = None
-
-
-Content = str | Items[TextPart]
-
-
 class CalledFunction(NestedObject):
     name: str
     arguments: str | dict[str, Any] | None = None
@@ -135,11 +84,27 @@ class ToolCall(NestedObject):
     function: CalledFunction
 
 
+class CalledCustomTool(NestedObject):
+    name: str
+    input: str = ""
+
+
+class CustomToolCall(NestedObject):
+    id: str | None = None
+    type: Literal["custom"]
+    custom: CalledCustomTool
+
+
+_AnyCall = Annotated[
+    Annotated[ToolCall, Tag("Other")] | Annotated[CustomToolCall, Tag("Custom")], by_type(custom="Custom")
+]
+
+
 class Message(NestedObject):
     role: Role
     content: Content | None = None
     name: str | None = None
-    tool_calls: Items[ToolCall] | None = None
+    tool_calls: Items[_AnyCall] | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -155,6 +120,24 @@ class Function(NestedObject):
 class Tool(NestedObject):
     type: Literal["function"]
     function: Function
+
+
+class CustomFormat(NestedObject):
+    grammar: dict[str, Any] | None = None
+
+
+class Custom(NestedObject):
+    name: FunctionName
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class ChatCustomTool(NestedObject):
+    type: Literal["custom"]
+    custom: Custom
+
+
+_AnyTool = Annotated[Annotated[Tool, Tag("Other")] | Annotated[ChatCustomTool, Tag("Custom")], by_type(custom="Custom")]
 
 
 class JsonSchema(NestedObject):
@@ -234,9 +217,12 @@ class ChatFields(Body):
 
     messages: Annotated[Items[Message], Field(min_length=1)]
     tools: (
-        Annotated[Items[Tool], Field(max_length=MAX_TOOLS), BeforeValidator(only_of_types("tool", ["function"]))] | None
+        Annotated[
+            Items[_AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(only_of_types("tool", ["function", "custom"]))
+        ]
+        | None
     ) = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | _AnyTool | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -275,6 +261,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
     """A bad or unsupported field raises a 400 that names it. An unknown one is logged and passed over."""
+    check_num_pieces(raw)
     try:
         body = body_type.model_validate_json(raw.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
@@ -293,13 +280,6 @@ def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
             remedy = f"use {_REPLACEMENT_FIELDS[name]}" if name in _REPLACEMENT_FIELDS else "leave it out"
             raise bad_request(name, f"the field {name!r} is not supported; {remedy}", "unsupported_parameter")
     return body
-
-
-def joined_text(content: str | list[TextPart] | None) -> str:
-    """Returns a message's content as one string, whether it came as a string or as a list of parts."""
-    if isinstance(content, list):
-        return "\n".join(part.text for part in content if part.text is not None and part.type != "thinking")
-    return content or ""
 
 
 def _field_path(problem: ErrorDetails) -> str:
