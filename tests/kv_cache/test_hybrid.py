@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline.kv_cache.allocator import PoolSizes
 from paceline.loader.memory_plan import Pools
-from tests.checkpoints import GEMMA4_EDGE, QWEN35, edited_copy, write_checkpoint
+from tests.checkpoints import GEMMA4_EDGE, QWEN35, TEMPLATE, edited_copy, write_checkpoint
 from tests.engines import (
     ScriptedDrafter,
     alone,
@@ -100,12 +100,31 @@ def test_a_conversation_resumes_where_its_last_turn_ended_or_its_reply_began(mod
         assert outcome(result) == outcome(uncached.generate(second, params)[0])
 
 
-def test_a_shared_system_prompt_is_cached_once_two_requests_have_had_it(model, uncached):
+def test_any_shared_start_is_cached_once_two_requests_have_had_it(model, uncached):
     llm, params = load(model, draft="none"), endless(2, **SAMPLED)
     prompts = [random_prompt(100) + random_prompt(120, seed) for seed in (1, 2, 3)]
     results = [llm.generate(prompt, params)[0] for prompt in prompts]
     assert [result.num_cached_tokens for result in results] == [0, 0, 96]
     assert outcomes(results) == outcomes(alone(uncached, prompts, [params] * 3))
+
+
+# As Gemma 3's does, this template has no turn for the system message.
+MERGING = "<|turn|>{{ messages | map(attribute='content') | join('\n\n') }}<|turn|>"
+
+
+@pytest.mark.parametrize(("template", "tools"), [(None, None), (MERGING, None), (None, [{"name": "f"}])])
+def test_a_chats_system_message_is_cached_for_the_second_question(model, tmp_path, template, tools):
+    """The first prompt is one pass, which has more checkpoints than it can save states for."""
+    (tmp_path / "template").write_text(template or TEMPLATE)
+    options = {"draft": "none", "chat_template": tmp_path / "template", "max_num_batched_tokens": 4096}
+    llm, params = load(model, **options), endless(2, **SAMPLED)
+    system = {"role": "system", "content": "Be brief. " * 30}
+    chats = [[system, {"role": "user", "content": question}] for question in ("a" * 1900, "b" * 50)]
+    first, second = (llm.chat(chat, params, tools=tools)[0] for chat in chats)
+    num_shared = list(map(int.__eq__, first.prompt_token_ids, second.prompt_token_ids)).index(False)
+    assert second.num_cached_tokens == num_shared // 16 * 16 > 250
+    (expected,) = load(model, enable_prefix_caching=False, **options).chat(chats[1], params, tools=tools)
+    assert outcome(second) == outcome(expected)
 
 
 def test_a_long_text_holds_only_its_window_and_can_be_resumed_at_intervals(model):

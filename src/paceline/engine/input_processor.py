@@ -12,7 +12,7 @@ from paceline.errors import ContextLengthError, OptionError
 from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.partial.protocol import KvView
 from paceline.loader.thinking import ThinkingState
-from paceline.loader.tokenizer import Message, ReplyPrompt, Tokenizer
+from paceline.loader.tokenizer import ChatPrompt, Message, ReplyPrompt, Tokenizer
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.sampling.grammar import ByteVocabulary, Grammar, json_rule
 from paceline.sampling.logprobs import TokenLogprob
@@ -43,6 +43,7 @@ class InputProcessor:
         self._vocab_size = vocab_size
         self._new_view = new_view
         self._offloads = kv_manager.offloads
+        self._needs_checkpoints = kv_manager.memory.needs_checkpoints
         self._max_kv_tokens = cache(kv_manager.max_tokens)
         self._token_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}  # by skip_special_tokens
         self._request_ids = itertools.count()
@@ -116,6 +117,9 @@ class InputProcessor:
             max_tokens = self._max_tokens(len(tokens), params, must_fit=must_fit)
             tokens = self.checked_ids("prompt", tokens)
             prompt_logprobs: list[TokenLogprob] | None = None if params.prompt_logprobs is None else []
+            system_length = (
+                prompt.count_system_tokens() if self._needs_checkpoints and isinstance(prompt, ChatPrompt) else 0
+            )
             seed = secrets.randbits(64) if params.seed is None else params.seed
             for choice in range(params.n):
                 # A later choice's seed is a hash, so that the second choice of one seed is not the first of the next.
@@ -146,6 +150,7 @@ class InputProcessor:
                     prediction=prediction,
                     prompt_logprobs=prompt_logprobs,
                 )
+                request.kv.system_length = system_length
                 requests.append(request)
         return requests
 

@@ -44,6 +44,7 @@ class KvState:
     exact: int = 0  # the number of those whose KV came from full attention; only these may enter the prefix cache
     digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the prefix cache
     salt: bytes = b""  # what the chain of digests begins with
+    system_length: int = 0  # the tokens of a chat's system message and tools, which other chats are likely to share
     admitted_ns: int = 0
     table: PageTable = field(default_factory=PageTable)  # what attention last read of the pages
     window: Window | None = None
@@ -65,6 +66,11 @@ class PageAllocator:
     def use_disk(self, tiers: Sequence[DiskTier]) -> None:
         """Backs the prefix cache with the disk. There is a tier for each field of `PoolSizes` that the model has."""
         self._disk = tiers[0]
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether the prefix cache can resume a text only at positions that were chosen as it was computed."""
+        return False
 
     @property
     def capacity(self) -> int:

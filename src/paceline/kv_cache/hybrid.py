@@ -49,6 +49,10 @@ class HybridAllocator(PageAllocator):
         self._states.use_disk(tiers[2:])
 
     @property
+    def needs_checkpoints(self) -> bool:
+        return self.prefix_caching
+
+    @property
     def sizes(self) -> PoolSizes:
         return PoolSizes(self.pool.size, self._pages.pool.size - 1, self._states.pool.size)
 
@@ -77,9 +81,10 @@ class HybridAllocator(PageAllocator):
         if start and self._is_recurrent:
             window.states = {start: self._states.share_all(kv.digests[-1:])[0]}
         if self.prefix_caching:
-            # Where the cached pages end, this text leaves an earlier one, as after a system prompt. The next may too.
+            # Where the cached pages end, this text leaves an earlier one. The next may too.
             interval = max(_MIN_CHECKPOINT_INTERVAL, _REACHES_PER_CHECKPOINT * self._reach)
-            wanted = len(digests) * PAGE_TOKENS, len(tokens) - _REPLY_OPENING_TOKENS, *range(0, len(tokens), interval)
+            wanted = [kv.system_length, len(digests) * PAGE_TOKENS, len(tokens) - _REPLY_OPENING_TOKENS]
+            wanted += range(0, len(tokens), interval)
             window.checkpoints = sorted({end for end in map(_page_start, wanted) if end > start})
         return self.claim_window(kv, len(tokens))
 
@@ -118,12 +123,14 @@ class HybridAllocator(PageAllocator):
             return
         self._free_states(window.saving, list(window.saving))
         start = max(window.states, default=0)
-        ends = [_page_start(end), *reversed(window.checkpoints)]
+        # A pass can save only a few states, so the likeliest to be used come first.
+        system_end = [one for one in window.checkpoints if one == _page_start(kv.system_length)]
+        ends = [_page_start(end), *window.checkpoints[-1:], *system_end, *reversed(window.checkpoints)]
         ends = list(dict.fromkeys([one for one in ends if start < one <= end]))
         num_free = window.num_claimed_states - len(window.states) + self._num_unclaimed_states
         states: list[int] = []
         self._states.fit(states, min(len(ends), MAX_STATE_SAVES, num_free))
-        window.saving, window.pass_end = dict(zip(ends, states, strict=False)), end
+        window.saving, window.pass_end = dict(zip(sorted(ends[: len(states)], reverse=True), states, strict=True)), end
         num_states = max(window.num_claimed_states, len(window.states) + len(states))
         self._set_claim(window, window.num_claimed_pages, num_states)
         window.table.recurrence = Recurrence(start, window.states.get(start, NO_STATE), window.saving)

@@ -3,9 +3,10 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import accumulate
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import accumulate, takewhile
 from typing import Any, TypeVar
 
 import tokenizers
@@ -29,10 +30,17 @@ _LONG_BYTES_PER_TOKEN = 6
 _SLICE_CHARACTERS = 2**14
 _SLICING_MARGIN = 1.25  # Each cut between two slices may add a few tokens.
 _PROMPT_END_TOKENS = 32
+_OTHER_QUESTION = "¤"  # No real one begins like this.
 _Json = TypeVar("_Json")
 
 
-class ReplyPrompt(list[int]):
+class ChatPrompt(list[int]):
+    """The tokens of a chat. `count_system_tokens` renders it again, so only a model that needs that number asks."""
+
+    count_system_tokens: Callable[[], int]  # those with which any chat begins that has its system message and tools
+
+
+class ReplyPrompt(ChatPrompt):
     """The tokens of a chat that end where a reply begins. That reply starts a text, and does not continue one."""
 
 
@@ -189,10 +197,27 @@ class Tokenizer:
         if not is_escaped:
             messages = list(map(self._escaped_message, messages))
             arguments = {name: self.escape(value) for name, value in arguments.items()}
+        token_ids = self._encode_escaped(messages, arguments, limit)
+        prompt = (ReplyPrompt if arguments.get("add_generation_prompt", True) else ChatPrompt)(token_ids)
+        system = list(takewhile(lambda message: message["role"].strip().lower() in ("system", "developer"), messages))
+        prompt.count_system_tokens = partial(self._count_system_tokens, token_ids, system, arguments)
+        return prompt
+
+    def _encode_escaped(
+        self, messages: Sequence[Message], arguments: Mapping[str, Any], limit: int | None
+    ) -> list[int]:
         text = self.render_chat(messages, arguments)
         backend = self._control_tokens.escaping_backend if BREAK in text else self._backend
-        token_ids = self._encode(backend, text, "prompt", limit, add_special_tokens=False)
-        return ReplyPrompt(token_ids) if arguments.get("add_generation_prompt", True) else token_ids
+        return self._encode(backend, text, "prompt", limit, add_special_tokens=False)
+
+    def _count_system_tokens(self, prompt: list[int], system: list[Message], arguments: Mapping[str, Any]) -> int:
+        """Compares with another question, since a template may put the system message in the user's turn."""
+        try:
+            messages = [*system, {"role": "user", "content": _OTHER_QUESTION}]
+            other = self._encode_escaped(messages, {**arguments, "continue_final_message": False}, None)
+        except OptionError:  # The template takes no such chat, so none will share this one's start.
+            return 0
+        return sum(takewhile(bool, map(operator.eq, prompt, other)))
 
     def _escaped_message(self, message: Message) -> Message:
         role = self.escape(message["role"].strip().lower())
