@@ -135,7 +135,7 @@ def test_all_its_sockets_are_on_loopback(fleet):
 
 
 def test_killing_the_drafter_fails_no_request_and_speculation_resumes(fleet, plain):
-    eventually(lambda: accepted(fleet, plain) > 10, seconds=60)
+    eventually(lambda: accepted(fleet, plain) > 10)
     with ThreadPoolExecutor(4) as pool:
         under_way = [pool.submit(accepted, fleet, plain) for _ in range(12)]
         under_way[0].result()

@@ -152,12 +152,12 @@ def test_it_drafts_for_itself_with_every_first_choice_right(model, uncached, req
 @pytest.mark.usefixtures("patient_target")
 @pytest.mark.parametrize("fanout", [0, 4])
 def test_it_drafts_remotely(model, uncached, fanout):
-    """How many pre-drafts are ready in time depends on the machine."""
+    """A pre-draft that survives may be shallower than a repair."""
     params, options = endless(60, logprobs=0), {"draft_tokens": 6, "draft_mode": "ordinary", "draft_fanout": fanout}
     with drafter_thread(model) as server, target_of(model, server.address, **options) as target:
         (result,) = complete(target, [PROMPT], [params])
     assert outcome(result) == outcome(uncached.generate(PROMPT, params)[0])
-    assert result.speculation.num_accepted_draft_tokens > (0 if fanout else 30)
+    assert result.speculation.num_accepted_draft_tokens > (20 if fanout else 30)
 
 
 @pytest.mark.parametrize("refresh", ["rectify", "reselect"])

@@ -18,7 +18,7 @@ NAME = "test-model"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=120):
     """Waits until the condition holds. The time limit only ends a test that would otherwise hang."""
     deadline = time.monotonic() + seconds
     while not condition():

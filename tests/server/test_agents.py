@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -12,7 +13,7 @@ import pytest
 from paceline.server import reply, response_store
 from tests.checkpoints import byte_tokenizer, write_checkpoint
 from tests.engines import assert_idle, runtime_with
-from tests.server.servers import HELLO, NAME, events, serving
+from tests.server.servers import HELLO, NAME, Turnstile, events, serving
 
 TEMPLATE = (
     "{# <parameter= </think> #}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
@@ -275,13 +276,20 @@ def test_an_unknown_field_is_logged_once(server, caplog):
 
 def test_a_silent_stream_is_kept_alive(server, monkeypatch):
     monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.002)
-    fields = {"messages": [{"role": "user", "content": "b" * 1500}], "max_tokens": 2, "stream": True}
-    chat, message = (
-        server.http.post(path, json=fields | {"cache_salt": path}) for path in ("/v1/chat/completions", "/v1/messages")
-    )
+
+    def read_with_the_engine_held_at_first(path):
+        turnstile = Turnstile(engine := server.runtime.engine)
+        with server.http.stream("POST", path, json={"messages": HELLO, "max_tokens": 2, "stream": True}) as response:
+            parts = response.iter_text()
+            first = next(parts)
+            turnstile.open()
+            del engine.step
+            return SimpleNamespace(text=first + "".join(parts))
+
+    chat, message = map(read_with_the_engine_held_at_first, ("/v1/chat/completions", "/v1/messages"))
     assert chat.text.startswith(": keep-alive\n\n")
     assert message.text.startswith("event: ping\n")
-    chat._text = chat.text.replace(": keep-alive\n\n", "")
+    chat.text = chat.text.replace(": keep-alive\n\n", "")
     assert events(chat)[-1]["choices"][0]["finish_reason"]
 
 

@@ -45,6 +45,6 @@ def test_every_query_gives_a_number(server, tmp_path):
         httpx.Client(base_url=f"http://{address}", timeout=60, trust_env=False) as http,
     ):
         try:
-            eventually(lambda: are_all_answered(http), seconds=60)
+            eventually(lambda: are_all_answered(http))
         finally:
             process.kill()

@@ -55,7 +55,7 @@ def test_a_request_shares_history_and_prefixes_only_with_those_that_have_its_key
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_draft_model_shares_prefixes_by_salt_too(tiny, is_remote, patient_target, monkeypatch):
-    options = {"draft_tokens": 2, "draft_context_ratio": 1.0}
+    options = {"draft_tokens": 2, "draft_context_ratio": 1.0, "draft_mode": "ordinary"}
     with drafter_thread(tiny) as server, target_of(tiny, server.address, **options) as remote_target:
         eventually(lambda: all(client.is_up for client in remote_target.remote.clients))
         target = remote_target if is_remote else runtime_with(tiny, draft=tiny, **options)

@@ -87,7 +87,7 @@ def accepted_with_same_tokens(target, plain, variant=0, requests=2, tokens=40, *
 
 
 def wait_until_drafting(target, plain):
-    eventually(lambda: accepted_with_same_tokens(target, plain) > 10, seconds=60)
+    eventually(lambda: accepted_with_same_tokens(target, plain) > 10)
 
 
 def _serve(arguments, log):
@@ -109,7 +109,7 @@ class ServerProcess:
     def start(self):
         self.process = _FORKS.Process(target=_serve, args=[self._arguments, self.log], daemon=True)
         self.process.start()
-        eventually(self._is_healthy, seconds=120)
+        eventually(self._is_healthy)
         return self
 
     def signal(self, number):
