@@ -158,6 +158,18 @@ def test_messages(server, stream):
     assert second.usage.cache_read_input_tokens > 0.95 * first.usage.input_tokens
 
 
+def test_thinking_reaches_a_client_that_reads_only_summaries_and_comes_back(server):
+    fields = RESPONSES | {"reasoning": {"summary": "auto"}, "store": False}
+    with saying(server, CALLS), server.openai.responses.stream(input="Hello", **fields | {"tools": []}) as stream:
+        deltas = [one.delta for one in stream if one.type == "response.reasoning_summary_text.delta"]
+        item = stream.get_final_response().output[0]
+    assert "".join(deltas) == item.summary[0].text == item.content[0].text == "I need it."
+    for kept in {"summary": item.summary}, {"summary": [], "encrypted_content": item.encrypted_content}:
+        with saying(server, "Rainy.") as prompts:
+            server.openai.responses.create(input=[*HELLO, {"type": "reasoning", **kept}, *HELLO], **fields)
+        assert "assistant:I need it.|" in prompts[0]
+
+
 def test_thinking_is_signed_since_clients_drop_it_otherwise(server):
     with saying(server, CALLS):
         whole = server.anthropic.messages.create(**MESSAGES, messages=HELLO)

@@ -19,7 +19,7 @@ from paceline.server.reply import Json, PreparedRequest
 from paceline.server.response_store import ResponseStore
 from paceline.server.responses_input import InputItems, Item, ToolsItem, input_turns
 from paceline.server.responses_tools import Toolbox, ToolName, Tools
-from paceline.server.responses_writer import RESPONSE_PREFIX, ResponsesWriter
+from paceline.server.responses_writer import RESPONSE_PREFIX, ReasoningCopies, ResponsesWriter
 
 _ECHOED_FIELDS = {
     "model",
@@ -50,6 +50,7 @@ class TextOptions(NestedObject):
 
 class ReasoningOptions(NestedObject):
     effort: str | None = None
+    summary: str | None = None
 
 
 class ResponsesRequest(Sampled):
@@ -57,6 +58,7 @@ class ResponsesRequest(Sampled):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
+    include: Items[str] | None = None
     max_output_tokens: Integer | None = None
     tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolName | AllowedTools | None = None
@@ -96,7 +98,18 @@ def prepare_response(body: ResponsesRequest, model: ServedModel, store: Response
             store.add(owner, {response_id: [*turns, answer], **output_items})
 
     reply_format = replace(reply_format, functions=toolbox.with_short_names(reply_format.functions))
-    writer = ResponsesWriter(_echoed(body), toolbox, Reply(reply_format), len(prompt), keep)
+    copies = ReasoningCopies(
+        in_summary=body.reasoning is not None and body.reasoning.summary not in (None, "none"),
+        in_encrypted_content=body.store is False or "reasoning.encrypted_content" in (body.include or ()),
+    )
+    writer = ResponsesWriter(
+        Reply(reply_format),
+        echoed=_echoed(body),
+        toolbox=toolbox,
+        copies=copies,
+        num_prompt_tokens=len(prompt),
+        keep=keep,
+    )
     return PreparedRequest(requests=requests, writer=writer, is_streamed=bool(body.stream))
 
 

@@ -16,6 +16,8 @@ from paceline.server.responses_tools import CALL_FORMS, Toolbox, Tools, written_
 
 FindStored = Callable[[Sequence[str]], Mapping[str, Sequence[Turn]]]  # leaves out the ids that it does not have
 
+# This server's `encrypted_content` is the plain text after this prefix, since the client has that text anyway.
+OWN_REASONING_PREFIX = "paceline:"
 _CALL_TYPES = {form.item_type: tool_type for tool_type, form in CALL_FORMS.items()}
 _OUTPUT_TYPES = [form.output_type for form in CALL_FORMS.values()]
 _ITEM_TYPES = {"message", "reasoning", "item_reference", "additional_tools", *_CALL_TYPES, *_OUTPUT_TYPES}
@@ -29,6 +31,14 @@ class Item(NestedObject):
     role: Role | None = None
     content: Content | None = None
     summary: Content | None = None
+    encrypted_content: str | None = None
+
+    @property
+    def reasoning(self) -> str:
+        """A client sends back whichever of these fields it has read."""
+        encrypted = self.encrypted_content or ""
+        own = encrypted.removeprefix(OWN_REASONING_PREFIX) if encrypted.startswith(OWN_REASONING_PREFIX) else ""
+        return joined_text(self.content) or own or joined_text(self.summary)
 
     @property
     def is_reference(self) -> bool:
@@ -140,6 +150,6 @@ def _turns(item: AnyItem, path: str, toolbox: Toolbox, stored: Mapping[str, Sequ
             raise bad_request(path, message, "item_not_found")
         yield from stored[required("id")]
     elif item.type == "reasoning":
-        yield Turn("assistant", reasoning=joined_text(item.content or item.summary))
+        yield Turn("assistant", reasoning=item.reasoning)
     else:
         yield Turn("system" if item.role == "developer" else required("role"), joined_text(required("content")))

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from paceline.chat.conversation import Call, Turn
 from paceline.chat.reply import Delta, Part, Reply
@@ -11,6 +12,7 @@ from paceline.engine.outputs import RequestOutput
 from paceline.server.errors import ApiError
 from paceline.server.generation import add_output
 from paceline.server.reply import Json, Outputs, ResponseWriter, event
+from paceline.server.responses_input import OWN_REASONING_PREFIX
 from paceline.server.responses_tools import Toolbox
 
 RESPONSE_PREFIX = "resp_"
@@ -20,14 +22,31 @@ _TEXT_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}
 Keep = Callable[[str, Turn, Mapping[str, Sequence[Turn]]], None]  # takes the response's id, its turn, and its items
 
 
+class ReasoningCopies(NamedTuple):
+    """Where a reasoning item repeats its content. OpenAI's models give none, so some clients read only these fields."""
+
+    in_summary: bool
+    in_encrypted_content: bool
+
+
 class ResponsesWriter(ResponseWriter):
     """Each part of the reply is one item of the response's output."""
 
-    def __init__(self, echoed: Json, toolbox: Toolbox, reply: Reply, num_prompt_tokens: int, keep: Keep) -> None:
+    def __init__(
+        self,
+        reply: Reply,
+        *,
+        echoed: Json,
+        toolbox: Toolbox,
+        copies: ReasoningCopies,
+        num_prompt_tokens: int,
+        keep: Keep,
+    ) -> None:
         self._key = uuid.uuid4().hex
         self.response_id = RESPONSE_PREFIX + self._key
         self._echoed = echoed
         self._toolbox = toolbox
+        self._copies = copies
         self._reply = reply
         self._keep = keep
         self._created = int(time.time())
@@ -76,6 +95,7 @@ class ResponsesWriter(ResponseWriter):
                 yield self._about_item("function_call_arguments.delta", delta=text)
             elif text:
                 yield self._about_item(f"{_TEXT_TYPES[part.kind]}.delta", content_index=0, delta=text, logprobs=[])
+                yield from self._about_summary(part, "text.delta", delta=text)
         if output.finish_reason:
             parts = self._reply.parts
             if parts and self._comes_whole(parts[-1]):
@@ -95,6 +115,7 @@ class ResponsesWriter(ResponseWriter):
         yield self._about_item("output_item.added", item=item if part.kind == "call" else item | {"content": []})
         if part.kind != "call":
             yield self._about_item("content_part.added", content_index=0, part=_content(empty))
+            yield from self._about_summary(part, "part.added", part=_summary(empty))
 
     def _end_item(self, status: str) -> Iterator[Json]:
         if not self._num_begun:
@@ -112,12 +133,18 @@ class ResponsesWriter(ResponseWriter):
         else:
             yield self._about_item(f"{_TEXT_TYPES[part.kind]}.done", content_index=0, text=part.text, logprobs=[])
             yield self._about_item("content_part.done", content_index=0, part=_content(part))
+            yield from self._about_summary(part, "text.done", text=part.text)
+            yield from self._about_summary(part, "part.done", part=_summary(part))
         yield self._about_item("output_item.done", item=item)
 
     def _about_item(self, kind: str, **fields: object) -> Json:
         index = self._num_begun - 1
         item_id = self._item_id(self._reply.parts[index], index)
         return {"type": f"response.{kind}", "output_index": index, "item_id": item_id, **fields}
+
+    def _about_summary(self, about: Part, kind: str, **fields: object) -> Iterator[Json]:
+        if about.kind == "reasoning" and self._copies.in_summary:
+            yield self._about_item(f"reasoning_summary_{kind}", summary_index=0, **fields)
 
     def _numbered(self, fields: Json) -> bytes:
         self._num_events += 1
@@ -127,13 +154,18 @@ class ResponsesWriter(ResponseWriter):
         return f"{_ITEM_PREFIXES[part.kind]}_{self._key}{index:02}"
 
     def _item(self, part: Part, index: int, status: str) -> Json:
-        item = {"id": self._item_id(part, index), "status": status}
+        item: Json = {"id": self._item_id(part, index), "status": status}
         if part.kind == "call":
             return item | {"call_id": part.call_id} | self._toolbox.call_fields(part.name, part.text)
-        kind: Json = (
-            {"type": "message", "role": "assistant"} if part.kind == "text" else {"type": "reasoning", "summary": []}
-        )
-        return item | kind | {"content": [_content(part)]}
+        item["content"] = [_content(part)]
+        if part.kind == "text":
+            return item | {"type": "message", "role": "assistant"}
+        if self._copies.in_encrypted_content:
+            item["encrypted_content"] = OWN_REASONING_PREFIX + part.text
+        return item | {
+            "type": "reasoning",
+            "summary": [_summary(part)] if part.text and self._copies.in_summary else [],
+        }
 
     def _finish(self, output: RequestOutput, parts: list[Part]) -> Json:
         stored_items = {self._item_id(part, index): [_as_turn(part)] for index, part in enumerate(parts)}
@@ -167,6 +199,10 @@ class ResponsesWriter(ResponseWriter):
 
 def _content(part: Part) -> Json:
     return {"type": _TEXT_TYPES[part.kind], "text": part.text} | ({"annotations": []} if part.kind == "text" else {})
+
+
+def _summary(part: Part) -> Json:
+    return {"type": "summary_text", "text": part.text}
 
 
 def _as_turn(part: Part) -> Turn:
