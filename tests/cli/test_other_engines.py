@@ -71,7 +71,7 @@ def test_the_quickstart_of_vllm(roomy):
 def test_an_openai_batch_file_gets_that_formats_results_and_resumes(cli, roomy, tmp_path):
     bodies = {"/v1/chat/completions": {"messages": HELLO}, "/v1/completions": {"prompt": "a"}, "/v1/embeddings": {}}
     lines = [
-        {"custom_id": url, "method": "POST", "url": url, "body": body | {"max_tokens": 3}}
+        {"custom_id": url, "method": "POST", "url": url, "body": body | {"max_tokens": 3, "model": "gpt-4o"}}
         for url, body in bodies.items()
     ]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
@@ -81,6 +81,7 @@ def test_an_openai_batch_file_gets_that_formats_results_and_resumes(cli, roomy, 
     chat, completion, other = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert (chat["custom_id"], chat["error"], chat["response"]["status_code"]) == ("/v1/chat/completions", None, 200)
     assert chat["response"]["body"]["choices"][0]["message"]["role"] == "assistant"
+    assert chat["response"]["body"]["model"] == str(roomy)
     assert completion["response"]["body"]["usage"]["prompt_tokens"] == 1
     assert (other["response"], other["error"]["message"][:11]) == (None, "url must be")
 

@@ -40,6 +40,9 @@ SHARED = [
     ),
     ({"use_beam_search": True}, "use_beam_search"),
     ({"guided_regex": "a"}, "guided_regex"),
+    ({"documents": [{"text": "a"}]}, "documents"),
+    ({"dry_multiplier": 0.8}, "dry_multiplier"),
+    ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
     *(
         ({"structured_outputs": asked}, "structured_outputs")
         for asked in [{}, {"regex": "("}, {"grammar": "root ::= ("}, {"json": "{"}, {"regex": "a", "choice": ["a"]}]
@@ -149,6 +152,15 @@ def test_what_real_clients_send_is_accepted(server):
         assert server.chat(**{"max_tokens": 2} | fields).status_code == 200
     assert server.http.post("/v1/completions", content=json.dumps({"prompt": "a"}).encode("utf-8-sig")).is_success
     assert server.complete(**schema_format(nested(90))).is_success
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_a_field_of_chat_completions_is_obeyed_or_refused_in_the_other_apis(server, path):
+    body = {"input": HELLO, "messages": HELLO, "max_tokens": 5, "max_output_tokens": 5, "stop": []}
+    (token,) = server.http.post("/tokenize", json={"prompt": "z"}).json()["tokens"]
+    assert '"zzzzz"' in server.http.post(path, json=body | {"logit_bias": {token: 100}}).text
+    for field in {"stop": "a"}, {"response_format": {"type": "json_object"}}:
+        assert "not supported on this route" in server.http.post(path, json=body | field).text
 
 
 def test_bad_requests_do_not_disturb_a_stream(server):

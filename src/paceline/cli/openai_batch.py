@@ -38,9 +38,7 @@ class HttpLines:
         body_type, prepare = _ROUTES[line["url"]]
         try:
             body = parse_body(body_type, json.dumps(line.get("body")).encode())
-            prepared = prepare(
-                body.model_copy(update={"stream": False, "model": body.model or self._model_name}), self._model
-            )
+            prepared = prepare(body.model_copy(update={"stream": False, "model": self._model_name}), self._model)
         except ApiError as error:
             raise OptionError(str(error)) from None
 

@@ -46,8 +46,15 @@ _NO_OP_VALUES: dict[str, object] = {
     "return_tokens_as_token_ids": False,
     "bad_words": [],
     "typical_p": 1,
-    "mirostat": 0,
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+    "top_n_sigma": -1,
+    "tfs_z": 1,
+    **{name: [] for name in ("documents", "lora", "logits_processors")},
+    **dict.fromkeys(("prompt_embeds", "structural_tag")),
 }
+
+# These fields of completions would change the output of the other APIs too, which do not have them.
+_COMPLETION_FIELDS = ("stop", "stop_token_ids", "min_tokens", "response_format", "structured_outputs")
 
 # The error for one of these unsupported fields names the field to use instead.
 _REPLACEMENT_FIELDS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_probs": "logprobs"}
@@ -175,6 +182,11 @@ class Sampled(Body):
     temperature: float | None = None
     top_p: float | None = None
     top_k: Integer | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, Any] | None = None
     seed: Integer | None = None
     ignore_eos: bool | None = None
     speculative: bool | None = None
@@ -195,11 +207,6 @@ class Generation(Sampled):
     best_of: Integer | None = None
     max_tokens: Integer | None = None
     min_tokens: Integer | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[str, Any] | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[int] | None = None
     skip_special_tokens: bool | None = None
@@ -274,6 +281,9 @@ def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
     for name, value in (body.model_extra or {}).items():
         if value is None or name in _IGNORED_FIELDS:
             continue
+        if name in _COMPLETION_FIELDS and value and isinstance(body, Sampled):
+            message = f"the field {name!r} is not supported on this route; use this API's own, or /v1/chat/completions"
+            raise bad_request(name, message, "unsupported_parameter")
         if name not in _NO_OP_VALUES and name not in _REPLACEMENT_FIELDS:
             note_passed_over("field", name)
         elif value != _NO_OP_VALUES.get(name):
