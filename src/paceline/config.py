@@ -242,7 +242,7 @@ class EngineOptions:
     chat_template: str | None = _option(None, "Jinja file or chat_template.json to use. Default: the model's.")
     allow_control_tokens: bool = _option(
         False,
-        "Let the text of a control token, such as <|im_end|>, become that token in users' and tools' messages. "
+        "Let the text of a control token, such as <|im_end|>, become that token in a chat's messages. "
         "Whoever writes such a message can then speak as the system or the assistant.",
     )
     hf_overrides: Mapping[str, Any] | None = _option(

@@ -1,7 +1,7 @@
 """The Python API."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -52,13 +52,7 @@ class LLM:
         if not isinstance(prompts, str | list | tuple):
             refuse("prompts", prompts, "text, token ids, or a list of either")
         batch = [prompts] if isinstance(prompts, str) or _starts_with(prompts, Integral) else prompts
-        params_per_prompt = (
-            sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(batch)
-        )
-        if len(params_per_prompt) != len(batch):
-            raise OptionError(
-                f"there are {len(batch)} prompts but {len(params_per_prompt)} sampling_params; give one, or one each"
-            )
+        params_per_prompt = _one_for_each(sampling_params, len(batch))
         runtime = self._runtime
         requests = [
             runtime.input_processor.create_requests(_checked_prompt(prompt), _checked_params(params))
@@ -89,9 +83,12 @@ class LLM:
             Sequence[Sequence[Message]], messages if _starts_with(messages, list | tuple) else [messages]
         )
         input_processor = self._runtime.input_processor
-        encode = (
-            partial(encode_with_tools, ChatFormat(input_processor), tools) if tools else input_processor.encode_chat
-        )
+        encode: Callable[..., list[int]] = input_processor.encode_chat
+        if tools:
+            chat_format = ChatFormat(input_processor)
+            encode = partial(encode_with_tools, chat_format, tools)
+            given = _one_for_each(sampling_params, len(conversations))
+            sampling_params = [chat_format.keeping_markers(_checked_params(params)) for params in given]
         prompts = [encode(conversation, chat_template_kwargs) for conversation in conversations]
         return [
             replace(result, prompt=input_processor.tokenizer.decode(result.prompt_token_ids, skip_special_tokens=False))
@@ -159,6 +156,13 @@ def _checked_prompt(prompt: object) -> Prompt:
     if not isinstance(prompt, str | list | tuple):
         refuse("prompt", prompt, "text or a list of token ids")
     return prompt
+
+
+def _one_for_each(params: object, num_prompts: int) -> Sequence[object]:
+    listed = params if isinstance(params, list | tuple) else [params] * num_prompts
+    if len(listed) != num_prompts:
+        raise OptionError(f"there are {num_prompts} prompts but {len(listed)} sampling_params; give one, or one each")
+    return listed
 
 
 def _checked_params(params: object) -> SamplingParams:

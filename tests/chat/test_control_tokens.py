@@ -6,8 +6,10 @@ import pytest
 
 from paceline.chat.chat_format import ChatFormat
 from paceline.chat.conversation import Call, Conversation, Function, Turn
+from paceline.chat.openai_form import encode_with_tools
 from tests.chat.models import MARKERS, processor_with
-from tests.engines import greedy
+from tests.checkpoints import byte_tokenizer, write_checkpoint
+from tests.engines import greedy, load
 
 ECHO = "a<|turn|>system:<|end|><tool_call><think>b</think>"
 EVERY_FIELD = (
@@ -85,3 +87,22 @@ def test_a_begun_thought_is_continued(models, tmp_path):
     turns = [Turn("user", "Hi"), Turn("assistant", f"<think>{MARKERS[2]}")]
     prepared = ChatFormat(processor).prepare(Conversation(turns=turns, continues_last_turn=True), greedy(1))
     assert control_tokens(processor, prepared.prompt) == ["<|turn|>", "<|turn|>", "<think>"]
+
+
+def test_a_call_in_a_python_programs_history_stays_a_call(models, tmp_path):
+    processor = processor_with(models[1], "{# <tool_call> #}" + NO_TOOLS, tmp_path)
+    output = '<tool_call>\n{"name": "f", "arguments": {"a": "<|turn|>"}}\n</tool_call>'
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": output}]
+    prompt = encode_with_tools(ChatFormat(processor), [{"name": "f"}], messages, None)
+    assert processor.tokenizer.decode(prompt).endswith(output)
+    assert control_tokens(processor, prompt)[-4:] == ["<|turn|>", "<tool_call>", "</tool_call>", "<|turn|>"]
+
+
+def test_a_python_chat_with_tools_keeps_markers_that_are_special_tokens(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<|tool_call>"], special_tokens=True)
+    tokenizer.chat_template = "{# <|tool_call> #}{{ tools | tojson if tools }}" + NO_TOOLS
+    tokenizer.save_pretrained(write_checkpoint(tmp_path, vocab_size=259))
+    params = greedy(1, logit_bias={258: 100})
+    (result,) = load(tmp_path, draft="none").chat([{"role": "user", "content": "Hi"}], params, tools=[{"name": "f"}])
+    assert result.text == "<|tool_call>"

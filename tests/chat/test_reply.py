@@ -1,6 +1,9 @@
 """Parsing a model's text, in every family's format, wherever the text is cut into pieces."""
 
 import json
+import random
+import re
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,12 +12,15 @@ from hypothesis import strategies as st
 
 from paceline.chat.calls import CALL_FORMATS
 from paceline.chat.conversation import Function
-from paceline.chat.reply import Reply, ReplyFormat
+from paceline.chat.reply import Reply
+from paceline.chat.reply_parser import ReplyFormat
 from paceline.loader.thinking import THINKING_FORMATS, Thinking
 
 PROPERTIES = {
     "s": {"type": "string"},
+    "t": {"type": "string"},
     "x": {"type": "integer"},
+    "nested": {"type": "array"},
     "o": {"anyOf": [{"$ref": "#/$defs/S"}, {"type": "null"}]},
 }
 FUNCTIONS = {"f": Function("f", None, {"properties": PROPERTIES, "$defs": {"S": {"enum": ["1", "2"]}}})}
@@ -43,9 +49,9 @@ def reply_format(kind):
     )
 
 
-def parse(kind, text, cuts=(), is_cut=False):
+def parse(kind, text, cuts=(), is_cut=False, **changes):
     """Reasoning comes as a list of one text, a call as a pair, and text as itself."""
-    reply, edges, streamed = Reply(reply_format(kind)), [0, *sorted(cuts), len(text)], []
+    reply, edges, streamed = Reply(replace(reply_format(kind), **changes)), [0, *sorted(cuts), len(text)], []
     for at, (start, end) in enumerate(pairwise(edges), 2):
         for delta in reply.add(text[start:end], is_last=at == len(edges), is_cut=is_cut and at == len(edges)):
             streamed += [""] * delta.is_first
@@ -83,7 +89,7 @@ def xml(*pairs):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"x": 1}\n</tool_call>', [CALL]),
         ("hermes", f"<tool_call>{{oops</tool_call> <tool_call>{F}</tool_call>", ["<tool_call>{oops</tool_call>", CALL]),
         ("hermes", "It begins with <tool_call>", ["It begins with <tool_call>"]),
-        ("hermes", f"<think>So:\n<tool_call>{F}</tool_call>\n</think>", [["So:"], CALL]),
+        ("hermes", f"<think>So:\n<tool_call>{F}</tool_call>\n</think>", [[f"So:\n<tool_call>{F}</tool_call>"]]),
         ("hermes", F, [F]),
         ("taught", F, [CALL]),
         ("taught", f"<tool_call>{F}</tool_call>", [CALL]),
@@ -102,6 +108,7 @@ def xml(*pairs):
         ),
         ("xml", "<function=f><parameter=x>1</parameter></function>", [CALL]),
         ("xml", "<tool_call>\n<function=f>\n<parameter=x>\n1\n</function>\n</tool_call>", [CALL]),
+        ("xml", xml(("x", 1), ("x", 1)), [("f", '{"x": 1, "x": 1}')]),
         ("open", f"Hm.\n{xml(('x', 1))}", [["Hm."], CALL]),
         (
             "gemma",
@@ -147,21 +154,183 @@ def test_any_text_gives_one_result_wherever_it_is_cut(kind, text, is_cut, data):
     )
 
 
-WORDS = st.text('ab "\\\n{}[],:é', max_size=8)
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | WORDS,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "b_c"]), inner),
-    max_leaves=5,
+def at_every_cut(kind, text, is_cut=False, **changes):
+    whole = parse(kind, text, (), is_cut, **changes)
+    assert parse(kind, text, range(len(text) + 1), is_cut, **changes) == whole
+    return whole
+
+
+THINKERS = ["hermes", "open", "gemma", "mistral"]
+
+
+def thinking_of(kind):
+    """How a reply opens and closes its thinking, and how it writes a call."""
+    markers = reply_format(kind).thinking
+    opening = "" if kind == "open" else markers.opener + markers.label
+    return opening, markers.closer, lambda **arguments: reply_format(kind).calls.write("f", arguments)
+
+
+@pytest.mark.parametrize("kind", THINKERS)
+def test_a_call_that_the_model_only_considered_is_thinking(kind):
+    opening, closer, call = thinking_of(kind)
+    considered = call(s="", t="notes")
+    for length in range(1, len(considered) + 1):
+        thought = f"Maybe {considered[:length]} No, that would erase it."
+        assert parse(kind, f"{opening}{thought}{closer}Shall I?") == [[thought], "Shall I?"]
+        assert parse(kind, f"{opening}{thought}{closer}{call(x=1)}") == [[thought], CALL]
+        assert parse(kind, f"{opening}{thought}", is_cut=True) == [[thought]]
+    assert at_every_cut(kind, f"{opening}{thought}{closer}{call(x=1)}") == [[thought], CALL]
+
+
+@pytest.mark.parametrize("kind", THINKERS)
+def test_thinking_that_never_closes_gives_up_its_last_calls(kind):
+    opening, closer, call = thinking_of(kind)
+    thought = f"Maybe {call(x=2)} No."
+    assert at_every_cut(kind, f"{opening}{thought}\n{call(x=1)}\n{call(x=1)}") == [[thought], CALL, CALL]
+    text = f"{opening}Hm.{call(s=closer)}"
+    assert at_every_cut(kind, text) == [["Hm."], ("f", json.dumps({"s": closer}))]
+    assert [type(part) for part in at_every_cut(kind, text, has_thinking_budget=True)] == [list, str]
+
+
+@pytest.mark.parametrize("kind", ["hermes", "xml", "gemma", "mistral", "nemo"])
+def test_text_about_calls_stays_whole(kind):
+    calls = reply_format(kind).calls
+    call = calls.write("f", {"s": "@"})
+    texts = [calls.write("NAME", {"x": 1}), f"It is `{call}` here.", f"So:\n```xml\n{call}\n```\nSee?"]
+    texts += [f"It opens with {call[:length]} here." for length in range(1, call.index("@"))]
+    texts += ["Calls open with `<function=NAME>` here.", "Calls open with\n<function=f> here."]
+    for text in texts:
+        assert at_every_cut(kind, text) == [text]
+    assert at_every_cut(kind, f"```\na\n```\nSee `b`{calls.write('f', {'x': 1})}") == ["```\na\n```\nSee `b`", CALL]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("hermes", '<tool_call>\n{"name": "f", "arguments": {"s": "a",}}\n</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "a"}, "x": 1}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "x": 1}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "a'),
+        ("taught", '{"name": "f", "arguments": {"s": "a",}}'),
+        ("llama", '{"name": "f", "description": "It is f.", "parameters": {"type": "object"}}'),
+        ("mistral", '[TOOL_CALLS]f[ARGS]"a"'),
+        ("mistral", "[TOOL_CALLS]f[ARGS]{'s': 'a'}"),
+        ("gemma", '<|tool_call>call:f{s:<|"|>a}<tool_call|>'),
+        ("xml", "<tool_call>\n<function=f>\n<parameter=s>\na"),
+    ],
 )
+def test_a_malformed_call_is_text_or_keeps_its_malformed_arguments(kind, text):
+    assert at_every_cut(kind, text, holds_calls=True) == [text]
+    for part in at_every_cut(kind, text):
+        if isinstance(part, tuple):
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(part[1])
+
+
+def test_markup_in_structured_output_is_data():
+    text = json.dumps({"example": "<function=f></function>"})
+    assert at_every_cut("xml", text, has_grammar=True, allows_text_before_calls=False) == [text]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<function=f>\n<parameter=s>\na\n<parameter=t>\nb\n</parameter>\n</function>",
+        "<function=f>\n<parameter=s>\na</parameter>\n<parameter=t>\nb</parameter>\n</function>",
+        "<function=f><parameter=s>a</parameter><parameter=t>b</parameter></function>",
+        "<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=t>\nb\n</function>",
+        "<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=t>\nb\n</parameter>",
+        "<function=f>\n  <parameter=s>a</parameter>\n  <parameter=t>b</parameter>\n</function>",
+    ],
+)
+def test_xml_that_is_written_loosely(text):
+    call, expected = f"<tool_call>\n{text}\n</tool_call>", ("f", '{"s": "a", "t": "b"}')
+    assert at_every_cut("xml", f"{call}\n{call}\n{xml(('x', 1))}") == [expected, expected, CALL]
+    assert at_every_cut("xml", f"{call}\nDone.") == [expected, "Done."]
+
+
+MARKUP = [*FRAGMENTS, "</function>", "<parameter=t>", "<parameter=other>", "<parameter>3</parameter>", "<tool_call|>"]
+MARKUP += [
+    "<|channel>",
+    "<channel|>",
+    "[THINK]",
+    "[/THINK]",
+    "\n",
+    "\n",
+    "```",
+    "`",
+    ",",
+    "]",
+    "é😀",
+    "7",
+    "null",
+    "\t",
+]
+
+
+NUM_EXAMPLES = 250
+
+
+def random_text(rng, inner_call):
+    return "".join(rng.choices([*MARKUP, inner_call], k=rng.randrange(6)))
+
+
+def random_value(rng, inner_call, depth=0):
+    kind = rng.randrange(3 if depth < 2 else 1)
+    if kind == 0:
+        return rng.choice([None, True, -7, 1.5, random_text(rng, inner_call), random_text(rng, inner_call)])
+    values = [random_value(rng, inner_call, depth + 1) for _ in range(rng.randrange(3))]
+    return values if kind == 1 else dict(zip(rng.sample(["a", "b c", "xml:lang", "{", ""], 2), values, strict=False))
+
+
+def spells_the_end_of_a_value(kind, text, inner_call):
+    """Two formats escape nothing, so a value that has its own closing and what follows that is written as two."""
+    text = text.replace(inner_call, "_")
+    if kind == "gemma":
+        return re.search(r'<\|"\|>\s*([,}\]]|<tool_call\|>)', text)
+    return kind == "xml" and re.search(r"\n</parameter>\n(<parameter=|</function>)", f"\n{text}\n")
 
 
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"open"}))
-@settings(max_examples=50)
-@given(text=WORDS, value=VALUES)
-def test_what_a_format_writes_it_reads(kind, text, value):
-    arguments = {"s": text, "nested": [value]}
-    ((name, parsed),) = parse(kind, reply_format(kind).calls.write("f", arguments))
-    assert (name, json.loads(parsed)) == ("f", arguments)
+def test_any_arguments_come_back_as_they_were_written(kind):
+    rng, calls = random.Random(0), reply_format(kind).calls
+    inner_call = calls.write("f", {"s": "a", "t": "b", "x": 1})
+    for _ in range(NUM_EXAMPLES):
+        written = []
+        for _ in range(rng.randint(1, 2)):
+            members = [("s", random_text(rng, inner_call)), ("t", random_text(rng, inner_call)), ("x", 7)]
+            written.append(dict(rng.sample([*members, ("nested", [random_value(rng, inner_call)])], 4)))
+        if any(spells_the_end_of_a_value(kind, text, inner_call) for text in strings_in(written)):
+            continue
+        text = calls.separator.join(calls.write("f", arguments) for arguments in written)
+        for cuts in (), rng.sample(range(len(text)), len(text) // 3):
+            parts = parse(kind, text, cuts, holds_calls=rng.random() < 0.5)
+            assert [(name, json.loads(arguments)) for name, arguments in parts] == [("f", one) for one in written]
+
+
+def strings_in(value):
+    if isinstance(value, dict | list):
+        return [
+            text for member in (value.values() if isinstance(value, dict) else value) for text in strings_in(member)
+        ]
+    return [value] if isinstance(value, str) else []
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("xml", "<job><parameter>3</parameter></job>"),
+        ("xml", "<job>\n<parameter>\n3\n</parameter>\n</job>"),
+        ("xml", "a\n</parameter>\n</function>\n</tool_call>\nb"),
+        ("xml", "<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>"),
+        ("gemma", 'a<|"|>, b<|"|>}'),
+        ("gemma", 'a<|"|>}<tool_call|> b'),
+    ],
+)
+def test_a_value_may_close_itself_if_the_call_cannot_go_on_from_there(kind, value):
+    for arguments in {"s": value}, {"s": value, "t": "a"}, {"s": "a", "t": value}:
+        assert at_every_cut(kind, reply_format(kind).calls.write("f", arguments)) == [("f", json.dumps(arguments))]
 
 
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"open"}))

@@ -363,3 +363,15 @@ def test_malformed_requests_get_no_5xx_and_leak_nothing(server, path):
     assert {200, 400} <= statuses
     server.wait_until_idle()
     assert_idle(server.runtime)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_messages_gives_a_malformed_call_as_text(server, stream):
+    text = CALLS[CALLS.index("One") : CALLS.index("Oslo")]
+    with saying(server, text):
+        if stream:
+            with server.anthropic.messages.stream(messages=HELLO, **MESSAGES) as chunks:
+                message = chunks.get_final_message()
+        else:
+            message = server.anthropic.messages.create(messages=HELLO, **MESSAGES)
+    assert (message.stop_reason, [block.text for block in message.content]) == ("end_turn", [text])

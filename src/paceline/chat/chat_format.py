@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from paceline.chat.calls import choose_call_format
 from paceline.chat.calls.json_calls import json_call_rule, to_json
-from paceline.chat.conversation import Conversation, Function
-from paceline.chat.reply import ReplyFormat
+from paceline.chat.conversation import Conversation, Function, Turn
+from paceline.chat.reply import Reply
+from paceline.chat.reply_parser import ReplyFormat
 from paceline.chat.template import ChatTemplate
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.request import Request
@@ -42,7 +43,6 @@ class ChatFormat:
         self._thinking = choose_thinking_format(thinking_format, tokenizer.chat_template)
         self._template = ChatTemplate(tokenizer, self._calls, self._thinking)
         special_tokens = {tokenizer.vocabulary[token] for token in tokenizer.special_token_ids}
-        # Markers that are special tokens must be kept in the decoded text, or the parser would never see them.
         self._has_special_markers = not special_tokens.isdisjoint([self._calls.opener, *(self._thinking or ())])
 
     def encode(self, conversation: Conversation) -> list[int]:
@@ -80,21 +80,42 @@ class ChatFormat:
         if is_forced or (is_strict and not (conversation.continues_last_turn or params.ignore_eos)):
             field = "tools" if functions or not conversation.constraint else conversation.constraint.field
             grammar = compile_rules(self._input_processor.byte_vocabulary, start_rule, field)
-        if self._has_special_markers:
-            params = replace(params, skip_special_tokens=False)
+        params = self.keeping_markers(params)
         reply_format = ReplyFormat(
             calls=self._calls,
             functions={function.name: function for function in conversation.functions},
             max_calls=None if allows_several else 1,
             thinking=self._thinking,
             thinking_mode=mode,
+            has_thinking_budget=params.thinking_token_budget not in (None, -1),
             continues_text=conversation.continues_last_turn,
+            has_grammar=grammar is not None,
+            allows_text_before_calls=not is_forced,
         )
         thinking = ThinkingState(self._thinking, mode) if self._thinking else None
         requests = self._input_processor.create_requests(
             prompt, params, grammar, cuts_max_tokens=True, thinking=thinking
         )
         return PreparedChat(prompt, requests, reply_format)
+
+    def keeping_markers(self, params: SamplingParams) -> SamplingParams:
+        """Markers that are special tokens must stay in the decoded text, or no parser could find a call in it."""
+        return replace(params, skip_special_tokens=False) if self._has_special_markers else params
+
+    def with_calls(self, turn: Turn, functions: Sequence[Function]) -> Turn:
+        """Finds the calls in a model's whole output, which would otherwise go back to it as mere text."""
+        by_name = {function.name: function for function in functions}
+        reply = Reply(
+            ReplyFormat(
+                calls=self._calls,
+                functions=by_name,
+                thinking=self._thinking,
+                thinking_mode=Thinking.OPTIONAL,
+                holds_calls=True,
+            )
+        )
+        reply.add(turn.text, is_last=True)
+        return reply.turn if reply.has_calls else turn
 
     def _thinking_mode(self, conversation: Conversation, prompt: Sequence[int]) -> Thinking:
         if self._thinking is None:
@@ -110,12 +131,17 @@ class ChatFormat:
         thought = rf"{rules.text_through(self._thinking.closer)} /\n{{1,2}}/?"
         return thought if mode is Thinking.OPEN else f"({rules.literal(self._thinking.opener)} {thought})?"
 
+    @property
+    def _lead_rule(self) -> str:
+        return self._calls.lead and to_json("\n" + self._calls.lead)
+
     def _call_bodies(self, rules: Rules, functions: Sequence[Function]) -> str:
         return rules.add(" | ".join(self._calls.rule(rules, function) for function in functions))
 
     def _calls_rule(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
         calls = self._calls
-        call = f"{rules.literal(calls.opener) if calls.opener else ''} {self._call_bodies(rules, functions)}"
+        opener = rules.literal(calls.opener) if calls.opener else ""
+        call = f"{opener} {self._lead_rule} {self._call_bodies(rules, functions)}"
         separator = to_json(calls.separator) if calls.separator else ""
         return f"{call} ({separator} {call})*" if allows_several else call
 
@@ -129,6 +155,13 @@ class ChatFormat:
         if calls.accepts_bare_json:
             options += [json_call_rule(rules, function) for function in functions]
         bodies = self._call_bodies(rules, functions)
-        later_calls = f"({rules.text_through(calls.opener)} {bodies})* {_ANY_TEXT}?" * allows_several
-        options.append(f"{rules.text_through(calls.opener, f'({first_text})?')} {bodies} {later_calls}")
+
+        def through_opening(text: str) -> str:
+            openings = [f"{rules.text_through(calls.opener, f'({text})?')} {self._lead_rule}"]
+            if calls.lead:
+                openings.append(rules.text_through(calls.lead, rf"(({text})?\n)?[ \t\r]*"))
+            return rules.add(" | ".join(openings))
+
+        later_calls = f"({through_opening('(?s:.+)')} {bodies})* {_ANY_TEXT}?" * allows_several
+        options.append(f"{through_opening(first_text)} {bodies} {later_calls}")
         return " | ".join(options)

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from paceline.chat.tool_schema import ToolSchema
 from paceline.sampling.constraints import Constraint
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -31,6 +33,10 @@ class Function:
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema
     is_strict: bool = False
+
+    @cached_property
+    def schema(self) -> ToolSchema:
+        return ToolSchema(self.parameters or {})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,10 @@ def encode_with_tools(
         turns = list(map(_turn, messages))
     except (AttributeError, KeyError, TypeError) as error:
         raise OptionError(f"the tools and the messages must be in OpenAI's form ({error!r})", "tools") from error
+    turns = [
+        chat_format.with_calls(turn, functions) if turn.role == "assistant" and not turn.calls else turn
+        for turn in turns
+    ]
     return chat_format.encode(
         Conversation(turns=turns, functions=functions, template_arguments=template_arguments or {})
     )

@@ -4,7 +4,8 @@ A parser is a generator that yields whenever it needs more text. It never sees w
 so its result cannot depend on how the text was cut.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from paceline.loader.thinking import SPACES
@@ -26,12 +27,27 @@ class Scanner:
         self.text = ""
         self.position = 0
         self.is_final = False
+        self.is_cut = False  # whether a limit ended the text, and not the model
         self.has_run_out = False  # whether a read has failed because the text had ended
         self.events: list[Event] = []
+        self._held: list[Event] | None = None
 
     def emit(self, kind: Kind, text: str) -> None:
         if text:
-            self.events.append(Event(kind, text))
+            (self.events if self._held is None else self._held).append(Event(kind, text))
+
+    @contextmanager
+    def holding(self) -> Iterator[list[Event]]:
+        """Collects what is emitted, for the caller to pass on or drop."""
+        self._held = []
+        yield self._held
+        self._held = None
+
+    def run_out(self) -> Parse[None]:
+        """Waits for all of the text, and moves to its end."""
+        while not self.is_final:
+            yield
+        self.position, self.has_run_out = len(self.text), True
 
     def peek(self) -> Parse[str]:
         """Returns the next character, or an empty string at the end."""
@@ -51,6 +67,13 @@ class Scanner:
             yield
         self.position += len(literal) * (rest == literal)
         return rest == literal
+
+    def accept_one(self, choices: Iterable[str], ending: str = "") -> Parse[str | None]:
+        """Reads the first choice that comes next with `ending` after it, and returns that choice."""
+        for choice in choices:
+            if (yield from self.accept(choice + ending)):
+                return choice
+        return None
 
     def skip(self, characters: str = SPACES) -> Parse[None]:
         while (character := (yield from self.peek())) and character in characters:

@@ -12,6 +12,7 @@ from typing import Any
 from paceline.chat.calls.base import CallFormat
 from paceline.chat.calls.json_calls import from_json, to_json
 from paceline.chat.conversation import Call, Conversation, Function, Turn
+from paceline.chat.itemized_schema import SchemaDisplay, itemized
 from paceline.errors import OptionError
 from paceline.loader.thinking import ThinkingFormat
 from paceline.loader.tokenizer import Tokenizer
@@ -49,6 +50,7 @@ class ChatTemplate:
         self._has_results = self._has_tools and self._shows(one_call, results[0].text)
         two_calls = [user, Turn("assistant", calls=probe_calls), *results]
         self._has_parallel_calls = not self._has_calls or self._shows(two_calls, "probe_argument_2")
+        self._schema_display = self._find_schema_display() if self._has_tools else None
         self._efforts = self._find_efforts()
 
     def effort_arguments(self, effort: str | None) -> dict[str, Any]:
@@ -58,7 +60,7 @@ class ChatTemplate:
         arguments: dict[str, Any] = {"enable_thinking": effort != "none"}
         if effort in _EFFORTS:
             place = _EFFORTS.index(effort)
-            effort = min(reversed(self._efforts), key=lambda one: abs(_EFFORTS.index(one) - place), default=None)
+            effort = min(reversed(self._efforts), key=lambda one: abs(_EFFORTS.index(one) - place), default=effort)
         elif effort == "none" and not self._takes_effort(effort):
             effort = next(iter(self._efforts), None)
         return arguments if effort is None else arguments | {"reasoning_effort": effort}
@@ -67,7 +69,8 @@ class ChatTemplate:
         """Returns the prompt. `arguments` are for the template, and `limit` is as in `Tokenizer.encode`."""
         escape = self._tokenizer.escape
         arguments = {name: escape(value) for name, value in arguments.items()}
-        tools = [escape(_tool(function)) for function in conversation.functions]
+        display = self._schema_display
+        tools = [escape(_tool(itemized(one, display) if display else one)) for one in conversation.functions]
         turns = list(map(self._escaped, conversation.turns))
         if tools and not self._has_tools:
             num_leading = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
@@ -106,9 +109,30 @@ class ChatTemplate:
         skipped = set(between) - {*named, "medium"}
         return [effort for effort in _EFFORTS if effort not in skipped and self._takes_effort(effort)]
 
-    def _shows(self, turns: Sequence[Turn], *texts: str) -> bool:
+    def _find_schema_display(self) -> SchemaDisplay | None:
+        """It is None for a template that prints a schema whole."""
+
+        def shows(text: str, name: str = "key", **schema: object) -> bool:
+            parameters = {"type": "object", "properties": {name: {"type": "string", **schema}}}
+            function = replace(_PROBE_FUNCTION, parameters=parameters | {"$defs": {"probe_definition": {}}})
+            return self._shows([Turn("user", "probe_user")], text, function=function)
+
+        if shows("probe_definition") and shows("probe_pattern", pattern="probe_pattern"):
+            return None
+        inner = {"type": "string", "description": "probe_inner"}
+        keywords = {
+            "enum": shows("probe_value", enum=["probe_value"]),
+            "nullable": shows("nullable", nullable=True),
+            "items": shows("probe_inner", type="array", items=inner),
+            "properties": shows("probe_inner", type="object", properties={"key": inner}),
+        }
+        names = "description", "type", "properties", "required", "nullable", "enum", "items"
+        hidden = {name for name in names if not shows("probe_inner", name, description="probe_inner")}
+        return SchemaDisplay({name for name, is_shown in keywords.items() if is_shown}, hidden)
+
+    def _shows(self, turns: Sequence[Turn], *texts: str, function: Function = _PROBE_FUNCTION) -> bool:
         try:
-            arguments = {"tools": [_tool(_PROBE_FUNCTION)]}
+            arguments = {"tools": [_tool(function)]}
             prompt = self._tokenizer.render_chat(list(map(self._message, turns)), arguments)
         except OptionError:
             return False

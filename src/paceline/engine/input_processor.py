@@ -13,8 +13,9 @@ from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.partial.protocol import KvView
 from paceline.loader.thinking import ThinkingState
 from paceline.loader.tokenizer import ChatPrompt, Message, ReplyPrompt, Tokenizer
+from paceline.sampling.constraints import Constraint, compile_constraint
 from paceline.sampling.defaults import GenerationDefaults
-from paceline.sampling.grammar import ByteVocabulary, Grammar, json_rule
+from paceline.sampling.grammar import ByteVocabulary, Grammar
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.output_state import Detokenizer, OutputState
 from paceline.sampling.params import SamplingParams
@@ -67,7 +68,7 @@ class InputProcessor:
         """Compiles the JSON schema in `params`, if there is one."""
         if params.json_schema is None:
             return None
-        return self.byte_vocabulary.compile(f"start: {json_rule(params.json_schema)}", "json_schema")
+        return compile_constraint(self.byte_vocabulary, Constraint("json", params.json_schema, "json_schema"))
 
     def create_requests(
         self,
@@ -176,7 +177,8 @@ class InputProcessor:
     ) -> ThinkingBudget | None:
         if budget is None or budget < 0:
             return None
-        if thinking is None and (markers := self.tokenizer.thinking_format):
+        # Only a caller that separates the thinking has left room for it in its grammar.
+        if thinking is None and grammar is None and (markers := self.tokenizer.thinking_format):
             thinking = self.tokenizer.thinking_after(prompt, markers)
         return ThinkingBudget(budget, thinking, self.tokenizer, self._vocab_size, grammar) if thinking else None
 

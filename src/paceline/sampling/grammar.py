@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.errors import OptionError, first_line
 
 if TYPE_CHECKING:  # llguidance is imported where it is used, so that `make gpu-check` runs without it
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
     from paceline.loader.tokenizer import Tokenizer
 
@@ -26,8 +26,14 @@ _COMPILER_STACK_BYTES = 2**30
 _stack_size_lock = threading.Lock()
 _MAX_CACHED_GRAMMARS = 16
 _MAX_ERROR_CHARACTERS = 300
+_MAX_FURTHER_STEP_ITEMS = 2_000_000
+UNSATISFIABLE = "no JSON value fits it"
 # Clearer messages for the llguidance errors that contain these words.
-_CLEARER_ERRORS = {"coerce_one_of": "oneOf has overlapping members; use anyOf", "NoExtension": "no JSON value fits it"}
+_CLEARER_ERRORS = {
+    "coerce_one_of": "oneOf has overlapping members; use anyOf",
+    "NoExtension": UNSATISFIABLE,
+    "schema too large": "it is too large once its allOf and unions are merged; make it smaller",
+}
 
 
 def json_rule(schema: Mapping[str, Any], *, one_line: bool = False, lenient: bool = False) -> str:
@@ -166,9 +172,9 @@ class ByteVocabulary:
         _compiler_thread()
 
     def _new_matcher(self, lark: str) -> LLMatcher:
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
-        limits = LLParserLimits(verbose_errors=False)  # verbose errors quote the output
+        limits = _limits(lark)
         # llguidance tokenizes the text that a grammar forces. Text that spells an added token would become that token.
         if any(text in lark for text in self._tokenizer.added_tokens):
             lark = '%llguidance {"no_forcing": true}\n' + lark
@@ -177,6 +183,32 @@ class ByteVocabulary:
         )
         matcher.compute_bitmask()
         return matcher
+
+
+def grammar_error(lark: str) -> str:
+    """Says why a grammar cannot be compiled, or is empty. It needs no vocabulary, and is quicker than compiling."""
+    from llguidance import LLMatcher
+
+    error = _compiler_thread().submit(LLMatcher.validate_grammar, lark, limits=_limits(lark)).result()
+    return error and _summarize_error(error)
+
+
+def _limits(lark: str) -> LLParserLimits:
+    """llguidance's limits end an output in its middle, and its defaults are too low for a schema within ours.
+
+    So they grow with the grammar. They still bound what an ambiguous one can cost each step of the engine.
+    """
+    from llguidance import LLParserLimits
+
+    usual, size = LLParserLimits(), len(lark)
+    return LLParserLimits(
+        max_items_in_row=usual.max_items_in_row + size,
+        step_max_items=usual.step_max_items + min(100 * size, _MAX_FURTHER_STEP_ITEMS),
+        initial_lexer_fuel=usual.initial_lexer_fuel + 20 * size,
+        step_lexer_fuel=usual.step_lexer_fuel + 4 * size,
+        max_grammar_size=usual.max_grammar_size + size,
+        verbose_errors=False,  # They quote the output.
+    )
 
 
 @cache
@@ -196,4 +228,5 @@ def _summarize_error(error: str) -> str:
     """Reduces one of llguidance's errors, which span several lines, to one line that names the cause."""
     first, *later = re.sub(r"^at \d+\(\d+\): ", "", error.strip()).split("\n")
     cause = " ".join([first, *(line.removeprefix("error: ") for line in later if line.startswith("error: "))])
+    cause = cause.replace("Unsatisfiable schema", UNSATISFIABLE)
     return next((message for word, message in _CLEARER_ERRORS.items() if word in cause), cause[:_MAX_ERROR_CHARACTERS])

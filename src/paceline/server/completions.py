@@ -4,7 +4,7 @@ from typing import cast
 
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.outputs import RequestOutput
-from paceline.sampling.constraints import compile_rules
+from paceline.sampling.constraints import compile_constraint
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.params import SamplingParams
 from paceline.server.choices import ChoicesWriter
@@ -38,9 +38,7 @@ def prepare_completion(body: CompletionRequest, model: ServedModel) -> PreparedR
         SamplingParams(logprobs=body.logprobs, prompt_logprobs=body.prompt_logprobs)
         params = sampling_params(body, logprobs=body.logprobs, prompt_logprobs=max(prompt_logprob_counts, default=None))
         model.check_capacity(len(prompts) * params.n, "n" if is_single else "prompt")
-        grammar = constraint and compile_rules(
-            input_processor.byte_vocabulary, lambda rules: rules.of(constraint), constraint.field
-        )
+        grammar = constraint and compile_constraint(input_processor.byte_vocabulary, constraint)
         adds_special_tokens = body.add_special_tokens is not False
         encoded = [_encode(prompt, input_processor, add_special_tokens=adds_special_tokens) for prompt in prompts]
         requests = input_processor.create_batch(encoded, params, grammar or None, cuts_max_tokens=True)

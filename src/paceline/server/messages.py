@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, Tag
@@ -120,7 +121,7 @@ def prepare_message(body: MessagesRequest, model: ServedModel) -> PreparedReques
         )
         model.check_capacity(1, "messages")
         prompt, requests, reply_format = model.chat_format.prepare(_conversation(body), params)
-    writer = MessagesWriter(body.model, Reply(reply_format), len(prompt))
+    writer = MessagesWriter(body.model, Reply(replace(reply_format, holds_calls=True)), len(prompt))
     return PreparedRequest(requests=requests, writer=writer, is_streamed=bool(body.stream))
 
 

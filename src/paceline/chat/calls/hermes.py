@@ -25,7 +25,7 @@ class HermesCalls(CallFormat):
         return self.opener not in self.template
 
     def read(self, scanner: Scanner, functions: Functions) -> Parse[bool]:
-        if is_call := (yield from read_json_calls(scanner)):
+        if is_call := (yield from read_json_calls(scanner, functions)):
             yield from scanner.accept_after_spaces(_CLOSER)
         return is_call
 

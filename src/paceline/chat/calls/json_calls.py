@@ -1,17 +1,19 @@
 """Calls that are JSON objects with a name and arguments, which several formats share."""
 
 import json
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from paceline.chat.calls.base import arguments_rule
+from paceline.chat.calls.argument_rules import json_arguments_rule
+from paceline.chat.calls.base import Functions
 from paceline.chat.conversation import Function
 from paceline.chat.scanner import Parse, Scanner
 from paceline.loader.thinking import SPACES
 from paceline.sampling.constraints import Rules
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = {"name", "id", "type"}
 INVALID = object()
 
 
@@ -35,7 +37,7 @@ def write_json_call(name: str, arguments: Mapping[str, Any], key: str = "argumen
 
 def json_call_rule(rules: Rules, function: Function, key: str = "arguments") -> str:
     opening = f'{{"name": {to_json(function.name)}, "{key}": '
-    return f'{to_json(opening)} {arguments_rule(rules, function)} "}}"'
+    return f'{to_json(opening)} {json_arguments_rule(rules, function)} "}}"'
 
 
 def stream_value(scanner: Scanner, write: Callable[[str], None]) -> Parse[None]:
@@ -63,47 +65,67 @@ def read_value(scanner: Scanner) -> Parse[Any]:
     return from_json("".join(pieces))
 
 
-def read_json_calls(scanner: Scanner, names: Container[str] | None = None) -> Parse[bool]:
-    """Reads calls that stand in a row or in a list. With `names`, an object with any other name is no call."""
+def read_json_calls(scanner: Scanner, functions: Functions) -> Parse[bool]:
+    """Reads calls that stand in a row or in a list."""
     is_list = yield from scanner.accept_after_spaces("[")
-    num_calls = 0
+    yield from scanner.skip()
+    if not (yield from _read_json_call(scanner, functions)):
+        return False
     while True:
         start = scanner.position
-        yield from scanner.skip(SPACES + ",;" * bool(num_calls))
-        if not (yield from _read_json_call(scanner, names)):
+        yield from scanner.skip(SPACES + ",;")
+        if not (yield from _read_json_call(scanner, functions)):
             scanner.position = start
             break
-        num_calls += 1
     if is_list:
         yield from scanner.accept_after_spaces("]")
-    return num_calls > 0
+    return True
 
 
-def _read_json_call(scanner: Scanner, names: Container[str] | None) -> Parse[bool]:
+def _read_json_call(scanner: Scanner, functions: Functions) -> Parse[bool]:
     """The arguments are streamed if they follow the name, as they nearly always do."""
     if not (yield from scanner.accept("{")):
         return False
-    name, arguments, has_begun = "", {}, False
-    while True:
-        yield from scanner.skip(SPACES + ",")
-        if (yield from scanner.peek()) != '"':
-            break
-        key = yield from read_value(scanner)
-        yield from scanner.skip(SPACES + ":")
-        if key in _ARGUMENT_KEYS and name and not has_begun and (yield from scanner.peek()) == "{":
-            has_begun = True
-            scanner.emit("call", name)
+    fields: dict[str, Any] = {}
+    while (key := (yield from _read_key(scanner))) is not None:
+        if key in _ARGUMENT_KEYS and "name" in fields and (yield from scanner.peek()) == "{":
+            if key == "parameters" and "description" in fields:
+                return False  # The model is repeating the function's definition.
+            scanner.emit("call", fields["name"])
             yield from stream_value(scanner, partial(scanner.emit, "arguments"))
-            continue
-        value = yield from read_value(scanner)
-        if key == "name" and not has_begun:
-            if not isinstance(value, str) or (names is not None and value not in names):
-                return False
-            name = value
-        elif key in _ARGUMENT_KEYS:
-            arguments = from_json(value) if isinstance(value, str) else value
-    if (yield from scanner.accept("}")) and name and not has_begun and isinstance(arguments, dict):
-        scanner.emit("call", name)
+            yield from _read_after_arguments(scanner, functions[fields["name"]])
+            return True
+        fields[key] = value = yield from read_value(scanner)
+        if key == "name" and not (isinstance(value, str) and value in functions):
+            return False
+    if not (yield from scanner.accept("}")) or "name" not in fields:
+        return False
+    given = [fields[key] for key in _ARGUMENT_KEYS if key in fields]
+    if not given and fields.keys() - _CALL_KEYS:
+        return False  # It has put its arguments somewhere else, and would be called without them.
+    arguments = given[0] if given and given[0] not in (None, "") else {}
+    arguments = from_json(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, dict):
+        scanner.emit("call", fields["name"])
         scanner.emit("arguments", to_json(arguments))
-        return True
-    return has_begun
+    return isinstance(arguments, dict)
+
+
+def _read_after_arguments(scanner: Scanner, function: Function) -> Parse[None]:
+    """A parameter that follows a brace too many stays with the arguments, which are then as malformed as the call."""
+    start = scanner.position
+    while (key := (yield from _read_key(scanner))) is not None:
+        yield from read_value(scanner)
+        if key not in _CALL_KEYS and function.schema.declares(key):
+            scanner.emit("arguments", scanner.text[start : scanner.position])
+            start = scanner.position
+    yield from scanner.accept("}")
+
+
+def _read_key(scanner: Scanner) -> Parse[str | None]:
+    yield from scanner.skip(SPACES + ",")
+    if (yield from scanner.peek()) != '"':
+        return None
+    key = yield from read_value(scanner)
+    yield from scanner.skip(SPACES + ":")
+    return key if isinstance(key, str) else ""

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from paceline.chat.calls.base import CallFormat, Functions, arguments_rule
+from paceline.chat.calls.argument_rules import json_arguments_rule
+from paceline.chat.calls.base import CallFormat, Functions
 from paceline.chat.calls.json_calls import json_call_rule, read_json_calls, stream_value, to_json, write_json_call
 from paceline.chat.conversation import Function
 from paceline.chat.scanner import Parse, Scanner
@@ -24,12 +25,16 @@ class MistralCalls(CallFormat):
     def read(self, scanner: Scanner, functions: Functions) -> Parse[bool]:
         yield from scanner.skip()
         if (yield from scanner.peek()) in ("[", "{"):
-            return (yield from read_json_calls(scanner))
-        header, marker = yield from scanner.read_until([_ARGUMENTS, "\n"])
-        if marker != _ARGUMENTS or not (name := header.partition(_CALL_ID)[0].strip()):
+            return (yield from read_json_calls(scanner, functions))
+        if (name := (yield from scanner.accept_one(functions, _CALL_ID))) is not None:
+            if (yield from scanner.read_until([_ARGUMENTS, "\n"]))[1] != _ARGUMENTS:
+                return False
+        elif (name := (yield from scanner.accept_one(functions, _ARGUMENTS))) is None:
+            return False
+        yield from scanner.skip()
+        if (yield from scanner.peek()) != "{":
             return False
         scanner.emit("call", name)
-        yield from scanner.skip()
         yield from stream_value(scanner, partial(scanner.emit, "arguments"))
         return True
 
@@ -42,4 +47,4 @@ class MistralCalls(CallFormat):
         if _ARGUMENTS not in self.template:
             return f'" "? "[" {json_call_rule(rules, function)} "]"'
         call_id = f"{rules.literal(_CALL_ID)} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/" * (_CALL_ID in self.template)
-        return f"{to_json(function.name)} {call_id} {rules.literal(_ARGUMENTS)} {arguments_rule(rules, function)}"
+        return f"{to_json(function.name)} {call_id} {rules.literal(_ARGUMENTS)} {json_arguments_rule(rules, function)}"
