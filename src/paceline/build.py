@@ -420,12 +420,11 @@ def _describe(loaded: LoadedModels, options: EngineOptions, drafting: str, kv_to
 
 def _describe_drafters(local_drafters: list[str], remote: RemoteDrafter | None) -> str:
     """A remote drafter counts only if it has accepted this target. The log has the reason if it has not."""
-    clients = list(remote.clients) if remote else []
-    names = local_drafters + [client.address for client in clients if client.is_up]
-    text = f"drafting with {' and '.join(names)}" if names else "no drafter"
-    if unused := [client.address for client in clients if not client.is_up]:
-        text += f" until {' or '.join(unused)} accepts this target"
-    return text
+    addresses = [client.address for client in remote.clients if client.is_up] if remote else []
+    if not (names := local_drafters + addresses):
+        return "no drafter until a remote one accepts this target" if remote else "no drafter"
+    later = ", and remotely once a drafter accepts this target" if remote and not addresses else ""
+    return f"drafting with {' and '.join(names)}{later}"
 
 
 def _new_view(options: EngineOptions, target: Checkpoint, hold_policy: HoldPolicy, verify: str | None) -> KvView:

@@ -253,7 +253,7 @@ def test_only_a_target_with_the_right_key_is_served_and_both_sides_say_why_not(
             wait_until_drafting(target, plain)
             assert read_metrics(drafter.http)["draft_service_refusals_total"] == 0
             return
-        assert target.description.endswith(f"no drafter until {drafter.address} accepts this target")
+        assert target.description.endswith("no drafter until a remote one accepts this target")
         assert accepted_with_same_tokens(target, plain) == 0
         eventually(lambda: read_metrics(drafter.http)["draft_service_refusals_total"] >= 2)
         assert read_metrics(drafter.http)["draft_service_targets"] == 0
