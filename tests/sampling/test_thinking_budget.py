@@ -28,7 +28,7 @@ def write_endless_thinker(folder, markers):
 
 
 def params_for(budget, **settings):
-    bias = {EOS: -100, THINK: -100, END_THINK: -100}
+    bias = dict.fromkeys([EOS, THINK, END_THINK, *byte_tokenizer().encode("\n")], -100)
     return SamplingParams(
         thinking_token_budget=budget, seed=budget, max_tokens=budget + 12, logit_bias=bias, **settings
     )
@@ -39,7 +39,7 @@ def params_for(budget, **settings):
 def test_the_thinking_closes_at_the_budget_in_a_batch_with_drafts(tmp_path, markers, options):
     folder = write_endless_thinker(tmp_path, markers)
     plain, params = load(folder, draft="none"), list(map(params_for, BUDGETS))
-    closer = plain.get_tokenizer().encode("</think>")
+    closer = plain.get_tokenizer().encode("\n</think>")
     drafted = load_self_drafting(folder, **options).chat([HELLO] * len(params), params)
     unlimited = plain.chat([HELLO] * len(params), [replace(one, thinking_token_budget=-1) for one in params])
     for budget, one, result, free in zip(BUDGETS, params, drafted, unlimited, strict=True):
@@ -58,6 +58,6 @@ def test_a_grammar_holds_after_the_budget(tmp_path, markers):
         chat_format.prepare(conversation, replace(params_for(budget), max_tokens=40)).requests for budget in range(12)
     ]
     for budget, result in runtime.sync_engine.complete(requests):
-        thought, _, answer = result.text.partition("</think>")
+        thought, _, answer = result.text.partition("\n</think>")
         jsonschema.validate(json.loads(answer), schema)
         assert budget <= len(thought.encode()) <= budget + 3  # A character is finished first.

@@ -19,6 +19,7 @@ class ThinkingFormat(NamedTuple):
     opener: str
     closer: str
     label: str = ""  # follows the opener
+    closes_on_new_line: bool = True
 
     def mode_after(self, prompt_end: str) -> Thinking:
         """Goes by the rendered prompt, so it holds however the request switched thinking on or off."""
@@ -56,7 +57,7 @@ class ThinkingState(NamedTuple):
 THINKING_FORMATS = {
     "qwen3": ThinkingFormat("<think>", "</think>"),
     "gemma4": ThinkingFormat("<|channel>", "<channel|>", "thought"),
-    "mistral": ThinkingFormat("[THINK]", "[/THINK]"),
+    "mistral": ThinkingFormat("[THINK]", "[/THINK]", closes_on_new_line=False),
 }
 
 

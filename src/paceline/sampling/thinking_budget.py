@@ -19,7 +19,7 @@ _MAX_TOKENS_PER_STEP = MAX_DRAFT_TOKENS + MAX_HELD_TOKENS + 1
 class _Progress(NamedTuple):
     thinking: ThinkingState
     num_thought: int = 0  # the tokens since the opener
-    num_forced: int = 0  # the tokens of the closer that have followed the budget
+    num_forced: int = 0  # the tokens of the ending that have been written
 
     @property
     def is_over(self) -> bool:
@@ -27,7 +27,7 @@ class _Progress(NamedTuple):
 
 
 class ThinkingBudget(Grammar):
-    """Allows only the closer once the budget is spent, and otherwise what the request's own grammar allows.
+    """Allows only the thinking's ending once the budget is spent, and otherwise what the request's own grammar allows.
 
     As a grammar it has a mask for each node of a draft tree, so drafting changes no token.
     """
@@ -39,8 +39,11 @@ class ThinkingBudget(Grammar):
         self._budget = budget
         self._tokenizer = tokenizer
         self._grammar = grammar
-        self._closer = tokenizer.encode(thinking.markers.closer, add_special_tokens=False)
-        self._mask_bytes = -(-max(vocab_size, *(token + 1 for token in self._closer)) // 8)
+        # After a closer in the middle of a line, SmolLM3 begins a new turn or thinks on, and gives no answer.
+        line_end = tokenizer.encode("\n", add_special_tokens=False)[-1:] * thinking.markers.closes_on_new_line
+        self._ending = line_end + tokenizer.encode(thinking.markers.closer, add_special_tokens=False)
+        self._closer_start = len(line_end)
+        self._mask_bytes = -(-max(vocab_size, *(token + 1 for token in self._ending)) // 8)
         self._history = [_Progress(thinking)]  # at the start, and after each committed token
 
     @property
@@ -55,7 +58,7 @@ class ThinkingBudget(Grammar):
         if self._history[-1].num_thought + len(path) < self._budget:
             return mask
         token = self._forced_token(reduce(self._after, path, self._history[-1]))
-        # A grammar lets no character end halfway, so there the closer waits for the rest of it.
+        # A grammar lets no character end halfway, so there the ending waits for the rest of it.
         if token is None or not mask[token // 8] >> token % 8 & 1:
             return mask
         return (1 << token).to_bytes(len(mask), "little")
@@ -72,14 +75,13 @@ class ThinkingBudget(Grammar):
 
     def _forced_token(self, progress: _Progress) -> int | None:
         is_spent = progress.thinking.mode is Thinking.OPEN and progress.num_thought >= self._budget
-        return self._closer[progress.num_forced % len(self._closer)] if is_spent else None
+        return self._ending[progress.num_forced % len(self._ending)] if is_spent else None
 
     def _after(self, progress: _Progress, token: int) -> _Progress:
         if progress.is_over:
             return progress
         thinking, _ = progress.thinking.after(self._tokenizer.decode([token], skip_special_tokens=False))
-        return _Progress(
-            thinking,
-            progress.num_thought + (progress.thinking.mode is Thinking.OPEN),
-            progress.num_forced + (token == self._forced_token(progress)),
-        )
+        num_thought = progress.num_thought + (progress.thinking.mode is Thinking.OPEN)
+        if token == self._forced_token(progress):
+            return _Progress(thinking, num_thought, progress.num_forced + 1)
+        return _Progress(thinking, num_thought, self._closer_start * thinking.pending.endswith("\n"))
