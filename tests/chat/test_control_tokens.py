@@ -89,13 +89,14 @@ def test_a_begun_thought_is_continued(models, tmp_path):
     assert control_tokens(processor, prepared.prompt) == ["<|turn|>", "<|turn|>", "<think>"]
 
 
-def test_a_call_in_a_python_programs_history_stays_a_call(models, tmp_path):
-    processor = processor_with(models[1], "{# <tool_call> #}" + NO_TOOLS, tmp_path)
-    output = '<tool_call>\n{"name": "f", "arguments": {"a": "<|turn|>"}}\n</tool_call>'
+@pytest.mark.parametrize(("ending", "opener"), [("", "<think>"), ("<think>", "")])
+def test_a_call_in_a_python_programs_history_stays_a_call(models, tmp_path, ending, opener):
+    processor = processor_with(models[1], "{# <tool_call> #}" + NO_TOOLS + ending, tmp_path)
+    output = opener + 'Hm.</think>\n<tool_call>\n{"name": "f", "arguments": {"a": "<|turn|>"}}\n</tool_call>'
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": output}]
     prompt = encode_with_tools(ChatFormat(processor), [{"name": "f"}], messages, None)
-    assert processor.tokenizer.decode(prompt).endswith(output)
-    assert control_tokens(processor, prompt)[-4:] == ["<|turn|>", "<tool_call>", "</tool_call>", "<|turn|>"]
+    assert output in processor.tokenizer.decode(prompt)
+    assert "<|turn|><think></think><tool_call></tool_call><|turn|>" in "".join(control_tokens(processor, prompt))
 
 
 def test_a_python_chat_with_tools_keeps_markers_that_are_special_tokens(tmp_path):

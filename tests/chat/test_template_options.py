@@ -22,6 +22,7 @@ SOURCE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
         ("{{ raise_exception('never') }}", "never"),
         (json.dumps({"template": SOURCE}), 'no template under "chat_template"'),
         (json.dumps({"chat_template": SOURCE})[:-1], "not valid JSON"),
+        ("// a comment\n" + json.dumps({"chat_template": SOURCE}), "not valid JSON"),
         (json.dumps({"chat_template": "{{ prompt }}"}), "leaves the user's message out"),
     ],
 )

@@ -102,20 +102,19 @@ class ChatFormat:
         """Markers that are special tokens must stay in the decoded text, or no parser could find a call in it."""
         return replace(params, skip_special_tokens=False) if self._has_special_markers else params
 
-    def with_calls(self, turn: Turn, functions: Sequence[Function]) -> Turn:
-        """Finds the calls in a model's whole output, which would otherwise go back to it as mere text."""
+    def from_whole_output(self, turn: Turn, functions: Sequence[Function]) -> Turn:
+        """Finds the thinking and the calls in a model's whole output, which would otherwise go back as mere text."""
+        thinking, answer = "", turn.text
+        if (markers := self._thinking) and markers.closer in answer:
+            if answer.lstrip().startswith(markers.opener):
+                thinking, _, answer = answer.partition(markers.closer)
+            elif self._input_processor.tokenizer.template_opens_thinking:
+                thinking, _, answer = (markers.opener + answer).partition(markers.closer)
+            thinking += markers.closer * bool(thinking)
         by_name = {function.name: function for function in functions}
-        reply = Reply(
-            ReplyFormat(
-                calls=self._calls,
-                functions=by_name,
-                thinking=self._thinking,
-                thinking_mode=Thinking.OPTIONAL,
-                holds_calls=True,
-            )
-        )
-        reply.add(turn.text, is_last=True)
-        return reply.turn if reply.has_calls else turn
+        reply = Reply(ReplyFormat(calls=self._calls, functions=by_name, holds_calls=True))
+        reply.add(answer, is_last=True)
+        return replace(turn, text=thinking + reply.turn.text, calls=reply.turn.calls)
 
     def _thinking_mode(self, conversation: Conversation, prompt: Sequence[int]) -> Thinking:
         if self._thinking is None:

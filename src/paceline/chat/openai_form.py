@@ -23,7 +23,7 @@ def encode_with_tools(
     except (AttributeError, KeyError, TypeError) as error:
         raise OptionError(f"the tools and the messages must be in OpenAI's form ({error!r})", "tools") from error
     turns = [
-        chat_format.with_calls(turn, functions) if turn.role == "assistant" and not turn.calls else turn
+        chat_format.from_whole_output(turn, functions) if turn.role == "assistant" and not turn.calls else turn
         for turn in turns
     ]
     return chat_format.encode(

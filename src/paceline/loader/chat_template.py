@@ -11,7 +11,7 @@ from paceline.loader.tokenizer import Tokenizer
 from paceline.utils.textfiles import read_text
 
 _MAX_BYTES = 2**24  # A tokenizer_config.json that lists thousands of added tokens has over a megabyte.
-_JSON_OBJECT_START = re.compile(r'\s*\{\s*"')
+_JSON_KEY = re.compile(r'"chat_template"\s*:')
 _PROBE = "probe_user"
 _PROBE_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
 
@@ -19,15 +19,12 @@ _PROBE_TOOL = {"type": "function", "function": {"name": "f", "description": "", 
 def read_chat_template(path: Path) -> str | dict[str, str]:
     """Reads Jinja, or the JSON in which transformers keeps it. The latter may hold several templates, by name."""
     text = read_text(path, _MAX_BYTES)
-    has_json_name = path.suffix.lower() == ".json"
-    if not has_json_name and not _JSON_OBJECT_START.match(text):
-        return _with_output(text, path)
     try:
         stored = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        if not _JSON_OBJECT_START.match(text) or (not has_json_name and '"chat_template"' not in text):
-            return _with_output(text, path)
-        raise FileError(f"{path} is not valid JSON ({error}); repair it, or give a Jinja file") from error
+        if _JSON_KEY.search(text):
+            raise FileError(f"{path} is not valid JSON ({error}); repair it, or give a Jinja file") from error
+        return _with_output(text, path)
     match stored:
         case {"chat_template": str(template)} | str(template):
             return _with_output(template, path)

@@ -134,12 +134,13 @@ class Tokenizer:
         if not opener or lead.strip():
             lead, opener, rest = "", "", text
         thought, closer, answer = rest.partition(markers.closer)
-        if opener or (closer and is_whole_output and self._template_opens_thinking):
+        if opener or (closer and is_whole_output and self.template_opens_thinking):
             return lead + opener + self.escape(thought) + closer + self.escape(answer)
         return self.escape(text)
 
     @cached_property
-    def _template_opens_thinking(self) -> bool:
+    def template_opens_thinking(self) -> bool:
+        """Whether a prompt ends with the thinking's opener, which the model's output then lacks."""
         try:
             prompt = self.render_chat([{"role": "user", "content": "Hello"}], {"enable_thinking": True})
         except OptionError:

@@ -14,6 +14,7 @@ from paceline.loader.thinking import SPACES
 
 VALUE_CLOSER = "</parameter>"
 _EXACT_END = "\n</parameter>\n</function>\n</tool_call>"
+_MAX_LATER_CALLS = 8  # After so many whole calls the search ends, so that a long row of them takes linear time.
 _OPENING = r"(?:<tool_call>\s*|^)<function=(?P<name>[^>\n]{1,256})>(?=\s*(?:<parameter=|</function>))"
 _CALL_TAG = re.compile(rf"{_OPENING}|</function>|(?<=</parameter>\n)</tool_call>", re.MULTILINE)
 _AFTER_CALL = re.compile(r"(?:\s*</tool_call>)?\s*(?:\Z|(?:<tool_call>\s*)?<function=(?P<name>[^>\n]{1,256})>)")
@@ -70,9 +71,12 @@ def read_rest(
 
 
 def _possible_ends(text: str, start: int, functions: Container[str], is_multiline: bool) -> Iterator[_End]:
-    depth, has_ended = 0, False
+    depth, has_ended, num_later_calls = 0, False, 0
     for tag in _CALL_TAG.finditer(text, start):
         if tag["name"]:
+            num_later_calls += depth < 0
+            if num_later_calls > _MAX_LATER_CALLS:
+                return
             depth += 1
             continue
         before = text[max(start, tag.start() - 64) : tag.start()]
