@@ -211,6 +211,7 @@ def test_an_object_at_the_limit_works_and_a_larger_one_is_refused_at_once(proces
     halves = {"allOf": [{"properties": {f"{half}{n}": SMALL for n in range(300)}} for half in "ab"]}
     for parameters, words in (
         (optional(501), "501 optional properties in one object, and the limit is 500"),
+        ({"patternProperties": {f"^{n}$": SMALL for n in range(65)}}, "65 different patternProperties"),
         (halves, "600 optional properties"),
         (optional(10_000), "10,000 properties, and the limit is 5,000"),
     ):

@@ -69,7 +69,8 @@ class _Inliner:
         self._num_repeats += is_container and key in self._paths
         if is_container and (key in self._open or (key in self._paths and self._num_repeats > _MAX_REPEATS)):
             return merged | {"sameAs": self._paths[key]}
-        if not self._schema.spend(1 + len(key)):
+        lookups_per_name = sum(1 + len(keyword(part, "patternProperties", dict)) for part in option.parts)
+        if not self._schema.spend((1 + len(option.names)) * lookups_per_name):
             return merged
         if is_container:
             self._paths.setdefault(key, path)

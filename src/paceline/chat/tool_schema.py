@@ -10,11 +10,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any, TypeAlias
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from paceline.sampling.schema import ANNOTATIONS, BOOKKEEPING, References, Schema, keyword, required_names, stated_types
+from paceline.sampling.schema import (
+    ANNOTATIONS,
+    BOOKKEEPING,
+    MAX_NAME_PATTERNS,
+    References,
+    Schema,
+    keyword,
+    required_names,
+    stated_types,
+)
 
 Schemas: TypeAlias = tuple[object, ...]  # A value must fit all of them.
 
@@ -72,7 +82,9 @@ class Option:
         for part in self.parts:
             patterns = keyword(part, "patternProperties", dict)
             own = [part["properties"][name]] if name in keyword(part, "properties", dict) else []
-            own += [schema for pattern, schema in patterns.items() if _matches(pattern, name)]
+            own += [
+                schema for pattern, schema in islice(patterns.items(), MAX_NAME_PATTERNS) if _matches(pattern, name)
+            ]
             schemas += own or [part.get("additionalProperties", True)]
         return tuple(schemas)
 
@@ -228,7 +240,7 @@ def _with_implied_type(option: Option) -> list[Option]:
     return [Option(next((kind for name, kind in _IMPLIED_TYPES.items() if option.each(name)), None), option.parts)]
 
 
-@lru_cache(64)
+@lru_cache(MAX_NAME_PATTERNS)
 def _searcher(pattern: str) -> SchemaValidator | None:
     """pydantic's regular expressions take linear time, as those that a client has written must."""
     with suppress(SchemaError):

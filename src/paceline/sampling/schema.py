@@ -18,6 +18,7 @@ MAX_PROPERTIES = 5000
 MAX_ENUM_VALUES = 20_000
 MAX_OBJECT_PROPERTIES = 1000
 MAX_OPTIONAL_PROPERTIES = 500
+MAX_NAME_PATTERNS = 64
 _MAX_MERGED_SCHEMAS = 200_000  # llguidance gives up long before
 
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
@@ -63,6 +64,8 @@ def check_size(schema: Schema, field: str, name: str) -> None:
     nodes, references, num_merged = list(walk(schema)), References(schema), 0
     check(sum(len(keyword(node, "properties", dict)) for node in nodes), MAX_PROPERTIES, "properties")
     check(sum(len(keyword(node, "enum", list)) for node in nodes), MAX_ENUM_VALUES, "enum values")
+    patterns = {pattern for node in nodes for pattern in keyword(node, "patternProperties", dict)}
+    check(len(patterns), MAX_NAME_PATTERNS, "different patternProperties")
     for node in nodes:
         if node.keys().isdisjoint(("properties", "required", "allOf")):
             continue
