@@ -60,6 +60,7 @@ def test_the_command_line_replaces_a_key_even_if_that_is_a_list(tmp_path):
         ("quiet: 3", "quiet must be true or false"),
         ("quantization: int7", "quantization must be one of"),
         ("port: 1\nport: 2", "line 2 of"),
+        ("api-key:\n\t- a", "it has a tab"),
         ("- port", "is not a config file"),
     ],
 )

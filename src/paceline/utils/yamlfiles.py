@@ -91,5 +91,9 @@ def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 
 def _without_input(problem: str) -> str:
     """PyYAML quotes what it found. Other quotes in its messages follow the word "expected"."""
-    kept = problem.partition(", but")[0] if "expected " in problem else re.split("['\"]", problem)[0].strip()
+    if problem.startswith(r"found character '\t'"):
+        return "it has a tab; indent with spaces"
+    if "expected " in problem:
+        return problem.partition(", but")[0]
+    kept = re.sub(r""" ?['"].*['"]""", "", problem)
     return kept if kept == problem else f"{kept}; a value that has signs such as * or ! needs single quotes"
