@@ -40,6 +40,11 @@ def test_it_is_refused_with_little_memory(server, path, template, item, count):
     assert peak_bytes < 10 * len(body)
 
 
+def test_more_messages_than_the_context_has_tokens_never_reach_the_template(server):
+    error = server.chat([json.loads(MESSAGE)] * 257).json()["error"]
+    assert (error["code"], "257 messages" in error["message"]) == ("context_length_exceeded", True)
+
+
 def test_the_limits_are_exact_whatever_the_texts_hold(monkeypatch):
     dice = random.Random(0)
     for _ in range(200):

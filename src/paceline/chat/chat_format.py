@@ -12,7 +12,7 @@ from paceline.chat.reply_parser import ReplyFormat
 from paceline.chat.template import ChatTemplate
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.request import Request
-from paceline.errors import OptionError
+from paceline.errors import ContextLengthError, OptionError
 from paceline.loader.thinking import Thinking, ThinkingState, choose_thinking_format
 from paceline.sampling.constraints import Rules, compile_rules
 from paceline.sampling.params import SamplingParams
@@ -47,13 +47,18 @@ class ChatFormat:
 
     def encode(self, conversation: Conversation) -> list[int]:
         """Returns the prompt's token ids."""
+        limit = self._input_processor.max_model_len
+        # Each takes a token or more. A template would take long to show that, since some have nested loops.
+        if (num_pieces := sum(max(len(turn.calls), 1) for turn in conversation.turns)) > limit:
+            message = f"the {num_pieces:,} messages and calls do not fit in the context of {limit:,} tokens; send fewer"
+            raise ContextLengthError(message, "prompt")
         for function in conversation.functions:
             checked_schema("tools", function.parameters or {})
         arguments = self._template.effort_arguments(conversation.reasoning_effort)
         if conversation.continues_last_turn:
             arguments |= {"continue_final_message": True, "add_generation_prompt": False}
         arguments |= conversation.template_arguments
-        return self._template.encode(conversation, arguments, self._input_processor.max_model_len)
+        return self._template.encode(conversation, arguments, limit)
 
     def prepare(self, conversation: Conversation, params: SamplingParams) -> PreparedChat:
         """`max_tokens` is cut to what the context and the KV cache have room for."""
