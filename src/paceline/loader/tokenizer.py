@@ -18,6 +18,7 @@ from paceline.loader.fingerprint import Fingerprint
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.gguf.tokenizer import load_gguf_tokenizer
 from paceline.loader.source import ModelSource
+from paceline.loader.template_loops import with_breaks
 from paceline.loader.thinking import Thinking, ThinkingFormat, ThinkingState, choose_thinking_format
 from paceline.utils.checks import refuse
 
@@ -238,7 +239,10 @@ class Tokenizer:
         if not self._tokenizer.chat_template:
             raise OptionError(f"{self._model_name} has no chat template; give it a plain prompt (--raw)", "messages")
         try:
-            text: str = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
+            template = with_breaks(self._tokenizer.get_chat_template(None, arguments.get("tools")))
+            text: str = self._tokenizer.apply_chat_template(
+                list(messages), chat_template=template, tokenize=False, **arguments
+            )
         except Exception as error:  # a template is a program, and may fail in any way
             raise OptionError(f"the chat template refuses these messages: {first_line(error)}", "messages") from error
         return text
