@@ -6,8 +6,14 @@ import tracemalloc
 
 import pytest
 
+from paceline.chat.calls import choose_call_format
+from paceline.chat.conversation import Call, Conversation, Turn
+from paceline.chat.template import ChatTemplate
+from paceline.loader.source import ModelSource
+from paceline.loader.tokenizer import Tokenizer
 from paceline.server import body_limits
 from paceline.server.errors import ApiError
+from tests.server.test_agents import TEMPLATE
 
 MESSAGE = '{"role":"user","content":""}'
 CALL = '{"type":"function_call","call_id":"a","name":"f"}'
@@ -25,6 +31,7 @@ def listed(item, count):
         ("/v1/messages", '{"messages":[{"role":"user","content":%s}]}', '{"type":"text"}', 500_000),
         ("/tokenize", '{"prompt":"a","unknown":%s}', "[]", 3_000_000),
         ("/v1/completions", '{"prompt":%s}', '"ab"', 3_000_000),
+        ("/detokenize", '{"tokens":%s}', "1", 8_000_000),
     ],
 )
 def test_it_is_refused_with_little_memory(server, path, template, item, count):
@@ -45,12 +52,24 @@ def test_more_messages_than_the_context_has_tokens_never_reach_the_template(serv
     assert (error["code"], "257 messages" in error["message"]) == ("context_length_exceeded", True)
 
 
+@pytest.mark.parametrize(("count", "num_messages"), [(256, 1), (257, 257)])
+def test_very_many_calls_of_one_message_get_a_message_each(tiny, count, num_messages):
+    tokenizer = Tokenizer(ModelSource.find(str(tiny)))
+    tokenizer.configure_chat(TEMPLATE, allows_control_tokens=False)
+    calls = [Call(str(index), "f", "{}") for index in range(count)]
+    turns = [Turn("user", "a"), Turn("assistant", calls=calls), *(Turn("tool", call_id=call.id) for call in calls)]
+    template = ChatTemplate(tokenizer, choose_call_format("auto", TEMPLATE), None)
+    prompt = tokenizer.decode(template.encode(Conversation(turns=turns), {}, 10**5))
+    assert (prompt.count("assistant:"), prompt.count("({})"), prompt.count("tool:")) == (num_messages, count, count)
+
+
 def test_the_limits_are_exact_whatever_the_texts_hold(monkeypatch):
     dice = random.Random(0)
     for _ in range(200):
-        texts = ["".join(dice.choices('{["\\a', k=dice.randrange(8))) for _ in range(dice.randrange(1, 6))]
+        texts = ["".join(dice.choices('{[,"\\a', k=dice.randrange(8))) for _ in range(dice.randrange(1, 6))]
         raw = json.dumps([{text: []} for text in texts]).encode()
-        for name, count in ("MAX_CONTAINERS", 1 + 2 * len(texts)), ("MAX_STRINGS", len(texts)):
+        counts = {"MAX_CONTAINERS": 1 + 2 * len(texts), "MAX_STRINGS": len(texts), "MAX_COMMAS": len(texts) - 1}
+        for name, count in counts.items():
             with monkeypatch.context() as patch:
                 patch.setattr(body_limits, name, count)
                 body_limits.check_num_pieces(raw)

@@ -21,6 +21,8 @@ _PROBE_FUNCTION = Function(
     "probe_function", "It probes.", {"type": "object", "properties": {"key": {"type": "string"}}}
 )
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+# A template may search a message's calls for each result, as Gemma 4's does, which takes quadratic time.
+_MAX_CALLS_TOGETHER = 256
 _ACKNOWLEDGEMENT = "OK."  # for a template that wants the assistant to speak between a tool's result and the user
 
 
@@ -77,7 +79,7 @@ class ChatTemplate:
             turns.insert(num_leading, Turn("system", self._instructions(tools)))
         elif tools:
             arguments = {**arguments, "tools": tools}
-        if not self._has_parallel_calls:
+        if not self._has_parallel_calls or any(len(turn.calls) > _MAX_CALLS_TOGETHER for turn in turns):
             turns = list(_with_single_calls(turns))
         turns = self._with_allowed_roles([self._inlined(turn) for turn in turns])
         return self._tokenizer.encode_chat(list(map(self._message, turns)), arguments, limit=limit, is_escaped=True)

@@ -6,10 +6,12 @@ from paceline.server.errors import bad_request
 
 MAX_CONTAINERS = 2**17  # objects and arrays
 MAX_STRINGS = 2**20  # keys included
+MAX_COMMAS = 3_000_000  # More token ids of a real vocabulary do not fit in a body of the default size.
 
 
 def check_num_pieces(raw: bytes) -> None:
-    if raw.count(b"{") + raw.count(b"[") <= MAX_CONTAINERS and raw.count(b'"') <= 2 * MAX_STRINGS:
+    num_openers = raw.count(b"{") + raw.count(b"[")
+    if num_openers <= MAX_CONTAINERS and raw.count(b'"') <= 2 * MAX_STRINGS and raw.count(b",") <= MAX_COMMAS:
         return
     # Texts may have such characters too. Without these two escapes, each quote opens or closes a string.
     codes = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
@@ -18,6 +20,7 @@ def check_num_pieces(raw: bytes) -> None:
     num_containers = np.count_nonzero(outside == ord("{")) + np.count_nonzero(outside == ord("["))
     _check(int(num_containers), MAX_CONTAINERS, "objects and arrays")
     _check(int(np.count_nonzero(is_quote)) // 2, MAX_STRINGS, "strings")
+    _check(int(np.count_nonzero(outside == ord(","))), MAX_COMMAS, "commas between values")
 
 
 def _check(count: int, limit: int, name: str) -> None:
