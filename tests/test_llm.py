@@ -1,6 +1,8 @@
+import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pytest
 
@@ -13,6 +15,20 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def test_the_command_line_does_not_import_torch_to_start():
     script = "import sys, paceline.cli.main; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_a_source_tree_that_is_not_installed_knows_its_version():
+    script = "import importlib.metadata as m; m.version = None; from paceline.cli.main import main; main()"
+    printed = subprocess.check_output([sys.executable, "-c", script, "--version"], text=True)
+    assert version("paceline") in printed
+
+
+def test_a_batch_makes_collections_rare_and_puts_the_threshold_back(plain):
+    runtime, usual, during = plain._runtime, gc.get_threshold(), []
+    requests = runtime.input_processor.create_requests("a", endless(2))
+    runtime.sync_engine.results([requests], on_result=lambda: during.append(gc.get_threshold()[0]))
+    assert during[0] > usual[0]
+    assert gc.get_threshold() == usual
 
 
 def test_every_spelling_of_a_prompt_gives_one_answer(plain):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from paceline.llm import LLM
     from paceline.sampling.logprobs import TokenLogprob
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Completion",

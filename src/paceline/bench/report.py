@@ -10,7 +10,6 @@ import statistics
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from paceline import __version__
 from paceline.bench.charts import Chart
 from paceline.utils.resources import format_bytes, usable_cores
 
@@ -64,7 +64,7 @@ class Report:
         return {
             "version": FORMAT_VERSION,
             "benchmark": self.benchmark,
-            "paceline": version("paceline"),
+            "paceline": __version__,
             "engine": runtime and runtime.description,
             "processor": _processor_name(),
             "cores": usable_cores(),

@@ -5,13 +5,13 @@ import io
 import os
 import re
 import sys
-from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
+from paceline import __version__
 from paceline.cli import bench
 from paceline.cli.chat import chat
 from paceline.cli.fleet import fleet
@@ -48,7 +48,7 @@ def _root(
 ) -> None:
     """LLM inference built around lossless speculative decoding."""
     if show_version or context.invoked_subcommand is None:
-        print(f"paceline {version('paceline')}" if show_version else context.get_help())
+        print(f"paceline {__version__}" if show_version else context.get_help())
         raise typer.Exit
 
 

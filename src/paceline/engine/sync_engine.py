@@ -1,10 +1,11 @@
 """Drives an engine from the threads of its callers. The Python API and the command line use this."""
 
+import gc
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import islice
 
 from paceline.engine.engine import Engine
@@ -14,6 +15,7 @@ from paceline.engine.request import Request
 from paceline.engine.results import Result, join_result
 from paceline.errors import PacelineError
 
+_OBJECTS_PER_COLLECTION = 100_000
 _INTERRUPTED = "the engine was interrupted in the middle of a step; send the request again"
 
 _Inbox = deque[RequestOutput]
@@ -105,7 +107,7 @@ class SyncEngine:
     def results(self, prompts: list[list[Request]], on_result: Callable[[], object] = lambda: None) -> list[Result]:
         """Returns the results in the order of the prompts. The first failure is raised, and aborts the rest."""
         results: dict[int, Result] = {}
-        with closing(self.complete(prompts)) as outcomes:
+        with _rare_collections(), closing(self.complete(prompts)) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, PacelineError):
                     raise outcome
@@ -147,6 +149,20 @@ class SyncEngine:
                 inbox.append(engine_error(request, _INTERRUPTED))
             self._active.clear()
             raise
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A large batch's outputs set off full collections, each of which walks all of torch and transformers."""
+    usual, *older = gc.get_threshold()
+    if not 0 < usual < _OBJECTS_PER_COLLECTION:  # It is off, or another thread has raised it and will put it back.
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(usual, *older)
 
 
 def _as_one_caller(requests: Iterable[Request]) -> Iterator[Request]:

@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -15,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from paceline import __version__
 from paceline.build import Runtime
 from paceline.chat.chat_format import ChatFormat
 from paceline.errors import OptionError
@@ -170,7 +170,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
             service.dispatcher.stop()
 
     # FastAPI's documentation pages are off, because they load scripts from other hosts.
-    app = FastAPI(title="Paceline", version=version("paceline"), docs_url=None, redoc_url=None, lifespan=lifespan)
+    app = FastAPI(title="Paceline", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan)
     post_routes: list[tuple[str, Callable[..., Any], type[Body]]] = [
         ("/v1/completions", service.create_completion, CompletionRequest),
         ("/v1/chat/completions", service.create_chat_completion, ChatRequest),

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The number of cores that both the affinity mask and the cgroup's CPU quota allow. `root` holds /proc and /sys."""
@@ -43,8 +45,6 @@ def format_bytes(num_bytes: float) -> str:
 def _available_to_host(root: Path) -> int:
     if match := re.search(r"MemAvailable: *(\d+) kB", _read(root / "proc/meminfo")):
         return 1024 * int(match[1])
-    import psutil  # imported here so that `make gpu-check` runs without it
-
     return psutil.virtual_memory().available
 
 
