@@ -5,9 +5,15 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from tokenizers import Tokenizer, models
+import numpy as np
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from paceline import build
+from paceline.config import EngineOptions
+from paceline.loader.weights import DummyWeights
 
 Shape = Mapping[str, Any]  # the fields of a config.json
 
@@ -31,8 +37,31 @@ def _shape(model_type: str, vocab: int, hidden: int, inner: int, layers: int, he
 LLAMA_8B = _shape("llama", 128256, 4096, 14336, 32, 32, tied=False)
 QWEN_32B = _shape("qwen3", 151936, 5120, 25600, 64, 64, tied=False)
 QWEN_06B = _shape("qwen3", 151936, 1024, 3072, 28, 16, tied=True)
+QWEN_30B_A3B = _shape("qwen3_moe", 151936, 2048, 6144, 48, 32, tied=False) | {
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+QWEN35_9B = _shape("qwen3_5_text", 248320, 4096, 12288, 32, 16, tied=False) | {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+GEMMA3_12B = _shape("gemma3_text", 262208, 3840, 15360, 48, 16, tied=True) | {"head_dim": 256, "sliding_window": 1024}
+GEMMA4_E4B = _shape("gemma4_text", 262144, 2560, 10240, 42, 8, tied=True) | {"num_key_value_heads": 2, "head_dim": 256}
 TINY = _shape("llama", 256, 32, 32, 3, 2, tied=False) | {"num_key_value_heads": 1, "head_dim": 16}
 _HEAD_VOCAB_SHARE = 32000 / 128256  # as in the published head for Llama-3.1-8B
+
+
+def build_on(backend: Any, folder: str, options: dict[str, Any], **parts: Any) -> build.Runtime:
+    with mock.patch.object(build, "new_backend", return_value=backend):
+        return build.build(folder, EngineOptions(device="cuda", load_format="dummy", quiet=True, **options), **parts)
 
 
 def write_model(folder: Path, shape: Shape) -> str:
@@ -41,6 +70,53 @@ def write_model(folder: Path, shape: Shape) -> str:
     tokenizer = Tokenizer(models.BPE({f"t{token}": token for token in range(shape["vocab_size"])}, []))
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return str(folder)
+
+
+def write_q4_k_m(path: Path, shape: Shape) -> str:
+    """Writes a Llama with random blocks, in the types that llama.cpp chooses for Q4_K_M. It takes its full size."""
+    import gguf
+
+    hidden, inner, num_layers = shape["hidden_size"], shape["intermediate_size"], shape["num_hidden_layers"]
+    queries, keys = (shape[name] * shape["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
+    writer, dummy = gguf.GGUFWriter(path, "llama"), DummyWeights()
+    writer.add_block_count(num_layers)
+    writer.add_context_length(shape["max_position_embeddings"])
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(inner)
+    writer.add_head_count(shape["num_attention_heads"])
+    writer.add_head_count_kv(shape["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(1e-5)
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens += [f"t{token}" for token in range(shape["vocab_size"] - len(tokens))]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(tokens))
+    writer.add_token_merges(["t 0"])
+
+    matrices = {"token_embd": (len(tokens), hidden, "Q4_K"), "output": (len(tokens), hidden, "Q6_K")}
+    for layer in range(num_layers):
+        finer = "Q6_K" if is_finer_layer(layer, num_layers) else "Q4_K"
+        own = {"attn_q": (queries, hidden, "Q4_K"), "attn_k": (keys, hidden, "Q4_K"), "attn_v": (keys, hidden, finer)}
+        own |= {"attn_output": (hidden, queries, "Q4_K"), "ffn_down": (hidden, inner, finer)}
+        own |= dict.fromkeys(["ffn_gate", "ffn_up"], (inner, hidden, "Q4_K"))
+        matrices |= {f"blk.{layer}.{name}": matrix for name, matrix in own.items()}
+    for name, (outputs, inputs, kind) in matrices.items():
+        rows = np.concatenate(list(dummy.matrix(name, outputs, inputs, None, kind.lower())))
+        writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType[kind])
+    for name in "output", *(f"blk.{layer}.{block}" for layer in range(num_layers) for block in ("attn", "ffn")):
+        writer.add_tensor(f"{name}_norm.weight", np.ones(hidden, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(path)
+
+
+def is_finer_layer(layer: int, num_layers: int) -> bool:
+    """Whether Q4_K_M has this layer's V and down projections in Q6_K."""
+    is_outer = not num_layers // 8 <= layer < 7 * num_layers // 8
+    return is_outer or (layer - num_layers // 8) % 3 == 2
 
 
 def write_head(folder: Path, target: Shape) -> str:

@@ -1,7 +1,7 @@
 """Runs the stages, each in a process of its own with a time limit. No failure stops the next stage.
 
 A stage appends its rows to NAME.jsonl in the output folder as it goes, and its output to NAME.log. The outcome of each
-is appended to stages.jsonl. Each part takes under eight minutes.
+is appended to stages.jsonl. A part is as many stages in a row as are sure to end within eight minutes.
 """
 
 import argparse
@@ -18,44 +18,78 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+_PART_SECONDS = 470
+_FAMILIES = {"llama": "medium", "qwen3": "small", "qwen3-moe": "mixture", "qwen3.5": "hybrid"}
+_FAMILIES |= {"gemma3": "windowed", "gemma4": "edge"}
+_SERVER_PACKAGES = "fastapi", "uvicorn", "prometheus_client", "typer", "httpx"
+
 
 class Stage(NamedTuple):
-    part: int
-    seconds: int
-    function: str | None  # as module.name; with None, the stage runs the tests
+    seconds: int  # its time limit, which allows for compiling every kernel
+    function: str | None  # as module.name; with None, the stage runs tests
+    arguments: Sequence[str] = ()  # of the function, after the scale; or the files of tests
     packages: Sequence[str] = ()  # that it needs besides torch, Triton and transformers
 
 
-STAGES = {
-    "tests": Stage(1, 270, None, ["pytest"]),
-    "attention": Stage(1, 70, "correctness.attention"),
-    "last-pages": Stage(1, 40, "correctness.last_pages"),
-    "replay": Stage(1, 90, "correctness.replay"),
-    "head": Stage(2, 190, "papers.head"),
-    "rows": Stage(2, 170, "passes.by_rows"),
-    "tiles": Stage(2, 110, "passes.tiles"),
-    "remote": Stage(3, 210, "papers.remote_drafter", ["zmq", "msgspec"]),
-    "local": Stage(3, 170, "papers.local_drafter"),
-    "server": Stage(3, 90, "papers.server", ["fastapi", "uvicorn", "prometheus_client", "typer", "httpx"]),
-}
 TESTS = [
     *(f"tests/cuda/test_{name}.py" for name in ("engine", "fp8")),
-    *(f"tests/backends/test_{name}.py" for name in ("conformance", "growth", "retrieval", "sample")),
+    *(f"tests/backends/test_{name}.py" for name in ("conformance", "delta_rule", "growth", "retrieval", "sample")),
     "tests/models/test_logits.py",
 ]
+STAGES = {
+    "tests": Stage(270, None, TESTS, ["pytest"]),
+    "attention": Stage(70, "correctness.attention"),
+    "last-pages": Stage(40, "correctness.last_pages"),
+    "replay": Stage(90, "correctness.replay"),
+    "libraries": Stage(
+        270,
+        None,
+        ["tests/cuda/test_libraries.py", "tests/backends/test_coded_formats.py"],
+        ["pytest", "gguf", "humming"],
+    ),
+    "library-trials": Stage(200, "correctness.library_trials", packages=["humming"]),
+    "mixed-load": Stage(200, None, ["tests/cuda/test_mixed_load.py"], ["pytest", "llguidance"]),
+    **{f"logprobs-{name}": Stage(115, "correctness.logprobs", [model]) for name, model in _FAMILIES.items()},
+    **{f"8b-{name}": Stage(115, "passes.speeds", ["medium", name]) for name in ("none", "fp8", "int8", "int4")},
+    "8b-q4_k_m": Stage(150, "passes.speeds", ["quantized", "Q4_K_M"], ["gguf"]),
+    **{f"0.6b-{name}": Stage(100, "passes.speeds", ["small", name]) for name in ("none", "int8")},
+    "32b-fp8": Stage(150, "passes.speeds", ["large", "fp8"]),
+    **{name: Stage(150, "passes.speeds", [_FAMILIES[name], "none"]) for name in ("qwen3-moe", "qwen3.5", "gemma3")},
+    "offline-batch": Stage(90, "passes.offline_batch"),
+    "products": Stage(220, "kernels.products"),
+    "attention-times": Stage(80, "kernels.attention"),
+    "other-kernels": Stage(80, "kernels.others"),
+    **{f"head-{name}": Stage(190, "papers.head", [name]) for name in ("none", "int4")},
+    "long-context": Stage(230, "papers.long_context"),
+    "offloaded": Stage(230, "papers.offloaded"),
+    "remote": Stage(210, "papers.remote_drafter", packages=["zmq", "msgspec"]),
+    "local": Stage(170, "papers.local_drafter"),
+    "server": Stage(90, "papers.server", packages=_SERVER_PACKAGES),
+}
 _TEST_PROCESSES = 8
 
 
+def parts() -> dict[str, list[str]]:
+    """Returns the names of each part's stages, by its number."""
+    groups: list[list[str]] = [[]]
+    for name in STAGES:
+        if sum(STAGES[one].seconds for one in (*groups[-1], name)) > _PART_SECONDS:
+            groups.append([])
+        groups[-1].append(name)
+    return {str(number): names for number, names in enumerate(groups, 1)}
+
+
 def main() -> None:
+    listing = "; ".join(f"{number}: {', '.join(names)}" for number, names in parts().items())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", help=f"parts from 1 to 3, or some of {', '.join(STAGES)}; all by default")
+    parser.add_argument("stages", nargs="*", help=f"parts or stages ({listing}); all by default")
     parser.add_argument("--output", type=Path, default=Path("build/gpu-check"))
     parser.add_argument("--rehearse", action="store_true", help="run tiny sizes in Triton's interpreter, with no GPU")
     parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if unknown := set(arguments.stages) - {*STAGES, "1", "2", "3"}:
+    if unknown := set(arguments.stages) - {*STAGES, *parts()}:
         parser.error(f"there is no stage or part {unknown.pop()}")
-    names = [name for name, stage in STAGES.items() if {name, str(stage.part)} & set(arguments.stages or STAGES)]
+    names = [name for asked in arguments.stages or STAGES for name in parts().get(asked, [asked])]
     os.environ["TRITON_INTERPRET" if arguments.rehearse else "PACELINE_TEST_GPU"] = "1"
     arguments.output.mkdir(parents=True, exist_ok=True)
     if arguments.in_process:
@@ -70,7 +104,8 @@ def _record_rows(name: str, folder: Path, rehearse: bool) -> None:
     from benchmarks.gpu_check.scale import REHEARSAL, Scale
 
     module, function = STAGES[name].function.split(".")
-    for row in getattr(import_module(f"benchmarks.gpu_check.{module}"), function)(REHEARSAL if rehearse else Scale()):
+    stage = getattr(import_module(f"benchmarks.gpu_check.{module}"), function)
+    for row in stage(REHEARSAL if rehearse else Scale(), *STAGES[name].arguments):
         _append(folder / f"{name}.jsonl", row)
 
 
@@ -80,7 +115,7 @@ def _run_stage(name: str, folder: Path, rehearse: bool) -> str:
     num_old_rows = len(rows.read_text().splitlines()) if rows.exists() else 0
     command = ["benchmarks.gpu_check", name, "--in-process", f"--output={folder}", *["--rehearse"] * rehearse]
     if stage.function is None:
-        command = ["pytest", "-q", "-m", "cuda and not real_model", "--tb=short", *TESTS]
+        command = ["pytest", "-q", "-m", "cuda and not real_model", "--tb=short", *stage.arguments]
         command += [f"--numprocesses={min(_TEST_PROCESSES, os.cpu_count() or 1)}"] * bool(find_spec("xdist"))
     if missing := [package for package in stage.packages if not find_spec(package)]:
         outcome = f"skipped, since it needs {', '.join(missing)}"

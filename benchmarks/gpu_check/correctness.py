@@ -8,16 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.dummy_models import Shape, write_model
+from benchmarks.dummy_models import Shape, build_on, write_model
 from benchmarks.gpu_check.scale import Rows, Scale
-from benchmarks.modelled_gpu.cases import build_on
 from paceline.backends.cuda.backend import CudaBackend
+from paceline.backends.cuda.kernels.common import INTERPRETED
 from paceline.backends.protocol import KvShape, ProgramRunner
 from paceline.backends.segments import Segment, SegmentBatch, pages_for, shared_table
+from paceline.build import build
+from paceline.config import EngineOptions
+from paceline.loader.discovery import open_target
+from paceline.sampling.params import SamplingParams
 
 _TOLERANCE = 0.02  # of a row's norm, which is a few roundings to bfloat16
 _LAYERS = 4
+_COMPARED_LAYERS, _COMPARED_VOCAB = 6, 8192
 
 
 def attention(scale: Scale) -> Rows:
@@ -56,6 +62,55 @@ def replay(scale: Scale) -> Rows:
                 for runner._program_runner in recorded, ProgramRunner():
                     results.append(runner.forward(segments))
                 yield _checked(_error(*results), tolerance=0.1, rows=num_rows)  # The roundings add up over the layers.
+
+
+def logprobs(scale: Scale, model: str) -> Rows:
+    """Compares bfloat16 with transformers in float32, at a model's real widths with a few random layers.
+
+    The prompt takes two chunks, and the answer is decoded with graphs. We must be about as close as transformers is.
+    """
+    shape, device = getattr(scale, model), CudaBackend().device
+    vocab_size = min(shape["vocab_size"], _COMPARED_VOCAB)
+    shape = {**shape, "num_hidden_layers": min(shape["num_hidden_layers"], _COMPARED_LAYERS), "vocab_size": vocab_size}
+    shape |= {"tie_word_embeddings": False}  # A random model with tied embeddings is sure to repeat its token.
+    shape |= {"vocab_size_per_layer_input": vocab_size} if model == "edge" else {}
+    torch.manual_seed(0)
+    with device:
+        oracle = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape)).eval().requires_grad_(False)
+    prompt = torch.randint(vocab_size, (3 * scale.prefills[0] // 2,)).tolist()
+    params = SamplingParams(max_tokens=scale.repeats, ignore_eos=True, seed=0, logprobs=0, prompt_logprobs=0)
+    options = EngineOptions(device="cuda", draft=("none",), kv_cache_memory_bytes=2**30, **scale.options)
+    with tempfile.TemporaryDirectory() as folder:
+        oracle.save_pretrained(write_model(Path(folder), shape))
+        with closing(build(folder, options)) as runtime:
+            (result,) = runtime.sync_engine.results([runtime.input_processor.create_requests(prompt, params)])
+    tokens = torch.tensor(prompt + result.token_ids, device=device)
+    ours = torch.tensor([entry.logprob for entry in (*result.prompt_logprobs[1:], *result.logprobs)], device=device)
+
+    def oracle_logprobs() -> Tensor:
+        return oracle(tokens[None, :-1]).logits[0].float().log_softmax(1).gather(1, tokens[1:, None])[:, 0]
+
+    theirs = oracle_logprobs()
+    oracle.float()
+    exact = oracle_logprobs()
+    for part, places in ("prompt", slice(len(prompt) - 1)), ("answer", slice(len(prompt) - 1, None)):
+        error, their_error = (float((values - exact)[places].square().mean().sqrt()) for values in (ours, theirs))
+        yield {"part": part, "rms_error": error, "that_of_transformers": their_error}
+        if not error < 2 * their_error + 0.005:
+            raise AssertionError("Paceline is further from float32 than transformers' bfloat16 is")
+
+
+def library_trials(scale: Scale) -> Rows:
+    """Runs the check with which an engine starts, for every model's matrices in int4. None may be turned down."""
+    warnings: list[str] = []
+    ops = CudaBackend(notify=warnings.append)
+    with tempfile.TemporaryDirectory() as folder:
+        for model in "medium", "large", "small", "mixture", "hybrid", "windowed", "edge":
+            path = write_model(Path(folder, model), getattr(scale, model))
+            ops.prepare_linears(open_target(path, EngineOptions(quantization="int4")).inventory.shapes())
+            yield {"model": getattr(scale, model)["model_type"], "warnings": len(warnings)}
+    if warnings and not INTERPRETED:  # A rehearsal has no libraries.
+        raise AssertionError("\n".join(warnings))
 
 
 def _attention_error(ops: CudaBackend, shape: Shape, num_pages: int, length: int, tree_rows: int) -> float:

@@ -15,34 +15,44 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.decoding import Load, decoding
-from benchmarks.dummy_models import Shape, write_head, write_model
+from benchmarks.dummy_models import Shape, build_on, write_head, write_model
 from benchmarks.gpu_check.scale import Rows, Scale
 from benchmarks.made_up_tokens import ACCEPTANCE, MadeUpBackend
-from benchmarks.modelled_gpu.backend import ModelledBackend
-from benchmarks.modelled_gpu.cases import build_on
-from benchmarks.modelled_gpu.clock import RealTimeHost
-from benchmarks.modelled_gpu.constants import H200
-from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
 from paceline.sampling.params import SamplingParams
 
 _MEMORY_FOR_16_BITS = 120e9  # With less, the 32B in bfloat16 would leave no room for 128 requests.
+_DRIFT = 0.05
+_FEW_REQUESTS = 6
+_OFFLOADING_KV_BYTES = 2 * 2**30  # Only a context that does not fit is offloaded.
 _PLAIN = {"speculative": False, "verify": "full"}
 
 
-def head(scale: Scale) -> Rows:
-    """The 8B with an EAGLE-3 head, by batch size, and then SpecPV's table: one request at long contexts."""
-    with tempfile.TemporaryDirectory() as folder:
-        model, draft = write_model(Path(folder, "model"), scale.medium), write_head(Path(folder, "head"), scale.medium)
-        options = {**scale.options, "draft": ("lookup", draft), "verify": "partial"}
-        with closing(build_on(MadeUpBackend(), model, options)) as runtime:
-            full = runtime, {"verify": "full"}
-            for requests in scale.head_batches:
-                yield from _compare(scale.load._replace(requests=requests), runtime, {"head": full})
-            contenders = {"full": full, "partial": (runtime, {})}
-            for context in scale.contexts:
-                yield from _compare(scale.load._replace(prompt_tokens=context), runtime, contenders)
+def head(scale: Scale, quantization: str) -> Rows:
+    """The 8B with an EAGLE-3 head, by batch size."""
+    with _with_head(scale, quantization=quantization) as runtime:
+        for requests in scale.head_batches:
+            yield from _compare(scale.load._replace(requests=requests), runtime, {"head": (runtime, {})})
+
+
+def long_context(scale: Scale) -> Rows:
+    """SpecPV's table: the 8B with a head, for one request at each long context and for several at the longest."""
+    with _with_head(scale, verify="partial") as runtime:
+        runtime.engine.runner.backend.drift = _DRIFT
+        for requests, context in *((1, context) for context in scale.contexts), (scale.long_batch, scale.contexts[-1]):
+            yield from _compare(
+                scale.load._replace(requests=requests, prompt_tokens=context), runtime, _verifiers(runtime)
+            )
+
+
+def offloaded(scale: Scale) -> Rows:
+    """The same for one request whose KV is in the host's memory, with no drift."""
+    with _with_head(scale, kv_offload="cpu", kv_cache_memory_bytes=_OFFLOADING_KV_BYTES, verify="partial") as runtime:
+        load = scale.load._replace(
+            prompt_tokens=scale.contexts[-1], warm_up_tokens=scale.repeats, measured_tokens=scale.repeats
+        )
+        yield from _compare(load, runtime, _verifiers(runtime))
 
 
 def local_drafter(scale: Scale) -> Rows:
@@ -94,8 +104,11 @@ def server(scale: Scale) -> Rows:
 def _compare(load: Load, plain: Runtime, contenders: Mapping[str, tuple[Runtime, dict[str, Any]]]) -> Rows:
     """A contender is an engine and its requests' settings. The plain one comes last, with its prompts cached."""
     results = {}
+    # A small batch must meet enough easy and hard stretches of text. With no drafts, every round is alike.
+    longer = load._replace(measured_tokens=load.measured_tokens * max(_FEW_REQUESTS // load.requests, 1))
+    shorter = load._replace(warm_up_tokens=-(-load.warm_up_tokens // 4), measured_tokens=-(-load.measured_tokens // 4))
     for name, (runtime, settings) in {**contenders, "plain": (plain, _PLAIN)}.items():
-        with decoding(runtime, load, **settings) as decode:
+        with decoding(runtime, shorter if name == "plain" else longer, **settings) as decode:
             results[name] = decode()
     for name, decoded in results.items():
         yield {
@@ -105,9 +118,28 @@ def _compare(load: Load, plain: Runtime, contenders: Mapping[str, tuple[Runtime,
             "prompt_tokens": load.prompt_tokens,
             "acceptance": ACCEPTANCE,
             "tokens_a_round": decoded.tokens / decoded.rounds / load.requests,
+            "round_ms": 1000 * decoded.seconds / decoded.rounds,
             "tokens_per_second": decoded.rate,
             "over_plain": decoded.rate / results["plain"].rate,
         }
+
+
+def _verifiers(runtime: Runtime) -> dict[str, tuple[Runtime, dict[str, Any]]]:
+    """Only an engine can ask for partial verification, so that is this one's own setting."""
+    return {
+        "full": (runtime, {"verify": "full"}),
+        "partial": (runtime, {}),
+        "deferred": (runtime, {"verify": "deferred"}),
+    }
+
+
+@contextmanager
+def _with_head(scale: Scale, **options: Any) -> Iterator[Runtime]:
+    with tempfile.TemporaryDirectory() as folder:
+        model, draft = write_model(Path(folder, "model"), scale.medium), write_head(Path(folder, "head"), scale.medium)
+        options |= {**scale.options, "draft": ("lookup", draft)}
+        with closing(build_on(MadeUpBackend(), model, options)) as runtime:
+            yield runtime
 
 
 @contextmanager
@@ -137,6 +169,10 @@ def _modelled_drafter(shape: Shape) -> Iterator[str]:
 
 
 def _serve_drafts(shape: Shape, address_pipe: Connection) -> None:
+    from benchmarks.modelled_gpu.backend import ModelledBackend
+    from benchmarks.modelled_gpu.clock import RealTimeHost
+    from benchmarks.modelled_gpu.constants import H200
+    from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
     from paceline.spec_decode.remote.server.sessions import ServiceOptions
     from paceline.spec_decode.remote.sockets import Listener
 

@@ -1,115 +1,99 @@
-"""The times of forward passes and of single kernels, from which the modelled GPU is to be calibrated."""
+"""Each model with no drafter: its start, its forward passes, its kernels, and its decode and prefill speeds."""
 
 import gc
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import closing
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
+import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-from triton.runtime.errors import OutOfResources
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.decoding import decoding
-from benchmarks.dummy_models import write_model
+from benchmarks.dummy_models import write_model, write_q4_k_m
 from benchmarks.gpu_check.scale import Rows, Scale
-from benchmarks.modelled_gpu.cases import build_on
-from paceline.backends.cuda.backend import CudaBackend
-from paceline.backends.cuda.kernels import attention, matmul
-from paceline.backends.protocol import KvShape, LinearShape
-from paceline.backends.segments import Segment, SegmentBatch, pages_for, shared_table
+from paceline.build import Runtime, build
+from paceline.config import EngineOptions
+from paceline.sampling.params import SamplingParams
+
+_NAME_LENGTH = 32
 
 
-def by_rows(scale: Scale) -> Rows:
-    """Times passes in each weight format, beside what the policy's latency model predicts."""
-    with tempfile.TemporaryDirectory() as folder:
-        model = write_model(Path(folder), scale.medium)
-        for quantization in ["none", "int8", "fp8"][: 2 + CudaBackend().traits.has_fp8]:
-            yield from _time_passes(model, quantization, scale)
-            gc.collect()  # Each engine takes most of the GPU's memory.
-        yield {"engine": "transformers", "tokens_per_second": _transformers_rate(model, scale)}
-
-
-def tiles(scale: Scale) -> Rows:
-    """Times the two main kernels with other launch settings than their own, which come first."""
-    ops, shape, context = CudaBackend(), scale.medium, scale.contexts[0]
-    heads, kv_heads, dim = shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]
-    works: dict[str, tuple[Any, str, Callable[[], object]]] = {}
-    settings = ops.new_attention(scale=1.0, rope=None, query_norm=None, key_norm=None)
-    num_requests, num_pages = scale.head_batches[-1], pages_for(context)
-    cache = ops.new_cache(KvShape(1, kv_heads, dim, "bfloat16"), num_requests * num_pages).zero_()
-    tables = [shared_table(range(index * num_pages, (index + 1) * num_pages)) for index in range(num_requests)]
-    for rows in 1, 16:
-        segments = SegmentBatch.of([Segment([0] * rows, range(rows), context, table) for table in tables])
-        qkv = torch.zeros(num_requests * rows, (heads + 2 * kv_heads) * dim, device=ops.device)
-        work = partial(ops.attend, qkv, ops.plan(cache, segments, num_heads=heads), 0, settings)
-        works[f"attention, {rows} rows a request"] = attention, "_attend", work
-    for weight_format, rows in [("int8", 8), ("q4_k", 8), ("fp8", 256)][: 2 + ops.traits.has_fp8]:
-        weight = ops.new_linear(LinearShape(2 * shape["intermediate_size"], shape["hidden_size"], weight_format), [])
-        work = partial(ops.linear, torch.zeros(rows, shape["hidden_size"], device=ops.device), weight)
-        works[f"{weight_format} product, {rows} rows"] = matmul, "_matmul", work
-
-    for name, (module, kernel, work) in works.items():
-        for launch in {}, *({"num_stages": stages, "num_warps": warps} for stages, warps in scale.stages_and_warps):
-            with mock.patch.object(module, kernel, _Relaunched(getattr(module, kernel), launch)):
-                try:
-                    yield {"kernel": name, **launch, "microseconds": 1e6 * _replay_seconds(ops, work, scale.repeats)}
-                except OutOfResources:
-                    yield {"kernel": name, **launch, "microseconds": None}
-
-
-class _Relaunched:
-    def __init__(self, kernel: Any, settings: dict[str, int]) -> None:
-        self._kernel, self._settings = kernel, settings
-
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return lambda *arguments, **keywords: self._kernel[grid](*arguments, **keywords | self._settings)
-
-
-def _replay_seconds(ops: CudaBackend, work: Callable[[], Any], repeats: int) -> float:
-    work()
-    replay = ops._device.record(lambda: [work() for _ in range(repeats)])
-    replay()
-    started = ops.mark_time()
-    replay()
-    return ops.seconds_between(started, ops.mark_time()) / repeats
-
-
-def _time_passes(model: str, quantization: str, scale: Scale) -> Rows:
-    options = {**scale.options, "draft": "lookup", "quantization": quantization}
-    started = time.perf_counter()
-    with closing(build_on(CudaBackend(), model, options)) as runtime:
-        runner, start_seconds = runtime.engine.runner, time.perf_counter() - started
+def speeds(scale: Scale, model: str, weights: str) -> Rows:
+    """`model` is a field of the scale. `weights` is a quantization, or Q4_K_M for such a file."""
+    with plain_engine(scale, model, weights) as (runtime, start_seconds):
+        runner = runtime.engine.runner
+        yield {"start_seconds": start_seconds}
         for rows in scale.pass_rows:
-            seconds = statistics.median(runner.time_pass(rows) for _ in range(scale.repeats))
-            predicted = runtime.latency_model.seconds(rows)
-            yield {"quantization": quantization, "rows": rows, "ms": 1000 * seconds, "predicted_ms": 1000 * predicted}
-        with decoding(runtime, scale.load, speculative=False) as decode:
-            rate = decode().rate
-        yield {
-            "quantization": quantization,
-            "tokens_per_second": rate,
-            "gb_per_second": rate * runner.bytes_per_pass(scale.load.prompt_tokens) / 1e9,
-            "start_seconds": start_seconds,
-        }
+            yield {"rows": rows, "ms": 1000 * statistics.median(runner.time_pass(rows) for _ in range(scale.repeats))}
+        for requests, prompt_tokens in scale.plain_loads:
+            load = scale.load._replace(requests=requests, prompt_tokens=prompt_tokens, warm_up_tokens=scale.repeats)
+            with decoding(runtime, load) as decode:
+                yield {"requests": requests, "prompt_tokens": prompt_tokens, "tokens_per_second": decode().rate}
+        for length in scale.prefills[: None if (model, weights) == ("medium", "none") else 1]:
+            # The first time, cuDNN plans for the lengths.
+            first, later = (_prefill_rate(runtime, length, seed) for seed in (length, length + 1))
+            yield {"prefill": length, "tokens_per_second": later, "the_first_time": first}
+        if torch.cuda.is_available():  # last, since the profiler may leave launches slower
+            yield from _kernels_of_a_pass(runtime)
 
 
-def _transformers_rate(folder: str, scale: Scale) -> float:
-    """Returns the decode rate of transformers' default `generate` (eager, with SDPA), without the first token."""
-    with CudaBackend().device as device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    prompt = torch.zeros((1, scale.load.prompt_tokens), dtype=torch.long, device=device)
-
-    def seconds(tokens: int) -> float:
+def offline_batch(scale: Scale) -> Rows:
+    """Runs many prompts as `LLM.generate` does, and times the garbage collector."""
+    num_prompts, length = 6 * scale.large_batches[-1], scale.load.prompt_tokens // 4
+    params, rng = SamplingParams(max_tokens=length, ignore_eos=True, temperature=1, seed=0), np.random.default_rng(0)
+    moments: list[float] = []
+    with plain_engine(scale, "medium", "none") as (runtime, _):
+        prompts = rng.integers(runtime.engine.runner.vocab_size, size=(num_prompts, length)).tolist()
+        gc.callbacks.append(lambda phase, info: moments.append(time.perf_counter()))
         started = time.perf_counter()
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        model.generate(prompt, attention_mask=prompt + 1, do_sample=False, **lengths).cpu()
-        return time.perf_counter() - started
+        runtime.sync_engine.results([runtime.input_processor.create_requests(prompt, params) for prompt in prompts])
+        seconds = time.perf_counter() - started
+        gc.callbacks.pop()
+    collecting = sum(moments[1::2]) - sum(moments[::2])
+    yield {
+        "prompts": num_prompts,
+        "tokens_per_second": num_prompts * length / seconds,
+        "gc_share": collecting / seconds,
+    }
 
-    seconds(2)
-    return scale.load.measured_tokens / (seconds(1 + scale.load.measured_tokens) - seconds(1))
+
+@contextmanager
+def plain_engine(scale: Scale, model: str, weights: str) -> Iterator[tuple[Runtime, float]]:
+    """Yields the engine and the seconds that it took to start. A GGUF file is really read."""
+    with tempfile.TemporaryDirectory() as folder:
+        if weights == "Q4_K_M":
+            path, options = write_q4_k_m(Path(folder, "model.gguf"), getattr(scale, model)), {}
+        else:
+            path = write_model(Path(folder), getattr(scale, model))
+            options = {"load_format": "dummy", "quantization": weights}
+        started = time.perf_counter()
+        with closing(build(path, EngineOptions(device="cuda", draft=("none",), **scale.options, **options))) as runtime:
+            yield runtime, time.perf_counter() - started
+
+
+def _prefill_rate(runtime: Runtime, length: int, seed: int) -> float:
+    prompt = np.random.default_rng(seed).integers(runtime.engine.runner.vocab_size, size=length).tolist()
+    started = time.perf_counter()
+    runtime.sync_engine.results([runtime.input_processor.create_requests(prompt, SamplingParams(max_tokens=1))])
+    return length / (time.perf_counter() - started)
+
+
+def _kernels_of_a_pass(runtime: Runtime) -> Rows:
+    """Yields those that run in most layers. The profiler makes each seem a little slower."""
+    num_layers = len(runtime.engine.runner.decoder.spec.layers)
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        runtime.engine.runner.time_pass(1)
+    counts, microseconds = Counter[str](), Counter[str]()
+    for event in profiler.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            counts[name := event.name.removeprefix("void ")[:_NAME_LENGTH]] += 1
+            microseconds[name] += event.device_time
+    yield {"launches_a_layer": counts.total() / num_layers}
+    for name, total in microseconds.most_common():
+        if 4 * counts[name] >= num_layers:
+            yield {"kernel": name, "launches": counts[name], "microseconds": total / counts[name]}

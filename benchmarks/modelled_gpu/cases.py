@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -16,14 +16,14 @@ import numpy as np
 
 from benchmarks import dummy_models
 from benchmarks.decoding import Decoded, Load, decoding
-from benchmarks.dummy_models import LLAMA_8B, QWEN_06B, QWEN_32B, Shape
+from benchmarks.dummy_models import LLAMA_8B, QWEN_06B, QWEN_32B, Shape, build_on
 from benchmarks.made_up_tokens import ACCEPTANCE
 from benchmarks.modelled_gpu.backend import ModelledBackend
 from benchmarks.modelled_gpu.clock import Host, virtual_time
 from benchmarks.modelled_gpu.constants import H100, H200, Gpu
 from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
 from paceline import build
-from paceline.config import EngineOptions
+from paceline.models.weight_loader import Matrix, Projection, WeightFormats
 from paceline.sampling.params import SamplingParams
 
 _MIN_MEASURED_TOKENS = 2048  # in the whole batch, so that a small one meets enough easy and hard stretches of text
@@ -37,7 +37,7 @@ class Setup:
     target: Shape
     draft_model: Shape | None = None  # With None, an EAGLE-3 head drafts.
     is_remote: bool = False
-    quantization: str = "none"  # of the target
+    quantization: str = "none"  # of the target, or Q4_K_M for the formats of such a file
     drafter_gpu: Gpu = H200  # of a remote drafter
 
 
@@ -74,7 +74,7 @@ class Machine(NamedTuple):
     def measure(self, load: Load, **settings: Any) -> Figures:
         """`settings` are the requests' sampling parameters."""
         device, host, drafter_host = self.device, self.device.host, self.drafter_device.host
-        with decoding(self.runtime, load, **settings) as decode, _frozen_heap():
+        with decoding(self.runtime, load, **settings) as decode, frozen_heap():
             before = host.busy_seconds, device.busy_seconds, drafter_host.busy_seconds, Counter(device.counts)
             decoded = decode()
             return Figures(
@@ -133,22 +133,34 @@ def machine(
         stack.enter_context(target.host.running())
         draft = ("lookup",) if setup.is_remote else ("lookup", draft_folder)
         options = {"draft": draft, "quantization": setup.quantization} | options
+        if options["quantization"] == "Q4_K_M":
+            options["quantization"] = "int4"
+            stack.enter_context(_q4_k_m_formats(setup.target["num_hidden_layers"]))
         yield Machine(start(target, target_folder, options, connect=connect), target, drafter)
 
 
+def _q4_k_m_formats(num_layers: int) -> AbstractContextManager[object]:
+    """Turns int4 into the mix of a Q4_K_M file, which would take gigabytes to write."""
+    layers = [layer for layer in range(num_layers) if dummy_models.is_finer_layer(layer, num_layers)]
+    finer = {f"model.layers.{layer}.{name}" for layer in layers for name in ("self_attn.v_proj", "mlp.down_proj")}
+    usual = WeightFormats.of
+
+    def of(formats: WeightFormats, projection: Projection, part: Matrix) -> str:
+        if formats.default != "int4" or projection.fixed_format:
+            return usual(formats, projection, part)
+        return "q6_k" if part.name in finer or projection.is_lm_head else "q4_k"
+
+    return mock.patch.object(WeightFormats, "of", of)
+
+
 @contextmanager
-def _frozen_heap() -> Iterator[None]:
+def frozen_heap() -> Iterator[None]:
     """A full collection would also go through the other hosts' objects and earlier engines', and swamp a short run."""
     gc.freeze()
     try:
         yield
     finally:
         gc.unfreeze()
-
-
-def build_on(backend: Any, folder: str, options: dict[str, Any], **parts: Any) -> build.Runtime:
-    with mock.patch.object(build, "new_backend", return_value=backend):
-        return build.build(folder, EngineOptions(device="cuda", load_format="dummy", quiet=True, **options), **parts)
 
 
 @cache

@@ -6,26 +6,26 @@ python -m benchmarks.modelled_gpu.compare kernels passes
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-import numpy as np
-import torch
-
-from benchmarks.decoding import Load
-from benchmarks.dummy_models import LLAMA_8B, QWEN_06B, QWEN_32B
+from benchmarks.dummy_models import LLAMA_8B, QWEN_32B
+from benchmarks.gpu_check import papers
 from benchmarks.gpu_check.scale import Scale
-from benchmarks.modelled_gpu import kernels, measured
-from benchmarks.modelled_gpu.backend import matrix_of
-from benchmarks.modelled_gpu.cases import SETUPS, Machine, Setup, machine, steady_load
+from benchmarks.made_up_tokens import ACCEPTANCE
+from benchmarks.modelled_gpu import measured
+from benchmarks.modelled_gpu.backend import ModelledBackend
+from benchmarks.modelled_gpu.cases import SETUPS, Machine, Setup, frozen_heap, machine
+from benchmarks.modelled_gpu.clock import Host
 from benchmarks.modelled_gpu.constants import H100
-from paceline.backends.cuda.layout import tile_pairs
-from paceline.backends.protocol import LinearShape
+from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
+from benchmarks.modelled_gpu.kernels import hollow
+from paceline.backends.protocol import KvShape, LinearShape
+from paceline.backends.segments import PAGE_TOKENS, Retrieval, Segment, SegmentBatch, pages_for, shared_table
 
-_MODELS = {"8B": LLAMA_8B, "32B": QWEN_32B, "0.6B": QWEN_06B}
+MODELS = {"8B": LLAMA_8B, "32B": QWEN_32B}
 _PASS_REPEATS = 9
-_OFFLOADING_KV_BYTES = 2 * 2**30  # Only a context that does not fit is offloaded.
 
 
 class Cell(NamedTuple):
@@ -40,17 +40,36 @@ class Cell(NamedTuple):
 
 def single_kernels() -> Iterator[Cell]:
     """Microseconds. The constants were fitted to these."""
-    for (weight_format, outputs, inputs), figures in measured.PRODUCTS.items():
-        matrix = matrix_of(LinearShape(outputs, inputs, weight_format))
+    device = ModelledDevice(H100, Host(0))
+    ops = ModelledBackend(device, ACCEPTANCE, LLAMA_8B["vocab_size"])
+
+    def microseconds(operation: Callable[..., object], *arguments: object) -> float:
+        before = device.busy_seconds
+        with device.host.running(), modelled_launches({device.host: device}):
+            operation(*arguments)
+        return 1e6 * (device.busy_seconds - before)
+
+    def attention(requests: int, rows: int, length: int, asked: Retrieval | None = None) -> float:
+        heads, kv_heads, dim = (LLAMA_8B[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
+        table = shared_table(range(pages_for(length)))
+        segments = SegmentBatch.of([Segment([0] * rows, range(rows), length, table, retrieval=asked)] * requests)
+        plan = ops.plan(ops.new_cache(KvShape(2, kv_heads, dim, "bfloat16"), 1), segments, num_heads=heads)
+        settings = ops.new_attention(scale=1, rope=None, query_norm=None, key_norm=None)
+        arguments = plan.attend, hollow(requests * rows, 1), 0, settings
+        microseconds(*arguments)  # The first layer of a pass also prepares the layout.
+        return microseconds(*arguments)
+
+    for weight_format, figures in measured.PRODUCTS.items():
+        weight = ops.new_linear(LinearShape(*measured.PRODUCT_SHAPE, weight_format), [])
         for rows, figure in zip(measured.PRODUCT_ROWS, figures, strict=True):
-            seconds = sum(launch.seconds for launch in kernels.product(H100, matrix, rows))
-            yield Cell(f"{weight_format}, {outputs} x {inputs}, {rows} rows", figure, 1e6 * seconds)
-    heads, kv_heads, dim = (LLAMA_8B[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
-    cache = torch.empty(0, 0, kv_heads, 2, 0, dim, dtype=torch.bfloat16)
+            yield Cell(f"{weight_format}, {rows} rows", figure, microseconds(ops.linear, hollow(rows, 1), weight))
     for (requests, rows, length), figure in measured.ATTENTION.items():
-        segments = np.full(requests, rows), np.full(requests, length)
-        seconds = kernels.attention_seconds(H100, cache, heads, tile_pairs(rows, heads, cache), *segments)
-        yield Cell(f"attention, {requests} x {rows} rows at {length}", figure, 1e6 * seconds)
+        yield Cell(f"attention, {requests} x {rows} rows at {length}", figure, attention(requests, rows, length))
+    for (rows, length), figure in measured.REFRESH.items():
+        extra = attention(1, rows, length, Retrieval(range(length // PAGE_TOKENS), 1, rows)) - attention(
+            1, rows, length
+        )
+        yield Cell(f"a refresh, {rows} rows at {length}", figure, extra)
 
 
 def passes() -> Iterator[Cell]:
@@ -58,9 +77,8 @@ def passes() -> Iterator[Cell]:
     for (model, quantization), figures in measured.PASSES.items():
         with _plain_machine(model, quantization) as running:
             for rows, figure in zip(measured.PASS_ROWS, figures, strict=True):
-                if figure:
-                    times = [running.runtime.engine.runner.time_pass(rows) for _ in range(_PASS_REPEATS)]
-                    yield Cell(f"{model}, {quantization}, {rows} rows", figure, 1e3 * statistics.median(times))
+                times = [running.runtime.engine.runner.time_pass(rows) for _ in range(_PASS_REPEATS)]
+                yield Cell(f"{model}, {quantization}, {rows} rows", figure, 1e3 * statistics.median(times))
 
 
 def plain() -> Iterator[Cell]:
@@ -68,75 +86,49 @@ def plain() -> Iterator[Cell]:
     for key in measured.DECODE | measured.PREFILL:
         with _plain_machine(*key) as running:
             for (requests, tokens), figure in measured.DECODE.get(key, {}).items():
-                rate = running.measure(_plain_load(requests, tokens)).decoded.rate
+                load = Scale().load._replace(requests=requests, prompt_tokens=tokens, warm_up_tokens=Scale().repeats)
+                rate = running.measure(load).decoded.rate
                 yield Cell(f"{', '.join(key)}, decode of {requests} at {tokens}", figure, rate)
             for tokens, figure in measured.PREFILL.get(key, {}).items():
                 yield Cell(f"{', '.join(key)}, prefill of {tokens}", figure, tokens / running.prefill_seconds(tokens))
 
 
-def head_round() -> Iterator[Cell]:
-    """Milliseconds in a round of the 8B with a head and one request. The host's speed was fitted to these."""
-    with machine(SETUPS["8B-head"], times_made_up_drafts=True) as running:
-        figures = running.measure(steady_load(1))
-    seconds = {"whole": figures.decoded.seconds / figures.decoded.rounds, "host": figures.host_seconds}
-    for name, figure in measured.HEAD_ROUND.items():
-        yield Cell(name, figure, 1e3 * seconds[name])
-
-
 def speedups() -> Iterator[Cell]:
-    """Speed over no drafter. As in gpu-check, runs are short, and plain requests run in the drafter's engine."""
+    """Speed over no drafter, under the very loads of gpu-check."""
     for (name, mode), figures in measured.SPEEDUPS.items():
         options = {"draft_mode": mode} if mode else {}
         with machine(SETUPS[name], times_made_up_drafts=True, **options) as running:
             for requests, figure in figures.items():
-                drafted = running.measure(Scale().load._replace(requests=requests)).decoded
-                undrafted = running.measure(_plain_load(requests), speculative=False).decoded
-                label = ", ".join(filter(None, [name, mode, f"{requests} requests"]))
-                yield Cell(label, figure, drafted.rate / undrafted.rate)
+                load, runtime = Scale().load._replace(requests=requests), running.runtime
+                with frozen_heap():
+                    drafted, _ = papers._compare(load, runtime, {name: (runtime, {})})
+                yield Cell(", ".join(filter(None, [name, mode, f"{requests} requests"])), figure, drafted["over_plain"])
 
 
 def long_context() -> Iterator[Cell]:
-    """Tokens/s of the 8B with a head."""
-    return _long_cells(measured.LONG, measured.LONG_DRIFT)
-
-
-def offloaded() -> Iterator[Cell]:
-    """Tokens/s of the 8B with a head, and its KV in the host's memory."""
-    return _long_cells(measured.LONG_OFFLOADED, 0.0, kv_offload="cpu", kv_cache_memory_bytes=_OFFLOADING_KV_BYTES)
-
-
-def _long_cells(
-    table: Mapping[tuple[int, int], Sequence[float | None]], drift: float, **options: object
-) -> Iterator[Cell]:
-    for index, name in enumerate(measured.LONG_CONTENDERS):
-        is_plain = name == "plain"
-        options["verify"] = "full" if is_plain else name
-        with machine(SETUPS["8B-head"], times_made_up_drafts=True, **options) as running:
-            running.runtime.engine.runner.backend.drift = drift if name == "deferred" else 0.0
-            for (requests, tokens), figures in table.items():
-                if figure := figures[index]:
-                    load = _plain_load(requests, tokens) if is_plain else steady_load(requests, tokens)
-                    rate = running.measure(load, speculative=not is_plain).decoded.rate
-                    yield Cell(f"{name}, {requests} at {tokens}", figure, rate)
-
-
-def _plain_load(requests: int, prompt_tokens: int = 512) -> Load:
-    """With no drafts every round is alike, so a few suffice."""
-    return Load(requests, prompt_tokens, warm_up_tokens=32, measured_tokens=64)
+    """Tokens/s of the 8B with a head, under the very loads of gpu-check."""
+    with machine(SETUPS["8B-head"], times_made_up_drafts=True, verify="partial") as running:
+        runtime = running.runtime
+        runtime.engine.runner.backend.drift = papers._DRIFT
+        for (requests, tokens), figures in measured.LONG.items():
+            load = Scale().load._replace(requests=requests, prompt_tokens=tokens)
+            with frozen_heap():
+                rows = list(papers._compare(load, runtime, papers._verifiers(runtime)))
+            rates = {row["contender"]: row["tokens_per_second"] for row in rows}
+            for name, figure in zip(measured.LONG_CONTENDERS, figures, strict=True):
+                yield Cell(f"{name}, {requests} at {tokens}", figure, rates[name])
 
 
 def _plain_machine(model: str, quantization: str) -> AbstractContextManager[Machine]:
-    return machine(Setup(H100, _MODELS[model]), times_made_up_drafts=True, draft="none", quantization=quantization)
+    return machine(Setup(H100, MODELS[model]), times_made_up_drafts=True, draft="none", quantization=quantization)
 
 
 TABLES: dict[str, Callable[[], Iterator[Cell]]] = {
     "kernels": single_kernels,
     "passes": passes,
     "plain": plain,
-    "round": head_round,
     "speedups": speedups,
     "long": long_context,
-    "offloaded": offloaded,
 }
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 # The host. Its calls were timed one by one.
 PROBE_SECONDS = 48.5e-6  # for `clock.probe`
 # By the probe alone the engine's Python would be too fast, perhaps because only the probe stays in the CPU's caches.
-# This factor is fitted to the host's time in `measured.HEAD_ROUND`.
+# This factor is fitted to the host's time in a round of the 8B with a head and one request.
 ENGINE_SLOWDOWN = 1.7
 CALL_SECONDS = {
     "triton": 25e-6,
@@ -24,7 +24,7 @@ class Gpu(NamedTuple):
     memory_bytes: int
     bytes_per_second: float  # the data sheet's, of which each kernel reaches a share
     flops: float = 989e12  # likewise, in bfloat16
-    kernel_seconds: float = 1.3e-6  # the least that a kernel takes in a graph
+    kernel_seconds: float = 1e-6  # about the least that a kernel takes in a graph
     multiprocessors: int = 132
 
 
@@ -51,30 +51,43 @@ class Tile(NamedTuple):
 
 
 class Product(NamedTuple):
+    call: str
     tiles: tuple[Tile, ...]
-    call: str = "triton"
-    max_splits: int = 8  # along the inputs, if the tiles alone would not fill the GPU. Another kernel sums the parts.
-    quantizes_inputs: bool = False
+    max_splits: int = 1  # along the inputs, if the tiles alone would not fill the GPU
 
 
-def _triton_tiles(latency: float, bandwidth_share: float, *flops_shares: float) -> tuple[Tile, ...]:
-    sizes = (16, 16, 32), (128, 64, 64), (math.inf, 128, 128)
-    return tuple(
-        Tile(*size, Kernel(latency, bandwidth_share, share)) for size, share in zip(sizes, flops_shares, strict=True)
-    )
-
-
-# The shares and latencies below are a least-squares fit to the kernels and the passes in measured.py.
-ELEMENTWISE = Kernel(1.4, 0.65)
-ATTENTION = {64: Kernel(9.5, 0.81, 0.26), 128: Kernel(9.5, 0.81, 0.35)}  # by a tile's most pairs of a row and a head
-MERGE_SECONDS_PER_PAIR = 6.6e-9
-SCORING = Kernel(1, 0.3)  # A refresh at 60K reads 3.9 GB of keys in 3.9 ms.
-_K_QUANTS = Product(_triton_tiles(11.6, 0.8, 0.03, 0.134, 0.155))  # Unpacking sets their speed, whatever their bits.
+# The small kernels take what the profiler gave them in a pass of one row.
+# The other figures are a least-squares fit, within physical bounds, to the kernels and the passes in measured.py.
+ELEMENTWISE = Kernel(1.2, 0.60)
+NORM = Kernel(2.4, 0.60)
+ROPE = Kernel(2.8, 0.60)
+MERGE = Kernel(1.8, 0.60)
+ROUNDING = Kernel(2.1, 0.60, 0.0013)  # to fp8, with a column as one operation
+# By the pairs of a tile, each of which is a row and a query head.
+ATTENTION = {
+    16: Kernel(4.2, 0.85, 0.3),
+    32: Kernel(4.2, 0.85, 0.3),
+    64: Kernel(8.6, 0.85, 0.53),
+    128: Kernel(8.6, 0.85, 0.53),
+    256: Kernel(8.6, 0.85, 0.53),
+}
+CUDNN = Kernel(10.8, 0.85, 0.73)
+WEIGHING = Kernel(1.2, 0.43)
+CHOOSING = 92  # the best blocks of all layers for one refresh, in units of `Gpu.kernel_seconds`
 PRODUCTS = {
-    "bfloat16": Product((Tile(math.inf, 16, 32, Kernel(4.5, 0.89, 0.79)),), call="torch", max_splits=1),
-    "fp8": Product(_triton_tiles(5.4, 0.85, 0.9, 0.9, 0.85), quantizes_inputs=True),
-    "int8": Product(_triton_tiles(3.6, 0.81, 0.2, 0.2, 0.276)),
-    "q4_k": _K_QUANTS,
-    "q5_k": _K_QUANTS,
-    "q6_k": _K_QUANTS,
+    "bfloat16": Product("torch", (Tile(math.inf, 16, 32, Kernel(5.8, 0.92, 0.74)),)),
+    "fp8": Product("triton", (Tile(16, 16, 32, Kernel(8.5, 0.95)), Tile(64, 64, 64, Kernel(8.5, 0.95, 0.75))), 8),
+    "cublas_fp8": Product("torch", (Tile(math.inf, 64, 32, Kernel(12.1, 0.89, 1.2)),)),
+    "humming": Product(
+        "triton",
+        (
+            Tile(16, 16, 64, Kernel(6.7, 0.95, 0.58)),
+            Tile(32, 32, 64, Kernel(6.7, 0.95, 0.47)),
+            Tile(64, 64, 64, Kernel(9.3, 0.95, 0.54)),
+            Tile(128, 64, 128, Kernel(6.7, 0.95, 0.57)),
+            Tile(768, 64, 128, Kernel(6.7, 0.95, 0.55)),
+            Tile(math.inf, 128, 128, Kernel(6.7, 0.95, 0.69)),
+        ),
+        max_splits=2,
+    ),
 }

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchmarks.modelled_gpu.attention import modelled_attention
 from benchmarks.modelled_gpu.clock import Host
 from benchmarks.modelled_gpu.constants import CALL_SECONDS, ELEMENTWISE, Gpu
 from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.kernels import sampling
-from paceline.backends.cuda.plan import Plan
 
 _WORST_PASS_BYTES = 4 * 2**30  # about three arrays of 2,048 rows of logits
 
@@ -29,7 +29,7 @@ class ModelledDevice(Device):
         self.name = f"a modelled {gpu.name}"
         self.multiprocessors = gpu.multiprocessors
         self.shared_bytes = 228 * 2**10
-        self.has_fp8 = True
+        self.is_hopper = self.has_fp8 = self.has_humming = True
         self.gpu, self.host = gpu, host
         self.counts: Counter[str] = Counter()  # of the calls into the driver, and of recordings
         self.busy_seconds = 0.0
@@ -152,9 +152,6 @@ def modelled_launches(devices: dict[Host, ModelledDevice]) -> Iterator[None]:
     def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
         return lambda *arguments, **keywords: devices[Host._running].launch("triton")
 
-    def choose_blocks(plan: Plan) -> None:
-        """`ModelledBackend.chosen_blocks` stands for this work."""
-
     def index_select(source: Tensor, axis: int, index: Tensor) -> Tensor:
         return launch(index)
 
@@ -166,7 +163,7 @@ def modelled_launches(devices: dict[Host, ModelledDevice]) -> Iterator[None]:
     real_cat = torch.cat
     with (
         mock.patch.object(torch, "cat", cat),
-        mock.patch.object(Plan, "choose_blocks", choose_blocks),
+        modelled_attention(lambda: devices[Host._running]),
         mock.patch.object(type(sampling._edit), "__getitem__", launcher),
         mock.patch.multiple(Tensor, clone=launch, copy_=launch, index_copy_=launch, index_select=index_select),
     ):

@@ -1,83 +1,72 @@
-"""What commit e04683c measured on one H100 (80 GB, HBM3), with torch 2.11, Triton 3.6 and dummy weights.
+"""What benchmarks/gpu_check measured on one H100 (80 GB, HBM3), with dummy weights. Each figure is one run."""
 
-Each figure is one run. None stands for one that was not measured.
-"""
-
-# Microseconds with a cold cache, by format, outputs and inputs.
+# Microseconds with a cold cache, by format.
+PRODUCT_SHAPE = 28672, 4096  # outputs and inputs
 PRODUCT_ROWS = 1, 16, 64, 256, 2048
 PRODUCTS = {
-    ("bfloat16", 28672, 4096): (83, 84, 88, 103, 629),
-    ("q4_k", 28672, 4096): (146, 147, 141, 463, 3224),
-    ("q6_k", 4096, 14336): (77, 78, 105, 227, 1664),
-    ("int8", 28672, 4096): (46, 48, 92, 272, 1952),
-    ("fp8", 28672, 4096): (56, 54, 51, 105, 610),
-    ("fp8", 4096, 14336): (31, 34, 38, 83, 326),
+    "bfloat16": (81.4, 82.7, 86.6, 101, 615),
+    "q4_k": (29.0, 29.6, 44.4, 100, 663),
+    "q6_k": (38.8, 40.1, 47.0, 99.4, 684),
+    "w4_g128": (27.2, 27.6, 42.6, 98.9, 656),
+    "q8_0": (47.5, 48.4, 50.4, 118, 734),
+    "int8": (46.4, 46.9, 49.0, 111, 689),
+    "fp8_g128": (45.8, 46.3, 47.8, 103, 696),
+    "fp8": (54.5, 53.0, 47.7, 66.0, 402),
 }
 
-# Microseconds for a layer of the 8B, by requests, the rows of each, and its length with those rows.
+# Microseconds for a layer of the 8B with the writing of its KV, by requests, the rows of each, and its whole length.
 ATTENTION = {
-    (1, 2048, 2048): 148,
-    (1, 2048, 8192): 690,
-    (1, 2048, 32768): 2712,
-    (1, 1, 60000): 108,
-    (1, 16, 60000): 108,
-    (1, 32, 60000): 148,
-    (1, 64, 60000): 280,
-    (1, 1, 512): 13,
-    (32, 1, 512): 38,
-    (128, 1, 512): 107,
-    (32, 1, 4096): 213,
+    (1, 2048, 2048): 115,
+    (1, 2048, 8192): 487,
+    (1, 2048, 32768): 1840,
+    (1, 1, 60000): 100,
+    (1, 16, 60000): 96.6,
+    (1, 32, 60000): 102,
+    (1, 64, 60000): 152,
+    (6, 32, 60000): 576,
+    (8, 32, 512): 27.2,
+    (1, 1, 512): 9.36,
+    (32, 1, 512): 35.4,
+    (128, 1, 512): 104,
+    (32, 1, 4096): 197,
 }
+REFRESH = {(32, 60000): 22, (48, 60000): 46}  # the microseconds that it adds to a layer, by rows and length
 
 # Milliseconds of `ModelRunner.time_pass`, by model and quantization.
-PASS_ROWS = 1, 16, 32, 64, 128, 256, 512, 1024
+PASS_ROWS = 1, 8, 16, 32, 64, 128, 256, 512, 1024
 PASSES = {
-    ("8B", "none"): (6.56, 7.08, 7.22, 7.63, 8.66, 11.25, 17.84, 29.44),
-    ("8B", "fp8"): (5.02, 5.46, 5.44, 6.08, 7.46, 13.47, 20.87, 30.13),
-    ("8B", "int8"): (4.59, 5.10, 7.77, 8.32, 14.27, 22.36, 38.80, 65.81),
-    ("8B", "int4"): (12.06, 12.48, 12.18, 12.62, 21.07, 36.75, 65.31, 121.4),
-    ("32B", "fp8"): (15.22, 16.61, 17.83, 19.78, 25.42, 44.99, 60.59, 109.8),
-    ("0.6B", "none"): (1.78, 1.92, 2.14, 2.29, 2.61, 3.43, 5.28, None),
-    ("0.6B", "int8"): (1.76, 1.87, 2.40, 2.66, 3.50, 5.56, 8.68, None),
+    ("8B", "none"): (6.21, 6.4, 6.52, 6.59, 6.74, 7.43, 9.46, 15.08, 29.55),
+    ("8B", "int8"): (3.89, 4.01, 4.14, 4.21, 5.0, 6.64, 11.67, 20.05, 33.06),
+    ("8B", "Q4_K_M"): (3.11, 3.23, 3.35, 3.65, 4.77, 6.21, 10.7, 18.65, 30.46),
+    ("32B", "fp8"): (13.41, 14.03, 14.26, 15.02, 16.16, 18.67, 23.93, 41.34, 75.29),
 }
 
 # Tokens/s with no drafter, by model and quantization, and then by requests and the tokens of each prompt.
 DECODE = {
-    ("8B", "none"): {(1, 512): 146, (32, 512): 3746},
-    ("8B", "fp8"): {(1, 512): 187, (32, 512): 4668},
-    ("8B", "int8"): {(1, 512): 205, (32, 128): 3890},
-    ("8B", "int4"): {(1, 512): 81},
-    ("32B", "fp8"): {(1, 512): 64, (32, 128): 1752},
+    ("8B", "none"): {(1, 512): 149, (32, 512): 3932, (32, 128): 4271},
+    ("8B", "int8"): {(1, 512): 234, (32, 512): 5764, (32, 128): 6514},
+    ("8B", "Q4_K_M"): {(1, 512): 286, (32, 512): 6373, (32, 128): 7338},
+    ("32B", "fp8"): {(1, 512): 71, (32, 512): 1847, (32, 128): 1995},
 }
 
 # Tokens/s, by model and quantization, and then by the prompt's tokens.
 PREFILL = {
-    ("8B", "none"): {2048: 37200, 20000: 25300, 60000: 14900},
-    ("8B", "fp8"): {2048: 40200},
-    ("8B", "int8"): {2048: 17200},
-    ("32B", "fp8"): {2048: 10100},
+    ("8B", "none"): {2048: 41700, 20000: 29200, 60000: 18700},
+    ("8B", "int8"): {2048: 36200},
+    ("8B", "Q4_K_M"): {2048: 39500},
+    ("32B", "fp8"): {2048: 15200},
 }
 
-# Milliseconds in a round of the 8B with a head and one request. The whole round took from 10.8 to 11.6.
-HEAD_ROUND = {"whole": 11.2, "host": 6.0}
-
 # Speed over no drafter, by setup and draft mode, and then by requests. Drafts were made up, on the host's time.
-# The remote drafter was a real process over a modelled H200.
 SPEEDUPS = {
-    ("8B-head", None): {1: 3.2, 8: 2.7, 32: 2.0, 128: 1.38},
-    ("32B-fp8-remote", "hybrid"): {32: 1.87, 64: 1.35, 128: 1.14},
-    ("32B-fp8-remote", "ordinary"): {32: 1.72, 64: 1.28, 128: 1.09},
-    ("32B-fp8-remote", "parallel"): {32: 1.91, 64: 1.33, 128: 1.12},
-    ("32B-fp8-local", None): {32: 1.29, 64: 1.18, 128: 0.94},
+    ("8B-head", None): {1: 3.17, 8: 2.8, 32: 2.18, 128: 1.38},
+    ("8B-q4-head", None): {1: 2.45, 8: 1.89, 32: 1.39, 128: 0.82},
 }
 
 # Tokens/s of the 8B with a head, by requests and the tokens of each prompt.
-LONG_DRIFT = 0.05
 LONG_CONTENDERS = "plain", "full", "partial", "deferred"
 LONG = {
-    (1, 10000): (125, 387, 338, None),
-    (1, 30000): (110, 352, 333, None),
-    (1, 60000): (92, 274, 308, 264),
-    (6, 60000): (237, 558, 670, 680),
+    (1, 10000): (137, 456, 414, 446),
+    (1, 30000): (122, 404, 373, 389),
+    (1, 60000): (105, 328, 361, 323),
 }
-LONG_OFFLOADED = {(1, 60000): (6, 18, 101, 137)}  # with no drift

@@ -178,7 +178,8 @@ def new_backend(options: EngineOptions, rank_info: RankInfo) -> Backend:
             raise OptionError("a GPU needs Triton; pip install 'paceline[cuda]', or use device cpu", "device")
         from paceline.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(rank_info.local_rank)
+        reporter, prefix = Reporter(options.quiet), f"Rank {rank_info.rank}: " if rank_info.rank else ""
+        return CudaBackend(rank_info.local_rank, lambda notice: reporter.notice(prefix + notice))
     if options.backend == "reference":
         return ReferenceBackend()
     from paceline.backends.cpu.backend import CpuBackend
@@ -217,14 +218,16 @@ def load_models(
     checkpoints, _ = fit(checkpoints)
 
     def fetch(checkpoint: Checkpoint) -> tuple[Checkpoint, TensorReader]:
-        return (checkpoint, DummyWeights()) if options.load_format == "dummy" else checkpoint.fetch(reporter)
+        if options.load_format == "dummy":
+            return checkpoint, DummyWeights(backend.device)
+        return checkpoint.fetch(reporter, keeps_fp8=backend.traits.keeps_fp8)
 
     target, target_weights = fetch(checkpoints.target)
     drafter, drafter_weights = checkpoints.drafter, None
     if isinstance(drafter, Checkpoint):
         drafter, drafter_weights = fetch(drafter)
     elif isinstance(drafter, HeadFiles):
-        drafter_weights = DummyWeights() if options.load_format == "dummy" else drafter.weights
+        drafter_weights = DummyWeights(backend.device) if options.load_format == "dummy" else drafter.weights
     elif drafter:  # The files have shown which formats the MTP layer has.
         drafter, drafter_weights = MtpCheckpoint.of(target, options.draft_quantization), target_weights
     checkpoints, _ = fit(replace(checkpoints, target=target, drafter=drafter))

@@ -60,7 +60,7 @@ def weight_format(request):
 
 def test_no_weight_is_rounded_again(backend, weight_format):
     rows, weights = random_matrix(weight_format, 35, 353)
-    table = backend.new_linear(LinearShape(35, 353, weight_format), rows.split(19))
+    table = backend.new_linear(LinearShape(35, 353, weight_format, is_embedding=True), rows.split(19))
     np.testing.assert_allclose(embedded(backend, table, 35), weights, rtol=1e-6, atol=1e-6)
 
 
@@ -130,7 +130,7 @@ def test_experts(backend):
 
 
 def test_the_planned_size_is_that_of_the_blocks(backend, weight_format):
-    shape = LinearShape(64, 1024, weight_format)
+    shape = LinearShape(64, 1024, weight_format, is_embedding=True)  # which no library holds in a layout of its own
     if isinstance(backend, ReferenceBackend):
         assert backend.linear_bytes(shape) == backend.linear_bytes(replace(shape, format="float32"))
     else:
@@ -142,7 +142,7 @@ def test_the_planned_size_is_that_of_the_blocks(backend, weight_format):
 def test_quantizing_is_as_close_as_a_type_that_takes_half_a_bit_more(backend, weight_format, baseline):
     weights = normal(21, 320) * np.logspace(-3, 1, 21, dtype=np.float32)[:, None]
     weights[3], weights[4, :32], weights[5] = 0, 0, abs(weights[5])
-    shape, blocks = LinearShape(21, 320, weight_format), torch.from_numpy(weights).split(19)
+    shape, blocks = LinearShape(21, 320, weight_format, is_embedding=True), torch.from_numpy(weights).split(19)
     actual = embedded(backend, backend.new_linear(shape, blocks), 21)
     ggml_type = gguf.GGMLQuantizationType[baseline]
     errors, baseline_errors = (
@@ -151,6 +151,7 @@ def test_quantizing_is_as_close_as_a_type_that_takes_half_a_bit_more(backend, we
     )
     assert errors.mean() < baseline_errors.mean()
     assert not actual[3].any()
-    # A near tie between two fits may fall either way.
+    # A near tie between two fits may fall either way, so the errors are compared and not the values.
     reference = ReferenceBackend()
-    assert np.isclose(actual, embedded(reference, reference.new_linear(shape, blocks), 21), rtol=1e-5).mean() > 0.97
+    reference_errors = np.linalg.norm(embedded(reference, reference.new_linear(shape, blocks), 21) - weights, axis=1)
+    np.testing.assert_allclose(np.linalg.norm(actual - weights, axis=1), reference_errors, rtol=0.02)

@@ -44,7 +44,7 @@ def tolerance_of(backend, weight_format):
 
 
 @pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
-@pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (34, 31), (64, 256), (100, 577)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (34, 31), (64, 256), (100, 577), (6, 1030)])
 @pytest.mark.parametrize("fused", [False, True])
 def test_linear(backend, weight_format, outputs, inputs, fused):
     stored = torch.from_numpy(normal(outputs, inputs) / inputs**0.5).to(DTYPES.get(weight_format, torch.float32))
@@ -171,14 +171,14 @@ def test_one_huge_activation_leaves_the_other_int8_blocks_precise(backend):
 @pytest.mark.parametrize(("source", "packed"), list(itertools.product(DTYPES, DTYPES)))
 def test_embedding_rounds_as_torch_does(backend, source, packed):
     table = torch.from_numpy(normal(37, 300) * np.logspace(-9, 4, 300, dtype=np.float32)).to(DTYPES[source])
-    weight = backend.new_linear(LinearShape(37, 300, packed), [table])
+    weight = backend.new_linear(LinearShape(37, 300, packed, is_embedding=True), [table])
     ids = [36, 0, 16, 16]
     np.testing.assert_array_equal(backend.to_host(backend.embed(weight, ids)), table[ids].to(DTYPES[packed]).float())
 
 
 def test_int8_embedding_is_within_half_a_step(backend):
     table = normal(20, 300)
-    weight = backend.new_linear(LinearShape(20, 300, "int8"), [torch.from_numpy(table)])
+    weight = backend.new_linear(LinearShape(20, 300, "int8", is_embedding=True), [torch.from_numpy(table)])
     np.testing.assert_allclose(backend.to_host(backend.embed(weight, range(20))), table, atol=0.018)
 
 
@@ -372,6 +372,31 @@ def test_a_prompt_that_takes_the_widest_tiles_of_a_gpu():
     for row in 0, 31, 32, 100, rows - 1:
         expected = attention(qkv, heads, kv_heads, list(range(row + 1)), range(rows), rope)
         np.testing.assert_allclose(actual[row], expected, atol=3e-2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("kv_format", "tolerance"), [("bfloat16", 0.01), ("int8", 0.02), ("fp8", 0.08)])
+@pytest.mark.parametrize("rows", [1, 9, 40])
+def test_a_gpu_splits_a_long_context_among_programs(kv_format, tolerance, rows, monkeypatch):
+    from paceline.backends.cuda.backend import CudaBackend
+
+    monkeypatch.setattr("paceline.backends.cuda.layout._WAVE_SLOTS", 64)
+    backend, length = CudaBackend(), 700
+    if kv_format == "fp8" and not backend.traits.has_fp8:
+        pytest.skip("this GPU has no fp8")
+    qkv, table = normal(length, 6 * 32), shared_table(range(44)[::-1])
+    cache = backend.new_cache(KvShape(1, 1, 32, kv_format), 44)
+    settings = backend.new_attention(scale=0.2, rope=None, query_norm=None, key_norm=None)
+    plans = [
+        backend.plan(cache, SegmentBatch.of([Segment([0] * count, range(count), length, table)]), num_heads=4)
+        for count in (length, rows)
+    ]
+    backend.write_kv(backend.from_host(qkv[:, 4 * 32 :]), plans[0], 0, settings)
+    actual = backend.to_host(backend.attend(backend.from_host(qkv[-rows:]), plans[1], 0, settings))
+    assert plans[1].layout.num_short_items > 2
+    for row in 0, rows - 1:
+        expected = attention(qkv, 4, 1, list(range(length - rows + row + 1)), range(length), None, scale=0.2)
+        assert np.linalg.norm(actual[row] - expected) < tolerance * np.linalg.norm(expected)
 
 
 def test_each_layer_and_kv_head_reads_its_own_page_table(backend):

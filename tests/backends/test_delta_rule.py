@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.backends.cpu.backend import CpuBackend
+from paceline.backends.host import HostBackend
 from paceline.backends.protocol import DeltaNetShape, KvShape
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import (
@@ -40,9 +40,9 @@ def expected_output(inputs):
 class Layer:
     """The second of two layers."""
 
-    def __init__(self, backend, input_format="float32"):
+    def __init__(self, backend, input_format="float32", num_pages=3):
         self.backend = backend
-        self.cache = backend.new_cache(KvShape(2, 1, SHAPE.input_width, input_format, holds_inputs=True), 3)
+        self.cache = backend.new_cache(KvShape(2, 1, SHAPE.input_width, input_format, holds_inputs=True), num_pages)
         self.states = backend.new_states(SHAPE, 2, 3)
         self.net = backend.new_delta_net(SHAPE, *map(torch.from_numpy, (CONV, RATES, BIASES)))
 
@@ -79,12 +79,34 @@ def test_a_tree_commits_nothing_and_its_accepted_path_is_replayed(backend):
     np.testing.assert_allclose(layer.run(text[-1:], 23, resumed)[0], expected_output(text), atol=2e-5)
 
 
-@pytest.mark.parametrize("input_format", ["float16", "bfloat16"])
-def test_inputs_are_rounded_as_kv_is(backend, input_format):
+@pytest.mark.parametrize(("input_format", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+@pytest.mark.parametrize("num_nodes", [13, 70])
+def test_a_prompt_of_several_chunks_and_a_tree_that_may_be_deeper_than_one(backend, input_format, tolerance, num_nodes):
+    """Much of the prompt is one token again and again, which makes the chunked form's system as hard as it gets."""
+    context, rng = 150, np.random.default_rng(0)
+    parents = [int(rng.integers(-1, node)) if node % 23 > 19 or node < 9 else node - 1 for node in range(num_nodes)]
+    layer, inputs = Layer(backend, input_format, 14), normal(context + num_nodes, SHAPE.input_width)
+    inputs[20:100] = [*inputs[20, :-4], 5, 5, -9, -9]  # Each token overwrites all that it can, and nothing decays.
+    pages = range(13, -1, -1)
+    actual = [
+        *layer.run(inputs[:140], 140, Recurrence(0, saves={128: 1, 80: 0}), pages=pages),
+        *layer.run(inputs[140:], len(inputs), Recurrence(80, 0), parents, pages),
+    ]
+    seen = visible_rows(context, parents)
+    for row in *range(0, context, 13), *range(context, len(inputs), 1 + num_nodes // 20):
+        expected = expected_output(inputs[seen[row]])
+        assert np.linalg.norm(actual[row] - expected) < tolerance * max(np.linalg.norm(expected), 1), row
+
+
+@pytest.mark.parametrize(("input_format", "precision"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_inputs_are_rounded_as_kv_is(backend, input_format, precision):
+    """On a GPU, so are the convolved values, which tensor cores multiply."""
     inputs = normal(3, SHAPE.input_width)
     rounded = torch.from_numpy(inputs).to(getattr(torch, input_format)).float().numpy()
     actual = Layer(backend, input_format).run(inputs, 3, Recurrence())
-    np.testing.assert_allclose(actual[-1], expected_output(rounded), atol=2e-5)
+    np.testing.assert_allclose(
+        actual[-1], expected_output(rounded), atol=2e-5 if isinstance(backend, HostBackend) else precision
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +119,7 @@ def test_inputs_are_rounded_as_kv_is(backend, input_format):
         ("as wide as", {"inputs": normal(2, 5)}),
     ],
 )
-def test_the_native_code_checks_its_arguments(message, arguments):
+def test_the_native_code_checks_its_arguments(native, message, arguments):
     defaults = {"inputs": normal(2, SHAPE.input_width), "end": 2, "recurrence": Recurrence()}
     with pytest.raises((ValueError, IndexError), match=message):
-        Layer(CpuBackend(1)).run(**defaults | arguments)
+        Layer(native).run(**defaults | arguments)

@@ -149,6 +149,16 @@ def test_a_vocabulary_of_several_tiles(backend):
         assert_ranked_as(oracle_scores(row, case, vocab_size), tokens, probs)
 
 
+@pytest.mark.parametrize("filters", [{"top_p": 0.5}, {"top_p": 0.9, "min_p": 0.2}, {"top_k": 5000, "top_p": 0.3}])
+def test_filters_cut_a_flat_row_of_several_tiles_at_the_right_token(backend, filters):
+    """Hundreds of tokens lie near the cut. The winner's share of the noisy scores shows how many have passed."""
+    vocab_size, case = 9000, Case(SamplerSettings(1.0, **filters), 3)
+    logits = (np.random.default_rng(2).standard_normal((1, vocab_size)) / 2).astype(np.float32)
+    logits[0, ::7] = -np.inf
+    (_,), (probs,) = sample(backend, logits, [case], 1, 1e4, vocab_size=vocab_size)
+    assert 1 / probs[0] == pytest.approx(np.isfinite(oracle_scores(logits[0], case, vocab_size)).sum(), abs=3)
+
+
 def test_penalties_follow_the_tokens_that_are_committed_between_passes_and_can_be_rewound(backend):
     logits = backend.from_host(np.linspace(0, 1, VOCAB, dtype=np.float32)[None])
     state = SamplerState(SamplerSettings(presence_penalty=2.0), 0, [1], VOCAB)

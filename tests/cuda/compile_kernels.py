@@ -15,6 +15,8 @@ from triton.runtime.jit import JITFunction
 
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
+from paceline.backends.cuda.kernels.attention import Attended, merge_into
+from paceline.backends.cuda.kernels.kv import gather
 from paceline.backends.growth import AttentionGroup, DraftProgram, DraftTexts, Growth
 from paceline.backends.protocol import DeltaNetShape, KvShape, LinearShape, Outputs, Rope, Routing
 from paceline.backends.sampling import SamplerSettings, SamplerState
@@ -34,22 +36,29 @@ def launch_everything(ops):
     weight = ops.new_linear(LinearShape(256, HIDDEN, "int8", "silu"), [])
     for count in 1, 100, 300:
         ops.linear(rows(count, HIDDEN), weight, norm)
+    ops.to_tensor(ops.linear(rows(1, HIDDEN), weight, norm))
     # Between them these formats take every branch of the dequantizing code, in the smallest and the largest tile.
-    for weight_format, count in ("q5_k", 1), ("iq4_xs", 1), ("w8_g128", 1), ("w4_g32", 100), ("q6_k", 300):
+    for weight_format, count in ("q5_k", 1), ("iq4_xs", 1), ("fp8_g128", 1), ("w4_g32", 100), ("q6_k", 300):
         ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, weight_format), []))
+    ops.linear(rows(1, HIDDEN), ops.new_linear(LinearShape(128, HIDDEN, "float32"), []))
+    for weight_format in "bfloat16", "int8", "q4_k":
+        ops.embed(ops.new_linear(LinearShape(256, HIDDEN, weight_format, is_embedding=True), []), [0])
     for count in (1, 300) if ops.traits.has_fp8 else ():
-        ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []))
+        ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []), norm)
     shapes = LinearShape(256, HIDDEN, "bfloat16", "gelu_tanh"), LinearShape(HIDDEN, 128, "int8")
     experts = [ops.new_experts(shape, [[]] * 4) for shape in shapes]
-    ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts)
+    ops.normalize(ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts, rows(2, HIDDEN)), norm)
 
     cache, table = ops.new_cache(KvShape(1, KV_HEADS, DIM, "bfloat16"), 64), shared_table(range(64))
     attention = ops.new_attention(scale=0.1, rope=Rope((0.0,) * (DIM // 2)), query_norm=head_norm, key_norm=head_norm)
-    for count, asked in (1, Retrieval(range(9), 3, 1)), (60, Retrieval(range(9), 3, 1, "max", [0])), (512, None):
+    for count, asked in (1, Retrieval(range(9), 3, 1, "max", [0])), (60, Retrieval(range(9), 3, 1)), (512, None):
         segment = Segment([0] * count, range(count), 1024, table, retrieval=asked)
         plan = ops.plan(cache, SegmentBatch.of([segment]), num_heads=HEADS)
         ops.attend(rows(count, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, attention)
         plan.choose_blocks()
+    attended = Attended(rows(1, HEADS * DIM).bfloat16().view(1, HEADS, DIM), rows(1, HEADS))
+    merge_into(attended, attended, 1.0, is_first=False)
+    gather(cache, plan.layout, 0, 0, range(512))
     narrow_cache = ops.new_cache(KvShape(1, KV_HEADS, DIM, "fp8" if ops.traits.has_fp8 else "int8"), 64)
     segment = Segment([0] * 16, range(16), 1024, table, retrieval=Retrieval(range(9), 3, 1, "max", [0]))
     plan = ops.plan(narrow_cache, SegmentBatch.of([segment]), num_heads=HEADS)
@@ -71,9 +80,9 @@ def launch_everything(ops):
     shape = DeltaNetShape(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128, conv_width=4)
     inputs = ops.new_cache(KvShape(1, 1, shape.input_width, "bfloat16", holds_inputs=True), 1)
     net = ops.new_delta_net(shape, torch.ones(shape.num_channels, 4), torch.ones(32), torch.ones(32))
-    plan = ops.plan(inputs, SegmentBatch.of_one_page(0, 1, 1), num_heads=1)
-    ops.delta_rule(rows(1, shape.input_width), plan, 0, net, ops.new_states(shape, 1, 1))
-    ops.gate(rows(1, 1), rows(1, HIDDEN), "sigmoid")
+    plan = ops.plan(inputs, SegmentBatch.of_one_page(0, 64, 1), num_heads=1)
+    ops.delta_rule(rows(64, shape.input_width), plan, 0, net, ops.new_states(shape, 1, 1))
+    ops.to_tensor(ops.gate(rows(1, 1), rows(1, HIDDEN), "sigmoid"))
     ops.copy_slots(cache, ints([[1]]), ints([[0]]))
     ops.new_mover(cache, ops.new_store("cpu")).gather(0, [1], *np.zeros((2, KV_HEADS, 1), np.int32))
     state = SamplerState(SamplerSettings(temperature=1.0, top_k=5, presence_penalty=1.0), 0, [1], VOCAB)
@@ -95,6 +104,7 @@ def main(capability):
     device, shared, run = InterpretedDevice(), {}, JITFunction.run
     device.multiprocessors = 108
     device.has_fp8 = capability >= 89
+    device.is_hopper = capability == 90
     device.shared_bytes = SHARED_BYTES[capability]
     cuda._open_gpu = lambda index: device
     triton.runtime.driver.set_active(

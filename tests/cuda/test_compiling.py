@@ -27,6 +27,5 @@ def test_every_kernel_compiles_and_fits(capability):
     assert done.returncode == 0, done.stderr[-3000:]
     shared = json.loads(done.stdout)
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    not_launched = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE)) ^ set(shared)
-    assert not_launched == ({"_quantize_rows"} if capability < 89 else set())  # Only sm_89 and later have FP8.
+    assert set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE)) == set(shared)
     assert max(shared.values()) <= SHARED_BYTES[capability], shared

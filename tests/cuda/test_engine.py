@@ -90,6 +90,14 @@ def test_two_ranks_with_experts_and_a_partial_view(tmp_path):
         assert tokens(runtime, *asked) == tokens(reference(model, **options), *asked)
 
 
+def test_a_worker_says_when_it_is_on_a_slow_kernel(tmp_path, capfd):
+    if torch.cuda.device_count():
+        pytest.skip("a GPU may have Humming")
+    model = write_checkpoint(tmp_path, num_hidden_layers=1)
+    runtime_with(model, device="cuda", tensor_parallel_size=2, draft="none", quantization="int8", quiet=False).close()
+    assert "Rank 1: Quantized matrices need Humming" in capfd.readouterr().err
+
+
 def test_partial_verification_of_a_context_that_is_offloaded(tmp_path):
     model = write_checkpoint(
         tmp_path,

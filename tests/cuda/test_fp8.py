@@ -1,16 +1,24 @@
 """The format fp8, against torch's own float8."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from paceline.backends.coded_formats import FP8_FORMATS
 from paceline.backends.cuda.backend import CudaBackend
+from paceline.backends.cuda.kernels.matmul import look_up
 from paceline.backends.protocol import LinearShape, Routing
 from paceline.backends.reference import ReferenceBackend
 from paceline.errors import OptionError
+from tests.checkpoints import write_checkpoint
 from tests.engines import complete, endless, random_prompt, runtime_with
+from tests.models.logits import runner_logits
+from tests.quantized_checkpoints import to_fp8_blocks, to_static_fp8
 
 pytestmark = pytest.mark.cuda
+WIDER_THAN_A_BLOCK = {"hidden_size": 192, "head_dim": 64, "intermediate_size": 320}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +30,7 @@ def ops():
 
 
 def random(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().float()
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def rounded(rows):
@@ -38,7 +46,8 @@ def test_a_product_is_that_of_the_rounded_inputs_and_weights(ops, rows, outputs,
     linear = ops.new_linear(LinearShape(outputs, inputs, "fp8"), weight.split(16))
     actual = torch.from_numpy(ops.to_host(ops.linear(ops.from_host(x.numpy()), linear)))
     expected = rounded(x) @ rounded(weight).T
-    assert ((actual - expected).norm(dim=1) < 2e-3 * expected.norm(dim=1)).all()
+    # The result is bfloat16, and Hopper's tensor cores keep about 14 bits while they sum fp8 products.
+    assert ((actual - expected).norm(dim=1) < 8e-3 * expected.norm(dim=1)).all()
     assert ops.linear_bytes(LinearShape(outputs, inputs, "fp8")) == outputs * (inputs + 4)
 
 
@@ -79,6 +88,37 @@ def test_a_model_scores_a_prompt_as_transformers_does_with_the_same_rounding(ops
             module.register_forward_pre_hook(lambda module, inputs: rounded(inputs[0][0])[None])
     # An activation that was held in 16 bits sometimes rounds the other way.
     assert distance() < 0.7 * from_unrounded
+
+
+@pytest.mark.parametrize(
+    ("write", "weight_format", "tolerance"),
+    [(partial(to_fp8_blocks, side=128), "fp8_g128", 0.02), (to_static_fp8, "fp8_rows", 0.15)],
+)
+def test_an_fp8_checkpoint_stays_in_fp8(ops, tmp_path, capsys, write, weight_format, tolerance):
+    """With a scale for each row, the activations are rounded to fp8 too."""
+    original = write_checkpoint(tmp_path / "original", **WIDER_THAN_A_BLOCK, num_hidden_layers=1)
+    weights, prompt = write(original, tmp_path / "model"), random_prompt(12)
+    runtime = runtime_with(tmp_path / "model", draft="none", device="cuda", quiet=False)
+    assert "int8" not in capsys.readouterr().err
+    down = "model.layers.0.mlp.down_proj"
+    assert runtime.loaded.checkpoints[0].formats.by_tensor[down] == weight_format
+    if table := runtime.engine.runner.decoder._layers[0].mlp._down.table:  # Humming's layout cannot be read back.
+        torch.testing.assert_close(
+            look_up(table, 320, torch.arange(192, device=ops.device), 0).cpu(), weights[f"{down}.weight"]
+        )
+    oracle = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32).requires_grad_(False)
+    oracle.load_state_dict(weights)
+    expected = oracle(torch.tensor([prompt])).logits[0]
+    assert (
+        torch.from_numpy(runner_logits(runtime.engine.runner, prompt)) - expected
+    ).norm() < tolerance * expected.norm()
+
+
+def test_a_nan_among_fp8_codes_shows_that_a_file_is_damaged():
+    rows = FP8_FORMATS["fp8_g128"].random_rows(2, 128, torch.Generator())
+    assert FP8_FORMATS["fp8_g128"].is_finite(rows)
+    rows[1, 77] = 255
+    assert not FP8_FORMATS["fp8_g128"].is_finite(rows)
 
 
 @pytest.mark.parametrize("option", ["quantization", "draft_quantization"])

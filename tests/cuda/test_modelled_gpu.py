@@ -4,22 +4,28 @@ import time
 
 import pytest
 
-from benchmarks.dummy_models import LLAMA_8B
-from benchmarks.modelled_gpu import clock, measured
+from benchmarks.modelled_gpu import clock, compare, measured
 from benchmarks.modelled_gpu.cases import Setup, machine
 from benchmarks.modelled_gpu.constants import ENGINE_SLOWDOWN, H100, PROBE_SECONDS
 
 pytestmark = pytest.mark.cuda
-SETUP = Setup(H100, LLAMA_8B)
 
 
-@pytest.mark.parametrize("quantization", ["none", "fp8", "int4"])
-def test_passes_take_what_they_took_on_an_h100(quantization):
-    with machine(SETUP, python_share=0, draft="none", quantization=quantization) as running:
+@pytest.mark.parametrize(("model", "quantization"), [("8B", "none"), ("32B", "fp8"), ("8B", "Q4_K_M")])
+def test_passes_take_what_they_took_on_an_h100(model, quantization):
+    with machine(
+        Setup(H100, compare.MODELS[model]), python_share=0, draft="none", quantization=quantization
+    ) as running:
         runner = running.runtime.engine.runner
         # The first pass of a size may have to record its graph.
         modelled = [1000 * min(runner.time_pass(rows), runner.time_pass(rows)) for rows in measured.PASS_ROWS]
-    assert modelled == pytest.approx(measured.PASSES["8B", quantization], rel=0.12)
+    assert modelled == pytest.approx(measured.PASSES[model, quantization], rel=0.12)
+
+
+def test_attention_and_a_refresh_take_what_they_took_on_an_h100():
+    cells = [cell for cell in compare.single_kernels() if cell.name.startswith(("attention", "a refresh"))]
+    assert len(cells) == len(measured.ATTENTION) + len(measured.REFRESH)
+    assert [cell for cell in cells if abs(cell.error) > 0.12] == []
 
 
 def test_the_hosts_time_does_not_depend_on_how_fast_this_machine_is_at_the_moment(monkeypatch):

@@ -12,6 +12,7 @@ from benchmarks.decoding import Load, decoding
 from benchmarks.modelled_gpu import device
 from benchmarks.modelled_gpu.backend import ModelledBackend
 from benchmarks.modelled_gpu.cases import SETUPS, machine
+from paceline.backends.cuda.plan import Plan
 from paceline.spec_decode.policy.holding import HoldPolicy
 from paceline.spec_decode.speculator import Speculator
 from tests.engines import assert_idle, complete, endless, random_prompt
@@ -94,6 +95,16 @@ def test_drafting_ahead_goes_on_while_requests_come_go_and_are_preempted(name, v
         plain = complete(running.runtime, prompts, [replace(one, speculative=False) for one in params])
         counts = running.device.counts
         counts.clear()
+        refreshes, real_chosen_blocks = set(), Plan.chosen_blocks
+
+        def chosen_blocks(plan, segment, layer):
+            """A pass's refreshes share one download, which is kept apart from those of the drafts."""
+            before, blocks = counts["downloads"], real_chosen_blocks(plan, segment, layer)
+            assert counts["downloads"] - before == (plan not in refreshes)
+            refreshes.add(plan)
+            return blocks
+
+        monkeypatch.setattr(Plan, "chosen_blocks", chosen_blocks)
         with mock.patch.object(Speculator, "propose", autospec=True, side_effect=Speculator.propose) as propose:
             drafted = complete(running.runtime, prompts, params)
         assert [result.token_ids for result in drafted] == [result.token_ids for result in plain]
@@ -101,7 +112,7 @@ def test_drafting_ahead_goes_on_while_requests_come_go_and_are_preempted(name, v
         assert accepted > 0.4 * sum(one.max_tokens for one in params)
         assert any(call.args[1].preempted for call in propose.call_args_list)
         # After a pass that a prefill has filled, the drafts have not been made ahead and need their own download.
-        assert counts["downloads"] < 1.2 * propose.call_count
+        assert counts["downloads"] - len(refreshes) < 1.2 * propose.call_count
         assert_idle(running.runtime)
 
 

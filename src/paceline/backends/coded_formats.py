@@ -4,11 +4,13 @@ A loader hands a row over as a run of blocks, each of which has its scales and t
 named after ggml types have that type's block, so a GGUF file's bytes need no conversion. The `w4` and `w8` formats
 hold AWQ, GPTQ and compressed-tensors weights, in blocks that `encode_groups` makes.
 
+FP8_FORMATS hold an FP8 checkpoint's weights in the same way, on a GPU.
+
 The CPU back end repacks blocks in csrc/coded_packing.cpp. The other back ends take them apart with `decode`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from torch.nn import functional
 
 SUPERBLOCK = 256  # the inputs that share a K-quant's factors
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP8_NAN = 127  # with either sign
 
 
 class Decoded(NamedTuple):
@@ -42,6 +45,8 @@ class CodedFormat:
     group_size: int = 32  # the inputs that share a scale
     zero: int = 0  # a code's level is code - zero
     uses_table: bool = False  # a code's level is IQ4_LEVELS[code]
+    is_fp8: bool = False  # a code is its level in E4M3
+    has_mins: bool = False
     float_offsets: tuple[int, ...] = (0,)  # where a block has floats, of `float_dtype`
     float_dtype: torch.dtype = torch.float16
 
@@ -58,24 +63,34 @@ class CodedFormat:
     def dequantize(self, decoded: Decoded) -> Tensor:
         """Returns the float32 weights."""
         codes = torch.unflatten(decoded.codes, 1, (-1, self.group_size))
-        levels = _look_up_levels(codes) if self.uses_table else codes.float() - self.zero
+        if self.uses_table:
+            levels = torch.tensor(IQ4_LEVELS, device=codes.device)[codes.int()]
+        else:
+            levels = codes.view(torch.float8_e4m3fn).float() if self.is_fp8 else codes.float() - self.zero
+        scales, offsets = self.scales_and_offsets(decoded)
+        weights = levels * scales[..., None]
+        return (weights if offsets is None else weights - offsets[..., None]).flatten(1)
+
+    def scales_and_offsets(self, decoded: Decoded) -> tuple[Tensor, Tensor | None]:
+        """Returns float32 values for each group, such that a weight is scale * level - offset."""
         scales = min_units = decoded.scales.float()
         if decoded.factors is not None:
             factors = decoded.factors.float().repeat_interleave(SUPERBLOCK // self.group_size, 1)
             scales, min_units = scales * factors[..., 0], factors[..., 1]
-        weights = levels * scales[..., None]
-        if decoded.mins is not None:
-            weights -= (min_units * decoded.mins)[..., None]
-        return weights.flatten(1)
+        return scales, None if decoded.mins is None else min_units * decoded.mins
 
     def is_finite(self, rows: Tensor) -> bool:
-        """Every code is valid, so only a block's floats can show damage."""
+        """Every integer code is valid, so only floats can show damage."""
         blocks = rows.reshape(-1, self.block_bytes)
+        if self.is_fp8 and (self.split_block(blocks).codes & _FP8_NAN).eq(_FP8_NAN).any():
+            return False
         return all(_floats(blocks, offset, self.float_dtype).isfinite().all() for offset in self.float_offsets)
 
     def random_rows(self, num_rows: int, num_inputs: int, generator: torch.Generator) -> Tensor:
         """Returns valid blocks of small weights, for timing."""
         rows = torch.randint(256, (num_rows, self.row_bytes(num_inputs)), dtype=torch.uint8, generator=generator)
+        if self.is_fp8:
+            rows &= 254  # which makes no NaN
         scale = torch.tensor([1e-4], dtype=self.float_dtype).view(torch.uint8)
         for offset in self.float_offsets:
             rows.view(-1, self.block_bytes)[:, offset : offset + len(scale)] = scale
@@ -99,27 +114,19 @@ def unpack_bits(packed: Tensor, bits: int) -> Tensor:
 
 
 def encode_groups(weight_format: str, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """Makes rows of a `w4` or `w8` format, in which weight = scale * (code - zero).
+    """Makes rows of a `w4`, `w8` or FP8 format, in which weight = scale * (code - zero).
 
     `codes` is [rows, groups, group size], and the others are [rows, groups]. A `w8` format stores code - zero, which
     must fit in int8. A `w4` format keeps the zero in the lowest 4 bits of the float32 scale.
     """
     words = scales.float().contiguous().view(torch.int32)
-    if CODED_FORMATS[weight_format].bits == 4:
+    if BLOCK_FORMATS[weight_format].bits == 4:
         words = (words + 8) & ~15 | zeros
         low, high = torch.unflatten(codes, 2, (-1, 2, 16)).unbind(3)
         payload = (low | high << 4).flatten(2)
     else:
         payload = codes - zeros[..., None]  # wraps around to the bits of a signed byte
     return torch.cat([words[..., None].view(torch.uint8), payload], 2).flatten(1)
-
-
-def _look_up_levels(codes: Tensor) -> Tensor:
-    # Plain arithmetic, since a CUDA graph cannot record the upload of a table.
-    levels = torch.zeros_like(codes, dtype=torch.float32)
-    for code, level in enumerate(IQ4_LEVELS):
-        levels.masked_fill_(codes == code, level)
-    return levels
 
 
 def _floats(blocks: Tensor, offset: int, dtype: torch.dtype = torch.float16, count: int = 1) -> Tensor:
@@ -177,6 +184,10 @@ def _split_w8(blocks: Tensor) -> Decoded:
     return Decoded(blocks[:, 4:] ^ 128, _floats(blocks, 0, torch.float32))
 
 
+def _split_fp8(blocks: Tensor) -> Decoded:
+    return Decoded(blocks[:, 4:], _floats(blocks, 0, torch.float32))
+
+
 def _grouped(bits: int, group_size: int) -> CodedFormat:
     return CodedFormat(
         bits=bits,
@@ -185,6 +196,7 @@ def _grouped(bits: int, group_size: int) -> CodedFormat:
         split_block=_split_w4 if bits == 4 else _split_w8,
         group_size=group_size,
         zero=0 if bits == 4 else 128,
+        has_mins=bits == 4,
         float_dtype=torch.float32,
     )
 
@@ -193,8 +205,12 @@ CODED_FORMATS = {
     "q4_0": CodedFormat(bits=4, block_inputs=32, block_bytes=18, split_block=_split_q4_0, zero=8),
     "q5_0": CodedFormat(bits=5, block_inputs=32, block_bytes=22, split_block=_split_q5_0, zero=16),
     "q8_0": CodedFormat(bits=8, block_inputs=32, block_bytes=34, split_block=_split_q8_0, zero=128),
-    "q4_k": CodedFormat(bits=4, block_inputs=256, block_bytes=144, split_block=_split_q4_k, float_offsets=(0, 2)),
-    "q5_k": CodedFormat(bits=5, block_inputs=256, block_bytes=176, split_block=_split_q5_k, float_offsets=(0, 2)),
+    "q4_k": CodedFormat(
+        bits=4, block_inputs=256, block_bytes=144, split_block=_split_q4_k, has_mins=True, float_offsets=(0, 2)
+    ),
+    "q5_k": CodedFormat(
+        bits=5, block_inputs=256, block_bytes=176, split_block=_split_q5_k, has_mins=True, float_offsets=(0, 2)
+    ),
     "q6_k": CodedFormat(
         bits=6, block_inputs=256, block_bytes=210, split_block=_split_q6_k, group_size=16, zero=32, float_offsets=(208,)
     ),
@@ -202,3 +218,8 @@ CODED_FORMATS = {
     "iq4_xs": CodedFormat(bits=4, block_inputs=256, block_bytes=136, split_block=_split_iq4_xs, uses_table=True),
     **{f"w{bits}_g{group_size}": _grouped(bits, group_size) for bits in (4, 8) for group_size in (32, 128)},
 }
+# In fp8_rows all of a row's blocks have the same scale, so the matrix can be multiplied as one in the format fp8.
+FP8_FORMATS = dict.fromkeys(
+    ["fp8_g128", "fp8_rows"], replace(_grouped(8, 128), split_block=_split_fp8, zero=0, is_fp8=True)
+)
+BLOCK_FORMATS = CODED_FORMATS | FP8_FORMATS

@@ -9,7 +9,7 @@ rotated by a Hadamard matrix first, which spreads each channel over all of them 
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -32,6 +32,13 @@ def new_cache(shape: KvShape, num_pages: int, empty: Callable[..., Tensor] = tor
     """
     storage = empty(*_storage_shape(shape, num_pages), dtype=_DTYPES[shape.format])
     return torch.unflatten(storage[..., : PAGE_TOKENS * shape.head_dim], -1, (PAGE_TOKENS, shape.head_dim))
+
+
+def new_cache_like(kv: Tensor, num_layers: int, num_pages: int) -> Tensor:
+    kv_format = next(name for name, dtype in _DTYPES.items() if dtype == kv.dtype)
+    return new_cache(
+        KvShape(num_layers, kv.shape[2], kv.shape[5], kv_format), num_pages, partial(torch.empty, device=kv.device)
+    )
 
 
 def cache_bytes(kv: Tensor) -> Tensor:

@@ -67,6 +67,7 @@ class Traits:
     # A prompt gets this many rows in a step that others wait for, unless max_num_batched_tokens is given.
     shared_prefill_rows: int | None = None
     has_fp8: bool = False  # whether matrices may have the format fp8
+    keeps_fp8: bool = False  # whether it takes FP8_FORMATS; otherwise an FP8 checkpoint is converted to int8
     # Whether the KV cache takes the 16-bit dtype of the weights by default. Otherwise it is float16.
     kv_follows_weights: bool = False
     # Whether queued work runs while the host does other things. The engine then emits tokens during the next pass.
@@ -83,7 +84,7 @@ class LinearShape:
 
     outputs: int
     inputs: int
-    format: str  # one of WEIGHT_FORMATS or CODED_FORMATS, or fp8 with `Traits.has_fp8`
+    format: str  # one of WEIGHT_FORMATS or CODED_FORMATS, or one that `Traits` allows
     # If set, the matrix is gated: its result is activation(first half of the outputs) * second half.
     activation: Activation | None = None
     # The input that each stored column multiplies, or NO_INPUT. Without this, column i multiplies input i. A coded
@@ -92,10 +93,24 @@ class LinearShape:
     columns: NDArray[np.int32] | None = None
     # A gated matrix's second half, if that is stored differently. `format` and `columns` are then the first half's.
     up: LinearShape | None = None
+    is_embedding: bool = False  # whether `embed` reads it
+    is_lm_head: bool = False  # whether its results are logits
+
+    @property
+    def is_multiplied(self) -> bool:
+        return self.is_lm_head or not self.is_embedding
 
     @property
     def stored_inputs(self) -> int:
         return self.inputs if self.columns is None else len(self.columns)
+
+
+class LinearSource(NamedTuple):
+    """The arguments of `Backend.new_linear`."""
+
+    shape: LinearShape
+    rows: Iterable[torch.Tensor]
+    bias: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -241,12 +256,20 @@ class Backend(Protocol):
     def linear_bytes(self, shape: LinearShape) -> int:
         """Returns the memory that `new_linear` takes for this shape, with any scales and padding."""
 
+    def linears_bytes(self, shapes: Sequence[LinearShape], num_experts: int = 0) -> int:
+        """Does the same for `new_linears`, or with `num_experts` for `new_experts`."""
+        return sum(map(self.linear_bytes, shapes)) * max(num_experts, 1)
+
     def page_bytes(self, shape: KvShape) -> int:
         """Returns the memory that one page takes: the keys and values of 16 tokens in all of the group's layers."""
 
     def state_bytes(self, shape: DeltaNetShape, num_layers: int) -> int:
         """Returns the memory that one saved state takes."""
         return 4 * num_layers * shape.num_value_heads * shape.key_dim * shape.value_dim
+
+    def prepare_linears(self, projections: Iterable[tuple[Sequence[LinearShape], int]]) -> None:
+        """Compiles and checks the kernels of a model that is about to load. Each item is as for `linears_bytes`."""
+        return
 
     def new_linear(self, shape: LinearShape, rows: Iterable[torch.Tensor], bias: torch.Tensor | None = None) -> Linear:
         """Packs a matrix into the back end's layout, quantizing it if its format says so.
@@ -255,6 +278,10 @@ class Backend(Protocol):
         A matrix in a coded format comes as uint8 rows of that format. Q4_K and Q5_K may come as floats too. Either way
         the rows may run on to the end of the block of the format in which the stored columns end.
         """
+
+    def new_linears(self, sources: Sequence[LinearSource]) -> list[Linear]:
+        """Packs matrices that read the same input. The outputs of the results, joined, are those of the matrices."""
+        return [self.new_linear(*source) for source in sources]
 
     def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> Experts:
         """Packs one matrix for each expert. Each comes in blocks of rows, as for `new_linear`."""

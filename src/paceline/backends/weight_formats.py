@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.backends.coded_formats import CODED_FORMATS, Decoded
+from paceline.backends.coded_formats import BLOCK_FORMATS, Decoded
 from paceline.backends.k_quant import quantize_k
 from paceline.backends.protocol import LinearShape
 
-# The formats that have no blocks, and that every back end has. The others are fp8 and CODED_FORMATS.
+# The formats that have no blocks, and that every back end has. The others are fp8 and BLOCK_FORMATS.
 WEIGHT_FORMATS = ("float32", "float16", "bfloat16", "int8")
 
 # The formats that hold plain floating-point values.
@@ -57,10 +57,10 @@ def dequantize_int8(values: Tensor, scales: Tensor) -> Tensor:
 def decode_or_quantize(weight_format: str, rows: Tensor) -> Decoded:
     """Returns the codes and scales of rows that `Backend.new_linear` was given for a coded format."""
     if rows.dtype == torch.uint8:
-        return CODED_FORMATS[weight_format].decode(rows)
+        return BLOCK_FORMATS[weight_format].decode(rows)
     if weight_format not in ("q4_k", "q5_k"):
         raise ValueError("this format has no quantizer")
-    return quantize_k(rows, CODED_FORMATS[weight_format].bits)
+    return quantize_k(rows, BLOCK_FORMATS[weight_format].bits)
 
 
 def split_halves(shape: LinearShape, rows: Iterable[Tensor] = ()) -> list[tuple[LinearShape, Iterable[Tensor]]]:

@@ -22,7 +22,7 @@ from paceline.distributed.rank import RankInfo
 from paceline.errors import ModelError, first_line
 
 _GRACE_SECONDS = 10.0  # the time that running requests get to receive their error before the driver exits
-_WORKER_OVERRIDES = {"draft": ["none"], "draft_key": None, "quiet": True}  # only the driver drafts and logs
+_WORKER_OVERRIDES = {"draft": ["none"], "draft_key": None}  # only the driver drafts
 
 _Children = Sequence["subprocess.Popen[bytes]"]
 

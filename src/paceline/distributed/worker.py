@@ -3,6 +3,7 @@
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -29,6 +30,7 @@ def _run_worker(store: dist.Store, rank_info: RankInfo) -> NoReturn:
     try:
         model, options = read_job(store)
         backend = new_backend(options, rank_info)
+        options = replace(options, quiet=True)  # Only the back end's notices can differ from the driver's.
         checkpoints = find_checkpoints(model, options, backend, rank_info.rank)
         mark_ready(store, rank_info.rank)
         group = WorkerGroup(store, rank_info, backend)

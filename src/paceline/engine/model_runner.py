@@ -221,9 +221,7 @@ class ModelRunner:
 
     def bytes_per_pass(self, context: int) -> int:
         """The bytes that a forward pass of one row reads, after `context` tokens."""
-        spec = self.decoder.spec
-        only_looked_up = [spec.names.per_layer_embedding, *[spec.names.embedding] * (not spec.tied_embeddings)]
-        weight_bytes = self._inventory.num_bytes(self.backend, without=only_looked_up) - self._idle_expert_bytes
+        weight_bytes = self._inventory.multiplied_bytes(self.backend) - self._idle_expert_bytes
         layout = self.kv_cache.layout
         read = PoolSizes(pages_for(context), pages_for(min(context, layout.window_reach)), states=1)
         return weight_bytes + layout.num_bytes(self.backend, read)

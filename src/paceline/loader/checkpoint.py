@@ -114,7 +114,7 @@ class Checkpoint:
     def weight_bytes(self, backend: Backend) -> int:
         return self.inventory.num_bytes(backend)
 
-    def fetch(self, reporter: Reporter) -> tuple[Self, StoredWeights]:
+    def fetch(self, reporter: Reporter, *, keeps_fp8: bool = False) -> tuple[Self, StoredWeights]:
         """Downloads the weights, and checks that their names and shapes are the ones that the config asks for.
 
         The checkpoint is returned with them, because the tensors decide whether its embeddings are really tied.
@@ -126,7 +126,7 @@ class Checkpoint:
         formats = self.formats
         if self.quantization_config:
             with_lm_head = _tensor_shapes(replace(self.spec, tied_embeddings=False)) | _mtp_shapes(self.spec)
-            weights = QuantizedWeights(self.source.name, files, self.quantization_config, with_lm_head)
+            weights = QuantizedWeights(self.source.name, files, self.quantization_config, with_lm_head, keeps_fp8)
             formats = _stored_formats(formats.default, weights, {})
         spec = _resolve_tied_embeddings(self.spec, weights)
         if spec.tied_embeddings != self.spec.tied_embeddings:
@@ -149,6 +149,7 @@ class Checkpoint:
                 f"The {', '.join(kinds)} weights of {self.source.name} are converted to int8, "
                 "so they are rounded again and take a byte each."
             )
+        backend.prepare_linears(self.inventory.shapes())
         with reporter.task(f"Loading {self.source.name}", self.weight_bytes(backend)) as advance:
             loader = WeightLoader(
                 backend=backend, tensors=weights, formats=self.formats, shard=self.shard, on_packed=advance

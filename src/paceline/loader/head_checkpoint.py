@@ -46,6 +46,7 @@ class HeadCheckpoint:
         return self.config.inventory(self.formats).num_bytes(backend)
 
     def load(self, backend: Backend, target: Decoder, allocator: PageAllocator, weights: TensorReader) -> DraftHead:
+        backend.prepare_linears(self.config.inventory(self.formats).shapes())
         return self.model_class(
             self.config,
             WeightLoader(backend=backend, tensors=weights, formats=self.formats),

@@ -28,6 +28,7 @@ class QuantizationConfig:
     group_sizes: tuple[int, ...]  # every size of a group, and side of a block, that the config names
     zeros_are_one_less: bool = False  # the original GPTQ format stores each zero point minus one
     is_symmetric: bool = False  # GPTQ's `sym`, which settings for single layers may override
+    quantizes_activations: bool = True  # False where the config says that they stay in 16 bits
 
     @property
     def smallest_format(self) -> str:
@@ -54,7 +55,13 @@ class _Parser:
             schemes = list(self._weight_schemes(section))
             bits = [self._choice(scheme, "num_bits", range(2, 9), default=8) for scheme in schemes]
             sizes = [size for scheme in schemes for size in self._sizes(scheme, "group_size", "block_structure")]
-            return QuantizationConfig(method=method, min_bits=min(bits, default=8), group_sizes=tuple(sizes))
+            groups = self._object("config_groups", section.get("config_groups")).values()
+            return QuantizationConfig(
+                method=method,
+                min_bits=min(bits, default=8),
+                group_sizes=tuple(sizes),
+                quantizes_activations=all(group and group.get("input_activations") for group in groups),
+            )
         if method == "fp8":
             sizes = self._sizes(section, "weight_block_size")
             return QuantizationConfig(method=method, min_bits=8, group_sizes=tuple(sizes))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.backends.coded_formats import CODED_FORMATS, encode_groups, unpack_bits
+from paceline.backends.coded_formats import BLOCK_FORMATS, encode_groups, unpack_bits
 from paceline.errors import ModelError
 from paceline.loader.quantization_config import QuantizationConfig
 from paceline.loader.weights import FALLBACK_FORMAT, Quantized, SafetensorsWeights, StoredWeights
@@ -59,13 +59,19 @@ class QuantizedWeights(StoredWeights):
     block_elements = 2**22
 
     def __init__(
-        self, model: str, files: SafetensorsWeights, config: QuantizationConfig, needed: dict[str, list[int]]
+        self,
+        model: str,
+        files: SafetensorsWeights,
+        config: QuantizationConfig,
+        needed: dict[str, list[int]],
+        keeps_fp8: bool = False,
     ) -> None:
-        """`needed` has the shape of each tensor that the unquantized model has."""
+        """`needed` has the shape of each tensor that the unquantized model has. `keeps_fp8` is as in `Traits`."""
         super().__init__(model)
         self.shapes = dict(files.shapes)
         self._files = files
         self._config = config
+        self._keeps_fp8 = keeps_fp8
         self._modules: dict[str, _Module] = {}
         for name, shape in needed.items():
             if len(shape) == 2 and (module := self._find_module(name.removesuffix(".weight"), *shape)):
@@ -84,8 +90,8 @@ class QuantizedWeights(StoredWeights):
 
     def _read_coded(self, name: str, rows: range) -> Tensor:
         module, quantized = self._modules[name], self.quantized[name]
-        group_size = CODED_FORMATS[quantized.format].group_size
-        codes = self._codes(module, rows)
+        group_size = BLOCK_FORMATS[quantized.format].group_size
+        codes = self._codes(module, rows).view(torch.uint8)
         if quantized.column_order is not None:
             codes = codes[:, quantized.column_order]
         codes = functional.pad(codes, (0, -module.num_inputs % group_size)).reshape(len(rows), -1, group_size)
@@ -138,10 +144,15 @@ class QuantizedWeights(StoredWeights):
 
     def _describe(self, name: str, module: _Module) -> Quantized:
         """Chooses the coded format that holds the module's values, if there is one."""
-        if module.packing == "fp8":
-            return Quantized("FP8", FALLBACK_FORMAT)
-        kind = f"{module.bits}-bit"
         is_whole_row = module.num_groups == 1
+        if module.packing == "fp8":
+            is_e4m3 = self._files.types[module.codes] == "F8_E4M3"
+            if not (
+                self._keeps_fp8 and is_e4m3 and module.groups is None and (is_whole_row or module.group_size % 128 == 0)
+            ):
+                return Quantized("FP8", FALLBACK_FORMAT)
+            return Quantized("FP8", "fp8_rows" if is_whole_row and self._config.quantizes_activations else "fp8_g128")
+        kind = f"{module.bits}-bit"
         if module.group_size % 32 and not is_whole_row:
             return Quantized(f"{kind} (groups of {module.group_size})", FALLBACK_FORMAT)
         if module.bits == 8 and module.zeros:

@@ -15,12 +15,13 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from paceline.backends.coded_formats import CODED_FORMATS
+from paceline.backends.coded_formats import BLOCK_FORMATS
 from paceline.errors import ModelError, first_line
 from paceline.loader.source import MissingFileError, ModelSource
 
 FALLBACK_FORMAT = "int8"  # for quantized weights that no coded format holds
 _BLOCK_ELEMENTS = 2**24
+_DUMMY_OFFSETS = 2**16
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
@@ -52,13 +53,13 @@ class StoredWeights(ABC):
         self, name: str, num_rows: int, num_columns: int, rows: range | None = None, weight_format: str = "float32"
     ) -> Iterator[torch.Tensor]:
         self.check_shape(name, [num_rows, num_columns])
-        is_coded = weight_format in CODED_FORMATS and name in self.quantized
+        is_coded = weight_format in BLOCK_FORMATS and name in self.quantized
         for start, stop in _blocks(rows or range(num_rows), num_columns, self.block_elements):
             if not is_coded:
                 yield self._finite_floats(name, slice(start, stop))
                 continue
             block = self._read_coded(name, range(start, stop))
-            if not CODED_FORMATS[weight_format].is_finite(block):
+            if not BLOCK_FORMATS[weight_format].is_finite(block):
                 raise self._not_finite(name)
             yield block
 
@@ -198,21 +199,30 @@ def open_any_weights(source: ModelSource, *, quiet: bool = False) -> StoredWeigh
 
 
 class DummyWeights:
-    """A `TensorReader` of random values of a realistic size, for timing a model's shapes with no download."""
+    """A `TensorReader` of random values of a realistic size, for timing a model's shapes with no download.
 
-    def __init__(self) -> None:
+    All matrices are cut from one block of each format, which lies on `device`.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
         self._generator = torch.Generator().manual_seed(0)
-        self._noise = torch.randn(_BLOCK_ELEMENTS + 2**16, generator=self._generator).mul_(0.02)
+        self._noise = torch.randn(_BLOCK_ELEMENTS + _DUMMY_OFFSETS, generator=self._generator).mul_(0.02).to(device)
+        self._coded_blocks: dict[str, torch.Tensor] = {}
 
     def matrix(
         self, name: str, num_rows: int, num_columns: int, rows: range | None = None, weight_format: str = "float32"
     ) -> Iterator[torch.Tensor]:
-        for start, stop in _blocks(rows or range(num_rows), num_columns, _BLOCK_ELEMENTS):
-            if weight_format in CODED_FORMATS:
-                yield CODED_FORMATS[weight_format].random_rows(stop - start, num_columns, self._generator)
-                continue
-            offset = int(torch.randint(2**16, (), generator=self._generator))
-            yield self._noise[offset : offset + (stop - start) * num_columns].view(-1, num_columns)
+        source, row_length = self._noise, num_columns
+        if coded := BLOCK_FORMATS.get(weight_format):
+            if weight_format not in self._coded_blocks:
+                random = coded.random_rows(_DUMMY_OFFSETS + _BLOCK_ELEMENTS // coded.block_inputs, 1, self._generator)
+                self._coded_blocks[weight_format] = random.to(self._device)
+            source, row_length = self._coded_blocks[weight_format], -(-num_columns // coded.block_inputs)
+        padded_columns = row_length * (coded.block_inputs if coded else 1)
+        for start, stop in _blocks(rows or range(num_rows), padded_columns, _BLOCK_ELEMENTS):
+            offset = int(torch.randint(_DUMMY_OFFSETS, (), generator=self._generator))
+            yield source[offset : offset + (stop - start) * row_length].view(stop - start, -1)
 
     def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
         return torch.zeros(shape) if name.endswith(".bias") else torch.ones(shape)

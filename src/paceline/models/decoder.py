@@ -20,11 +20,10 @@ class Decoder:
             spec.layer_class(weights, spec, index, names.layer_prefix(index)) for index in range(len(spec.layers))
         ]
         self.final_norm = spec.norm(weights, names.final_norm)
-        self._embedding = weights.linear(self._by_token(names.embedding, weights.shard))
-        if spec.tied_embeddings:
-            self._lm_head = self._embedding
-        else:
-            self._lm_head = weights.linear(self._by_token(names.lm_head, weights.shard))
+        embedding = self._by_token(names.embedding, weights.shard, is_lm_head=spec.tied_embeddings)
+        self._embedding = self._lm_head = weights.linear(embedding)
+        if not spec.tied_embeddings:
+            self._lm_head = weights.linear(self._lm_head_alone(weights.shard))
         if width := len(spec.layers) * spec.per_layer_input_size:
             self._per_layer_embedding = weights.linear(self._by_token(names.per_layer_embedding, weights.shard, width))
             self._per_layer_projection = weights.linear(
@@ -36,12 +35,11 @@ class Decoder:
 
     def whole_embedding(self) -> Linear:
         """The embedding of all tokens, for a draft head that has none. A rank with only a part loads it again."""
-        return self._whole(self.spec.names.embedding, self._embedding)
+        return self._whole(self._by_token(self.spec.names.embedding, UNSHARDED), self._embedding)
 
     def whole_lm_head(self) -> Linear:
         """The same as `whole_embedding`, for the LM head."""
-        names = self.spec.names
-        return self._whole(names.embedding if self.spec.tied_embeddings else names.lm_head, self._lm_head)
+        return self._whole(self._lm_head_alone(UNSHARDED), self._lm_head)
 
     def forward(self, context: ForwardContext, aux_layers: Sequence[int]) -> Outputs:
         """Writes the rows' KV. Returns the logits, and the hidden states that enter each of `aux_layers`.
@@ -92,12 +90,17 @@ class Decoder:
         looked_up = ops.scale(self._embed(context, self._per_layer_embedding), spec.per_layer_input_size**0.5)
         return ops.scale(ops.normalize(projected, self._per_layer_norm, looked_up), 2**-0.5)
 
-    def _by_token(self, name: str, shard: Shard, width: int | None = None) -> Projection:
+    def _by_token(self, name: str, shard: Shard, width: int | None = None, *, is_lm_head: bool = False) -> Projection:
+        """An embedding, which may be the LM head too."""
         vocab_size, width = self.spec.vocab_size, width or self.spec.hidden_size
         matrix = Matrix(name, vocab_size, shard.part(vocab_size), is_sensitive=True)
-        return Projection(parts=(matrix,), num_inputs=width, inputs=range(width))
+        return Projection(
+            parts=(matrix,), num_inputs=width, inputs=range(width), is_embedding=True, is_lm_head=is_lm_head
+        )
 
-    def _whole(self, name: str, local: Linear) -> Linear:
-        if self._sharded_weights is None:
-            return local
-        return self._sharded_weights.linear(self._by_token(name, UNSHARDED))
+    def _lm_head_alone(self, shard: Shard) -> Projection:
+        name = self.spec.names.embedding if self.spec.tied_embeddings else self.spec.names.lm_head
+        return replace(self._by_token(name, shard, is_lm_head=True), is_embedding=False)
+
+    def _whole(self, projection: Projection, local: Linear) -> Linear:
+        return local if self._sharded_weights is None else self._sharded_weights.linear(projection)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -98,7 +98,10 @@ class HeadWeights:
         hidden_size = config.decoder.hidden_size
 
         def linear(name: str, num_outputs: int, num_inputs: int = hidden_size) -> Linear:
-            return weights.linear(Projection.whole(prefix + name, num_outputs, num_inputs))
+            projection = Projection.whole(prefix + name, num_outputs, num_inputs)
+            return weights.linear(
+                replace(projection, is_embedding=name == "embed_tokens", is_lm_head=name == "lm_head")
+            )
 
         self.fc = linear("fc", hidden_size, fc_inputs or config.aux_width)
         self.embedding = linear("embed_tokens", config.decoder.vocab_size) if config.has_embedding else None

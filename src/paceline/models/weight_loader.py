@@ -5,7 +5,7 @@ is planned and the checkpoint is checked. With a `WeightLoader` it packs the wei
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Protocol, Self
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.backends.coded_formats import CODED_FORMATS
+from paceline.backends.coded_formats import BLOCK_FORMATS
 from paceline.backends.protocol import (
     NO_INPUT,
     Activation,
@@ -26,6 +26,7 @@ from paceline.backends.protocol import (
     Experts,
     Linear,
     LinearShape,
+    LinearSource,
     Norm,
 )
 from paceline.distributed.shard import UNSHARDED, Shard
@@ -55,6 +56,8 @@ class Projection:
     bias: bool = False
     activation: Activation | None = None  # makes a gate and an up projection into activation(gate) * up
     fixed_format: str | None = None  # for a matrix that must never be quantized
+    is_embedding: bool = False  # this and the next are as in `LinearShape`
+    is_lm_head: bool = False
 
     @classmethod
     def whole(cls, name: str, num_outputs: int, num_inputs: int) -> Self:
@@ -93,7 +96,8 @@ class WeightFormats:
         _, *others = self.split(replace(first, activation=None))
         up = self.shape(others[0]) if others else None
         weight_format = self.of(first, first.parts[0])
-        return LinearShape(num_outputs, len(first.inputs), weight_format, first.activation, self._columns(first), up)
+        storage = weight_format, first.activation, self._columns(first), up
+        return LinearShape(num_outputs, len(first.inputs), *storage, first.is_embedding, first.is_lm_head)
 
     def of(self, projection: Projection, part: Matrix) -> str:
         weight_format = projection.fixed_format or self.by_tensor.get(part.name, self.default)
@@ -109,7 +113,7 @@ class WeightFormats:
         """
         if self._column_order(projection, part) is not None:
             return range(projection.num_inputs)
-        coded = CODED_FORMATS.get(self.of(projection, part))
+        coded = BLOCK_FORMATS.get(self.of(projection, part))
         start = projection.inputs.start
         return range(start - start % coded.block_inputs if coded else start, projection.inputs.stop)
 
@@ -155,7 +159,7 @@ class WeightProvider(Protocol):
         """The parts of the projection must have one format, unless they are a gate and its up projection."""
 
     def linears(self, projection: Projection) -> list[Linear]:
-        """Returns a handle for each run of parts with the same format. Their outputs, joined, are the projection's."""
+        """The parts may have any formats. The outputs of the handles, joined, are the projection's."""
 
     def experts(self, projection: Projection, prefixes: Sequence[str]) -> Experts:
         """Each expert has the `projection`, under its own prefix."""
@@ -193,7 +197,7 @@ class WeightInventory(WeightProvider):
         self._projections.append((projection, [""]))
 
     def linears(self, projection: Projection) -> list[Linear]:
-        self._projections += [(run, [""]) for run in self._formats.split(projection)]
+        self.linear(projection)
         return []
 
     def experts(self, projection: Projection, prefixes: Sequence[str]) -> None:
@@ -222,7 +226,7 @@ class WeightInventory(WeightProvider):
     @property
     def num_parameters(self) -> int:
         """The number of weights in this rank's matrices."""
-        return sum(shape.outputs * shape.inputs * count for shape, count in self._shapes())
+        return sum(shape.outputs * shape.inputs * max(count, 1) for shapes, count in self.shapes() for shape in shapes)
 
     @property
     def main_format(self) -> str:
@@ -234,13 +238,21 @@ class WeightInventory(WeightProvider):
                 sizes[weight_format] += len(part.outputs) * len(projection.inputs) * len(prefixes)
         return sizes.most_common(1)[0][0]
 
-    def num_bytes(self, backend: Backend, *, without: Collection[str] = ()) -> int:
-        """The memory that this rank's packed matrices take, leaving out those that are named in `without`."""
-        return sum(backend.linear_bytes(shape) * count for shape, count in self._shapes(without))
+    def num_bytes(self, backend: Backend) -> int:
+        """The memory that this rank's packed matrices take."""
+        return sum(backend.linears_bytes(shapes, count) for shapes, count in self.shapes())
+
+    def multiplied_bytes(self, backend: Backend) -> int:
+        """The part of `num_bytes` that products read. A back end may keep a tied embedding twice."""
+        return sum(
+            backend.linears_bytes([replace(shape, is_embedding=False) for shape in shapes], count)
+            for shapes, count in self.shapes()
+            if shapes[0].is_multiplied
+        )
 
     def expert_bytes(self, backend: Backend) -> int:
         """The part of `num_bytes` that is in the experts of mixtures."""
-        return sum(backend.linear_bytes(shape) * count for shape, count in self._shapes() if count > 1)
+        return sum(backend.linears_bytes(shapes, count) for shapes, count in self.shapes() if count > 1)
 
     def tensor_shapes(self) -> dict[str, list[int]]:
         """The name and shape of every tensor that was asked for, as a checkpoint stores it."""
@@ -253,10 +265,12 @@ class WeightInventory(WeightProvider):
                         shapes[f"{prefix}{part.name}.bias"] = [part.num_outputs]
         return shapes | self._small_tensors
 
-    def _shapes(self, without: Collection[str] = ()) -> Iterator[tuple[LinearShape, int]]:
+    def shapes(self) -> Iterator[tuple[list[LinearShape], int]]:
+        """Yields each projection's matrices, and its number of experts, which is zero if it is dense."""
         for projection, prefixes in self._projections:
-            if projection.parts[0].name not in without:
-                yield self._formats.shape(projection.under(prefixes[0])), len(prefixes)
+            first = projection.under(prefixes[0])
+            runs = [first] if first.activation else self._formats.split(first)
+            yield [self._formats.shape(run) for run in runs], len(prefixes) * any(prefixes)
 
 
 @dataclass(kw_only=True)
@@ -270,12 +284,10 @@ class WeightLoader(WeightProvider):
     on_packed: Callable[[float], None] = lambda num_bytes: None
 
     def linear(self, projection: Projection) -> Linear:
-        shape = self.formats.shape(projection)
-        bias = self._bias(projection) if projection.bias else None
-        return self.backend.new_linear(shape, self._blocks(projection, shape), bias)
+        return self.backend.new_linear(*self._source(projection))
 
     def linears(self, projection: Projection) -> list[Linear]:
-        return [self.linear(run) for run in self.formats.split(projection)]
+        return self.backend.new_linears([self._source(run) for run in self.formats.split(projection)])
 
     def experts(self, projection: Projection, prefixes: Sequence[str]) -> Experts:
         experts = [projection.under(prefix) for prefix in prefixes]
@@ -308,7 +320,12 @@ class WeightLoader(WeightProvider):
     ) -> DeltaNet:
         return self.backend.new_delta_net(shape, conv, decay_rates, decay_biases)
 
+    def _source(self, projection: Projection) -> LinearSource:
+        shape = self.formats.shape(projection)
+        return LinearSource(shape, self._blocks(projection, shape), self._bias(projection) if projection.bias else None)
+
     def _blocks(self, projection: Projection, shape: LinearShape) -> Iterator[torch.Tensor]:
+        self.on_packed(self.backend.linear_bytes(shape))  # now, since a reader may stop at the last block
         for part in projection.parts:
             name, weight_format = f"{part.name}.weight", self.formats.of(projection, part)
             columns = self.formats.stored_inputs(projection, part)
@@ -318,7 +335,6 @@ class WeightLoader(WeightProvider):
                 if weight_format == "float16" and block.dtype != torch.float16 and block.abs().max() > _MAX_FLOAT16:
                     raise ModelError(f"{name} has values too large for float16; use dtype auto")
                 yield _cut(block, columns, weight_format)
-        self.on_packed(self.backend.linear_bytes(shape))
 
     def _bias(self, projection: Projection) -> torch.Tensor:
         pieces = [
@@ -330,7 +346,7 @@ class WeightLoader(WeightProvider):
 
 def _cut(rows: torch.Tensor, columns: range, weight_format: str) -> torch.Tensor:
     """Takes `columns` of the rows. For a coded format it takes whole blocks, so all ranks agree on a block's scales."""
-    coded = CODED_FORMATS.get(weight_format)
+    coded = BLOCK_FORMATS.get(weight_format)
     if coded is None:
         return rows[:, columns.start : columns.stop]
     if rows.dtype == torch.uint8:

@@ -1,12 +1,11 @@
-"""The CUDA back end's operations.
-
-Activations are tensors on the device. They are float32, except where only a matrix product will read them.
-"""
+"""The CUDA back end's operations. activations.py says what they take and give."""
 
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,16 +13,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.backends import kv_formats
-from paceline.backends.cuda import sampler, weights
+from paceline.backends.cuda import products, sampler, weights
+from paceline.backends.cuda.activations import Gated, Sum, Values, added, computed, in_float32, rounded
 from paceline.backends.cuda.device import Device, InterpretedDevice
 from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, decode_passes, padded_count
 from paceline.backends.cuda.grower import CudaGrower
 from paceline.backends.cuda.kernels import kv
 from paceline.backends.cuda.kernels import outcome as outcome_kernels
 from paceline.backends.cuda.kernels.common import INTERPRETED
-from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights
-from paceline.backends.cuda.kernels.elementwise import RmsNorm, gate, rms_norm
+from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights, stored_shape
+from paceline.backends.cuda.kernels.elementwise import RmsNorm, Update
 from paceline.backends.cuda.kernels.kv import LayerAttention
+from paceline.backends.cuda.kernels.matmul import look_up
+from paceline.backends.cuda.libraries import Libraries
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.verification import Verification, outcome_records
@@ -38,6 +40,7 @@ from paceline.backends.protocol import (
     KvShape,
     KvStore,
     LinearShape,
+    LinearSource,
     Rope,
     Routing,
     TimeMark,
@@ -55,6 +58,7 @@ _TRAITS = Traits(
     workspace_bytes=2 * 2**30,
     num_probe_rows=64,
     num_probe_pages=2**14,
+    keeps_fp8=True,
     kv_follows_weights=True,
     is_asynchronous=True,
     max_draft_tokens=63,  # with the request's own row, that fills a recorded size
@@ -66,29 +70,43 @@ _GRAPH_MEMORY_SHARE = 0.5  # Graphs keep their own activations, of passes that a
 
 
 class CudaBackend(Backend):
-    """Runs on GPU number `index`, or on the CPU in Triton's interpreter if TRITON_INTERPRET is set."""
+    """Runs on GPU number `index`, or on the CPU in Triton's interpreter if TRITON_INTERPRET is set.
 
-    def __init__(self, index: int = 0) -> None:
+    `notify` is told of work that cannot take its fastest kernel.
+    """
+
+    def __init__(self, index: int = 0, notify: Callable[[str], None] = lambda notice: None) -> None:
         self._device = InterpretedDevice() if INTERPRETED else _open_gpu(index)
         self.name = f"Triton ({self._device.name})"
         self.traits = replace(_INTERPRETER_TRAITS if INTERPRETED else _TRAITS, has_fp8=self._device.has_fp8)
         self.device = self._device.torch
+        self._libraries = Libraries(self._device, notify)
 
     def free_bytes(self, local_ranks: int) -> int:
         return self._device.free_bytes()
 
     def linear_bytes(self, shape: LinearShape) -> int:
-        return weights.weight_bytes(shape)
+        return self.linears_bytes([shape])
+
+    def linears_bytes(self, shapes: Sequence[LinearShape], num_experts: int = 0) -> int:
+        stacks = self._libraries.expected(weights.stacks_for(self._device, shapes, num_experts))
+        return sum(stack.num_bytes for stack in stacks) * max(num_experts, 1)
 
     def page_bytes(self, shape: KvShape) -> int:
-        return kv_formats.page_bytes(shape)
+        return kv_formats.page_bytes(stored_shape(shape))
+
+    def prepare_linears(self, projections: Iterable[tuple[Sequence[LinearShape], int]]) -> None:
+        self._libraries.check(chain.from_iterable(weights.stacks_for(self._device, *one) for one in projections))
 
     def new_linear(self, shape: LinearShape, rows: Iterable[Tensor], bias: Tensor | None = None) -> Weight:
-        bias = None if bias is None else bias.to(self.device, torch.float32)
-        return Weight(weights.pack(self._device, shape, [rows]), shape.inputs, bias, shape.activation)
+        return self._pack([shape], 0, [rows], bias)
+
+    def new_linears(self, sources: Sequence[LinearSource]) -> list[Weight]:
+        shapes, rows, biases = zip(*sources, strict=True)
+        return [self._pack(shapes, 0, [chain(*rows)], None if biases[0] is None else torch.cat(biases))]
 
     def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]]) -> Weight:
-        return Weight(weights.pack(self._device, shape, matrices), shape.inputs, None, shape.activation)
+        return self._pack([shape], len(matrices), matrices, None)
 
     def new_norm(self, weight: Tensor, epsilon: float) -> RmsNorm:
         return RmsNorm(weight.to(self.device, torch.float32).contiguous(), float(epsilon))
@@ -114,7 +132,7 @@ class CudaBackend(Backend):
         )
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
-        return kv_formats.new_cache(shape, pages, self._device.empty)
+        return kv_formats.new_cache(stored_shape(shape), pages, self._device.empty)
 
     def cache_memory(self, cache: Tensor) -> Tensor:
         return kv_formats.cache_bytes(cache)
@@ -145,7 +163,8 @@ class CudaBackend(Backend):
 
     def plan(self, cache: Tensor, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None) -> Plan:
         segments.check_sliding_window(sliding_window)
-        return Plan(self._device, cache, segments, num_heads=num_heads, sliding_window=sliding_window)
+        has_cudnn = partial(self._libraries.has_cudnn, cache, num_heads)
+        return Plan(self._device, cache, segments, num_heads, sliding_window, has_cudnn=has_cudnn)
 
     def new_runner(self) -> CudaGraphRunner:
         return CudaGraphRunner(self._device)
@@ -166,71 +185,71 @@ class CudaBackend(Backend):
         self._device.drop_recordings()
 
     def embed(self, table: Weight, token_ids: Indices) -> Tensor:
-        return weights.look_up(table, self._indices(token_ids))
+        return self.embed_part(table, token_ids, range(sys.maxsize))
 
     def embed_part(self, table: Weight, token_ids: Indices, token_range: range) -> Tensor:
-        table_rows = self._indices(token_ids) - token_range.start
-        clipped = table_rows.clamp(0, len(token_range) - 1)
-        return weights.look_up(table, clipped).masked_fill_((table_rows != clipped)[:, None], 0)
+        assert table.table, "the matrix's shape does not say that it is an embedding"
+        return look_up(table.table, table.num_inputs, self._indices(token_ids), token_range.start)
 
-    def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
-        return x.index_select(0, self._indices(rows))
+    def take_rows(self, x: Values, rows: Indices) -> Tensor:
+        return computed(x).index_select(0, self._indices(rows))
 
-    def take_outcome_rows(self, x: Tensor, outcome: Outcome) -> Tensor:
+    def take_outcome_rows(self, x: Values, outcome: Outcome) -> Tensor:
         return self.take_rows(x, outcome_kernels.target_rows(outcome_records(outcome), int(outcome.max_tokens.sum())))
 
-    def stack_rows(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts))
+    def stack_rows(self, parts: Sequence[Values]) -> Tensor:
+        return torch.cat(list(map(computed, parts)))
 
-    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts), dim=1)
+    def join_columns(self, parts: Sequence[Values]) -> Tensor:
+        return torch.cat(list(map(computed, parts)), dim=1)
 
-    def scatter_columns(self, x: Tensor, columns: Indices, width: int) -> Tensor:
+    def scatter_columns(self, x: Values, columns: Indices, width: int) -> Tensor:
+        x = in_float32(x)
         return x.new_full((len(x), width), -math.inf).index_copy_(1, self._indices(columns), x)
 
-    def take_columns(self, x: Tensor, columns: range) -> Tensor:
-        return x[:, columns.start : columns.stop].contiguous()
+    def take_columns(self, x: Values, columns: range) -> Tensor:
+        return computed(x)[:, columns.start : columns.stop].contiguous()
 
-    def normalize(self, x: Tensor, norm: RmsNorm | None, residual: Tensor | None = None) -> Tensor:
+    def normalize(self, x: Values, norm: RmsNorm | None, residual: Values | None = None) -> Values:
         if norm is None:
             return x
-        normed = rms_norm(x, norm, torch.float32)
-        return normed if residual is None else normed.add_(residual)
+        if residual is not None and len(norm.weight) == (x := computed(x)).shape[1]:
+            return Sum(computed(residual), Update(computed(x), norm))
+        return added(rounded(x, norm, torch.float32).values, residual)
 
-    def scale(self, x: Tensor, factor: float, residual: Tensor | None = None) -> Tensor:
-        return x * factor if residual is None else torch.add(residual, x, alpha=factor)
+    def scale(self, x: Values, factor: float, residual: Values | None = None) -> Tensor:
+        x = in_float32(x)
+        return x * factor if residual is None else torch.add(computed(residual), x, alpha=factor)
 
-    def gate(self, gates: Tensor, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
-        gated = gate(torch.cat([gates.expand_as(x), x], dim=1), activation, torch.float32)
-        return gated if residual is None else gated.add_(residual)
+    def gate(self, gates: Values, x: Values, activation: Activation, residual: Values | None = None) -> Values:
+        return added(Gated(computed(gates), computed(x), activation), residual)
 
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return (x / cap).tanh_().mul_(cap)
+    def soft_cap(self, x: Values, cap: float) -> Tensor:
+        return (in_float32(x) / cap).tanh_().mul_(cap)
 
-    def linear(self, x: Tensor, weight: Weight, norm: RmsNorm | None = None, residual: Tensor | None = None) -> Tensor:
-        return weights.linear(self._device, x, weight, norm, residual)
+    def linear(self, x: Values, weight: Weight, norm: RmsNorm | None = None, residual: Values | None = None) -> Values:
+        return products.linear(self._device, x, weight, norm, residual)
 
     def mix_experts(
         self,
-        x: Tensor,
-        router_logits: Tensor,
+        x: Values,
+        router_logits: Values,
         routing: Routing,
         gate_up: Weight,
         down: Weight,
-        residual: Tensor | None = None,
+        residual: Values | None = None,
         expert_scales: Tensor | None = None,
-    ) -> Tensor:
-        mixed = weights.mix_experts(self._device, x, router_logits, routing, gate_up, down, expert_scales)
-        return mixed if residual is None else residual + mixed
+    ) -> Values:
+        return products.mix_experts(self._device, x, router_logits, routing, gate_up, down, residual, expert_scales)
 
-    def attend(self, qkv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> Tensor:
-        return plan.attend(qkv, layer, attention)
+    def attend(self, qkv: Values, plan: Plan, layer: int, attention: LayerAttention) -> Tensor:
+        return plan.attend(computed(qkv), layer, attention)
 
-    def write_kv(self, kv: Tensor, plan: Plan, layer: int, attention: LayerAttention) -> None:
-        plan.write_kv(kv, layer, attention)
+    def write_kv(self, kv: Values, plan: Plan, layer: int, attention: LayerAttention) -> None:
+        plan.write_kv(computed(kv), layer, attention)
 
-    def delta_rule(self, x: Tensor, plan: Plan, layer: int, net: DeltaNetWeights, states: Tensor) -> Tensor:
-        return plan.delta_rule(x, layer, net, states)
+    def delta_rule(self, x: Values, plan: Plan, layer: int, net: DeltaNetWeights, states: Tensor) -> Tensor:
+        return plan.delta_rule(computed(x), layer, net, states)
 
     def chosen_blocks(self, plan: Plan, segment: int, layer: int) -> NDArray[np.int32]:
         return plan.chosen_blocks(segment, layer)
@@ -275,17 +294,23 @@ class CudaBackend(Backend):
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return self._device.upload(np.ascontiguousarray(values))
 
-    def to_host(self, x: Tensor) -> NDArray[np.float32]:
-        return self._device.download(x.float())
+    def to_host(self, x: Values) -> NDArray[np.float32]:
+        return self._device.download(in_float32(x))
 
-    def to_tensor(self, x: Tensor) -> Tensor:
-        return x
+    def to_tensor(self, x: Values) -> Tensor:
+        return in_float32(x)
 
     def from_tensor(self, values: Tensor) -> Tensor:
         return values
 
     def synchronize(self) -> None:
         self._device.synchronize()
+
+    def _pack(
+        self, shapes: Sequence[LinearShape], num_experts: int, matrices: Sequence[Iterable[Tensor]], bias: Tensor | None
+    ) -> Weight:
+        stacks = self._libraries.checked(weights.stacks_for(self._device, shapes, num_experts))
+        return weights.pack(self._device, shapes[0], stacks, matrices, bias)
 
     def _indices(self, values: Indices) -> Tensor:
         return values if isinstance(values, Tensor) else self._device.upload(np.array(values, np.int64))

@@ -4,6 +4,9 @@ import gc
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,12 +17,14 @@ from paceline.utils.resources import available_memory
 
 Work = Callable[[], None]  # a function that queues operations on the device
 _FP8_CAPABILITY = (8, 9)  # Ada
+_PROGRAMS_PER_MULTIPROCESSOR = 4  # enough to keep reads in flight
 
 
 class Device:
     """One GPU's memory, streams and graphs. Only downloads, measurements and `synchronize` make the host wait."""
 
     max_warm_up_rows = sys.maxsize
+    has_libraries = True  # whether Humming, cuDNN and cuBLAS's fp8 product could run here
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
@@ -28,6 +33,7 @@ class Device:
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_multiprocessor
+        self.is_hopper: bool = properties.major == 9  # the generation that tiles were tuned on
         self.has_fp8: bool = (properties.major, properties.minor) >= _FP8_CAPABILITY
         self._side_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
         # torch's shared capture stream will not do: its cuBLAS workspace is freed with any engine's graphs.
@@ -36,16 +42,33 @@ class Device:
         # They are all kept, since torch refuses to record into a memory pool whose graphs have all gone.
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
+    @cached_property
+    def has_humming(self) -> bool:
+        return self.has_libraries and find_spec("humming") is not None
+
+    @cached_property
+    def counters(self) -> Tensor:
+        """The zeros that `matmul` needs."""
+        return self.empty(_PROGRAMS_PER_MULTIPROCESSOR * self.multiprocessors, dtype=torch.int32).zero_()
+
+    def as_current(self) -> AbstractContextManager[object]:
+        """Makes this the GPU of a further thread."""
+        return torch.cuda.device(self.torch)
+
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch)[0]
 
     def peak_bytes(self, work: Work) -> int:
-        """Runs `work`, and returns the memory that it took. That includes what cuBLAS, NCCL and Triton have kept."""
-        free_bytes = self.free_bytes()
+        """Runs `work`, and returns the most memory that it took from torch's allocator.
+
+        The device's free memory would not do, since other processes change it too.
+        """
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.torch)
+        reserved_bytes = torch.cuda.memory_reserved(self.torch)
         work()
-        self.synchronize()
-        return free_bytes - torch.cuda.mem_get_info(self.torch)[0]  # torch's allocator has given nothing back yet
+        return torch.cuda.max_memory_reserved(self.torch) - reserved_bytes
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.torch)
@@ -85,19 +108,14 @@ class Device:
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()
 
-    def multiply(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
-        """Returns residual + x @ weight.T in float32, through cuBLAS."""
-        output_dtype: dict[str, Any] = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
-        return (
-            torch.mm(x, weight.T, **output_dtype)
-            if residual is None
-            else torch.addmm(residual, x, weight.T, **output_dtype)
-        )
+    def multiply(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns x @ weight.T through cuBLAS. `dtype` is that of x, or float32."""
+        return torch.mm(x, weight.T) if dtype == x.dtype else torch.mm(x, weight.T, out_dtype=dtype)
 
     def record(self, work: Work) -> Work:
         """Captures `work` as a CUDA graph without running it, and returns a function that replays it.
 
-        The work must have run once already, and must write its results into tensors that exist beforehand.
+        The work's kernels must have run once already. It must write its results into tensors that exist beforehand.
         """
         graph = torch.cuda.CUDAGraph()
         gc_was_enabled = gc.isenabled()
@@ -132,14 +150,19 @@ class InterpretedDevice(Device):
     """Stands in for a GPU in tests. It does work as late as a GPU might, so a missing wait or a stale buffer shows."""
 
     max_warm_up_rows = 1  # Nothing is compiled, so this only tries the warm-up out.
+    has_libraries = False
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
         self.name = "interpreted, which is only for tests"
         self.multiprocessors = 4
         self.shared_bytes = 99 * 2**10
+        self.is_hopper = True
         self.has_fp8 = True
         self._is_replaying = False
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def free_bytes(self) -> int:
         return available_memory()
@@ -170,8 +193,8 @@ class InterpretedDevice(Device):
     def synchronize(self) -> None:
         assert not self._is_replaying, "a recording cannot wait"
 
-    def multiply(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
-        return super().multiply(x.float(), weight.float(), residual)
+    def multiply(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return super().multiply(x.float(), weight.float(), torch.float32).to(dtype)
 
     def record(self, work: Work) -> Work:
         def replay() -> None:

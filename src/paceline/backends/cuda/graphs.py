@@ -9,10 +9,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from paceline.backends.cuda.activations import Values, computed, in_float32
 from paceline.backends.cuda.device import Device, Work
-from paceline.backends.cuda.kernels.retrieval import ScoringQueries
 from paceline.backends.cuda.layout import Size, tile_pairs
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.growth import AttentionGroup
@@ -22,7 +23,7 @@ from paceline.backends.segments import SegmentBatch
 MAX_ROWS = 1024  # in a larger pass, launching keeps ahead of the GPU and a graph gains nothing
 _MAX_DECODE_SEGMENT_ROWS = 64  # a request's own row and its largest adaptive draft
 _MIN_LOGIT_ROWS = 128  # fewer would take about as long, and need more graphs
-_MIN_SCORING_ROWS = 256  # enough for the refreshes of a few requests
+_MIN_KEPT_ROWS = 256  # enough for the refreshes of a few requests
 
 
 class _PlanKey(NamedTuple):
@@ -46,13 +47,15 @@ class CudaGraphRunner(ProgramRunner):
     def __init__(self, device: Device) -> None:
         self._device = device
         self._recordings: dict[tuple[Hashable, tuple[_PlanKey, ...]], _Recording] = {}
+        self._compiled: set[Hashable] = set()
         self._inputs: dict[Hashable, list[Tensor]] = {}
         self._outputs: dict[Hashable, Outputs] = {}
-        self._scoring_queries: dict[tuple[int, int], ScoringQueries | None] = {}  # by cache and number of rows
+        self._kept_queries: dict[tuple[int, int], Tensor | None] = {}  # by cache and number of rows
 
-    def run(self, program: Program, rows: Rows, inputs: Sequence[Tensor] = (), variant: Hashable = ()) -> Outputs:
+    def run(self, program: Program, rows: Rows, inputs: Sequence[Values] = (), variant: Hashable = ()) -> Outputs:
         if len(rows.token_ids) > MAX_ROWS:
-            return program(_completed(rows), *inputs)
+            return finished(program(_completed(rows), *inputs))
+        tensors = list(map(computed, inputs))
         plans: Sequence[Plan] = rows.plans
         num_rows = len(rows.token_ids)
         num_logit_rows = len(rows.logit_rows)
@@ -62,16 +65,16 @@ class CudaGraphRunner(ProgramRunner):
             for plan, size in zip(plans, sizes, strict=True)
         )
         if variant not in self._inputs:
-            self._inputs[variant] = _new_buffers(inputs)
-        _copy_into(self._inputs[variant], inputs)
+            self._inputs[variant] = _new_buffers(tensors)
+        _copy_into(self._inputs[variant], tensors)
         if recording := self._recordings.get((variant, plan_keys)):
             _fill(recording.plans, rows)
             recording.replay()
         else:
             recording = self._recordings[variant, plan_keys] = self._run_and_record(program, rows, variant, sizes)
         for plan, recorded in zip(plans, recording.plans, strict=True):
-            if recorded.scoring_queries:
-                plan.layout, plan.scoring_queries = recorded.layout, recorded.scoring_queries
+            if plan.segments.retrievals:
+                plan.layout, plan.kept_queries = recorded.layout, recorded.kept_queries
                 plan.unscored_layers = list(range(len(plan.cache)))
                 plan.choose_blocks()
         # The caller gets copies, since it may keep them beyond the next pass.
@@ -88,22 +91,35 @@ class CudaGraphRunner(ProgramRunner):
         output_buffers = self._outputs  # `work` must not hold `self`, or a cycle would delay freeing the graphs
 
         def work() -> None:
-            outputs = program(recorded_rows(plans), *inputs)
+            outputs = finished(program(recorded_rows(plans), *inputs))
             if variant not in output_buffers:
                 output_buffers[variant] = Outputs(*map(_new_buffers, outputs))
             for buffers, values in zip(output_buffers[variant], outputs, strict=True):
                 _copy_into(buffers, values)
 
-        work()  # this computes the pass and compiles its kernels; recording does neither
-        return _Recording(plans, self._device.record(work))
+        # Running a pass compiles its kernels. Attention's depend on the tiles, and all the others on the rows.
+        tiles = (size._replace(rows=0, logit_rows=0, segments=0) for size in sizes)
+        kernels = {(variant, sizes[0].rows, sizes[0].logit_rows), (variant, *tiles)}
+        if is_new := not kernels <= self._compiled:
+            work()
+            self._compiled |= kernels
+        replay = self._device.record(work)
+        if not is_new:
+            replay()
+        return _Recording(plans, replay)
 
     def _recorded_plan(self, plan: Plan, size: Size) -> Plan:
-        key = plan.cache.data_ptr(), size.scoring_rows
-        if key not in self._scoring_queries:
-            self._scoring_queries[key] = plan.new_scoring_queries(size)
+        key = plan.cache.data_ptr(), size.kept_rows
+        if key not in self._kept_queries:
+            self._kept_queries[key] = plan.new_kept_queries(size)
         return replace(
-            plan, segments=SegmentBatch.of([]), layout=plan.new_layout(size), scoring_queries=self._scoring_queries[key]
+            plan, segments=SegmentBatch.of([]), layout=plan.new_layout(size), kept_queries=self._kept_queries[key]
         )
+
+
+def finished(outputs: Outputs) -> Outputs:
+    """Returns a program's outputs as tensors in float32, so that no work is left for after a recording."""
+    return Outputs(*([in_float32(values) for values in group] for group in outputs))
 
 
 def recorded_rows(plans: Sequence[Plan]) -> Rows:
@@ -126,8 +142,8 @@ def padded(size: Size) -> Size:
     """Rounds a pass's size up to one of the few that are recorded."""
     rows = padded_count(size.rows)
     logit_rows = min(max(_power_of_two(size.logit_rows), _MIN_LOGIT_ROWS), rows) if size.logit_rows else 0
-    scoring_rows = max(_power_of_two(size.scoring_rows), _MIN_SCORING_ROWS) if size.scoring_rows else 0
-    return Size(rows, logit_rows, scoring_rows, rows, size.tile_pairs)
+    kept_rows = max(_power_of_two(size.kept_rows), _MIN_KEPT_ROWS) if size.kept_rows else 0
+    return size._replace(rows=rows, logit_rows=logit_rows, segments=rows, kept_rows=kept_rows)
 
 
 def decode_passes(groups: Sequence[AttentionGroup], max_rows: int) -> list[tuple[int, int]]:
@@ -168,7 +184,7 @@ def _fill(recorded_plans: Sequence[Plan], rows: Rows) -> None:
 
 
 def _new_buffers(examples: Sequence[Tensor]) -> list[Tensor]:
-    return [example.new_zeros((MAX_ROWS, example.shape[1])) for example in examples]
+    return [example.new_zeros((MAX_ROWS, example.shape[1]), dtype=torch.float32) for example in examples]
 
 
 def _copy_into(buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:

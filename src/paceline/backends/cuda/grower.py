@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device, Work
-from paceline.backends.cuda.graphs import padded_count, padded_counts, recorded_rows
+from paceline.backends.cuda.graphs import finished, padded_count, padded_counts, recorded_rows
 from paceline.backends.cuda.kernels import common, sampling
+from paceline.backends.cuda.kernels import draws as draw_fields
 from paceline.backends.cuda.kernels import growth as kernels
+from paceline.backends.cuda.kernels.draws import Draws
 from paceline.backends.cuda.layout import Layout, Size, tile_pairs
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.sampler import request_records
@@ -39,7 +41,7 @@ class _Buffers:
     def __init__(self, device: Device, num_requests: int) -> None:
         self.num_requests = num_requests
         # Each part has an even number of fields, which aligns the next.
-        self.trees_start = (sampling.REQUEST_FIELDS.value + 1) // 2 * 2 * num_requests
+        self.trees_start = (draw_fields.REQUEST_FIELDS.value + 1) // 2 * 2 * num_requests
         self.nodes_start = self.trees_start + (kernels.TREE_FIELDS.value + 1) // 2 * 2 * num_requests
         self.node_size = kernels.NODE_FIELDS.value * num_requests
         self.memory = device.empty(self.nodes_start + MAX_NODES * self.node_size, dtype=torch.int64)
@@ -48,9 +50,9 @@ class _Buffers:
             self.memory[self.nodes_start :].view(MAX_NODES, -1, num_requests),
         )
         self.slot_parents = device.empty(num_requests, MAX_NODES, dtype=torch.int64)
-        root_draws = np.zeros((num_requests, sampling.DRAW_FIELDS.value), np.int64)
-        root_draws[:, sampling.ROW.value] = root_draws[:, sampling.REQUEST.value] = range(num_requests)
-        root_draws[:, sampling.NODE.value] = ROOT
+        root_draws = np.zeros((num_requests, draw_fields.DRAW_FIELDS.value), np.int64)
+        root_draws[:, draw_fields.ROW.value] = root_draws[:, draw_fields.REQUEST.value] = range(num_requests)
+        root_draws[:, draw_fields.NODE.value] = ROOT
         self.root_draws = device.upload(root_draws)
         self._records = self.memory[: self.trees_start].view(torch.float64)
         self._tokens = self.trees.nodes[:, kernels.TOKEN.value].T
@@ -59,7 +61,7 @@ class _Buffers:
     def attach(
         self, logits: Tensor, draws: Tensor, vocab_size: int, branches: int, has_edits: bool, has_filters: bool
     ) -> None:
-        batch = sampling.Draws(self._records, self._tokens, self._parents, draws, has_edits, has_filters)
+        batch = Draws(self._records, self._tokens, self._parents, draws, has_edits, has_filters)
         kernels.attach(self.trees, draws, *sampling.rank(logits, vocab_size, batch, branches, SPREAD))
 
 
@@ -190,10 +192,10 @@ class CudaGrower:
         num_rows = key.num_requests * key.width
         plans, layouts = [], []
         for cache, num_heads, window, _ in self._model.groups:
-            size = Size(num_rows, num_rows, 0, key.num_requests, tile_pairs(key.width, num_heads, cache))
+            size = Size(num_rows, num_rows, key.num_requests, tile_pairs(key.width, num_heads, cache))
             layouts.append(Layout(device, cache, num_heads, window, size))
             plans.append(Plan(device, cache, SegmentBatch.of([]), num_heads, window, layouts[-1]))
-        draws = device.empty(num_rows, sampling.DRAW_FIELDS.value, dtype=torch.int64)
+        draws = device.empty(num_rows, draw_fields.DRAW_FIELDS.value, dtype=torch.int64)
         level = kernels.Level(draws, device.empty(2, num_rows, dtype=torch.int64), buffers.slot_parents)
 
         def work() -> None:
@@ -201,7 +203,7 @@ class CudaGrower:
             for other in layouts[1:]:
                 _copy_rows(layouts[0], other)
             inputs = [hidden_states.index_select(0, level.hidden_rows[0])] if hidden_states.numel() else []
-            outputs = program(recorded_rows(plans), *inputs).of_logit_rows
+            outputs = finished(program(recorded_rows(plans), *inputs)).of_logit_rows
             if inputs:
                 hidden_states.index_copy_(0, level.hidden_rows[1], outputs[1])
             buffers.attach(outputs[0], draws, key.vocab_size, key.branches, has_edits=True, has_filters=True)

@@ -1,20 +1,22 @@
 """The CUDA back end's AttentionPlan, which launches a layer's attention kernels and collects retrievals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from paceline.backends.cuda import cudnn
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels.attention import attend, base2_scale
+from paceline.backends.cuda.kernels.attention import attend
+from paceline.backends.cuda.kernels.common import query_dtype
 from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights, delta_rule
 from paceline.backends.cuda.kernels.kv import LayerAttention, rotate_and_write
-from paceline.backends.cuda.kernels.retrieval import BlockScorer, ScoringQueries
+from paceline.backends.cuda.kernels.retrieval import score_by_summaries, score_by_weights
 from paceline.backends.cuda.kernels.trees import trace_ancestors
-from paceline.backends.cuda.layout import Layout, Size, scoring_rows
+from paceline.backends.cuda.layout import Layout, LongChunk, Size, kept_rows, tile_pairs
 from paceline.backends.retrieval import best_blocks
 from paceline.backends.segments import SegmentBatch
 
@@ -33,8 +35,10 @@ class Plan:
     num_heads: int
     sliding_window: int | None
     layout: Layout | None = None
-    scoring_queries: ScoringQueries | None = None
+    has_cudnn: Callable[[], bool] = lambda: False  # asked only when there is a long chunk
+    kept_queries: Tensor | None = None  # those of the layout's `kept_rows`, as [layers, rows, heads, head_dim]
     unscored_layers: list[int] = field(default_factory=list)  # consecutive layers that have attended
+    _long_chunks: list[LongChunk] = field(default_factory=list, init=False)
     _is_traced: bool = field(default=False, init=False)
     # The retrieved blocks, as [layers, kv_heads * count] for each segment, until the host asks for them.
     _on_device: list[tuple[range, list[Tensor]]] = field(default_factory=list, init=False)
@@ -47,52 +51,66 @@ class Plan:
     def new_layout(self, size: Size) -> Layout:
         return Layout(self.device, self.cache, self.num_heads, self.sliding_window, size)
 
-    def new_scoring_queries(self, size: Size) -> ScoringQueries | None:
-        if not size.scoring_rows:
-            return None
-        return ScoringQueries.allocate(self.device, self.cache, size.scoring_rows, self.num_heads)
+    def new_kept_queries(self, size: Size) -> Tensor | None:
+        shape = len(self.cache), size.kept_rows, self.num_heads, self.cache.shape[5]
+        return self.device.empty(*shape, dtype=query_dtype(self.cache)) if size.kept_rows else None
 
     def filled_layout(self) -> Layout:
         if self.layout is None:
-            self.layout = self.new_layout(self.size)
-            self.layout.fill(self.segments)
-            self.scoring_queries = self.new_scoring_queries(self.layout.size)
+            self._long_chunks, size = self._find_long_chunks(), self.size
+            if self._long_chunks:  # The tiles are for the other segments.
+                others = np.delete(self.segments.num_rows, [chunk.segment for chunk in self._long_chunks])
+                mean_rows = -(-int(others.sum()) // max(len(others), 1))
+                size = size._replace(tile_pairs=tile_pairs(max(mean_rows, 1), self.num_heads, self.cache))
+            self.layout = self.new_layout(size)
+            self.layout.fill(self.segments, long_chunks=self._long_chunks)
+            self.kept_queries = self.new_kept_queries(self.layout.size)
         return self.layout
 
     def write_kv(self, kv: Tensor, layer: int, attention: LayerAttention) -> None:
         rotate_and_write(kv, 0, self.cache, self.filled_layout(), layer, attention)
 
     def delta_rule(self, x: Tensor, layer: int, net: DeltaNetWeights, states: Tensor) -> Tensor:
-        return delta_rule(x, self.cache, states, self._traced_layout(), layer, net)
+        return delta_rule(x, self.cache, states, self.filled_layout(), layer, net)
 
     def attend(self, qkv: Tensor, layer: int, attention: LayerAttention) -> Tensor:
-        layout = self._traced_layout()
+        layout = self.filled_layout()
+        if not self._is_traced:
+            trace_ancestors(layout)
+            self._is_traced = True
         queries = rotate_and_write(qkv, self.num_heads, self.cache, layout, layer, attention)
-        values, log_sums = attend(queries, self.cache, layout, layer, attention)
-        if (kept := self.scoring_queries) and qkv.numel() > queries.numel():
-            torch.index_select(queries, 0, layout.scoring_rows, out=kept.queries[layer])
-            torch.index_select(log_sums, 0, layout.scoring_rows, out=kept.log_sums[layer])
-            kept.scales[layer].fill_(base2_scale(attention.scale))
+        retrieves = (layout.size.weighs or layout.size.kept_rows > 0) and qkv.numel() > queries.numel()
+        long_chunks = self._long_chunks if attention.is_causal else []
+        num_items = layout.num_short_items if long_chunks else layout.num_items
+        attended = attend(queries, self.cache, layout, layer, attention, num_items, retrieves and layout.size.weighs)
+        for chunk in long_chunks:
+            cudnn.attend(queries, self.cache, layout, chunk, layer, attention.scale, attended)
+        if retrieves:
+            if layout.size.weighs:
+                score_by_weights(attended.log_sums, layout, layer, self.cache.shape[2])
+            if self.kept_queries is not None:
+                torch.index_select(queries, 0, layout.kept_rows, out=self.kept_queries[layer])
             self.unscored_layers.append(layer)
             if self.segments.retrievals and layer == len(self.cache) - 1:
                 self.choose_blocks()
-        return values.flatten(1)
+        return attended.values.flatten(1)
 
     def choose_blocks(self) -> None:
         """Queues the retrievals of all the layers that have attended since the last call.
 
         This is no part of a recorded pass, so a refresh can share a graph with any other.
         """
-        if not (self.unscored_layers and self.scoring_queries and self.layout):
+        if not (self.unscored_layers and self.layout):
             return
         layers = range(min(self.unscored_layers), max(self.unscored_layers) + 1)
         self.unscored_layers = []
-        best = [
-            best_blocks(
-                scorer.retrieval, scorer.score(self.scoring_queries, self.cache, self.layout, layers).flatten(0, 1)
-            )
-            for scorer in self._scorers
-        ]
+        scores = {index: of_all[layers.start : layers.stop] for index, of_all in self.layout.scores.items()}
+        end = 0
+        for index, rows in kept_rows(self.segments).items():
+            assert self.kept_queries is not None
+            queries, retrieval = self.kept_queries[:, end : (end := end + len(rows))], self.segments.retrievals[index]
+            scores[index] = score_by_summaries(self.device, queries, self.cache, self.layout, index, retrieval, layers)
+        best = [best_blocks(one, scores[index].flatten(0, 1)) for index, one in self.segments.retrievals.items()]
         self._on_device.append((layers, [blocks.view(len(layers), -1) for blocks in best]))
 
     def chosen_blocks(self, segment: int, layer: int) -> NDArray[np.int32]:
@@ -106,18 +124,17 @@ class Plan:
                 self._chosen |= {(index, number): blocks for number, blocks in zip(layers, part, strict=True)}
         return self._chosen[segment, layer]
 
-    def _traced_layout(self) -> Layout:
-        layout = self.filled_layout()
-        if not self._is_traced:
-            trace_ancestors(layout)
-            self._is_traced = True
-        return layout
-
-    @cached_property
-    def _scorers(self) -> list[BlockScorer]:
-        scorers = []
-        kept_rows = range(0)
-        for index, rows in scoring_rows(self.segments).items():
-            kept_rows = range(kept_rows.stop, kept_rows.stop + len(rows))
-            scorers.append(BlockScorer(self.device, index, self.segments.retrievals[index], kept_rows))
-        return scorers
+    def _find_long_chunks(self) -> list[LongChunk]:
+        segments = self.segments
+        is_long = (segments.num_rows >= cudnn.MIN_ROWS) & (segments.seq_lens >= cudnn.MIN_SLOTS)
+        indices = [
+            i for i in np.flatnonzero(is_long & (segments.tree_sizes == 0)).tolist() if i not in segments.retrievals
+        ]
+        is_plain_attention = self.sliding_window is None and self.cache.shape[3] == 2
+        if not (indices and is_plain_attention and self.has_cudnn()):
+            return []
+        ends = segments.num_rows.cumsum().tolist()
+        return [
+            LongChunk(i, slice(ends[i] - int(segments.num_rows[i]), ends[i]), int(segments.seq_lens[i]))
+            for i in indices
+        ]

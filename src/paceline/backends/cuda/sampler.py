@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
+from paceline.backends.cuda.kernels import draws as draw_fields
 from paceline.backends.cuda.kernels import kv, sampling, trees
+from paceline.backends.cuda.kernels.draws import Draws
 from paceline.backends.cuda.resident import addresses_of
 from paceline.backends.cuda.verification import Verification, result_addresses, start_download
 from paceline.backends.outcome import Outcome
@@ -77,16 +79,16 @@ def logprobs(device: Device, logits: Tensor, rows: Ints, tokens: Ints, num_top: 
 
 def request_records(device: Device, states: Sequence[SamplerState], following: Outcome | None) -> NDArray[np.float64]:
     """Returns `Draws.requests`, after bringing the device's copies of the requests' edits up to date."""
-    records = np.zeros((len(states), sampling.REQUEST_FIELDS.value))
-    records[:, : sampling.POSITION.value] = settings_table(states)
-    records[:, sampling.POSITION.value] = [state.position for state in states]
+    records = np.zeros((len(states), draw_fields.REQUEST_FIELDS.value))
+    records[:, : draw_fields.POSITION.value] = settings_table(states)
+    records[:, draw_fields.POSITION.value] = [state.position for state in states]
     if edited := [index for index, state in enumerate(states) if state.has_edits]:
         addresses = addresses_of(device, [array for index in edited for array in states[index].edits])
-        records[edited, sampling.BIAS.value : sampling.MARKS.value + 1] = addresses.reshape(-1, 2)
+        records[edited, draw_fields.BIAS.value : draw_fields.MARKS.value + 1] = addresses.reshape(-1, 2)
     if noise_ids := {index: state.noise_ids for index, state in enumerate(states) if state.noise_ids}:
-        records[list(noise_ids), sampling.NOISE_IDS.value] = addresses_of(device, list(noise_ids.values()))
+        records[list(noise_ids), draw_fields.NOISE_IDS.value] = addresses_of(device, list(noise_ids.values()))
     if following:
-        records[:, sampling.OUTCOME.value] = result_addresses(following)
+        records[:, draw_fields.OUTCOME.value] = result_addresses(following)
     return records
 
 
@@ -111,7 +113,7 @@ class UploadedBatch:
         )
         has_edits = bool(batch.masks) or any(map(attrgetter("has_edits"), batch.states))
         has_filters = any(map(attrgetter("has_filters"), batch.states))
-        self.draws = sampling.Draws(requests.view(torch.float64), tokens, parents, device_draws, has_edits, has_filters)
+        self.draws = Draws(requests.view(torch.float64), tokens, parents, device_draws, has_edits, has_filters)
 
 
 def upload_together(device: Device, arrays: Sequence[Ints]) -> list[Tensor]:

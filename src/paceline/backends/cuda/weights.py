@@ -1,178 +1,201 @@
-"""Weight matrices on the device, and products with them.
+"""Weight matrices on the device: which kernels multiply each one, and how it is stored for them."""
 
-Inputs are rounded to a dtype that tensor cores can multiply with the weights, and products are summed in float32.
-"""
-
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from paceline.backends.coded_formats import CODED_FORMATS, Decoded, unpack_bits
+from paceline.backends.coded_formats import BLOCK_FORMATS
+from paceline.backends.cuda import humming
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels import fp8
-from paceline.backends.cuda.kernels.elementwise import RmsNorm, gate, rms_norm
-from paceline.backends.cuda.kernels.matmul import Groups, Matrix, matmul
-from paceline.backends.protocol import Activation, LinearShape, Routing
-from paceline.backends.weight_formats import (
-    FLOAT_DTYPES,
-    decode_or_quantize,
-    dequantize_int8,
-    quantize_int8,
-    split_halves,
-    storage_dtype,
-)
+from paceline.backends.cuda.kernels.common import FP8, MAX_FP8, MIN_SCALE
+from paceline.backends.cuda.kernels.matmul import Matrix
+from paceline.backends.protocol import Activation, LinearShape
+from paceline.backends.weight_formats import FLOAT_DTYPES, decode_or_quantize, quantize_int8, storage_dtype
+
+_LAUNCH_BYTES = 12 * 2**20  # A GPU reads about this much in the time that one more small product would take.
+_DECODED_ELEMENTS = 2**24
+
+Blocks = Iterable[Tensor]  # consecutive rows, as `Backend.new_linear` takes them
 
 
 class Part(NamedTuple):
-    """A whole matrix, or one half of a gated matrix whose halves are stored differently."""
+    """Some outputs of a weight, which one product computes."""
 
-    matrix: Matrix
+    matrix: Matrix | humming.HummingMatrix
     columns: Tensor | None  # LinearShape.columns, plus one: index 0 stands for a column of zeros before the inputs
+    takes_cublas: bool  # for its large products, in fp8
 
     @property
     def input_dtype(self) -> torch.dtype:
         """The dtype that inputs are rounded to. bfloat16 holds every int8 exactly, and has the range of float32."""
-        return FLOAT_DTYPES.get(self.matrix.format, torch.bfloat16)
+        if isinstance(self.matrix, humming.HummingMatrix):
+            return self.matrix.packing.dtype
+        return FP8 if self.matrix.format == "fp8" else FLOAT_DTYPES.get(self.matrix.format, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Weight:
     """This back end's Linear, and its Experts too."""
 
-    parts: list[Part]
+    parts: Sequence[Part]
+    table: Matrix | None  # what `embed` reads, since only Humming's own kernels know its layout
     num_inputs: int
+    num_experts: int  # zero for a dense matrix
     bias: Tensor | None
     activation: Activation | None
+    is_lm_head: bool
+
+
+class Stack(NamedTuple):
+    """Matrices that read the same input, and that one product computes. Only Humming takes several."""
+
+    shapes: Sequence[LinearShape]
+    num_experts: int
+    packing: humming.Packing | None  # None for our own layout
+    takes_cublas: bool = False
 
     @property
-    def input_dtype(self) -> torch.dtype:
-        return self.parts[0].input_dtype
+    def num_bytes(self) -> int:
+        """Of one expert."""
+        own_bytes = sum(map(_own_bytes, self.shapes))
+        return own_bytes if self.packing is None else self.packing.num_bytes + own_bytes * self.shapes[0].is_embedding
 
 
-def weight_bytes(shape: LinearShape) -> int:
-    return sum(
-        part.outputs * tensor.nbytes
-        for part, _ in split_halves(shape)
-        for tensor in _one_row(part.format, part.stored_inputs).values()
-    )
+def stacks_for(device: Device, shapes: Sequence[LinearShape], num_experts: int = 0) -> list[Stack]:
+    """Divides matrices that read the same input among products, on the assumption that Humming passes its checks.
+
+    Neighbours in different formats, such as the K and V of a Q4_K_M file, share a product in the wider format, if
+    reading that takes less time than a second launch would.
+    """
+    stacks: list[Stack] = []
+    for shape in chain.from_iterable(map(_halves, shapes)):
+        if shape.format == "fp8_rows" and not device.has_fp8:
+            shape = replace(shape, format="fp8_g128")
+        takes_humming = device.has_humming and shape.is_multiplied and shape.format != "fp8_rows"
+        alone = Stack([shape], num_experts, humming.packing_for([shape], num_experts) if takes_humming else None)
+        if stacks and stacks[-1].packing and alone.packing and _have_same_columns(stacks[-1].shapes[0], shape):
+            both = [*stacks[-1].shapes, shape]
+            joined = Stack(both, num_experts, humming.packing_for(both, num_experts))
+            extra_bytes = joined.num_bytes - stacks[-1].num_bytes - alone.num_bytes
+            if joined.packing and extra_bytes * max(num_experts, 1) <= _LAUNCH_BYTES:
+                stacks[-1] = joined
+                continue
+        stacks.append(alone)
+    return stacks
 
 
-def pack(device: Device, shape: LinearShape, matrices: Sequence[Iterable[Tensor]]) -> list[Part]:
-    """Uploads matrices block by block, and stacks them."""
-    parts = [_allocate(device, part, len(matrices)) for part, _ in split_halves(shape)]
-    for index, blocks in enumerate(matrices):
-        for (matrix, _), (_, part_blocks) in zip(parts, split_halves(shape, blocks), strict=True):
-            first_row = index * matrix.outputs
-            for block in part_blocks:
-                for name, tensor in _encode(matrix.format, block.to(device.torch)).items():
-                    getattr(matrix, name)[first_row : first_row + len(block)] = tensor
-                first_row += len(block)
-    return parts
+def pack(
+    device: Device, shape: LinearShape, stacks: Sequence[Stack], matrices: Sequence[Blocks], bias: Tensor | None
+) -> Weight:
+    """Uploads each expert's rows block by block. They run through all the stacks, and no block lies in two matrices."""
+    parts, table = [], None
+    unread = [iter(blocks) for blocks in matrices]
+    for shapes, _, packing, takes_cublas in stacks:
+        blocks = _uploaded(
+            device,
+            shape.inputs,
+            ((one.format, block) for rows in unread for one in shapes for block in _take(rows, one.outputs)),
+        )
+        matrix: Matrix | humming.HummingMatrix
+        if packing is None or shape.is_embedding:
+            table = matrix = _new_matrix(device, shapes[0], len(matrices))
+            blocks = _filling(table, shapes[0].stored_inputs, blocks)
+        if packing is None:
+            deque(blocks, maxlen=0)
+        else:
+            matrix = humming.HummingMatrix(device, packing, blocks)
+        columns = shapes[0].columns
+        parts.append(Part(matrix, None if columns is None else device.upload(columns + 1), takes_cublas))
+    bias = None if bias is None else bias.to(device.torch, torch.float32)
+    return Weight(parts, table, shape.inputs, stacks[0].num_experts, bias, shape.activation, shape.is_lm_head)
 
 
-def look_up(table: Weight, token_ids: Tensor) -> Tensor:
-    matrix = table.parts[0].matrix
-    rows = {
-        name: field.index_select(0, token_ids) for name, field in matrix._asdict().items() if torch.is_tensor(field)
-    }
-    if matrix.format in FLOAT_DTYPES:
-        return rows["values"].float()
-    if matrix.format == "int8":
-        return dequantize_int8(rows["values"], rows["scales"])
-    if matrix.format == "fp8":
-        return rows["values"].view(fp8.FP8).float() * rows["scales"]
-    coded = CODED_FORMATS[matrix.format]
-    codes = unpack_bits(rows["values"], 8 if coded.bits == 8 else 4)
-    if "high_bits" in rows:
-        codes = codes | unpack_bits(rows["high_bits"], coded.bits - 4) << 4
-    decoded = Decoded(codes, rows["scales"], rows.get("mins"), rows.get("factors"))
-    return coded.dequantize(decoded)[:, : table.num_inputs].contiguous()
-
-
-def linear(device: Device, x: Tensor, weight: Weight, norm: RmsNorm | None, residual: Tensor | None) -> Tensor:
-    """Implements Backend.linear. Only another matrix reads a gated result, so that result stays in `input_dtype`."""
-    x = x.to(weight.input_dtype) if norm is None else rms_norm(x, norm, weight.input_dtype)
-    matrix, columns = weight.parts[0]
-    if matrix.format not in FLOAT_DTYPES or columns is not None or len(weight.parts) > 1:
-        y = _multiply(device, x, weight)
-    elif weight.activation:
-        y = device.multiply(x, matrix.values, None)
-    else:
-        y = device.multiply(x, matrix.values, residual)
-        residual = None  # cuBLAS has added it
-    if weight.bias is not None:
-        y += weight.bias
-    if weight.activation:
-        y = gate(y, weight.activation, weight.input_dtype)
-    return y if residual is None else residual + y
-
-
-def mix_experts(
-    device: Device,
-    x: Tensor,
-    router_logits: Tensor,
-    routing: Routing,
-    gate_up: Weight,
-    down: Weight,
-    expert_scales: Tensor | None,
-) -> Tensor:
-    """Implements Backend.mix_experts. No shape depends on the routing, so the host never waits for the router."""
-    best, chosen = router_logits.topk(routing.active)
-    expert_weights = best.softmax(1) if routing.renormalizes else router_logits.softmax(1).gather(1, chosen)
-    if expert_scales is not None:
-        expert_weights *= expert_scales[0, chosen]
-    experts, order = chosen.flatten().sort()
-    groups = Groups(order, torch.searchsorted(experts, torch.arange(router_logits.shape[1] + 1, device=x.device)))
-    assert gate_up.activation is not None
-    inner = gate(_multiply(device, x, gate_up, groups), gate_up.activation, down.input_dtype)
-    results = _multiply(device, inner, down, groups).view(*expert_weights.shape, x.shape[1])
-    return torch.bmm(expert_weights[:, None], results).squeeze(1)
-
-
-def _multiply(device: Device, x: Tensor, weight: Weight, groups: Groups | None = None) -> Tensor:
-    results = []
-    for part in weight.parts:
-        inputs = x.to(part.input_dtype)
-        if part.columns is not None:
-            inputs = functional.pad(inputs, (1, 0)).index_select(1, part.columns)
-        results.append(matmul(inputs, part.matrix, device.multiprocessors, groups))
-    return results[0] if len(results) == 1 else torch.cat(results, 1)
-
-
-def _allocate(device: Device, shape: LinearShape, num_matrices: int) -> Part:
+def _new_matrix(device: Device, shape: LinearShape, num_matrices: int) -> Matrix:
     tensors = {
         name: device.empty(num_matrices * shape.outputs, *row.shape[1:], dtype=row.dtype)
         for name, row in _one_row(shape.format, shape.stored_inputs).items()
     }
-    columns = None if shape.columns is None else device.upload(shape.columns + 1)
-    return Part(Matrix(shape.format, shape.outputs, **tensors), columns)
+    return Matrix("fp8" if shape.format == "fp8_rows" else shape.format, shape.outputs, **tensors)
+
+
+def _uploaded(device: Device, num_inputs: int, blocks: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Joins small blocks on the device, since each one takes dozens of launches to decode."""
+    for (weight_format, _), run in groupby(blocks, lambda block: (block[0], block[1].dtype)):
+        waiting: list[Tensor] = []
+        for _, block in run:
+            waiting.append(block.to(device.torch))
+            if sum(map(len, waiting)) * num_inputs >= _DECODED_ELEMENTS:
+                yield weight_format, torch.cat(waiting)
+                waiting = []
+        if waiting:
+            yield weight_format, torch.cat(waiting)
+
+
+def _filling(matrix: Matrix, num_inputs: int, blocks: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Passes the blocks on, after storing each in the matrix."""
+    first_row = 0
+    for weight_format, block in blocks:
+        for name, tensor in _encode(weight_format, num_inputs, block).items():
+            getattr(matrix, name)[first_row : first_row + len(block)] = tensor
+        first_row += len(block)
+        yield weight_format, block
+
+
+def _take(blocks: Iterator[Tensor], num_rows: int) -> Iterator[Tensor]:
+    while num_rows > 0 and (block := next(blocks, None)) is not None:
+        num_rows -= len(block)
+        yield block
+
+
+def _halves(shape: LinearShape) -> list[LinearShape]:
+    return [replace(shape, outputs=shape.outputs // 2, up=None), shape.up] if shape.up else [shape]
+
+
+def _have_same_columns(first: LinearShape, second: LinearShape) -> bool:
+    if first.columns is None or second.columns is None:
+        return first.columns is second.columns
+    return np.array_equal(first.columns, second.columns)
+
+
+def _own_bytes(shape: LinearShape) -> int:
+    return shape.outputs * sum(tensor.nbytes for tensor in _one_row(shape.format, shape.stored_inputs).values())
 
 
 @cache
 def _one_row(weight_format: str, num_inputs: int) -> dict[str, Tensor]:
     """A row of zeros, which shows the shape and dtype of each tensor of a matrix."""
-    if coded := CODED_FORMATS.get(weight_format):
-        return _encode(weight_format, torch.zeros(1, coded.row_bytes(num_inputs), dtype=torch.uint8))
-    return _encode(weight_format, torch.zeros(1, num_inputs))
+    if coded := BLOCK_FORMATS.get(weight_format):
+        return _encode(weight_format, num_inputs, torch.zeros(1, coded.row_bytes(num_inputs), dtype=torch.uint8))
+    return _encode(weight_format, num_inputs, torch.zeros(1, num_inputs))
 
 
-def _encode(weight_format: str, rows: Tensor) -> dict[str, Tensor]:
+def _encode(weight_format: str, num_inputs: int, rows: Tensor) -> dict[str, Tensor]:
     """Returns these rows of each tensor of a `Matrix`, by the name of its field."""
-    if quantize := {"int8": quantize_int8, "fp8": fp8.quantize_weights}.get(weight_format):
+    if quantize := {"int8": quantize_int8, "fp8": _quantize_fp8}.get(weight_format):
         return dict(zip(("values", "scales"), quantize(rows), strict=True))
-    if weight_format not in CODED_FORMATS:
+    if weight_format not in BLOCK_FORMATS:
         return {"values": rows.to(storage_dtype(weight_format))}
-    bits = CODED_FORMATS[weight_format].bits
-    tensors = decode_or_quantize(weight_format, rows)._asdict()
+    decoded = decode_or_quantize(weight_format, rows)
+    if weight_format == "fp8_rows":
+        return {"values": decoded.codes[:, :num_inputs], "scales": decoded.scales[:, :1]}
+    bits, tensors = BLOCK_FORMATS[weight_format].bits, decoded._asdict()
     codes = tensors.pop("codes")
     tensors["values"] = codes if bits == 8 else _pack_bits(codes & 15, 4)
     tensors["high_bits"] = _pack_bits(codes >> 4, bits - 4) if bits in (5, 6) else None
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _quantize_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns E4M3 values and a scale for each row. The values are bytes, since torch can do little with float8."""
+    scales = (rows.float().abs().amax(1, keepdim=True) / MAX_FP8.value).clamp(min=MIN_SCALE.value)
+    return (rows / scales).clamp(-MAX_FP8.value, MAX_FP8.value).to(FP8).view(torch.uint8), scales
 
 
 def _pack_bits(values: Tensor, bits: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turns a tile of a coded matrix into floats, inside the matrix product."""
+"""Turns a tile of a coded matrix into floats, inside the kernel that reads it."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,7 @@ _TABLE_0, _TABLE_1, _TABLE_2, _TABLE_3 = (
 @triton.jit
 def dequantize_tile(
     low_bits, high_bits, scales, mins, factors, weight_row, start,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr, USES_TABLE: tl.constexpr,
+    WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ):  # fmt: skip
     """Returns float32 weights as [len(weight_row), BLOCK_INPUTS], from input `start` on. Past WIDTH they are zero.
@@ -26,10 +26,14 @@ def dequantize_tile(
     codes = _load_bits(low_bits, weight_row, start, WIDTH, 8 if BITS == 8 else 4, BLOCK_INPUTS)
     if high_bits is not None:
         codes |= _load_bits(high_bits, weight_row, start, WIDTH, BITS - 4, BLOCK_INPUTS) << 4
-    if USES_TABLE:
+    if LEVELS == "iq4":
         lower = tl.where((codes & 4) == 0, _TABLE_0, _TABLE_1)
         upper = tl.where((codes & 4) == 0, _TABLE_2, _TABLE_3)
         levels = tl.where(codes < 8, lower, upper) << (24 - 8 * (codes & 3)) >> 24
+    elif LEVELS == "fp8":  # Ampere has no such type, but its bits are those of a float16 with another bias.
+        levels = ((codes & 128) << 8 | (codes & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(
+            tl.float32
+        ) * 256
     else:
         levels = codes - ZERO
 

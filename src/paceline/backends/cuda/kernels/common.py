@@ -11,6 +11,7 @@ import triton.language as tl
 from paceline.backends.segments import MAX_STATE_SAVES, MAX_TREE_NODES, PAGE_TOKENS
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FP8 = torch.float8_e4m3fn
 PAGE = tl.constexpr(PAGE_TOKENS)
 MAX_FP8 = tl.constexpr(448.0)
 MIN_SCALE = tl.constexpr(1e-30)  # for a vector of zeros
@@ -26,9 +27,20 @@ LAYER_STRIDE = tl.constexpr(5)  # of the page table; zero if all layers share it
 HEAD_STRIDE = tl.constexpr(6)  # of the page table; zero if all KV heads share it
 TABLE = tl.constexpr(7)  # the address of the page table
 PARENTS = tl.constexpr(8)  # the address of the tree's parents, each an int64
-RECURRENCE = tl.constexpr(9)  # the first of `Recurrence.fields`
+WEIGHING = tl.constexpr(9)  # the address of a `WEIGHING_FIELDS` record, if a retrieval goes by attention's weights
+RECURRENCE = tl.constexpr(10)  # the first of `Recurrence.fields`
 STATE_SAVES = tl.constexpr(MAX_STATE_SAVES)
-FIELDS = tl.constexpr(11 + 2 * MAX_STATE_SAVES)
+FIELDS = tl.constexpr(12 + 2 * MAX_STATE_SAVES)
+
+# The fields of a weighing, each an int64. The first two are addresses.
+MASSES = tl.constexpr(0)  # [kv_heads, blocks, pairs]: log2 of a block's part of the softmax's denominator, in one layer
+SCORES = tl.constexpr(1)  # [layers, kv_heads, blocks]
+SCORED_BLOCKS = tl.constexpr(2)
+FIRST_SCORING_ROW = tl.constexpr(3)  # in the segment
+SCORING_ROWS = tl.constexpr(4)
+TAKES_MAX = tl.constexpr(5)
+SCORED_SEGMENT = tl.constexpr(6)
+WEIGHING_FIELDS = tl.constexpr(7)
 
 # The fields of a work item of attention, each an int64. See `Layout._work_items`.
 SEGMENT = tl.constexpr(0)  # -1 in an item that the batch does not need
@@ -37,9 +49,19 @@ SPLIT = tl.constexpr(2)
 SPLITS = tl.constexpr(3)
 ITEM_FIELDS = tl.constexpr(4)
 
-MAX_SPLITS = tl.constexpr(32)
 # A row's ancestors are a bit for each slot, in words of 64 that are aligned to the slots. So a tree may span one more.
 ANCESTOR_WORDS = tl.constexpr(triton.next_power_of_2(MAX_TREE_NODES // 64 + 1))
+
+# Each takes two words, and the place of the byte in them. An int8 is (128 + its low 7 bits) - (128 + its top bit).
+_WIDEN_INT8 = tl.constexpr("""{ .reg .b32 x, low, top, minus_one;
+    and.b32 x, $2, 8; shr.b32 x, $1, x; mov.b32 minus_one, 0xBF80BF80;
+    lop3.b32 low, x, 0x007F007F, 0x43004300, 0xEA; lop3.b32 top, x, 0x00800080, 0x43004300, 0xEA;
+    fma.rn.bf16x2 $0, top, minus_one, low; }""")
+# An E4M3 value's bits, moved to their places, make a bfloat16 that is 2 ** 120 times too small.
+_WIDEN_FP8 = tl.constexpr("""{ .reg .b32 x, rest, factor, zero;
+    and.b32 x, $2, 8; xor.b32 x, x, 8; shl.b32 x, $1, x; mov.b32 factor, 0x7B807B80; mov.b32 zero, 0x80008000;
+    shr.b32 rest, x, 4; and.b32 rest, rest, 0x07F007F0; lop3.b32 x, x, 0x80008000, rest, 0xEA;
+    fma.rn.bf16x2 $0, x, factor, zero; }""")
 
 
 def block_of(size: int) -> int:
@@ -83,6 +105,29 @@ def load_vectors(half, slot, is_slot, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr
 
 
 @triton.jit
+def load_codes(half, slot, is_slot, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    """Returns the even and the odd columns of 8-bit KV in bfloat16, without their scales.
+
+    Two columns are loaded as one 16-bit word, since tensor cores' loads can transpose those but not bytes.
+    """
+    word = tl.arange(0, BLOCK_DIM // 2)[None, :]
+    at = (half + slot % PAGE * DIM).to(tl.pointer_type(tl.int16))
+    words = tl.load(at[:, None] + word, is_slot[:, None] & (word < DIM // 2), 0)
+    return _widened(words, half.dtype.element_ty, 0), _widened(words, half.dtype.element_ty, 8)
+
+
+@triton.jit
+def _widened(words, dtype: tl.constexpr, SHIFT: tl.constexpr):
+    """Turns a byte of each word into bfloat16, two at a time. The GPU's own conversions are many times slower."""
+    if INTERPRETED:
+        return (words >> SHIFT).to(tl.int8).to(dtype, bitcast=True).to(tl.float32)
+    return tl.inline_asm_elementwise(
+        _WIDEN_INT8 if dtype == tl.int8 else _WIDEN_FP8,
+        "=r,r,r", [words, tl.full((), SHIFT, tl.int16)], tl.bfloat16, True, 2,
+    )  # fmt: skip
+
+
+@triton.jit
 def store_vectors(half, slot, is_slot, vectors, DIM: tl.constexpr):
     """The reverse of `load_vectors`. The vectors are float32, with zeros past DIM."""
     dtype: tl.constexpr = half.dtype.element_ty
@@ -121,7 +166,7 @@ def narrowed(x, dtype: tl.constexpr):
         x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter truncates, where a GPU rounds
         bits = x.to(tl.int32, bitcast=True)
-        x = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+        x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     if INTERPRETED and dtype == tl.float8e4nv:  # its conversion loses the carry when it rounds up
         bits = x.to(tl.int32, bitcast=True)
         x = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20 << 20).to(tl.float32, bitcast=True)

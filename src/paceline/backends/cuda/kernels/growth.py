@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.backends import growth
 from paceline.backends.cuda.kernels.common import FIELDS, LENGTH, ROWS, TREE_START, block_of
-from paceline.backends.cuda.kernels.sampling import DEPTH, DRAW_FIELDS, MASK, NODE, REQUEST, ROW
+from paceline.backends.cuda.kernels.draws import DEPTH, DRAW_FIELDS, MASK, NODE, REQUEST, ROW
 from paceline.backends.cuda.layout import Layout
 
 _MAX_NODES = tl.constexpr(growth.MAX_NODES)

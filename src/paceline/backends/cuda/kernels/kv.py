@@ -18,6 +18,7 @@ from paceline.backends.cuda.kernels.common import (
     block_of,
     hadamard,
     half_of,
+    load_vectors,
     narrowed,
     query_dtype,
     scale_of,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _TILE = 512
 _COPY_WORDS = 4096
+_GATHERED_SLOTS = 32
 
 
 class LayerAttention(NamedTuple):
@@ -58,7 +60,7 @@ def rotate_and_write(
     half = triton.next_power_of_2(dim // 2)
     queries = cache.new_empty((len(qkv), num_heads, dim), dtype=query_dtype(cache))
     # 8-bit KV needs a head's columns in their order, so a second kernel takes the heads from here.
-    staged = torch.empty_like(qkv) if cache.itemsize == 1 else None
+    staged = torch.empty_like(qkv, dtype=torch.float32) if cache.itemsize == 1 else None
     block = _TILE // half
     norms = [
         part
@@ -77,6 +79,26 @@ def rotate_and_write(
             qkv.shape[1] // dim, num_heads, cache.shape[2], dim, rotation_size(dim), block, 2 * half,
         )  # fmt: skip
     return queries
+
+
+def gather(cache: Tensor, layout: Layout, segment: int, layer: int, slots: range) -> Tensor:
+    """Returns a segment's keys and values as [2, slots, kv_heads, head_dim], in `query_dtype`. Zeros follow its end."""
+    kv_heads, dim = cache.shape[2], cache.shape[5]
+    out = cache.new_empty((2, len(slots), kv_heads, dim), dtype=query_dtype(cache))
+    _gather[triton.cdiv(len(slots), _GATHERED_SLOTS), kv_heads, 2](
+        cache,
+        layout.records,
+        out,
+        segment,
+        layer,
+        slots.start,
+        len(slots),
+        kv_heads,
+        dim,
+        _GATHERED_SLOTS,
+        block_of(dim),
+    )
+    return out
 
 
 def copy_slots(cache: Tensor, copies: Tensor) -> None:
@@ -119,8 +141,10 @@ def _rotate_and_write(
     low = tl.where(pair < ROTATED, pair, pair + ROTATED)
     high = tl.where(pair < ROTATED, pair + ROTATED, pair + DIM // 2)
     live = is_row & is_pair
-    first = tl.load(qkv + vector * DIM + low, live, 0.0)
-    second = tl.load(qkv + vector * DIM + high, live, 0.0)
+    # These loads wait for one another, so they start first. The compiler would not move them above a store.
+    half, slot, is_kept = _place(cache, records, row_segments, layer, row, is_row, head, HEADS, KV_HEADS, DIM)
+    first = tl.load(qkv + vector * DIM + low, live, 0.0).to(tl.float32)
+    second = tl.load(qkv + vector * DIM + high, live, 0.0).to(tl.float32)
     if query_weight is not None:
         first, second = _norm(first, second, is_query, query_weight, query_epsilon, low, high, is_pair, DIM)
     if key_weight is not None:
@@ -149,7 +173,6 @@ def _rotate_and_write(
             query = queries + (row * HEADS + head) * DIM
             tl.store(query + low, first, live & is_query)
             tl.store(query + high, second, live & is_query)
-        half, slot, is_kept = _place(cache, records, row_segments, layer, row, is_row, head, HEADS, KV_HEADS, DIM)
         tl.store(half + slot % PAGE * DIM + low, first, live & is_kept)
         tl.store(half + slot % PAGE * DIM + high, second, live & is_kept)
 
@@ -194,6 +217,23 @@ def _norm(first, second, applies, weight, epsilon, low, high, is_pair, DIM: tl.c
     first *= tl.where(applies, scale * tl.load(weight + low, is_pair, 0.0), 1.0)
     second *= tl.where(applies, scale * tl.load(weight + high, is_pair, 0.0), 1.0)
     return first, second
+
+
+@triton.jit(do_not_specialize=["segment", "layer", "first_slot", "count"])
+def _gather(
+    cache, records, out, segment, layer, first_slot, count,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_SLOTS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    record, kv_head, is_value = records + segment * FIELDS, tl.program_id(1), tl.program_id(2)
+    index = tl.program_id(0) * BLOCK_SLOTS + tl.arange(0, BLOCK_SLOTS)
+    slot = first_slot + index
+    is_slot = slot < tl.load(record + LENGTH)
+    table, first_part = table_of(record, layer, kv_head)
+    half = half_of(cache, first_part + tl.load(table + slot // PAGE, is_slot, 0), kv_head, is_value, KV_HEADS, DIM)
+    vectors = load_vectors(half, slot, is_slot, DIM, BLOCK_DIM).to(tl.float32)
+    vector, column = (is_value * count + index[:, None]).to(tl.int64) * KV_HEADS + kv_head, tl.arange(0, BLOCK_DIM)
+    live = (index < count)[:, None] & (column < DIM)[None, :]
+    tl.store(out + vector * DIM + column[None, :], narrowed(vectors, out.dtype.element_ty), live)
 
 
 @triton.jit(do_not_specialize=["count", "pages"])

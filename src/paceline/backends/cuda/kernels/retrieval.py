@@ -1,6 +1,8 @@
-"""Scores a segment's blocks for a retrieval. Means are left as sums, which rank the same."""
+"""Scores a segment's blocks for a retrieval. Means are left as sums, which rank the same.
 
-from typing import NamedTuple
+Scores by attention's weights come from the masses that attention has just noted. Scores by summaries are computed
+after the pass, from the queries that each layer has kept.
+"""
 
 import numpy as np
 import torch
@@ -12,15 +14,23 @@ from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.common import (
     FIELDS,
     FIRST_ROW,
+    FIRST_SCORING_ROW,
+    INTERPRETED,
     LENGTH,
+    MASSES,
     PAGE,
     ROWS,
+    SCORED_BLOCKS,
+    SCORED_SEGMENT,
+    SCORES,
+    SCORING_ROWS,
+    TAKES_MAX,
+    WEIGHING_FIELDS,
     block_of,
     hadamard,
     half_of,
     load_vectors,
     product,
-    query_dtype,
     store_vectors,
     table_of,
 )
@@ -29,50 +39,83 @@ from paceline.backends.kv_formats import rotation_size
 from paceline.backends.segments import Retrieval
 
 _BLOCK_ROWS = 32  # scoring rows in one matrix product
+_WEIGHED_BLOCKS, _WEIGHED_PAIRS = 8, 128
+_WEIGHING_PROGRAMS = 512  # for each KV head, so that each takes one turn at up to 64K tokens
 
 
-class ScoringQueries(NamedTuple):
-    """What each layer's attention keeps of the layout's `scoring_rows`, so that blocks can be scored after the pass."""
-
-    queries: Tensor  # [layers, rows, heads, head_dim]
-    log_sums: Tensor  # [layers, rows, heads]
-    scales: Tensor  # [layers], in base 2
-
-    @classmethod
-    def allocate(cls, device: Device, cache: Tensor, num_rows: int, num_heads: int) -> "ScoringQueries":
-        shape = len(cache), num_rows, num_heads
-        return cls(
-            device.empty(*shape, cache.shape[5], dtype=query_dtype(cache)), device.empty(*shape), device.empty(shape[0])
-        )
+def score_by_weights(log_sums: Tensor, layout: Layout, layer: int, kv_heads: int) -> None:
+    """Fills a layer's part of each of `layout.scores`."""
+    group = log_sums.shape[1] // kv_heads
+    _score_by_weights[(1 if INTERPRETED else _WEIGHING_PROGRAMS), kv_heads](
+        layout.records, layout.weighings, log_sums, layer,
+        kv_heads, group, _WEIGHED_BLOCKS, _WEIGHED_PAIRS, num_warps=1,
+    )  # fmt: skip
 
 
-class BlockScorer:
-    """Scores blocks for the retrieval of segment number `index`, whose queries are `rows` of the `ScoringQueries`."""
+def score_by_summaries(
+    device: Device, queries: Tensor, cache: Tensor, layout: Layout, segment: int, retrieval: Retrieval, layers: range
+) -> Tensor:
+    """Returns [layers, kv_heads, blocks], after writing any missing summaries.
 
-    def __init__(self, device: Device, index: int, retrieval: Retrieval, rows: range) -> None:
-        self.retrieval = retrieval
-        self._index = index
-        self._rows = rows
-        self._summary_pages = device.upload(np.array(retrieval.summary_pages)) if retrieval.summary_pages else None
-
-    def score(self, kept: ScoringQueries, cache: Tensor, layout: Layout, layers: range) -> Tensor:
-        """Returns [layers, kv_heads, blocks], after writing any missing summaries."""
-        _, num_rows, heads, dim = kept.queries.shape
-        _, pages, kv_heads = cache.shape[:3]
-        blocks = self.retrieval.blocks.stop
-        summarized = self.retrieval.summarized
-        shared = cache, layout.records, self._summary_pages, layers.start, self._index, pages
-        if self._summary_pages is not None and blocks > summarized:
-            sizes = kv_heads, dim, block_of(dim), rotation_size(dim) if cache.itemsize == 1 else 1
-            _summarize[blocks - summarized, kv_heads, len(layers)](*shared, summarized, *sizes)
-        scores = cache.new_empty((len(layers), kv_heads, blocks), dtype=torch.float32)
-        blocks_per_program = 4 if self._summary_pages is None else PAGE.value
-        _score[triton.cdiv(blocks, blocks_per_program), kv_heads, len(layers)](
-            *shared, *kept, layout.scoring_rows, scores, num_rows, self._rows.start, self._rows.stop, blocks,
-            self.retrieval.reduction == "max", kv_heads, heads // kv_heads, dim,
-            block_of(dim), _BLOCK_ROWS, blocks_per_program, num_stages=1,
+    `queries` are those of the segment's scoring rows, as [all layers, rows, heads, head_dim].
+    """
+    _, num_rows, heads, dim = queries.shape
+    _, pages, kv_heads = cache.shape[:3]
+    blocks, summarized = retrieval.blocks.stop, retrieval.summarized
+    summary_pages = device.upload(np.array(retrieval.summary_pages))
+    if blocks > summarized:
+        _summarize[blocks - summarized, kv_heads, len(layers)](
+            cache, layout.records, summary_pages, layers.start, segment, pages, summarized,
+            kv_heads, dim, block_of(dim), rotation_size(dim) if cache.itemsize == 1 else 1,
         )  # fmt: skip
-        return scores
+    scores = cache.new_empty((len(layers), kv_heads, blocks), dtype=torch.float32)
+    _score_by_summaries[triton.cdiv(blocks, PAGE.value), kv_heads, len(layers)](
+        cache, summary_pages, layers.start, pages, queries, queries.stride(0), scores, num_rows, blocks,
+        retrieval.reduction == "max", kv_heads, heads // kv_heads, dim, block_of(dim), _BLOCK_ROWS, num_stages=1,
+    )  # fmt: skip
+    return scores
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _score_by_weights(
+    records, weighings, log_sums, layer, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    BLOCKS: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    """A recorded pass has the same programs for any context, so they share the blocks of each weighing in turn."""
+    kv_head = tl.program_id(1)
+    for index in range(tl.load(weighings)):
+        weighing = weighings + 1 + index * WEIGHING_FIELDS
+        record = records + tl.load(weighing + SCORED_SEGMENT) * FIELDS
+        blocks, rows = tl.load(weighing + SCORED_BLOCKS).to(tl.int32), tl.load(weighing + SCORING_ROWS).to(tl.int32)
+        masses = tl.load(weighing + MASSES).to(tl.pointer_type(tl.float32)) + kv_head * blocks * rows * GROUP
+        scores = tl.load(weighing + SCORES).to(tl.pointer_type(tl.float32)) + (layer * KV_HEADS + kv_head) * blocks
+        first_row = tl.load(record + FIRST_ROW) + tl.load(weighing + FIRST_SCORING_ROW)
+        first_slot = (tl.load(record + LENGTH) - tl.load(record + ROWS) + tl.load(weighing + FIRST_SCORING_ROW)).to(
+            tl.int32
+        )
+        takes_max = tl.load(weighing + TAKES_MAX) != 0
+        for first_block in range(tl.program_id(0) * BLOCKS, blocks, tl.num_programs(0) * BLOCKS):
+            block = first_block + tl.arange(0, BLOCKS)
+            total = tl.zeros((BLOCKS,), tl.float32)
+            # A sum takes all of a KV head's query heads at once, and a maximum takes one at a time.
+            for member in range(tl.where(takes_max, GROUP, 1)):
+                reduced = tl.zeros((BLOCKS, PAIRS), tl.float32)
+                for start in range(0, rows * GROUP, PAIRS):
+                    pair = start + tl.arange(0, PAIRS)[None, :]
+                    is_pair, row = pair < rows * GROUP, pair // GROUP
+                    vector = ((first_row + row) * KV_HEADS + kv_head) * GROUP + pair % GROUP
+                    live = is_pair & (block < blocks)[:, None]
+                    mass = tl.load(masses + block[:, None] * (rows * GROUP) + pair, live, -float("inf"))
+                    # Attention does not come to a block that lies after the row.
+                    mass = tl.where(block[:, None] * PAGE <= first_slot + row, mass, -float("inf"))
+                    weights = tl.exp2(mass - tl.load(log_sums + vector, is_pair, 0.0))
+                    highest = tl.maximum(reduced, tl.where(pair % GROUP == member, weights, 0.0))
+                    reduced = tl.where(takes_max, highest, reduced + weights)
+                if takes_max:
+                    total += tl.max(reduced, 1)
+                else:
+                    total += tl.sum(reduced, 1)
+            tl.store(scores + block, total, block < blocks)
 
 
 @triton.jit(do_not_specialize=["layer", "segment", "pages", "first_block"])
@@ -96,51 +139,32 @@ def _summarize(
     store_vectors(target, block, half < 2, hadamard(extremes, ROTATION), DIM)
 
 
-@triton.jit(do_not_specialize=["layer", "segment", "pages", "num_rows", "start_row", "end_row", "blocks"])
-def _score(
-    cache, records, summary_pages, layer, segment, pages, queries, log_sums, scales, batch_rows, out,
-    num_rows, start_row, end_row, blocks,
-    TAKES_MAX: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCKS: tl.constexpr,
+@triton.jit(do_not_specialize=["layer", "pages", "rows", "blocks"])
+def _score_by_summaries(
+    cache, summary_pages, layer, pages, queries, layer_stride, out, rows, blocks,
+    IS_MAX: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Scores BLOCKS blocks for one layer and KV head, against the kept rows from `start_row` to `end_row`."""
-    record = records + segment * FIELDS
+    """Scores the blocks of one page of summaries, for one layer and KV head."""
     kv_head = tl.program_id(1)
     layer += tl.program_id(2)
     column = tl.arange(0, BLOCK_DIM)[None, :]
-    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    if summary_pages is None:
-        slot = tl.program_id(0) * (BLOCKS * PAGE) + tl.arange(0, BLOCKS * PAGE)
-        is_slot = slot < blocks * PAGE
-        table, first_part = table_of(record, layer, kv_head)
-        part = first_part + tl.load(table + slot // PAGE, is_slot, 0)
-    else:
-        slot = block
-        is_slot = block < blocks
-        part = layer * pages + tl.load(summary_pages + tl.program_id(0))
-    keys = tl.trans(load_vectors(half_of(cache, part, kv_head, 0, KV_HEADS, DIM), slot, is_slot, DIM, BLOCK_DIM))
-    if summary_pages is not None:
-        minima = tl.trans(load_vectors(half_of(cache, part, kv_head, 1, KV_HEADS, DIM), slot, is_slot, DIM, BLOCK_DIM))
-
-    scale = tl.load(scales + layer)
-    slot_of_row_0 = tl.load(record + LENGTH) - tl.load(record + ROWS) - tl.load(record + FIRST_ROW)
-    total = tl.full((BLOCKS,), 0.0, tl.float32)
+    block = tl.program_id(0) * PAGE + tl.arange(0, PAGE)
+    part = layer * pages + tl.load(summary_pages + tl.program_id(0))
+    maxima = load_vectors(half_of(cache, part, kv_head, 0, KV_HEADS, DIM), block, block < blocks, DIM, BLOCK_DIM)
+    minima = load_vectors(half_of(cache, part, kv_head, 1, KV_HEADS, DIM), block, block < blocks, DIM, BLOCK_DIM)
+    queries += layer.to(tl.int64) * layer_stride
+    total = tl.full((PAGE,), 0.0, tl.float32)
     for member in range(GROUP):
-        reduced = tl.full((BLOCKS,), -float("inf") if TAKES_MAX else 0.0, tl.float32)
-        for start in range(start_row, end_row, BLOCK_ROWS):
+        reduced = tl.full((PAGE,), -float("inf") if IS_MAX else 0.0, tl.float32)
+        for start in range(0, rows, BLOCK_ROWS):
             row = start + tl.arange(0, BLOCK_ROWS)[:, None]
-            is_row = row < end_row
-            vector = ((layer.to(tl.int64) * num_rows + row) * KV_HEADS + kv_head) * GROUP + member
-            query = tl.load(queries + vector * DIM + column, is_row & (column < DIM), 0.0)
-            if summary_pages is None:
-                weights = tl.exp2(product(query, keys) * scale - tl.load(log_sums + vector, is_row, 0.0))
-                weights = tl.where(slot[None, :] <= slot_of_row_0 + tl.load(batch_rows + row, is_row, 0), weights, 0.0)
-                scores = tl.sum(tl.reshape(weights, (BLOCK_ROWS, BLOCKS, PAGE)), 2)
+            vector = (row * KV_HEADS + kv_head) * GROUP + member
+            query = tl.load(queries + vector * DIM + column, (row < rows) & (column < DIM), 0.0)
+            scores = tl.maximum(product(query, tl.trans(maxima)), product(query, tl.trans(minima)))
+            if IS_MAX:
+                reduced = tl.maximum(reduced, tl.max(tl.where(row < rows, scores, -float("inf")), 0))
             else:
-                scores = tl.maximum(product(query, keys), product(query, minima))
-            if TAKES_MAX:
-                reduced = tl.maximum(reduced, tl.max(tl.where(is_row, scores, -float("inf")), 0))
-            else:
-                reduced += tl.sum(tl.where(is_row, scores, 0.0), 0)
+                reduced += tl.sum(tl.where(row < rows, scores, 0.0), 0)
         total += reduced
     tl.store(out + (tl.program_id(2) * KV_HEADS + kv_head) * blocks + block, total, block < blocks)
