@@ -15,8 +15,8 @@ endif()
 
 if(PACELINE_SANITIZE)
   add_compile_definitions(PACELINE_SANITIZE)
-  # Only the kernels run for long enough to repay the time that optimizing them takes.
-  set_source_files_properties(csrc/kernels.cpp PROPERTIES COMPILE_OPTIONS -O1)
+  # Only the kernels run for long enough to repay the time that optimizing them takes. -O1 takes three times as long to compile.
+  set_source_files_properties(csrc/kernels.cpp PROPERTIES COMPILE_OPTIONS -Og)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O0)
   add_link_options(-fsanitize=address,undefined)
 endif()

@@ -1,7 +1,8 @@
 # Every target but gpu-check does its own set-up. It needs Python 3.11 or newer and a C++20 compiler.
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 2
+# One more than CI has cores, since many tests wait for other processes.
+JOBS ?= 3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Write a Python function that merges two sorted lists, and explain how it works.
 

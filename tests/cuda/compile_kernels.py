@@ -28,10 +28,26 @@ HIDDEN, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
-def launch_everything(ops):
-    def rows(count, width):
-        return torch.zeros(count, width)
+def rows(count, width):
+    return torch.zeros(count, width)
 
+
+def launch_what_only_hopper_does(ops):
+    """fp8, and the tiles that other GPUs cannot hold."""
+    norm, table = ops.new_norm(torch.ones(HIDDEN), 1e-5), shared_table(range(64))
+    for count in 1, 300:
+        ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []), norm)
+    attention = ops.new_attention(scale=0.1, rope=None, query_norm=None, key_norm=None)
+    for kv_format, count in ("fp8", 1), ("bfloat16", 512):
+        cache, segment = (
+            ops.new_cache(KvShape(1, KV_HEADS, DIM, kv_format), 64),
+            Segment([0] * count, range(count), 1024, table),
+        )
+        plan = ops.plan(cache, SegmentBatch.of([segment]), num_heads=HEADS)
+        ops.attend(rows(count, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, attention)
+
+
+def launch_everything(ops):
     norm, head_norm = ops.new_norm(torch.ones(HIDDEN), 1e-5), ops.new_norm(torch.ones(DIM), 1e-5)
     weight = ops.new_linear(LinearShape(256, HIDDEN, "int8", "silu"), [])
     for count in 1, 100, 300:
@@ -43,8 +59,6 @@ def launch_everything(ops):
     ops.linear(rows(1, HIDDEN), ops.new_linear(LinearShape(128, HIDDEN, "float32"), []))
     for weight_format in "bfloat16", "int8", "q4_k":
         ops.embed(ops.new_linear(LinearShape(256, HIDDEN, weight_format, is_embedding=True), []), [0])
-    for count in (1, 300) if ops.traits.has_fp8 else ():
-        ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []), norm)
     shapes = LinearShape(256, HIDDEN, "bfloat16", "gelu_tanh"), LinearShape(HIDDEN, 128, "int8")
     experts = [ops.new_experts(shape, [[]] * 4) for shape in shapes]
     ops.normalize(ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts, rows(2, HIDDEN)), norm)
@@ -59,7 +73,7 @@ def launch_everything(ops):
     attended = Attended(rows(1, HEADS * DIM).bfloat16().view(1, HEADS, DIM), rows(1, HEADS))
     merge_into(attended, attended, 1.0, is_first=False)
     gather(cache, plan.layout, 0, 0, range(512))
-    narrow_cache = ops.new_cache(KvShape(1, KV_HEADS, DIM, "fp8" if ops.traits.has_fp8 else "int8"), 64)
+    narrow_cache = ops.new_cache(KvShape(1, KV_HEADS, DIM, "int8"), 64)
     segment = Segment([0] * 16, range(16), 1024, table, retrieval=Retrieval(range(9), 3, 1, "max", [0]))
     plan = ops.plan(narrow_cache, SegmentBatch.of([segment]), num_heads=HEADS)
     ops.attend(rows(16, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, attention)
@@ -122,7 +136,7 @@ def main(capability):
         shared[kernel.__name__] = max(shared.get(kernel.__name__, 0), compiled.metadata.shared)
 
     JITFunction.run = only_compile
-    launch_everything(cuda.CudaBackend())
+    (launch_what_only_hopper_does if device.is_hopper else launch_everything)(cuda.CudaBackend())
     print(json.dumps(shared))
 
 

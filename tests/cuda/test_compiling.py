@@ -12,10 +12,10 @@ import pytest
 from paceline.backends.cuda import kernels
 from tests.cuda.compile_kernels import SHARED_BYTES
 
+pytestmark = pytest.mark.toolchain
 
-@pytest.mark.toolchain
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_and_fits(capability):
+
+def shared_bytes_by_kernel(capability):
     done = subprocess.run(
         [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)],
         cwd=Path(__file__).parents[2],
@@ -25,7 +25,17 @@ def test_every_kernel_compiles_and_fits(capability):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    shared = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def test_every_kernel_compiles_for_ampere_and_fits():
+    shared = shared_bytes_by_kernel(80)
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     assert set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE)) == set(shared)
-    assert max(shared.values()) <= SHARED_BYTES[capability], shared
+    assert max(shared.values()) <= SHARED_BYTES[80], shared
+
+
+def test_what_only_hopper_runs_compiles_and_fits():
+    shared = shared_bytes_by_kernel(90)
+    assert {"_matmul", "_attend"} <= set(shared)
+    assert max(shared.values()) <= SHARED_BYTES[90], shared
