@@ -1,8 +1,7 @@
 # Every target but gpu-check does its own set-up. It needs Python 3.11 or newer and a C++20 compiler.
 PYTHON ?= python3
 VENV ?= .venv
-# One more than CI has cores, since many tests wait for other processes.
-JOBS ?= 3
+JOBS ?= 2
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Write a Python function that merges two sorted lists, and explain how it works.
 
