@@ -12,6 +12,8 @@ _OBJECT_STORE_BYTES = 2**28  # Only requests and responses pass through the obje
 def start() -> None:
     """Starts the cluster. Call this before Ray is first imported, because Ray reads its environment on import."""
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # Ray gives its workers a niceness of 15. On a busy host the proxy would then fail its health checks as it starts.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     # Ray's API server is not started. It would query the cloud's metadata service and contact Ray's makers, even with
