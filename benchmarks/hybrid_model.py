@@ -12,9 +12,9 @@ from paceline import SamplingParams
 from paceline.backends.segments import PAGE_TOKENS, ROOT, Segment, pages_for, shared_table
 from paceline.build import Runtime, build
 from paceline.config import EngineOptions
-from paceline.engine.model_runner import ModelRunner
 from paceline.kv_cache.allocator import KvState
 from paceline.loader.memory_plan import Pools
+from paceline.runner.model_runner import ModelRunner
 from paceline.utils.resources import format_bytes
 
 _TREE = ROOT, ROOT, 0, 0, 2, 4  # the parents of six draft nodes, which come after the row of the last token

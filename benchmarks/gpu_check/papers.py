@@ -173,7 +173,7 @@ def _serve_drafts(shape: Shape, address_pipe: Connection) -> None:
     from benchmarks.modelled_gpu.clock import RealTimeHost
     from benchmarks.modelled_gpu.constants import H200
     from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
-    from paceline.spec_decode.remote.server.sessions import ServiceOptions
+    from paceline.draft_service.sessions import ServiceOptions
     from paceline.spec_decode.remote.sockets import Listener
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

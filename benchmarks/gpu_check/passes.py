@@ -18,6 +18,7 @@ from benchmarks.dummy_models import write_model, write_q4_k_m
 from benchmarks.gpu_check.scale import Rows, Scale
 from paceline.build import Runtime, build
 from paceline.config import EngineOptions
+from paceline.runner.profiling import time_pass
 from paceline.sampling.params import SamplingParams
 
 _NAME_LENGTH = 32
@@ -29,7 +30,7 @@ def speeds(scale: Scale, model: str, weights: str) -> Rows:
         runner = runtime.engine.runner
         yield {"start_seconds": start_seconds}
         for rows in scale.pass_rows:
-            yield {"rows": rows, "ms": 1000 * statistics.median(runner.time_pass(rows) for _ in range(scale.repeats))}
+            yield {"rows": rows, "ms": 1000 * statistics.median(time_pass(runner, rows) for _ in range(scale.repeats))}
         for requests, prompt_tokens in scale.plain_loads:
             load = scale.load._replace(requests=requests, prompt_tokens=prompt_tokens, warm_up_tokens=scale.repeats)
             with decoding(runtime, load) as decode:
@@ -87,7 +88,7 @@ def _kernels_of_a_pass(runtime: Runtime) -> Rows:
     """Yields those that run in most layers. The profiler makes each seem a little slower."""
     num_layers = len(runtime.engine.runner.decoder.spec.layers)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        runtime.engine.runner.time_pass(1)
+        time_pass(runtime.engine.runner, 1)
     counts, microseconds = Counter[str](), Counter[str]()
     for event in profiler.events():
         if event.device_type == torch.autograd.DeviceType.CUDA:

@@ -122,7 +122,7 @@ def machine(
         connect = None
         if setup.is_remote and "draft" not in options:
             from benchmarks.modelled_gpu import network  # It needs ZeroMQ and msgspec, which the others do without.
-            from paceline.spec_decode.remote.server.sessions import ServiceOptions
+            from paceline.draft_service.sessions import ServiceOptions
 
             stack.enter_context(network.modelled_waits())
             listener = network.Listener(target.host, drafter.host)

@@ -23,6 +23,7 @@ from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
 from benchmarks.modelled_gpu.kernels import hollow
 from paceline.backends.protocol import KvShape, LinearShape
 from paceline.backends.segments import PAGE_TOKENS, Retrieval, Segment, SegmentBatch, pages_for, shared_table
+from paceline.runner.profiling import time_pass
 
 MODELS = {"8B": LLAMA_8B, "32B": QWEN_32B}
 _PASS_REPEATS = 9
@@ -77,7 +78,7 @@ def passes() -> Iterator[Cell]:
     for (model, quantization), figures in measured.PASSES.items():
         with _plain_machine(model, quantization) as running:
             for rows, figure in zip(measured.PASS_ROWS, figures, strict=True):
-                times = [running.runtime.engine.runner.time_pass(rows) for _ in range(_PASS_REPEATS)]
+                times = [time_pass(running.runtime.engine.runner, rows) for _ in range(_PASS_REPEATS)]
                 yield Cell(f"{model}, {quantization}, {rows} rows", figure, 1e3 * statistics.median(times))
 
 

@@ -32,7 +32,7 @@ ATTENTION = {
 }
 REFRESH = {(32, 60000): 22, (48, 60000): 46}  # the microseconds that it adds to a layer, by rows and length
 
-# Milliseconds of `ModelRunner.time_pass`, by model and quantization.
+# Milliseconds of `profiling.time_pass`, by model and quantization.
 PASS_ROWS = 1, 8, 16, 32, 64, 128, 256, 512, 1024
 PASSES = {
     ("8B", "none"): (6.21, 6.4, 6.52, 6.59, 6.74, 7.43, 9.46, 15.08, 29.55),

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from paceline.backends.pool_memory import pool_memories
-from paceline.backends.protocol import Backend, KvStore
+from paceline.backends.protocol import Backend, KvMover, KvStore
 from paceline.backends.reference import ReferenceBackend
 from paceline.backends.segments import ints
 from paceline.config import EngineOptions
 from paceline.distributed.rank import RankInfo
-from paceline.distributed.shard import TensorParallelGroup
 from paceline.engine.aux_workload import GuardedWorkload, NoAuxWorkload
 from paceline.engine.engine import Engine
+from paceline.engine.executor import Executor
 from paceline.engine.input_processor import InputProcessor
-from paceline.engine.model_runner import ModelRunner
 from paceline.engine.scheduler import Scheduler
+from paceline.engine.speculator import Speculator
 from paceline.engine.sync_engine import SyncEngine
 from paceline.errors import ModelError, OptionError, first_line
 from paceline.kv_cache.allocator import PageAllocator
@@ -43,7 +43,12 @@ from paceline.loader.weights import DummyWeights
 from paceline.models.dflash import DFlashModel
 from paceline.models.draft_head import AutoregressiveHead, DraftHead
 from paceline.models.weight_loader import TensorReader
+from paceline.runner.latency_model import LatencyModel
+from paceline.runner.model_runner import ModelRunner
+from paceline.runner.profiling import measure_latency
+from paceline.runner.warm_up import run_worst_pass, warm_up
 from paceline.sampling.defaults import GenerationDefaults
+from paceline.sharding import TensorParallelGroup
 from paceline.spec_decode.drafters.dflash import DFlashDrafter
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
@@ -52,21 +57,19 @@ from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
 from paceline.spec_decode.policy.holding import HoldPolicy
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
 from paceline.spec_decode.protocol import Drafter
-from paceline.spec_decode.speculator import Speculator
 from paceline.spec_decode.translation import TokenizerData, Translation, Vocabulary
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import usable_cores
 
 # What needs Triton, the compiled kernels, ZeroMQ or msgspec is imported where it is used: a machine may lack them.
 if TYPE_CHECKING:
+    from paceline.draft_service.service import DraftService
+    from paceline.draft_service.sessions import ServiceOptions
     from paceline.spec_decode.remote.client.drafter import RemoteDrafter
     from paceline.spec_decode.remote.client.drafter_client import Handshake
     from paceline.spec_decode.remote.client.pool import DrafterPool
-    from paceline.spec_decode.remote.server.service import DraftService
-    from paceline.spec_decode.remote.server.sessions import ServiceOptions
 
     Connect = Callable[[Handshake], DrafterPool]
 
@@ -80,6 +83,7 @@ class LoadedModels:
     draft_head: DraftHead | None
     offload_pool: OffloadPool | None
     defaults: GenerationDefaults
+    offload_mover: KvMover | None = None
     translation: Translation | None = None  # for a draft model with another tokenizer
     head_checkpoint: HeadCheckpoint | None = None
 
@@ -161,7 +165,7 @@ def build(
         runtime = replace(
             assemble(loaded, options, drafter, service, connect), tp_group=tp_group, disk_cache=disk_cache
         )
-        runtime.engine.runner.warm_up(runtime.engine.speculator.aux_layers)
+        warm_up(runtime.engine.runner, runtime.engine.speculator.aux_layers)
         runtime.engine.speculator.warm_up(runtime.engine.scheduler.max_num_seqs)
         if runtime.service:
             runtime.service.warm_up()
@@ -240,12 +244,12 @@ def load_models(
     }
     decoder = target.load(target_weights, backend, reporter)
 
-    def run_worst_pass() -> None:
+    def probe() -> None:
         tp_group.all_reduce_min(0)  # This has no timeout, whereas NCCL would give up on a rank that loads slowly.
         runner = ModelRunner(decoder, allocator=PageAllocator(1, prefix_caching=False), **runner_settings)
-        runner.run_worst_pass(_max_num_batched_tokens(options, backend))
+        run_worst_pass(runner, _max_num_batched_tokens(options, backend))
 
-    workspace_bytes = backend.workspace_bytes(run_worst_pass)
+    workspace_bytes = backend.workspace_bytes(probe)
     checkpoints, num_pages = fit(checkpoints, workspace_bytes)
     drafter = checkpoints.drafter
     num_pages = tp_group.all_reduce_min(num_pages)
@@ -256,8 +260,7 @@ def load_models(
     if store:
         num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
         offload_pool = OffloadPool(store, target_pools.new_allocator(num_offload_pages), num_layers, page_bytes)
-        runner.enable_offloading(offload_pool)
-        loaded = replace(loaded, offload_pool=offload_pool)
+        loaded = replace(loaded, offload_pool=offload_pool, offload_mover=runner.kv_cache.new_mover(store))
     if not (drafter and drafter_weights):
         return loaded
     draft_pools = memory_plan.Pools(drafter.kv_layout, options, backend)
@@ -306,7 +309,7 @@ def assemble(
         drafters = _drafters(loaded, options, remote)
     if drafters:
         drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
-    latency_model = runner.measure_latency() if drafter or options.verify == "deferred" else None
+    latency_model = measure_latency(runner) if drafter or options.verify == "deferred" else None
     hold_policy = HoldPolicy(partial(_own_latency_model, runner, latency_model))
     new_view = partial(_new_view, options, target, hold_policy)
     draft_service = _draft_service(service, target, runner) if service else None
@@ -315,6 +318,7 @@ def assemble(
     max_num_batched_tokens = _max_num_batched_tokens(options, runner.backend)
     kv_manager = KvCacheManager(runner.allocator, loaded.offload_pool, max_num_batched_tokens)
     policy = _policy(options, latency_model or LatencyModel(1.0, 1.0), traits.max_draft_tokens)
+    pool, mover = loaded.offload_pool, loaded.offload_mover
     engine = Engine(
         scheduler=Scheduler(
             kv_manager,
@@ -331,6 +335,7 @@ def assemble(
             hold_policy=hold_policy,
         ),
         runner=runner,
+        executor=Executor(runner, (pool, mover) if pool and mover else None),
         aux_workload=GuardedWorkload(draft_service, "the draft service") if draft_service else NoAuxWorkload(),
     )
     input_processor = InputProcessor(
@@ -442,7 +447,7 @@ def _own_latency_model(runner: ModelRunner, measured: LatencyModel | None) -> La
     """An engine that has measured none at its start does so now, if it has a page to spare for that."""
     if measured:
         return replace(measured)
-    return runner.measure_latency() if runner.allocator.pool.available else None
+    return measure_latency(runner) if runner.allocator.pool.available else None
 
 
 def _policy(options: EngineOptions, latency_model: LatencyModel, max_draft_tokens: int) -> Policy:
@@ -468,7 +473,7 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
         drafter = ModelDrafter(
             runner,
             vocab_size,
-            runner.measure_latency(),
+            measure_latency(runner),
             ratio,
             options.draft_branches,
             max_num_batched_tokens=_max_num_batched_tokens(options, runner.backend),
@@ -504,11 +509,11 @@ def _remote_drafter(loaded: LoadedModels, options: EngineOptions, connect: Conne
 
 
 def _draft_service(service: ServiceOptions, target: Checkpoint, runner: ModelRunner) -> DraftService:
-    from paceline.spec_decode.remote.server.service import DraftService
-    from paceline.spec_decode.remote.server.vocabularies import Vocabularies
+    from paceline.draft_service.service import DraftService
+    from paceline.draft_service.vocabularies import Vocabularies
 
     vocabularies = Vocabularies(target.tokenizer.fingerprint, partial(_tokenizer_data, target))
-    return DraftService(service, runner, target.source.name, vocabularies, runner.measure_latency())
+    return DraftService(service, runner, target.source.name, vocabularies, measure_latency(runner))
 
 
 def _context_ratio(options: EngineOptions) -> float | None:

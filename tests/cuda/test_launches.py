@@ -9,6 +9,7 @@ from paceline.backends.cuda.humming import HummingMatrix
 from paceline.backends.cuda.kernels import sampling
 from paceline.backends.protocol import ProgramRunner
 from paceline.models.layers import DecoderLayer
+from paceline.runner.profiling import time_pass
 from tests.checkpoints import FULL, GEMMA3, MOE, write_checkpoint
 from tests.cuda import stand_ins
 from tests.engines import runtime_with
@@ -61,6 +62,6 @@ def test_a_layer_has_few_launches(tmp_path, monkeypatch, config, quantization, e
     monkeypatch.setattr(DecoderLayer, "forward", lambda *given: layer_starts.append(len(launches)) or forward(*given))
     monkeypatch.setattr(runner, "_program_runner", ProgramRunner())
     with TorchLaunches(launches):
-        runner.time_pass(1)
+        time_pass(runner, 1)
     middle_layer = launches[layer_starts[1] : layer_starts[2]]
     assert len(middle_layer) == expected, middle_layer

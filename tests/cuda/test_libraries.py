@@ -11,6 +11,7 @@ from paceline.backends.cuda.humming import HummingMatrix
 from paceline.backends.cuda.kernels.common import INTERPRETED
 from paceline.backends.protocol import KvShape, LinearShape, LinearSource, Rope, Routing
 from paceline.backends.segments import Segment, shared_table
+from paceline.runner.profiling import bytes_per_pass
 from tests.backends.test_coded_formats import assert_close, embedded, product, random_matrix
 from tests.backends.test_conformance import activate, attend, attention, normal
 from tests.checkpoints import MOE, write_checkpoint
@@ -284,11 +285,11 @@ def test_attention_that_cudnn_gets_wrong_stays_with_our_kernel(ops, notices, mon
 
 
 def test_a_pass_reads_one_copy_of_a_tied_embedding(tmp_path):
-    def bytes_per_pass(is_tied):
+    def bytes_read(is_tied):
         model = write_checkpoint(tmp_path / str(is_tied), tie_word_embeddings=is_tied, num_hidden_layers=1)
-        return runtime_with(model, draft="none", device="cuda", quantization="int8").engine.runner.bytes_per_pass(0)
+        return bytes_per_pass(runtime_with(model, draft="none", device="cuda", quantization="int8").engine.runner, 0)
 
-    assert bytes_per_pass(True) == bytes_per_pass(False)
+    assert bytes_read(True) == bytes_read(False)
 
 
 @needs_stand_ins

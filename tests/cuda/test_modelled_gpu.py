@@ -7,6 +7,7 @@ import pytest
 from benchmarks.modelled_gpu import clock, compare, measured
 from benchmarks.modelled_gpu.cases import Setup, machine
 from benchmarks.modelled_gpu.constants import ENGINE_SLOWDOWN, H100, PROBE_SECONDS
+from paceline.runner.profiling import time_pass
 
 pytestmark = pytest.mark.cuda
 
@@ -18,7 +19,7 @@ def test_passes_take_what_they_took_on_an_h100(model, quantization):
     ) as running:
         runner = running.runtime.engine.runner
         # The first pass of a size may have to record its graph.
-        modelled = [1000 * min(runner.time_pass(rows), runner.time_pass(rows)) for rows in measured.PASS_ROWS]
+        modelled = [1000 * min(time_pass(runner, rows), time_pass(runner, rows)) for rows in measured.PASS_ROWS]
     assert modelled == pytest.approx(measured.PASSES[model, quantization], rel=0.12)
 
 

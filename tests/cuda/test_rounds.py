@@ -13,8 +13,8 @@ from benchmarks.modelled_gpu import device
 from benchmarks.modelled_gpu.backend import ModelledBackend
 from benchmarks.modelled_gpu.cases import SETUPS, machine
 from paceline.backends.cuda.plan import Plan
+from paceline.engine.speculator import Speculator
 from paceline.spec_decode.policy.holding import HoldPolicy
-from paceline.spec_decode.speculator import Speculator
 from tests.engines import assert_idle, complete, endless, random_prompt
 
 pytestmark = pytest.mark.cuda

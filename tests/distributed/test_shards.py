@@ -2,7 +2,7 @@ import pytest
 
 from paceline import OptionError
 from paceline.distributed.rank import RankInfo
-from paceline.distributed.shard import Shard
+from paceline.sharding import Shard
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (32, 8), (64, 4), (7, 1), (15, 5), (4, 4)])

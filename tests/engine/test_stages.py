@@ -41,7 +41,7 @@ def test_accepted_tokens_past_an_end_token_are_not_committed(tiny, plain):
     engine, request = runtime.engine, add(runtime, prompt, greedy(20, ignore_eos=True, stop_token_ids=[answer[2]]))
 
     batch = engine.scheduler.schedule(AuxBatch())
-    _, commit = engine.verifier.start(engine.runner.execute(batch, engine.speculator.propose(batch)))
+    _, commit = engine.verifier.start(engine.executor.execute(batch, engine.speculator.propose(batch)))
     assert request.tokens == prompt
     accepted = commit()
     assert (request.tokens, request.remaining) == (prompt + answer[:3], 0)

@@ -8,8 +8,8 @@ import pytest
 from paceline import OptionError, SamplingParams
 from paceline.kv_cache.partial.deferred_view import HoldQuestion
 from paceline.kv_cache.partial.drift import PartialMetrics
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.holding import DecodeStep, HoldPolicy
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from tests.checkpoints import GEMMA4_EDGE, QWEN35, word_tokenizer, write_checkpoint
 from tests.engines import assert_idle, complete, endless, outcome, random_prompt
 from tests.heads import write_dflash, write_head

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.backends.cpu.backend import CpuBackend
-from paceline.distributed.shard import Shard
 from paceline.loader.quantized import QuantizedWeights
 from paceline.models.weight_loader import Projection, WeightLoader
+from paceline.sharding import Shard
 from tests.checkpoints import GEMMA3, GEMMA4_EDGE, MOE, QWEN35, QWEN35_MOE, edited_copy, write_checkpoint
 from tests.engines import endless, load, runtime_with
 from tests.gguf_files import with_weights

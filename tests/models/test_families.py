@@ -14,7 +14,6 @@ from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.reference import ReferenceBackend
 from paceline.build import load_models
 from paceline.config import EngineOptions
-from paceline.distributed.shard import TensorParallelGroup
 from paceline.loader.discovery import find_checkpoints
 from paceline.models.config import parse_config
 from paceline.models.family import Family
@@ -22,6 +21,7 @@ from paceline.models.layers import DecoderLayer
 from paceline.models.registry import FAMILIES
 from paceline.models.spec import TensorNames
 from paceline.models.weight_loader import WeightFormats
+from paceline.sharding import TensorParallelGroup
 from tests.checkpoints import GEMMA3, GEMMA4_EDGE, MOE, QWEN35_MOE, VOCAB, write_checkpoint
 from tests.engines import load, random_prompt, runtime_with
 from tests.models.logits import oracle_model, our_logits, runner_logits

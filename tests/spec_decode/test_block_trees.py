@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from paceline.backends.segments import ints
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.block_trees import BlockPlanner, Positions
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import AdaptivePolicy, Load
 from tests.spec_decode.trees import by_path
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from paceline.runner.latency_model import LatencyModel
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.dflash import DFlashDrafter
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
@@ -16,7 +17,6 @@ from paceline.spec_decode.drafters.history import History
 from paceline.spec_decode.drafters.lookup import LookupDrafter
 from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from paceline.spec_decode.protocol import HiddenStateSpan
 from paceline.spec_decode.tree import TreeBatch

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.drafters.lookup import LookupDrafter
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from tests.spec_decode.trees import by_path, draft_batch
 

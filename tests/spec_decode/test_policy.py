@@ -7,9 +7,9 @@ import pytest
 
 from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, ROOT, ints, padded_rows
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.draft_trees import DraftTrees
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.planner import DraftPlanner
 from paceline.spec_decode.policy.policies import AdaptivePolicy, Load, Round
 from paceline.spec_decode.tree import Node, Source, TreeBatch

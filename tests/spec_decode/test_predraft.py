@@ -5,8 +5,8 @@ import pytest
 
 from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, ints, padded_rows
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.draft_trees import DraftTrees
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
 from paceline.spec_decode.tree import Source
 from tests.spec_decode.trees import by_path, trees_of

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import SamplingParams
+from paceline.draft_service.vocabularies import Vocabularies
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
 from paceline.spec_decode.remote import wire
-from paceline.spec_decode.remote.server.vocabularies import Vocabularies
 from paceline.spec_decode.translation import TokenizerData, Translation, Vocabulary
 from paceline.spec_decode.tree import Source
 from tests.checkpoints import word_tokenizer, write_checkpoint, write_relabelled

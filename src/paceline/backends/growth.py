@@ -30,6 +30,7 @@ MAX_LEVELS = 16  # in one call of a `Grower`
 MAX_LEVEL_ROWS = 512  # the most rows that a level is made wider for
 WIDTHS = (1, 2, 4, 8, 16)  # of a level; a GPU records a graph for each
 CALIBRATION_POINTS = 9  # the confidences from 0 to 1, evenly spaced, between which a calibration is linear
+BRANCHES = 4  # How many children an expanded node gets by default.
 # The target's logits are modelled as the drafter's plus noise of this scale. That turns the lead of one token over the
 # drafter's other choices into a confidence, at any temperature.
 SPREAD = 0.7

@@ -7,8 +7,8 @@ import numpy as np
 from paceline.bench.charts import Chart
 from paceline.bench.report import Report
 from paceline.build import Runtime
-from paceline.engine.model_runner import ModelRunner
 from paceline.errors import OptionError
+from paceline.runner.model_runner import ModelRunner
 from paceline.sampling.logprobs import log_softmax
 from paceline.utils.progress import Reporter
 

@@ -22,8 +22,9 @@ from paceline.bench.timing import alternate
 from paceline.build import Runtime, assemble
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
+from paceline.runner.latency_model import LatencyModel
+from paceline.runner.profiling import bytes_per_pass
 from paceline.sampling.params import SamplingParams
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.utils.progress import Reporter
 
 # A separate engine prefills the prompts, so that prefill does not skew any contender's latency model.
@@ -195,7 +196,7 @@ def _measured_latencies(
         return None
     verify_seconds = mean(target.floor_seconds for target, _ in latency_models)
     draft_seconds = mean(drafter.floor_seconds for _, drafter in latency_models)
-    draft_slot_share = runtime.models[1].kv_cache.page_bytes / PAGE_TOKENS / runtime.models[1].bytes_per_pass(0)
+    draft_slot_share = runtime.models[1].kv_cache.page_bytes / PAGE_TOKENS / bytes_per_pass(runtime.models[1], 0)
     return Latencies(
         verify_seconds=verify_seconds,
         verify_row_seconds=mean(target.row_seconds for target, _ in latency_models),

@@ -12,6 +12,7 @@ from paceline.bench.charts import Chart
 from paceline.bench.report import Report, Spread
 from paceline.build import Runtime
 from paceline.errors import OptionError
+from paceline.runner.profiling import bytes_per_pass, time_pass
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import format_bytes
 
@@ -26,12 +27,12 @@ def measure_rows(runtime: Runtime, context: int, repeats: int, reporter: Reporte
         raise OptionError(f"--context must be at most {max_context:,} for this model and KV cache")
     # Write every KV page once, since reading memory that was never written costs no bandwidth.
     for slots in range(0, context + max(_ROWS), PAGE_TOKENS):
-        model.time_pass(1, slots)
+        time_pass(model, 1, slots)
     seconds: dict[int, list[float]] = {rows: [] for rows in _ROWS}
     with reporter.task("Measuring", repeats) as advance:
         for _ in range(repeats):
             for rows in _ROWS:
-                seconds[rows].append(model.time_pass(rows, context))
+                seconds[rows].append(time_pass(model, rows, context))
             advance(1)
 
     results = {}
@@ -41,7 +42,7 @@ def measure_rows(runtime: Runtime, context: int, repeats: int, reporter: Reporte
         results[str(rows)] = {"seconds": statistics.median(times), "over_one_row": asdict(ratio)}
         table.append([str(rows), f"{statistics.median(times) * 1e3:.1f}", str(ratio)])
     bandwidth = _bandwidth(model.backend.device)
-    bytes_read = model.bytes_per_pass(context)
+    bytes_read = bytes_per_pass(model, context)
     min_ms = 1e3 * bytes_read / bandwidth
     note = (
         f"A forward pass reads {format_bytes(bytes_read)}. At the {format_bytes(bandwidth)} a second that torch reads "

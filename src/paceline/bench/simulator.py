@@ -18,14 +18,14 @@ from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, Ints, ints, padded_rows
 from paceline.bench.made_up_texts import MadeUpTexts
 from paceline.bench.remote_setup import Latencies
+from paceline.draft_service.scheduler import DraftJob, DraftScheduler, plan_job
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.planner import DraftPlanner
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Policy, Round
 from paceline.spec_decode.remote.client.modes import REPAIR_SHARE, ModeController
-from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftScheduler, plan_job
 from paceline.spec_decode.remote.wire import RoundTerms
 from paceline.spec_decode.tree import TreeBatch
 

@@ -108,7 +108,7 @@ def _parse_engine_options(given: dict[str, Any]) -> EngineOptions:
     options = EngineOptions.from_keywords(given)
     # A tensor-parallel worker must branch off here, before the command opens any port or file.
     if options.tensor_parallel_size > 1:
-        from paceline.distributed.worker import run_if_worker
+        from paceline.worker import run_if_worker
 
         run_if_worker(options.tensor_parallel_size)
     return options

@@ -141,11 +141,11 @@ def serve(
 
     import_engine()
     from paceline.build import build
+    from paceline.draft_service.sessions import ServiceOptions
     from paceline.server.app import Service
     from paceline.server.request_log import configure_logging
     from paceline.server.run import Server, base_url, bind, listen, tune_interpreter_for_serving
     from paceline.spec_decode.remote.keys import read_keys
-    from paceline.spec_decode.remote.server.sessions import ServiceOptions
     from paceline.spec_decode.remote.sockets import Listener
 
     configure_logging(log_format, quiet=options.quiet)

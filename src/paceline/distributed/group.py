@@ -19,8 +19,8 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 from paceline.backends.protocol import Activations, Backend
 from paceline.distributed.heartbeat import DriverHeartbeat, Gloo, start_worker_heartbeat
 from paceline.distributed.rank import RankInfo
-from paceline.distributed.shard import HeadShard, Shard, TensorParallelGroup
 from paceline.errors import ModelError, first_line
+from paceline.sharding import HeadShard, Shard, TensorParallelGroup
 
 JOIN_TIMEOUT = timedelta(minutes=10)
 _NO_TIMEOUT = timedelta(days=3650)

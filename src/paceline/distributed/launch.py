@@ -78,7 +78,7 @@ def file_store(path: str) -> dist.Store:
 def _spawn_worker(store: Path, rank: int, size: int) -> "subprocess.Popen[bytes]":
     """Starts a worker in its own process session, so that a terminal's signals reach only the driver."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "paceline.distributed.worker", str(store), str(rank), str(size)],
+        [sys.executable, "-P", "-m", "paceline.worker", str(store), str(rank), str(size)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},

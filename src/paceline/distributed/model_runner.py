@@ -14,11 +14,11 @@ import numpy as np
 
 from paceline.backends.segments import Ints, PageArray, PageTable, Recurrence, Retrieval, SegmentBatch, TreeSlots
 from paceline.distributed.group import DistributedGroup, DriverGroup
-from paceline.engine.model_runner import ModelOutput, ModelRunner
 from paceline.errors import first_line
 from paceline.kv_cache.groups import SlotCopies
 from paceline.kv_cache.offload import OffloadStream
 from paceline.models.decoder import Decoder
+from paceline.runner.model_runner import ModelOutput, ModelRunner
 
 # The msgpack extension types.
 _RANGE = 1

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from paceline.engine.aux_workload import AuxBatch, AuxWorkload
 from paceline.engine.batch import Accepted
-from paceline.engine.model_runner import ModelRunner
+from paceline.engine.executor import Executor
 from paceline.engine.output_processor import emit, engine_error
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
 from paceline.engine.scheduler import Scheduler
+from paceline.engine.speculator import Proposal, Speculator
 from paceline.engine.verifier import Verifier
-from paceline.spec_decode.speculator import Proposal, Speculator
+from paceline.runner.model_runner import ModelRunner
 
 
 class StepTimes(NamedTuple):
@@ -35,11 +36,18 @@ class Engine:
     """Runs requests on one target model, a step at a time. It is not thread-safe: see SyncEngine and EngineThread."""
 
     def __init__(
-        self, *, scheduler: Scheduler, speculator: Speculator, runner: ModelRunner, aux_workload: AuxWorkload
+        self,
+        *,
+        scheduler: Scheduler,
+        speculator: Speculator,
+        runner: ModelRunner,
+        executor: Executor,
+        aux_workload: AuxWorkload,
     ) -> None:
         self.scheduler = scheduler
         self.speculator = speculator
         self.runner = runner
+        self.executor = executor
         self.verifier = Verifier(runner)
         self.aux_workload = aux_workload
         self.last_step = StepTimes(0.0, 0.0)  # of the pass whose outputs `step` returned last
@@ -83,7 +91,7 @@ class Engine:
         if batch.is_empty:
             return
         proposal = self.speculator.propose(batch)
-        result = self.runner.execute(batch, proposal)
+        result = self.executor.execute(batch, proposal)
         verification, commit = self.verifier.start(result)
         self._running_pass = _RunningPass(proposal, commit)
         self.speculator.overlap(proposal, result, verification)

@@ -10,8 +10,8 @@ from paceline.backends.protocol import TimeMark
 from paceline.backends.sampling import SampleBatch, Verified
 from paceline.backends.segments import NO_TOKEN, ROOT, Ints, TreeSlots, ints, padded_rows, ranges
 from paceline.engine.batch import Accepted, ForwardResult
-from paceline.engine.model_runner import ModelRunner
 from paceline.engine.request import Request
+from paceline.runner.model_runner import ModelRunner
 from paceline.sampling.logprobs import TokenLogprob, token_logprobs
 
 

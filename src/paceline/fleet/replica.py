@@ -12,6 +12,7 @@ from ray import serve
 from starlette.types import Message
 
 from paceline.build import build
+from paceline.draft_service.sessions import ServiceOptions
 from paceline.errors import ModelError
 from paceline.fleet.calls import Replicas, call_all_replicas
 from paceline.fleet.file import FleetModel
@@ -22,7 +23,6 @@ from paceline.server.run import tune_interpreter_for_serving
 from paceline.spec_decode.remote.client.drafter import RemoteDrafter
 from paceline.spec_decode.remote.client.pool import DrafterPool
 from paceline.spec_decode.remote.keys import KeyPair
-from paceline.spec_decode.remote.server.sessions import ServiceOptions
 from paceline.spec_decode.remote.sockets import Listener
 
 _DISCOVERY_SECONDS = 2.0

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from paceline.backends.growth import AttentionGroup
 from paceline.backends.protocol import AttentionPlan, Backend, DeltaNetShape, KvCache, KvMover, KvShape, KvStore, Rows
 from paceline.backends.segments import Ints, PageTable, SegmentBatch, TreeSlots
-from paceline.distributed.shard import HeadShard, Shard
 from paceline.kv_cache.allocator import PoolSizes
+from paceline.sharding import HeadShard, Shard
 
 _ONE_HEAD = HeadShard(range(1), range(1), range(1), 1)
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Self
 
 from paceline.backends.protocol import Backend
-from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.gguf.config import read_gguf_spec
@@ -24,6 +23,7 @@ from paceline.models.draft_head import is_draft_head
 from paceline.models.mtp import MtpConfig
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import TensorReader, WeightFormats, WeightInventory, WeightLoader
+from paceline.sharding import UNSHARDED, Shard
 from paceline.utils.progress import Reporter
 
 # Engines that quantize KV, or attention itself, by calibration read these.

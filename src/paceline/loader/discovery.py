@@ -5,7 +5,6 @@ from pathlib import Path
 
 from paceline.backends.protocol import Backend
 from paceline.config import EngineOptions
-from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.chat_template import check_chat_template, read_chat_template
@@ -20,6 +19,7 @@ from paceline.loader.weights import stored_names
 from paceline.models.dflash import is_dflash
 from paceline.models.draft_head import is_draft_head
 from paceline.models.mtp import MTP_PREFIX
+from paceline.sharding import UNSHARDED, Shard
 from paceline.utils.progress import Reporter
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from paceline.backends.protocol import Activations, Indices, Linear, Outputs
-from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.models.layers import ForwardContext
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import Matrix, Projection, WeightProvider
+from paceline.sharding import UNSHARDED, Shard
 
 
 class Decoder:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from paceline.backends.growth import DraftProgram, Grower
 from paceline.backends.protocol import SHORTLIST_TILE, Activations, Backend, Linear, Norm, Outputs, Rows
 from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, ints
-from paceline.distributed.shard import TensorParallelGroup
 from paceline.errors import ModelError
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache, SlotCopies
@@ -20,6 +19,7 @@ from paceline.models.decoder import Decoder
 from paceline.models.layers import ForwardContext
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import Projection, WeightFormats, WeightInventory, WeightLoader, WeightProvider
+from paceline.sharding import TensorParallelGroup
 
 NESTED_LAYER = "transformer_layer_config"  # `speculators` keeps under this key what the authors have at the top
 # The keys of a head's config that describe its decoder layers.

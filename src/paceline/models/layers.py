@@ -23,10 +23,10 @@ from paceline.backends.protocol import (
     Rows,
     States,
 )
-from paceline.distributed.shard import HeadShard, Shard, TensorParallelGroup
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.models.spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 from paceline.models.weight_loader import Matrix, Projection, WeightProvider
+from paceline.sharding import HeadShard, Shard, TensorParallelGroup
 
 Attend = Callable[[Activations, AttentionPlan, int, Attention], Activations]
 

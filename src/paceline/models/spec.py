@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from paceline.backends.protocol import Activation, DeltaNetShape, Norm, Rope, Routing
-from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.kv_cache.groups import KvCacheLayout, KvSpec, SharedKv
+from paceline.sharding import UNSHARDED, Shard
 
 if TYPE_CHECKING:
     from paceline.models.layers import DecoderLayer

@@ -29,9 +29,9 @@ from paceline.backends.protocol import (
     LinearSource,
     Norm,
 )
-from paceline.distributed.shard import UNSHARDED, Shard
 from paceline.errors import ModelError
 from paceline.models.spec import AttentionSpec
+from paceline.sharding import UNSHARDED, Shard
 
 _MAX_FLOAT16 = torch.finfo(torch.float16).max
 

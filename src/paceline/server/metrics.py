@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 
 from paceline.build import Runtime
-from paceline.engine.model_runner import ModelRunner
 from paceline.engine.outputs import RequestOutput, SpeculationMetrics
 from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.models.draft_head import DraftHead
+from paceline.runner.model_runner import ModelRunner
 from paceline.server.remote_metrics import RemoteCollector
 
 _SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]

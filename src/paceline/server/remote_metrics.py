@@ -6,8 +6,8 @@ from functools import partial
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from paceline.draft_service.service import DraftService
 from paceline.spec_decode.remote.client.drafter import RemoteDrafter
-from paceline.spec_decode.remote.server.service import DraftService
 
 
 class RemoteCollector(Collector):

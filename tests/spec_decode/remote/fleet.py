@@ -17,9 +17,9 @@ import zmq
 
 from paceline.build import build
 from paceline.config import EngineOptions
+from paceline.draft_service.sessions import ServiceOptions
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.keys import read_keys
-from paceline.spec_decode.remote.server.sessions import ServiceOptions
 from paceline.spec_decode.remote.sockets import Listener
 from tests.engines import complete, endless, outcome, random_prompt, runtime_with
 from tests.server.servers import eventually, is_idle, read_metrics, serving

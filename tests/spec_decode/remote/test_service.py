@@ -11,10 +11,10 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.draft_service import sessions as sessions
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_to_wire
-from paceline.spec_decode.remote.server import sessions as sessions
 from paceline.spec_decode.remote.sockets import Connection
 from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import endless, greedy, random_prompt
@@ -139,7 +139,7 @@ def test_free_rows_go_to_local_requests_whose_tokens_do_not_change(tiny, plain):
 
 def test_local_prompts_are_prefilled_in_small_chunks_only_while_targets_are_about(tiny, monkeypatch):
     with closing(Bench(tiny, free_rows=4)) as bench:
-        monkeypatch.setattr("paceline.spec_decode.remote.server.service._LULL_SECONDS", 600)
+        monkeypatch.setattr("paceline.draft_service.service._LULL_SECONDS", 600)
         for seed, expected in (0, 200), (1, 9):
             (sequence,) = bench.runtime.input_processor.create_requests(random_prompt(200, seed), endless(2))
             bench.runtime.engine.add(sequence)

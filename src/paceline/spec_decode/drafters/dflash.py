@@ -12,12 +12,12 @@ from paceline.backends.protocol import Activations
 from paceline.backends.sampling import Rankings, SampleBatch
 from paceline.backends.segments import ROOT, SegmentBatch, ints, ranges
 from paceline.models.dflash import DFlashModel
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.drafters.head import HeadDrafter
 from paceline.spec_decode.drafters.head_context import HeadContext
 from paceline.spec_decode.drafters.tree_runner import Text
 from paceline.spec_decode.policy.block_trees import BlockPlanner, Positions
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.protocol import DraftBatch, DraftedAhead
 from paceline.spec_decode.tree import TreeBatch
 

@@ -8,8 +8,8 @@ import numpy as np
 from paceline.backends.outcome import Outcome
 from paceline.backends.segments import NO_TOKEN, PAGE_TOKENS, Ints, Segment, TreeSlots, ints, padded_rows, shared_table
 from paceline.config import MAX_DRAFT_TOKENS
-from paceline.engine.model_runner import ModelRunner
 from paceline.kv_cache.allocator import KvState
+from paceline.runner.model_runner import ModelRunner
 from paceline.spec_decode.drafters.tree_runner import Text
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.tree import Bools, TreeBatch

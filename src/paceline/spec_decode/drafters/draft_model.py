@@ -4,9 +4,12 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from paceline.backends.growth import BRANCHES
 from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Activations
-from paceline.engine.model_runner import ModelRunner
+from paceline.runner.latency_model import LatencyModel
+from paceline.runner.model_runner import ModelRunner
+from paceline.runner.warm_up import warm_up
 from paceline.spec_decode.drafters.draft_context import (
     MAX_INLINE_TOKENS,
     Continued,
@@ -18,8 +21,7 @@ from paceline.spec_decode.drafters.draft_context import (
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner, new_trees
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.compression import compress_prompt
-from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.policy.planner import BRANCHES, DraftPlan, DraftPlanner
+from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
 from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, Drafter
 from paceline.spec_decode.tree import TreeBatch
 
@@ -63,7 +65,7 @@ class ModelDrafter(Drafter):
         self._contexts: dict[int, DraftContext] = {}
 
     def warm_up(self, max_requests: int) -> None:
-        self._model.warm_up()
+        warm_up(self._model)
         self._runner.warm_up(max_requests, self._vocab_size, self._planner.branches)
 
     def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:

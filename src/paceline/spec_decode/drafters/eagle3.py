@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Activations
 from paceline.models.draft_head import AutoregressiveHead
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.drafters.head import HeadDrafter
 from paceline.spec_decode.drafters.head_context import HeadContext
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner, new_trees
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
 from paceline.spec_decode.protocol import DraftBatch, DraftedAhead
 from paceline.spec_decode.tree import TreeBatch

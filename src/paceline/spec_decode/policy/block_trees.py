@@ -12,9 +12,9 @@ import numpy as np
 from paceline.backends.growth import Floats
 from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, ROOT, Ints
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.tree import Source, TreeBatch, keep_best
 
 _MAX_NODES_PER_DEPTH = 16

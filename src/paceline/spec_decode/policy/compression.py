@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.runner.latency_model import LatencyModel
 
 MIN_TOKENS = 1024  # The automatic setting never keeps fewer.
 _TOLERATED_SLOWDOWN = 0.25  # Loading KV may lengthen a draft pass by this fraction even while the target waits.

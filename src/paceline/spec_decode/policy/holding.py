@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.config import MAX_HELD_TOKENS
 from paceline.kv_cache.partial.deferred_view import HoldQuestion
-from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.runner.latency_model import LatencyModel
 
 _HOLDS = np.arange(4, MAX_HELD_TOKENS + 1, 4)
 _MIN_GAIN = 1.1  # The prediction leaves out retrieval, and held tokens reach the client later and in bursts.

@@ -5,13 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.backends.growth import MAX_LEVEL_ROWS, MAX_LEVELS, MIN_LEVEL_GAIN, WIDTHS, Floats, Growth, StopRule
+from paceline.backends.growth import (
+    BRANCHES,
+    MAX_LEVEL_ROWS,
+    MAX_LEVELS,
+    MIN_LEVEL_GAIN,
+    WIDTHS,
+    Floats,
+    Growth,
+    StopRule,
+)
 from paceline.backends.segments import ints
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.tree import Bools
 
-BRANCHES = 4  # How many children an expanded node gets by default.
 _NUM_SAMPLES = 48
 _MAX_SAMPLES_PER_ROUND = 16
 _SAMPLE_STRIDE = 7919  # A prime, which spreads a round's samples over its requests and levels.

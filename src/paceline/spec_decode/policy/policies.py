@@ -11,9 +11,9 @@ from typing import Protocol
 
 import numpy as np
 
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.latency_model import LatencyModel
 
 _SPEEDUP_DECAY = 0.95
 _MAX_WAIT_PASSES = 2  # The target waits for drafts for at most this many plain passes.

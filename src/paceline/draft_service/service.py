@@ -6,20 +6,19 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from paceline.backends.growth import Expansion
+from paceline.backends.growth import BRANCHES, Expansion
 from paceline.backends.protocol import Activations
 from paceline.backends.segments import Segment, SegmentBatch
+from paceline.draft_service.fairness import FairnessPolicy
+from paceline.draft_service.scheduler import StepPlan
+from paceline.draft_service.sessions import SWEEP_SECONDS, ServiceOptions, SessionManager
+from paceline.draft_service.targets import MAX_INLINE_PREFILL
+from paceline.draft_service.vocabularies import Vocabularies
 from paceline.engine.aux_workload import AuxBatch, AuxWorkload, Demand
-from paceline.engine.model_runner import ModelRunner
+from paceline.runner.latency_model import LatencyModel
+from paceline.runner.model_runner import ModelRunner
 from paceline.spec_decode.drafters.draft_context import mark_grown
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
-from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.policy.planner import BRANCHES
-from paceline.spec_decode.remote.server.fairness import FairnessPolicy
-from paceline.spec_decode.remote.server.scheduler import StepPlan
-from paceline.spec_decode.remote.server.sessions import SWEEP_SECONDS, ServiceOptions, SessionManager
-from paceline.spec_decode.remote.server.targets import MAX_INLINE_PREFILL
-from paceline.spec_decode.remote.server.vocabularies import Vocabularies
 
 _LULL_SECONDS = 2.0  # After this long with no round request, local prefills get full-sized chunks again.
 _MAX_REPAIR_PASS = 1.1  # Prefill may fill up a pass with a repair to this many times the shortest pass.

@@ -9,19 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from paceline.backends.growth import BRANCHES
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS
+from paceline.draft_service.scheduler import DraftJob, DraftScheduler
+from paceline.draft_service.targets import MAX_INLINE_PREFILL, DraftSession, ServiceCounts, Target
+from paceline.draft_service.vocabularies import Vocabularies
 from paceline.engine.aux_workload import Demand
-from paceline.engine.model_runner import ModelRunner
+from paceline.runner.latency_model import LatencyModel
+from paceline.runner.model_runner import ModelRunner
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.drafters.translated_text import TranslatedText
 from paceline.spec_decode.policy.compression import compress_prompt
-from paceline.spec_decode.policy.latency_model import LatencyModel
-from paceline.spec_decode.policy.planner import BRANCHES, DraftPlanner
+from paceline.spec_decode.policy.planner import DraftPlanner
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_from_wire
-from paceline.spec_decode.remote.server.scheduler import DraftJob, DraftScheduler
-from paceline.spec_decode.remote.server.targets import MAX_INLINE_PREFILL, DraftSession, ServiceCounts, Target
-from paceline.spec_decode.remote.server.vocabularies import Vocabularies
 from paceline.spec_decode.remote.sockets import Listener
 from paceline.spec_decode.translation import Translation
 

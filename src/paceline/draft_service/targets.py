@@ -6,7 +6,8 @@ from itertools import chain
 
 from paceline.backends.growth import Growth
 from paceline.backends.segments import ints
-from paceline.engine.model_runner import ModelRunner
+from paceline.draft_service.scheduler import DraftJob, plan_job
+from paceline.runner.model_runner import ModelRunner
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.drafters.draft_context import DraftContext, extend_all, usable_seeds
 from paceline.spec_decode.drafters.translated_text import TranslatedText
@@ -16,7 +17,6 @@ from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlanner
 from paceline.spec_decode.remote import wire
-from paceline.spec_decode.remote.server.scheduler import DraftJob, plan_job
 from paceline.spec_decode.translation import DRAFT_TOKENS_PER_TOKEN, Translation
 from paceline.spec_decode.tree import Source, TreeBatch
 

@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from paceline.backends.growth import MAX_LEVEL_ROWS, WIDTHS, Expansion
+from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
-from paceline.spec_decode.policy.latency_model import LatencyModel
 from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
 from paceline.spec_decode.remote.wire import MAX_NODES, RoundTerms
 from paceline.spec_decode.tree import TreeBatch, keep_best

@@ -4,7 +4,7 @@ import sys
 from typing import NamedTuple
 
 from paceline.engine.aux_workload import Demand
-from paceline.spec_decode.policy.latency_model import LatencyModel
+from paceline.runner.latency_model import LatencyModel
 
 # Local rows may join a draft pass if they lengthen it by no more than this factor.
 _MAX_REPAIR_SLOWDOWN = 1.15

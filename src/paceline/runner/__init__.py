@@ -1,0 +1,1 @@
+"""A model with its KV cache: running its forward passes, timing them, and warming them up."""

@@ -1,0 +1,165 @@
+"""Runs the forward passes of a model over its KV cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.backends.growth import DraftProgram, Grower
+from paceline.backends.protocol import (
+    Activations,
+    Attention,
+    AttentionPlan,
+    Backend,
+    Outputs,
+    ProgramRunner,
+    Rows,
+)
+from paceline.backends.segments import (
+    Ints,
+    PageArray,
+    Segment,
+    SegmentBatch,
+    TreeSlots,
+    shared_table,
+)
+from paceline.kv_cache.allocator import KvState, PageAllocator
+from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
+from paceline.kv_cache.offload import OffloadStream
+from paceline.kv_cache.partial.protocol import Blocks
+from paceline.models.decoder import Decoder
+from paceline.models.layers import Attend, ForwardContext
+from paceline.models.weight_loader import WeightInventory
+from paceline.sharding import TensorParallelGroup
+
+
+class ModelOutput(NamedTuple):
+    logits: Activations
+    aux_hidden_states: Sequence[Activations]
+    # Takes a segment's index, and waits for its blocks: [num_layers, KV heads of all ranks, count].
+    retrieved_blocks: Callable[[int], Blocks]
+
+
+class ModelRunner:
+    """A decoder with its KV cache and that cache's allocator.
+
+    The engine calls `run` on the target's runner. A draft model has a runner too, and calls `expand`.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        *,
+        inventory: WeightInventory,
+        backend: Backend,
+        tp_group: TensorParallelGroup,
+        kv_layout: KvCacheLayout,
+        allocator: PageAllocator,
+        max_model_len: int,
+    ) -> None:
+        self.decoder = decoder
+        self.backend = backend
+        self.tp_group = tp_group
+        self.allocator = allocator
+        self.kv_cache = PagedKvCache(backend, kv_layout, allocator.sizes)
+        self.vocab_size = decoder.spec.vocab_size
+        self.max_model_len = max_model_len
+        self.weight_bytes = inventory.num_bytes(backend)
+        self.inventory = inventory
+        self._program_runner = backend.new_runner()
+
+    def forward(self, segments: Sequence[Segment]) -> Activations:
+        """Runs a forward pass, and returns just its logits."""
+        return self.run(SegmentBatch.of(segments)).logits
+
+    def expand(self, segments: SegmentBatch, hidden_states: None = None) -> list[Activations]:
+        """Runs a pass of this model as a draft model. It takes no hidden states, and gives only logits."""
+        return [self.run(segments).logits]
+
+    def new_grower(self) -> Grower | None:
+        if self.tp_group.shard.size > 1:  # the workers must be told of each pass
+            return None
+        program = DraftProgram(
+            lambda ops: partial(self.forward_program, ops, (), ops.attend), self.kv_cache.attention_groups
+        )
+        return self.backend.new_grower(program)
+
+    def run(
+        self, segments: SegmentBatch, aux_layers: Sequence[int] = (), stream: OffloadStream | None = None
+    ) -> ModelOutput:
+        """Every pass that the workers of tensor parallelism must repeat goes through here."""
+        rows = self.kv_cache.plan(segments)
+        program_runner = self._program_runner
+        attend: Attend = self.backend.attend
+        if stream:
+            # Streaming has work on the host between the layers, which a CUDA graph would not repeat.
+            program_runner = ProgramRunner()
+            attend = partial(self._attend_streaming, stream, rows)
+        program = partial(self.forward_program, self.backend, aux_layers, attend)
+        (logits,), aux_hidden_states = program_runner.run(program, rows, variant=tuple(aux_layers))
+        retrieved_blocks: Callable[[int], Blocks] = partial(self._retrieved, rows)
+        if self.tp_group.shard.size > 1:  # the workers take part in gathering the blocks, which they do at once
+            retrieved_blocks = {index: retrieved_blocks(index) for index in segments.retrievals}.__getitem__
+        return ModelOutput(logits, aux_hidden_states, retrieved_blocks)
+
+    def compact(self, slots: TreeSlots, paths: Ints) -> None:
+        """Moves the KV of each path to the first slots of its tree."""
+        for copies in self.kv_cache.compaction(slots, paths):
+            self.kv_cache.copy_slots(copies)
+        self.note_compaction(slots, paths)
+
+    def note_compaction(self, slots: TreeSlots, paths: Ints) -> None:
+        """Learns which KV has been moved, so that tensor parallelism can have the workers move it too."""
+
+    def text_logits(self, tokens: Sequence[int], chunk_rows: int) -> Iterator[Activations]:
+        """Yields the logits after every token of a text that belongs to no request, a chunk of rows at a time."""
+        kv, allocator = KvState(), self.allocator
+        if not allocator.admit(kv, tokens, first_uncached=0):
+            raise ValueError(f"the KV cache has too few free pages for {len(tokens)} tokens")
+        try:
+            while (start := kv.computed) < len(tokens):
+                end = allocator.extend_window(kv, min(start + chunk_rows, len(tokens)))
+                allocator.plan_pass(kv, end)
+                pages, window = shared_table(kv.pages), kv.table.window
+                yield self.forward(
+                    [Segment(tokens[start:end], range(start, end), end, pages, (), end - start, window=window)]
+                )
+                kv.computed = end
+                allocator.slide_window(kv, end)
+        finally:
+            allocator.release(kv)
+
+    @contextmanager
+    def borrowed_pages(self, num_slots: int) -> Iterator[PageArray]:
+        """Lends a page table to a forward pass that belongs to no request."""
+        with self.allocator.borrowed(num_slots) as pages:
+            yield shared_table(pages)
+
+    def forward_program(self, backend: Backend, aux_layers: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
+        context = ForwardContext(
+            backend=backend,
+            tp_group=self.tp_group,
+            kv_layout=self.kv_cache.layout,
+            rows=rows,
+            attend=attend,
+            states=self.kv_cache.states,
+        )
+        return self.decoder.forward(context, aux_layers)
+
+    def _attend_streaming(
+        self, stream: OffloadStream, rows: Rows, qkv: Activations, plan: AttentionPlan, layer: int, attention: Attention
+    ) -> Activations:
+        stream.before_attention(layer)
+        attended = self.backend.attend(qkv, plan, layer, attention)
+        stream.after_attention(layer, partial(self.kv_cache.retrieved_blocks, rows))
+        return attended
+
+    def _retrieved(self, rows: Rows, segment: int) -> Blocks:
+        layout = self.kv_cache.layout
+        group = layout.groups[layout.full_groups[0]]
+        local = np.stack(
+            [self.kv_cache.retrieved_blocks(rows, segment, layer) for layer in range(group.shape.num_layers)]
+        )
+        return self.tp_group.all_gather_blocks(local, group.heads)
