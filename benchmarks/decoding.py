@@ -34,7 +34,7 @@ class Decoded(NamedTuple):
 @contextmanager
 def decoding(runtime: Runtime, load: Load, **settings: object) -> Iterator[Callable[[], Decoded]]:
     """Prefills and warms up. Yields a function that runs the measured rounds."""
-    engine, rng = runtime.engine, np.random.default_rng(0)
+    engine, scheduler, rng = runtime.text_engine, runtime.engine.scheduler, np.random.default_rng(0)
     room = runtime.engine.runner.max_model_len - load.prompt_tokens
     max_tokens = min(_MAX_LEAD * (load.warm_up_tokens + load.measured_tokens) + 8 * load.requests, room)
     requests = []
@@ -42,7 +42,7 @@ def decoding(runtime: Runtime, load: Load, **settings: object) -> Iterator[Calla
         params = SamplingParams(
             **{"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "seed": seed} | settings
         )
-        prompt = rng.integers(engine.runner.vocab_size, size=load.prompt_tokens).tolist()
+        prompt = rng.integers(runtime.engine.runner.vocab_size, size=load.prompt_tokens).tolist()
         requests += runtime.input_processor.create_requests(prompt, params)
         engine.add(requests[-1])
 
@@ -50,7 +50,7 @@ def decoding(runtime: Runtime, load: Load, **settings: object) -> Iterator[Calla
         started, tokens, rounds = time.perf_counter(), 0, 0
         while tokens < tokens_each * load.requests:
             outputs = engine.step()
-            if engine.scheduler.running < load.requests or any(output.finish_reason for output in outputs):
+            if scheduler.running < load.requests or any(output.finish_reason for output in outputs):
                 raise RuntimeError("a request has ended or was preempted, so the batch is not full")
             tokens += sum([len(output.token_ids) for output in outputs])
             rounds += 1

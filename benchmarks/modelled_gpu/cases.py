@@ -87,8 +87,8 @@ class Machine(NamedTuple):
 
     def prefill_seconds(self, num_tokens: int) -> float:
         """Returns the time to the first token of a prompt that is not cached."""
-        engine = self.runtime.engine
-        prompt = np.random.default_rng().integers(engine.runner.vocab_size, size=num_tokens).tolist()
+        engine = self.runtime.text_engine
+        prompt = np.random.default_rng().integers(self.runtime.engine.runner.vocab_size, size=num_tokens).tolist()
         (request,) = self.runtime.input_processor.create_requests(prompt, SamplingParams(max_tokens=1, temperature=0))
         started = time.perf_counter()
         engine.add(request)

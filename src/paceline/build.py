@@ -26,6 +26,7 @@ from paceline.engine.input_processor import InputProcessor
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.speculator import Speculator
 from paceline.engine.sync_engine import SyncEngine
+from paceline.engine.text_engine import TextEngine
 from paceline.errors import ModelError, OptionError, first_line
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.disk_cache import DiskCache, DiskTier, PageMemory
@@ -98,6 +99,7 @@ class Runtime:
     """An engine with all that its front ends need."""
 
     engine: Engine
+    text_engine: TextEngine
     sync_engine: SyncEngine
     input_processor: InputProcessor
     loaded: LoadedModels
@@ -346,11 +348,13 @@ def assemble(
         vocab_size=runner.vocab_size,
         max_model_len=runner.max_model_len,
     )
+    text_engine = TextEngine(engine, target.tokenizer)
     local_drafters = [name for name, candidate in drafters.items() if candidate is not remote]
     drafting = _describe_drafters(local_drafters, remote)
     return Runtime(
         engine=engine,
-        sync_engine=SyncEngine(engine),
+        text_engine=text_engine,
+        sync_engine=SyncEngine(text_engine),
         input_processor=input_processor,
         loaded=loaded,
         description=_describe(loaded, options, drafting, kv_manager.max_tokens(new_view(None).footprint)),

@@ -55,12 +55,12 @@ def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expecte
     truths = dict(enumerate(prompt + answer for prompt, answer in zip(PROMPTS, expected, strict=True)))
     runtime = runtime_with(tiny, ScriptedDrafter(truths, ["bushy"]), device="cuda", draft_tokens=4)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
-        runtime.engine.add(*runtime.input_processor.create_requests(prompt, params))
+        runtime.text_engine.add(*runtime.input_processor.create_requests(prompt, params))
     answers, steps = [[], []], 0
     syncs.clear()
     while runtime.engine.scheduler.concurrency:
         steps += 1
-        for update in runtime.engine.step():
+        for update in runtime.text_engine.step():
             answers[update.request_id] += update.token_ids
     assert answers == expected
     assert len(syncs) == steps - 1 < 8  # the last step only takes the result of the one before

@@ -56,10 +56,10 @@ def test_each_answer_is_that_of_the_request_alone(tmp_path, name):
     prompts = [random_prompt(rng.randrange(1, MAX_PROMPT), rng.randrange(8)) for _ in range(NUM_REQUESTS)]
     params = [some_params(rng) for _ in prompts]
     with closing(runtime_with(model, device="cuda", draft_tokens=3, draft_quantization="none", **options)) as runtime:
-        engine, answers = runtime.engine, {}
+        engine, answers = runtime.text_engine, {}
         requests = [runtime.input_processor.create_requests(*one)[0] for one in zip(prompts, params, strict=True)]
         waiting, aborted = requests[::-1], {request.request_id: request for request in requests[3::7]}
-        while waiting or engine.scheduler.concurrency:
+        while waiting or runtime.engine.scheduler.concurrency:
             for _ in range(min(rng.randrange(4), len(waiting))):
                 engine.add(waiting.pop())
             for output in engine.step():

@@ -46,8 +46,7 @@ def test_prompts_around_the_chunk_size_beside_a_running_request(tiny, plain, len
     runtime.engine.step()
     late = start(runtime, random_prompt(length), endless(10))
     while runtime.engine.scheduler.concurrency:
-        told = [update.request_id for update in runtime.engine.step()]
-        assert running.request_id in told or running.output_state.finish_reason
+        assert running.request_id in runtime.engine.step().request_ids or running.is_removed
     assert running.tokens[1:] == plain.generate([5], endless(60))[0].token_ids
     assert late.tokens[length:] == plain.generate(random_prompt(length), endless(10))[0].token_ids
 
@@ -87,7 +86,7 @@ def test_every_ending_returns_the_pools_to_idle(tiny):
     for request in decoding, reading, queued:
         runtime.engine.remove(request)
     assert_idle(runtime)
-    assert runtime.engine.step() == []
+    assert not runtime.engine.step()
 
 
 def test_a_repeated_prompt_comes_from_the_cache_with_the_same_logprobs(tiny):

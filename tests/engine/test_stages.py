@@ -2,10 +2,10 @@
 
 import pytest
 
-from paceline.backends.segments import ROOT, Segment, SegmentBatch, shared_table
+from paceline.backends.segments import NO_TOKEN, ROOT, Segment, SegmentBatch, shared_table
 from paceline.engine.aux_workload import AuxBatch
 from paceline.engine.batch import BatchLayout
-from paceline.engine.output_processor import emit
+from paceline.engine.emit import emit
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import ScriptedDrafter, complete, endless, greedy, runtime_with
@@ -47,8 +47,8 @@ def test_accepted_tokens_past_an_end_token_are_not_committed(tiny, plain):
     assert (request.tokens, request.remaining) == (prompt + answer[:3], 0)
     assert request.kv.computed == request.kv.exact == 5
 
-    (output,) = emit(accepted).values()
-    assert (output.token_ids, output.finish_reason) == (answer[:3], "stop")
+    output = emit(accepted, {})
+    assert output.tokens[output.tokens != NO_TOKEN].tolist() == answer[:3]
 
 
 def test_a_fault_in_choosing_drafts_is_not_blamed_on_the_drafter(tiny, monkeypatch):

@@ -124,9 +124,9 @@ def test_a_full_disk_fails_that_request_and_no_other(deep, tmp_path):
 def test_a_full_disk_fails_a_request_for_no_tokens_too(deep, tmp_path):
     runtime = offloading(deep, tmp_path)
     (request,) = runtime.input_processor.create_requests(LONG, replace(PARAMS, max_tokens=0))
-    runtime.engine.add(request)
+    runtime.text_engine.add(request)
     with disk_of(30):
-        (output,) = [output for _ in range(50) for output in runtime.engine.step()]
+        (output,) = [output for _ in range(50) for output in runtime.text_engine.step()]
     assert (output.finish_reason, "offloaded KV cache" in output.error) == (None, True)
 
 

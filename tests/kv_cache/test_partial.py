@@ -166,14 +166,14 @@ def test_eight_questions_on_a_cached_document_beside_running_requests_get_the_an
     questions = [document + random_prompt(32, seed) for seed in range(1, 9)]
     run(runtime, [*document, 5], endless(1))
     for running in runtime.input_processor.create_requests([5], endless(30, n=9)):
-        runtime.engine.add(running)
-    runtime.engine.step()
+        runtime.text_engine.add(running)
+    runtime.text_engine.step()
     requests = [runtime.input_processor.create_requests(question, params)[0] for question in questions]
     outputs = {request.request_id: [] for request in requests}
     for request in requests:
-        runtime.engine.add(request)
+        runtime.text_engine.add(request)
     while runtime.engine.scheduler.concurrency:
-        for output in runtime.engine.step():
+        for output in runtime.text_engine.step():
             outputs.get(output.request_id, []).append(output)
     together = [join_outputs(own) for own in outputs.values()]
     assert [output.cached_tokens for output in together] == [304] * 8

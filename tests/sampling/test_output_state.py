@@ -6,6 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from paceline.backends.segments import ints
+from paceline.engine.output_processor import OutputProcessor
+from paceline.engine.outputs import join_outputs
+from paceline.engine.step_output import StepOutput
 from paceline.sampling.output_state import Detokenizer, OutputState
 from paceline.sampling.stop_strings import StopStrings
 from tests.engines import greedy
@@ -99,5 +103,8 @@ def test_a_stop_may_name_a_special_token(plain, skips, stop, text):
     tokens = processor.tokenizer.encode(whole)
     (request,) = processor.create_requests("x", greedy(len(tokens), stop=stop, skip_special_tokens=skips))
     expected = (text or whole).replace("<|turn|>", "") if skips else text or whole
-    assert "".join(stream(request.output_state, tokens)) == expected
-    assert request.output_state.stop_reason == (text and stop)
+    output_processor, row = OutputProcessor(processor.tokenizer, lambda request_id: None), ints([request.request_id])
+    output_processor.add(request.spec)
+    steps = [StepOutput(row, ints([[token]]), ints([[0]]), ints([0]), {}) for token in tokens]
+    output = join_outputs([output for step in steps for output in output_processor.process(step)])
+    assert (output.text, output.stop_reason) == (expected, text and stop)

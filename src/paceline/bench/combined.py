@@ -102,11 +102,11 @@ def measure_combined(
 
 def _decode(runtime: Runtime, prompts: Sequence[list[int]], params: SamplingParams, trial: _Trial) -> Iterator[int]:
     """Fills in `trial`, and yields its token count after each step. Timing starts once every prompt is prefilled."""
-    engine = runtime.engine
+    engine = runtime.text_engine
     prefilled_ids: set[int] = set()
     for prompt in prompts:
         engine.add(*runtime.input_processor.create_requests(prompt, params))
-    while engine.scheduler.concurrency:
+    while runtime.engine.scheduler.concurrency:
         is_timed = len(prefilled_ids) == len(prompts)
         started = time.perf_counter()
         outputs = engine.step()

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from paceline.engine.aux_workload import AuxBatch, AuxWorkload
 from paceline.engine.batch import Accepted
+from paceline.engine.emit import emit
 from paceline.engine.executor import Executor
-from paceline.engine.output_processor import emit, engine_error
-from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.speculator import Proposal, Speculator
+from paceline.engine.step_output import StepOutput
 from paceline.engine.verifier import Verifier
 from paceline.runner.model_runner import ModelRunner
 
@@ -63,22 +63,22 @@ class Engine:
         self.scheduler.remove(request)
         self.speculator.release(request.request_id)
 
-    def step(self) -> list[RequestOutput]:
-        """Starts a forward pass of the target, and returns an output for each request that has advanced or failed.
+    def step(self) -> StepOutput:
+        """Starts a forward pass of the target, and returns the tokens of each request that has advanced or failed.
 
         If the back end is asynchronous, the pass is still running on return, and the outputs are those of the pass
-        before it. Only committing the tokens then lies between two passes. Detokenizing, learning and whatever the
-        caller does with the outputs take place while the device works.
+        before it. Only committing the tokens then lies between two passes. Learning, and whatever the caller does
+        with the tokens, take place while the device works.
         """
         failures: dict[Request, str] = {}
         committed = self._commit(failures)
         self._start_pass(failures)
         if not self.runner.backend.traits.is_asynchronous:
             committed = self._commit(failures)
-        outputs = self._emit(*committed) if committed else {}
-        ended = [request for request, output in outputs.items() if output.is_last] if failures else []
-        errors = [engine_error(request, why) for request, why in failures.items() if request not in ended]
-        return [*outputs.values(), *errors]
+        if committed:
+            self.last_step = StepTimes(committed.proposal.seconds, committed.accepted.seconds)
+            self.speculator.learn(*committed)
+        return emit(committed.accepted if committed else None, failures)
 
     def _start_pass(self, failures: dict[Request, str]) -> None:
         workload = self.aux_workload
@@ -115,12 +115,3 @@ class Engine:
             if not requests[index].remaining or index in accepted.failed:
                 self.remove(requests[index])
         return _Committed(running.proposal, accepted)
-
-    def _emit(self, proposal: Proposal, accepted: Accepted) -> dict[Request, RequestOutput]:
-        self.last_step = StepTimes(proposal.seconds, accepted.seconds)
-        self.speculator.learn(proposal, accepted)
-        outputs = emit(accepted)
-        for request, output in outputs.items():
-            if output.finish_reason and not request.is_removed:  # it has met a stop string
-                self.remove(request)
-        return outputs

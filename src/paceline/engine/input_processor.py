@@ -3,11 +3,12 @@
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 from paceline.backends.noise import noise_key
 from paceline.engine.request import Request
+from paceline.engine.request_spec import RequestSpec
 from paceline.errors import ContextLengthError, OptionError
 from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.partial.protocol import KvView
@@ -17,10 +18,8 @@ from paceline.sampling.constraints import Constraint, compile_constraint
 from paceline.sampling.defaults import GenerationDefaults
 from paceline.sampling.grammar import ByteVocabulary, Grammar
 from paceline.sampling.logprobs import TokenLogprob
-from paceline.sampling.output_state import Detokenizer, OutputState
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
-from paceline.sampling.stop_strings import StopStrings
 from paceline.sampling.thinking_budget import ThinkingBudget
 from paceline.utils.checks import check_integer
 
@@ -46,7 +45,6 @@ class InputProcessor:
         self._offloads = kv_manager.offloads
         self._needs_checkpoints = kv_manager.memory.needs_checkpoints
         self._max_kv_tokens = cache(kv_manager.max_tokens)
-        self._token_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}  # by skip_special_tokens
         self._request_ids = itertools.count()
         self._caller_ids = itertools.count()
 
@@ -108,7 +106,6 @@ class InputProcessor:
                 "ignore_eos cannot go with structured output, which ends with the end token", "ignore_eos"
             )
         prediction = self._prediction(params.prediction)
-        decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         special_texts = self._special_texts(params.stop or ())
         caller_id = next(self._caller_ids)
 
@@ -125,28 +122,27 @@ class InputProcessor:
             for choice in range(params.n):
                 # A later choice's seed is a hash, so that the second choice of one seed is not the first of the next.
                 choice_seed = noise_key(seed, -choice) if choice else seed
-                output_state = OutputState(
-                    Detokenizer(
-                        decode,
-                        () if isinstance(prompt, ReplyPrompt) else tokens,
-                        self._token_texts[params.skip_special_tokens],
-                    ),
-                    stops=StopStrings(params.stop, special_texts, thinking) if params.stop else None,
-                    end_tokens=end_tokens,
-                    min_tokens=params.min_tokens,
+                spec = RequestSpec(
+                    request_id=next(self._request_ids),
+                    prompt=tokens,
+                    params=params,
                     max_tokens=max_tokens,
+                    end_tokens=end_tokens,
+                    starts_text=isinstance(prompt, ReplyPrompt),
+                    thinking=thinking,
+                    special_stop_texts=special_texts,
                 )
                 own_grammar = grammar and grammar.fresh()
                 budget = self._thinking_budget(params.thinking_token_budget, tokens, thinking, own_grammar)
                 request = Request(
-                    request_id=next(self._request_ids),
+                    spec=spec,
+                    request_id=spec.request_id,
                     caller_id=caller_id,
                     tokens=tokens,
                     remaining=max_tokens,
                     sampler=RequestSampler(
                         params, choice_seed, tokens, end_tokens, self._vocab_size, own_grammar, budget
                     ),
-                    output_state=output_state,
                     view=self._new_view(params.verify),
                     prediction=prediction,
                     prompt_logprobs=prompt_logprobs,

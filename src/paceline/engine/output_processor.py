@@ -1,79 +1,124 @@
-"""The last stage of a step: turns the committed tokens into text, finds stop strings, and builds the outputs."""
+"""The caller's side of a step: turns the engine's tokens into text, finds stop strings, and keeps the counts."""
 
-import numpy as np
+from collections.abc import Callable
+from functools import partial
 
-from paceline.engine.batch import Accepted
-from paceline.engine.outputs import PredictionUse, RequestOutput, SpeculationMetrics
-from paceline.engine.request import Request
+from paceline.engine.outputs import PredictionUse, RequestOutput
+from paceline.engine.request_spec import RequestSpec
+from paceline.engine.step_output import RowDetails, StepOutput
+from paceline.kv_cache.partial.drift import PartialMetrics
+from paceline.loader.tokenizer import Tokenizer
+from paceline.sampling.output_state import Detokenizer, OutputState
+from paceline.sampling.stop_strings import StopStrings
 from paceline.spec_decode.tree import Source
 
 
-def emit(accepted: Accepted) -> dict[Request, RequestOutput]:
-    """Returns the step's outputs. A request that is still in prefill, or whose tokens are held, has none."""
-    batch, trees = accepted.result.batch, accepted.result.trees
-    sources = np.zeros_like(accepted.tokens)
-    if accepted.paths.size:
-        sources[:, :-1] = np.take_along_axis(trees.sources, accepted.paths, 1) * (accepted.paths >= 0)
-    all_sources, draft_sizes = sources.tolist(), trees.sizes.tolist()
-    partial = {index for index, selection in batch.selections.items() if selection.kind == "partial"}
+class _Answer:
+    """An unfinished request's text and running totals."""
 
-    outputs = {}
-    for index, token_ids in accepted.new_tokens.items():
-        request = batch.requests[index]
-        state = request.output_state
-        is_held = index in accepted.held
-        texts = [] if is_held else state.add_all(token_ids)
-        count = len(texts)  # a stop string leaves out the tokens after it
-        token_sources = all_sources[index][:count]
-        if draft_size := draft_sizes[index]:
-            # A held token counts as drafted in its partial step, and as accepted once it is confirmed.
-            is_round = index not in accepted.confirmed
-            before = request.speculation
-            request.speculation = SpeculationMetrics(
-                before.num_spec_steps + is_round,
-                before.num_draft_tokens + is_round * draft_size,
-                before.num_accepted_draft_tokens + count - token_sources.count(0),
+    __slots__ = ("cached_tokens", "partial", "prediction_use", "speculation_counts", "state")
+
+    def __init__(self, state: OutputState) -> None:
+        self.state = state
+        self.speculation_counts = (0, 0, 0)
+        self.cached_tokens = 0
+        self.partial: PartialMetrics | None = None
+        self.prediction_use = PredictionUse()
+
+
+class OutputProcessor:
+    """Follows each request from `add` to its last output.
+
+    The engine may be steps ahead of it. Rows of a request that has ended or was removed are dropped, so no token
+    past a stop string or an abort is given out or counted.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, on_stop_string: Callable[[int], object]) -> None:
+        """`on_stop_string` gets the id of a request that has ended without the engine's knowledge."""
+        self._on_stop_string = on_stop_string
+        self._answers: dict[int, _Answer] = {}
+        # Both are by skip_special_tokens.
+        self._decoders = [partial(tokenizer.decode, skip_special_tokens=skips) for skips in (False, True)]
+        self._token_texts: list[dict[int, str]] = [{}, {}]
+
+    def add(self, spec: RequestSpec) -> None:
+        params, skips = spec.params, spec.params.skip_special_tokens
+        state = OutputState(
+            Detokenizer(self._decoders[skips], () if spec.starts_text else spec.prompt, self._token_texts[skips]),
+            stops=StopStrings(params.stop, spec.special_stop_texts, spec.thinking) if params.stop else None,
+            end_tokens=spec.end_tokens,
+            min_tokens=params.min_tokens,
+            max_tokens=spec.max_tokens,
+        )
+        self._answers[spec.request_id] = _Answer(state)
+
+    def remove(self, request_id: int) -> None:
+        self._answers.pop(request_id, None)
+
+    def process(self, step: StepOutput) -> list[RequestOutput]:
+        """Returns an output for each request that has advanced or failed. This runs for each request in each step."""
+        is_token = step.tokens >= 0
+        all_tokens, all_sources = step.tokens[is_token].tolist(), step.sources[is_token].tolist()
+        columns = step.request_ids.tolist(), is_token.sum(1).cumsum().tolist(), step.num_draft_tokens.tolist()
+        answers, details, outputs, end = self._answers, step.details, [], 0
+        for row, (request_id, row_end, num_drafted) in enumerate(zip(*columns, strict=True)):
+            start, end = end, row_end
+            if (answer := answers.get(request_id)) is None:
+                continue
+            state = answer.state
+            token_ids = all_tokens[start:end]
+            texts = state.add_all(token_ids)
+            count = len(texts)
+            if count < end - start:  # A stop string leaves out the tokens after it.
+                del token_ids[count:]
+            sources = all_sources[start : start + count]
+            num_accepted = count - sources.count(0)
+            if num_drafted or num_accepted:
+                steps, drafted, accepted = answer.speculation_counts
+                answer.speculation_counts = steps + (num_drafted > 0), drafted + num_drafted, accepted + num_accepted
+            # Keywords would double the cost of this call.
+            output = RequestOutput(
+                request_id,
+                state.take_text(),
+                token_ids,
+                texts,
+                sources,
+                [False] * count,
+                state.finish_reason,
+                state.stop_reason,
+                answer.cached_tokens,
+                answer.speculation_counts,
+                answer.partial,
+                answer.prediction_use,
             )
-            if request.prediction:
-                num_hits = token_sources.count(Source.PREDICTION)
-                num_verified = is_round * int(np.count_nonzero(trees.sources[index] == Source.PREDICTION))
-                request.prediction_use += PredictionUse(accepted=num_hits, rejected=num_verified - num_hits)
-        if is_held:
-            continue
-        output = outputs[request] = _output(request, token_ids[:count], texts, token_sources, index in partial)
-        if index in accepted.logprobs:
-            output.logprobs = accepted.logprobs[index][:count]
-        if request.prompt_logprobs is not None and batch.ends[index] == request.prompt_length:
-            output.prompt_logprobs = request.prompt_logprobs
-        if index in accepted.failed and not state.finish_reason:
-            output.error = accepted.failed[index]
-    return outputs
+            if row in details:
+                _add_details(answer, output, details[row])
+                if details[row].is_held:
+                    continue
+            outputs.append(output)
+            if output.finish_reason or output.error:
+                del answers[request_id]
+                if isinstance(output.stop_reason, str):
+                    self._on_stop_string(request_id)
+        return outputs
 
 
-def engine_error(request: Request, reason: str) -> RequestOutput:
-    """The last output of a request that failed through no fault of its own, and so may succeed if sent again."""
-    output = _output(request, [], [], [], is_partial=False)
-    output.finish_reason = None  # A request for no tokens has one from its start.
-    output.error = reason
-    output.is_engines_fault = True
-    return output
-
-
-def _output(
-    request: Request, token_ids: list[int], texts: list[str], sources: list[int], is_partial: bool
-) -> RequestOutput:
-    state = request.output_state
-    return RequestOutput(
-        request_id=request.request_id,
-        text=state.take_text(),
-        token_ids=token_ids,
-        token_texts=texts,
-        token_sources=sources,
-        token_is_partial=[is_partial] * len(texts),
-        finish_reason=state.finish_reason,
-        stop_reason=state.stop_reason,
-        cached_tokens=request.num_cached_tokens or 0,
-        speculation=request.speculation,
-        partial=request.view.metrics,
-        prediction_use=request.prediction_use,
-    )
+def _add_details(answer: _Answer, output: RequestOutput, details: RowDetails) -> None:
+    count = len(output.token_ids)
+    if details.cached_tokens is not None:
+        output.cached_tokens = answer.cached_tokens = details.cached_tokens
+    if details.partial is not None:
+        output.partial = answer.partial = details.partial
+    if details.num_predicted_tokens is not None:
+        num_hits = output.token_sources.count(Source.PREDICTION)
+        answer.prediction_use += PredictionUse(accepted=num_hits, rejected=details.num_predicted_tokens - num_hits)
+        output.prediction_use = answer.prediction_use
+    if details.logprobs is not None:
+        output.logprobs = details.logprobs[:count]
+    output.prompt_logprobs = details.prompt_logprobs
+    output.token_is_partial = [details.is_partial] * count
+    if details.is_engines_fault:
+        output.finish_reason = None  # A request for no tokens has one from its start.
+        output.is_engines_fault = True
+    if not output.finish_reason:
+        output.error = details.error

@@ -1,4 +1,4 @@
-"""What the engine tells its callers after each step."""
+"""What a step has added to one request, with its text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -54,7 +54,7 @@ class TokenOrigin(NamedTuple):
     is_partial: bool  # whether the token was verified against only a part of the KV cache
 
 
-@dataclass(kw_only=True, slots=True)  # freezing it would make it several times slower to build
+@dataclass(slots=True)  # freezing it would make it several times slower to build
 class RequestOutput:
     """What one step added to one request. The text and the tokens are the new ones; the counts are running totals."""
 
@@ -68,7 +68,7 @@ class RequestOutput:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     cached_tokens: int
-    speculation: SpeculationMetrics
+    speculation_counts: tuple[int, int, int]  # the fields of `speculation`, which is slow to build
     partial: PartialMetrics | None  # None under full verification
     prediction_use: PredictionUse
     logprobs: list[TokenLogprob] | None = None
@@ -76,6 +76,10 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprob] | None = None
     error: str | None = None  # why the request failed; a failed request is over
     is_engines_fault: bool = False  # whether the failed request may succeed if it is sent again
+
+    @property
+    def speculation(self) -> SpeculationMetrics:
+        return SpeculationMetrics(*self.speculation_counts)
 
     @property
     def origins(self) -> list[TokenOrigin]:
@@ -87,9 +91,17 @@ class RequestOutput:
         return self.finish_reason is not None or self.error is not None
 
 
+def engine_error(request_id: int, reason: str) -> RequestOutput:
+    """The last output of a request that failed through no fault of its own, and so may succeed if sent again."""
+    empty = RequestOutput(request_id, "", [], [], [], [], None, None, 0, (0, 0, 0), None, PredictionUse())
+    return replace(empty, error=reason, is_engines_fault=True)
+
+
 def join_outputs(outputs: Sequence[RequestOutput]) -> RequestOutput:
     """Merges one request's consecutive outputs, as if they came from one step."""
     last = outputs[-1]
+    if len(outputs) == 1:
+        return last
     return replace(
         last,
         text="".join(output.text for output in outputs),

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from paceline.engine.outputs import PredictionUse, SpeculationMetrics
+from paceline.engine.request_spec import RequestSpec
 from paceline.kv_cache.manager import RequestKv
 from paceline.kv_cache.partial.protocol import KvView
 from paceline.sampling.logprobs import TokenLogprob
-from paceline.sampling.output_state import OutputState
 from paceline.sampling.sampler import RequestSampler
 
 
@@ -16,16 +15,16 @@ class Request:
     """One answer in the making. A prompt with `n` choices becomes `n` requests.
 
     `tokens` has the prompt and the committed tokens. The verifier commits tokens as soon as it has them, since the next
-    step needs them. The output processor turns them into text afterwards, and a stop string may then end the answer
-    before its last committed token.
+    step needs them. The engine knows no text, so a stop string may have ended the answer before its last
+    committed token.
     """
 
+    spec: RequestSpec  # for the caller's output processor; the engine does not read it
     request_id: int
     caller_id: int  # requests that were submitted together have the same, and share seats and rows as one
     tokens: list[int]  # until the request is first admitted, the choices of one prompt share this list
     remaining: int  # how many more tokens may be committed; an end token leaves none
     sampler: RequestSampler
-    output_state: OutputState
     view: KvView
     prediction: Sequence[int] = ()  # the answer that the caller expects
     # The logprobs of the prompt's tokens after the first, if they were asked for. The choices of one prompt share
@@ -39,8 +38,6 @@ class Request:
     held_sources: list[int] = field(default_factory=list)
     # Held tokens that have been taken back, each with its source. The next pass verifies them as its draft.
     unconfirmed: list[tuple[int, int]] = field(default_factory=list)
-    speculation: SpeculationMetrics = field(default_factory=SpeculationMetrics)
-    prediction_use: PredictionUse = field(default_factory=PredictionUse)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

@@ -8,11 +8,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 
-from paceline.engine.engine import Engine
-from paceline.engine.output_processor import engine_error
-from paceline.engine.outputs import RequestOutput
+from paceline.engine.outputs import RequestOutput, engine_error
 from paceline.engine.request import Request
 from paceline.engine.results import Result, join_result
+from paceline.engine.text_engine import TextEngine
 from paceline.errors import PacelineError
 
 _OBJECTS_PER_COLLECTION = 100_000
@@ -24,7 +23,7 @@ _Inbox = deque[RequestOutput]
 class SyncEngine:
     """Has no thread of its own. A caller that waits for an output runs a step, for the requests of all callers."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: TextEngine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
         self._is_closed = False
@@ -146,7 +145,7 @@ class SyncEngine:
             # An interrupted step may have lost tokens of any request, so every request fails.
             for request, inbox in self._active.values():
                 self._engine.remove(request)
-                inbox.append(engine_error(request, _INTERRUPTED))
+                inbox.append(engine_error(request.request_id, _INTERRUPTED))
             self._active.clear()
             raise
 

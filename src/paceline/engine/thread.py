@@ -7,6 +7,7 @@ from queue import SimpleQueue
 from paceline.engine.engine import Engine
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.request import Request
+from paceline.engine.text_engine import TextEngine
 
 _Change = tuple[Callable[[Request], None], Sequence[Request]]
 
@@ -20,10 +21,12 @@ class EngineThread:
     def __init__(
         self,
         engine: Engine,
+        text_engine: TextEngine,
         on_outputs: Callable[[list[RequestOutput]], object],
         on_failure: Callable[[BaseException], object],
     ) -> None:
         self._engine = engine
+        self._text_engine = text_engine
         self._on_outputs = on_outputs
         self._on_failure = on_failure
         self._changes: SimpleQueue[_Change | None] = SimpleQueue()
@@ -31,10 +34,10 @@ class EngineThread:
         self._thread.start()
 
     def add(self, requests: Sequence[Request]) -> None:
-        self._put((self._engine.add, requests))
+        self._put((self._text_engine.add, requests))
 
     def remove(self, requests: Sequence[Request]) -> None:
-        self._put((self._engine.remove, requests))
+        self._put((self._text_engine.remove, requests))
 
     def stop(self) -> None:
         """Ends the thread, once the current step is done."""
@@ -48,7 +51,7 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while self._apply_changes():
-                if outputs := self._engine.step():
+                if outputs := self._text_engine.step():
                     self._on_outputs(outputs)
         except BaseException as error:  # a panic in a Rust library is no Exception
             self._on_failure(error)

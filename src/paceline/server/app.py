@@ -67,7 +67,7 @@ class Service:
         self.count_request = self._metrics.count_http_request
         self.page = Page(runtime, self._metrics)
         self.preparer = Preparer()
-        self.dispatcher = Dispatcher(runtime.engine, self._metrics, options.max_num_queued_reqs)
+        self.dispatcher = Dispatcher(runtime, self._metrics, options.max_num_queued_reqs)
         chat_format = ChatFormat(runtime.input_processor, options.tool_call_parser, options.reasoning_parser)
         self._model = ServedModel(runtime.input_processor, chat_format, self.dispatcher.check_capacity)
         try:

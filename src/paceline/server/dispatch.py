@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from paceline.engine.engine import Engine
+from paceline.build import Runtime
 from paceline.engine.outputs import RequestOutput, join_outputs
 from paceline.engine.request import Request
 from paceline.engine.thread import EngineThread
@@ -62,12 +62,12 @@ class _Subscriber(NamedTuple):
 class Dispatcher:
     """Admits requests up to a limit, submits them to the engine, and delivers each output to its HTTP request."""
 
-    def __init__(self, engine: Engine, metrics: Metrics, max_open_requests: int) -> None:
+    def __init__(self, runtime: Runtime, metrics: Metrics, max_open_requests: int) -> None:
         self.unavailable_reason: str | None = None  # While this is set, new requests get a 503.
         self.has_engine_failed = False
         # An engine request stays open until its response has been sent, so slow readers count against the limit.
         self.num_open_requests = 0
-        self._engine = engine
+        self._runtime = runtime
         self._metrics = metrics
         self._max_open_requests = max_open_requests
         self._subscribers: dict[int, _Subscriber] = {}  # The key is the engine's request id.
@@ -75,7 +75,8 @@ class Dispatcher:
     def start(self) -> None:
         call_on_loop = asyncio.get_running_loop().call_soon_threadsafe
         self._thread = EngineThread(
-            self._engine,
+            self._runtime.engine,
+            self._runtime.text_engine,
             lambda outputs: call_on_loop(self._deliver, outputs),
             lambda error: call_on_loop(self._on_engine_failure, error),
         )

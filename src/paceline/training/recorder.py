@@ -53,11 +53,11 @@ class Recorder(Drafter):
         (request,) = runtime.input_processor.create_requests(list(example.tokens), params)
         self._backend = runtime.engine.runner.backend
         self._jobs[request.request_id] = _Job(example_id, example, request)
-        runtime.engine.add(request)
+        runtime.text_engine.add(request)
 
     def step(self, runtime: Runtime) -> Iterator[Recording]:
         """Runs one engine step, and yields the recordings that it finished. A finished stub starts its example."""
-        for output in runtime.engine.step():
+        for output in runtime.text_engine.step():
             if output.error:
                 raise PacelineError(output.error)
             job = self._jobs[output.request_id]
@@ -75,7 +75,7 @@ class Recorder(Drafter):
     def stop(self, runtime: Runtime) -> Iterator[Recording]:
         """Aborts the running requests and yields what they recorded, since half an answer is as good as a short one."""
         for job in self._jobs.values():  # Removing the first delivers the last hidden states of all.
-            runtime.engine.remove(job.request)
+            runtime.text_engine.remove(job.request)
         while self._jobs:
             _, job = self._jobs.popitem()
             yield from _recording(job)

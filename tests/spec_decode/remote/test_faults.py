@@ -116,8 +116,9 @@ def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, dr
         eventually(lambda: first.is_up and second.is_up)
         prompts, params = [random_prompt(12, seed) for seed in range(4)], endless(240)
         sequences = [target.input_processor.create_requests(prompt, params)[0] for prompt in prompts]
-        spread = []
-        for _ in target.sync_engine.run(sequences):
+        spread, last = [], {}
+        for output in target.sync_engine.run(sequences):
+            last[output.request_id] = output
             if not spread:
                 drafters[0].kill()
                 spread.append((len(first.sessions), len(second.sessions)))
@@ -126,7 +127,7 @@ def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, dr
         assert (0, 4) in spread
         assert spread[0][1] == 2
         assert [one.tokens[12:] for one in sequences] == [one.token_ids for one in plain.generate(prompts, params)]
-        assert min(one.speculation.num_accepted_draft_tokens for one in sequences) > 50
+        assert min(one.speculation.num_accepted_draft_tokens for one in last.values()) > 50
         wait_until_empty(drafters[1].http)
 
 

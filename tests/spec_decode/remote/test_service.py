@@ -46,7 +46,7 @@ class Bench:
         self.listener.close()
 
     def step(self):
-        self.updates += self.runtime.engine.step()
+        self.updates += self.runtime.text_engine.step()
 
     def expect(self, kind):
         found = []
@@ -115,7 +115,7 @@ def test_local_requests_get_a_step_after_k_for_drafts(tiny, fairness):
     with closing(Bench(tiny, fairness=fairness)) as bench:
         bench.open(0, random_prompt(230))  # prefilled four rows at a time, so there is draft work for every step
         eventually(lambda: bench.step() or bench.sessions.open_requests)
-        bench.runtime.engine.add(bench.runtime.input_processor.create_requests([5], endless(200))[0])
+        bench.runtime.text_engine.add(bench.runtime.input_processor.create_requests([5], endless(200))[0])
         bench.runtime.service.latency_model.rows_within = lambda seconds: 0  # no row is free
         tokens_by_step = []
         for _ in range(4 * (fairness + 1)):
@@ -129,7 +129,7 @@ def test_free_rows_go_to_local_requests_whose_tokens_do_not_change(tiny, plain):
         bench.open(0, [7, 8, 9])
         bench.connection.send(bench.order(3, depth=16, is_predraft=True))
         eventually(lambda: bench.step() or bench.sessions.draft_scheduler.jobs)
-        bench.runtime.engine.add(bench.runtime.input_processor.create_requests(random_prompt(9), endless(20))[0])
+        bench.runtime.text_engine.add(bench.runtime.input_processor.create_requests(random_prompt(9), endless(20))[0])
         bench.step()
         assert bench.sessions.counts.steps["shared"] == len(bench.updates) == 1
         eventually(lambda: bench.step() or bench.updates[-1].is_last)
@@ -142,7 +142,7 @@ def test_local_prompts_are_prefilled_in_small_chunks_only_while_targets_are_abou
         monkeypatch.setattr("paceline.draft_service.service._LULL_SECONDS", 600)
         for seed, expected in (0, 200), (1, 9):
             (sequence,) = bench.runtime.input_processor.create_requests(random_prompt(200, seed), endless(2))
-            bench.runtime.engine.add(sequence)
+            bench.runtime.text_engine.add(sequence)
             bench.step()
             assert sequence.kv.computed == expected
             bench.open(0, [7])
@@ -154,7 +154,9 @@ def test_local_requests_come_first_for_memory(tiny, plain):
         bench.open(0, random_prompt(100))
         bench.open(1, random_prompt(100, 1))
         assert bench.expect(wire.Declined) == wire.Declined(1, "overloaded")
-        bench.runtime.engine.add(bench.runtime.input_processor.create_requests(random_prompt(30, 2), endless(100))[0])
+        bench.runtime.text_engine.add(
+            bench.runtime.input_processor.create_requests(random_prompt(30, 2), endless(100))[0]
+        )
         assert bench.expect(wire.Declined) == wire.Declined(0, "overloaded")
         eventually(lambda: bench.step() or bench.updates[-1].is_last)
         assert (bench.runtime.engine.scheduler.preemptions, bench.pool.held) == (0, 0)
