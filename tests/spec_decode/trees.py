@@ -30,7 +30,8 @@ def chain(length, confidence=0.7):
 
 def draft_batch(request_ids, sampler=None, depth=4):
     count = len(request_ids)
-    return DraftBatch(request_ids, [sampler] * count, ints([depth] * count), TreeBatch.empty(count))
+    salts = dict.fromkeys(request_ids, b"")
+    return DraftBatch(request_ids, [sampler] * count, ints([depth] * count), TreeBatch.empty(count), salts)
 
 
 def with_holes(trees):

@@ -1,5 +1,6 @@
 """Checks a prompt and its settings against the model's limits, and makes the engine's requests from them."""
 
+import hashlib
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -107,6 +108,7 @@ class InputProcessor:
             )
         prediction = self._prediction(params.prediction)
         special_texts = self._special_texts(params.stop or ())
+        salt = hashlib.sha256(params.cache_salt.encode(errors="surrogatepass")).digest() if params.cache_salt else b""
         caller_id = next(self._caller_ids)
 
         requests = []
@@ -144,6 +146,7 @@ class InputProcessor:
                         params, choice_seed, tokens, end_tokens, self._vocab_size, own_grammar, budget
                     ),
                     view=self._new_view(params.verify),
+                    salt=salt,
                     prediction=prediction,
                     prompt_logprobs=prompt_logprobs,
                 )

@@ -26,6 +26,7 @@ class Request:
     remaining: int  # how many more tokens may be committed; an end token leaves none
     sampler: RequestSampler
     view: KvView
+    salt: bytes  # Requests share cached prefixes and lookup's history only if this is equal.
     prediction: Sequence[int] = ()  # the answer that the caller expects
     # The logprobs of the prompt's tokens after the first, if they were asked for. The choices of one prompt share
     # this list, and whichever choice is prefilled first fills it.
@@ -42,9 +43,7 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self._max_length = self.prompt_length + self.remaining
-        self.kv = RequestKv(
-            footprint=self.view.footprint, salt=self.sampler.salt_digest, spare_slots=self.view.footprint.spare_slots
-        )
+        self.kv = RequestKv(footprint=self.view.footprint, salt=self.salt, spare_slots=self.view.footprint.spare_slots)
 
     @property
     def is_decoding(self) -> bool:

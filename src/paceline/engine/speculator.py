@@ -339,6 +339,7 @@ def _draft_batch(requests: Sequence[Request], num_tokens_due: int = 0) -> DraftB
         # The bonus token comes free, so a draft stops one token short of the answer's end.
         max_depths=ints([request.remaining - num_tokens_due - 1 for request in requests]),
         hints=TreeBatch.empty(len(requests)),
+        salts={request.request_id: request.salt for request in requests},
         predictions={request.request_id: request.prediction for request in requests if request.prediction},
     )
 

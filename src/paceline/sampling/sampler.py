@@ -1,6 +1,5 @@
 """Turns a request's sampling parameters into the state that a back end samples from."""
 
-import hashlib
 import math
 from collections.abc import Sequence, Set
 
@@ -46,13 +45,6 @@ class RequestSampler(SamplerState):
         self._budget = budget
         self._choose_grammar()
         self.prompt_length = len(prompt)
-        # Requests share cached prefixes and history only if this is equal.
-        salt = params.cache_salt
-        self.salt_digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
-
-    @property
-    def history_owner(self) -> int:
-        return int.from_bytes(self.salt_digest[:8])
 
     def commit(self, token_ids: Sequence[int]) -> None:
         super().commit(token_ids)

@@ -21,6 +21,7 @@ class DraftBatch:
     samplers: Sequence[RequestSampler]
     max_depths: Ints  # Deeper tokens would lie past a request's last token.
     hints: TreeBatch  # A cheaper drafter's drafts, for this one to score and extend.
+    salts: Mapping[int, bytes]  # By request id. Requests may share KV or history only if these are equal.
     # By request id: the output that the caller predicts.
     predictions: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
@@ -32,7 +33,8 @@ class DraftBatch:
         if len(rows) == len(self):
             return self
         request_ids, samplers = [self.request_ids[row] for row in rows], [self.samplers[row] for row in rows]
-        return DraftBatch(request_ids, samplers, self.max_depths[list(rows)], self.hints.take(rows), self.predictions)
+        max_depths, hints = self.max_depths[list(rows)], self.hints.take(rows)
+        return DraftBatch(request_ids, samplers, max_depths, hints, self.salts, self.predictions)
 
 
 def needs_masks(num_grammars: int, num_requests: int) -> bool:

@@ -127,8 +127,8 @@ class ModelDrafter(Drafter):
     def _prepare(self, batch: DraftBatch, budget: Budget) -> tuple[DraftPlan, dict[int, DraftContext]]:
         """Returns a round's plan and, by row, the contexts that are to get a draft, which are ready for it."""
         contexts = [self._contexts[request_id] for request_id in batch.request_ids]
-        for context, sampler in zip(contexts, batch.samplers, strict=True):
-            context.kv.salt = sampler.salt_digest
+        for context, request_id in zip(contexts, batch.request_ids, strict=True):
+            context.kv.salt = batch.salts[request_id]
         plan = self._planner.plan(len(batch), sum([len(context.tokens) for context in contexts]), budget)
         rows = self._worth_drafting_for(contexts, batch, plan, budget) if plan.net_gain > 0 else []
         rows = self._prefill({row: contexts[row] for row in rows}, is_alone=len(batch) == 1)

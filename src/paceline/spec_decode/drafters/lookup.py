@@ -58,8 +58,8 @@ class LookupDrafter(Drafter):
 
     def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
         if self._history:
-            pairs = zip(batch.request_ids, batch.samplers, strict=True)
-            self._owners |= {id_: sampler.history_owner for id_, sampler in pairs if id_ not in self._owners}
+            new_ids = [id_ for id_ in batch.request_ids if id_ not in self._owners]
+            self._owners |= {id_: int.from_bytes(batch.salts[id_][:8]) for id_ in new_ids}
         if not budget.allows_drafts:
             return TreeBatch.empty(len(batch))
         depth = budget.max_tokens_per_request

@@ -44,6 +44,7 @@ class TranslatingDrafter(Drafter):
             samplers=[self._texts[request_id].sampler(sampler) for request_id, sampler in pairs],
             max_depths=batch.max_depths * DRAFT_TOKENS_PER_TOKEN,
             hints=translation.to_draft.trees(batch.hints, _worth_translating(batch.hints, batch, budget)),
+            salts=batch.salts,
         )
         own_trees = self._drafter.propose(own_batch, budget, deadline)
         trees = translation.to_target.trees(own_trees, _worth_translating(own_trees, batch, budget))

@@ -102,7 +102,7 @@ class RemoteDrafter(Drafter):
             with_sessions = set().union(*[client.sessions for client in self.clients])
             for request_id, sampler in zip(batch.request_ids, batch.samplers, strict=True):
                 if request_id not in with_sessions:
-                    self._open_session(request_id, sampler, overlap_seconds)
+                    self._open_session(request_id, sampler, batch.salts[request_id], overlap_seconds)
             for client, rows in self._rows_by_client(batch).items():
                 self._send_round(
                     client,
@@ -204,7 +204,7 @@ class RemoteDrafter(Drafter):
             self.modes.observe_repair_gain(sum(repaired) / len(repaired))
         self._drafted, self._repaired = [], []
 
-    def _open_session(self, request_id: int, sampler: RequestSampler, overlap_seconds: float) -> None:
+    def _open_session(self, request_id: int, sampler: RequestSampler, salt: bytes, overlap_seconds: float) -> None:
         """Opens a session on the least loaded drafter. The request then stays with that drafter."""
         tokens = self._tokens[request_id]
         if len(tokens) <= wire.MAX_TEXT_TOKENS and (client := self.clients.least_loaded()):
@@ -215,7 +215,7 @@ class RemoteDrafter(Drafter):
                 sampling=sampler_to_wire(sampler, self._vocab_size),
                 context_ratio=self._context_ratio,
                 overlap_seconds=overlap_seconds,
-                salt_digest=sampler.salt_digest and hmac.digest(self._salt_key, sampler.salt_digest, "sha256"),
+                salt_digest=salt and hmac.digest(self._salt_key, salt, "sha256"),
             )
             client.open_session(message)
 
