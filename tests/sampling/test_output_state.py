@@ -103,7 +103,7 @@ def test_a_stop_may_name_a_special_token(plain, skips, stop, text):
     tokens = processor.tokenizer.encode(whole)
     (request,) = processor.create_requests("x", greedy(len(tokens), stop=stop, skip_special_tokens=skips))
     expected = (text or whole).replace("<|turn|>", "") if skips else text or whole
-    output_processor, row = OutputProcessor(processor.tokenizer, lambda request_id: None), ints([request.request_id])
+    output_processor, row = OutputProcessor(processor.tokenizer), ints([request.request_id])
     output_processor.add(request.spec)
     steps = [StepOutput(row, ints([[token]]), ints([[0]]), ints([0]), {}) for token in tokens]
     output = join_outputs([output for step in steps for output in output_processor.process(step)])

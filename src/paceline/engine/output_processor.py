@@ -1,6 +1,5 @@
 """The caller's side of a step: turns the engine's tokens into text, finds stop strings, and keeps the counts."""
 
-from collections.abc import Callable
 from functools import partial
 
 from paceline.engine.outputs import PredictionUse, RequestOutput
@@ -30,12 +29,11 @@ class OutputProcessor:
     """Follows each request from `add` to its last output.
 
     The engine may be steps ahead of it. Rows of a request that has ended or was removed are dropped, so no token
-    past a stop string or an abort is given out or counted.
+    past a stop string or an abort is given out or counted. The engine does not know of a stop string, so the caller
+    must remove from it a request whose output `has_met_stop_string`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, on_stop_string: Callable[[int], object]) -> None:
-        """`on_stop_string` gets the id of a request that has ended without the engine's knowledge."""
-        self._on_stop_string = on_stop_string
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._answers: dict[int, _Answer] = {}
         # Both are by skip_special_tokens.
         self._decoders = [partial(tokenizer.decode, skip_special_tokens=skips) for skips in (False, True)]
@@ -98,8 +96,6 @@ class OutputProcessor:
             outputs.append(output)
             if output.finish_reason or output.error:
                 del answers[request_id]
-                if isinstance(output.stop_reason, str):
-                    self._on_stop_string(request_id)
         return outputs
 
 

@@ -87,6 +87,10 @@ class RequestOutput:
         return list(map(TokenOrigin, self.token_texts, sources, self.token_is_partial))
 
     @property
+    def has_met_stop_string(self) -> bool:
+        return isinstance(self.stop_reason, str)
+
+    @property
     def is_last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 

@@ -13,7 +13,7 @@ class TextEngine:
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self._engine = engine
         self._requests: dict[int, Request] = {}
-        self._output_processor = OutputProcessor(tokenizer, lambda id_: engine.remove(self._requests[id_]))
+        self._output_processor = OutputProcessor(tokenizer)
 
     def add(self, request: Request) -> None:
         self._requests[request.request_id] = request
@@ -29,5 +29,7 @@ class TextEngine:
         outputs = self._output_processor.process(self._engine.step())
         for output in outputs:
             if output.finish_reason or output.error:
-                del self._requests[output.request_id]
+                request = self._requests.pop(output.request_id)
+                if output.has_met_stop_string:
+                    self._engine.remove(request)
         return outputs

@@ -79,7 +79,7 @@ def sampling_params(body: Sampled, **overrides: Any) -> SamplingParams:
 
 
 def add_output(reply: Reply, output: RequestOutput) -> list[Delta]:
-    is_cut = output.finish_reason == "length" or isinstance(output.stop_reason, str)
+    is_cut = output.finish_reason == "length" or output.has_met_stop_string
     return reply.add(output.text, is_last=output.is_last, is_cut=is_cut)
 
 
@@ -110,7 +110,7 @@ def choice_fields(body: Generation, index: int, output: RequestOutput) -> dict[s
     """Returns the fields that a choice has in both endpoints."""
     choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": output.finish_reason}
     if output.finish_reason:
-        is_client_stop = isinstance(output.stop_reason, str) or output.stop_reason in (body.stop_token_ids or ())
+        is_client_stop = output.has_met_stop_string or output.stop_reason in (body.stop_token_ids or ())
         choice["stop_reason"] = output.stop_reason if is_client_stop else None
     if body.return_token_ids:
         choice["token_ids"] = output.token_ids
