@@ -104,7 +104,7 @@ struct AttentionArgs {
 
 constexpr int kMaxConvWidth = 4;
 
-// A gated delta-net layer. Backend.delta_rule in backends/protocol.py has the formulas.
+// A gated delta-net layer. delta_rule in backends/interfaces/operations.py has the formulas.
 struct DeltaNetWeights {
   int key_heads, value_heads, key_dim, value_dim, conv_width;
   size_t conv_stride;

@@ -29,7 +29,7 @@ class Matrix {
 // A packed [outputs, inputs] matrix with an optional bias. With an activation it is gated: the first half of the
 // outputs are gates, and the second half are what they multiply.
 //
-// `columns` may say which input each stored column multiplies, with -1 for none. LinearShape in backends/protocol.py
+// `columns` may say which input each stored column multiplies, with -1 for none. LinearShape in backends/shapes.py
 // says when that is needed. If it is empty, column i multiplies input i.
 class Weight {
  public:
@@ -88,7 +88,7 @@ class KvCache {
 
   const int layers, kv_heads, head_dim, pages;
   const Format format;
-  const bool holds_inputs;  // as in KvShape, in backends/protocol.py
+  const bool holds_inputs;  // as in KvShape, in backends/shapes.py
 
  private:
   Mapping storage_;

@@ -14,8 +14,9 @@ from benchmarks.dummy_models import Shape, build_on, write_model
 from benchmarks.gpu_check.scale import Rows, Scale
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.kernels.common import INTERPRETED
-from paceline.backends.protocol import KvShape, ProgramRunner
+from paceline.backends.program import ProgramRunner
 from paceline.backends.segments import Segment, SegmentBatch, pages_for, shared_table
+from paceline.backends.shapes import KvShape
 from paceline.build import build
 from paceline.config import EngineOptions
 from paceline.loader.discovery import open_target

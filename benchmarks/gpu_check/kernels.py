@@ -15,10 +15,10 @@ from paceline.backends.cuda import sampler
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.kernels import sampling
 from paceline.backends.cuda.plan import Plan
-from paceline.backends.protocol import DeltaNetShape, KvShape, LinearShape, Routing
 from paceline.backends.retrieval import best_blocks
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import ROOT, Recurrence, Retrieval, Segment, SegmentBatch, pages_for, shared_table
+from paceline.backends.shapes import DeltaNetShape, KvShape, LinearShape, Routing
 from paceline.loader.weights import DummyWeights
 
 Case = tuple[Mapping[str, Any], Sequence[Callable[[], object]]]  # its description, and works that take turns

@@ -21,7 +21,8 @@ from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda import weights
 from paceline.backends.cuda.kernels import common
 from paceline.backends.cuda.libraries import Libraries
-from paceline.backends.protocol import Indices, KvShape, LinearShape
+from paceline.backends.handles import Indices
+from paceline.backends.shapes import KvShape, LinearShape
 from paceline.backends.weight_formats import FLOAT_DTYPES
 
 _LOGIT_TRANSFERS = 5  # A graph's result is copied twice, and the sampler reads it.

@@ -21,8 +21,8 @@ from benchmarks.modelled_gpu.clock import Host
 from benchmarks.modelled_gpu.constants import H100
 from benchmarks.modelled_gpu.device import ModelledDevice, modelled_launches
 from benchmarks.modelled_gpu.kernels import hollow
-from paceline.backends.protocol import KvShape, LinearShape
 from paceline.backends.segments import PAGE_TOKENS, Retrieval, Segment, SegmentBatch, pages_for, shared_table
+from paceline.backends.shapes import KvShape, LinearShape
 from paceline.runner.profiling import time_pass
 
 MODELS = {"8B": LLAMA_8B, "32B": QWEN_32B}

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from paceline.backends.interfaces.kv_memory import KvMover, KvStore
 from paceline.backends.pool_memory import pool_memories
-from paceline.backends.protocol import Backend, KvMover, KvStore
+from paceline.backends.protocol import Backend
 from paceline.backends.reference import ReferenceBackend
 from paceline.backends.segments import ints
 from paceline.config import EngineOptions
@@ -185,12 +186,12 @@ def new_backend(options: EngineOptions, rank_info: RankInfo) -> Backend:
         from paceline.backends.cuda.backend import CudaBackend
 
         reporter, prefix = Reporter(options.quiet), f"Rank {rank_info.rank}: " if rank_info.rank else ""
-        return CudaBackend(rank_info.local_rank, lambda notice: reporter.notice(prefix + notice))
+        return cast(Backend, CudaBackend(rank_info.local_rank, lambda notice: reporter.notice(prefix + notice)))
     if options.backend == "reference":
-        return ReferenceBackend()
+        return cast(Backend, ReferenceBackend())
     from paceline.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(_threads(options, rank_info.local_size), options.backend)
+    return cast(Backend, CpuBackend(_threads(options, rank_info.local_size), options.backend))
 
 
 def load_models(

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activations, DeltaNetShape
+from paceline.backends.handles import Activations
+from paceline.backends.shapes import DeltaNetShape
 
 _ALIGNMENT = 64  # a wide matrix is cut at multiples of this, which keeps its rows aligned for vector loads
 

@@ -9,9 +9,9 @@ import torch
 
 from paceline.backends.cpu._kernels import Device
 from paceline.backends.cpu.backend import CpuBackend
-from paceline.backends.protocol import KvShape, LinearShape, Rope
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import Retrieval, Segment, SegmentBatch, ints, shared_table
+from paceline.backends.shapes import KvShape, LinearShape, Rope
 from tests.backends.batches import chain_batch
 
 

@@ -9,8 +9,8 @@ import torch
 
 from paceline.backends.coded_formats import CODED_FORMATS, encode_groups
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import NO_INPUT, LinearShape, Routing
 from paceline.backends.reference import ReferenceBackend
+from paceline.backends.shapes import NO_INPUT, LinearShape, Routing
 from tests.backends.test_conformance import activate, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # in Triton's interpreter

@@ -7,18 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.backends.handles import SHORTLIST_TILE
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import (
-    SHORTLIST_TILE,
-    KvShape,
-    LinearShape,
-    Outputs,
-    Rope,
-    Routing,
-    Rows,
-    default_attention_scale,
-)
+from paceline.backends.program import Outputs, Rows
 from paceline.backends.segments import Retrieval, Segment, SegmentBatch, ints, shared_table
+from paceline.backends.shapes import KvShape, LinearShape, Rope, Routing, default_attention_scale
 from paceline.backends.weight_formats import WEIGHT_FORMATS
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

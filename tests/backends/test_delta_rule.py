@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import DeltaNetShape, KvShape
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import (
     PageTable,
@@ -16,6 +15,7 @@ from paceline.backends.segments import (
     ints,
     shared_table,
 )
+from paceline.backends.shapes import DeltaNetShape, KvShape
 from tests.backends.test_conformance import normal, visible_rows
 
 SHAPE = DeltaNetShape(num_key_heads=1, num_value_heads=2, key_dim=6, value_dim=35, conv_width=4)

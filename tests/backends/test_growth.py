@@ -18,10 +18,11 @@ from paceline.backends.growth import (
     Growth,
     StopRule,
 )
-from paceline.backends.protocol import KvShape, LinearShape, Outputs, Rope, Rows
+from paceline.backends.program import Outputs, Rows
 from paceline.backends.reference import ReferenceBackend
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import ROOT, PageTable, Segment, SegmentBatch, ints, shared_table
+from paceline.backends.shapes import KvShape, LinearShape, Rope
 
 VOCAB, HIDDEN, HEADS, DIM, BRANCHES = 40, 32, 2, 16, 3
 PROMPTS = [[5, 6, 7], list(range(14)), [9] * 20]  # the second tree crosses into a new page

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from paceline.backends.cpu.backend import CpuBackend
-from paceline.backends.protocol import KvShape, LinearShape, Rope, Routing, Rows
+from paceline.backends.program import Rows
 from paceline.backends.segments import Segment, SegmentBatch, shared_table
+from paceline.backends.shapes import KvShape, LinearShape, Rope, Routing
 from paceline.backends.weight_formats import WEIGHT_FORMATS
 
 VOCAB, HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS = 70, 288, 6, 2, 24, 5

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import KvShape
 from paceline.backends.segments import Retrieval, Segment, SegmentBatch, shared_table
+from paceline.backends.shapes import KvShape
 
 HEADS, KV_HEADS, DIM, LENGTH = 6, 2, 24, 340
 SCALE = 0.5  # far from 1 / sqrt(DIM), so that scores which ignored it would choose other blocks

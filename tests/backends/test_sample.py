@@ -10,10 +10,10 @@ import torch
 from transformers.generation import logits_process as oracle
 
 from paceline.backends.noise import gumbel_noise, noise_key
-from paceline.backends.protocol import KvShape
 from paceline.backends.resident import ResidentArray
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import NO_TOKEN, ROOT, PageTable, Segment, SegmentBatch, TreeSlots, ints, shared_table
+from paceline.backends.shapes import KvShape
 from tests.backends.batches import chain_batch
 
 VOCAB = 500

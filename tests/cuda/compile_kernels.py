@@ -18,9 +18,10 @@ from paceline.backends.cuda.device import InterpretedDevice
 from paceline.backends.cuda.kernels.attention import Attended, merge_into
 from paceline.backends.cuda.kernels.kv import gather
 from paceline.backends.growth import AttentionGroup, DraftProgram, DraftTexts, Growth
-from paceline.backends.protocol import DeltaNetShape, KvShape, LinearShape, Outputs, Rope, Routing
+from paceline.backends.program import Outputs
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, TreeSlots, ints, shared_table
+from paceline.backends.shapes import DeltaNetShape, KvShape, LinearShape, Rope, Routing
 from tests.backends.batches import chain_batch
 
 HIDDEN, HEADS, KV_HEADS, DIM, VOCAB = 4096, 32, 8, 128, 128256

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from paceline.backends.coded_formats import FP8_FORMATS
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.kernels.matmul import look_up
-from paceline.backends.protocol import LinearShape, Routing
 from paceline.backends.reference import ReferenceBackend
+from paceline.backends.shapes import LinearShape, Routing
 from paceline.errors import OptionError
 from tests.checkpoints import write_checkpoint
 from tests.engines import complete, endless, random_prompt, runtime_with

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from paceline.backends.cuda.device import InterpretedDevice
 from paceline.backends.cuda.humming import HummingMatrix
 from paceline.backends.cuda.kernels import sampling
-from paceline.backends.protocol import ProgramRunner
+from paceline.backends.program import ProgramRunner
 from paceline.models.layers import DecoderLayer
 from paceline.runner.profiling import time_pass
 from tests.checkpoints import FULL, GEMMA3, MOE, write_checkpoint

@@ -9,8 +9,8 @@ from paceline.backends.cuda import cublas, cudnn, humming
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.humming import HummingMatrix
 from paceline.backends.cuda.kernels.common import INTERPRETED
-from paceline.backends.protocol import KvShape, LinearShape, LinearSource, Rope, Routing
 from paceline.backends.segments import Segment, shared_table
+from paceline.backends.shapes import KvShape, LinearShape, LinearSource, Rope, Routing
 from paceline.runner.profiling import bytes_per_pass
 from tests.backends.test_coded_formats import assert_close, embedded, product, random_matrix
 from tests.backends.test_conformance import activate, attend, attention, normal

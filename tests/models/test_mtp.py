@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import OptionError
-from paceline.backends.protocol import SHORTLIST_TILE
+from paceline.backends.handles import SHORTLIST_TILE
 from paceline.backends.segments import Segment, SegmentBatch, shared_table
 from tests.checkpoints import QWEN35, QWEN35_MOE, edited_copy, write_checkpoint
 from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with

@@ -10,17 +10,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.backends.handles import Activations, KvCacheT
+from paceline.backends.interfaces.operations import ModelOps
 from paceline.backends.outcome import Outcome
+from paceline.backends.program import Program
 from paceline.backends.sampling import Rankings, SampleBatch, SamplerState
 from paceline.backends.segments import NO_TOKEN, ROOT, Ints, PageTable, SegmentBatch, ranges
-
-if TYPE_CHECKING:
-    from paceline.backends.protocol import Activations, Backend, KvCache, Program
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -203,10 +203,10 @@ class Growth:
         return result
 
 
-class AttentionGroup(NamedTuple):
-    """The arguments of `Backend.plan` for one KV cache group."""
+class AttentionGroup(NamedTuple, Generic[KvCacheT]):
+    """The arguments of `KvMemory.plan` for one KV cache group."""
 
-    cache: KvCache
+    cache: KvCacheT
     num_heads: int
     sliding_window: int | None
     is_windowed: bool = False  # whether its pages are those of `PageTable.window`
@@ -215,8 +215,8 @@ class AttentionGroup(NamedTuple):
 class DraftProgram(NamedTuple):
     """A draft model's forward pass. Its outputs are the logits and, if it takes hidden states, the next ones."""
 
-    program: Callable[[Backend], Program]  # takes the back end whose operations the pass is to call
-    groups: Sequence[AttentionGroup]
+    program: Callable[[ModelOps], Program]  # takes the back end whose operations the pass is to call
+    groups: Sequence[AttentionGroup[Any]]  # only the back end reads these
     hidden_size: int = 0  # of the input that a row takes from its parent, as in EAGLE-3; zero if there is none
 
 

@@ -5,31 +5,54 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Generic
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from paceline.backends.file_mover import FileMover
-from paceline.backends.kv_file import KvFile
-from paceline.backends.protocol import (
-    Activations,
-    Backend,
-    Indices,
-    KvCache,
-    KvStore,
-    Linear,
-    LinearShape,
-    ProgramRunner,
-    Traits,
+from paceline.backends.handles import (
+    ActivationsT,
+    AttentionPlanT,
+    AttentionT,
+    DeltaNetT,
+    HostIndices,
+    KvCacheT,
+    LinearT,
+    NormT,
+    StatesT,
 )
+from paceline.backends.interfaces.device import DeviceOps, Traits
+from paceline.backends.interfaces.kv_memory import KvMemory, KvStore
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.interfaces.sampling import SamplingOps
+from paceline.backends.kv_file import KvFile
+from paceline.backends.program import ProgramRunner
 from paceline.backends.sampling import Logprobs, SampleBatch, Verified
 from paceline.backends.segments import Ints, TreeSlots, ints
+from paceline.backends.shapes import LinearShape
 from paceline.errors import OptionError
 from paceline.utils.resources import available_memory
 
 
-class HostBackend(Backend):
+class HostBackend(
+    ModelOps[
+        ActivationsT,
+        LinearT,
+        Sequence[LinearT],
+        NormT,
+        AttentionT,
+        DeltaNetT,
+        NDArray[np.int32],
+        AttentionPlanT,
+        StatesT,
+    ],
+    KvMemory[KvCacheT, AttentionPlanT, StatesT],
+    SamplingOps[ActivationsT, KvCacheT],
+    DeviceOps[ActivationsT, float],
+    Generic[ActivationsT, LinearT, NormT, AttentionT, DeltaNetT, KvCacheT, AttentionPlanT, StatesT],
+):
     """The base of the back ends whose weights, activations and KV cache are in host memory."""
 
     traits = Traits(
@@ -43,13 +66,13 @@ class HostBackend(Backend):
     device = torch.device("cpu")
 
     @abstractmethod
-    def follow(self, logits: Activations, vocab_size: int, batch: SampleBatch) -> Verified:
+    def follow(self, logits: ActivationsT, vocab_size: int, batch: SampleBatch) -> Verified:
         """Does all of `verify` but moving the KV."""
 
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
 
-    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> list[Linear]:
+    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> list[LinearT]:
         return [self.new_linear(shape, rows) for rows in matrices]
 
     def new_indices(self, values: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -60,14 +83,14 @@ class HostBackend(Backend):
             raise OptionError("kv_offload cpu is for a model on a GPU; on a CPU, give a folder", "kv_offload")
         return KvFile(Path(place))
 
-    def new_mover(self, cache: KvCache, store: KvStore) -> FileMover:
+    def new_mover(self, cache: KvCacheT, store: KvStore) -> FileMover:
         assert isinstance(store, KvFile)
         return FileMover(self.cache_memory(cache).numpy(), store, self.synchronize)
 
     def new_runner(self) -> ProgramRunner:
         return ProgramRunner()
 
-    def embed_part(self, table: Linear, token_ids: Indices, token_range: range) -> Activations:
+    def embed_part(self, table: LinearT, token_ids: HostIndices, token_range: range) -> ActivationsT:
         table_rows = np.array(token_ids) - token_range.start
         clipped = table_rows.clip(0, len(token_range) - 1)
         embedded = self.to_host(self.embed(table, clipped))
@@ -75,12 +98,12 @@ class HostBackend(Backend):
 
     def verify(
         self,
-        logits: Activations,
+        logits: ActivationsT,
         vocab_size: int,
         batch: SampleBatch,
-        caches: Sequence[KvCache],
+        caches: Sequence[KvCacheT],
         slots: TreeSlots,
-        window_caches: Sequence[KvCache] = (),
+        window_caches: Sequence[KvCacheT] = (),
     ) -> Callable[[], Verified]:
         verified = self.follow(logits, vocab_size, batch)
         for own_caches, own_slots in (caches, slots), (window_caches, slots.windowed() if window_caches else slots):
@@ -89,7 +112,7 @@ class HostBackend(Backend):
                     self.copy_slots(cache, *moves)
         return lambda: verified
 
-    def logprobs(self, logits: Activations, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
+    def logprobs(self, logits: ActivationsT, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
         scored = []
         for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):  # a row at a time stays in the CPU's cache
             (values,) = self.to_host(self.take_rows(logits, [row]))
@@ -107,8 +130,8 @@ class HostBackend(Backend):
     def seconds_between(self, start: float, end: float) -> float:
         return end - start
 
-    def to_tensor(self, x: Activations) -> torch.Tensor:
+    def to_tensor(self, x: ActivationsT) -> torch.Tensor:
         return torch.from_numpy(self.to_host(x))
 
-    def from_tensor(self, values: torch.Tensor) -> Activations:
+    def from_tensor(self, values: torch.Tensor) -> ActivationsT:
         return self.from_host(values.numpy())

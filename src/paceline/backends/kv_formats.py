@@ -14,8 +14,8 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from paceline.backends.protocol import KvShape
 from paceline.backends.segments import PAGE_TOKENS
+from paceline.backends.shapes import KvShape
 from paceline.backends.weight_formats import FLOAT_DTYPES
 
 _DTYPES = FLOAT_DTYPES | {"int8": torch.int8, "fp8": torch.float8_e4m3fn}

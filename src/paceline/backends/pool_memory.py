@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from paceline.backends.protocol import Backend, KvCache, States
+from paceline.backends.handles import KvCache, States
+from paceline.backends.interfaces.device import DeviceOps
+from paceline.backends.protocol import Backend
 
 
 class PoolMemory:
     """The `PageMemory` of one pool of a KV cache. Each tensor is of bytes, and has the pages as its first axis."""
 
-    def __init__(self, backend: Backend, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, backend: DeviceOps, tensors: Sequence[torch.Tensor]) -> None:
         self._backend = backend
         self._tensors = tensors
         self._sizes = [tensor[0].numel() for tensor in tensors]

@@ -15,12 +15,13 @@ from torch.nn import functional
 from paceline.backends import kv_formats, reference_sampler
 from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.growth import DraftProgram
+from paceline.backends.handles import HostIndices
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import NO_INPUT, Activation, DeltaNetShape, Indices, KvShape, LinearShape, Rope, Routing
 from paceline.backends.reference_delta_rule import DeltaNet
 from paceline.backends.retrieval import best_blocks
 from paceline.backends.sampling import Rankings, SampleBatch, Verified
 from paceline.backends.segments import PAGE_TOKENS, Ints, PageArray, Recurrence, Retrieval, Segment, SegmentBatch, ints
+from paceline.backends.shapes import NO_INPUT, Activation, DeltaNetShape, KvShape, LinearShape, Rope, Routing
 from paceline.backends.weight_formats import (
     FLOAT_DTYPES,
     decode_or_quantize,
@@ -72,7 +73,7 @@ class _Plan:
     chosen: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # retrieved blocks, by (segment, layer)
 
 
-class ReferenceBackend(HostBackend):
+class ReferenceBackend(HostBackend[Tensor, _Linear, _Norm, _Attention, DeltaNet, Tensor, _Plan, Tensor]):
     """Computes in float32. int8 weights and KV are rounded as the native ones are; activations are not."""
 
     name = "reference"
@@ -136,10 +137,10 @@ class ReferenceBackend(HostBackend):
             [table.recurrence for table in segments.tables],
         )
 
-    def embed(self, table: _Linear, token_ids: Indices) -> Tensor:
+    def embed(self, table: _Linear, token_ids: HostIndices) -> Tensor:
         return table.weight[torch.tensor(ints(token_ids))].float()
 
-    def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
+    def take_rows(self, x: Tensor, rows: HostIndices) -> Tensor:
         return x[torch.tensor(ints(rows))]
 
     def stack_rows(self, parts: Sequence[Tensor]) -> Tensor:

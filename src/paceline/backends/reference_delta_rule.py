@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.backends.protocol import DeltaNetShape
 from paceline.backends.segments import NO_STATE, PAGE_TOKENS, Recurrence, Segment
+from paceline.backends.shapes import DeltaNetShape
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class DeltaNet:
     decay_biases: Tensor
 
     def run(self, x: Tensor, segment: Segment, recurrence: Recurrence, cache: Tensor, states: Tensor) -> Tensor:
-        """Implements `Backend.delta_rule` for one segment. `cache` and `states` have only this layer's part."""
+        """Implements `ModelOps.delta_rule` for one segment. `cache` and `states` have only this layer's part."""
         first_row, tree_start = segment.seq_len - len(x), segment.seq_len - len(segment.parents)
 
         def inputs_of(slot: int) -> Tensor:

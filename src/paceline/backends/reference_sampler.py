@@ -20,7 +20,7 @@ from paceline.backends.segments import NO_TOKEN, ROOT, Ints, ints
 
 
 def sample(logits: Tensor, batch: SampleBatch, count: int, spread: float) -> Rankings:
-    """Implements `Backend.sample`."""
+    """Implements `SamplingOps.sample`."""
     rankings = Rankings(np.full((len(batch.rows), count), NO_TOKEN), np.zeros((len(batch.rows), count), np.float32))
     for index, row in enumerate(batch.rows.tolist()):
         state = batch.states[batch.requests[index]]

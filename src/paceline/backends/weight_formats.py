@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from paceline.backends.coded_formats import BLOCK_FORMATS, Decoded
 from paceline.backends.k_quant import quantize_k
-from paceline.backends.protocol import LinearShape
+from paceline.backends.shapes import LinearShape
 
 # The formats that have no blocks, and that every back end has. The others are fp8 and BLOCK_FORMATS.
 WEIGHT_FORMATS = ("float32", "float16", "bfloat16", "int8")
@@ -55,7 +55,7 @@ def dequantize_int8(values: Tensor, scales: Tensor) -> Tensor:
 
 
 def decode_or_quantize(weight_format: str, rows: Tensor) -> Decoded:
-    """Returns the codes and scales of rows that `Backend.new_linear` was given for a coded format."""
+    """Returns the codes and scales of rows that `ModelOps.new_linear` was given for a coded format."""
     if rows.dtype == torch.uint8:
         return BLOCK_FORMATS[weight_format].decode(rows)
     if weight_format not in ("q4_k", "q5_k"):

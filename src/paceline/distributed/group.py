@@ -16,7 +16,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from paceline.backends.protocol import Activations, Backend
+from paceline.backends.handles import Activations
+from paceline.backends.interfaces.device import DeviceOps
 from paceline.distributed.heartbeat import DriverHeartbeat, Gloo, start_worker_heartbeat
 from paceline.distributed.rank import RankInfo
 from paceline.errors import ModelError, first_line
@@ -32,7 +33,7 @@ _LENGTH_BYTES = 8
 class DistributedGroup(TensorParallelGroup):
     """A group of several processes. Activations go over NCCL on a GPU, and everything else goes over Gloo."""
 
-    def __init__(self, store: dist.Store, rank_info: RankInfo, backend: Backend) -> None:
+    def __init__(self, store: dist.Store, rank_info: RankInfo, backend: DeviceOps) -> None:
         self.shard = Shard(rank_info.rank, rank_info.size)
         self.local_ranks = rank_info.local_size
         self._store = store
@@ -127,7 +128,7 @@ class DistributedGroup(TensorParallelGroup):
 class WorkerGroup(DistributedGroup):
     """A worker's side of the group. Its heartbeat ends the process when the group closes or loses a rank."""
 
-    def __init__(self, store: dist.Store, rank_info: RankInfo, backend: Backend) -> None:
+    def __init__(self, store: dist.Store, rank_info: RankInfo, backend: DeviceOps) -> None:
         super().__init__(store, rank_info, backend)
         start_worker_heartbeat(rank_info, self._new_pair)
 
@@ -143,7 +144,7 @@ class DriverGroup(DistributedGroup):
         self,
         store: dist.Store,
         rank_info: RankInfo,
-        backend: Backend,
+        backend: DeviceOps,
         *,
         on_loss: Callable[[str], None],
         on_close: Callable[[], None],
@@ -166,7 +167,7 @@ class DriverGroup(DistributedGroup):
         self.check()
 
 
-def _shut_down(heartbeat: DriverHeartbeat, backend: Backend, data_group: Any, on_close: Callable[[], None]) -> None:
+def _shut_down(heartbeat: DriverHeartbeat, backend: DeviceOps, data_group: Any, on_close: Callable[[], None]) -> None:
     heartbeat.shut_down()
     backend.drop_recordings()  # NCCL's teardown waits for every graph that holds one of its collectives.
     if backend.device.type == "cuda":

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from paceline.backends.protocol import Backend
+from paceline.backends.interfaces.device import DeviceOps
 from paceline.config import EngineOptions
 from paceline.distributed.group import JOIN_TIMEOUT, DriverGroup
 from paceline.distributed.heartbeat import exit_now, read_error
@@ -27,7 +27,7 @@ _WORKER_OVERRIDES = {"draft": ["none"], "draft_key": None}  # only the driver dr
 _Children = Sequence["subprocess.Popen[bytes]"]
 
 
-def start_driver(model: str, options: EngineOptions, rank_info: RankInfo, backend: Backend) -> DriverGroup:
+def start_driver(model: str, options: EngineOptions, rank_info: RankInfo, backend: DeviceOps) -> DriverGroup:
     """Starts the workers if torchrun has not, sends them the model and options, and waits until all have joined."""
     with ExitStack() as stack:
         children: list[subprocess.Popen[bytes]] = []

@@ -7,7 +7,7 @@ from operator import add
 from typing import NamedTuple
 
 from paceline.backends.growth import BRANCHES, Expansion
-from paceline.backends.protocol import Activations
+from paceline.backends.handles import Activations
 from paceline.backends.segments import Segment, SegmentBatch
 from paceline.draft_service.fairness import FairnessPolicy
 from paceline.draft_service.scheduler import StepPlan

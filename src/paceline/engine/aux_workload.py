@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from paceline.backends.protocol import Activations
+from paceline.backends.handles import Activations
 from paceline.backends.segments import SegmentBatch
 
 logger = logging.getLogger("paceline")

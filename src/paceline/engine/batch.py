@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activations, TimeMark
+from paceline.backends.handles import Activations, TimeMark
 from paceline.backends.segments import Ints, SegmentBatch
 from paceline.engine.request import Request
 from paceline.kv_cache.partial.protocol import Blocks, KvSelection

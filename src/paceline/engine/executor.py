@@ -2,9 +2,7 @@
 
 from contextlib import nullcontext
 
-from paceline.backends.protocol import (
-    KvMover,
-)
+from paceline.backends.interfaces.kv_memory import KvMover
 from paceline.backends.segments import (
     SegmentBatch,
 )

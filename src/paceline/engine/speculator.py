@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations
 from paceline.backends.sampling import Verified
 from paceline.backends.segments import PAGE_TOKENS, ROOT, ints
 from paceline.engine.batch import Accepted, Batch, Drafts, ForwardResult
@@ -305,7 +305,7 @@ class Speculator:
                     self._truncate(drafter, request.request_id, len(request.tokens))
                 drafter.observe(self._unobserved_tokens(confirming))
             next_batch = _draft_batch(requests, num_tokens_due=1)
-            self._ahead = drafter.draft_ahead(next_batch, outcome, self._hidden_states, budget, deadline)
+            self._ahead = drafter.draft_ahead(next_batch, outcome, self._hidden_states, budget, deadline)  # type: ignore[arg-type]
 
     def _wanting_drafts_next(self, batch: Batch, wanting_now: Sequence[int]) -> list[int]:
         """Besides those that want drafts now, the requests that confirm their held tokens will."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.backends.protocol import TimeMark
+from paceline.backends.handles import TimeMark
 from paceline.backends.sampling import SampleBatch, Verified
 from paceline.backends.segments import NO_TOKEN, ROOT, Ints, TreeSlots, ints, padded_rows, ranges
 from paceline.engine.batch import Accepted, ForwardResult

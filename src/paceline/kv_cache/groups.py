@@ -12,8 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.growth import AttentionGroup
-from paceline.backends.protocol import AttentionPlan, Backend, DeltaNetShape, KvCache, KvMover, KvShape, KvStore, Rows
+from paceline.backends.handles import AttentionPlan, KvCache
+from paceline.backends.interfaces.kv_memory import KvMemory, KvMover, KvStore
+from paceline.backends.program import Rows
 from paceline.backends.segments import Ints, PageTable, SegmentBatch, TreeSlots
+from paceline.backends.shapes import DeltaNetShape, KvShape
 from paceline.kv_cache.allocator import PoolSizes
 from paceline.sharding import HeadShard, Shard
 
@@ -52,7 +55,7 @@ class LayerPlace(NamedTuple):
 
 
 class SlotCopies(NamedTuple):
-    """The arguments of `Backend.copy_slots`, for the groups of one pool."""
+    """The arguments of `KvMemory.copy_slots`, for the groups of one pool."""
 
     sources: Ints
     targets: Ints
@@ -114,14 +117,14 @@ class KvCacheLayout:
         """Whether every layer has full attention of one shape, and KV of its own. Offloading needs that."""
         return len(self.groups) == 1 and not (self.window_reach or self.has_shared_kv)
 
-    def page_bytes(self, backend: Backend, *, is_windowed: bool = False) -> int:
+    def page_bytes(self, backend: KvMemory, *, is_windowed: bool = False) -> int:
         """The bytes that one page of a pool takes on this rank, in all of that pool's groups together."""
         return sum(backend.page_bytes(group.shape) for group in self.groups if group.is_windowed == is_windowed)
 
-    def state_bytes(self, backend: Backend) -> int:
+    def state_bytes(self, backend: KvMemory) -> int:
         return backend.state_bytes(*self.recurrent_layers) if self.recurrent_layers else 0
 
-    def num_bytes(self, backend: Backend, sizes: PoolSizes) -> int:
+    def num_bytes(self, backend: KvMemory, sizes: PoolSizes) -> int:
         window_bytes = sizes.window_pages * self.page_bytes(backend, is_windowed=True)
         return sizes.pages * self.page_bytes(backend) + window_bytes + sizes.states * self.state_bytes(backend)
 
@@ -129,7 +132,7 @@ class KvCacheLayout:
 class PagedKvCache:
     """The tensors of all groups on one back end. A page number means the same 16 tokens in each group of its pool."""
 
-    def __init__(self, backend: Backend, layout: KvCacheLayout, sizes: PoolSizes) -> None:
+    def __init__(self, backend: KvMemory, layout: KvCacheLayout, sizes: PoolSizes) -> None:
         self.layout = layout
         self.page_bytes = layout.page_bytes(backend)
         self._backend = backend

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.backends.protocol import KvStore
+from paceline.backends.interfaces.kv_memory import KvStore
 from paceline.backends.segments import PAGE_TOKENS, pages_for
 from paceline.config import MAX_DRAFT_TOKENS
 from paceline.errors import FileError

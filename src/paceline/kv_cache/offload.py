@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from paceline.backends.protocol import KvMover
+from paceline.backends.interfaces.kv_memory import KvMover
 from paceline.backends.segments import PAGE_TOKENS, PageArray
 from paceline.errors import FileError
 from paceline.kv_cache.manager import OffloadPool, RequestKv

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from paceline.backends.interfaces.operations import ModelOps
 from paceline.backends.protocol import Backend
 from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
@@ -111,7 +112,7 @@ class Checkpoint:
             return any(tensor.ggml_type not in FLOAT_TYPES for tensor in self.source.tensors.values())
         return self.quantization_config is not None
 
-    def weight_bytes(self, backend: Backend) -> int:
+    def weight_bytes(self, backend: ModelOps) -> int:
         return self.inventory.num_bytes(backend)
 
     def fetch(self, reporter: Reporter, *, keeps_fp8: bool = False) -> tuple[Self, StoredWeights]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from paceline.backends.interfaces.operations import ModelOps
 from paceline.backends.protocol import Backend
 from paceline.errors import ModelError
 from paceline.kv_cache.allocator import PageAllocator
@@ -42,7 +43,7 @@ class HeadCheckpoint:
     def kv_layout(self) -> KvCacheLayout:
         return self.config.decoder.kv_layout(self.kv_format, frees_windows=False)
 
-    def weight_bytes(self, backend: Backend) -> int:
+    def weight_bytes(self, backend: ModelOps) -> int:
         return self.config.inventory(self.formats).num_bytes(backend)
 
     def load(self, backend: Backend, target: Decoder, allocator: PageAllocator, weights: TensorReader) -> DraftHead:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from paceline.backends.protocol import Backend
+from paceline.backends.interfaces.device import DeviceOps
 from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.head_checkpoint import HeadCheckpoint, HeadFiles
@@ -15,7 +15,7 @@ from paceline.loader.source import ModelSource
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
 
 
-def engine_identity(backend: Backend) -> bytes:
+def engine_identity(backend: DeviceOps) -> bytes:
     """Covers Paceline's own code, since two checkouts of one version may round differently."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _digest([*files, *backend.compiled_files], backend.name, torch.__version__)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from paceline.backends.protocol import Activations, Indices, Linear, Outputs
-from paceline.models.layers import ForwardContext
+from paceline.backends.handles import Activations, Linear
+from paceline.backends.program import Outputs
+from paceline.models.context import ForwardContext, RowIndices
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import Matrix, Projection, WeightProvider
 from paceline.sharding import UNSHARDED, Shard
@@ -49,7 +50,7 @@ class Decoder:
         """
         ops, spec, rows = context.backend, self.spec, context.rows
         num_layers, last_aux_layer = len(self._layers), max(aux_layers, default=-1)
-        logit_rows: Indices | None = rows.logit_rows  # None once the other rows have left
+        logit_rows: RowIndices | None = rows.logit_rows  # None once the other rows have left
         aux_hidden_states = {}
         hidden_states = self._embed(context, self._embedding)
         if spec.embedding_scale != 1:
@@ -63,13 +64,14 @@ class Decoder:
                 hidden_states, logit_rows = ops.take_rows(hidden_states, rows.logit_rows), None
                 if not rows.logit_plans:
                     break
-                inputs = ops.take_rows(context.per_layer_inputs, rows.logit_rows) if spec.per_layer_input_size else None
+                if (inputs := context.per_layer_inputs) is not None:
+                    inputs = ops.take_rows(inputs, rows.logit_rows)
                 context = replace(context, rows=rows._replace(plans=rows.logit_plans), per_layer_inputs=inputs)
             drops_rows = index == num_layers - 1 and last_aux_layer < num_layers
             hidden_states = layer.forward(context, hidden_states, logit_rows if drops_rows else None)
         if last_aux_layer == num_layers:
             aux_hidden_states[num_layers] = hidden_states
-            hidden_states = ops.take_rows(hidden_states, logit_rows)
+            hidden_states = ops.take_rows(hidden_states, rows.logit_rows)
         local_logits = ops.linear(hidden_states, self._lm_head, self.final_norm)
         if spec.logit_cap:
             local_logits = ops.soft_cap(local_logits, spec.logit_cap)

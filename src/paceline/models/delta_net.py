@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from paceline.backends.protocol import Activations, DeltaNetShape, Norm
-from paceline.models.layers import ForwardContext, TokenMixer, project, split_by_inputs
+from paceline.backends.handles import Activations, Norm
+from paceline.backends.shapes import DeltaNetShape
+from paceline.models.context import ForwardContext
+from paceline.models.layers import TokenMixer, project, split_by_inputs
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import Matrix, Projection, WeightProvider
 
@@ -48,5 +50,6 @@ class GatedDeltaNet(TokenMixer):
         ops = context.backend
         group, layer = context.kv_layout.places[self._index]
         inputs = project(ops, hidden_states, self._inputs, norm)
+        assert context.states is not None
         recalled = ops.delta_rule(inputs, context.rows.plans[group], layer, self._net, context.states)
         return ops.gate(ops.linear(hidden_states, self._output_gate, norm), ops.normalize(recalled, self._norm), "silu")

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paceline.backends.protocol import Activations, Outputs, Rows
+from paceline.backends.handles import Activations
+from paceline.backends.program import Outputs, Rows
 from paceline.backends.segments import SegmentBatch
 from paceline.errors import ModelError, OptionError
 from paceline.models.config import parse_config
@@ -72,7 +73,7 @@ class DFlashModel(DraftHead):
     def prefill(self, segments: SegmentBatch, hidden_states: Activations) -> None:
         self._program_runner.run(self._write_kv, self.kv_cache.plan(segments), [hidden_states], "prefill")
 
-    def expand(self, segments: SegmentBatch, hidden_states: Activations = None) -> Sequence[Activations]:
+    def expand(self, segments: SegmentBatch, hidden_states: Activations | None = None) -> Sequence[Activations]:
         """Runs a block for each segment. A block takes no hidden states, and its KV is of no use afterwards."""
         return self._program_runner.run(self._denoise, self.kv_cache.plan(segments), variant="block").of_logit_rows
 

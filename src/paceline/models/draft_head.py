@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.growth import DraftProgram, Grower
-from paceline.backends.protocol import SHORTLIST_TILE, Activations, Backend, Linear, Norm, Outputs, Rows
+from paceline.backends.handles import SHORTLIST_TILE, Activations, Linear, Norm
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.program import Outputs, Rows
 from paceline.backends.segments import PAGE_TOKENS, Ints, SegmentBatch, ints
 from paceline.errors import ModelError
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache, SlotCopies
+from paceline.models.context import ForwardContext
 from paceline.models.decoder import Decoder
-from paceline.models.layers import ForwardContext
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import Projection, WeightFormats, WeightInventory, WeightLoader, WeightProvider
 from paceline.sharding import TensorParallelGroup
@@ -137,8 +139,8 @@ class DraftHead(ABC):
         self._token_ids = self.backend.new_indices(token_ids)
         self._program_runner = self.backend.new_runner()
         self._weights = config.weights(loader)
-        self._embedding = self._weights.embedding if config.has_embedding else target.whole_embedding()
-        self._lm_head = self._weights.lm_head if config.has_lm_head else target.whole_lm_head()
+        self._embedding = target.whole_embedding() if self._weights.embedding is None else self._weights.embedding
+        self._lm_head = target.whole_lm_head() if self._weights.lm_head is None else self._weights.lm_head
         self._target = target
         # The target's LM head is often most of a draft pass. Nearly all of a text comes from a small part of it.
         self.shortlist = None
@@ -165,7 +167,7 @@ class DraftHead(ABC):
         """Writes the KV of rows of the text, whose inputs come from `fuse`."""
 
     @abstractmethod
-    def expand(self, segments: SegmentBatch, hidden_states: Activations) -> Sequence[Activations]:
+    def expand(self, segments: SegmentBatch, hidden_states: Activations | None) -> Sequence[Activations]:
         """Runs a drafting pass. Its first result is the logit rows' logits over the target's tokens."""
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -194,12 +196,12 @@ class DraftHead(ABC):
     def _zeros(self, num_rows: int, width: int) -> Activations:
         return self.backend.from_host(np.zeros((num_rows, width), np.float32))
 
-    def _context(self, ops: Backend, rows: Rows) -> ForwardContext:
+    def _context(self, ops: ModelOps, rows: Rows) -> ForwardContext:
         return ForwardContext(
             backend=ops, tp_group=TensorParallelGroup(), kv_layout=self.kv_cache.layout, rows=rows, attend=ops.attend
         )
 
-    def _logits(self, ops: Backend, hidden_states: Activations, norm: Norm | None = None) -> Activations:
+    def _logits(self, ops: ModelOps, hidden_states: Activations, norm: Norm | None = None) -> Activations:
         logits, vocab_size = (
             ops.linear(hidden_states, self.shortlist or self._lm_head, norm),
             self.config.decoder.vocab_size,
@@ -215,8 +217,9 @@ class AutoregressiveHead(DraftHead):
     def prefill(self, segments: SegmentBatch, hidden_states: Activations) -> None:
         self.expand(segments, hidden_states)
 
-    def expand(self, segments: SegmentBatch, hidden_states: Activations) -> Sequence[Activations]:
+    def expand(self, segments: SegmentBatch, hidden_states: Activations | None) -> Sequence[Activations]:
         """Writes KV. For the logit rows, returns logits over the target's tokens, and the next hidden states."""
+        assert hidden_states is not None
         program = partial(self._compute, self.backend)
         return self._program_runner.run(program, self.kv_cache.plan(segments), [hidden_states]).of_logit_rows
 
@@ -225,7 +228,7 @@ class AutoregressiveHead(DraftHead):
         return self.backend.new_grower(DraftProgram(lambda ops: partial(self._compute, ops), groups, hidden_size))
 
     @abstractmethod
-    def _compute(self, ops: Backend, rows: Rows, hidden_states: Activations) -> Outputs: ...
+    def _compute(self, ops: ModelOps, rows: Rows, hidden_states: Activations) -> Outputs: ...
 
 
 def is_draft_head(config_json: Mapping[str, Any]) -> bool:

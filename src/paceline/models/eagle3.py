@@ -5,7 +5,9 @@ Position t pairs the target's auxiliary hidden states of token t with token t + 
 
 from collections.abc import Sequence
 
-from paceline.backends.protocol import Activations, Backend, Outputs, Rows
+from paceline.backends.handles import Activations
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.program import Outputs, Rows
 from paceline.models.draft_head import AutoregressiveHead
 from paceline.models.eagle3_config import Eagle3Config, Eagle3Weights
 
@@ -19,7 +21,7 @@ class Eagle3Model(AutoregressiveHead):
         normed = [ops.normalize(states, norm) for states, norm in zip(aux_hidden_states, weights.fc_norms, strict=True)]
         return ops.linear(ops.join_columns(normed), weights.fc, weights.input_norm)
 
-    def _compute(self, ops: Backend, rows: Rows, hidden_states: Activations) -> Outputs:
+    def _compute(self, ops: ModelOps, rows: Rows, hidden_states: Activations) -> Outputs:
         config, weights, context = self.config, self._weights, self._context(ops, rows)
         embedded = ops.normalize(ops.embed(self._embedding, rows.token_ids), weights.layer.input_norm)
         normed = ops.normalize(hidden_states, weights.hidden_norm)

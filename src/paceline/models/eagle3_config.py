@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paceline.backends.protocol import Norm
+from paceline.backends.handles import Norm
 from paceline.errors import ModelError
 from paceline.models.config import parse_config
 from paceline.models.draft_head import (

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.backends.protocol import Activation, default_attention_scale
+from paceline.backends.shapes import Activation, default_attention_scale
 from paceline.models.layers import DecoderLayer
 from paceline.models.rope import ROPE_TYPES, check_rope_parameters, make_rope, make_short_rope
 from paceline.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from paceline.backends.protocol import Activations
+from paceline.backends.handles import Activations
+from paceline.models.context import ForwardContext
 from paceline.models.family import Family, GgufFile, GgufMapping
-from paceline.models.layers import DecoderLayer, ForwardContext
+from paceline.models.layers import DecoderLayer
 from paceline.models.spec import AttentionSpec, ModelSpec, TensorNames
 from paceline.models.weight_loader import WeightProvider
 from paceline.utils.checks import check_number

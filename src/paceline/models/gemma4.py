@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from paceline.backends.protocol import Activations, Indices, Norm, Routing
+from paceline.backends.handles import Activations, Norm
+from paceline.backends.shapes import Routing
+from paceline.models.context import ForwardContext, RowIndices
 from paceline.models.family import GgufFile, GgufMapping, UnsupportedConfigError
 from paceline.models.gemma3 import GGUF_NORMS, Gemma3, Gemma3Layer
-from paceline.models.layers import Experts, FeedForward, ForwardContext, Mlp
+from paceline.models.layers import Experts, FeedForward, Mlp
 from paceline.models.spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 from paceline.models.weight_loader import Projection, WeightProvider
 from paceline.utils.checks import check_integer
@@ -34,7 +36,10 @@ class _MlpAndExperts:
         self._mlp_output_norm = model.norm(weights, prefix + "post_feedforward_layernorm_1")
         self._experts_output_norm = model.norm(weights, prefix + "post_feedforward_layernorm_2")
 
-    def forward(self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: None) -> Activations:
+    def forward(
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
+    ) -> Activations:
+        assert residual is None, "the layer normalizes this result before it adds the residual"
         ops = context.backend
         dense = ops.normalize(self._mlp.forward(context, hidden_states, norm, None), self._mlp_output_norm)
         router_logits = ops.linear(hidden_states, self._experts.router, self._router_norm)
@@ -62,10 +67,12 @@ class Gemma4Layer(Gemma3Layer):
     def new_mixture(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> FeedForward:
         return _MlpAndExperts(weights, model, spec, prefix)
 
-    def forward(self, context: ForwardContext, hidden_states: Activations, output_rows: Indices | None) -> Activations:
+    def forward(
+        self, context: ForwardContext, hidden_states: Activations, output_rows: RowIndices | None
+    ) -> Activations:
         ops = context.backend
         hidden_states = super().forward(context, hidden_states, output_rows)
-        if self._own_inputs:
+        if context.per_layer_inputs is not None:
             inputs = ops.take_columns(context.per_layer_inputs, self._own_inputs)
             inputs = inputs if output_rows is None else ops.take_rows(inputs, output_rows)
             gated = ops.gate(ops.linear(hidden_states, self._input_gate), inputs, self._activation)

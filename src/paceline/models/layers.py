@@ -6,46 +6,18 @@ sum has the residual and the bias just once, only rank 0 adds them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 
-from paceline.backends.protocol import (
-    Activations,
-    Attention,
-    AttentionPlan,
-    Backend,
-    Indices,
-    Linear,
-    Norm,
-    Rows,
-    States,
-)
-from paceline.kv_cache.groups import KvCacheLayout
+from paceline.backends.handles import Activations, Linear, Norm
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.models.context import ForwardContext, Layer, RowIndices
 from paceline.models.spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, TensorNames
 from paceline.models.weight_loader import Matrix, Projection, WeightProvider
-from paceline.sharding import HeadShard, Shard, TensorParallelGroup
-
-Attend = Callable[[Activations, AttentionPlan, int, Attention], Activations]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ForwardContext:
-    """What every layer needs in one forward pass."""
-
-    backend: Backend
-    tp_group: TensorParallelGroup
-    kv_layout: KvCacheLayout
-    rows: Rows
-    attend: Attend  # `Backend.attend`, or a wrapper of it that streams offloaded KV
-    states: States | None = None
-    per_layer_inputs: Activations | None = None  # see `ModelSpec.per_layer_input_size`
-
-    def partial_residual(self, residual: Activations | None) -> Activations | None:
-        """What this rank adds to a result that an all-reduce is about to sum."""
-        return residual if self.tp_group.shard.rank == 0 else None
+from paceline.sharding import HeadShard, Shard
 
 
 class TokenMixer(ABC):
@@ -65,9 +37,9 @@ class TokenMixer(ABC):
 
 class FeedForward(Protocol):
     def forward(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
     ) -> Activations:
-        """Returns residual + mlp(norm(hidden_states)). The residual may be None."""
+        """Returns residual + mlp(norm(hidden_states))."""
 
 
 class SelfAttention(TokenMixer):
@@ -92,8 +64,14 @@ class SelfAttention(TokenMixer):
             self._qkv = weights.linears(projection(*queries, *[key, value] * has_kv))
         self._output_gate = weights.linear(projection(*gates)) if gates else None
         value_norm = weights.norm_of(torch.ones(spec.head_dim), model.norm_epsilon) if spec.value_norm else None
-        norms = head_norm(names.query_norm, spec.qk_norm), head_norm(names.key_norm, spec.qk_norm and has_kv)
-        self._attention = weights.attention(spec, *norms, value_norm)
+        self._attention = weights.attention(
+            scale=spec.scale,
+            rope=spec.rope,
+            query_norm=head_norm(names.query_norm, spec.qk_norm),
+            key_norm=head_norm(names.key_norm, spec.qk_norm and has_kv),
+            value_norm=value_norm,
+            is_causal=spec.is_causal,
+        )
         output = Projection.whole(prefix + names.attention_output, model.hidden_size, spec.num_heads * spec.head_dim)
         inputs = range(heads.queries.start * spec.head_dim, heads.queries.stop * spec.head_dim)
         self._output = weights.linear(split_by_inputs(output, inputs, weights.shard, bias=spec.output_bias))
@@ -122,12 +100,12 @@ class Mlp(FeedForward):
         self._down = weights.linear(down.under(prefix))
 
     def forward(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
     ) -> Activations:
         return context.tp_group.all_reduce(self.partial_sum(context, hidden_states, norm, residual))
 
     def partial_sum(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm | None, residual: Activations | None
     ) -> Activations:
         """Returns this rank's share of what `forward` does."""
         ops = context.backend
@@ -175,7 +153,7 @@ class MixtureOfExperts(FeedForward):
             self._shared_gate = weights.linear(replace(gate, fixed_format="float32"))
 
     def forward(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
     ) -> Activations:
         ops = context.backend
         normed = ops.normalize(hidden_states, norm)
@@ -186,7 +164,7 @@ class MixtureOfExperts(FeedForward):
         return self._experts.mix(context, normed, ops.linear(normed, self._experts.router), partial_sum)
 
 
-class DecoderLayer:
+class DecoderLayer(Layer):
     """Attention and then an MLP, each with an RMSNorm before it and a residual connection around it.
 
     A family whose layer is different subclasses this, and names the subclass as its `layer_class`.
@@ -213,8 +191,9 @@ class DecoderLayer:
     def new_mixture(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> FeedForward:
         return MixtureOfExperts(weights, model, spec, prefix)
 
-    def forward(self, context: ForwardContext, hidden_states: Activations, output_rows: Indices | None) -> Activations:
-        """Writes KV for all rows. Returns the new hidden states of `output_rows`, or of all rows if that is None."""
+    def forward(
+        self, context: ForwardContext, hidden_states: Activations, output_rows: RowIndices | None
+    ) -> Activations:
         attended = self.attention.attend(context, hidden_states, self.input_norm)
         if output_rows is not None:
             attended = context.backend.take_rows(attended, output_rows)
@@ -250,7 +229,7 @@ def _qkv_matrices(
     return halves[::2], halves[1::2], key, value
 
 
-def project(ops: Backend, hidden_states: Activations, weights: Sequence[Linear], norm: Norm | None) -> Activations:
+def project(ops: ModelOps, hidden_states: Activations, weights: Sequence[Linear], norm: Norm | None) -> Activations:
     """Multiplies by the result of `WeightProvider.linears`."""
     parts = [ops.linear(hidden_states, weight, norm) for weight in weights]
     return parts[0] if len(parts) == 1 else ops.join_columns(parts)

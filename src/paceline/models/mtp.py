@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from paceline.backends.protocol import Activations, Backend, Outputs, Rows
+from paceline.backends.handles import Activations
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.program import Outputs, Rows
 from paceline.models.draft_head import AutoregressiveHead, HeadConfig, HeadWeights
 from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import WeightProvider
@@ -49,7 +51,7 @@ class MtpModel(AutoregressiveHead):
     def fuse(self, aux_hidden_states: Sequence[Activations]) -> Activations:
         return self.backend.normalize(aux_hidden_states[0], self._target.final_norm)
 
-    def _compute(self, ops: Backend, rows: Rows, hidden_states: Activations) -> Outputs:
+    def _compute(self, ops: ModelOps, rows: Rows, hidden_states: Activations) -> Outputs:
         weights = self._weights
         embedded = ops.normalize(ops.embed(self._embedding, rows.token_ids), weights.embedding_norm)
         inputs = ops.linear(ops.join_columns([embedded, ops.normalize(hidden_states, weights.hidden_norm)]), weights.fc)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.backends.protocol import DeltaNetShape, Routing
+from paceline.backends.shapes import DeltaNetShape, Routing
 from paceline.models.delta_net import GatedDeltaNet
 from paceline.models.family import Family, GgufChange, GgufFile, GgufMapping, UnsupportedConfigError
 from paceline.models.layers import DecoderLayer, TokenMixer

@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3's attention, with a mixture of experts in place of most MLPs."""
 
-from paceline.backends.protocol import Routing
+from paceline.backends.shapes import Routing
 from paceline.models.family import GgufMapping
 from paceline.models.qwen3 import Qwen3
 from paceline.models.spec import MlpSpec, MoeSpec

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from paceline.backends.protocol import Rope
+from paceline.backends.shapes import Rope
 from paceline.utils.checks import check_number
 
 # The numbers that each rope type needs. Each must be positive, or the angles would be NaN.

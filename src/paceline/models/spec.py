@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from paceline.backends.protocol import Activation, DeltaNetShape, Norm, Rope, Routing
+from paceline.backends.handles import Norm
+from paceline.backends.shapes import Activation, DeltaNetShape, Rope, Routing
 from paceline.kv_cache.groups import KvCacheLayout, KvSpec, SharedKv
+from paceline.models.context import Layer
+from paceline.models.weight_loader import WeightProvider
 from paceline.sharding import UNSHARDED, Shard
-
-if TYPE_CHECKING:
-    from paceline.models.layers import DecoderLayer
-    from paceline.models.weight_loader import WeightProvider
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +115,7 @@ class ModelSpec:
     dtype: str  # of the checkpoint's weights
     tied_embeddings: bool
     names: TensorNames
-    layer_class: type[DecoderLayer]
+    layer_class: Callable[[WeightProvider, ModelSpec, int, str], Layer]  # takes the layer's index and prefix too
     norm_offset: float = 0.0  # is added to the stored weights of a norm
     embedding_scale: float = 1.0
     logit_cap: float | None = None

@@ -15,22 +15,11 @@ import torch
 from numpy.typing import NDArray
 
 from paceline.backends.coded_formats import BLOCK_FORMATS
-from paceline.backends.protocol import (
-    NO_INPUT,
-    Activation,
-    Activations,
-    Attention,
-    Backend,
-    DeltaNet,
-    DeltaNetShape,
-    Experts,
-    Linear,
-    LinearShape,
-    LinearSource,
-    Norm,
-)
+from paceline.backends.handles import Activations, Attention, DeltaNet, Experts, Linear, Norm
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.protocol import Backend
+from paceline.backends.shapes import NO_INPUT, Activation, DeltaNetShape, LinearShape, LinearSource, Rope
 from paceline.errors import ModelError
-from paceline.models.spec import AttentionSpec
 from paceline.sharding import UNSHARDED, Shard
 
 _MAX_FLOAT16 = torch.finfo(torch.float16).max
@@ -173,7 +162,14 @@ class WeightProvider(Protocol):
         """Makes one row of activations."""
 
     def attention(
-        self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None, value_norm: Norm | None
+        self,
+        *,
+        scale: float,
+        rope: Rope | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+        is_causal: bool,
     ) -> Attention: ...
 
     def delta_net(
@@ -185,7 +181,7 @@ class WeightProvider(Protocol):
 
 
 class WeightInventory(WeightProvider):
-    """A `WeightProvider` that only notes what it is asked for."""
+    """A `WeightProvider` that only notes what it is asked for. Its handles are empty."""
 
     def __init__(self, formats: WeightFormats, shard: Shard = UNSHARDED) -> None:
         self.shard = shard
@@ -193,35 +189,44 @@ class WeightInventory(WeightProvider):
         self._projections: list[tuple[Projection, Sequence[str]]] = []  # each with the prefixes of its copies
         self._small_tensors: dict[str, list[int]] = {}
 
-    def linear(self, projection: Projection) -> None:
+    def linear(self, projection: Projection) -> Linear:
         self._projections.append((projection, [""]))
+        return Linear()
 
     def linears(self, projection: Projection) -> list[Linear]:
         self.linear(projection)
         return []
 
-    def experts(self, projection: Projection, prefixes: Sequence[str]) -> None:
+    def experts(self, projection: Projection, prefixes: Sequence[str]) -> Experts:
         self._projections.append((projection, prefixes))
+        return Experts()
 
     def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
         self._small_tensors[name] = shape
         return torch.zeros(()).expand(shape)
 
-    def norm_of(self, weight: torch.Tensor, epsilon: float) -> None:
-        pass
+    def norm_of(self, weight: torch.Tensor, epsilon: float) -> Norm:
+        return Norm()
 
-    def constant(self, values: torch.Tensor) -> None:
-        pass
+    def constant(self, values: torch.Tensor) -> Activations:
+        return Activations()
 
     def attention(
-        self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None, value_norm: Norm | None
-    ) -> None:
-        pass
+        self,
+        *,
+        scale: float,
+        rope: Rope | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+        is_causal: bool,
+    ) -> Attention:
+        return Attention()
 
     def delta_net(
         self, shape: DeltaNetShape, conv: torch.Tensor, decay_rates: torch.Tensor, decay_biases: torch.Tensor
-    ) -> None:
-        pass
+    ) -> DeltaNet:
+        return DeltaNet()
 
     @property
     def num_parameters(self) -> int:
@@ -238,11 +243,11 @@ class WeightInventory(WeightProvider):
                 sizes[weight_format] += len(part.outputs) * len(projection.inputs) * len(prefixes)
         return sizes.most_common(1)[0][0]
 
-    def num_bytes(self, backend: Backend) -> int:
+    def num_bytes(self, backend: ModelOps) -> int:
         """The memory that this rank's packed matrices take."""
         return sum(backend.linears_bytes(shapes, count) for shapes, count in self.shapes())
 
-    def multiplied_bytes(self, backend: Backend) -> int:
+    def multiplied_bytes(self, backend: ModelOps) -> int:
         """The part of `num_bytes` that products read. A back end may keep a tied embedding twice."""
         return sum(
             backend.linears_bytes([replace(shape, is_embedding=False) for shape in shapes], count)
@@ -250,7 +255,7 @@ class WeightInventory(WeightProvider):
             if shapes[0].is_multiplied
         )
 
-    def expert_bytes(self, backend: Backend) -> int:
+    def expert_bytes(self, backend: ModelOps) -> int:
         """The part of `num_bytes` that is in the experts of mixtures."""
         return sum(backend.linears_bytes(shapes, count) for shapes, count in self.shapes() if count > 1)
 
@@ -304,15 +309,22 @@ class WeightLoader(WeightProvider):
         return self.backend.from_host(values[None].numpy())
 
     def attention(
-        self, spec: AttentionSpec, query_norm: Norm | None, key_norm: Norm | None, value_norm: Norm | None
+        self,
+        *,
+        scale: float,
+        rope: Rope | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+        is_causal: bool,
     ) -> Attention:
         return self.backend.new_attention(
-            scale=spec.scale,
-            rope=spec.rope,
+            scale=scale,
+            rope=rope,
             query_norm=query_norm,
             key_norm=key_norm,
             value_norm=value_norm,
-            is_causal=spec.is_causal,
+            is_causal=is_causal,
         )
 
     def delta_net(

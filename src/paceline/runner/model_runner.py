@@ -8,15 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.backends.growth import DraftProgram, Grower
-from paceline.backends.protocol import (
-    Activations,
-    Attention,
-    AttentionPlan,
-    Backend,
-    Outputs,
-    ProgramRunner,
-    Rows,
-)
+from paceline.backends.handles import Activations, Attention, AttentionPlan
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.program import Outputs, ProgramRunner, Rows
+from paceline.backends.protocol import Backend
 from paceline.backends.segments import (
     Ints,
     PageArray,
@@ -29,8 +24,8 @@ from paceline.kv_cache.allocator import KvState, PageAllocator
 from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
 from paceline.kv_cache.offload import OffloadStream
 from paceline.kv_cache.partial.protocol import Blocks
+from paceline.models.context import Attend, ForwardContext
 from paceline.models.decoder import Decoder
-from paceline.models.layers import Attend, ForwardContext
 from paceline.models.weight_loader import WeightInventory
 from paceline.sharding import TensorParallelGroup
 
@@ -74,7 +69,7 @@ class ModelRunner:
         """Runs a forward pass, and returns just its logits."""
         return self.run(SegmentBatch.of(segments)).logits
 
-    def expand(self, segments: SegmentBatch, hidden_states: None = None) -> list[Activations]:
+    def expand(self, segments: SegmentBatch, hidden_states: Activations | None = None) -> list[Activations]:
         """Runs a pass of this model as a draft model. It takes no hidden states, and gives only logits."""
         return [self.run(segments).logits]
 
@@ -137,7 +132,7 @@ class ModelRunner:
         with self.allocator.borrowed(num_slots) as pages:
             yield shared_table(pages)
 
-    def forward_program(self, backend: Backend, aux_layers: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
+    def forward_program(self, backend: ModelOps, aux_layers: Sequence[int], attend: Attend, rows: Rows) -> Outputs:
         context = ForwardContext(
             backend=backend,
             tp_group=self.tp_group,

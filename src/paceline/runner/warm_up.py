@@ -6,9 +6,7 @@ from itertools import product
 import numpy as np
 
 from paceline.backends.growth import BRANCHES, SPREAD
-from paceline.backends.protocol import (
-    Activations,
-)
+from paceline.backends.handles import Activations
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import (
     ROOT,
@@ -27,7 +25,9 @@ def warm_up(runner: ModelRunner, aux_layers: Sequence[int] = ()) -> None:
     with runner.allocator.borrowed(1) as (page,):
         for num_rows, num_segments in runner.backend.warm_up_passes(runner.kv_cache.attention_groups):
             logits = runner.run(SegmentBatch.of_one_page(page, num_rows, num_segments), aux_layers).logits
-        for top_p, presence_penalty in product((1.0, 0.5), (0.0, 1.0)) if logits is not None else ():
+        if logits is None:
+            return
+        for top_p, presence_penalty in product((1.0, 0.5), (0.0, 1.0)):
             _sample_rows(runner, logits, 1, page, SamplerSettings(1.0, top_p=top_p, presence_penalty=presence_penalty))
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations
 from paceline.backends.segments import Ints
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.policy.budget import Budget
@@ -121,7 +121,7 @@ class Drafter(Protocol):
 
         The pass may still be running, so this must only queue operations.
         """
-        return None
+        raise TypeError("only a drafter with aux_layers takes hidden states")
 
     def observe_hidden_states(self, hidden_states: Activations, spans: Sequence[HiddenStateSpan]) -> None:
         """Receives the result of `combine_hidden_states`, with the rows of it that belong to committed tokens.

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from paceline.backends.protocol import Activations, Backend
+from paceline.backends.handles import Activations
+from paceline.backends.protocol import Backend
 from paceline.build import Runtime
 from paceline.engine.request import Request
 from paceline.errors import PacelineError

@@ -3,20 +3,23 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.backends import protocol
+from paceline.backends import shapes
 from paceline.backends.cpu import _kernels
 from paceline.backends.cpu._kernels import Activation, Attention, AttentionPlan, Format, KvCache, Matrix, Norm, Weight
 from paceline.backends.growth import DraftProgram, DraftTexts, Grower, Growth, StopRule
+from paceline.backends.handles import SHORTLIST_TILE, HostIndices, Shortlist
 from paceline.backends.host import HostBackend
-from paceline.backends.protocol import SHORTLIST_TILE, DeltaNetShape, Indices, KvShape, LinearShape, Rope, Routing, Rows
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.program import Program, Rows
 from paceline.backends.sampling import Rankings, SampleBatch, SamplerState, Verified, settings_table
 from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, window_tables
+from paceline.backends.shapes import DeltaNetShape, KvShape, LinearShape, Rope, Routing
 from paceline.backends.weight_formats import split_halves
 from paceline.errors import OptionError
 
@@ -35,14 +38,15 @@ class _GatedPair:
 
 
 @dataclass(frozen=True)
-class _Shortlist:
+class _Shortlist(Shortlist):
     native: _kernels.Shortlist
 
     def keep(self, tiles: Ints) -> None:
         self.native.keep(tiles * SHORTLIST_TILE, SHORTLIST_TILE)
 
 
-class CpuBackend(HostBackend):
+# The type of a linear is left open, since `embed` takes only one of its three kinds.
+class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, KvCache, AttentionPlan, _kernels.States]):
     """Queues operations on a native Device. A row's results are bit-identical in any batch and on any thread count."""
 
     def __init__(self, threads: int, instruction_set: str = "auto") -> None:
@@ -143,9 +147,10 @@ class CpuBackend(HostBackend):
         program = _kernels.Program()
         for group in model.groups:
             program.add_group(*group)
-        rows = Rows(token_ids=(), logit_rows=(), plans=range(len(model.groups)))
+        rows: Rows[int] = Rows(token_ids=(), logit_rows=(), plans=range(len(model.groups)))
+        forward: Program[Any] = model.program(cast(ModelOps, _Recorder(program)))
         try:
-            outputs = model.program(_Recorder(program))(rows, *[_Recorder.HIDDEN_STATES] * bool(model.hidden_size))
+            outputs = forward(rows, *[_Recorder.HIDDEN_STATES] * bool(model.hidden_size))
         except _NeedsPythonError:
             return None
         program.outputs = list(outputs.of_logit_rows)
@@ -159,10 +164,10 @@ class CpuBackend(HostBackend):
             native.set_recurrences(_recurrences(segments.tables))
         return self._device.plan(cache, native, num_heads, sliding_window)
 
-    def embed(self, table: Weight, token_ids: Indices) -> Matrix:
+    def embed(self, table: Weight, token_ids: HostIndices) -> Matrix:
         return self._device.embed(table, ints(token_ids))
 
-    def take_rows(self, x: Matrix, rows: Indices) -> Matrix:
+    def take_rows(self, x: Matrix, rows: HostIndices) -> Matrix:
         return self._device.take_rows(x, ints(rows))
 
     def stack_rows(self, parts: Sequence[Matrix]) -> Matrix:
@@ -183,7 +188,7 @@ class CpuBackend(HostBackend):
     def scale(self, x: Matrix, factor: float, residual: Matrix | None = None) -> Matrix:
         return self._device.scale(x, factor, residual)
 
-    def gate(self, gates: Matrix, x: Matrix, activation: protocol.Activation, residual: Matrix | None = None) -> Matrix:
+    def gate(self, gates: Matrix, x: Matrix, activation: shapes.Activation, residual: Matrix | None = None) -> Matrix:
         return self._device.gate(gates, x, Activation[activation], residual)
 
     def soft_cap(self, x: Matrix, cap: float) -> Matrix:
@@ -280,10 +285,10 @@ class _Recorder(CpuBackend):
     def __init__(self, program: _kernels.Program) -> None:
         self._device: Any = program
 
-    def embed(self, table: Weight, token_ids: Indices) -> Any:
+    def embed(self, table: Weight, token_ids: HostIndices) -> Any:
         return self._device.embed(table)
 
-    def take_rows(self, x: Matrix, rows: Indices) -> Matrix:
+    def take_rows(self, x: Matrix, rows: HostIndices) -> Matrix:
         return x  # every row of a level needs logits
 
     def attend(self, qkv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> Any:
@@ -303,7 +308,7 @@ class _NativeGrower(Grower):
         self,
         growth: Growth,
         texts: DraftTexts,
-        root_outputs: Sequence[Matrix],
+        root_outputs: Sequence[Any],
         levels: int,
         width: int,
         rule: StopRule | None,

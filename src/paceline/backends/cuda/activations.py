@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, Rounded, Update, add_and_norm, gate, rms_norm
-from paceline.backends.protocol import Activation
+from paceline.backends.shapes import Activation
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -31,23 +32,15 @@ from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.verification import Verification, outcome_records
 from paceline.backends.cuda.weights import Weight
 from paceline.backends.growth import AttentionGroup, DraftProgram
+from paceline.backends.handles import HostIndices
+from paceline.backends.interfaces.device import DeviceOps, Traits
+from paceline.backends.interfaces.kv_memory import KvMemory, KvStore
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.interfaces.sampling import SamplingOps
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import (
-    Activation,
-    Backend,
-    DeltaNetShape,
-    Indices,
-    KvShape,
-    KvStore,
-    LinearShape,
-    LinearSource,
-    Rope,
-    Routing,
-    TimeMark,
-    Traits,
-)
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch
 from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
+from paceline.backends.shapes import Activation, DeltaNetShape, KvShape, LinearShape, LinearSource, Rope, Routing
 from paceline.errors import OptionError
 
 _MIN_CAPABILITY = (8, 0)  # Ampere, the first generation with bfloat16
@@ -69,7 +62,12 @@ _INTERPRETER_TRAITS = replace(_TRAITS, workspace_bytes=2**28, num_probe_rows=16,
 _GRAPH_MEMORY_SHARE = 0.5  # Graphs keep their own activations, of passes that are at most half as large as the worst.
 
 
-class CudaBackend(Backend):
+class CudaBackend(
+    ModelOps[Values, Weight, Weight, RmsNorm, LayerAttention, DeltaNetWeights, Tensor, Plan, Tensor],
+    KvMemory[Tensor, Plan, Tensor],
+    SamplingOps[Tensor, Tensor],
+    DeviceOps[Values, Any],
+):
     """Runs on GPU number `index`, or on the CPU in Triton's interpreter if TRITON_INTERPRET is set.
 
     `notify` is told of work that cannot take its fastest kernel.
@@ -170,9 +168,9 @@ class CudaBackend(Backend):
         return CudaGraphRunner(self._device)
 
     def new_grower(self, model: DraftProgram) -> CudaGrower:
-        return CudaGrower(self._device, model, model.program(self))
+        return CudaGrower(self._device, model, model.program(cast(ModelOps, self)))
 
-    def warm_up_passes(self, groups: Sequence[AttentionGroup]) -> list[tuple[int, int]]:
+    def warm_up_passes(self, groups: Sequence[AttentionGroup[Any]]) -> list[tuple[int, int]]:
         return decode_passes(groups, self._device.max_warm_up_rows)
 
     def warm_up_kernels(self) -> None:
@@ -184,14 +182,14 @@ class CudaBackend(Backend):
     def drop_recordings(self) -> None:
         self._device.drop_recordings()
 
-    def embed(self, table: Weight, token_ids: Indices) -> Tensor:
+    def embed(self, table: Weight, token_ids: HostIndices | Tensor) -> Tensor:
         return self.embed_part(table, token_ids, range(sys.maxsize))
 
-    def embed_part(self, table: Weight, token_ids: Indices, token_range: range) -> Tensor:
+    def embed_part(self, table: Weight, token_ids: HostIndices | Tensor, token_range: range) -> Tensor:
         assert table.table, "the matrix's shape does not say that it is an embedding"
         return look_up(table.table, table.num_inputs, self._indices(token_ids), token_range.start)
 
-    def take_rows(self, x: Values, rows: Indices) -> Tensor:
+    def take_rows(self, x: Values, rows: HostIndices | Tensor) -> Tensor:
         return computed(x).index_select(0, self._indices(rows))
 
     def take_outcome_rows(self, x: Values, outcome: Outcome) -> Tensor:
@@ -203,7 +201,7 @@ class CudaBackend(Backend):
     def join_columns(self, parts: Sequence[Values]) -> Tensor:
         return torch.cat(list(map(computed, parts)), dim=1)
 
-    def scatter_columns(self, x: Values, columns: Indices, width: int) -> Tensor:
+    def scatter_columns(self, x: Values, columns: HostIndices | Tensor, width: int) -> Tensor:
         x = in_float32(x)
         return x.new_full((len(x), width), -math.inf).index_copy_(1, self._indices(columns), x)
 
@@ -213,8 +211,10 @@ class CudaBackend(Backend):
     def normalize(self, x: Values, norm: RmsNorm | None, residual: Values | None = None) -> Values:
         if norm is None:
             return x
-        if residual is not None and len(norm.weight) == (x := computed(x)).shape[1]:
-            return Sum(computed(residual), Update(computed(x), norm))
+        if residual is not None:
+            x = computed(x)
+            if len(norm.weight) == x.shape[1]:
+                return Sum(computed(residual), Update(x, norm))
         return added(rounded(x, norm, torch.float32).values, residual)
 
     def scale(self, x: Values, factor: float, residual: Values | None = None) -> Tensor:
@@ -238,9 +238,10 @@ class CudaBackend(Backend):
         gate_up: Weight,
         down: Weight,
         residual: Values | None = None,
-        expert_scales: Tensor | None = None,
+        expert_scales: Values | None = None,
     ) -> Values:
-        return products.mix_experts(self._device, x, router_logits, routing, gate_up, down, residual, expert_scales)
+        scales = None if expert_scales is None else computed(expert_scales)
+        return products.mix_experts(self._device, x, router_logits, routing, gate_up, down, residual, scales)
 
     def attend(self, qkv: Values, plan: Plan, layer: int, attention: LayerAttention) -> Tensor:
         return plan.attend(computed(qkv), layer, attention)
@@ -285,10 +286,10 @@ class CudaBackend(Backend):
     def logprobs(self, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
         return sampler.logprobs(self._device, logits, rows, tokens, num_top)
 
-    def mark_time(self) -> TimeMark:
+    def mark_time(self) -> Any:
         return self._device.mark_time()
 
-    def seconds_between(self, start: TimeMark, end: TimeMark) -> float:
+    def seconds_between(self, start: Any, end: Any) -> float:
         return self._device.seconds_between(start, end)
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
@@ -312,7 +313,7 @@ class CudaBackend(Backend):
         stacks = self._libraries.checked(weights.stacks_for(self._device, shapes, num_experts))
         return weights.pack(self._device, shapes[0], stacks, matrices, bias)
 
-    def _indices(self, values: Indices) -> Tensor:
+    def _indices(self, values: HostIndices | Tensor) -> Tensor:
         return values if isinstance(values, Tensor) else self._device.upload(np.array(values, np.int64))
 
 

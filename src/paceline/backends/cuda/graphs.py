@@ -7,7 +7,7 @@ logits, such as a prefill or a drafter's first pass, may be recorded later.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.layout import Size, tile_pairs
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.growth import AttentionGroup
-from paceline.backends.protocol import Outputs, Program, ProgramRunner, Rows
+from paceline.backends.program import Outputs, Program, ProgramRunner, Rows
 from paceline.backends.segments import SegmentBatch
 
 MAX_ROWS = 1024  # in a larger pass, launching keeps ahead of the GPU and a graph gains nothing
@@ -49,10 +49,12 @@ class CudaGraphRunner(ProgramRunner):
         self._recordings: dict[tuple[Hashable, tuple[_PlanKey, ...]], _Recording] = {}
         self._compiled: set[Hashable] = set()
         self._inputs: dict[Hashable, list[Tensor]] = {}
-        self._outputs: dict[Hashable, Outputs] = {}
+        self._outputs: dict[Hashable, Outputs[Tensor]] = {}
         self._kept_queries: dict[tuple[int, int], Tensor | None] = {}  # by cache and number of rows
 
-    def run(self, program: Program, rows: Rows, inputs: Sequence[Values] = (), variant: Hashable = ()) -> Outputs:
+    def run(
+        self, program: Program[Any], rows: Rows[Any, Any], inputs: Sequence[Any] = (), variant: Hashable = ()
+    ) -> Outputs[Any]:
         if len(rows.token_ids) > MAX_ROWS:
             return finished(program(_completed(rows), *inputs))
         tensors = list(map(computed, inputs))
@@ -84,7 +86,9 @@ class CudaGraphRunner(ProgramRunner):
             [buffer[:num_rows].clone() for buffer in of_all_rows],
         )
 
-    def _run_and_record(self, program: Program, rows: Rows, variant: Hashable, sizes: Sequence[Size]) -> _Recording:
+    def _run_and_record(
+        self, program: Program[Values], rows: Rows[Plan, Tensor], variant: Hashable, sizes: Sequence[Size]
+    ) -> _Recording:
         plans = [self._recorded_plan(plan, size) for plan, size in zip(rows.plans, sizes, strict=True)]
         _fill(plans, rows)
         inputs = [buffer[: sizes[0].rows] for buffer in self._inputs[variant]]
@@ -117,18 +121,18 @@ class CudaGraphRunner(ProgramRunner):
         )
 
 
-def finished(outputs: Outputs) -> Outputs:
+def finished(outputs: Outputs[Values]) -> Outputs[Tensor]:
     """Returns a program's outputs as tensors in float32, so that no work is left for after a recording."""
     return Outputs(*([in_float32(values) for values in group] for group in outputs))
 
 
-def recorded_rows(plans: Sequence[Plan]) -> Rows:
+def recorded_rows(plans: Sequence[Plan]) -> Rows[Plan, Tensor]:
     """Returns the rows that are in the plans' layouts, with a new copy of each plan for one run of a pass."""
     assert plans[0].layout is not None
     return Rows(plans[0].layout.token_ids, plans[0].layout.logit_rows, [replace(p, unscored_layers=[]) for p in plans])
 
 
-def _completed(rows: Rows) -> Rows:
+def _completed(rows: Rows[Plan, Tensor]) -> Rows[Plan, Tensor]:
     """Returns the rows of a pass that is not recorded. If they depend on an outcome, only the layouts have them."""
     segments = rows.plans[0].segments
     if not (segments.ending_with or segments.following):
@@ -146,7 +150,7 @@ def padded(size: Size) -> Size:
     return size._replace(rows=rows, logit_rows=logit_rows, segments=rows, kept_rows=kept_rows)
 
 
-def decode_passes(groups: Sequence[AttentionGroup], max_rows: int) -> list[tuple[int, int]]:
+def decode_passes(groups: Sequence[AttentionGroup[Tensor]], max_rows: int) -> list[tuple[int, int]]:
     """Returns the rows and segments of one pass for each size that decoding can have, and of one prefill.
 
     The largest come first, so that the graphs of the others fit in the memory that those have used.
@@ -177,7 +181,7 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _fill(recorded_plans: Sequence[Plan], rows: Rows) -> None:
+def _fill(recorded_plans: Sequence[Plan], rows: Rows[Plan, Tensor]) -> None:
     for recorded, plan in zip(recorded_plans, rows.plans, strict=True):
         assert recorded.layout is not None
         recorded.layout.fill(plan.segments, rows.logit_rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from paceline.backends.growth import (
     Growth,
     StopRule,
 )
-from paceline.backends.protocol import Program
+from paceline.backends.program import Program
 from paceline.backends.segments import ROOT, Ints, SegmentBatch
 
 _MIN_HIDDEN_ROWS = 1 + (1 + MAX_LEVELS) * MAX_LEVEL_ROWS  # enough for any plan for up to MAX_LEVEL_ROWS requests
@@ -82,7 +82,7 @@ class _Recording:
 
 
 class CudaGrower:
-    def __init__(self, device: Device, model: DraftProgram, program: Program) -> None:
+    def __init__(self, device: Device, model: DraftProgram, program: Program[Any]) -> None:
         self._device = device
         self._model = model
         self._program = program
@@ -94,7 +94,7 @@ class CudaGrower:
         self,
         growth: Growth,
         texts: DraftTexts,
-        root_outputs: Sequence[Tensor],
+        root_outputs: Sequence[Any],
         levels: int,
         width: int,
         rule: StopRule | None,
@@ -113,7 +113,7 @@ class CudaGrower:
         ]
 
     def start(
-        self, growth: Growth, texts: DraftTexts, root_outputs: Sequence[Tensor], levels: int, width: int
+        self, growth: Growth, texts: DraftTexts, root_outputs: Sequence[Any], levels: int, width: int
     ) -> Callable[[], None]:
         """Implements `Grower.start`."""
         num_requests = len(growth.tokens)

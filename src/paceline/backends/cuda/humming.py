@@ -17,7 +17,7 @@ from torch import Tensor
 from paceline.backends.coded_formats import BLOCK_FORMATS, CodedFormat, Decoded
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.routing import Groups
-from paceline.backends.protocol import LinearShape
+from paceline.backends.shapes import LinearShape
 from paceline.backends.weight_formats import INT8_CHUNK, decode_or_quantize, quantize_int8
 
 # Each bucket of row counts has one kernel, which is tuned for its upper end. The last has no end.
@@ -99,7 +99,7 @@ class HummingMatrix:
     """One matrix, or one for each expert."""
 
     def __init__(self, device: Device, packing: Packing, blocks: Iterable[tuple[str, Tensor]]) -> None:
-        """`blocks` has consecutive rows as `Backend.new_linear` takes them, on the device, each with its format."""
+        """`blocks` has consecutive rows as `ModelOps.new_linear` takes them, on the device, each with its format."""
         from humming.layer import HummingLayer
         from humming.tune import get_heuristics_config
 

@@ -1,7 +1,7 @@
 """The attention metadata of a forward pass, in the form that the Triton kernels read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -167,7 +167,7 @@ class Layout:
     def fill(
         self,
         segments: SegmentBatch,
-        logit_rows: Ints | None = None,
+        logit_rows: Any = None,
         parents: Tensor | None = None,
         long_chunks: Sequence[LongChunk] = (),
     ) -> None:

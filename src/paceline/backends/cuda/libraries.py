@@ -22,8 +22,8 @@ from paceline.backends.cuda.kernels.matmul import Matrix, matmul
 from paceline.backends.cuda.kernels.routing import group_by_expert
 from paceline.backends.cuda.plan import Plan
 from paceline.backends.cuda.weights import Stack
-from paceline.backends.protocol import LinearShape, Rope
 from paceline.backends.segments import Segment, SegmentBatch, pages_for, shared_table
+from paceline.backends.shapes import LinearShape, Rope
 from paceline.backends.weight_formats import FLOAT_DTYPES
 from paceline.errors import first_line
 

@@ -16,7 +16,7 @@ from paceline.backends.cuda.kernels.elementwise import RmsNorm, Rounded, Update
 from paceline.backends.cuda.kernels.matmul import block_rows_for, matmul, matvec
 from paceline.backends.cuda.kernels.routing import Groups, choose_experts, group_by_expert
 from paceline.backends.cuda.weights import Part, Weight
-from paceline.backends.protocol import Routing
+from paceline.backends.shapes import Routing
 from paceline.backends.weight_formats import FLOAT_DTYPES
 
 _FEW_ROWS, _MANY_INPUTS, _OUTPUTS_PER_MULTIPROCESSOR = 16, 1024, 32
@@ -25,7 +25,7 @@ Grouper = Callable[[int], Groups]  # takes the size of a block
 
 
 def linear(device: Device, x: Values, weight: Weight, norm: RmsNorm | None, residual: Values | None) -> Values:
-    """Implements Backend.linear."""
+    """Implements ModelOps.linear."""
     return added(_project(device, x, weight, norm), residual)
 
 
@@ -39,7 +39,7 @@ def mix_experts(
     residual: Values | None,
     expert_scales: Tensor | None,
 ) -> Values:
-    """Implements Backend.mix_experts."""
+    """Implements ModelOps.mix_experts."""
     experts, expert_weights = choose_experts(computed(router_logits), routing, expert_scales)
     grouping = experts.numel(), cache(partial(group_by_expert, experts, gate_up.num_experts))
     results = _project(device, _project(device, x, gate_up, None, grouping), down, None, grouping)

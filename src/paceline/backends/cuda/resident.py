@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels.kv import write_words
+from paceline.backends.cuda.kernels.resident import write_words
 from paceline.backends.resident import ResidentArray
 from paceline.backends.segments import Ints, ints
 

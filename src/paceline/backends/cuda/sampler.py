@@ -24,7 +24,7 @@ _LOGPROB_ROWS = 128  # at a time, which bounds the memory that a prompt's logpro
 def start_sample(
     device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float
 ) -> Callable[[], Rankings]:
-    """Implements `Backend.start_sample`."""
+    """Implements `SamplingOps.start_sample`."""
     uploaded = UploadedBatch(device, vocab_size, batch)
     tokens, probs = sampling.rank(logits, vocab_size, uploaded.draws, count, spread)
     # A download has one dtype, so the probabilities travel as their bits.
@@ -44,7 +44,7 @@ def verify(
     batch: SampleBatch,
     pools: Sequence[tuple[Sequence[Tensor], TreeSlots]],
 ) -> Verification:
-    """Implements `Backend.verify`. `pools` has the caches of each pool of pages, and where the trees lie in them."""
+    """Implements `SamplingOps.verify`. `pools` has each pool's caches, and where the trees lie in them."""
     max_depth = int(batch.depths.max())
     num_samples = np.bincount(batch.requests, minlength=len(batch.states))
     first_samples = num_samples.cumsum() - num_samples
@@ -63,7 +63,7 @@ def verify(
 
 
 def logprobs(device: Device, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
-    """Implements `Backend.logprobs`."""
+    """Implements `SamplingOps.logprobs`."""
     parts = []
     for some_rows, some_tokens in device.upload(np.stack([rows, tokens])).split(_LOGPROB_ROWS, dim=1):  # type: ignore[no-untyped-call]
         values = logits[some_rows]

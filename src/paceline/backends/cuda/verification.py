@@ -13,7 +13,7 @@ from paceline.backends.segments import Ints
 
 
 class Verification:
-    """The result of `Backend.verify`. Its download begins as late as possible, so that drafts can share it."""
+    """The result of `SamplingOps.verify`. Its download begins as late as possible, so that drafts can share it."""
 
     def __init__(self, device: Device, table: Tensor) -> None:
         """A row of `table` has a request's number of tokens, and then its tokens and its path as in `Verified`."""

@@ -16,13 +16,13 @@ from paceline.backends.cuda import humming
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.common import FP8, MAX_FP8, MIN_SCALE
 from paceline.backends.cuda.kernels.matmul import Matrix
-from paceline.backends.protocol import Activation, LinearShape
+from paceline.backends.shapes import Activation, LinearShape
 from paceline.backends.weight_formats import FLOAT_DTYPES, decode_or_quantize, quantize_int8, storage_dtype
 
 _LAUNCH_BYTES = 12 * 2**20  # A GPU reads about this much in the time that one more small product would take.
 _DECODED_ELEMENTS = 2**24
 
-Blocks = Iterable[Tensor]  # consecutive rows, as `Backend.new_linear` takes them
+Blocks = Iterable[Tensor]  # consecutive rows, as `ModelOps.new_linear` takes them
 
 
 class Part(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from paceline.backends.protocol import Rope
+from paceline.backends.shapes import Rope
 from paceline.errors import ModelError, first_line
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.gguf.weights import FLOAT_TYPES, ROPE_FACTORS, read_vector

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from paceline.backends.growth import SPREAD
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations
 from paceline.backends.sampling import Rankings, SampleBatch
 from paceline.backends.segments import ROOT, SegmentBatch, ints, ranges
 from paceline.models.dflash import DFlashModel

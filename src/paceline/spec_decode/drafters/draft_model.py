@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from paceline.backends.growth import BRANCHES
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations
 from paceline.runner.latency_model import LatencyModel
 from paceline.runner.model_runner import ModelRunner
 from paceline.runner.warm_up import warm_up

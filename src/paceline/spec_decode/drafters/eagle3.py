@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping
 
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations
 from paceline.models.draft_head import AutoregressiveHead
 from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.drafters.head import HeadDrafter

@@ -5,8 +5,8 @@ from itertools import chain
 
 import numpy as np
 
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations
 from paceline.backends.segments import SegmentBatch, ints
 from paceline.models.draft_head import DraftHead
 from paceline.spec_decode.drafters.head_context import HeadContext, HiddenStateRows

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.backends.protocol import SHORTLIST_TILE, Activations
+from paceline.backends.handles import SHORTLIST_TILE, Activations
 from paceline.backends.segments import PAGE_TOKENS, Ints, PageTable, Segment, ints, pages_for, shared_table
 from paceline.kv_cache.allocator import PageAllocator
 from paceline.kv_cache.prefix_cache import page_digest
@@ -42,7 +42,7 @@ class HeadContext:
         self.inputs: list[HiddenStateRows] = []  # Those of the rows from `_num_computed` on.
         self.num_uncomputed = 0
         # The hidden states that the head has drafted ahead from. A span of them has its KV already.
-        self.computed_ahead: Activations = None
+        self.computed_ahead: Activations | None = None
         self._table = PageTable()
         self._allocator = allocator
         self._tokens = list(span.tokens)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations
 from paceline.spec_decode.hints import with_hints
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, Drafter, HiddenStateSpan

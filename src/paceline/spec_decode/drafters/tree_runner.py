@@ -16,8 +16,9 @@ from paceline.backends.growth import (
     Growth,
     StopRule,
 )
+from paceline.backends.handles import Activations
 from paceline.backends.outcome import Outcome
-from paceline.backends.protocol import Activations, Backend
+from paceline.backends.protocol import Backend
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, pages_for, shared_table
 from paceline.sampling.sampler import RequestSampler
@@ -31,7 +32,7 @@ from paceline.spec_decode.tree import TreeBatch
 class DraftModel(Protocol):
     backend: Backend
 
-    def expand(self, segments: SegmentBatch, hidden_states: Activations) -> Sequence[Activations]:
+    def expand(self, segments: SegmentBatch, hidden_states: Activations | None) -> Sequence[Activations]:
         """Runs one forward pass. It returns the logits and, if it takes hidden states, the next ones."""
 
     def new_grower(self) -> Grower | None: ...
@@ -142,7 +143,7 @@ class TreeRunner:
         width: int,
         rule: StopRule | None,
         deadline: float = np.inf,
-        hidden_states: Activations = None,
+        hidden_states: Activations | None = None,
     ) -> list[int]:
         """Runs the first pass unless that is done, and then the levels that fit. Returns the rows of each pass.
 
@@ -184,7 +185,7 @@ class TreeRunner:
         planner: DraftPlanner,
         plan: DraftPlan,
         deadline: float,
-        hidden_states: Activations = None,
+        hidden_states: Activations | None = None,
     ) -> DraftedAhead:
         """Queues the first pass and the levels, for texts that end with an outcome."""
         assert self.grower is not None

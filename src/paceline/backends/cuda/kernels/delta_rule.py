@@ -29,7 +29,7 @@ from paceline.backends.cuda.kernels.common import (
     table_of,
 )
 from paceline.backends.cuda.layout import Layout
-from paceline.backends.protocol import DeltaNetShape, KvShape
+from paceline.backends.shapes import DeltaNetShape, KvShape
 
 _CONVOLVED_ROWS = 16
 _SHORT_CHUNK, _LONG_CHUNK = 16, 32
@@ -53,7 +53,7 @@ def stored_shape(shape: KvShape) -> KvShape:
 
 
 def delta_rule(x: Tensor, cache: Tensor, states: Tensor, layout: Layout, layer: int, net: DeltaNetWeights) -> Tensor:
-    """Implements `Backend.delta_rule`. `states` is [states, layers, value_heads, key_dim, value_dim]."""
+    """Implements `ModelOps.delta_rule`. `states` is [states, layers, value_heads, key_dim, value_dim]."""
     shape, rows = net.shape, len(x)
     sizes = shape.num_key_heads, shape.num_value_heads, shape.key_dim, shape.value_dim
     out = x.new_empty((rows, shape.num_value_heads * shape.value_dim))

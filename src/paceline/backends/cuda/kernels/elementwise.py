@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.cuda.kernels.common import FP8, MAX_FP8, MIN_SCALE, block_of, narrowed
-from paceline.backends.protocol import Activation
+from paceline.backends.shapes import Activation
 
 _TILE = 2048
 

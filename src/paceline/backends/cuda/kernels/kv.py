@@ -1,8 +1,6 @@
 """Kernels that write KV into the cache, and that copy it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -26,11 +24,9 @@ from paceline.backends.cuda.kernels.common import (
     table_of,
 )
 from paceline.backends.cuda.kernels.elementwise import RmsNorm
+from paceline.backends.cuda.layout import Layout
 from paceline.backends.kv_formats import rotation_size
-from paceline.backends.protocol import Rope
-
-if TYPE_CHECKING:
-    from paceline.backends.cuda.layout import Layout
+from paceline.backends.shapes import Rope
 
 _TILE = 512
 _COPY_WORDS = 4096
@@ -102,19 +98,13 @@ def gather(cache: Tensor, layout: Layout, segment: int, layer: int, slots: range
 
 
 def copy_slots(cache: Tensor, copies: Tensor) -> None:
-    """Copies KV in every layer. `copies` is [2, requests, copies]: the sources and targets of `Backend.copy_slots`."""
+    """Copies KV in every layer. `copies` is [2, requests, copies]: the sources and targets of `KvMemory.copy_slots`."""
     layers, pages, kv_heads, halves, _, dim = cache.shape
     _, requests, count = copies.shape
     vectors, block_dim = kv_heads * halves, min(block_of(dim), _TILE)
     _copy_slots[requests, layers, triton.cdiv(dim, block_dim)](
         cache, copies, count, pages, cache.stride(3), vectors, dim, triton.next_power_of_2(vectors), block_dim
     )
-
-
-def write_words(writes: Tensor) -> None:
-    """`writes` is [2, count]: addresses, and the four bytes to write at each."""
-    count = writes.shape[1]
-    _write_words[(triton.cdiv(count, _TILE),)](writes, count, _TILE)
 
 
 def copy_memory(jobs: Tensor, programs: int) -> None:
@@ -259,13 +249,6 @@ def _copy_slots(
                 scales = tl.load(scale_of(source_half, source, DIM), vector < VECTORS)
                 tl.store(scale_of(target_half, target, DIM), scales, vector < VECTORS)
             tl.debug_barrier()  # one copy's source may be the next one's target
-
-
-@triton.jit(do_not_specialize=["count"])
-def _write_words(writes, count, BLOCK: tl.constexpr):
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    address = tl.load(writes + index, index < count, 0).to(tl.pointer_type(tl.int32))
-    tl.store(address, tl.load(writes + count + index, index < count, 0).to(tl.int32), index < count)
 
 
 @triton.jit(do_not_specialize=["count"])

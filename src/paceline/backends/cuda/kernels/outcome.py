@@ -13,7 +13,7 @@ _BLOCK = tl.constexpr(64)
 
 
 def target_rows(outcome: Tensor, num_places: int) -> Tensor:
-    """Returns the rows that `Backend.take_outcome_rows` takes."""
+    """Returns the rows that `ModelOps.take_outcome_rows` takes."""
     rows = outcome.new_empty(num_places)
     _target_rows[(len(outcome),)](outcome, rows)
     return rows

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.backends.cuda.kernels.common import block_of
 from paceline.backends.cuda.kernels.draws import MIN_LOGIT
-from paceline.backends.protocol import Routing
+from paceline.backends.shapes import Routing
 
 _TILE = 1024
 

@@ -1,0 +1,1 @@
+"""The four interfaces that together make a `Backend`."""

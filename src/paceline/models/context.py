@@ -1,0 +1,45 @@
+"""What a layer is given in a forward pass, and what the decoder asks of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from paceline.backends.handles import (
+    Activations,
+    Attention,
+    AttentionPlan,
+    HostIndices,
+    Indices,
+    States,
+)
+from paceline.backends.interfaces.operations import ModelOps
+from paceline.backends.program import Rows
+from paceline.kv_cache.groups import KvCacheLayout
+from paceline.sharding import TensorParallelGroup
+
+RowIndices: TypeAlias = HostIndices | Indices
+Attend = Callable[[Activations, AttentionPlan, int, Attention], Activations]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardContext:
+    """What every layer needs in one forward pass."""
+
+    backend: ModelOps
+    tp_group: TensorParallelGroup
+    kv_layout: KvCacheLayout
+    rows: Rows
+    attend: Attend  # `Backend.attend`, or a wrapper of it that streams offloaded KV
+    states: States | None = None
+    per_layer_inputs: Activations | None = None  # see `ModelSpec.per_layer_input_size`
+
+    def partial_residual(self, residual: Activations | None) -> Activations | None:
+        """What this rank adds to a result that an all-reduce is about to sum."""
+        return residual if self.tp_group.shard.rank == 0 else None
+
+
+class Layer(Protocol):
+    def forward(
+        self, context: ForwardContext, hidden_states: Activations, output_rows: RowIndices | None
+    ) -> Activations:
+        """Writes KV for all rows. Returns the new hidden states of `output_rows`, or of all rows if that is None."""
