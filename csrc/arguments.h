@@ -9,7 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "device.h"
+#include "program.h"
 #include "require.h"
 
 namespace nb = nanobind;
@@ -135,22 +135,16 @@ struct OwnedSampleBatch {
   SampleBatch batch;
 };
 
-// nanobind's own shared_ptr keeps the Python object alive, and would take the GIL to let go of it in the middle
-// of a queued pass. These handles share only the C++ object.
-template <class Value>
-struct Handle {
-  std::shared_ptr<Value> value;
-};
-
 template <class Value>
 std::shared_ptr<Value> or_null(const Handle<Value>* handle) {
-  return handle ? handle->value : nullptr;
+  return handle ? handle->value() : nullptr;
 }
 
-inline std::vector<MatrixPtr> unwrap(const std::vector<Handle<Matrix>>& handles) {
-  std::vector<MatrixPtr> matrices;
-  for (const Handle<Matrix>& handle : handles) matrices.push_back(handle.value);
-  return matrices;
+template <class Value>
+std::vector<std::shared_ptr<Value>> unwrap(const std::vector<Handle<Value>>& handles) {
+  std::vector<std::shared_ptr<Value>> values;
+  for (const Handle<Value>& handle : handles) values.push_back(handle.value());
+  return values;
 }
 
 }  // namespace paceline

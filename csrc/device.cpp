@@ -33,11 +33,6 @@ void require_norm(const NormPtr& norm, int size) {
   require(!norm || norm->weight.size() == size_t(size), "the norm's size differs from its input's");
 }
 
-void require_residual(const MatrixPtr& residual, const Matrix& output) {
-  require(!residual || (residual->rows == output.rows && residual->columns == output.columns),
-          "the residual's shape differs from the output's");
-}
-
 void require_attention(const Matrix& input, const AttentionPlan& plan, int layer, const Attention& attention) {
   const KvCache& cache = *plan.cache;
   require_index(layer, cache.layers, "layer");
@@ -50,6 +45,11 @@ void require_attention(const Matrix& input, const AttentionPlan& plan, int layer
 }
 
 }  // namespace
+
+void require_residual(const MatrixPtr& residual, const Matrix& output) {
+  require(!residual || (residual->rows == output.rows && residual->columns == output.columns),
+          "the residual's shape differs from the output's");
+}
 
 Device::Device(int threads, const std::string& instruction_set)
     : kernels_(find_kernels(instruction_set)), pool_(checked_threads(threads)), workspaces_(threads) {}
@@ -140,25 +140,26 @@ std::vector<float> Device::download(Matrix& matrix) {
   return values;
 }
 
-MatrixPtr Device::embed(WeightPtr table, std::vector<int32_t> token_ids) {
-  for (int token : token_ids) require_index(token, table->outputs, "token id");
+MatrixPtr Device::embed(WeightPtr table, IndicesPtr token_ids) {
+  token_ids->require_below(table->outputs, "token id");
   require(table->columns.empty(), "an embedding's columns must be in order");
   const auto unpack_row = is_coded(table->format) ? kernels_.unpack_coded_row : kernels_.unpack_row;
-  auto output = std::make_shared<Matrix>(int(token_ids.size()), table->inputs);
+  auto output = std::make_shared<Matrix>(int(token_ids->values.size()), table->inputs);
   enqueue([=, this] {
     output->allocate();
     pool_.for_each(output->rows, [&](int row, int) {
-      unpack_row(table->packed(), table->packed_row(token_ids[row]), output->row(row));
+      unpack_row(table->packed(), table->packed_row(token_ids->values[row]), output->row(row));
     });
   });
   return output;
 }
 
-MatrixPtr Device::take_rows(MatrixPtr input, std::vector<int32_t> rows) {
-  for (int row : rows) require_index(row, input->rows, "row");
-  auto output = std::make_shared<Matrix>(int(rows.size()), input->columns);
+MatrixPtr Device::take_rows(MatrixPtr input, IndicesPtr rows) {
+  rows->require_below(input->rows, "row");
+  auto output = std::make_shared<Matrix>(int(rows->values.size()), input->columns);
   enqueue([=] {
-    for (int row = 0; row < output->rows; ++row) std::copy_n(input->row(rows[row]), input->stride, output->row(row));
+    for (int row = 0; row < output->rows; ++row)
+      std::copy_n(input->row(rows->values[row]), input->stride, output->row(row));
   });
   return output;
 }
@@ -196,18 +197,18 @@ MatrixPtr Device::join_columns(std::vector<MatrixPtr> parts) {
   return output;
 }
 
-MatrixPtr Device::scatter_columns(MatrixPtr input, std::vector<int32_t> columns, int width) {
-  require(columns.size() == size_t(input->columns), "every column needs one place");
-  for (int column : columns) require_index(column, width, "column");
+MatrixPtr Device::scatter_columns(MatrixPtr input, IndicesPtr columns, int width) {
+  require(columns->values.size() == size_t(input->columns), "every column needs one place");
+  columns->require_below(width, "column");
   auto output = std::make_shared<Matrix>(input->rows, width);
-  enqueue([=, this, columns = std::move(columns)] {
+  enqueue([=, this] {
     input->allocate();
     output->allocate();
     pool_.for_each(output->rows, [&](int row, int) {
       const float* source = input->row(row);
       float* target = output->row(row);
       std::fill_n(target, output->stride, -std::numeric_limits<float>::infinity());
-      for (size_t column = 0; column < columns.size(); ++column) target[columns[column]] = source[column];
+      for (int column : columns->values) target[column] = *source++;
     });
   });
   return output;
@@ -225,13 +226,12 @@ MatrixPtr Device::take_columns(MatrixPtr input, int start, int stop) {
   return output;
 }
 
-// Queues body(row) for each row of the output. One row is too little work to share among threads.
+// Queues body(row) for each row of the output.
 template <class Body>
 MatrixPtr Device::by_row(MatrixPtr output, Body body) {
   enqueue([=, this] {
     output->allocate();
-    if (output->rows == 1) return body(0);
-    pool_.for_each(output->rows, [&](int row, int) { body(row); });
+    for_each_row(output->rows, output->columns, [&](int row, int) { body(row); });
   });
   return output;
 }
@@ -276,8 +276,8 @@ MatrixPtr Device::linear(MatrixPtr input, WeightPtr weight, NormPtr norm, Matrix
   return output;
 }
 
-MatrixPtr Device::shortlisted_linear(MatrixPtr input, const Shortlist& shortlist, NormPtr norm) {
-  const WeightPtr weight = shortlist.weight;
+MatrixPtr Device::shortlisted_linear(MatrixPtr input, std::shared_ptr<Shortlist> shortlist, NormPtr norm) {
+  const WeightPtr weight = shortlist->weight;
   require(input->columns == weight->inputs, "the input's width differs from the weight's inputs");
   require_norm(norm, input->columns);
   auto output = std::make_shared<Matrix>(input->rows, weight->outputs);
@@ -285,15 +285,25 @@ MatrixPtr Device::shortlisted_linear(MatrixPtr input, const Shortlist& shortlist
          [=](int row) { std::fill_n(output->row(row), output->stride, -std::numeric_limits<float>::infinity()); });
   if (input->rows > 0)
     enqueue(
-        [=, this, strips = shortlist.strips] { run_linear(*input, *weight, norm.get(), nullptr, *output, &strips); });
+        [=, this, strips = shortlist->strips] { run_linear(*input, *weight, norm.get(), nullptr, *output, &strips); });
   return output;
+}
+
+// Writes one row of a product's input in the form that the weight's kernel reads. `scratch` holds its stored columns.
+void Device::prepare_input(const Weight& weight, const float* values, float* scratch, const Activations& activations,
+                           int row) {
+  if (!weight.columns.empty()) {
+    std::ranges::transform(weight.columns, scratch, [&](int index) { return index < 0 ? 0.f : values[index]; });
+    values = scratch;
+  }
+  const auto prepare_row = is_coded(weight.format) ? kernels_.prepare_coded_row : kernels_.prepare_row;
+  prepare_row(values, weight.stored_inputs(), weight.format, activations, row);
 }
 
 // Computes the given strips of the output, or all of them.
 void Device::run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output,
                         const std::vector<int32_t>* strips) {
   const int inputs = weight.stored_inputs();
-  const auto prepare_row = is_coded(weight.format) ? kernels_.prepare_coded_row : kernels_.prepare_row;
   const size_t row_bytes = ceil_div(inputs, kChunk) * activation_bytes(weight.format);
   const int block_rows = ceil_div(input.rows, ceil_div(input.rows, kMaxLinearRows));
   std::byte* prepared = activations_.reserve<std::byte>(row_bytes * block_rows);
@@ -302,19 +312,14 @@ void Device::run_linear(Matrix& input, const Weight& weight, const Norm* norm, M
   input.allocate();
   for (int first = 0; first < input.rows; first += block_rows) {
     const Activations activations{prepared, std::min(block_rows, input.rows - first)};
-    pool_.for_each(activations.rows, [&](int row, int thread) {
+    for_each_row(activations.rows, input.columns, [&](int row, int thread) {
       const float* values = input.row(first + row);
       float* normed = workspaces_[thread].floats.reserve<float>(scratch);
       if (norm) {
         kernels_.rms_norm(values, norm->weight.data(), norm->epsilon, input.columns, normed);
         values = normed;
       }
-      if (!weight.columns.empty()) {
-        float* gathered = normed + input.columns;
-        std::ranges::transform(weight.columns, gathered, [&](int index) { return index < 0 ? 0.f : values[index]; });
-        values = gathered;
-      }
-      prepare_row(values, inputs, weight.format, activations, row);
+      prepare_input(weight, values, normed + input.columns, activations, row);
     });
     const LinearArgs args{weight.packed(),   activations,   weight.bias(),    residual ? residual->row(first) : nullptr,
                           output.row(first), output.stride, weight.activation};
@@ -340,7 +345,7 @@ MatrixPtr Device::gate(MatrixPtr gates, MatrixPtr ups, Activation activation, Ma
   });
 }
 
-void Device::write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {
+void Device::write_kv(MatrixPtr kv, PlanPtr plan, int layer, Attention attention) {
   require_attention(*kv, *plan, layer, attention);
   require(kv->columns == 2 * plan->cache->kv_heads * plan->cache->head_dim, "the input must hold every head's K and V");
   enqueue([=, this] {
@@ -349,7 +354,7 @@ void Device::write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int lay
   });
 }
 
-MatrixPtr Device::attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention) {
+MatrixPtr Device::attend(MatrixPtr qkv, PlanPtr plan, int layer, Attention attention) {
   const KvCache& cache = *plan->cache;
   require_attention(*qkv, *plan, layer, attention);
   const bool has_kv = qkv->columns != plan->heads * cache.head_dim;
@@ -499,8 +504,8 @@ void Device::run_attention(Matrix& qkv, AttentionPlan& plan, int layer, const He
   });
 }
 
-MatrixPtr Device::delta_rule(MatrixPtr input, std::shared_ptr<AttentionPlan> plan, int layer,
-                             std::shared_ptr<DeltaNet> net, std::shared_ptr<States> states) {
+MatrixPtr Device::delta_rule(MatrixPtr input, PlanPtr plan, int layer, std::shared_ptr<DeltaNet> net,
+                             std::shared_ptr<States> states) {
   const KvCache& cache = *plan->cache;
   const DeltaNetWeights weights = net->weights();
   require(cache.holds_inputs && cache.head_dim == net->input_width() && input->columns == cache.head_dim,

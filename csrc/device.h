@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "attention_plan.h"
+#include "experts.h"
 #include "sampler.h"
 #include "tensors.h"
 #include "thread_pool.h"
@@ -19,6 +20,10 @@ namespace paceline {
 using MatrixPtr = std::shared_ptr<Matrix>;
 using WeightPtr = std::shared_ptr<Weight>;
 using NormPtr = std::shared_ptr<Norm>;
+using PlanPtr = std::shared_ptr<AttentionPlan>;
+using IndicesPtr = std::shared_ptr<Indices>;
+
+void require_residual(const MatrixPtr& residual, const Matrix& output);
 
 // Mirrors Rankings in backends/sampling.py.
 struct Rankings {
@@ -40,21 +45,23 @@ class Device {
   int threads() const { return pool_.size(); }
 
   // These operations are queued. Norms and the residual may be null.
-  MatrixPtr embed(WeightPtr table, std::vector<int32_t> token_ids);
-  MatrixPtr take_rows(MatrixPtr input, std::vector<int32_t> rows);
+  MatrixPtr embed(WeightPtr table, IndicesPtr token_ids);
+  MatrixPtr take_rows(MatrixPtr input, IndicesPtr rows);
   MatrixPtr stack_rows(std::vector<MatrixPtr> parts);
   MatrixPtr join_columns(std::vector<MatrixPtr> parts);
-  MatrixPtr scatter_columns(MatrixPtr input, std::vector<int32_t> columns, int width);  // the rest are minus infinity
+  MatrixPtr scatter_columns(MatrixPtr input, IndicesPtr columns, int width);  // the rest are minus infinity
   MatrixPtr take_columns(MatrixPtr input, int start, int stop);
   MatrixPtr normalize(MatrixPtr input, NormPtr norm, MatrixPtr residual);
   MatrixPtr scale(MatrixPtr input, float factor, MatrixPtr residual);
   MatrixPtr soft_cap(MatrixPtr input, float cap);
   MatrixPtr linear(MatrixPtr input, WeightPtr weight, NormPtr norm, MatrixPtr residual);
-  MatrixPtr shortlisted_linear(MatrixPtr input, const Shortlist& shortlist, NormPtr norm);
+  MatrixPtr shortlisted_linear(MatrixPtr input, std::shared_ptr<Shortlist> shortlist, NormPtr norm);
   MatrixPtr gate(MatrixPtr gates, MatrixPtr ups, Activation activation, MatrixPtr residual);
-  MatrixPtr attend(MatrixPtr qkv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
-  void write_kv(MatrixPtr kv, std::shared_ptr<AttentionPlan> plan, int layer, Attention attention);
-  MatrixPtr delta_rule(MatrixPtr input, std::shared_ptr<AttentionPlan> plan, int layer, std::shared_ptr<DeltaNet> net,
+  MatrixPtr mix_experts(MatrixPtr input, MatrixPtr logits, Routing routing, std::shared_ptr<Experts> gate_up,
+                        std::shared_ptr<Experts> down, MatrixPtr residual, MatrixPtr expert_scales);
+  MatrixPtr attend(MatrixPtr qkv, PlanPtr plan, int layer, Attention attention);
+  void write_kv(MatrixPtr kv, PlanPtr plan, int layer, Attention attention);
+  MatrixPtr delta_rule(MatrixPtr input, PlanPtr plan, int layer, std::shared_ptr<DeltaNet> net,
                        std::shared_ptr<States> states);
   void copy_slots(std::shared_ptr<KvCache> cache, std::vector<int32_t> sources, std::vector<int32_t> targets);
 
@@ -88,6 +95,13 @@ class Device {
   };
 
   void enqueue(std::function<void()> operation);
+  // Calls body(row, thread) for rows of `width` values. A few short rows take less time than threads take to meet.
+  template <class Body>
+  void for_each_row(int rows, int width, const Body& body) {
+    constexpr int64_t kMinSharedValues = 1 << 13;
+    if (int64_t{rows} * width >= kMinSharedValues) return pool_.for_each(rows, body);
+    for (int row = 0; row < rows; ++row) body(row, 0);
+  }
   template <class Body>
   MatrixPtr by_row(MatrixPtr output, Body body);
   [[nodiscard]] std::unique_lock<std::mutex> drain();
@@ -96,6 +110,11 @@ class Device {
   void quantize(Weight& weight, int first_output, const FloatRows& source, int rows, int columns);
   void run_linear(Matrix& input, const Weight& weight, const Norm* norm, Matrix* residual, Matrix& output,
                   const std::vector<int32_t>* strips = nullptr);
+  void prepare_input(const Weight& weight, const float* values, float* scratch, const Activations& activations,
+                     int row);
+  MatrixPtr multiply_experts(Matrix& input, std::optional<int> fanout, const Experts::Weights& weights,
+                             const ExpertGroups& sorted);
+  MatrixPtr run_experts(Matrix& input, std::optional<int> fanout, const Experts& experts, const ExpertGroups& sorted);
   void store_kv(Matrix& qkv, const AttentionPlan& plan, int layer, const HeadTransform& transform);
   void summarize(const AttentionPlan& plan, const BlockChooser& chooser, int layer);
   void score_blocks(BlockChooser& chooser, int row, int head, AttentionArgs& args, int query);

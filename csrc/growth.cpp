@@ -15,6 +15,11 @@ struct Expansion {
   std::vector<int64_t> requests, nodes;
 };
 
+// A level's segments, as the groups of each pool of pages see them.
+struct LevelSegments {
+  std::vector<Segment> full, windowed;
+};
+
 // Keeps the nodes that the rule finds worth their rows.
 void apply_rule(const Growth& growth, const StopRule& rule, Expansion& expansion) {
   const auto prob = [&](size_t i) { return growth.probs[growth.place(expansion.requests[i], expansion.nodes[i])]; };
@@ -136,7 +141,7 @@ class ParentOutputs {
       const auto& [matrix, index] =
           sources_[growth_.place(request, growth_.parents[growth_.place(request, expansion.nodes[row])])];
       require(matrix != nullptr, "a model that takes hidden states must grow its trees from their roots");
-      rows.push_back(device.take_rows(matrix, {index}));
+      rows.push_back(device.take_rows(matrix, std::make_shared<Indices>(std::vector{index})));
     }
     return device.stack_rows(std::move(rows));
   }
@@ -146,31 +151,21 @@ class ParentOutputs {
   std::vector<std::pair<MatrixPtr, int32_t>> sources_;
 };
 
-}  // namespace
-
-const MatrixPtr& Program::Frame::at(size_t index) const {
-  require(values.at(index) != nullptr, "the program needs hidden states");
-  return values[index];
-}
-
-size_t Program::add(std::function<MatrixPtr(Frame&)> step) {
-  steps_.push_back(std::move(step));
-  return steps_.size();
-}
-
-std::vector<MatrixPtr> Program::run(Device& device, const std::vector<int32_t>& token_ids,
-                                    const LevelSegments& segments, MatrixPtr hidden_states) const {
-  std::vector<std::shared_ptr<AttentionPlan>> plans;
-  for (const Group& group : groups)
+// Queues a level's pass, in which every row has logits.
+std::vector<MatrixPtr> run_level(Device& device, const DraftProgram& model, std::vector<int32_t> token_ids,
+                                 const LevelSegments& segments, const std::vector<MatrixPtr>& inputs) {
+  std::vector<PlanPtr> plans;
+  for (const DraftProgram::Group& group : model.groups)
     plans.push_back(std::make_shared<AttentionPlan>(group.cache, group.heads, group.sliding_window,
                                                     group.is_windowed ? segments.windowed : segments.full,
                                                     device.threads()));
-  Frame frame{device, token_ids, plans, {std::move(hidden_states)}};
-  for (const auto& step : steps_) frame.values.push_back(step(frame));
-  std::vector<MatrixPtr> results;
-  for (size_t index : outputs) results.push_back(frame.at(index));
-  return results;
+  std::vector<int32_t> rows(token_ids.size());
+  std::iota(rows.begin(), rows.end(), 0);
+  return model.program->run(device, std::make_shared<Indices>(std::move(token_ids)),
+                            std::make_shared<Indices>(std::move(rows)), plans, inputs);
 }
+
+}  // namespace
 
 void Growth::check() const {
   require(places > 0 && num_seeds >= 0 && branches > 0, "a tree needs a root and at least one branch");
@@ -214,8 +209,9 @@ size_t StopRule::best_count(std::span<const double> candidates, std::vector<doub
   return chosen;
 }
 
-std::vector<int> grow(Device& device, const Program& program, Growth& growth, const DraftTexts& texts,
+std::vector<int> grow(Device& device, const DraftProgram& model, Growth& growth, const DraftTexts& texts,
                       std::vector<MatrixPtr> outputs, int levels, int width, const StopRule* rule) {
+  const Program& program = *model.program;
   growth.check();
   for (size_t size : {texts.tables.size(), texts.samplers.size(), texts.num_slots.size(), texts.ends.size()})
     require(size == growth.requests(), "every tree needs a text");
@@ -246,9 +242,10 @@ std::vector<int> grow(Device& device, const Program& program, Growth& growth, co
     std::vector<int32_t> token_ids;
     for (size_t row = 0; row < expansion.nodes.size(); ++row)
       token_ids.push_back(int32_t(growth.tokens[growth.place(expansion.requests[row], expansion.nodes[row])]));
-    MatrixPtr inputs = takes_hidden_states ? parent_outputs.inputs(device, expansion) : nullptr;
-    outputs = program.run(device, token_ids, level(growth, texts, expansion), std::move(inputs));
-    rows_by_level.push_back(int(token_ids.size()));
+    std::vector<MatrixPtr> inputs;
+    if (takes_hidden_states) inputs.push_back(parent_outputs.inputs(device, expansion));
+    outputs = run_level(device, model, std::move(token_ids), level(growth, texts, expansion), inputs);
+    rows_by_level.push_back(int(expansion.nodes.size()));
   }
 }
 

@@ -1,34 +1,16 @@
 // Grows a batch of draft trees by several levels in one call. backends/growth.py defines a level.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "device.h"
+#include "program.h"
 
 namespace paceline {
 
-// A level's segments, as the groups of each pool of pages see them.
-struct LevelSegments {
-  std::vector<Segment> full, windowed;
-};
-
-// A model's forward pass as a list of operations, so that it can be run again with no interpreter.
-class Program {
- public:
-  // One run's inputs and the results of its steps. The first value is the hidden states that the rows come with.
-  struct Frame {
-    Device& device;
-    const std::vector<int32_t>& token_ids;
-    const std::vector<std::shared_ptr<AttentionPlan>>& plans;
-    std::vector<MatrixPtr> values;
-
-    const MatrixPtr& at(size_t index) const;
-    MatrixPtr or_null(std::optional<size_t> index) const { return index ? at(*index) : nullptr; }
-  };
-
+// A draft model's recorded pass. Its outputs are the logits, and then the next hidden states if it takes any.
+struct DraftProgram {
   // The arguments of an AttentionPlan, for one KV cache group.
   struct Group {
     std::shared_ptr<KvCache> cache;
@@ -37,17 +19,8 @@ class Program {
     bool is_windowed;
   };
 
-  // Returns the index of the step's value.
-  size_t add(std::function<MatrixPtr(Frame&)> step);
-  // Queues the pass, and returns the values that `outputs` names.
-  std::vector<MatrixPtr> run(Device& device, const std::vector<int32_t>& token_ids, const LevelSegments& segments,
-                             MatrixPtr hidden_states) const;
-
+  std::shared_ptr<Program> program;
   std::vector<Group> groups;
-  std::vector<size_t> outputs;  // the logits, and then the next hidden states if the model takes any
-
- private:
-  std::vector<std::function<MatrixPtr(Frame&)>> steps_;
 };
 
 // These mirror the classes in backends/growth.py. The arrays belong to the caller.
@@ -83,7 +56,7 @@ struct StopRule {
 };
 
 // Implements Grower.grow. The rule may be null.
-std::vector<int> grow(Device& device, const Program& program, Growth& growth, const DraftTexts& texts,
+std::vector<int> grow(Device& device, const DraftProgram& model, Growth& growth, const DraftTexts& texts,
                       std::vector<MatrixPtr> root_outputs, int levels, int width, const StopRule* rule);
 
 }  // namespace paceline

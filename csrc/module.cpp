@@ -38,7 +38,13 @@ void bind_tensors(nb::module_& module) {
            [](Handle<Matrix>* self, Input<float, 2> values) {
              new (self) Handle<Matrix>{Device::upload(values.data(), extent(values.shape(0)), extent(values.shape(1)))};
            })
-      .def_prop_ro("rows", [](const Handle<Matrix>& self) { return self.value->rows; });
+      .def_prop_ro("rows", [](const Handle<Matrix>& self) {
+        return self.program ? std::nullopt : std::optional(self.value()->rows);
+      });
+
+  nb::class_<Handle<Indices>>(module, "Indices").def("__init__", [](Handle<Indices>* self, Ints values) {
+    new (self) Handle<Indices>{std::make_shared<Indices>(narrowed(span_of(values)))};
+  });
 
   nb::class_<Handle<Weight>>(module, "Weight")
       .def("__init__",
@@ -49,15 +55,21 @@ void bind_tensors(nb::module_& module) {
            })
       .def_static("bytes_for", &Weight::bytes_for)
       .def("set_bias",
-           [](Handle<Weight>& self, Input<float, 1> bias) { self.value->set_bias({bias.data(), bias.size()}); });
+           [](Handle<Weight>& self, Input<float, 1> bias) { self.value()->set_bias({bias.data(), bias.size()}); });
+
+  using Weights = std::vector<Handle<Weight>>;
+  nb::class_<Handle<Experts>>(module, "Experts")
+      .def("__init__", [](Handle<Experts>* self, const Weights& weights, const Weights& ups, Activation activation) {
+        new (self) Handle<Experts>{std::make_shared<Experts>(unwrap(weights), unwrap(ups), activation)};
+      });
 
   nb::class_<Handle<Shortlist>>(module, "Shortlist")
       .def("__init__",
            [](Handle<Shortlist>* self, Handle<Weight>& weight) {
-             new (self) Handle<Shortlist>{std::make_shared<Shortlist>(weight.value)};
+             new (self) Handle<Shortlist>{std::make_shared<Shortlist>(weight.value())};
            })
       .def("keep", [](Handle<Shortlist>& self, Ints first_outputs, int count) {
-        self.value->keep(narrowed(span_of(first_outputs)), count);
+        self.value()->keep(narrowed(span_of(first_outputs)), count);
       });
 
   nb::class_<Handle<DeltaNet>>(module, "DeltaNet")
@@ -76,7 +88,7 @@ void bind_tensors(nb::module_& module) {
       .def(
           "bytes",
           [](Handle<States>& self) {
-            const States& states = *self.value;
+            const States& states = *self.value();
             return nb::ndarray<nb::numpy, uint8_t>(states.data(),
                                                    {size_t(states.count), states.stride() * sizeof(float)});
           },
@@ -95,11 +107,11 @@ void bind_tensors(nb::module_& module) {
                  Handle<KvCache>{std::make_shared<KvCache>(layers, kv_heads, head_dim, pages, format, holds_inputs)};
            })
       .def_static("page_bytes", &KvCache::page_bytes)
-      .def_prop_ro("holds_inputs", [](const Handle<KvCache>& self) { return self.value->holds_inputs; })
+      .def_prop_ro("holds_inputs", [](const Handle<KvCache>& self) { return self.value()->holds_inputs; })
       .def(
           "bytes",
           [](Handle<KvCache>& self) {
-            const KvCache& cache = *self.value;
+            const KvCache& cache = *self.value();
             return nb::ndarray<nb::numpy, uint8_t>(cache.layer(0).data, {size_t(cache.layers), size_t(cache.pages),
                                                                          size_t(cache.kv_heads), cache.head_bytes()});
           },
@@ -122,6 +134,8 @@ void bind_descriptions(nb::module_& module) {
                 Attention{scale, or_null(rope), or_null(query_norm), or_null(key_norm), or_null(value_norm), is_causal};
           },
           "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "is_causal"_a);
+
+  nb::class_<Routing>(module, "Routing").def(nb::init<int, bool>());
 
   nb::enum_<Reduction>(module, "Reduction")
       .value("mean", Reduction::mean)
@@ -168,195 +182,108 @@ void bind_device(nb::module_& module) {
              require(rows.shape(1) % element_bytes(format) == 0, "the rows do not hold whole elements");
              const int columns = extent(rows.shape(1) / element_bytes(format));
              const nb::gil_scoped_release release;
-             self.pack(*weight.value, first_output, rows.data(), extent(rows.shape(0)), columns, format);
+             self.pack(*weight.value(), first_output, rows.data(), extent(rows.shape(0)), columns, format);
            })
       .def("pack_coded",
            [](Device& self, Handle<Weight>& weight, int first_output, Input<uint8_t, 2> rows) {
              const nb::gil_scoped_release release;
-             self.pack_coded(*weight.value, first_output, rows.data(), extent(rows.shape(0)), rows.shape(1));
+             self.pack_coded(*weight.value(), first_output, rows.data(), extent(rows.shape(0)), rows.shape(1));
            })
       .def(
           "plan",
           [](Device& self, Handle<KvCache>& cache, const Segments& segments, int heads,
              std::optional<int> sliding_window) {
             return Handle<AttentionPlan>{
-                std::make_shared<AttentionPlan>(cache.value, heads, sliding_window, segments.all, self.threads())};
+                std::make_shared<AttentionPlan>(cache.value(), heads, sliding_window, segments.all, self.threads())};
           },
           "cache"_a, "segments"_a, "num_heads"_a, "sliding_window"_a.none())
-      .def("embed", [](Device& self, Handle<Weight>& table,
-                       Ints token_ids) { return MatrixHandle{self.embed(table.value, narrowed(span_of(token_ids)))}; })
-      .def("take_rows", [](Device& self, MatrixHandle& input,
-                           Ints rows) { return MatrixHandle{self.take_rows(input.value, narrowed(span_of(rows)))}; })
-      .def("stack_rows",
-           [](Device& self, const std::vector<MatrixHandle>& parts) {
-             return MatrixHandle{self.stack_rows(unwrap(parts))};
-           })
-      .def("join_columns",
-           [](Device& self, const std::vector<MatrixHandle>& parts) {
-             return MatrixHandle{self.join_columns(unwrap(parts))};
-           })
-      .def("scatter_columns",
-           [](Device& self, MatrixHandle& input, Input<int32_t, 1> columns, int width) {
-             return MatrixHandle{
-                 self.scatter_columns(input.value, {columns.data(), columns.data() + columns.size()}, width)};
-           })
-      .def("take_columns", [](Device& self, MatrixHandle& input, int start,
-                              int stop) { return MatrixHandle{self.take_columns(input.value, start, stop)}; })
-      .def(
-          "normalize",
-          [](Device& self, MatrixHandle& input, Handle<Norm>& norm, MatrixHandle* residual) {
-            return MatrixHandle{self.normalize(input.value, norm.value, or_null(residual))};
-          },
-          "input"_a, "norm"_a, "residual"_a.none())
-      .def(
-          "scale",
-          [](Device& self, MatrixHandle& input, float factor, MatrixHandle* residual) {
-            return MatrixHandle{self.scale(input.value, factor, or_null(residual))};
-          },
-          "input"_a, "factor"_a, "residual"_a.none())
-      .def("soft_cap",
-           [](Device& self, MatrixHandle& input, float cap) { return MatrixHandle{self.soft_cap(input.value, cap)}; })
-      .def(
-          "shortlisted_linear",
-          [](Device& self, MatrixHandle& input, Handle<Shortlist>& shortlist, Handle<Norm>* norm) {
-            return MatrixHandle{self.shortlisted_linear(input.value, *shortlist.value, or_null(norm))};
-          },
-          "input"_a, "shortlist"_a, "norm"_a.none())
-      .def("delta_rule",
-           [](Device& self, MatrixHandle& input, Handle<AttentionPlan>& plan, int layer, Handle<DeltaNet>& net,
-              Handle<States>& states) {
-             return MatrixHandle{self.delta_rule(input.value, plan.value, layer, net.value, states.value)};
-           })
-      .def(
-          "linear",
-          [](Device& self, MatrixHandle& input, Handle<Weight>& weight, Handle<Norm>* norm, MatrixHandle* residual) {
-            return MatrixHandle{self.linear(input.value, weight.value, or_null(norm), or_null(residual))};
-          },
-          "input"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
-      .def(
-          "gate",
-          [](Device& self, MatrixHandle& gates, MatrixHandle& ups, Activation activation, MatrixHandle* residual) {
-            return MatrixHandle{self.gate(gates.value, ups.value, activation, or_null(residual))};
-          },
-          "gates"_a, "ups"_a, "activation"_a, "residual"_a.none())
-      .def("attend",
-           [](Device& self, MatrixHandle& qkv, Handle<AttentionPlan>& plan, int layer, const Attention& attention) {
-             return MatrixHandle{self.attend(qkv.value, plan.value, layer, attention)};
-           })
-      .def("write_kv", [](Device& self, MatrixHandle& kv, Handle<AttentionPlan>& plan, int layer,
-                          const Attention& attention) { self.write_kv(kv.value, plan.value, layer, attention); })
+      .def("embed", recordable(&Device::embed))
+      .def("take_rows", recordable(&Device::take_rows))
+      .def("stack_rows", recordable(&Device::stack_rows))
+      .def("join_columns", recordable(&Device::join_columns))
+      .def("scatter_columns", recordable(&Device::scatter_columns))
+      .def("take_columns", recordable(&Device::take_columns))
+      .def("normalize", recordable(&Device::normalize), "input"_a, "norm"_a, "residual"_a.none())
+      .def("scale", recordable(&Device::scale), "input"_a, "factor"_a, "residual"_a.none())
+      .def("soft_cap", recordable(&Device::soft_cap))
+      .def("linear", recordable(&Device::linear), "input"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
+      .def("shortlisted_linear", recordable(&Device::shortlisted_linear), "input"_a, "shortlist"_a, "norm"_a.none())
+      .def("gate", recordable(&Device::gate), "gates"_a, "ups"_a, "activation"_a, "residual"_a.none())
+      .def("mix_experts", recordable(&Device::mix_experts), "input"_a, "logits"_a, "routing"_a, "gate_up"_a, "down"_a,
+           "residual"_a.none(), "expert_scales"_a.none())
+      .def("attend", recordable(&Device::attend))
+      .def("write_kv", recordable(&Device::write_kv))
+      .def("delta_rule", recordable(&Device::delta_rule))
       .def("copy_slots",
            [](Device& self, Handle<KvCache>& cache, Input<int64_t, 2> sources, Input<int64_t, 2> targets) {
-             self.copy_slots(cache.value, narrowed(span_of(sources)), narrowed(span_of(targets)));
+             self.copy_slots(cache.value(), narrowed(span_of(sources)), narrowed(span_of(targets)));
            })
       .def(
           "chosen_blocks",
           [](Device& self, Handle<AttentionPlan>& plan, int segment, int layer) {
-            return self.chosen_blocks(*plan.value, segment, layer);
+            return self.chosen_blocks(*plan.value(), segment, layer);
           },
           Release())
       .def("download",
            [](Device& self, MatrixHandle& matrix) {
-             return to_numpy(without_gil([&] { return self.download(*matrix.value); }), matrix.value->rows,
-                             matrix.value->columns);
+             return to_numpy(without_gil([&] { return self.download(*matrix.value()); }), matrix.value()->rows,
+                             matrix.value()->columns);
            })
       .def("sample",
            [](Device& self, MatrixHandle& logits, int vocab, const OwnedSampleBatch& owned, int count, double spread) {
-             auto rankings = without_gil([&] { return self.sample(*logits.value, vocab, owned.batch, count, spread); });
+             auto rankings =
+                 without_gil([&] { return self.sample(*logits.value(), vocab, owned.batch, count, spread); });
              const size_t rows = owned.batch.rows.size();
              return nb::make_tuple(to_numpy(std::move(rankings.tokens), rows, count),
                                    to_numpy(std::move(rankings.shares), rows, count));
            })
       .def("follow", [](Device& self, MatrixHandle& logits, int vocab, const OwnedSampleBatch& owned, int max_depth) {
-        auto verified = without_gil([&] { return self.follow(*logits.value, vocab, owned.batch, max_depth); });
+        auto verified = without_gil([&] { return self.follow(*logits.value(), vocab, owned.batch, max_depth); });
         const size_t requests = owned.batch.samplers.size();
         return nb::make_tuple(to_numpy(std::move(verified.tokens), requests, max_depth + 1),
                               to_numpy(std::move(verified.paths), requests, max_depth));
       });
 }
 
-// A Program has the methods of a Device that a forward pass calls. They take and return the indices of values.
-void bind_program(nb::module_& module) {
-  using Frame = Program::Frame;
-  using Optional = std::optional<size_t>;
+template <class Value>
+std::vector<Handle<Value>> placeholders(const Handle<Program>& program, size_t first, size_t count) {
+  std::vector<Handle<Value>> handles;
+  for (size_t index = first; index < first + count; ++index) handles.emplace_back(program.value(), index);
+  return handles;
+}
 
-  nb::class_<Program>(module, "Program")
-      .def(nb::init<>())
-      .def_rw("outputs", &Program::outputs)
-      .def(
-          "add_group",
-          [](Program& self, Handle<KvCache>& cache, int heads, std::optional<int> sliding_window, bool is_windowed) {
-            self.groups.push_back({cache.value, heads, sliding_window, is_windowed});
-          },
-          "cache"_a, "num_heads"_a, "sliding_window"_a.none(), "is_windowed"_a)
-      .def("embed",
-           [](Program& self, Handle<Weight> table) {
-             return self.add([=](Frame& f) { return f.device.embed(table.value, f.token_ids); });
+void bind_program(nb::module_& module) {
+  using Matrices = std::vector<Handle<Matrix>>;
+
+  nb::class_<Handle<Program>>(module, "Program")
+      .def("__init__", [](Handle<Program>* self, uint16_t plans,
+                          uint16_t inputs) { new (self) Handle<Program>{std::make_shared<Program>(plans, inputs)}; })
+      .def("placeholders",
+           [](Handle<Program>& self) {
+             const Program& program = *self.value();
+             return std::tuple(Handle<Indices>(self.value(), Program::kTokenIds),
+                               Handle<Indices>(self.value(), Program::kLogitRows),
+                               placeholders<AttentionPlan>(self, Program::kFirstPlan, program.plans),
+                               placeholders<Matrix>(self, program.first_input(), program.inputs));
            })
-      .def("join_columns",
-           [](Program& self, std::vector<size_t> parts) {
-             return self.add([=](Frame& f) {
-               std::vector<MatrixPtr> matrices;
-               for (size_t part : parts) matrices.push_back(f.at(part));
-               return f.device.join_columns(std::move(matrices));
-             });
+      .def("add_output",
+           [](Handle<Program>& self, Handle<Matrix>& output) {
+             require(output.program == self.value(), "an output must be computed from the pass's rows or inputs");
+             self.value()->outputs.push_back(output.index);
            })
-      .def("scatter_columns",
-           [](Program& self, size_t input, Input<int32_t, 1> given, int width) {
-             const std::vector<int32_t> columns(given.data(), given.data() + given.size());
-             return self.add([=](Frame& f) { return f.device.scatter_columns(f.at(input), columns, width); });
-           })
-      .def("take_columns",
-           [](Program& self, size_t input, int start, int stop) {
-             return self.add([=](Frame& f) { return f.device.take_columns(f.at(input), start, stop); });
-           })
-      .def(
-          "normalize",
-          [](Program& self, size_t input, Handle<Norm> norm, Optional residual) {
-            return self.add([=](Frame& f) { return f.device.normalize(f.at(input), norm.value, f.or_null(residual)); });
-          },
-          "input"_a, "norm"_a, "residual"_a.none())
-      .def(
-          "scale",
-          [](Program& self, size_t input, float factor, Optional residual) {
-            return self.add([=](Frame& f) { return f.device.scale(f.at(input), factor, f.or_null(residual)); });
-          },
-          "input"_a, "factor"_a, "residual"_a.none())
-      .def("soft_cap",
-           [](Program& self, size_t input, float cap) {
-             return self.add([=](Frame& f) { return f.device.soft_cap(f.at(input), cap); });
-           })
-      .def(
-          "shortlisted_linear",
-          [](Program& self, size_t input, Handle<Shortlist> shortlist, Handle<Norm>* norm) {
-            return self.add([=, norm = or_null(norm)](Frame& f) {
-              return f.device.shortlisted_linear(f.at(input), *shortlist.value, norm);
-            });
-          },
-          "input"_a, "shortlist"_a, "norm"_a.none())
-      .def("delta_rule",
-           [](Program& self, size_t input, size_t group, int layer, Handle<DeltaNet> net, Handle<States> states) {
-             return self.add([=](Frame& f) {
-               return f.device.delta_rule(f.at(input), f.plans.at(group), layer, net.value, states.value);
-             });
-           })
-      .def(
-          "linear",
-          [](Program& self, size_t input, Handle<Weight> weight, Handle<Norm>* norm, Optional residual) {
-            return self.add([=, norm = or_null(norm)](Frame& f) {
-              return f.device.linear(f.at(input), weight.value, norm, f.or_null(residual));
-            });
-          },
-          "input"_a, "weight"_a, "norm"_a.none(), "residual"_a.none())
-      .def(
-          "gate",
-          [](Program& self, size_t gates, size_t ups, Activation activation, Optional residual) {
-            return self.add(
-                [=](Frame& f) { return f.device.gate(f.at(gates), f.at(ups), activation, f.or_null(residual)); });
-          },
-          "gates"_a, "ups"_a, "activation"_a, "residual"_a.none())
-      .def("attend", [](Program& self, size_t qkv, size_t group, int layer, Attention attention) {
-        return self.add([=](Frame& f) { return f.device.attend(f.at(qkv), f.plans.at(group), layer, attention); });
+      .def("run", [](Handle<Program>& self, Device& device, Handle<Indices>& token_ids, Handle<Indices>& logit_rows,
+                     const std::vector<Handle<AttentionPlan>>& plans, const Matrices& inputs) {
+        const auto outputs =
+            self.value()->run(device, token_ids.value(), logit_rows.value(), unwrap(plans), unwrap(inputs));
+        return Matrices(outputs.begin(), outputs.end());
+      });
+
+  using Group = std::tuple<Handle<KvCache>, int, std::optional<int>, bool>;
+  nb::class_<DraftProgram>(module, "DraftProgram")
+      .def("__init__", [](DraftProgram* self, Handle<Program>& program, const std::vector<Group>& groups) {
+        new (self) DraftProgram{program.value(), {}};
+        for (const auto& [cache, heads, sliding_window, is_windowed] : groups)
+          self->groups.push_back({cache.value(), heads, sliding_window, is_windowed});
       });
 }
 
@@ -370,7 +297,7 @@ void bind_growth(nb::module_& module) {
   using Rule = std::tuple<Input<double, 1>, Input<double, 1>, Input<double, 2>>;
 
   const auto grow_trees =
-      [](Device& device, const Program& program, nb::handle trees, const std::vector<Input<int32_t, 3>>& tables,
+      [](Device& device, const DraftProgram& program, nb::handle trees, const std::vector<Input<int32_t, 3>>& tables,
          const std::vector<Input<int32_t, 3>>& window_tables, const std::vector<std::vector<int32_t>>& recurrences,
          const Samplers& samplers, Ints num_slots, Ints ends, int vocab,
          const std::vector<Handle<Matrix>>& root_outputs, int levels, int width, std::optional<Rule> given_rule) {

@@ -37,6 +37,17 @@ size_t checked_pages(int pages) {
 
 Matrix::Matrix(int rows, int columns) : rows(rows), columns(columns), stride(checked_stride(rows, columns)) {}
 
+Indices::Indices(std::vector<int32_t> given) : values(std::move(given)) {
+  if (values.empty()) return;
+  const auto [least, greatest] = std::ranges::minmax(values);
+  least_ = least;
+  greatest_ = greatest;
+}
+
+void Indices::require_below(int size, const char* what) const {
+  if (!values.empty()) require_index(least_ < 0 ? least_ : greatest_, size, what);
+}
+
 Weight::Weight(int outputs, int inputs, Format format, Activation activation, std::vector<int32_t> columns)
     : outputs(outputs),
       inputs(inputs),

@@ -26,6 +26,19 @@ class Matrix {
   Scratch storage_;
 };
 
+// Token ids, or numbers of rows or columns. Their range is found once, since a head's columns serve every pass.
+class Indices {
+ public:
+  explicit Indices(std::vector<int32_t> values);
+
+  void require_below(int size, const char* what) const;
+
+  const std::vector<int32_t> values;
+
+ private:
+  int32_t least_ = 0, greatest_ = 0;
+};
+
 // A packed [outputs, inputs] matrix with an optional bias. With an activation it is gated: the first half of the
 // outputs are gates, and the second half are what they multiply.
 //

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.backends.cpu._kernels import Device
+from paceline.backends.cpu._kernels import Activation, Device, Experts, Indices, Program
 from paceline.backends.cpu.backend import CpuBackend
+from paceline.backends.program import Outputs, Rows
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import Retrieval, Segment, SegmentBatch, ints, shared_table
-from paceline.backends.shapes import KvShape, LinearShape, Rope
+from paceline.backends.shapes import KvShape, LinearShape, Rope, Routing
 from tests.backends.batches import chain_batch
 
 
@@ -36,7 +37,17 @@ def kit():
         batch = chain_batch(SamplerState(SamplerSettings(), 0, [], 8), [3])._replace(**changes)
         return ops.sample(ops.from_host(ones(2, columns)), vocab_size, batch, count, 0.0)
 
+    def experts(outputs, inputs, count=3):
+        return ops.new_experts(LinearShape(outputs, inputs, "float32"), [[]] * count)
+
+    def mix(logits=(2, 3), active=2, inner=4, **more):
+        x, logits = ops.from_host(ones(2, 8)), ops.from_host(ones(*logits))
+        return ops.mix_experts(x, logits, Routing(active, True), experts(4, 8), experts(8, inner), **more)
+
     return SimpleNamespace(
+        experts=experts,
+        mix=mix,
+        run=lambda program, inputs=(): ops.new_runner().run(program, Rows([9], [0], []), inputs),
         sample=sample,
         ops=ops,
         cache=cache,
@@ -78,6 +89,18 @@ BAD_CALLS = {
     "width differs": lambda k: k.ops.linear(k.x(2, 9), k.weight),
     "norm's size": lambda k: k.ops.linear(k.x(), k.weight, k.norm),
     "residual's shape": lambda k: k.ops.linear(k.x(), k.weight, residual=k.x(1, 4)),
+    "stored alike": lambda k: Experts([k.weight, k.ops.new_linear(LinearShape(4, 8, "int8"), [])], [], Activation.none),
+    "needs an expert": lambda k: k.experts(4, 8, count=0),
+    "halves of gated": lambda k: Experts([k.weight], [k.weight] * 2, Activation.silu),
+    "a logit for each row": lambda k: k.mix(logits=(2, 4)),
+    "1 to all": lambda k: k.mix(active=4),
+    "the experts' inputs": lambda k: k.mix(inner=5),
+    "needs one scale": lambda k: k.mix(expert_scales=k.x(1, 2)),
+    "cannot read its own": lambda k: k.run(lambda rows, x: k.ops.to_host(x), [k.x()]),
+    "must be computed from": lambda k: k.run(lambda rows: Outputs([k.x()])),
+    "different programs": lambda k: k.run(lambda _, x: k.run(lambda _, y: k.ops.scale(x, 1, y), [k.x()]), [k.x()]),
+    "token id 9": lambda k: k.run(lambda rows: Outputs([k.ops.embed(k.weight, rows.token_ids)])),
+    "another number of plans": lambda k: Program(1, 0).run(Device(1, ""), *[Indices(ints([0]))] * 2, [], []),
     "page 3": lambda k: k.plan(pages=[3]),
     "page -1": lambda k: k.plan(pages=[-1]),
     "too short": lambda k: k.plan(length=17),

@@ -350,7 +350,9 @@ def test_a_runner_replays_passes_over_two_kv_cache_groups(backend):
             seen = [list(range(row + 1))[-(window or end) :] for row in rows[-2:]]
             expected = [attention(qkv, heads, kv_heads, visible, range(23), rope) for visible in seen]
             np.testing.assert_allclose(backend.to_host(actual), expected, atol=2e-5)
-    assert len(set(map(id, plans_run))) == (4 if isinstance(backend, HostBackend) else 2)
+    assert len(set(map(id, plans_run))) == {"reference": 4}.get(
+        backend.name, 1 if isinstance(backend, HostBackend) else 2
+    )
 
 
 @pytest.mark.cuda

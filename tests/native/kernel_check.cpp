@@ -73,7 +73,7 @@ void check_linear(Device& device, Format format, Activation activation) {
   for (int rows = 1; rows < kRows; ++rows) {
     expect(!std::memcmp(multiply(rows).data(), all.data(), rows * kColumns * sizeof(float)), "same bits", format);
   }
-  const Values row = device.download(*device.embed(weight, {0}));
+  const Values row = device.download(*device.embed(weight, std::make_shared<Indices>(std::vector{0})));
   expect(relative_error(row, {weights.begin(), weights.begin() + kInputs}) < (format == Format::int8 ? 0.01 : 1e-9),
          "embed", format);
 }
@@ -90,7 +90,7 @@ void check_coded(Device& device, Device& portable, Format format) {
   std::vector<int32_t> outputs(kOutputs);
   std::iota(outputs.begin(), outputs.end(), 0);
   const Values weights = portable.download(*portable.embed(weight, outputs)), x = random_values(kRows * kInputs);
-  expect(device.download(*device.embed(weight, outputs)) == weights, "embed", format);
+  expect(device.download(*device.embed(weight, std::make_shared<Indices>(outputs))) == weights, "embed", format);
 
   std::vector<double> expected;
   for (const float* row = x.data(); row < x.data() + x.size(); row += kInputs) {
@@ -112,7 +112,7 @@ void check_quantizer(Device& device, Format format, double tolerance) {
   const Values weights = random_values(kInputs);
   auto weight = std::make_shared<Weight>(1, kInputs, format, Activation::none);
   device.pack(*weight, 0, weights.data(), 1, kInputs, Format::float32);
-  const Values row = device.download(*device.embed(weight, {0}));
+  const Values row = device.download(*device.embed(weight, std::make_shared<Indices>(std::vector{0})));
   expect(relative_error(row, {weights.begin(), weights.end()}) < tolerance, "quantize", format);
 }
 

@@ -3,13 +3,12 @@
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from paceline.backends.file_mover import FileMover
 from paceline.backends.handles import (
@@ -17,7 +16,9 @@ from paceline.backends.handles import (
     AttentionPlanT,
     AttentionT,
     DeltaNetT,
+    ExpertsT,
     HostIndices,
+    IndicesT,
     KvCacheT,
     LinearT,
     NormT,
@@ -28,10 +29,8 @@ from paceline.backends.interfaces.kv_memory import KvMemory, KvStore
 from paceline.backends.interfaces.operations import ModelOps
 from paceline.backends.interfaces.sampling import SamplingOps
 from paceline.backends.kv_file import KvFile
-from paceline.backends.program import ProgramRunner
 from paceline.backends.sampling import Logprobs, SampleBatch, Verified
 from paceline.backends.segments import Ints, TreeSlots, ints
-from paceline.backends.shapes import LinearShape
 from paceline.errors import OptionError
 from paceline.utils.resources import available_memory
 
@@ -40,18 +39,18 @@ class HostBackend(
     ModelOps[
         ActivationsT,
         LinearT,
-        Sequence[LinearT],
+        ExpertsT,
         NormT,
         AttentionT,
         DeltaNetT,
-        NDArray[np.int32],
+        IndicesT,
         AttentionPlanT,
         StatesT,
     ],
     KvMemory[KvCacheT, AttentionPlanT, StatesT],
     SamplingOps[ActivationsT, KvCacheT],
     DeviceOps[ActivationsT, float],
-    Generic[ActivationsT, LinearT, NormT, AttentionT, DeltaNetT, KvCacheT, AttentionPlanT, StatesT],
+    Generic[ActivationsT, LinearT, ExpertsT, NormT, AttentionT, DeltaNetT, IndicesT, KvCacheT, AttentionPlanT, StatesT],
 ):
     """The base of the back ends whose weights, activations and KV cache are in host memory."""
 
@@ -62,6 +61,7 @@ class HostBackend(
         workspace_bytes=256 * 2**20,
         num_probe_rows=8,
         num_probe_pages=128,
+        records_collectives=False,
     )
     device = torch.device("cpu")
 
@@ -72,12 +72,6 @@ class HostBackend(
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
 
-    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> list[LinearT]:
-        return [self.new_linear(shape, rows) for rows in matrices]
-
-    def new_indices(self, values: NDArray[np.int32]) -> NDArray[np.int32]:
-        return values
-
     def new_store(self, place: str) -> KvFile:
         if place == "cpu":
             raise OptionError("kv_offload cpu is for a model on a GPU; on a CPU, give a folder", "kv_offload")
@@ -87,10 +81,7 @@ class HostBackend(
         assert isinstance(store, KvFile)
         return FileMover(self.cache_memory(cache).numpy(), store, self.synchronize)
 
-    def new_runner(self) -> ProgramRunner:
-        return ProgramRunner()
-
-    def embed_part(self, table: LinearT, token_ids: HostIndices, token_range: range) -> ActivationsT:
+    def embed_part(self, table: LinearT, token_ids: HostIndices | IndicesT, token_range: range) -> ActivationsT:
         table_rows = np.array(token_ids) - token_range.start
         clipped = table_rows.clip(0, len(token_range) - 1)
         embedded = self.to_host(self.embed(table, clipped))

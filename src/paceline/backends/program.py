@@ -15,7 +15,7 @@ from paceline.backends.handles import (
 
 
 class Rows(NamedTuple, Generic[AttentionPlanT, IndicesT]):
-    """Everything that a forward pass reads of its batch. A CUDA graph replaces these with buffers that it refills."""
+    """Everything that a forward pass reads of its batch. A recording replaces these with its own placeholders."""
 
     token_ids: HostIndices | IndicesT
     logit_rows: HostIndices | IndicesT  # the rows of the batch that need logits
@@ -36,7 +36,7 @@ Program: TypeAlias = Callable[..., Outputs[ActivationsT]]
 
 
 class ProgramRunner:
-    """Runs one model's forward passes. This one calls the program; the CUDA back end's replays it as a graph."""
+    """Runs one model's forward passes. This one calls the program; the native and CUDA ones replay a recording."""
 
     def run(self, program: Program, rows: Rows, inputs: Sequence[Activations] = (), variant: Hashable = ()) -> Outputs:
         """Returns program(rows, *inputs). Each input has a row for every row of the batch.

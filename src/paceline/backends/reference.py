@@ -17,6 +17,7 @@ from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.growth import DraftProgram
 from paceline.backends.handles import HostIndices
 from paceline.backends.host import HostBackend
+from paceline.backends.program import ProgramRunner
 from paceline.backends.reference_delta_rule import DeltaNet
 from paceline.backends.retrieval import best_blocks
 from paceline.backends.sampling import Rankings, SampleBatch, Verified
@@ -73,7 +74,11 @@ class _Plan:
     chosen: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # retrieved blocks, by (segment, layer)
 
 
-class ReferenceBackend(HostBackend[Tensor, _Linear, _Norm, _Attention, DeltaNet, Tensor, _Plan, Tensor]):
+class ReferenceBackend(
+    HostBackend[
+        Tensor, _Linear, Sequence[_Linear], _Norm, _Attention, DeltaNet, NDArray[np.int32], Tensor, _Plan, Tensor
+    ]
+):
     """Computes in float32. int8 weights and KV are rounded as the native ones are; activations are not."""
 
     name = "reference"
@@ -119,6 +124,15 @@ class ReferenceBackend(HostBackend[Tensor, _Linear, _Norm, _Attention, DeltaNet,
 
     def state_memory(self, states: Tensor) -> Tensor:
         return states.flatten(1).view(torch.uint8)
+
+    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]]) -> list[_Linear]:
+        return [self.new_linear(shape, rows) for rows in matrices]
+
+    def new_indices(self, values: NDArray[np.int32]) -> NDArray[np.int32]:
+        return values
+
+    def new_runner(self) -> ProgramRunner:
+        return ProgramRunner()
 
     def new_grower(self, model: DraftProgram) -> None:
         return None

@@ -63,7 +63,8 @@ class ModelRunner:
         self.max_model_len = max_model_len
         self.weight_bytes = inventory.num_bytes(backend)
         self.inventory = inventory
-        self._program_runner = backend.new_runner()
+        is_recordable = tp_group.shard.size == 1 or backend.traits.records_collectives
+        self._program_runner = backend.new_runner() if is_recordable else ProgramRunner()
 
     def forward(self, segments: Sequence[Segment]) -> Activations:
         """Runs a forward pass, and returns just its logits."""
@@ -89,7 +90,7 @@ class ModelRunner:
         program_runner = self._program_runner
         attend: Attend = self.backend.attend
         if stream:
-            # Streaming has work on the host between the layers, which a CUDA graph would not repeat.
+            # Streaming has work on the host between the layers, which a recording would not repeat.
             program_runner = ProgramRunner()
             attend = partial(self._attend_streaming, stream, rows)
         program = partial(self.forward_program, self.backend, aux_layers, attend)

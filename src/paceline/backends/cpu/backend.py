@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,21 +11,31 @@ from numpy.typing import NDArray
 
 from paceline.backends import shapes
 from paceline.backends.cpu import _kernels
-from paceline.backends.cpu._kernels import Activation, Attention, AttentionPlan, Format, KvCache, Matrix, Norm, Weight
-from paceline.backends.growth import DraftProgram, DraftTexts, Grower, Growth, StopRule
+from paceline.backends.cpu._kernels import (
+    Activation,
+    Attention,
+    AttentionPlan,
+    Experts,
+    Format,
+    Indices,
+    KvCache,
+    Matrix,
+    Norm,
+    Weight,
+)
+from paceline.backends.cpu.arguments import native_batch, native_indices, native_segments, recurrences
+from paceline.backends.cpu.programs import INTERRUPTIBLE_ROWS, CpuGrower, CpuRunner, record
+from paceline.backends.growth import DraftProgram
 from paceline.backends.handles import SHORTLIST_TILE, HostIndices, Shortlist
 from paceline.backends.host import HostBackend
 from paceline.backends.interfaces.operations import ModelOps
-from paceline.backends.program import Program, Rows
-from paceline.backends.sampling import Rankings, SampleBatch, SamplerState, Verified, settings_table
-from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, window_tables
+from paceline.backends.sampling import Rankings, SampleBatch, Verified
+from paceline.backends.segments import Ints, SegmentBatch
 from paceline.backends.shapes import DeltaNetShape, KvShape, LinearShape, Rope, Routing
 from paceline.backends.weight_formats import split_halves
 from paceline.errors import OptionError
 
 _SOURCE_FORMATS = {torch.float32: Format.float32, torch.float16: Format.float16, torch.bfloat16: Format.bfloat16}
-# A forward pass with this many rows returns to Python after each layer, so that Ctrl-C can interrupt it.
-_INTERRUPTIBLE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,11 @@ class _Shortlist(Shortlist):
 
 
 # The type of a linear is left open, since `embed` takes only one of its three kinds.
-class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, KvCache, AttentionPlan, _kernels.States]):
+class CpuBackend(
+    HostBackend[
+        Matrix, Any, Experts, Norm, Attention, _kernels.DeltaNet, Indices, KvCache, AttentionPlan, _kernels.States
+    ]
+):
     """Queues operations on a native Device. A row's results are bit-identical in any batch and on any thread count."""
 
     def __init__(self, threads: int, instruction_set: str = "auto") -> None:
@@ -97,6 +111,12 @@ class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, Kv
             weight.set_bias(bias.float().numpy())
         return weight
 
+    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> Experts:
+        if shape.up is None:
+            return Experts([self._pack(shape, rows, None) for rows in matrices], [], Activation.none)
+        pairs = [[self._pack(*half, None) for half in split_halves(shape, rows)] for rows in matrices]
+        return Experts([gate for gate, _ in pairs], [up for _, up in pairs], _activation(shape))
+
     def new_shortlist(self, lm_head: Weight) -> _Shortlist:
         return _Shortlist(_kernels.Shortlist(lm_head))
 
@@ -143,32 +163,30 @@ class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, Kv
     def state_memory(self, states: _kernels.States) -> torch.Tensor:
         return torch.from_numpy(states.bytes())
 
-    def new_grower(self, model: DraftProgram) -> Grower | None:
-        program = _kernels.Program()
-        for group in model.groups:
-            program.add_group(*group)
-        rows: Rows[int] = Rows(token_ids=(), logit_rows=(), plans=range(len(model.groups)))
-        forward: Program[Any] = model.program(cast(ModelOps, _Recorder(program)))
-        try:
-            outputs = forward(rows, *[_Recorder.HIDDEN_STATES] * bool(model.hidden_size))
-        except _NeedsPythonError:
-            return None
-        program.outputs = list(outputs.of_logit_rows)
-        return _NativeGrower(self._device, program, any(group.is_windowed for group in model.groups))
+    def new_indices(self, values: NDArray[np.int32]) -> Indices:
+        return native_indices(values)
+
+    def new_runner(self) -> CpuRunner:
+        return CpuRunner(self._device)
+
+    def new_grower(self, model: DraftProgram) -> CpuGrower:
+        recording = record(model.program(cast(ModelOps, self)), len(model.groups), None, 1 if model.hidden_size else 0)
+        program = _kernels.DraftProgram(recording.native, model.groups)
+        return CpuGrower(self._device, program, any(group.is_windowed for group in model.groups))
 
     def plan(
         self, cache: KvCache, segments: SegmentBatch, *, num_heads: int, sliding_window: int | None = None
     ) -> AttentionPlan:
-        native = _native_segments(segments)
+        native = native_segments(segments)
         if cache.holds_inputs:
-            native.set_recurrences(_recurrences(segments.tables))
+            native.set_recurrences(recurrences(segments.tables))
         return self._device.plan(cache, native, num_heads, sliding_window)
 
-    def embed(self, table: Weight, token_ids: HostIndices) -> Matrix:
-        return self._device.embed(table, ints(token_ids))
+    def embed(self, table: Weight, token_ids: HostIndices | Indices) -> Matrix:
+        return self._device.embed(table, native_indices(token_ids))
 
-    def take_rows(self, x: Matrix, rows: HostIndices) -> Matrix:
-        return self._device.take_rows(x, ints(rows))
+    def take_rows(self, x: Matrix, rows: HostIndices | Indices) -> Matrix:
+        return self._device.take_rows(x, native_indices(rows))
 
     def stack_rows(self, parts: Sequence[Matrix]) -> Matrix:
         return self._device.stack_rows(parts)
@@ -176,8 +194,8 @@ class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, Kv
     def join_columns(self, parts: Sequence[Matrix]) -> Matrix:
         return self._device.join_columns(parts)
 
-    def scatter_columns(self, x: Matrix, columns: NDArray[np.int32], width: int) -> Matrix:
-        return self._device.scatter_columns(x, columns, width)
+    def scatter_columns(self, x: Matrix, columns: HostIndices | Indices, width: int) -> Matrix:
+        return self._device.scatter_columns(x, native_indices(columns), width)
 
     def take_columns(self, x: Matrix, columns: range) -> Matrix:
         return self._device.take_columns(x, columns.start, columns.stop)
@@ -214,32 +232,16 @@ class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, Kv
         x: Matrix,
         router_logits: Matrix,
         routing: Routing,
-        gate_up: Sequence[Weight | _GatedPair],
-        down: Sequence[Weight],
+        gate_up: Experts,
+        down: Experts,
         residual: Matrix | None = None,
         expert_scales: Matrix | None = None,
     ) -> Matrix:
-        """Runs each expert once, on all of its rows. A row sums its experts best first, in any batch."""
-        if not x.rows:
-            return x
-        chosen, expert_weights = _route(self.to_host(router_logits), routing)
-        if expert_scales is not None:
-            expert_weights *= self.to_host(expert_scales)[0, chosen]
-        order = np.argsort(chosen, axis=None, kind="stable")
-        experts, starts = np.unique(chosen.ravel()[order], return_index=True)
-        parts = [
-            self.linear(self.linear(self.take_rows(x, rows), gate_up[expert]), down[expert])
-            for expert, rows in zip(experts, np.split(order // routing.active, starts[1:]), strict=True)
-        ]
-        results = self.to_host(self.stack_rows(parts))
-        result_rows = np.argsort(order).reshape(chosen.shape)
-        mixed = np.zeros_like(results[: x.rows]) if residual is None else self.to_host(residual).copy()
-        for choice in range(routing.active):
-            mixed += expert_weights[:, choice, None] * results[result_rows[:, choice]]
-        return self.from_host(mixed)
+        native = _kernels.Routing(routing.active, routing.renormalizes)
+        return self._device.mix_experts(x, router_logits, native, gate_up, down, residual, expert_scales)
 
     def attend(self, qkv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> Matrix:
-        if qkv.rows >= _INTERRUPTIBLE_ROWS:
+        if (qkv.rows or 0) >= INTERRUPTIBLE_ROWS:
             self._device.synchronize()
         return self._device.attend(qkv, plan, layer, attention)
 
@@ -258,10 +260,10 @@ class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, Kv
         self._device.copy_slots(cache, sources, targets)
 
     def sample(self, logits: Matrix, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
-        return Rankings(*self._device.sample(logits, vocab_size, _native_batch(batch), count, spread))
+        return Rankings(*self._device.sample(logits, vocab_size, native_batch(batch), count, spread))
 
     def follow(self, logits: Matrix, vocab_size: int, batch: SampleBatch) -> Verified:
-        return Verified(*self._device.follow(logits, vocab_size, _native_batch(batch), batch.depths.max(initial=0)))
+        return Verified(*self._device.follow(logits, vocab_size, native_batch(batch), batch.depths.max(initial=0)))
 
     def from_host(self, values: NDArray[np.float32]) -> Matrix:
         return Matrix(values)
@@ -273,109 +275,5 @@ class CpuBackend(HostBackend[Matrix, Any, Norm, Attention, _kernels.DeltaNet, Kv
         self._device.synchronize()
 
 
-class _NeedsPythonError(Exception):
-    """A forward pass has an operation that a native program lacks."""
-
-
-class _Recorder(CpuBackend):
-    """Adds a pass's operations to a native program, in place of running them. Activations are indices of its values."""
-
-    HIDDEN_STATES = 0
-
-    def __init__(self, program: _kernels.Program) -> None:
-        self._device: Any = program
-
-    def embed(self, table: Weight, token_ids: HostIndices) -> Any:
-        return self._device.embed(table)
-
-    def take_rows(self, x: Matrix, rows: HostIndices) -> Matrix:
-        return x  # every row of a level needs logits
-
-    def attend(self, qkv: Matrix, plan: AttentionPlan, layer: int, attention: Attention) -> Any:
-        return self._device.attend(qkv, plan, layer, attention)
-
-    def mix_experts(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise _NeedsPythonError  # the rows are routed to their experts in Python
-
-
-@dataclass(frozen=True)
-class _NativeGrower(Grower):
-    device: _kernels.Device
-    program: _kernels.Program
-    has_windows: bool
-
-    def grow(
-        self,
-        growth: Growth,
-        texts: DraftTexts,
-        root_outputs: Sequence[Any],
-        levels: int,
-        width: int,
-        rule: StopRule | None,
-    ) -> list[int]:
-        tables, samplers = [table.values for table in texts.tables], _native_samplers(texts.samplers)
-        windows = window_tables(texts.tables) if self.has_windows else []
-        arguments = (
-            tables,
-            [table.values for table in windows],
-            _recurrences(windows),
-            samplers,
-            texts.num_slots,
-            texts.ends,
-            texts.vocab_size,
-        )
-        return _kernels.grow(self.device, self.program, growth, *arguments, root_outputs, levels, width, rule)
-
-
 def _activation(shape: LinearShape) -> Activation:
     return Activation[shape.activation or "none"]
-
-
-def _route(logits: NDArray[np.float32], routing: Routing) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-    """Returns each row's experts, best first, and their weights."""
-    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : routing.active]
-    with np.errstate(invalid="ignore"):  # a row that is not finite stays so, and is reported when it is sampled
-        mass = np.exp(logits - logits.max(1, keepdims=True))
-        chosen_mass = np.take_along_axis(mass, chosen, 1)
-        return chosen, chosen_mass / (chosen_mass if routing.renormalizes else mass).sum(1, keepdims=True)
-
-
-def _native_segments(segments: SegmentBatch) -> _kernels.Segments:
-    tables = [table.values for table in segments.tables]
-    native = _kernels.Segments(
-        segments.positions, segments.num_rows, segments.seq_lens, segments.tree_sizes, segments.parents, tables
-    )
-    for index, source_layers in segments.source_layers.items():
-        native.set_source_layers(index, source_layers)
-    for index, retrieval in segments.retrievals.items():
-        native.retrieve(
-            index,
-            retrieval.blocks.start,
-            retrieval.blocks.stop,
-            retrieval.count,
-            retrieval.chain_rows,
-            _kernels.Reduction[retrieval.reduction],
-            retrieval.summary_pages,
-            retrieval.summarized,
-            retrieval.lookahead,
-        )
-    return native
-
-
-def _recurrences(tables: Sequence[PageTable]) -> list[list[int]]:
-    return [table.recurrence.fields() for table in tables]
-
-
-def _native_samplers(states: Sequence[SamplerState]) -> _kernels.Samplers:
-    edits = {
-        i: (state.edits.bias.values, state.edits.marks.values) for i, state in enumerate(states) if state.has_edits
-    }
-    noise_ids = {i: state.noise_ids.values for i, state in enumerate(states) if state.noise_ids}
-    return _kernels.Samplers(settings_table(states), [state.position for state in states], edits, noise_ids)
-
-
-def _native_batch(batch: SampleBatch) -> _kernels.SampleBatch:
-    samplers = _native_samplers(batch.states)
-    return _kernels.SampleBatch(
-        samplers, batch.tokens, batch.parents, batch.rows, batch.requests, batch.nodes, batch.masks
-    )

@@ -42,6 +42,7 @@ class Traits:
     kv_follows_weights: bool = False
     # Whether queued work runs while the host does other things. The engine then emits tokens during the next pass.
     is_asynchronous: bool = False
+    records_collectives: bool = True  # whether a recorded pass may hold those of tensor parallelism
     max_draft_tokens: int = 16  # that the adaptive policy verifies for one request
     probe_rows: Sequence[int] = (1, 4, 8, 16)  # the passes that the latency model is fitted to at startup
     # Entry n is the rows that a pass of n rows computes. Beyond its end there is no padding.
