@@ -1,20 +1,18 @@
-"""Loads the models and assembles an engine. This is the one place that names concrete back ends and drafters."""
+"""Assembles an engine. This is the one place that names concrete back ends and drafters."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
-from paceline.backends.interfaces.kv_memory import KvMover, KvStore
-from paceline.backends.pool_memory import pool_memories
 from paceline.backends.protocol import Backend
 from paceline.backends.reference import ReferenceBackend
 from paceline.backends.segments import ints
@@ -28,28 +26,21 @@ from paceline.engine.scheduler import Scheduler
 from paceline.engine.speculator import Speculator
 from paceline.engine.sync_engine import SyncEngine
 from paceline.engine.text_engine import TextEngine
-from paceline.errors import ModelError, OptionError, first_line
-from paceline.kv_cache.allocator import PageAllocator
-from paceline.kv_cache.disk_cache import DiskCache, DiskTier, PageMemory
-from paceline.kv_cache.manager import KvCacheManager, OffloadPool
+from paceline.errors import OptionError
+from paceline.kv_cache.disk_cache import DiskCache
+from paceline.kv_cache.manager import KvCacheManager
 from paceline.kv_cache.partial.deferred_view import DeferredView
 from paceline.kv_cache.partial.full_view import FullView
 from paceline.kv_cache.partial.partial_view import PartialView
 from paceline.kv_cache.partial.protocol import KvView
-from paceline.loader import memory_plan
 from paceline.loader.checkpoint import Checkpoint
-from paceline.loader.discovery import Checkpoints, check_long_context_options, find_checkpoints, have_same_tokens
-from paceline.loader.head_checkpoint import HeadCheckpoint, HeadFiles, MtpCheckpoint
-from paceline.loader.identity import engine_identity, model_identity
-from paceline.loader.weights import DummyWeights
+from paceline.loader.discovery import check_long_context_options, find_checkpoints
 from paceline.models.dflash import DFlashModel
-from paceline.models.draft_head import AutoregressiveHead, DraftHead
-from paceline.models.weight_loader import TensorReader
+from paceline.models.draft_head import AutoregressiveHead
 from paceline.runner.latency_model import LatencyModel
 from paceline.runner.model_runner import ModelRunner
 from paceline.runner.profiling import measure_latency
-from paceline.runner.warm_up import run_worst_pass, warm_up
-from paceline.sampling.defaults import GenerationDefaults
+from paceline.runner.warm_up import warm_up
 from paceline.sharding import TensorParallelGroup
 from paceline.spec_decode.drafters.dflash import DFlashDrafter
 from paceline.spec_decode.drafters.draft_model import ModelDrafter
@@ -61,7 +52,8 @@ from paceline.spec_decode.drafters.translating import TranslatingDrafter
 from paceline.spec_decode.policy.holding import HoldPolicy
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
 from paceline.spec_decode.protocol import Drafter
-from paceline.spec_decode.translation import TokenizerData, Translation, Vocabulary
+from paceline.startup.description import describe, describe_drafters
+from paceline.startup.loading import LoadedModels, batched_tokens_limit, load_models, tokenizer_data, use_disk_cache
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import usable_cores
 
@@ -74,25 +66,6 @@ if TYPE_CHECKING:
     from paceline.spec_decode.remote.client.pool import DrafterPool
 
     Connect = Callable[[Handshake], DrafterPool]
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoadedModels:
-    """The weights and KV caches. Several engines may share them, if they take turns."""
-
-    checkpoints: list[Checkpoint]  # the target's, and then any draft model's
-    models: list[ModelRunner]  # in the same order
-    draft_head: DraftHead | None
-    offload_pool: OffloadPool | None
-    defaults: GenerationDefaults
-    offload_mover: KvMover | None = None
-    translation: Translation | None = None  # for a draft model with another tokenizer
-    head_checkpoint: HeadCheckpoint | None = None
-
-    @property
-    def all_models(self) -> list[ModelRunner | DraftHead]:
-        """Everything that has weights and a KV cache."""
-        return [*self.models, self.draft_head] if self.draft_head else [*self.models]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +137,7 @@ def build(
             on_failure.callback(tp_group.close)
         loaded = load_models(checkpoints, options, backend, tp_group, runner_class=runner_class, store=store)
         if disk_cache:
-            _use_disk_cache(disk_cache, loaded, options)
+            use_disk_cache(disk_cache, loaded, options)
         runtime = replace(
             assemble(loaded, options, drafter, service, connect), tp_group=tp_group, disk_cache=disk_cache
         )
@@ -194,106 +167,6 @@ def new_backend(options: EngineOptions, rank_info: RankInfo) -> Backend:
     return cast(Backend, CpuBackend(_threads(options, rank_info.local_size), options.backend))
 
 
-def load_models(
-    checkpoints: Checkpoints,
-    options: EngineOptions,
-    backend: Backend,
-    tp_group: TensorParallelGroup,
-    *,
-    runner_class: type[ModelRunner] = ModelRunner,
-    store: KvStore | None = None,
-) -> LoadedModels:
-    """Downloads and packs the weights. Only the target is split among `tp_group`, and only it gets `runner_class`."""
-    reporter = Reporter(options.quiet)
-    defaults = GenerationDefaults.read(checkpoints.target.source, checkpoints.target.tokenizer.eos_token_id)
-    free_bytes = backend.free_bytes(tp_group.local_ranks)
-
-    def fit(checkpoints: Checkpoints, workspace_bytes: int = 0) -> tuple[Checkpoints, int]:
-        """Returns the models that fit, and the target's pages. A drafter that nobody asked for gives way."""
-        plan = partial(memory_plan.target_pages, options=options, backend=backend, free_bytes=free_bytes)
-        try:
-            return checkpoints, plan(checkpoints, workspace_bytes=workspace_bytes)
-        except (ModelError, OptionError):
-            if "auto" not in options.draft or not checkpoints.drafter:
-                raise
-        alone = replace(checkpoints, drafter=None)
-        num_pages = plan(alone, workspace_bytes=workspace_bytes)
-        reporter.notice("Not using the usual draft model: it does not fit in memory beside the target.")
-        return alone, num_pages
-
-    # This refuses a model that cannot fit before it is downloaded. The plan is made again once the files are known.
-    checkpoints, _ = fit(checkpoints)
-
-    def fetch(checkpoint: Checkpoint) -> tuple[Checkpoint, TensorReader]:
-        if options.load_format == "dummy":
-            return checkpoint, DummyWeights(backend.device)
-        return checkpoint.fetch(reporter, keeps_fp8=backend.traits.keeps_fp8)
-
-    target, target_weights = fetch(checkpoints.target)
-    drafter, drafter_weights = checkpoints.drafter, None
-    if isinstance(drafter, Checkpoint):
-        drafter, drafter_weights = fetch(drafter)
-    elif isinstance(drafter, HeadFiles):
-        drafter_weights = DummyWeights(backend.device) if options.load_format == "dummy" else drafter.weights
-    elif drafter:  # The files have shown which formats the MTP layer has.
-        drafter, drafter_weights = MtpCheckpoint.of(target, options.draft_quantization), target_weights
-    checkpoints, _ = fit(replace(checkpoints, target=target, drafter=drafter))
-    runner_settings: dict[str, Any] = {
-        "inventory": target.inventory,
-        "backend": backend,
-        "tp_group": tp_group,
-        "kv_layout": target.kv_layout,
-        "max_model_len": checkpoints.max_model_len,
-    }
-    decoder = target.load(target_weights, backend, reporter)
-
-    def probe() -> None:
-        tp_group.all_reduce_min(0)  # This has no timeout, whereas NCCL would give up on a rank that loads slowly.
-        runner = ModelRunner(decoder, allocator=PageAllocator(1, prefix_caching=False), **runner_settings)
-        run_worst_pass(runner, _max_num_batched_tokens(options, backend))
-
-    workspace_bytes = backend.workspace_bytes(probe)
-    checkpoints, num_pages = fit(checkpoints, workspace_bytes)
-    drafter = checkpoints.drafter
-    num_pages = tp_group.all_reduce_min(num_pages)
-    num_offload_pages = memory_plan.offload_pages(checkpoints, options)
-    target_pools = memory_plan.Pools(target.kv_layout, options, backend)
-    runner = runner_class(decoder, allocator=target_pools.new_allocator(num_pages), **runner_settings)
-    loaded = LoadedModels(checkpoints=[target], models=[runner], draft_head=None, offload_pool=None, defaults=defaults)
-    if store:
-        num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
-        offload_pool = OffloadPool(store, target_pools.new_allocator(num_offload_pages), num_layers, page_bytes)
-        loaded = replace(loaded, offload_pool=offload_pool, offload_mover=runner.kv_cache.new_mover(store))
-    if not (drafter and drafter_weights):
-        return loaded
-    draft_pools = memory_plan.Pools(drafter.kv_layout, options, backend)
-    if isinstance(drafter, HeadCheckpoint):
-        allocator = draft_pools.new_allocator(memory_plan.head_pages(drafter, num_pages, num_offload_pages))
-        return replace(
-            loaded, draft_head=drafter.load(backend, decoder, allocator, drafter_weights), head_checkpoint=drafter
-        )
-    try:
-        translation = None if have_same_tokens(drafter, target) else _translation(target, drafter)
-        draft_decoder = drafter.load(drafter_weights, backend, reporter)
-    except ModelError as error:
-        if options.draft_model:
-            raise
-        reporter.notice(f"Not using the usual draft model: {error}")
-        return loaded
-    draft_runner = ModelRunner(
-        draft_decoder,
-        inventory=drafter.inventory,
-        backend=backend,
-        tp_group=TensorParallelGroup(),
-        kv_layout=drafter.kv_layout,
-        allocator=draft_pools.new_allocator(
-            memory_plan.draft_model_pages(num_pages, target_pools, draft_pools, options)
-        ),
-        max_model_len=drafter.spec.max_model_len,
-    )
-    return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner], translation=translation)
-
-
 def assemble(
     loaded: LoadedModels,
     options: EngineOptions,
@@ -318,7 +191,7 @@ def assemble(
     draft_service = _draft_service(service, target, runner) if service else None
 
     traits = runner.backend.traits
-    max_num_batched_tokens = _max_num_batched_tokens(options, runner.backend)
+    max_num_batched_tokens = batched_tokens_limit(options, runner.backend)
     kv_manager = KvCacheManager(runner.allocator, loaded.offload_pool, max_num_batched_tokens)
     policy = _policy(options, latency_model or LatencyModel(1.0, 1.0), traits.max_draft_tokens)
     pool, mover = loaded.offload_pool, loaded.offload_mover
@@ -351,54 +224,20 @@ def assemble(
     )
     text_engine = TextEngine(engine, target.tokenizer)
     local_drafters = [name for name, candidate in drafters.items() if candidate is not remote]
-    drafting = _describe_drafters(local_drafters, remote)
+    drafting = describe_drafters(local_drafters, remote)
+    kv_tokens = kv_manager.max_tokens(new_view(None).footprint)
     return Runtime(
         engine=engine,
         text_engine=text_engine,
         sync_engine=SyncEngine(text_engine),
         input_processor=input_processor,
         loaded=loaded,
-        description=_describe(loaded, options, drafting, kv_manager.max_tokens(new_view(None).footprint)),
+        description=describe(loaded, options, drafting, kv_tokens, _threads(options, runner.tp_group.local_ranks)),
         local_drafters=local_drafters,
         latency_model=latency_model,
         remote=remote,
         service=draft_service,
     )
-
-
-def _use_disk_cache(disk_cache: DiskCache, loaded: LoadedModels, options: EngineOptions) -> None:
-    engine = engine_identity(loaded.models[0].backend) + b"dummy" * (options.load_format == "dummy")
-    identities = [model_identity(checkpoint, engine) for checkpoint in loaded.checkpoints]
-    if loaded.head_checkpoint:
-        identities.append(model_identity(loaded.head_checkpoint, identities[0]))
-
-    def tiers(identity: bytes, memories: Sequence[PageMemory]) -> list[DiskTier]:
-        return [DiskTier(disk_cache, identity + bytes([pool]), memory) for pool, memory in enumerate(memories)]
-
-    for model, identity in zip(loaded.all_models, identities, strict=True):
-        kv = model.kv_cache
-        memories = pool_memories(model.backend, [kv.full_tensors, kv.window_tensors], kv.states)
-        model.allocator.use_disk(tiers(identity, memories))
-    if loaded.offload_pool:  # Its pages have the same bytes as those in memory, so they share their entries.
-        loaded.offload_pool.allocator.use_disk(tiers(identities[0], [loaded.offload_pool]))
-
-
-def _tokenizer_data(model: Checkpoint) -> TokenizerData:
-    end_tokens = GenerationDefaults.read(model.source, model.tokenizer.eos_token_id).eos_token_ids
-    return TokenizerData.of(model.tokenizer, model.spec.vocab_size, end_tokens)
-
-
-def _translation(target: Checkpoint, draft_model: Checkpoint) -> Translation:
-    def vocabulary(model: Checkpoint) -> Vocabulary:
-        try:
-            return Vocabulary(_tokenizer_data(model))
-        except ValueError as error:
-            raise ModelError(
-                f"{draft_model.source.name} cannot draft for {target.source.name}: their tokenizers differ, and that "
-                f"of {model.source.name} cannot be translated ({first_line(error)}); choose another drafter"
-            ) from error
-
-    return Translation.between(vocabulary(target), vocabulary(draft_model))
 
 
 def _device(options: EngineOptions) -> str:
@@ -407,37 +246,8 @@ def _device(options: EngineOptions) -> str:
     return "cuda" if options.backend == "auto" and torch.cuda.is_available() else "cpu"
 
 
-def _max_num_batched_tokens(options: EngineOptions, backend: Backend) -> int:
-    return options.max_num_batched_tokens or backend.traits.default_max_num_batched_tokens
-
-
 def _threads(options: EngineOptions, local_ranks: int) -> int:
     return options.threads or max(1, usable_cores() // local_ranks)
-
-
-def _describe(loaded: LoadedModels, options: EngineOptions, drafting: str, kv_tokens: int) -> str:
-    target, runner = loaded.checkpoints[0], loaded.models[0]
-    text = f"{target.source.name}: {target.inventory.main_format}, {runner.backend.name} kernels"
-    if runner.backend.device.type == "cpu":
-        threads = _threads(options, runner.tp_group.local_ranks)
-        text += f", {threads} thread{'s' * (threads > 1)}"
-    if runner.tp_group.shard.size > 1:
-        text += f" on each of {runner.tp_group.shard.size} ranks"
-    text += f", {drafting}"
-    if options.verify != "full":
-        text += f", {options.verify} verification with a budget of {options.kv_budget:,}"
-    if kv_tokens < runner.max_model_len:
-        text += f"; the KV cache holds {kv_tokens:,} tokens of the context's {runner.max_model_len:,}"
-    return text
-
-
-def _describe_drafters(local_drafters: list[str], remote: RemoteDrafter | None) -> str:
-    """A remote drafter counts only if it has accepted this target. The log has the reason if it has not."""
-    addresses = [client.address for client in remote.clients if client.is_up] if remote else []
-    if not (names := local_drafters + addresses):
-        return "no drafter until a remote one accepts this target" if remote else "no drafter"
-    later = ", and remotely once a drafter accepts this target" if remote and not addresses else ""
-    return f"drafting with {' and '.join(names)}{later}"
 
 
 def _new_view(options: EngineOptions, target: Checkpoint, hold_policy: HoldPolicy, verify: str | None) -> KvView:
@@ -481,7 +291,7 @@ def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafte
             measure_latency(runner),
             ratio,
             options.draft_branches,
-            max_num_batched_tokens=_max_num_batched_tokens(options, runner.backend),
+            max_num_batched_tokens=batched_tokens_limit(options, runner.backend),
         )
         name = f"{checkpoint.source.name} ({checkpoint.inventory.main_format}{', through text' * bool(translation)})"
         drafters[name] = TranslatingDrafter(drafter, translation) if translation else drafter
@@ -508,7 +318,7 @@ def _remote_drafter(loaded: LoadedModels, options: EngineOptions, connect: Conne
     connect = connect or partial(DrafterPool, options.draft_addresses, read_keys(options.draft_key))
     target = loaded.checkpoints[0]
     hello = Hello(target.tokenizer.fingerprint, vocab_size, VERSION)
-    pool = connect(Handshake(hello, cache(lambda: pack_tokenizer(_tokenizer_data(target)))))
+    pool = connect(Handshake(hello, cache(lambda: pack_tokenizer(tokenizer_data(target)))))
     pool.greet()
     return RemoteDrafter(pool, vocab_size, options.draft_mode, fanout, _context_ratio(options))
 
@@ -517,7 +327,7 @@ def _draft_service(service: ServiceOptions, target: Checkpoint, runner: ModelRun
     from paceline.draft_service.service import DraftService
     from paceline.draft_service.vocabularies import Vocabularies
 
-    vocabularies = Vocabularies(target.tokenizer.fingerprint, partial(_tokenizer_data, target))
+    vocabularies = Vocabularies(target.tokenizer.fingerprint, partial(tokenizer_data, target))
     return DraftService(service, runner, target.source.name, vocabularies, measure_latency(runner))
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Self, cast
 
@@ -85,7 +85,7 @@ class LLM:
         input_processor = self._runtime.input_processor
         encode: Callable[..., list[int]] = input_processor.encode_chat
         if tools:
-            chat_format = ChatFormat(input_processor)
+            chat_format = self._chat_format
             encode = partial(encode_with_tools, chat_format, tools)
             given = _one_for_each(sampling_params, len(conversations))
             sampling_params = [chat_format.keeping_markers(_checked_params(params)) for params in given]
@@ -125,12 +125,18 @@ class LLM:
         if self._loaded:
             self._loaded.close()
         self._loaded = None
+        vars(self).pop("_chat_format", None)  # it refers to the KV cache
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        """It is made on first use and kept, since it renders the chat template many times to learn its formats."""
+        return ChatFormat(self._runtime.input_processor)
 
     @property
     def _runtime(self) -> Runtime:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from paceline.build import load_models, new_backend
+from paceline.build import new_backend
 from paceline.distributed.group import WorkerGroup
 from paceline.distributed.heartbeat import exit_now, publish_error
 from paceline.distributed.launch import file_store, mark_ready, read_job, torchrun_store
@@ -16,6 +16,7 @@ from paceline.distributed.model_runner import repeat_passes
 from paceline.distributed.rank import RankInfo
 from paceline.errors import PacelineError, first_line
 from paceline.loader.discovery import find_checkpoints
+from paceline.startup.loading import load_models
 
 
 def run_if_worker(size: int) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from unittest import mock
 
 import pytest
 
@@ -66,6 +67,8 @@ def test_the_quickstart_of_vllm(roomy):
     rendered = llm.get_tokenizer().apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True)
     assert llm.chat(HELLO, params, use_tqdm=False)[0].prompt == rendered
     assert json.dumps(FLAG) in llm.chat(HELLO, params, tools=TOOLS)[0].prompt
+    with mock.patch("paceline.llm.ChatFormat", side_effect=AssertionError("the template is probed again")):
+        llm.chat(HELLO, params, tools=TOOLS)
 
 
 def test_an_openai_batch_file_gets_that_formats_results_and_resumes(cli, roomy, tmp_path):

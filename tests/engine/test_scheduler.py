@@ -193,5 +193,5 @@ def test_only_a_window_of_prompts_is_taken_before_they_are_answered(tiny):
             taken.append(index)
             yield runtime.input_processor.create_requests([5 + index], endless(1 + index % 3))
 
-    for num_answered, _ in enumerate(runtime.sync_engine.outputs_by_prompt(prompts(), window=4)):
+    for num_answered, _ in enumerate(runtime.sync_engine.outputs_by_prompt(prompts(), max_unfinished=4)):
         assert len(taken) == min(num_answered + 4, 30)

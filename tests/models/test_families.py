@@ -12,7 +12,6 @@ from transformers import AutoConfig
 from paceline import ModelError, OptionError
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.reference import ReferenceBackend
-from paceline.build import load_models
 from paceline.config import EngineOptions
 from paceline.loader.discovery import find_checkpoints
 from paceline.models.config import parse_config
@@ -22,6 +21,7 @@ from paceline.models.registry import FAMILIES
 from paceline.models.spec import TensorNames
 from paceline.models.weight_loader import WeightFormats
 from paceline.sharding import TensorParallelGroup
+from paceline.startup.loading import load_models
 from tests.checkpoints import GEMMA3, GEMMA4_EDGE, MOE, QWEN35_MOE, VOCAB, write_checkpoint
 from tests.engines import load, random_prompt, runtime_with
 from tests.models.logits import oracle_model, our_logits, runner_logits

@@ -118,10 +118,10 @@ class _BatchRunner:
         started = time.perf_counter()
         num_tokens = 0
         num_answered = 0
-        window = 2 * runtime.engine.scheduler.max_num_seqs
+        max_unfinished = 2 * runtime.engine.scheduler.max_num_seqs
         with (
             self.reporter.task("Generating", num_lines) as advance,
-            closing(runtime.sync_engine.outputs_by_prompt(prompts(advance), window)) as outcomes,
+            closing(runtime.sync_engine.outputs_by_prompt(prompts(advance), max_unfinished)) as outcomes,
         ):
             for index, outcome in outcomes:
                 line, fields_of = jobs.pop(index)

@@ -32,17 +32,19 @@ class SyncEngine:
         self._added: deque[tuple[Request, _Inbox]] = deque()
         self._aborted: deque[Request] = deque()
 
-    def run(self, requests: Iterable[Request], window: int = sys.maxsize) -> Generator[RequestOutput, None, None]:
+    def run(
+        self, requests: Iterable[Request], max_unfinished: int = sys.maxsize
+    ) -> Generator[RequestOutput, None, None]:
         """Yields the requests' outputs as they come. Closing the generator aborts the unfinished requests.
 
-        No more than `window` requests are taken from `requests` before they are finished.
+        No more than `max_unfinished` requests are taken from `requests` before they are finished.
         """
         inbox: _Inbox = deque()
         unfinished: dict[int, Request] = {}
         pending = _as_one_caller(requests)
         try:
             while True:
-                taken = list(islice(pending, window - len(unfinished)))
+                taken = list(islice(pending, max_unfinished - len(unfinished)))
                 unfinished |= {request.request_id: request for request in taken}
                 self._added.extend([(request, inbox) for request in taken])
                 if not unfinished:
@@ -78,9 +80,9 @@ class SyncEngine:
                 )
 
     def outputs_by_prompt(
-        self, prompts: Iterable[list[Request]], window: int = sys.maxsize
+        self, prompts: Iterable[list[Request]], max_unfinished: int = sys.maxsize
     ) -> Generator[tuple[int, list[list[RequestOutput]] | PacelineError], None, None]:
-        """As `complete`, but an outcome has the outputs of each choice. `window` is as in `run`."""
+        """As `complete`, but an outcome has the outputs of each choice. `max_unfinished` is as in `run`."""
         places: dict[int, tuple[int, int]] = {}  # each unfinished request's prompt and choice
         received: dict[int, list[list[RequestOutput]]] = {}
         num_unfinished: dict[int, int] = {}
@@ -92,7 +94,7 @@ class SyncEngine:
                 places.update({request.request_id: (index, choice) for choice, request in enumerate(choices)})
                 yield from choices
 
-        with closing(self.run(requests(), window)) as outputs:
+        with closing(self.run(requests(), max_unfinished)) as outputs:
             for output in outputs:
                 index, choice = places.pop(output.request_id) if output.is_last else places[output.request_id]
                 received[index][choice].append(output)

@@ -76,56 +76,72 @@ class Pools:
         return HybridAllocator(sizes, reach=reach, chunk_pages=self._chunk_pages, prefix_caching=prefix_caching)
 
 
-def target_pages(
-    checkpoints: Checkpoints, options: EngineOptions, backend: Backend, free_bytes: int, workspace_bytes: int = 0
-) -> int:
-    """The number of pages in the target's KV cache.
+class MemoryBudget:
+    """The memory that the weights and the workspace leave for KV. Making one refuses models that do not fit.
 
     On a CPU a page takes memory only once it is used, but all of them must fit. `workspace_bytes` is measured once the
     weights are loaded. Until then the back end's least stands in for it.
     """
-    target, drafter = checkpoints.target, checkpoints.drafter
-    target_pools = Pools(target.kv_layout, options, backend)
-    draft_pools = drafter and Pools(drafter.kv_layout, options, backend)
-    fixed_bytes = target.weight_bytes(backend) + max(workspace_bytes, backend.traits.workspace_bytes)
-    fixed_bytes += drafter.weight_bytes(backend) if drafter else 0
 
-    def kv_bytes(num_pages: int) -> int:
-        if not draft_pools:
-            return target_pools.num_bytes(num_pages)
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        options: EngineOptions,
+        backend: Backend,
+        free_bytes: int,
+        workspace_bytes: int = 0,
+    ) -> None:
+        target, drafter = checkpoints.target, checkpoints.drafter
+        self.checkpoints = checkpoints
+        self.target_pools = Pools(target.kv_layout, options, backend)
+        self._draft_pools = drafter and Pools(drafter.kv_layout, options, backend)
+        self._options = options
+        self._traits = backend.traits
+        fixed_bytes = target.weight_bytes(backend) + max(workspace_bytes, backend.traits.workspace_bytes)
+        fixed_bytes += drafter.weight_bytes(backend) if drafter else 0
+        self._spare_bytes = free_bytes - fixed_bytes
+        if self._kv_bytes(1) > self._spare_bytes:
+            smaller_format = None if target.is_quantized else {"none": "int8", "int8": "int4"}.get(options.quantization)
+            remedy = f"quantization {smaller_format}, a smaller model" if smaller_format else "a smaller model"
+            more = "a machine with more" if backend.device.type == "cpu" else "a higher tensor_parallel_size"
+            raise ModelError(
+                f"{target.source.name} does not fit in memory: it needs {format_bytes(fixed_bytes)} "
+                f"and {format_bytes(free_bytes)} is free; try {remedy}, or {more}"
+            )
+        if options.kv_cache_memory_bytes is not None:
+            self._check_given_size(options.kv_cache_memory_bytes)
+
+    def target_pages(self) -> int:
+        """The number of pages in the target's KV cache."""
+        options, pools = self._options, self.target_pools
+        if options.kv_cache_memory_bytes is not None:
+            return _pages_within(options.kv_cache_memory_bytes, pools.num_bytes)
+        one_context = _context_pages(self.checkpoints)
+        max_num_seqs = options.max_num_seqs or self._traits.default_max_num_seqs
+        most_useful = max(one_context, pools.pages_per_window) * max_num_seqs
+        wanted = min(max(one_context, _pages_within(self._traits.default_max_kv_bytes, self._kv_bytes)), most_useful)
+        return max(1, min(wanted, _pages_within(int(_USABLE_SHARE * self._spare_bytes), self._kv_bytes)))
+
+    def _check_given_size(self, num_bytes: int) -> None:
+        pools = self.target_pools
+        max_bytes = pools.num_bytes(_pages_within(self._spare_bytes, self._kv_bytes))
+        if not pools.num_bytes(1) <= num_bytes < max_bytes + pools.page_bytes:
+            raise OptionError(
+                f"kv_cache_memory_bytes must be from {pools.num_bytes(1)} (one page) to {max_bytes} "
+                f"(the memory left beside the weights), not {num_bytes}",
+                "kv_cache_memory_bytes",
+            )
+
+    def _kv_bytes(self, num_pages: int) -> int:
+        """The memory of both models' KV caches, if the target's has this many pages."""
+        drafter, options = self.checkpoints.drafter, self._options
+        if not self._draft_pools:
+            return self.target_pools.num_bytes(num_pages)
         if isinstance(drafter, HeadCheckpoint):
-            num_draft_pages = head_pages(drafter, num_pages, offload_pages(checkpoints, options))
+            num_draft_pages = head_pages(drafter, num_pages, offload_pages(self.checkpoints, options))
         else:
-            num_draft_pages = draft_model_pages(num_pages, target_pools, draft_pools, options)
-        return target_pools.num_bytes(num_pages) + draft_pools.num_bytes(num_draft_pages)
-
-    def pages_within(num_bytes: int, bytes_of: Callable[[int], int] = kv_bytes) -> int:
-        return bisect_right(range(1, 1 + MAX_PAGES), num_bytes, key=bytes_of)
-
-    spare_bytes = free_bytes - fixed_bytes
-    if not pages_within(spare_bytes):
-        smaller_format = None if target.is_quantized else {"none": "int8", "int8": "int4"}.get(options.quantization)
-        remedy = f"quantization {smaller_format}, a smaller model" if smaller_format else "a smaller model"
-        more = "a machine with more" if backend.device.type == "cpu" else "a higher tensor_parallel_size"
-        raise ModelError(
-            f"{target.source.name} does not fit in memory: it needs {format_bytes(fixed_bytes)} "
-            f"and {format_bytes(free_bytes)} is free; try {remedy}, or {more}"
-        )
-    if options.kv_cache_memory_bytes is None:
-        one_context = _context_pages(checkpoints)
-        max_num_seqs = options.max_num_seqs or backend.traits.default_max_num_seqs
-        most_useful = max(one_context, target_pools.pages_per_window) * max_num_seqs
-        wanted = min(max(one_context, pages_within(backend.traits.default_max_kv_bytes)), most_useful)
-        return max(1, min(wanted, pages_within(int(_USABLE_SHARE * spare_bytes))))
-    num_pages = pages_within(options.kv_cache_memory_bytes, target_pools.num_bytes)
-    max_bytes = target_pools.num_bytes(pages_within(spare_bytes))
-    if not num_pages or options.kv_cache_memory_bytes >= max_bytes + target_pools.page_bytes:
-        raise OptionError(
-            f"kv_cache_memory_bytes must be from {target_pools.num_bytes(1)} (one page) to {max_bytes} "
-            f"(the memory left beside the weights), not {options.kv_cache_memory_bytes}",
-            "kv_cache_memory_bytes",
-        )
-    return num_pages
+            num_draft_pages = draft_model_pages(num_pages, self.target_pools, self._draft_pools, options)
+        return self.target_pools.num_bytes(num_pages) + self._draft_pools.num_bytes(num_draft_pages)
 
 
 def draft_model_pages(num_target_pages: int, target: Pools, own: Pools, options: EngineOptions) -> int:
@@ -149,6 +165,10 @@ def head_pages(head: HeadCheckpoint, num_target_pages: int, num_offload_pages: i
     It has one layer's worth more than the target's pages need, so that it still has what the target has cached.
     """
     return num_target_pages + -(-num_target_pages // len(head.config.decoder.layers)) + num_offload_pages
+
+
+def _pages_within(num_bytes: int, bytes_of: Callable[[int], int]) -> int:
+    return bisect_right(range(1, 1 + MAX_PAGES), num_bytes, key=bytes_of)
 
 
 def _context_pages(checkpoints: Checkpoints) -> int:

@@ -1,0 +1,1 @@
+"""The parts of a start that come before and after `build.py` assembles the engine."""

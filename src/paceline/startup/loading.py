@@ -1,0 +1,187 @@
+"""Loads the weights, and allocates the KV caches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from paceline.backends.interfaces.kv_memory import KvMover, KvStore
+from paceline.backends.pool_memory import pool_memories
+from paceline.backends.protocol import Backend
+from paceline.config import EngineOptions
+from paceline.errors import ModelError, OptionError, first_line
+from paceline.kv_cache.allocator import PageAllocator
+from paceline.kv_cache.disk_cache import DiskCache, DiskTier, PageMemory
+from paceline.kv_cache.manager import OffloadPool
+from paceline.loader import memory_plan
+from paceline.loader.checkpoint import Checkpoint
+from paceline.loader.discovery import Checkpoints, have_same_tokens
+from paceline.loader.head_checkpoint import HeadCheckpoint, HeadFiles, MtpCheckpoint
+from paceline.loader.identity import engine_identity, model_identity
+from paceline.loader.weights import DummyWeights
+from paceline.models.draft_head import DraftHead
+from paceline.models.weight_loader import TensorReader
+from paceline.runner.model_runner import ModelRunner
+from paceline.runner.warm_up import run_worst_pass
+from paceline.sampling.defaults import GenerationDefaults
+from paceline.sharding import TensorParallelGroup
+from paceline.spec_decode.translation import TokenizerData, Translation, Vocabulary
+from paceline.utils.progress import Reporter
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModels:
+    """The weights and KV caches. Several engines may share them, if they take turns."""
+
+    checkpoints: list[Checkpoint]  # the target's, and then any draft model's
+    models: list[ModelRunner]  # in the same order
+    draft_head: DraftHead | None
+    offload_pool: OffloadPool | None
+    defaults: GenerationDefaults
+    offload_mover: KvMover | None = None
+    translation: Translation | None = None  # for a draft model with another tokenizer
+    head_checkpoint: HeadCheckpoint | None = None
+
+    @property
+    def all_models(self) -> list[ModelRunner | DraftHead]:
+        """Everything that has weights and a KV cache."""
+        return [*self.models, self.draft_head] if self.draft_head else [*self.models]
+
+
+def load_models(
+    checkpoints: Checkpoints,
+    options: EngineOptions,
+    backend: Backend,
+    tp_group: TensorParallelGroup,
+    *,
+    runner_class: type[ModelRunner] = ModelRunner,
+    store: KvStore | None = None,
+) -> LoadedModels:
+    """Downloads and packs the weights. Only the target is split among `tp_group`, and only it gets `runner_class`."""
+    reporter = Reporter(options.quiet)
+    defaults = GenerationDefaults.read(checkpoints.target.source, checkpoints.target.tokenizer.eos_token_id)
+    free_bytes = backend.free_bytes(tp_group.local_ranks)
+
+    def fitting(checkpoints: Checkpoints, workspace_bytes: int = 0) -> memory_plan.MemoryBudget:
+        """Refuses models that do not fit. A drafter that nobody asked for gives way."""
+        budget = partial(memory_plan.MemoryBudget, options=options, backend=backend, free_bytes=free_bytes)
+        try:
+            return budget(checkpoints, workspace_bytes=workspace_bytes)
+        except (ModelError, OptionError):
+            if "auto" not in options.draft or not checkpoints.drafter:
+                raise
+        alone = budget(replace(checkpoints, drafter=None), workspace_bytes=workspace_bytes)
+        reporter.notice("Not using the usual draft model: it does not fit in memory beside the target.")
+        return alone
+
+    # The pages are planned once the workspace is measured. A model that cannot fit is refused sooner: by its config
+    # before the download, and by the formats in its files before they are read into memory.
+    checkpoints = fitting(checkpoints).checkpoints
+
+    def fetch(checkpoint: Checkpoint) -> tuple[Checkpoint, TensorReader]:
+        if options.load_format == "dummy":
+            return checkpoint, DummyWeights(backend.device)
+        return checkpoint.fetch(reporter, keeps_fp8=backend.traits.keeps_fp8)
+
+    target, target_weights = fetch(checkpoints.target)
+    drafter, drafter_weights = checkpoints.drafter, None
+    if isinstance(drafter, Checkpoint):
+        drafter, drafter_weights = fetch(drafter)
+    elif isinstance(drafter, HeadFiles):
+        drafter_weights = DummyWeights(backend.device) if options.load_format == "dummy" else drafter.weights
+    elif drafter:  # The files have shown which formats the MTP layer has.
+        drafter, drafter_weights = MtpCheckpoint.of(target, options.draft_quantization), target_weights
+    checkpoints = fitting(replace(checkpoints, target=target, drafter=drafter)).checkpoints
+    runner_settings: dict[str, Any] = {
+        "inventory": target.inventory,
+        "backend": backend,
+        "tp_group": tp_group,
+        "kv_layout": target.kv_layout,
+        "max_model_len": checkpoints.max_model_len,
+    }
+    decoder = target.load(target_weights, backend, reporter)
+
+    def probe() -> None:
+        tp_group.all_reduce_min(0)  # This has no timeout, whereas NCCL would give up on a rank that loads slowly.
+        runner = ModelRunner(decoder, allocator=PageAllocator(1, prefix_caching=False), **runner_settings)
+        run_worst_pass(runner, batched_tokens_limit(options, backend))
+
+    budget = fitting(checkpoints, backend.workspace_bytes(probe))
+    drafter, target_pools = budget.checkpoints.drafter, budget.target_pools
+    num_pages = tp_group.all_reduce_min(budget.target_pages())
+    num_offload_pages = memory_plan.offload_pages(budget.checkpoints, options)
+    runner = runner_class(decoder, allocator=target_pools.new_allocator(num_pages), **runner_settings)
+    loaded = LoadedModels(checkpoints=[target], models=[runner], draft_head=None, offload_pool=None, defaults=defaults)
+    if store:
+        num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
+        offload_pool = OffloadPool(store, target_pools.new_allocator(num_offload_pages), num_layers, page_bytes)
+        loaded = replace(loaded, offload_pool=offload_pool, offload_mover=runner.kv_cache.new_mover(store))
+    if not (drafter and drafter_weights):
+        return loaded
+    draft_pools = memory_plan.Pools(drafter.kv_layout, options, backend)
+    if isinstance(drafter, HeadCheckpoint):
+        allocator = draft_pools.new_allocator(memory_plan.head_pages(drafter, num_pages, num_offload_pages))
+        return replace(
+            loaded, draft_head=drafter.load(backend, decoder, allocator, drafter_weights), head_checkpoint=drafter
+        )
+    try:
+        translation = None if have_same_tokens(drafter, target) else _translation(target, drafter)
+        draft_decoder = drafter.load(drafter_weights, backend, reporter)
+    except ModelError as error:
+        if options.draft_model:
+            raise
+        reporter.notice(f"Not using the usual draft model: {error}")
+        return loaded
+    draft_runner = ModelRunner(
+        draft_decoder,
+        inventory=drafter.inventory,
+        backend=backend,
+        tp_group=TensorParallelGroup(),
+        kv_layout=drafter.kv_layout,
+        allocator=draft_pools.new_allocator(
+            memory_plan.draft_model_pages(num_pages, target_pools, draft_pools, options)
+        ),
+        max_model_len=drafter.spec.max_model_len,
+    )
+    return replace(loaded, checkpoints=[target, drafter], models=[runner, draft_runner], translation=translation)
+
+
+def use_disk_cache(disk_cache: DiskCache, loaded: LoadedModels, options: EngineOptions) -> None:
+    engine = engine_identity(loaded.models[0].backend) + b"dummy" * (options.load_format == "dummy")
+    identities = [model_identity(checkpoint, engine) for checkpoint in loaded.checkpoints]
+    if loaded.head_checkpoint:
+        identities.append(model_identity(loaded.head_checkpoint, identities[0]))
+
+    def tiers(identity: bytes, memories: Sequence[PageMemory]) -> list[DiskTier]:
+        return [DiskTier(disk_cache, identity + bytes([pool]), memory) for pool, memory in enumerate(memories)]
+
+    for model, identity in zip(loaded.all_models, identities, strict=True):
+        kv = model.kv_cache
+        memories = pool_memories(model.backend, [kv.full_tensors, kv.window_tensors], kv.states)
+        model.allocator.use_disk(tiers(identity, memories))
+    if loaded.offload_pool:  # Its pages have the same bytes as those in memory, so they share their entries.
+        loaded.offload_pool.allocator.use_disk(tiers(identities[0], [loaded.offload_pool]))
+
+
+def tokenizer_data(model: Checkpoint) -> TokenizerData:
+    end_tokens = GenerationDefaults.read(model.source, model.tokenizer.eos_token_id).eos_token_ids
+    return TokenizerData.of(model.tokenizer, model.spec.vocab_size, end_tokens)
+
+
+def _translation(target: Checkpoint, draft_model: Checkpoint) -> Translation:
+    def vocabulary(model: Checkpoint) -> Vocabulary:
+        try:
+            return Vocabulary(tokenizer_data(model))
+        except ValueError as error:
+            raise ModelError(
+                f"{draft_model.source.name} cannot draft for {target.source.name}: their tokenizers differ, and that "
+                f"of {model.source.name} cannot be translated ({first_line(error)}); choose another drafter"
+            ) from error
+
+    return Translation.between(vocabulary(target), vocabulary(draft_model))
+
+
+def batched_tokens_limit(options: EngineOptions, backend: Backend) -> int:
+    return options.max_num_batched_tokens or backend.traits.default_max_num_batched_tokens
