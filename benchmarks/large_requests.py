@@ -153,9 +153,9 @@ def main() -> None:
             body_type, prepare = _ROUTES[route]
             answer = prepare(parse_body(body_type, raw), model)
             if isinstance(answer, PreparedRequest):
-                if grammar := answer.requests[0].sampler.grammar:
+                if grammar := processor.requests_for(answer.specs)[0].sampler.grammar:
                     grammar.mask(())
-                answer = answer.writer.whole(dict.fromkeys(range(len(answer.requests)), output))
+                answer = answer.writer.whole(dict.fromkeys(range(len(answer.specs)), output))
             json.dumps(answer)
 
         def measure(meter: Callable[[Callable[[], object]], float], route: str, sizes: Sizes) -> float:

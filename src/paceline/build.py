@@ -21,7 +21,7 @@ from paceline.distributed.rank import RankInfo
 from paceline.engine.aux_workload import GuardedWorkload, NoAuxWorkload
 from paceline.engine.engine import Engine
 from paceline.engine.executor import Executor
-from paceline.engine.input_processor import InputProcessor
+from paceline.engine.request_factory import RequestFactory
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.speculator import Speculator
 from paceline.engine.sync_engine import SyncEngine
@@ -75,7 +75,7 @@ class Runtime:
     engine: Engine
     text_engine: TextEngine
     sync_engine: SyncEngine
-    input_processor: InputProcessor
+    input_processor: RequestFactory
     loaded: LoadedModels
     description: str  # the line that is printed at start
     local_drafters: list[str]
@@ -214,7 +214,7 @@ def assemble(
         executor=Executor(runner, (pool, mover) if pool and mover else None),
         aux_workload=GuardedWorkload(draft_service, "the draft service") if draft_service else NoAuxWorkload(),
     )
-    input_processor = InputProcessor(
+    input_processor = RequestFactory(
         target.tokenizer,
         loaded.defaults,
         new_view=new_view,

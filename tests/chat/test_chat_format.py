@@ -128,10 +128,10 @@ def test_a_grammar_allows_just_the_calls_that_parse_and_fit(models, tmp_path, na
     chat_format = ChatFormat(processor, name)
 
     def prepare(**fields):
-        _, (request,), reply_format = chat_format.prepare(
+        _, specs, reply_format = chat_format.prepare(
             Conversation(turns=HELLO, functions=[WEATHER], **fields), greedy(9)
         )
-        return request.sampler.grammar, reply_format
+        return processor.requests_for(specs)[0].sampler.grammar, reply_format
 
     forced, reply_format = prepare(requires_call=True)
     for seed in range(6):
@@ -172,7 +172,8 @@ def test_a_keyword_that_cannot_be_enforced_is_passed_over_unless_strict(plain, l
     def grammar(**fields):
         chat_format = ChatFormat(processor)
         chat_format._template._has_tools = True  # The tiny context has no room for the tools.
-        return chat_format.prepare(Conversation(turns=HELLO, **fields), greedy(9)).requests[0].sampler.grammar
+        specs = chat_format.prepare(Conversation(turns=HELLO, **fields), greedy(9)).specs
+        return processor.requests_for(specs)[0].sampler.grammar
 
     assert grammar(functions=[Function("f", None, schema)], requires_call=True)
     relaxed = grammar(constraint=Constraint("json", schema, "response_format", is_strict=False))

@@ -111,7 +111,8 @@ class Tool:
         conversation = Conversation(
             turns=[Turn("user", "Hi")], functions=[Function("f", None, parameters, is_strict)], **fields
         )
-        _, (request,), self.reply_format = ChatFormat(processor, name).prepare(conversation, greedy(9))
+        _, specs, self.reply_format = ChatFormat(processor, name).prepare(conversation, greedy(9))
+        (request,) = processor.requests_for(specs)
         self.grammar, self.tokenizer = request.sampler.grammar, processor.tokenizer
 
     def allows_text(self, text):

@@ -180,7 +180,7 @@ def test_questions_on_one_document_wait_for_its_pages_instead_of_computing_them_
 def test_waiting_choices_share_their_prompt_and_prompts_their_prediction(tiny):
     runtime = runtime_with(tiny, draft="none")
     params = endless(1, n=3, prediction="abc", logit_bias={5: 1})
-    requests = runtime.input_processor.create_batch(["one", "two"], params)
+    requests = runtime.input_processor.requests_for(runtime.input_processor.create_specs(["one", "two"], params))
     assert len({id(request.tokens) for request in requests}) == 2
     assert len({(id(request.prediction), id(request.sampler.params)) for request in requests}) == 1
 

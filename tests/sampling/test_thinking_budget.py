@@ -54,10 +54,10 @@ def test_a_grammar_holds_after_the_budget(tmp_path, markers):
     runtime, schema = load_self_drafting(write_endless_thinker(tmp_path, markers))._runtime, {"enum": ["a", 7]}
     conversation = Conversation(turns=[Turn("user", "Hi")], constraint=Constraint("json", schema, "test"))
     chat_format = ChatFormat(runtime.input_processor)
-    requests = [
-        chat_format.prepare(conversation, replace(params_for(budget), max_tokens=40)).requests for budget in range(12)
+    specs = [
+        chat_format.prepare(conversation, replace(params_for(budget), max_tokens=40)).specs for budget in range(12)
     ]
-    for budget, result in runtime.sync_engine.complete(requests):
+    for budget, result in runtime.sync_engine.complete(list(map(runtime.input_processor.requests_for, specs))):
         thought, _, answer = result.text.partition("\n</think>")
         jsonschema.validate(json.loads(answer), schema)
         assert budget <= len(thought.encode()) <= budget + 3  # A character is finished first.

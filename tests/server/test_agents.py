@@ -64,14 +64,14 @@ def server(tmp_path_factory):
 def saying(server, text):
     """Yields a list that gets the text of each prompt."""
     processor, prompts = server.runtime.input_processor, []
-    grammar, create = processor.byte_vocabulary.compile(f"start: {json.dumps(text)}", "test"), processor.create_requests
+    grammar, create = processor.byte_vocabulary.compile(f"start: {json.dumps(text)}", "test"), processor.create_specs
 
-    def create_requests(prompt, params, own_grammar, **more):
-        prompts.append(processor.tokenizer.decode(prompt, skip_special_tokens=False))
-        return create(prompt, params, grammar, **more)
+    def create_specs(batch, params, own_grammar, **more):
+        prompts.append(processor.tokenizer.decode(batch[0], skip_special_tokens=False))
+        return create(batch, params, grammar, **more)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(processor, "create_requests", create_requests)
+        patch.setattr(processor, "create_specs", create_specs)
         yield prompts
 
 

@@ -60,7 +60,8 @@ def test_thinking_that_the_prompt_opened_with_markers_that_are_plain_text(tmp_pa
         assert (message["content"], bool(message["reasoning"])) == (None, True)
         input_processor, chat_format, _ = server.service._model
         conversation = Conversation(turns=[Turn("user", "a")], constraint=Constraint("json", FLAG, "test"))
-        grammar = chat_format.prepare(conversation, greedy(9)).requests[0].sampler.grammar
+        (request,) = input_processor.requests_for(chat_format.prepare(conversation, greedy(9)).specs)
+        grammar = request.sampler.grammar
         assert grammar.allows(input_processor.tokenizer.encode('a < b</think>\n\n{"on": true}'))
         assert not grammar.allows(input_processor.tokenizer.encode("a</think>\n\nmore"))
 

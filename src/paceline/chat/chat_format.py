@@ -11,7 +11,7 @@ from paceline.chat.reply import Reply
 from paceline.chat.reply_parser import ReplyFormat
 from paceline.chat.template import ChatTemplate
 from paceline.engine.input_processor import InputProcessor
-from paceline.engine.request import Request
+from paceline.engine.request_spec import RequestSpec
 from paceline.errors import ContextLengthError, OptionError
 from paceline.loader.thinking import Thinking, ThinkingState, choose_thinking_format
 from paceline.sampling.constraints import Rules, compile_rules
@@ -24,7 +24,7 @@ _NOT_JSON = r"[^{\s](?s:.*)"
 
 class PreparedChat(NamedTuple):
     prompt: list[int]
-    requests: list[Request]
+    specs: list[RequestSpec]
     reply_format: ReplyFormat
 
 
@@ -98,10 +98,8 @@ class ChatFormat:
             allows_text_before_calls=not is_forced,
         )
         thinking = ThinkingState(self._thinking, mode) if self._thinking else None
-        requests = self._input_processor.create_requests(
-            prompt, params, grammar, cuts_max_tokens=True, thinking=thinking
-        )
-        return PreparedChat(prompt, requests, reply_format)
+        specs = self._input_processor.create_specs([prompt], params, grammar, cuts_max_tokens=True, thinking=thinking)
+        return PreparedChat(prompt, specs, reply_format)
 
     def keeping_markers(self, params: SamplingParams) -> SamplingParams:
         """Markers that are special tokens must stay in the decoded text, or no parser could find a call in it."""

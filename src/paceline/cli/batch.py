@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from paceline.engine.input_processor import InputProcessor
     from paceline.engine.outputs import RequestOutput
     from paceline.engine.request import Request
+    from paceline.engine.request_spec import RequestSpec
     from paceline.engine.results import Completion, Result
 
     _Fields = Callable[[list[RequestOutput]], dict[str, Any]]  # gives a line's result from each choice's output
@@ -107,13 +108,13 @@ class _BatchRunner:
         def prompts(advance: Callable[[int], object]) -> Iterator[list[Request]]:
             for line in lines:
                 try:
-                    requests, fields_of = _prepare(line, runtime.input_processor, http_lines, params, raw=raw)
+                    specs, fields_of = _prepare(line, runtime.input_processor, http_lines, params, raw=raw)
                 except PacelineError as error:
                     self._fail(line, error)
                     advance(1)
                 else:
                     jobs[next(job_indices)] = line, fields_of
-                    yield requests
+                    yield runtime.input_processor.requests_for(specs)
 
         started = time.perf_counter()
         num_tokens = 0
@@ -175,7 +176,7 @@ def _prepare(
     params: SamplingParams,
     *,
     raw: bool,
-) -> tuple[list[Request], _Fields]:
+) -> tuple[list[RequestSpec], _Fields]:
     """Validates an input line, and creates its engine requests. The line's fields override `params`."""
     from paceline.engine.results import join_result
 
@@ -197,17 +198,17 @@ def _prepare(
     if chat_fields and messages is None:
         raise OptionError(f"{next(iter(chat_fields))} needs a chat; give messages, or leave out --raw")
     if chat_fields:
-        requests, message_fields = http_lines().chat({"messages": messages, **chat_fields}, params)
+        specs, message_fields = http_lines().chat({"messages": messages, **chat_fields}, params)
     else:
-        requests = input_processor.create_requests(
-            given["prompt"] if messages is None else input_processor.encode_chat(messages), params
+        specs = input_processor.create_specs(
+            [given["prompt"] if messages is None else input_processor.encode_chat(messages)], params
         )
 
     def fields_of(choices: list[RequestOutput]) -> dict[str, Any]:
-        result = join_result(requests[0].tokens[: requests[0].prompt_length], [[choice] for choice in choices])
+        result = join_result(specs[0].prompt, [[choice] for choice in choices])
         return _result_fields(result) | (message_fields(choices) if message_fields else {})
 
-    return requests, fields_of
+    return specs, fields_of
 
 
 def _result_fields(result: Result) -> dict[str, Any]:

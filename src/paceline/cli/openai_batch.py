@@ -9,7 +9,7 @@ from paceline.chat.chat_format import ChatFormat
 from paceline.chat.reply import Reply
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.outputs import RequestOutput
-from paceline.engine.request import Request
+from paceline.engine.request_spec import RequestSpec
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
 from paceline.server.chat import chat_conversation, message_fields, prepare_chat
@@ -27,13 +27,13 @@ _ROUTES: dict[str, tuple[Any, Any]] = {
 
 
 class HttpLines:
-    """Each method returns a line's requests, and a function that gives its result's fields from their outputs."""
+    """Each method returns a line's specs, and a function that gives its result's fields from their outputs."""
 
     def __init__(self, input_processor: InputProcessor, model_name: str) -> None:
         self._model = ServedModel(input_processor, ChatFormat(input_processor), lambda count, field: None)
         self._model_name = model_name
 
-    def batch_request(self, line: Mapping[str, Any]) -> tuple[list[Request], Callable[[list[RequestOutput]], Json]]:
+    def batch_request(self, line: Mapping[str, Any]) -> tuple[list[RequestSpec], Callable[[list[RequestOutput]], Json]]:
         check_choice("url", line.get("url"), _ROUTES)
         body_type, prepare = _ROUTES[line["url"]]
         try:
@@ -47,24 +47,24 @@ class HttpLines:
             response["body"] = prepared.writer.whole(dict(enumerate(outputs)))
             return batch_result(line, response=response)
 
-        return prepared.requests, fields
+        return prepared.specs, fields
 
     def chat(
         self, given: Mapping[str, Any], params: SamplingParams
-    ) -> tuple[list[Request], Callable[[list[RequestOutput]], Json]]:
+    ) -> tuple[list[RequestSpec], Callable[[list[RequestOutput]], Json]]:
         try:
             body = parse_body(ChatRequest, json.dumps(given).encode())
             conversation = chat_conversation(body)
         except ApiError as error:
             raise OptionError(str(error)) from None
-        _, requests, reply_format = self._model.chat_format.prepare(conversation, params)
+        _, specs, reply_format = self._model.chat_format.prepare(conversation, params)
 
         def fields(outputs: list[RequestOutput]) -> Json:
             reply = Reply(reply_format)
             add_output(reply, outputs[0])
             return {"message": {"role": "assistant", **message_fields(reply.turn, body)}}
 
-        return requests, fields
+        return specs, fields
 
 
 def batch_result(line: Mapping[str, Any], *, response: Json | None = None, error: str | None = None) -> Json:

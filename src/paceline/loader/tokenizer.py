@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, takewhile
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tokenizers
 import transformers
@@ -15,12 +15,13 @@ import transformers
 from paceline.errors import ContextLengthError, ModelError, OptionError, first_line
 from paceline.loader.control_tokens import BREAK, ControlTokens
 from paceline.loader.fingerprint import Fingerprint
-from paceline.loader.gguf.source import GgufSource
-from paceline.loader.gguf.tokenizer import load_gguf_tokenizer
 from paceline.loader.source import ModelSource
 from paceline.loader.template_loops import with_breaks
 from paceline.loader.thinking import Thinking, ThinkingFormat, ThinkingState, choose_thinking_format
 from paceline.utils.checks import refuse
+
+if TYPE_CHECKING:
+    from paceline.loader.gguf.source import GgufSource
 
 Message = Mapping[str, Any]
 
@@ -48,9 +49,9 @@ class ReplyPrompt(ChatPrompt):
 class Tokenizer:
     """Converts between text and a model's token ids, and renders chat messages with the model's template."""
 
-    def __init__(self, source: ModelSource | GgufSource) -> None:
+    def __init__(self, source: "ModelSource | GgufSource") -> None:
         try:
-            self._tokenizer = load_gguf_tokenizer(source) if isinstance(source, GgufSource) else _load(source)
+            self._tokenizer = _load(source) if isinstance(source, ModelSource) else _load_gguf(source)
         except ModelError:
             raise
         except Exception as error:  # the tokenizers library raises plain Exception
@@ -253,6 +254,13 @@ class Tokenizer:
         vocabulary = sorted(self._backend.get_vocab(with_added_tokens=False).items())
         added = {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
         return Fingerprint(hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(), added)
+
+
+def _load_gguf(source: "GgufSource") -> Any:
+    # Imported here since it imports torch, which the server's front process does without.
+    from paceline.loader.gguf.tokenizer import load_gguf_tokenizer
+
+    return load_gguf_tokenizer(source)
 
 
 def _load(source: ModelSource) -> Any:

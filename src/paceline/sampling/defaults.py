@@ -1,13 +1,15 @@
 """The sampling settings and end tokens that a model's authors chose."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from paceline.errors import ModelError, OptionError
-from paceline.loader.gguf.source import GgufSource
 from paceline.loader.source import ModelSource
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import check_integer, check_list
+
+if TYPE_CHECKING:  # It imports torch, which the server's front process does without.
+    from paceline.loader.gguf.source import GgufSource
 
 # For each field of SamplingParams that a model can set, its key in generation_config.json.
 _CONFIG_KEYS = {
@@ -29,7 +31,7 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int]
 
     @classmethod
-    def read(cls, source: ModelSource | GgufSource, tokenizer_eos: int | None) -> Self:
+    def read(cls, source: "ModelSource | GgufSource", tokenizer_eos: int | None) -> Self:
         """Reads the model's generation config, whose end tokens join the tokenizer's."""
         config = source.generation_config()
         settings: dict[str, Any] = {name: config.get(key) for name, key in _CONFIG_KEYS.items()}

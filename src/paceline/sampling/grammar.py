@@ -52,7 +52,8 @@ class Grammar:
     Masks are cached by path, so that the target reuses those that were computed for the drafter.
     """
 
-    def __init__(self, matcher: LLMatcher, end_tokens: Collection[int], vocab_size: int) -> None:
+    def __init__(self, lark: str, matcher: LLMatcher, end_tokens: Collection[int], vocab_size: int) -> None:
+        self.lark = lark
         self.error: str | None = None  # why the last empty mask was empty
         self._initial_matcher = matcher  # never advanced, so that the `n` choices of a request can share it
         self._end_tokens = end_tokens
@@ -64,7 +65,7 @@ class Grammar:
 
     def fresh(self) -> Grammar:
         """Returns the same grammar at its start, for another output, without compiling it again."""
-        return Grammar(self._initial_matcher, self._end_tokens, 8 * len(self._empty_mask))
+        return Grammar(self.lark, self._initial_matcher, self._end_tokens, 8 * len(self._empty_mask))
 
     def allows(self, path: Sequence[int]) -> bool:
         """Whether `path` may follow the committed tokens."""
@@ -164,7 +165,7 @@ class ByteVocabulary:
         matcher = self._cached_matcher(lark)
         if matcher.is_error():
             raise OptionError(f"{name or field} cannot be enforced: {_summarize_error(matcher.get_error())}", field)
-        return Grammar(matcher, self._end_tokens, self._vocab_size)
+        return Grammar(lark, matcher, self._end_tokens, self._vocab_size)
 
     def warm_up(self) -> None:
         """Builds the index, which holds the GIL. Starts the compiler's thread while no other can get its stack size."""

@@ -35,11 +35,11 @@ def prepare_chat(body: ChatRequest, model: ServedModel) -> PreparedRequest:
         num_top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
         params = sampling_params(body, max_tokens=getattr(body, length_field), logprobs=num_top_logprobs)
         model.check_capacity(params.n, "n")
-        prompt, requests, reply_format = model.chat_format.prepare(chat_conversation(body), params)
-    check_logprob_volume(requests)
-    logprob_formatter = create_logprob_formatter(model.input_processor, requests[0].sampler.params)
+        prompt, specs, reply_format = model.chat_format.prepare(chat_conversation(body), params)
+    check_logprob_volume(specs)
+    logprob_formatter = create_logprob_formatter(model.input_processor, specs[0].params)
     custom_names = _custom_names(body)
-    choice_writers = [_ChoiceWriter(body, logprob_formatter, Reply(reply_format), custom_names) for _ in requests]
+    choice_writers = [_ChoiceWriter(body, logprob_formatter, Reply(reply_format), custom_names) for _ in specs]
 
     def write_prompt_fields(first_output: RequestOutput) -> Json:
         fields: Json = {"prompt_token_ids": prompt} if body.return_token_ids else {}
@@ -51,13 +51,13 @@ def prepare_chat(body: ChatRequest, model: ServedModel) -> PreparedRequest:
 
     writer = ChoicesWriter(
         body,
-        requests,
+        specs,
         id_prefix="chatcmpl",
         object_name="chat.completion.chunk" if body.stream else "chat.completion",
         write_choice=lambda index, output: choice_writers[index].write(index, output),
         write_prompt_fields=write_prompt_fields,
     )
-    return PreparedRequest(requests=requests, writer=writer, is_streamed=bool(body.stream))
+    return PreparedRequest(specs=specs, writer=writer, is_streamed=bool(body.stream))
 
 
 def chat_conversation(body: protocol.ChatFields) -> Conversation:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from paceline.engine.outputs import PredictionUse, RequestOutput, SpeculationMetrics
-from paceline.engine.request import Request
+from paceline.engine.request_spec import RequestSpec
 from paceline.kv_cache.partial.drift import PartialMetrics, partial_figures
 from paceline.server.errors import ApiError
 from paceline.server.protocol import Generation, StreamOptions
@@ -19,7 +19,7 @@ class ChoicesWriter(ResponseWriter):
     def __init__(
         self,
         body: Generation,
-        requests: Sequence[Request],
+        specs: Sequence[RequestSpec],
         *,
         id_prefix: str,
         object_name: str,
@@ -40,7 +40,7 @@ class ChoicesWriter(ResponseWriter):
         self._prompt_fields: Json | None = None
         self._latest_outputs: dict[int, RequestOutput] = {}
         self._num_output_tokens = 0
-        self._num_prompt_tokens = sum(request.prompt_length for request in requests[:: body.n or 1])
+        self._num_prompt_tokens = sum(len(spec.prompt) for spec in specs[:: body.n or 1])
 
     def whole(self, outputs: Outputs) -> Json:
         choices = [self._choice(index, output) for index, output in outputs.items()]

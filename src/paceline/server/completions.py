@@ -41,7 +41,7 @@ def prepare_completion(body: CompletionRequest, model: ServedModel) -> PreparedR
         grammar = constraint and compile_constraint(input_processor.byte_vocabulary, constraint)
         adds_special_tokens = body.add_special_tokens is not False
         encoded = [_encode(prompt, input_processor, add_special_tokens=adds_special_tokens) for prompt in prompts]
-        requests = input_processor.create_batch(encoded, params, grammar or None, cuts_max_tokens=True)
+        specs = input_processor.create_specs(encoded, params, grammar or None, cuts_max_tokens=True)
         choice_writers = []
         for prompt, tokens in zip(prompts, encoded, strict=True):
             echo_text = _prompt_text(prompt, input_processor, params) if body.echo else ""
@@ -49,15 +49,15 @@ def prepare_completion(body: CompletionRequest, model: ServedModel) -> PreparedR
                 _ChoiceWriter(body, input_processor, params, prompt=tokens, echo_text=echo_text)
                 for _ in range(params.n)
             ]
-    check_logprob_volume(requests)
+    check_logprob_volume(specs)
     writer = ChoicesWriter(
         body,
-        requests,
+        specs,
         id_prefix="cmpl",
         object_name="text_completion",
         write_choice=lambda index, output: choice_writers[index].write(index, output),
     )
-    return PreparedRequest(requests=requests, writer=writer, is_streamed=bool(body.stream))
+    return PreparedRequest(specs=specs, writer=writer, is_streamed=bool(body.stream))
 
 
 def _encode(prompt: str | list[int], input_processor: InputProcessor, *, add_special_tokens: bool) -> list[int]:

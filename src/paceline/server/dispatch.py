@@ -9,6 +9,7 @@ from typing import NamedTuple
 from paceline.build import Runtime
 from paceline.engine.outputs import RequestOutput, join_outputs
 from paceline.engine.request import Request
+from paceline.engine.request_spec import RequestSpec
 from paceline.engine.thread import EngineThread
 from paceline.errors import PacelineError
 from paceline.server.errors import ApiError, bad_request
@@ -96,8 +97,9 @@ class Dispatcher:
             raise ApiError(429, "the queue is full; try again shortly")
 
     @contextmanager
-    def open(self, requests: list[Request], arrival_time: float) -> Iterator[OutputCollector]:
+    def open(self, specs: list[RequestSpec], arrival_time: float) -> Iterator[OutputCollector]:
         """Submits the requests to the engine. Leaving the block aborts those that have not finished."""
+        requests = self._runtime.input_processor.requests_for(specs)
         self.check_capacity(len(requests), "n")
         collector = OutputCollector(len(requests))
         for index, request in enumerate(requests):

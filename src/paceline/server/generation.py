@@ -10,7 +10,7 @@ from paceline.chat.chat_format import ChatFormat
 from paceline.chat.reply import Delta, Reply
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.outputs import RequestOutput
-from paceline.engine.request import Request
+from paceline.engine.request_spec import RequestSpec
 from paceline.errors import ContextLengthError, OptionError
 from paceline.sampling.constraints import Constraint
 from paceline.sampling.params import SamplingParams
@@ -83,14 +83,14 @@ def add_output(reply: Reply, output: RequestOutput) -> list[Delta]:
     return reply.add(output.text, is_last=output.is_last, is_cut=is_cut)
 
 
-def check_logprob_volume(requests: list[Request]) -> None:
+def check_logprob_volume(specs: list[RequestSpec]) -> None:
     """Bounds the logprobs in one response. The separate limits multiply, and together could exhaust memory."""
-    params = requests[0].sampler.params
+    params = specs[0].params
     num_entries = 0
     if params.logprobs is not None:
-        num_entries += (params.logprobs + 1) * sum(request.remaining for request in requests)
+        num_entries += (params.logprobs + 1) * sum(spec.max_tokens for spec in specs)
     if params.prompt_logprobs is not None:
-        num_entries += (params.prompt_logprobs + 1) * sum(request.prompt_length for request in requests)
+        num_entries += (params.prompt_logprobs + 1) * sum(len(spec.prompt) for spec in specs)
     if num_entries > MAX_LOGPROB_ENTRIES:
         raise bad_request(
             "logprobs",

@@ -120,9 +120,9 @@ def prepare_message(body: MessagesRequest, model: ServedModel) -> PreparedReques
             thinking_token_budget=body.thinking and body.thinking.budget_tokens,
         )
         model.check_capacity(1, "messages")
-        prompt, requests, reply_format = model.chat_format.prepare(_conversation(body), params)
+        prompt, specs, reply_format = model.chat_format.prepare(_conversation(body), params)
     writer = MessagesWriter(body.model, Reply(replace(reply_format, holds_calls=True)), len(prompt))
-    return PreparedRequest(requests=requests, writer=writer, is_streamed=bool(body.stream))
+    return PreparedRequest(specs=specs, writer=writer, is_streamed=bool(body.stream))
 
 
 def count_tokens(body: MessagesRequest, model: ServedModel) -> Json:

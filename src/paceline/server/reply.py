@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline.engine.outputs import RequestOutput
-from paceline.engine.request import Request
+from paceline.engine.request_spec import RequestSpec
 from paceline.server.dispatch import Dispatcher, OutputCollector
 from paceline.server.errors import ApiError
 from paceline.server.request_log import log_fields
@@ -51,7 +51,7 @@ class ResponseWriter(Protocol):
 class PreparedRequest:
     """A validated HTTP request: the engine requests that serve it, and how its endpoint formats their outputs."""
 
-    requests: list[Request]  # The `n` choices of the first prompt come first, then those of the next.
+    specs: list[RequestSpec]  # The `n` choices of the first prompt come first, then those of the next.
     writer: ResponseWriter
     is_streamed: bool
 
@@ -66,11 +66,10 @@ class GenerationResponse(Response):
         self._arrival_time = arrival_time
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        requests, fields = self._prepared.requests, log_fields(scope)
+        specs, fields = self._prepared.specs, log_fields(scope)
         fields["id"] = self._prepared.writer.response_id
-        fields["prompt_tokens"] = sum(request.prompt_length for request in requests[:: requests[0].sampler.params.n])
-        with self._dispatcher.open(requests, self._arrival_time) as collector:
-            requests.clear()  # Each choice has a copy of the prompt, which must be freed as soon as it has finished.
+        fields["prompt_tokens"] = sum(len(spec.prompt) for spec in specs[:: specs[0].params.n])
+        with self._dispatcher.open(specs, self._arrival_time) as collector:
             try:
                 if self._prepared.is_streamed:
                     await cancel_on_disconnect(self._stream(collector, scope, send), receive)

@@ -91,7 +91,7 @@ def prepare_response(body: ResponsesRequest, model: ServedModel, store: Response
     with model.refusing(prompt="input", messages="input", max_tokens="max_output_tokens"):
         params = sampling_params(body, max_tokens=body.max_output_tokens)
         model.check_capacity(1, "input")
-        prompt, requests, reply_format = model.chat_format.prepare(conversation, params)
+        prompt, specs, reply_format = model.chat_format.prepare(conversation, params)
 
     def keep(response_id: str, answer: Turn, output_items: Mapping[str, Sequence[Turn]]) -> None:
         if body.store is not False:  # As in OpenAI's API, the instructions are not carried over.
@@ -110,7 +110,7 @@ def prepare_response(body: ResponsesRequest, model: ServedModel, store: Response
         num_prompt_tokens=len(prompt),
         keep=keep,
     )
-    return PreparedRequest(requests=requests, writer=writer, is_streamed=bool(body.stream))
+    return PreparedRequest(specs=specs, writer=writer, is_streamed=bool(body.stream))
 
 
 def _earlier_turns(body: ResponsesRequest, store: ResponseStore, owner: bytes) -> Sequence[Turn]:
