@@ -584,7 +584,7 @@ Rankings Device::sample(Matrix& logits, int vocab, const SampleBatch& batch, int
   const size_t size = batch.rows.size() * count;
   Rankings rankings{std::vector<int64_t>(size), std::vector<float>(size)};
   pool_.for_each(int(batch.rows.size()), [&](int index, int thread) {
-    paceline::sample(logits.row(int(batch.rows[index])), vocab, batch.draw(index), count, spread,
+    paceline::sample(kernels_.sampling, logits.row(int(batch.rows[index])), vocab, batch.draw(index), count, spread,
                      workspaces_[thread].sampler, &rankings.tokens[size_t(index) * count],
                      &rankings.shares[size_t(index) * count]);
   });
@@ -608,8 +608,8 @@ Verified Device::follow(Matrix& logits, int vocab, const SampleBatch& batch, int
       const Draw draw = batch.draw(index);
       int64_t& token = verified.tokens[size_t(request) * (max_depth + 1) + depth];
       float share;
-      paceline::sample(logits.row(int(batch.rows[index])), vocab, draw, 1, 0, workspaces_[thread].sampler, &token,
-                       &share);
+      paceline::sample(kernels_.sampling, logits.row(int(batch.rows[index])), vocab, draw, 1, 0,
+                       workspaces_[thread].sampler, &token, &share);
       if (token == kNoToken || depth == max_depth) return;
       const auto is_accepted = [&](int64_t node) {
         return node != kRoot && draw.tree.parents[node] == draw.node && draw.tree.tokens[node] == token;

@@ -98,7 +98,7 @@ class Device {
   // Calls body(row, thread) for rows of `width` values. A few short rows take less time than threads take to meet.
   template <class Body>
   void for_each_row(int rows, int width, const Body& body) {
-    constexpr int64_t kMinSharedValues = 1 << 13;
+    constexpr int64_t kMinSharedValues = 1 << 12;
     if (int64_t{rows} * width >= kMinSharedValues) return pool_.for_each(rows, body);
     for (int row = 0; row < rows; ++row) body(row, 0);
   }

@@ -2,6 +2,8 @@
 // linkage and avoids the standard library, so no wide instruction can leak into code that other CPUs run.
 #include "kernels.h"
 
+#include "noise.h"
+
 #define PACELINE_QUOTE_(text) #text
 #define PACELINE_QUOTE(text) PACELINE_QUOTE_(text)
 
@@ -17,6 +19,7 @@
 #include "kernels/summaries.h"
 #include "kernels/int8_attention.h"
 #include "kernels/delta_rule.h"
+#include "kernels/sampling.h"
 // clang-format on
 
 namespace paceline::isa {
@@ -40,6 +43,7 @@ const Kernels PACELINE_ISA{
      score_int8_summaries},
     write_inputs,
     delta_rule,
+    {peak_logit, tokens_at_least, tokens_that_may_win, total_mass},
 };
 
 }  // namespace paceline::isa

@@ -167,6 +167,28 @@ struct KvKernels {
   void (*score_summaries)(const AttentionArgs& args, int query, int summary_page, float* scores);
 };
 
+// The Gumbel noise of one draw.
+struct Noise {
+  uint64_t key;
+  const int32_t* ids;  // null if each token has the noise of its own id
+  float scale;
+};
+
+// Scans of logits, which pass over any NaN. A `floor` is finite. A list of tokens is in rising order, and needs room
+// for one more than `count`. The functions that write one return its length.
+struct SamplingKernels {
+  float (*peak_logit)(const float* logits, int count);
+  int (*tokens_at_least)(const float* logits, int count, float floor, int32_t* tokens);
+  // Lists every token whose noisy score reaches `floor`, and a few more.
+  int (*tokens_that_may_win)(const float* logits, int count, const Noise& noise, float floor, int32_t* tokens);
+  // Sums exp((logit - peak) / temperature) over the logits from `floor` up, with a relative error below kMassError.
+  double (*total_mass)(const float* logits, int count, float floor, float peak, float temperature);
+};
+
+// An exponent x is rounded four times, and the mean of |x| by mass is at most ln(count). That makes 4e-6 for 2^24
+// logits. The exponential and the sums add less than 1e-6.
+constexpr double kMassError = 1e-5;
+
 // The table of kernels that kernels.cpp fills in for each instruction set.
 struct Kernels {
   const char* name;
@@ -185,6 +207,7 @@ struct Kernels {
   KvKernels float_kv, int8_kv;
   void (*write_inputs)(const float* source, int size, Format format, std::byte* target);
   void (*delta_rule)(const DeltaArgs& args);
+  SamplingKernels sampling;
 };
 
 }  // namespace paceline

@@ -214,6 +214,13 @@ void bind_device(nb::module_& module) {
       .def("attend", recordable(&Device::attend))
       .def("write_kv", recordable(&Device::write_kv))
       .def("delta_rule", recordable(&Device::delta_rule))
+      .def("replay",
+           [](Device& self, Handle<Program>& program, Handle<Indices>& token_ids, Handle<Indices>& logit_rows,
+              const std::vector<Handle<AttentionPlan>>& plans, const std::vector<MatrixHandle>& inputs) {
+             const auto outputs =
+                 program.value()->run(self, token_ids.value(), logit_rows.value(), unwrap(plans), unwrap(inputs));
+             return std::vector<MatrixHandle>(outputs.begin(), outputs.end());
+           })
       .def("copy_slots",
            [](Device& self, Handle<KvCache>& cache, Input<int64_t, 2> sources, Input<int64_t, 2> targets) {
              self.copy_slots(cache.value(), narrowed(span_of(sources)), narrowed(span_of(targets)));
@@ -253,8 +260,6 @@ std::vector<Handle<Value>> placeholders(const Handle<Program>& program, size_t f
 }
 
 void bind_program(nb::module_& module) {
-  using Matrices = std::vector<Handle<Matrix>>;
-
   nb::class_<Handle<Program>>(module, "Program")
       .def("__init__", [](Handle<Program>* self, uint16_t plans,
                           uint16_t inputs) { new (self) Handle<Program>{std::make_shared<Program>(plans, inputs)}; })
@@ -266,16 +271,9 @@ void bind_program(nb::module_& module) {
                                placeholders<AttentionPlan>(self, Program::kFirstPlan, program.plans),
                                placeholders<Matrix>(self, program.first_input(), program.inputs));
            })
-      .def("add_output",
-           [](Handle<Program>& self, Handle<Matrix>& output) {
-             require(output.program == self.value(), "an output must be computed from the pass's rows or inputs");
-             self.value()->outputs.push_back(output.index);
-           })
-      .def("run", [](Handle<Program>& self, Device& device, Handle<Indices>& token_ids, Handle<Indices>& logit_rows,
-                     const std::vector<Handle<AttentionPlan>>& plans, const Matrices& inputs) {
-        const auto outputs =
-            self.value()->run(device, token_ids.value(), logit_rows.value(), unwrap(plans), unwrap(inputs));
-        return Matrices(outputs.begin(), outputs.end());
+      .def("add_output", [](Handle<Program>& self, Handle<Matrix>& output) {
+        require(output.program == self.value(), "an output must be computed from the pass's rows or inputs");
+        self.value()->outputs.push_back(output.index);
       });
 
   using Group = std::tuple<Handle<KvCache>, int, std::optional<int>, bool>;

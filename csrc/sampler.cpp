@@ -1,13 +1,12 @@
 #include "sampler.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numbers>
 #include <span>
 
+#include "noise.h"
 #include "require.h"
 
 namespace paceline {
@@ -26,20 +25,7 @@ uint64_t split_mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-uint32_t mix(uint32_t x) {
-  x = (x ^ x >> 16) * 0x7feb352du;
-  x = (x ^ x >> 15) * 0x846ca68bu;
-  return x ^ x >> 16;
-}
-
-uint32_t noise_bits(uint64_t key, int token) { return mix(mix(uint32_t(token) ^ uint32_t(key)) + uint32_t(key >> 32)); }
 double gumbel(uint32_t bits) { return -std::log(-std::log((bits + 0.5) * 0x1p-32)); }
-
-// -log(-log u) <= -log(1 - u), which a float's exponent bounds without a logarithm.
-float gumbel_bound(uint32_t bits) {
-  const int exponent = (std::bit_cast<int32_t>(float(int32_t(~bits >> 1))) >> 23) - 127;
-  return (31.01f - float(exponent)) * std::numbers::ln2_v<float>;
-}
 
 // Calls visit(token) for each token that passes `test`, which must be cheap and have no branches.
 template <class Test, class Visit>
@@ -96,40 +82,82 @@ const float* apply_edits(const float* logits, int vocab, const Draw& draw, int64
   return edited.data();
 }
 
-// The lowest logit that min-p, then top-k, then top-p keep. Ties are kept together.
-double min_kept_logit(std::span<const float> logits, double peak, const Sampler& sampler, std::vector<float>& kept) {
-  double cutoff = kMinLogit;
-  if (sampler.min_p > 0) cutoff = std::max(cutoff, peak + sampler.temperature * std::log(sampler.min_p));
-  if (sampler.top_k >= 1 && sampler.top_k < double(logits.size())) {
-    kept.assign(size_t(sampler.top_k), kMinLogit);  // a heap of the best so far, worst on top
-    for (float logit : logits) {
-      if (!(logit > kept.front())) continue;
-      std::pop_heap(kept.begin(), kept.end(), std::greater<>());
-      kept.back() = logit;
-      std::push_heap(kept.begin(), kept.end(), std::greater<>());
-    }
-    cutoff = std::max<double>(cutoff, kept.front());
-  }
-  if (sampler.top_p >= 1) return cutoff;
+// The kernels work in floats, so their bounds are loosened to allow for rounding.
+float loosened(double floor) { return float(std::max<double>(floor - 1e-5 * (std::abs(floor) + 1), kMinLogit)); }
 
-  const auto mass = [&](float logit) { return std::exp(float((logit - peak) / sampler.temperature)); };
-  // Tokens lighter than this weigh less than 1 - top_p all together, so they need no sorting.
-  const double too_light = (1 - sampler.top_p) / double(logits.size());
-  double total = 0;
-  kept.clear();
-  for (float logit : logits) {
-    if (!(logit >= cutoff)) continue;
-    const double weight = mass(logit);
-    total += weight;
-    if (weight >= too_light) kept.push_back(logit);
+// One row of edited logits.
+struct Row {
+  // The result is valid until the next call.
+  std::span<const int32_t> tokens_at_least(float floor, int first, int count) const {
+    return {scratch.listed.data(),
+            size_t(kernels.tokens_at_least(logits + first, count, floor, scratch.listed.data()))};
   }
-  std::sort(kept.begin(), kept.end(), std::greater<>());
+
+  const SamplingKernels& kernels;
+  const float* logits;
+  int vocab;
+  SamplerScratch& scratch;
+};
+
+float kth_logit(const Row& row, size_t k) {
+  constexpr int kTokensAtOnce = 512;  // after which the scan learns of a higher floor
+  std::vector<float>& best = row.scratch.sorted;
+  best.assign(k, kMinLogit);  // a heap of the best so far, worst on top
+  for (int first = 0; first < row.vocab; first += kTokensAtOnce) {
+    for (int offset : row.tokens_at_least(best.front(), first, std::min(kTokensAtOnce, row.vocab - first))) {
+      const float logit = row.logits[first + offset];
+      if (!(logit > best.front())) continue;
+      std::pop_heap(best.begin(), best.end(), std::greater<>());
+      best.back() = logit;
+      std::push_heap(best.begin(), best.end(), std::greater<>());
+    }
+  }
+  return best.front();
+}
+
+// The lowest logit that top-p keeps, of those from `cutoff` up.
+double top_p_logit(const Row& row, double cutoff, float peak, const Sampler& sampler) {
+  const double temperature = sampler.temperature;
+  const auto mass = [&](double logit) { return std::exp(float((logit - peak) / temperature)); };
+  const float floor = float(cutoff) < cutoff ? std::nextafter(float(cutoff), peak) : float(cutoff);
+  // Tokens lighter than this weigh less than 1 - top_p all together, so they need no sorting.
+  const double too_light = (1 - sampler.top_p) / double(row.vocab);
+  const float heavy_floor = std::max(floor, loosened(peak + temperature * (std::log(too_light) - 0.01)));
+  std::vector<float>& heavy = row.scratch.sorted;
+  heavy.clear();
+  for (int token : row.tokens_at_least(heavy_floor, 0, row.vocab)) heavy.push_back(row.logits[token]);
+  std::sort(heavy.begin(), heavy.end(), std::greater<>());
+
+  // The exact total takes an exponential for each token. An estimate nearly always gives the same answer.
+  double least = 0, most = std::numeric_limits<double>::infinity();
+  if (temperature > 1e-6 && temperature < 1e6) {
+    const double estimate = row.kernels.total_mass(row.logits, row.vocab, floor, peak, float(temperature));
+    least = estimate * (1 - kMassError);
+    most = estimate * (1 + kMassError);
+  }
   double above = 0;
-  for (float logit : kept) {
+  for (float logit : heavy) {
+    const double weight = mass(logit);
+    if (weight < too_light) continue;
     cutoff = logit;
-    if ((above += mass(logit)) >= sampler.top_p * total) break;
+    above += weight;
+    if (above >= sampler.top_p * least && above < sampler.top_p * most) {
+      double total = 0;
+      for (int token : row.tokens_at_least(floor, 0, row.vocab)) total += mass(row.logits[token]);
+      least = most = total;
+    }
+    if (above >= sampler.top_p * most) break;
   }
   return cutoff;
+}
+
+// The lowest logit that min-p, then top-k, then top-p keep. Ties are kept together.
+double min_kept_logit(const Row& row, float peak, const Sampler& sampler) {
+  double cutoff = kMinLogit;
+  if (sampler.min_p > 0) cutoff = std::max(cutoff, peak + sampler.temperature * std::log(sampler.min_p));
+  if (sampler.top_k >= 1 && sampler.top_k < row.vocab)
+    cutoff = std::max<double>(cutoff, kth_logit(row, size_t(sampler.top_k)));
+  return sampler.top_p < 1 ? top_p_logit(row, cutoff, peak, sampler) : cutoff;
 }
 
 }  // namespace
@@ -186,11 +214,12 @@ Draw SampleBatch::draw(size_t index) const {
 void SamplerScratch::reserve(int vocab) {
   edited.reserve(vocab);
   sorted.reserve(vocab);
+  listed.resize(std::max<size_t>(listed.size(), vocab + 1));
   candidates.reserve(vocab);
 }
 
-void sample(const float* raw_logits, int vocab, const Draw& draw, int count, double spread, SamplerScratch& scratch,
-            int64_t* tokens, float* shares) {
+void sample(const SamplingKernels& kernels, const float* raw_logits, int vocab, const Draw& draw, int count,
+            double spread, SamplerScratch& scratch, int64_t* tokens, float* shares) {
   std::fill_n(tokens, count, kNoToken);
   std::fill_n(shares, count, 0.f);
   const Sampler& sampler = draw.sampler;
@@ -198,40 +227,31 @@ void sample(const float* raw_logits, int vocab, const Draw& draw, int count, dou
   for (int64_t node = draw.node; node != kRoot; node = draw.tree.parents[node]) ++position;
   const uint64_t key = split_mix(sampler.seed_key + uint64_t(position));
   const float* logits = apply_edits(raw_logits, vocab, draw, position, scratch.edited);
-  int likeliest = -1;
-  float peak = -std::numeric_limits<float>::infinity();
-  for_each_passing(
-      vocab, [&](int token) { return logits[token] > peak; }, [&](int token) { peak = logits[likeliest = token]; });
+  const Row row{kernels, logits, vocab, scratch};
+  const float peak = kernels.peak_logit(logits, vocab);
   if (!std::isfinite(peak)) return;
 
   const double temperature = sampler.temperature;
   const bool noisy = temperature > 0;
   const int32_t* noise_ids = sampler.noise_ids.empty() ? nullptr : sampler.noise_ids.data();
-  const auto noise = [&](int token) { return gumbel(noise_bits(key, noise_ids ? noise_ids[token] : token)); };
+  const auto noise = [&](int token) { return gumbel(noise_bits<uint32_t>(key, noise_ids ? noise_ids[token] : token)); };
   double floor = peak - kNegligibleSpreads * spread;  // the lowest noisy score that can matter
   double cutoff = floor;                              // the lowest logit that the filters keep
   if (noisy) {
+    const int likeliest = row.tokens_at_least(peak, 0, vocab).front();
     floor = peak + temperature * noise(likeliest) - kNegligibleSpreads * spread;
-    cutoff = min_kept_logit({logits, size_t(vocab)}, peak, sampler, scratch.sorted);
+    cutoff = min_kept_logit(row, peak, sampler);
   }
   std::vector<Candidate>& candidates = scratch.candidates;
   candidates.clear();
-  const auto consider = [&](int token) {
+  int32_t* listed = scratch.listed.data();
+  const int contenders =
+      noisy && cutoff == kMinLogit
+          ? kernels.tokens_that_may_win(logits, vocab, {key, noise_ids, float(temperature)}, loosened(floor), listed)
+          : kernels.tokens_at_least(logits, vocab, loosened(cutoff), listed);
+  for (int token : std::span(listed, contenders)) {
     const double score = logits[token] + (noisy ? temperature * noise(token) : 0);
     if (logits[token] >= cutoff && score >= floor) candidates.push_back({token, score});
-  };
-  // The cheap tests below work in floats, so their bounds are loosened to allow for rounding.
-  const float loose_floor = float(floor - 1e-5 * (std::abs(floor) + 1)), scale = float(temperature);
-  if (noisy && cutoff == kMinLogit) {
-    const auto may_win = [&, key](int token, int noise_id) {
-      return logits[token] + scale * gumbel_bound(noise_bits(key, noise_id)) >= loose_floor;
-    };
-    const auto with_table = [&](int token) { return may_win(token, noise_ids[token]); };
-    const auto with_own_id = [&](int token) { return may_win(token, token); };
-    noise_ids ? for_each_passing(vocab, with_table, consider) : for_each_passing(vocab, with_own_id, consider);
-  } else {
-    const float loose_cutoff = float(cutoff - 1e-5 * (std::abs(cutoff) + 1));
-    for_each_passing(vocab, [&](int token) { return logits[token] >= loose_cutoff; }, consider);
   }
 
   count = std::min(count, int(candidates.size()));

@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "kernels.h"
+
 namespace paceline {
 
 constexpr int kRoot = -1, kNoToken = -1;
@@ -64,12 +66,13 @@ struct SamplerScratch {
   void reserve(int vocab);
 
   std::vector<float> edited, sorted;
+  std::vector<int32_t> listed;
   std::vector<Candidate> candidates;
 };
 
 // Writes the `count` best tokens under the noise, and each one's share of softmax(score / spread).
 // Places with no token left get kNoToken. A spread of zero asks for the winner alone.
-void sample(const float* logits, int vocab, const Draw& draw, int count, double spread, SamplerScratch& scratch,
-            int64_t* tokens, float* shares);
+void sample(const SamplingKernels& kernels, const float* logits, int vocab, const Draw& draw, int count, double spread,
+            SamplerScratch& scratch, int64_t* tokens, float* shares);
 
 }  // namespace paceline

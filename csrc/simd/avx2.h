@@ -21,6 +21,7 @@ PACELINE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 }
+PACELINE_INLINE bool any_at_least(Floats values, float floor) { return _mm256_movemask_ps(__m256(values >= floor)); }
 PACELINE_INLINE Floats widen_float16(const void* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 PACELINE_INLINE void narrow_float16(void* target, Floats values) {
   store(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -16,6 +16,7 @@ constexpr int kCodedTileRows = 6;
 constexpr int kWideTileRows = 2;
 
 PACELINE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
+PACELINE_INLINE bool any_at_least(Floats values, float floor) { return vmaxvq_u32(uint32x4_t(values >= floor)); }
 PACELINE_INLINE Floats widen_float16(const void* source) { return vcvt_f32_f16(load<float16x4_t>(source)); }
 PACELINE_INLINE void narrow_float16(void* target, Floats values) { store(target, vcvt_f16_f32(values)); }
 

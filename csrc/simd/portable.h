@@ -15,6 +15,11 @@ constexpr int kWideTileRows = 1;
 
 PACELINE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
+PACELINE_INLINE bool any_at_least(Floats values, float floor) {
+  const Ints passing = values >= floor;
+  return passing[0] | passing[1] | passing[2] | passing[3];
+}
+
 PACELINE_INLINE Floats widen_float16(const void* source) {
   const Words half = __builtin_convertvector(load<Halves>(source), Words);
   const Words magnitude = half & 0x7fff;

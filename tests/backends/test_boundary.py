@@ -100,7 +100,7 @@ BAD_CALLS = {
     "must be computed from": lambda k: k.run(lambda rows: Outputs([k.x()])),
     "different programs": lambda k: k.run(lambda _, x: k.run(lambda _, y: k.ops.scale(x, 1, y), [k.x()]), [k.x()]),
     "token id 9": lambda k: k.run(lambda rows: Outputs([k.ops.embed(k.weight, rows.token_ids)])),
-    "another number of plans": lambda k: Program(1, 0).run(Device(1, ""), *[Indices(ints([0]))] * 2, [], []),
+    "another number of plans": lambda k: Device(1, "").replay(Program(1, 0), *[Indices(ints([0]))] * 2, [], []),
     "page 3": lambda k: k.plan(pages=[3]),
     "page -1": lambda k: k.plan(pages=[-1]),
     "too short": lambda k: k.plan(length=17),

@@ -159,6 +159,15 @@ def test_filters_cut_a_flat_row_of_several_tiles_at_the_right_token(backend, fil
     assert 1 / probs[0] == pytest.approx(np.isfinite(oracle_scores(logits[0], case, vocab_size)).sum(), abs=3)
 
 
+@pytest.mark.parametrize(("excess", "num_kept"), [(-1e-3, 40), (-1e-6, 40), (1e-6, 41), (1e-3, 41)])
+def test_the_native_top_p_is_exact_where_its_estimate_of_the_mass_cannot_decide(native, excess, num_kept):
+    logits = np.random.default_rng(3).standard_normal((1, 333)).astype(np.float32)
+    masses = np.sort(np.exp(logits[0].astype(np.float64)))[::-1]
+    case = Case(SamplerSettings(1.0, top_p=masses[:40].sum() / masses.sum() * (1 + excess)), 3)
+    (tokens,), _ = sample(native, logits, [case], 64, 1e4, vocab_size=333)
+    assert set(tokens) - {NO_TOKEN} == set(np.argsort(-logits[0])[:num_kept])
+
+
 def test_penalties_follow_the_tokens_that_are_committed_between_passes_and_can_be_rewound(backend):
     logits = backend.from_host(np.linspace(0, 1, VOCAB, dtype=np.float32)[None])
     state = SamplerState(SamplerSettings(presence_penalty=2.0), 0, [1], VOCAB)

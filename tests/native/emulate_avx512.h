@@ -1,9 +1,12 @@
 // Forced ahead of the AVX-512 kernels, so that they run on an AVX2 machine through SIMDe.
 #include <immintrin.h>
+#include <simde/x86/avx512/cmp.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/shuffle.h>
 
+#undef _mm512_cmp_ps_mask
+#define _mm512_cmp_ps_mask simde_mm512_cmp_ps_mask
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32

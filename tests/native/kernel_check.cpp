@@ -89,8 +89,9 @@ void check_coded(Device& device, Device& portable, Format format) {
   device.pack_coded(*weight, 0, blocks.data(), kOutputs, blocks.size() / kOutputs);
   std::vector<int32_t> outputs(kOutputs);
   std::iota(outputs.begin(), outputs.end(), 0);
-  const Values weights = portable.download(*portable.embed(weight, outputs)), x = random_values(kRows * kInputs);
-  expect(device.download(*device.embed(weight, std::make_shared<Indices>(outputs))) == weights, "embed", format);
+  const auto every_row = std::make_shared<Indices>(outputs);
+  const Values weights = portable.download(*portable.embed(weight, every_row)), x = random_values(kRows * kInputs);
+  expect(device.download(*device.embed(weight, every_row)) == weights, "embed", format);
 
   std::vector<double> expected;
   for (const float* row = x.data(); row < x.data() + x.size(); row += kInputs) {
@@ -179,12 +180,29 @@ void check_delta_rule(Device& device, Format format) {
   expect(relative_error(device.download(*output), expected) < 1e-5, "delta rule", format);
 }
 
+void check_sampler(Device& device, Device& portable) {
+  constexpr int kVocab = 333, kCount = 8;
+  const Values logits = random_values(kVocab);
+  const int64_t zero[] = {0}, root[] = {kRoot};
+  for (const auto& [top_k, top_p] : {std::pair{0., 1.}, {50., 1.}, {0., 0.5}}) {
+    const double record[Sampler::kRecordFields] = {1, 2, 0.8, top_k, top_p};
+    const SampleBatch batch{{Sampler(record, 0)}, 0, {}, {}, zero, zero, root, {{}}};
+    const auto ranked = [&](Device& on) {
+      return on.sample(*Device::upload(logits.data(), 1, kVocab), kVocab, batch, kCount, 0.7);
+    };
+    const Rankings own = ranked(device), other = ranked(portable);
+    expect(own.tokens == other.tokens && own.shares == other.shares && own.tokens.back() != kNoToken, "sampler",
+           Format::float32);
+  }
+}
+
 }  // namespace
 
 int main() {
   Device portable(1, "portable");
   for (const Kernels* kernels : runnable_kernels()) {
     Device device(2, kernels->name);
+    check_sampler(device, portable);
     for (Format format : {Format::float32, Format::float16, Format::bfloat16, Format::int8}) {
       check_linear(device, format, Activation::silu);
       check_linear(device, format, Activation::gelu_tanh);

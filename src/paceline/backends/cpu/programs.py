@@ -49,7 +49,7 @@ class CpuRunner(ProgramRunner):
             recording = self._recordings[key] = record(program, len(rows.plans), num_logit_plans, len(inputs))
         token_ids, logit_rows = native_indices(rows.token_ids), native_indices(rows.logit_rows)
         plans = [*rows.plans, *(rows.logit_plans or ())]
-        outputs = recording.native.run(self._device, token_ids, logit_rows, plans, inputs)
+        outputs = self._device.replay(recording.native, token_ids, logit_rows, plans, inputs)
         return Outputs(outputs[: recording.num_logit_outputs], outputs[recording.num_logit_outputs :])
 
 
