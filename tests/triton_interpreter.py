@@ -1,45 +1,150 @@
-"""Removes repeated work from Triton's interpreter, which runs the CUDA kernels in the tests. No result changes."""
+"""Removes repeated work from Triton's interpreter, which runs the CUDA kernels in the tests. No result changes.
 
+The kernels' tiles are tiny there, so nearly all of the time goes into deriving the same types again and again.
+"""
+
+import inspect
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+# Triton casts these as numpy does. The others take its own path.
+_PLAIN_TYPES = tl.int1, tl.int32, tl.int64, tl.float32, tl.float64
+_OPERATORS = {
+    "__add__": np.add,
+    "__radd__": np.add,
+    "__sub__": np.subtract,
+    "__mul__": np.multiply,
+    "__rmul__": np.multiply,
+    "__and__": np.bitwise_and,
+    "__or__": np.bitwise_or,
+    "__mod__": np.fmod,
+    "__floordiv__": lambda x, y: (x - np.fmod(x, y)) // y,  # rounds toward zero
+    "__lt__": np.less,
+    "__le__": np.less_equal,
+    "__gt__": np.greater,
+    "__ge__": np.greater_equal,
+    "__eq__": np.equal,
+}
 
+
+@cache
 def speed_up():
     # The interpreter computes an overflow check for each integer operation, but acts on it only in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    _patch_the_language_once_per_launch()
+    _patch_the_language_once()
+    _launch_in_place()
     _cache_numpy_types()
+    _share_block_types()
+    _shorten_operators()
 
 
-def _patch_the_language_once_per_launch():
-    """The interpreter scans all of triton.language at every call of a device function, such as tl.max."""
-    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
-    patches_by_module = {}
+def _patch_the_language_once():
+    """The interpreter scans all of triton.language at every launch, and at every call of a device function."""
+    for language in tl, tl.core:
+        interpreter._patch_lang(SimpleNamespace(__globals__={"tl": language}))
+    patches = SimpleNamespace(restore=lambda: None)
+    interpreter._patch_lang = lambda function: patches
 
-    def launch_afresh(executor, *arguments, **keywords):
-        patches_by_module.clear()  # the previous launch has undone its patches
-        return launch(executor, *arguments, **keywords)
 
-    def patch_once(function):
-        if function.__module__ not in patches_by_module:
-            patches_by_module[function.__module__] = patch_language(function)
-        return patches_by_module[function.__module__]
-
-    interpreter.GridExecutor.__call__ = launch_afresh
-    interpreter._patch_lang = patch_once
+def _launch_in_place():
+    """A launch inspects its kernel anew, and copies its arguments to the host and back, where they are already."""
+    interpreter.GridExecutor._init_args_hst = lambda executor, arguments, keywords: (arguments, keywords)
+    interpreter.GridExecutor._restore_args_dev = lambda executor, *copies: None
+    inspected = {name: cache(getattr(inspect, name)) for name in ("getfullargspec", "get_annotations")}
+    interpreter.inspect = SimpleNamespace(**vars(inspect) | inspected)
 
 
 def _cache_numpy_types():
     """The interpreter builds its table of types again for every value."""
-    numpy_type = interpreter._get_np_dtype
-    cached = cache(numpy_type)
+    numpy_type, known = interpreter._get_np_dtype, {}
 
     def lookup(triton_type):
         scalar = triton_type.scalar
-        return numpy_type(scalar) if isinstance(scalar, tl.pointer_type) else cached(scalar)
+        if scalar.name not in known:
+            known[scalar.name] = numpy_type(scalar)
+        return known[scalar.name]
 
     interpreter._get_np_dtype = lookup
+
+
+def _share_block_types():
+    """Every value builds and checks its type and its shape anew. Neither changes once it is made."""
+    new_type, new_tensor, types, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def init_type(block_type, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in types:
+            new_type(block_type, element_ty, shape)
+            types[key] = vars(block_type)
+        block_type.__dict__ = types[key]
+
+    def init_tensor(tensor, handle, type):
+        if type.name not in tensors:
+            new_tensor(tensor, None, type)
+            tensors[type.name] = vars(tensor)
+        tensor.__dict__ = tensors[type.name].copy()
+        tensor.handle = handle
+
+    tl.block_type.__init__, tl.tensor.__init__ = init_type, init_tensor
+
+
+def _shorten_operators():
+    """An operator checks, casts and broadcasts its operands in many calls, with the same outcome for equal types."""
+    for name, function in _OPERATORS.items():
+        setattr(tl.tensor, name, _shortened(getattr(tl.tensor, name), function))
+
+
+def _shortened(operator, function):
+    """Triton's own operator runs the first time that it meets a pair of types, and the shortcut must agree with it."""
+    shortcuts = {}
+
+    def apply(x, y, _semantic=None):
+        y = y.value if type(y) is tl.constexpr else y
+        is_tensor = type(y) is tl.tensor
+        key = (x.type.name, y.type.name) if is_tensor else (x.type.name, type(y), repr(y))
+        if shortcut := shortcuts.get(key):
+            return shortcut(x, y)
+        result = operator(x, y)
+        if key not in shortcuts:
+            shortcuts[key] = shortcut = _shortcut(function, x, y, result.type)
+            if shortcut:
+                np.testing.assert_array_equal(shortcut(x, y).handle.data, result.handle.data, strict=True)
+        return result
+
+    return apply
+
+
+def _shortcut(function, x, y, result_type):
+    """Returns the operator for operands of these types, in numpy alone, or None if that would not be plain."""
+    is_pointer, is_tensor = x.dtype.is_ptr(), type(y) is tl.tensor
+    if (is_tensor and y.dtype not in _PLAIN_TYPES) or not (is_pointer or x.dtype in _PLAIN_TYPES):
+        return None
+    if is_pointer:
+        if function is not np.add:
+            return None
+        numpy_type, width = np.uint64, max(1, x.dtype.element_ty.primitive_bitwidth // 8)
+
+        def function(pointers, offsets):
+            return pointers + width * offsets
+
+    semantic = interpreter.interpreter_semantic
+    _, cast_y = semantic.binary_op_type_checking_impl(x, y, allow_lhs_ptr=True)
+    if not is_pointer:
+        if cast_y.dtype == tl.int1 and function not in (np.bitwise_and, np.bitwise_or):
+            return None
+        numpy_type = cast_y.handle.data.dtype
+    constant = cast_y.handle.data.ravel()[:1].astype(numpy_type)
+    scalar_type = result_type.scalar
+
+    def shortcut(x, y):
+        other = y.handle.data.astype(numpy_type, copy=False) if is_tensor else constant
+        values = function(x.handle.data.astype(numpy_type, copy=False), other)
+        return tl.tensor(interpreter.TensorHandle(values, scalar_type), result_type)
+
+    return shortcut
