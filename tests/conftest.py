@@ -183,6 +183,9 @@ def browser():
 def cli(capsys, monkeypatch):
     """Runs the command line in this process."""
     from paceline.cli.main import main
+    from tests.engine_on_thread import keep_engines_in_this_process
+
+    keep_engines_in_this_process(monkeypatch)
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))

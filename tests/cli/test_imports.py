@@ -8,8 +8,8 @@ from tests.models.test_logits import FAMILIES
 
 PROGRAM = """
 import json, sys
-from paceline.cli.imports import import_engine
-import_engine()
+from paceline.utils.imports import import_quickly
+import_quickly("paceline.build")
 from paceline.models.config import parse_config
 print(json.dumps([repr(parse_config("name", config)) for config in json.load(sys.stdin)]))
 assert "sympy" not in sys.modules

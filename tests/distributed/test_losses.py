@@ -20,7 +20,7 @@ from tests.spec_decode.remote.fleet import free_port
 
 
 def workers(parent=None):
-    return [one for one in psutil.Process(parent).children() if "paceline.worker" in one.cmdline()]
+    return [one for one in psutil.Process(parent).children(recursive=True) if "paceline.worker" in one.cmdline()]
 
 
 @contextmanager

@@ -10,9 +10,12 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from paceline.hosting.client import EngineClient
+from paceline.hosting.thread import HostThread
 from paceline.server.app import Service
+from paceline.server.listener import bind
 from paceline.server.options import ServerOptions
-from paceline.server.run import Server, bind
+from paceline.server.run import Server
 
 NAME = "test-model"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -83,7 +86,8 @@ class Running:
 @contextmanager
 def serving(runtime, **settings):
     options = ServerOptions(model_names=(NAME,), **settings)
-    service = Service(runtime, "/the/root", options)
+    host = HostThread(runtime)
+    service = Service(EngineClient(host.socket), host.ready, "/the/root", options)
     server = Server(service, options)
     with bind("127.0.0.1", 0, options.client_timeout) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
@@ -98,6 +102,7 @@ def serving(runtime, **settings):
         finally:
             server.should_exit = True
             thread.join(60)
+            host.close()
 
 
 class Turnstile:

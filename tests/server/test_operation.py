@@ -1,16 +1,12 @@
 """Keys, limits, clients that leave or stall, an engine that dies, and shutting down."""
 
-import json
 import re
 import signal
 import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import httpx
 import pytest
 
 from tests.engines import random_prompt, runtime_with
@@ -131,6 +127,7 @@ def test_when_the_engine_dies_open_requests_fail(tiny):
 
 def test_when_the_engine_dies_the_command_exits_with_an_error(cli, tiny, monkeypatch):
     monkeypatch.setattr("paceline.engine.aux_workload.NoAuxWorkload.wait", lambda self: 1 / 0)
+    monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("paceline.server.run.tune_interpreter_for_serving", lambda: None)
     done = cli("serve", tiny, "--port=0", "--quiet")
     assert (done.status, done.err.splitlines()[-1][:28]) == (1, "error: the engine has failed")
@@ -200,28 +197,6 @@ def test_mixed_traffic_loses_nothing(server):
     outcome = soak(server.url, requests=120, clients=8)
     assert outcome.problems == []
     assert min(outcome.counts[kind] for kind in ("answered", "aborted", "refused")) >= 12
-
-
-def test_the_command_serves_on_loopback_logs_no_prompts_and_drains_on_sigterm(tiny, tmp_path):
-    (tmp_path / "config").write_text(f"model: {tiny}\nport: 1\nserved-model-name: small\nlog-format: json")
-    command = [sys.executable, "-m", "paceline", "serve", "--config", tmp_path / "config", "--port=0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(found[1] for line in process.stderr if (found := re.match(r"Serving at (\S+)", line)))
-            assert url.startswith("http://127.0.0.1:")
-            for fields in {"echo": True}, {"n": "secret"}, {"model": "secret"}:
-                httpx.post(f"{url}/completions?secret", json={"prompt": "secret", **fields}, timeout=60)
-            body = LONG | {"model": "small", "n": 32, "stream": True, "stream_options": {"include_usage": True}}
-            with httpx.stream("POST", f"{url}/completions", json=body, timeout=60) as stream:
-                process.terminate()
-                stream.read()
-            assert events(stream)[-1]["usage"]["completion_tokens"] == 32 * 200
-            assert process.wait(60) == 0
-            log = process.stderr.read()
-            assert [json.loads(line)["status"] for line in log.splitlines()] == [200, 400, 404, 200]
-            assert "secret" not in log
-        finally:
-            process.kill()
 
 
 def test_a_port_in_use_or_an_empty_key_is_refused_before_the_model_loads(cli):

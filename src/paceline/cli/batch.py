@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.engine_record import engine_record
-from paceline.cli.imports import import_engine
 from paceline.cli.results_file import ResultsFile
 from paceline.cli.spool import Spool
 from paceline.cli.terminal import one_line
@@ -23,6 +22,7 @@ from paceline.config import EngineOptions
 from paceline.errors import FileError, OptionError, PacelineError
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import check_known, refuse
+from paceline.utils.imports import import_quickly
 from paceline.utils.progress import Reporter
 from paceline.utils.textfiles import JsonLine, read_json_lines, read_text
 
@@ -68,7 +68,7 @@ def run_batch(
                 f"Resuming: {len(keys) - len(remaining)} of {len(keys)} prompts are already answered"
             )
         if remaining:
-            import_engine()
+            import_quickly("paceline.build")
             from paceline.build import build
 
             lines = (JsonLine(number, *spool.get(offsets[number])) for number in remaining)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags, sampling_flags
 from paceline.cli.terminal import one_line, print_stream
 from paceline.config import EngineOptions
 from paceline.errors import ContextLengthError, OptionError
 from paceline.sampling.params import SamplingParams
+from paceline.utils.imports import import_quickly
 from paceline.utils.progress import Reporter
 from paceline.utils.textfiles import decode_text
 
@@ -40,7 +40,7 @@ def chat(
     options: EngineOptions,
 ) -> None:
     """Chat with a model in the terminal."""
-    import_engine()
+    import_quickly("paceline.build")
     from paceline.llm import LLM
 
     reporter = Reporter(options.quiet)

@@ -37,7 +37,7 @@ def fleet(
     members = read_fleet(file)
 
     from paceline.fleet.cluster import run_fleet
-    from paceline.server.run import bind
+    from paceline.server.listener import bind
 
     if address is None:  # A port that is in use is reported before Ray's slow start.
         bind(host, port, client_timeout=1).close()

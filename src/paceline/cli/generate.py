@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags, sampling_flags
 from paceline.cli.terminal import print_stream
 from paceline.config import EngineOptions
 from paceline.errors import OptionError
 from paceline.sampling.params import SamplingParams
+from paceline.utils.imports import import_quickly
 from paceline.utils.progress import Reporter
 from paceline.utils.textfiles import decode_text, read_text
 
@@ -68,7 +68,7 @@ def generate(
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": text})
 
-    import_engine()
+    import_quickly("paceline.build")
     from paceline.llm import LLM
 
     with LLM(model, **vars(options)) as llm:

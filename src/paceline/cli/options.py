@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from paceline.config import EngineOptions
+from paceline.distributed.rank import RankInfo
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import refuse
 
@@ -107,7 +108,7 @@ def _parse_engine_options(given: dict[str, Any]) -> EngineOptions:
             refuse("hf_overrides", given["hf_overrides"], "a JSON object")
     options = EngineOptions.from_keywords(given)
     # A tensor-parallel worker must branch off here, before the command opens any port or file.
-    if options.tensor_parallel_size > 1:
+    if RankInfo.find(options.tensor_parallel_size).rank != 0:
         from paceline.worker import run_if_worker
 
         run_if_worker(options.tensor_parallel_size)

@@ -2,19 +2,23 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from paceline.cli.imports import import_engine
 from paceline.cli.options import Model, engine_flags
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS, EngineOptions
 from paceline.errors import PacelineError
-from paceline.server.options import LogFormat, ReasoningParserName, ServerOptions, ToolParserName
+from paceline.hosting.messages import DraftListen, Load
+from paceline.hosting.process import EngineProcess
+from paceline.server.listener import base_url, bind, listen
+from paceline.server.options import ReasoningParserName, ServerOptions, ToolParserName
 from paceline.utils.addresses import check_address, is_loopback
 from paceline.utils.api_keys import server_keys
+from paceline.utils.imports import import_quickly
+from paceline.utils.logs import LogFormat, configure_logging
 from paceline.utils.paths import expand_home
 from paceline.utils.progress import Reporter
 
@@ -139,34 +143,30 @@ def serve(
         reasoning_parser=reasoning_parser,
     )
 
-    import_engine()
-    from paceline.build import build
-    from paceline.draft_service.sessions import ServiceOptions
-    from paceline.server.app import Service
-    from paceline.server.request_log import configure_logging
-    from paceline.server.run import Server, base_url, bind, listen, tune_interpreter_for_serving
-    from paceline.spec_decode.remote.keys import read_keys
-    from paceline.spec_decode.remote.sockets import Listener
-
     configure_logging(log_format, quiet=options.quiet)
-    with bind(host, port, client_timeout) as listener, ExitStack() as stack:
-        draft_service = None
-        if draft_listen is not None:
-            draft_listener = stack.enter_context(closing(Listener(draft_listen, read_keys(options.draft_key))))
-            draft_service = ServiceOptions(draft_listener, draft_fairness, draft_max_requests)
-        runtime = stack.enter_context(closing(build(model, options, service=draft_service)))
-        service = Service(runtime, model, server_options)
+    listens = None if draft_listen is None else DraftListen(draft_listen, draft_fairness, draft_max_requests)
+    with (
+        bind(host, port, client_timeout) as listener,
+        closing(EngineProcess(Load(model, options, log_format, listens))) as engine,
+    ):
+        import_quickly("paceline.server.run")  # while the engine loads
+        from paceline.hosting.client import EngineClient
+        from paceline.server.app import Service
+        from paceline.server.run import Server, tune_interpreter_for_serving
+
+        ready = engine.wait_until_ready()
+        service = Service(EngineClient(engine.socket), ready, model, server_options, engine.pid)
         server = Server(service, server_options)
         tune_interpreter_for_serving()
         listen(listener)
-        if draft_service:
-            Reporter(options.quiet).notice(f"Drafting for others at {draft_service.listener.address}")
+        if ready.draft_address:
+            Reporter(options.quiet).notice(f"Drafting for others at {ready.draft_address}")
         warn_if_open(listener.getsockname()[0], server_options.api_keys)
         Reporter(options.quiet).notice(f"Serving at {base_url(*listener.getsockname()[:2])}")
         server.run([listener])
-        runtime.tp_group.check()
-    if service.dispatcher.has_engine_failed:
-        raise PacelineError("the engine has failed, and the log above says why")
+    engine.check()
+    if failure := service.engine.failure:
+        raise PacelineError(failure.last_words)
     if service.preparer.is_busy:  # Python would wait for that thread at exit, and overrun --shutdown-timeout.
         os._exit(0)
 

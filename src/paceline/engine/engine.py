@@ -33,7 +33,7 @@ class _Committed(NamedTuple):
 
 
 class Engine:
-    """Runs requests on one target model, a step at a time. It is not thread-safe: see SyncEngine and EngineThread."""
+    """Runs requests on one target model, a step at a time. It is not thread-safe: see SyncEngine and EngineHost."""
 
     def __init__(
         self,

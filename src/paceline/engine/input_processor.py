@@ -43,6 +43,10 @@ class InputProcessor:
         self._request_ids = itertools.count()
         self._caller_ids = itertools.count()
 
+    def __reduce__(self) -> tuple[type["InputProcessor"], tuple[object, ...]]:
+        """Another process gets none of the caches, and nothing that a subclass has of the engine."""
+        return InputProcessor, (self.tokenizer, self.defaults, self.limits)
+
     @cached_property
     def byte_vocabulary(self) -> ByteVocabulary:
         return ByteVocabulary(self.tokenizer, self._vocab_size, self.defaults.eos_token_ids)

@@ -10,7 +10,7 @@ from paceline.errors import ModelError, OptionError, PacelineError, first_line
 from paceline.fleet import private_cluster
 from paceline.fleet.file import FleetModel
 from paceline.loader.discovery import open_target
-from paceline.server.run import base_url
+from paceline.server.listener import base_url
 from paceline.utils.progress import Reporter
 
 _APPLICATION_NAME = "paceline"

@@ -16,6 +16,8 @@ from paceline.draft_service.sessions import ServiceOptions
 from paceline.errors import ModelError
 from paceline.fleet.calls import Replicas, call_all_replicas
 from paceline.fleet.file import FleetModel
+from paceline.hosting.client import EngineClient
+from paceline.hosting.thread import HostThread
 from paceline.server.app import Service, create_app
 from paceline.server.options import ServerOptions
 from paceline.server.response_store import Found
@@ -52,15 +54,16 @@ class Replica:
                 closing(build(member.model, member.options, service=draft_service, connect=connect))
             )
             options = ServerOptions(model_names=(member.name,))
-            self._service = Service(runtime, member.model, options)
+            host_thread = stack.enter_context(closing(HostThread(runtime)))
+            self._service = Service(EngineClient(host_thread.socket), host_thread.ready, member.model, options)
             if member.replicas > 1:
                 self._service.responses.find_elsewhere = partial(
                     _find_in_replicas, asyncio.get_running_loop(), _own_replicas()
                 )
             self._app = create_app(self._service, options)
             tune_interpreter_for_serving()
-            self._service.dispatcher.start()
-            stack.callback(self._service.dispatcher.stop)
+            await self._service.engine.connect(self._service.dispatcher)
+            stack.callback(self._service.engine.close)
             if drafters and runtime.remote:
                 stack.callback(asyncio.create_task(_track_drafter_replicas(runtime.remote, drafters)).cancel)
             self._resources = stack.pop_all()
@@ -107,7 +110,6 @@ class Replica:
 
     async def check_health(self) -> None:
         """Raises if the engine cannot serve, which makes Ray replace the replica."""
-        self._service.tp_group.check()
         if reason := self._service.dispatcher.unavailable_reason:
             raise ModelError(reason)
 

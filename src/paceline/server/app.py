@@ -15,13 +15,14 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from paceline import __version__
-from paceline.build import Runtime
 from paceline.chat.chat_format import ChatFormat
 from paceline.errors import OptionError
+from paceline.hosting.client import EngineClient
+from paceline.hosting.messages import Ready
 from paceline.server.chat import prepare_chat
 from paceline.server.completions import prepare_completion
 from paceline.server.dispatch import Dispatcher
-from paceline.server.errors import ApiError
+from paceline.server.errors import ApiError, server_error
 from paceline.server.generation import ServedModel
 from paceline.server.messages import MessagesRequest, count_tokens, prepare_message
 from paceline.server.metrics import Metrics
@@ -57,21 +58,24 @@ class Service:
     The docstrings of the handlers are published in /openapi.json.
     """
 
-    def __init__(self, runtime: Runtime, model: str, options: ServerOptions) -> None:
-        self.tp_group = runtime.tp_group
+    def __init__(
+        self, engine: EngineClient, ready: Ready, model: str, options: ServerOptions, engine_pid: int | None = None
+    ) -> None:
+        input_processor = ready.input_processor
+        self.engine = engine
         self._model_source = model
         self._model_names = options.model_names
         self._created = int(time.time())
         self.responses = ResponseStore()
-        self._metrics = Metrics(runtime, options.model_names[0])
+        self._metrics = Metrics(options.model_names[0], engine_pid)
         self.count_request = self._metrics.count_http_request
-        self.page = Page(runtime, self._metrics)
+        self.page = Page(engine, ready, self._metrics)
         self.preparer = Preparer()
-        self.dispatcher = Dispatcher(runtime, self._metrics, options.max_num_queued_reqs)
-        chat_format = ChatFormat(runtime.input_processor, options.tool_call_parser, options.reasoning_parser)
-        self._model = ServedModel(runtime.input_processor, chat_format, self.dispatcher.check_capacity)
+        self.dispatcher = Dispatcher(engine, input_processor.tokenizer, self._metrics, options.max_num_queued_reqs)
+        chat_format = ChatFormat(input_processor, options.tool_call_parser, options.reasoning_parser)
+        self._model = ServedModel(input_processor, chat_format, self.dispatcher.check_capacity)
         try:
-            runtime.input_processor.byte_vocabulary.warm_up()
+            input_processor.byte_vocabulary.warm_up()
         except OptionError as error:
             logger.warning("structured output and logprobs will be refused: %s", error)
 
@@ -122,7 +126,7 @@ class Service:
 
     async def metrics(self) -> Response:
         """Return the metrics in Prometheus's text format."""
-        return Response(self._metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(self._metrics.text(await self.engine.stats()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _answer(
         self, http_request: Request, body_type: type[AnyBody], answer: Callable[[AnyBody, ServedModel], Json]
@@ -159,15 +163,15 @@ class Service:
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
-    """Builds the ASGI application. Its lifespan starts and stops the engine's thread."""
+    """Builds the ASGI application. Its lifespan is that of the connection to the engine."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.dispatcher.start()
+        await service.engine.connect(service.dispatcher)
         try:
             yield
         finally:
-            service.dispatcher.stop()
+            service.engine.close()
 
     # FastAPI's documentation pages are off, because they load scripts from other hosts.
     app = FastAPI(title="Paceline", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan)
@@ -223,7 +227,7 @@ def add_middleware_and_error_handlers(app: FastAPI, options: ServerOptions) -> N
 
     @app.exception_handler(Exception)
     async def handle_unexpected_error(http_request: Request, error: Exception) -> Response:
-        return ApiError(500, "the server failed; its log has the cause").response(http_request.scope)
+        return server_error().response(http_request.scope)
 
     app.add_middleware(AuthAndLimitsMiddleware, options=options)
     if options.allowed_origins:

@@ -61,3 +61,7 @@ class ApiError(Exception):
 
 def bad_request(param: str | None, message: str, code: str | None = None) -> ApiError:
     return ApiError(400, message, param, code)
+
+
+def server_error() -> ApiError:
+    return ApiError(500, "the server failed; its log has the cause")

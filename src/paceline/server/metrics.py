@@ -1,16 +1,18 @@
 """The server's Prometheus metrics, under vLLM's names."""
 
-import time
-from collections.abc import Callable, Iterator
+import math
+import os
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
-from paceline.build import Runtime
-from paceline.engine.outputs import RequestOutput, SpeculationMetrics
+from paceline.engine.outputs import RequestOutput
+from paceline.hosting.messages import EngineStats, Reading
 from paceline.kv_cache.partial.drift import PartialMetrics
-from paceline.models.draft_head import DraftHead
-from paceline.runner.model_runner import ModelRunner
-from paceline.server.remote_metrics import RemoteCollector
 
 _SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
 _TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
@@ -22,21 +24,45 @@ _VLLM_METRICS = {
     *("time_to_first_token_seconds", "inter_token_latency_seconds", "request_time_per_output_token_seconds"),
     *("e2e_request_latency_seconds", "request_prompt_tokens", "request_generation_tokens"),
 }
+_SUMMED_OVER_PROCESSES = {"process_cpu_seconds", "process_resident_memory_bytes", "process_virtual_memory_bytes"}
+
+
+class _Progress:
+    """What changes for each request in each step. prometheus_client's classes would triple the cost of an output."""
+
+    def __init__(self) -> None:
+        self.generation_tokens = self.drafts = self.draft_tokens = self.accepted_tokens = 0
+        self.latency_counts = [0] * (len(_SECONDS_BUCKETS) + 1)
+        self.latency_sum = 0.0
+
+    def readings(self) -> list[Reading]:
+        counters = [
+            ("generation_tokens", "Number of tokens generated.", self.generation_tokens),
+            ("spec_decode_num_drafts", "Number of drafts verified.", self.drafts),
+            ("spec_decode_num_draft_tokens", "Number of draft tokens verified.", self.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Number of draft tokens accepted.", self.accepted_tokens),
+        ]
+        return [Reading("counter", *counter) for counter in counters]
+
+    def inter_token_latency(self, model_name: str) -> Metric:
+        description = "Seconds between two outputs of a request. One output may hold several tokens."
+        family = HistogramMetricFamily("paceline:inter_token_latency_seconds", description, labels=["model_name"])
+        bounds = map(floatToGoString, [*_SECONDS_BUCKETS, math.inf])
+        family.add_metric(
+            [model_name], list(zip(bounds, accumulate(self.latency_counts), strict=True)), self.latency_sum
+        )
+        return family
 
 
 class Metrics:
     """The metrics of one model. As in vLLM, a request here is an engine request: one choice of one prompt."""
 
-    def __init__(self, runtime: Runtime, model_name: str) -> None:
+    def __init__(self, model_name: str, engine_pid: int | None) -> None:
+        """`engine_pid` is None if the engine is in this process."""
+        self.progress = _Progress()
         self._model_name = model_name
         self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(RemoteCollector(model_name, runtime.remote, runtime.service))
-
-        def gauge(name: str, description: str, read: Callable[[], float]) -> None:
-            Gauge(f"paceline:{name}", description, ["model_name"], registry=registry).labels(model_name).set_function(
-                read
-            )
+        self._processes = [_process_collector(pid) for pid in (os.getpid(), engine_pid) if pid]
 
         def counter(name: str, description: str) -> Counter:
             return Counter(f"paceline:{name}", description, ["model_name"], registry=registry).labels(model_name)
@@ -45,33 +71,11 @@ class Metrics:
             family = Histogram(f"paceline:{name}", description, ["model_name"], registry=registry, buckets=buckets)
             return family.labels(model_name)
 
-        self._scheduler = scheduler = runtime.engine.scheduler
-        target, *draft_models = runtime.loaded.all_models
-        gauge("num_requests_running", "Number of requests that are running.", lambda: scheduler.running)
-        gauge("num_requests_waiting", "Number of requests waiting to be scheduled.", lambda: scheduler.waiting)
-        gauge("kv_cache_usage_perc", "Fraction of the KV cache in use, from 0 to 1.", lambda: kv_usage(target))
-        gauge(
-            "draft_kv_cache_usage_perc",
-            "Fraction of the drafter's KV cache in use, from 0 to 1.",
-            lambda: sum(map(kv_usage, draft_models)),
-        )
-        offload_pool = runtime.loaded.offload_pool
-        gauge(
-            "kv_offload_bytes",
-            "Size of the offloaded KV cache in bytes.",
-            lambda: offload_pool.store.size if offload_pool else 0,
-        )
-        self._preemptions = counter("num_preemptions", "Number of times that a request was preempted.")
-        self._num_preemptions_counted = 0
         self.prompt_tokens = counter(
             "prompt_tokens", "Number of prompt tokens, including those found in the prefix cache."
         )
         self.cache_queries = counter("prefix_cache_queries", "Number of prompt tokens looked up in the prefix cache.")
         self.cache_hits = counter("prefix_cache_hits", "Number of prompt tokens found in the prefix cache.")
-        self.generation_tokens = counter("generation_tokens", "Number of tokens generated.")
-        self.drafts = counter("spec_decode_num_drafts", "Number of drafts verified.")
-        self.draft_tokens = counter("spec_decode_num_draft_tokens", "Number of draft tokens verified.")
-        self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Number of draft tokens accepted.")
         self.partial = {
             name: counter(f"partial_verification_{name}", description)
             for name, description in (
@@ -86,11 +90,6 @@ class Metrics:
         )
         self.time_to_first_token = histogram(
             "time_to_first_token_seconds", "Seconds from a request's arrival to its first token.", _SECONDS_BUCKETS
-        )
-        self.inter_token_latency = histogram(
-            "inter_token_latency_seconds",
-            "Seconds between two outputs of a request. One output may hold several tokens.",
-            _SECONDS_BUCKETS,
         )
         self.time_per_output_token = histogram(
             "request_time_per_output_token_seconds",
@@ -125,20 +124,40 @@ class Metrics:
     def count_http_request(self, route: str, status: int) -> None:
         self._http_requests.labels(self._model_name, route, status).inc()
 
-    def total(self, name: str) -> float:
-        """Returns the current value of a counter."""
-        return self._registry.get_sample_value(f"paceline:{name}_total", {"model_name": self._model_name}) or 0.0
-
-    def text(self) -> bytes:
+    def text(self, stats: EngineStats) -> bytes:
         """Returns all metrics in Prometheus's text format."""
-        preemptions = self._scheduler.preemptions
-        self._preemptions.inc(preemptions - self._num_preemptions_counted)
-        self._num_preemptions_counted = preemptions
-        return generate_latest(self)
+        readings = [self._family(reading) for reading in (*stats.readings, *self.progress.readings())]
+        latencies = self.progress.inter_token_latency(self._model_name)
+        return generate_latest(_Scrape([*self._process_families(), *readings, latencies, *self._registry.collect()]))
+
+    def _family(self, reading: Reading) -> Metric:
+        kind, name, description, values, label = reading
+        family_type = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
+        family = family_type(f"paceline:{name}", description, labels=["model_name", label] if label else ["model_name"])
+        if isinstance(values, Mapping):
+            for label_value, value in values.items():
+                family.add_metric([self._model_name, label_value], value)
+        else:
+            family.add_metric([self._model_name], values)
+        return family
+
+    def _process_families(self) -> list[Metric]:
+        """The memory and the CPU time are those of the server and its engine together."""
+        own, *others = (list(process.collect()) for process in self._processes)
+        more = {family.name: family.samples[0].value for families in others for family in families}
+        for family in own:
+            if family.name in _SUMMED_OVER_PROCESSES:
+                family.samples = [one._replace(value=one.value + more.get(family.name, 0)) for one in family.samples]
+        return own
+
+
+class _Scrape:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
 
     def collect(self) -> Iterator[Metric]:
         """Yields each family, and again with the prefix `vllm:` if vLLM has it, so that its dashboards work."""
-        for family in self._registry.collect():
+        for family in self._families:
             yield family
             if family.name.removeprefix("paceline:") in _VLLM_METRICS:
                 alias = Metric(_vllm_name(family.name), family.documentation, family.type)
@@ -156,14 +175,15 @@ class RequestRecorder:
         self._first_token_time: float | None = None
         self._last_token_time = 0.0
         self._num_output_tokens = 0
-        self._speculation = SpeculationMetrics()
+        self._speculation_counts = (0, 0, 0)
         self._partial = PartialMetrics()
 
-    def observe(self, output: RequestOutput) -> None:
-        metrics = self._metrics
-        now = time.monotonic()
+    def observe(self, output: RequestOutput, now: float) -> None:
+        metrics, progress = self._metrics, self._metrics.progress
         if self._first_token_time is not None:
-            metrics.inter_token_latency.observe(now - self._last_token_time)
+            latency = now - self._last_token_time
+            progress.latency_counts[bisect_left(_SECONDS_BUCKETS, latency)] += 1
+            progress.latency_sum += latency
         else:
             self._first_token_time = now
             metrics.time_to_first_token.observe(now - self._arrival_time)
@@ -172,18 +192,17 @@ class RequestRecorder:
             metrics.cache_hits.inc(output.cached_tokens)
         self._last_token_time = now
         self._num_output_tokens += len(output.token_ids)
-        metrics.generation_tokens.inc(len(output.token_ids))
-        previous = self._speculation
-        current = output.speculation
-        metrics.drafts.inc(current.num_spec_steps - previous.num_spec_steps)
-        metrics.draft_tokens.inc(current.num_draft_tokens - previous.num_draft_tokens)
-        metrics.accepted_tokens.inc(current.num_accepted_draft_tokens - previous.num_accepted_draft_tokens)
-        self._speculation = current
+        progress.generation_tokens += len(output.token_ids)
+        if (current := output.speculation_counts) != (previous := self._speculation_counts):
+            progress.drafts += current[0] - previous[0]
+            progress.draft_tokens += current[1] - previous[1]
+            progress.accepted_tokens += current[2] - previous[2]
+            self._speculation_counts = current
         if output.partial:
             for name, series in metrics.partial.items():
                 series.inc(getattr(output.partial, name) - getattr(self._partial, name))
             self._partial = output.partial
-        if output.is_last:
+        if output.finish_reason or output.error:
             if self._partial.drift is not None:
                 metrics.drift.observe(self._partial.drift)
             metrics.finished_requests[output.finish_reason or "error"].inc()
@@ -194,10 +213,9 @@ class RequestRecorder:
                 metrics.time_per_output_token.observe((now - self._first_token_time) / (self._num_output_tokens - 1))
 
 
+def _process_collector(pid: int) -> ProcessCollector:
+    return ProcessCollector(pid=lambda: pid, registry=None)
+
+
 def _vllm_name(name: str) -> str:
     return "vllm:" + name.removeprefix("paceline:")
-
-
-def kv_usage(model: ModelRunner | DraftHead) -> float:
-    """Returns the fraction of a model's KV pages that are in use."""
-    return model.allocator.pool.held / model.allocator.pool.size

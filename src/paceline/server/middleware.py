@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import hmac
 import logging
+import time
+from contextlib import closing
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from paceline.server.errors import ApiError
 from paceline.server.options import ServerOptions
 from paceline.server.request_log import log_fields
+from paceline.server.watchdog import Watchdog
 
 PAGE_FILES = {"/": "index.html", **{f"/page/{name}": name for name in ("page.css", "page.js", "charts.js")}}
 # These paths need no API key. The page's files hold no data, and the page asks the user for the key.
@@ -26,7 +29,7 @@ logger = logging.getLogger("paceline")
 
 
 class _ClientGoneError(Exception):
-    """The client disconnected or timed out, so no response can be sent."""
+    """The client disconnected, so no response can be sent."""
 
 
 def key_digest(scope: Scope) -> bytes:
@@ -46,27 +49,34 @@ class AuthAndLimitsMiddleware:
         self._buffered_body_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_timeout(message: Message) -> None:
-            try:
-                for part in _split_message(message):
-                    async with asyncio.timeout(self._options.client_timeout):
-                        await send(part)
-            except TimeoutError:
-                logger.warning("dropped a client that read nothing for %g s", self._options.client_timeout)
-                if abort := scope.get("state", {}).get(ABORT_CONNECTION):  # Under Ray, the proxy has the connection.
-                    abort()
-                    await asyncio.sleep(0)  # uvicorn must know of it by the time that the response is given up.
-                raise _ClientGoneError from None
-
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+
+        async def send_with_timeout(message: Message) -> None:
+            for part in _split_message(message):
+                stall.since = time.monotonic()
+                await send(part)
+            stall.since = None
+
         try:
-            try:
-                self._check_key(scope)
-                handle = self._handle_post if scope["method"] == "POST" else self._app
-                await handle(scope, receive, send_with_timeout)
-            except ApiError as error:
-                await error.response(scope)(scope, receive, send_with_timeout)
+            async with asyncio.timeout(None) as deadline:
+                with closing(Watchdog(self._options.client_timeout, lambda: deadline.reschedule(0))) as stall:
+                    await self._handle(scope, receive, send_with_timeout)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            logger.warning("dropped a client that read nothing for %g s", self._options.client_timeout)
+            if abort := scope.get("state", {}).get(ABORT_CONNECTION):  # Under Ray, the proxy has the connection.
+                abort()
+                await asyncio.sleep(0)  # uvicorn must know of it by the time that the response is given up.
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._check_key(scope)
+            handle = self._handle_post if scope["method"] == "POST" else self._app
+            await handle(scope, receive, send)
+        except ApiError as error:
+            await error.response(scope)(scope, receive, send)
         except _ClientGoneError:
             pass
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 ToolParserName = Literal["auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral"]
-LogFormat = Literal["text", "json"]
 ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "none"]
 
 

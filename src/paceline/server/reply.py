@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import Awaitable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 from starlette.responses import Response
@@ -15,6 +16,7 @@ from paceline.engine.request_spec import RequestSpec
 from paceline.server.dispatch import Dispatcher, OutputCollector
 from paceline.server.errors import ApiError
 from paceline.server.request_log import log_fields
+from paceline.server.watchdog import Watchdog
 
 Json = dict[str, Any]
 Outputs = Mapping[int, RequestOutput]  # by the index of the choice
@@ -29,6 +31,8 @@ _MAX_INLINE_ENTRIES = 512
 # Proxies and Node's fetch cut a silent stream after a minute or so. Some load generators cannot read a comment,
 # so one is sent no sooner than it must be.
 KEEP_ALIVE_SECONDS = 30.0
+# The JSON is ASCII, because some clients also split events at Unicode's line separators.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class ResponseWriter(Protocol):
@@ -69,7 +73,7 @@ class GenerationResponse(Response):
         specs, fields = self._prepared.specs, log_fields(scope)
         fields["id"] = self._prepared.writer.response_id
         fields["prompt_tokens"] = sum(len(spec.prompt) for spec in specs[:: specs[0].params.n])
-        with self._dispatcher.open(specs, self._arrival_time) as collector:
+        with self._dispatcher.open(specs, self._arrival_time, is_streamed=self._prepared.is_streamed) as collector:
             try:
                 if self._prepared.is_streamed:
                     await cancel_on_disconnect(self._stream(collector, scope, send), receive)
@@ -80,27 +84,35 @@ class GenerationResponse(Response):
                 fields["outcome"] = "aborted" if collector.num_unfinished else "finished"
 
     async def _send_whole(self, collector: OutputCollector, scope: Scope, receive: Receive, send: Send) -> None:
-        outputs, _ = await collector.take(until_finished=True)
-        content = await _serialize(lambda: _encode(self._prepared.writer.whole(outputs)), outputs)
+        outputs, _ = await collector.take()
+
+        def write() -> bytes:
+            return _encode(self._prepared.writer.whole(outputs))
+
+        content = await asyncio.to_thread(write) if _is_large(outputs) else write()
         await Response(content, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, collector: OutputCollector, scope: Scope, send: Send) -> None:
         writer, is_finished = self._prepared.writer, False
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        while not is_finished:
-            events = b""
-            deadline = asyncio.get_running_loop().time() + KEEP_ALIVE_SECONDS
-            try:
-                while not (events or is_finished):  # Tokens that a parser holds back are silence too.
-                    async with asyncio.timeout_at(deadline):
-                        outputs, is_finished = await collector.take(until_finished=False)
-                    events = await _serialize(partial(writer.events, outputs, is_finished), outputs)
-            except TimeoutError:
-                events = writer.keep_alive
-            except ApiError as error:
-                error.log(scope)
-                events, is_finished = writer.failure(error), True
-            await send({"type": "http.response.body", "body": events, "more_body": not is_finished})
+        with closing(Watchdog(KEEP_ALIVE_SECONDS, collector.wake)) as silence:
+            silence.since = last_sent = time.monotonic()
+            while not is_finished:
+                try:
+                    outputs, is_finished = await collector.take()
+                    if _is_large(outputs):
+                        events = await asyncio.to_thread(writer.events, outputs, is_finished)
+                    else:
+                        events = writer.events(outputs, is_finished) if outputs else b""
+                except ApiError as error:
+                    error.log(scope)
+                    events, is_finished = writer.failure(error), True
+                if not (events or is_finished):  # Tokens that a parser holds back are silence too.
+                    if time.monotonic() - last_sent < KEEP_ALIVE_SECONDS:
+                        continue
+                    events = writer.keep_alive
+                await send({"type": "http.response.body", "body": events, "more_body": not is_finished})
+                silence.since = last_sent = time.monotonic()
 
 
 async def cancel_on_disconnect(send_response: Awaitable[None], receive: Receive) -> None:
@@ -125,13 +137,14 @@ def event(value: Json) -> bytes:
     return name + b"data: " + _encode(value) + b"\n\n"
 
 
-async def _serialize(write: Callable[[], bytes], outputs: Outputs) -> bytes:
-    logprob_lists = [one for output in outputs.values() for one in (output.logprobs, output.prompt_logprobs) if one]
-    if sum(len(logprobs) * (1 + len(logprobs[0].top)) for logprobs in logprob_lists) > _MAX_INLINE_ENTRIES:
-        return await asyncio.to_thread(write)
-    return write()
+def _is_large(outputs: Outputs) -> bool:
+    num_entries = 0
+    for output in outputs.values():
+        for logprobs in output.logprobs, output.prompt_logprobs:
+            if logprobs:
+                num_entries += len(logprobs) * (1 + len(logprobs[0].top))
+    return num_entries > _MAX_INLINE_ENTRIES
 
 
 def _encode(value: Json) -> bytes:
-    # The JSON is ASCII, because some clients also split events at Unicode's line separators.
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()

@@ -5,14 +5,11 @@ import logging
 import re
 import time
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from paceline.server.options import LogFormat
 
 # Monitors and the page ask for these all the time, so they are logged only if they fail.
 _POLLED_ROUTES = ("/health", "/metrics", "/page/state")
@@ -64,23 +61,6 @@ class RequestLogMiddleware:
                 line |= {"status": status, "seconds": round(time.monotonic() - started, 3), **fields}
                 line |= text if self._logs_text else {}
                 logger.info(" ".join(map(_as_text, line.items())), extra={"fields": line})
-
-
-def configure_logging(log_format: LogFormat, *, quiet: bool) -> None:
-    handler = logging.StreamHandler()
-    is_json = log_format == "json"
-    handler.setFormatter(_JsonFormatter() if is_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    logger.setLevel(logging.WARNING if quiet else logging.INFO)
-
-
-class _JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line = {"time": datetime.fromtimestamp(record.created, UTC).isoformat(), "level": record.levelname}
-        line |= getattr(record, "fields", {"message": record.getMessage()})
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
 
 
 def _as_text(field: tuple[str, object]) -> str:

@@ -1,17 +1,15 @@
-"""Opens the listening socket, runs uvicorn on it, and drains open requests at shutdown."""
+"""Runs uvicorn on the listening socket, and drains open requests at shutdown."""
 
 import asyncio
 import gc
 import socket
 import sys
 import time
-from contextlib import ExitStack
 from types import FrameType
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from paceline.errors import ModelError, OptionError
 from paceline.server.app import Service, create_app
 from paceline.server.middleware import ABORT_CONNECTION
 from paceline.server.options import ServerOptions
@@ -20,45 +18,14 @@ from paceline.server.options import ServerOptions
 _KEEP_ALIVE_SECONDS = 120
 # At shutdown, requests that did not finish get this long to send their errors.
 _FINAL_SEND_SECONDS = 2
-# The engine waits at most this long for the GIL while another thread is busy with a request.
+# The streams wait at most this long for the GIL while another thread is busy with a request.
 _GIL_SWITCH_SECONDS = 0.001
-
-
-def bind(host: str, port: int, client_timeout: float) -> socket.socket:
-    """Binds a socket without listening, so that clients are refused rather than kept waiting while the model loads."""
-    try:
-        family, socket_type, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with ExitStack() as on_failure:
-            listener = on_failure.enter_context(socket.socket(family, socket_type, protocol))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):  # It frees the buffers of a client that has stopped reading.
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * client_timeout))
-            listener.bind(address)
-            on_failure.pop_all()
-    except (OSError, UnicodeError) as error:
-        raise OptionError(f"cannot listen on {host} port {port} ({error}); choose another --host or --port") from error
-    return listener
-
-
-def listen(listener: socket.socket) -> None:
-    try:
-        listener.listen()
-    except OSError as error:  # Another server may have bound the same port, and finished loading first.
-        raise OptionError(
-            f"cannot listen on port {listener.getsockname()[1]} ({error}); choose another --port"
-        ) from error
 
 
 def tune_interpreter_for_serving() -> None:
     """Tunes the garbage collector and the GIL for a process that only serves. Call it once the model has loaded."""
-    gc.collect()
-    gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
+    gc.freeze()  # Otherwise each full collection walks all that was imported, and stalls every stream.
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-
-
-def base_url(host: str, port: int) -> str:
-    """Returns the base URL to give to an OpenAI client."""
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
 class _Connection(H11Protocol):
@@ -86,19 +53,14 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._dispatcher = service.dispatcher
-        self._tp_group = service.tp_group
+        self._engine = service.engine
         self._preparer = service.preparer
         self._shutdown_timeout = options.shutdown_timeout
         self._skip_draining = False
 
     async def on_tick(self, counter: int) -> bool:
         """Ends the server if the engine fails or a rank is lost. It cannot recover, so a supervisor must restart it."""
-        try:
-            self._tp_group.check()
-        except ModelError as error:
-            self._dispatcher.fail_all(str(error))
-            return True
-        return self._dispatcher.has_engine_failed or await super().on_tick(counter)
+        return self._engine.failure is not None or await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal starts a graceful shutdown, and a second stops waiting for open requests."""

@@ -21,6 +21,7 @@ from paceline.draft_service.sessions import ServiceOptions
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.keys import read_keys
 from paceline.spec_decode.remote.sockets import Listener
+from tests.engine_on_thread import keep_engines_in_this_process
 from tests.engines import complete, endless, outcome, random_prompt, runtime_with
 from tests.server.servers import eventually, is_idle, read_metrics, serving
 from tests.spec_decode.remote.patience import make_targets_patient
@@ -95,6 +96,7 @@ def _serve(arguments, log):
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stderr.fileno())
     make_targets_patient(pytest.MonkeyPatch())
+    keep_engines_in_this_process(pytest.MonkeyPatch())  # so that freezing the server freezes its drafting
     main(arguments)
 
 

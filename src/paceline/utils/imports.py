@@ -1,4 +1,4 @@
-"""Shortens a command's start, most of which is spent on importing torch and transformers."""
+"""Shortens a process's start, most of which is spent on importing torch and transformers."""
 
 import gc
 import sys
@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, cast
 
 
-def import_engine() -> None:
+def import_quickly(module: str) -> None:
     """Only a process of Paceline's own may call this, since its transformers can no longer run a model."""
     if "torch" in sys.modules:
         return
@@ -18,6 +18,6 @@ def import_engine() -> None:
         import_module("transformers")
     finally:
         del sys.modules["torch"]
-    import_module("paceline.build")
+    import_module(module)
     gc.freeze()
     gc.enable()

@@ -1,0 +1,104 @@
+"""The entry point of an engine's process. Its arguments are the descriptors of its channel and of its lifeline."""
+
+import errno
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
+
+from paceline.errors import OptionError, PacelineError
+from paceline.hosting.channel import Channel
+from paceline.hosting.messages import Load, Ready
+from paceline.utils.imports import import_quickly
+from paceline.utils.logs import configure_logging
+
+if TYPE_CHECKING:
+    from paceline.build import Runtime
+
+_ORPHAN_SECONDS = 5.0  # to end in good order once the server has gone
+
+
+def host(channel: Channel, has_loaded: threading.Event) -> None:
+    """Loads the model that the first message names, and runs its engine until the channel is closed."""
+    if not isinstance(load := channel.receive(), Load):
+        return
+    configure_logging(load.log_format, quiet=load.options.quiet)
+    import_quickly("paceline.hosting.host")
+    from paceline.hosting.host import EngineHost
+
+    with ExitStack() as stack:
+        try:
+            runtime, draft_address = _load(load, stack)
+        except Exception as error:
+            channel.send(_for_the_command(error))
+            return
+        finally:
+            has_loaded.set()
+        channel.send(Ready(runtime.input_processor, runtime.description, draft_address))
+        with suppress(OptionError):  # The server does the same meanwhile, and reports the error.
+            runtime.input_processor.byte_vocabulary.warm_up()
+        gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
+        EngineHost(runtime, channel).run()
+
+
+def _load(load: Load, stack: ExitStack) -> "tuple[Runtime, str | None]":
+    from paceline.build import build
+
+    service = None
+    if listen := load.draft_listen:
+        from paceline.draft_service.sessions import ServiceOptions
+        from paceline.spec_decode.remote.keys import read_keys
+        from paceline.spec_decode.remote.sockets import Listener
+
+        listener = stack.enter_context(closing(Listener(listen.address, read_keys(load.options.draft_key))))
+        service = ServiceOptions(listener, listen.fairness, listen.max_requests)
+    runtime = stack.enter_context(closing(build(load.model, load.options, service=service)))
+    return runtime, service.listener.address if service else None
+
+
+def _for_the_command(error: Exception) -> Exception:
+    """Returns an error that the command line reports in one line, in a class that needs no import. Raises any other."""
+    if isinstance(error, PacelineError):
+        return error
+    if isinstance(error, MemoryError):
+        return MemoryError()
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return OSError(error.errno, error.strerror, error.filename)
+    raise error
+
+
+def _end_with_the_server(lifeline: socket.socket, has_loaded: threading.Event) -> None:
+    """A loaded engine stops by itself when its channel closes, unless it is stuck in a step."""
+    lifeline.recv(1)
+    if not has_loaded.is_set():  # This unwinds the load, which ends any workers and restores the terminal.
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)
+
+
+def main() -> None:
+    end, lifeline = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
+    for one in end, lifeline:
+        one.set_inheritable(False)
+    has_loaded, status = threading.Event(), 1
+    try:
+        signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        threading.Thread(target=_end_with_the_server, args=(lifeline, has_loaded), daemon=True).start()
+        host(Channel(end), has_loaded)
+        status = 0
+    except KeyboardInterrupt:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)  # All is closed, and the server would have to wait for Python to take torch apart.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Lets `paceline serve` run its engine's side on a thread, which spares a test the import of torch."""
+
+import threading
+
+from paceline.hosting.__main__ import host
+from paceline.hosting.channel import Channel
+
+
+class _ThreadAsProcess(threading.Thread):
+    pid = None
+
+    def __init__(self, ends):
+        super().__init__(daemon=True)
+        self._end, self._status = ends[0].dup(), 1
+        self.start()
+
+    def run(self):
+        with self._end:
+            host(Channel(self._end), threading.Event())
+            self._status = 0
+
+    def wait(self):
+        self.join()
+        return self._status
+
+    poll = kill = wait
+
+
+def keep_engines_in_this_process(patch):
+    patch.setattr("paceline.hosting.process._spawn", _ThreadAsProcess)
