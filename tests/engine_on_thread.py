@@ -2,7 +2,7 @@
 
 import threading
 
-from paceline.hosting.__main__ import host
+from paceline.hosting.__main__ import Progress, host
 from paceline.hosting.channel import Channel
 
 
@@ -15,8 +15,9 @@ class _ThreadAsProcess(threading.Thread):
         self.start()
 
     def run(self):
+        (progress := Progress()).may_close.set()
         with self._end:
-            host(Channel(self._end), threading.Event())
+            host(Channel(self._end), progress)
             self._status = 0
 
     def wait(self):

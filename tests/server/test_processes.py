@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -13,8 +14,9 @@ import httpx
 import psutil
 import pytest
 
+from tests.checkpoints import write_checkpoint
 from tests.engines import complete, endless, random_prompt, runtime_with
-from tests.server.servers import events, eventually, read_metrics
+from tests.server.servers import HELLO, events, eventually, read_metrics
 
 PROMPT = random_prompt(40)
 # One seat makes the choices take turns, so that the answer is far from finished when its first chunk arrives.
@@ -107,3 +109,15 @@ def test_a_load_ends_with_the_server(tiny, tmp_path, signal_number, status):
         front.send_signal(signal_number)
         assert (front.wait(60), front.stderr.read()) == (status, "")
         eventually(lambda: has_ended(engine))
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_the_servers_copy_of_the_tokenizer_gives_the_same_tokens(tmp_path, splits):
+    write_checkpoint(tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"split_special_tokens": splits}))
+    original = runtime_with(tmp_path, draft="none").input_processor
+    copy = pickle.loads(pickle.dumps(original))
+    assert (len(tokens := copy.tokenizer.encode("<|turn|>", add_special_tokens=False)) > 1) == splits
+    assert tokens == original.tokenizer.encode("<|turn|>", add_special_tokens=False)
+    assert copy.encode_chat(HELLO) == original.encode_chat(HELLO)

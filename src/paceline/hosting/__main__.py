@@ -21,10 +21,18 @@ from paceline.utils.logs import configure_logging
 if TYPE_CHECKING:
     from paceline.build import Runtime
 
-_ORPHAN_SECONDS = 5.0  # to end in good order once the server has gone
+_UNWINDING_SECONDS = 5.0
 
 
-def host(channel: Channel, has_loaded: threading.Event) -> None:
+class Progress:
+    """What the main thread and the thread that watches the lifeline tell each other."""
+
+    def __init__(self) -> None:
+        self.has_loaded = threading.Event()
+        self.may_close = threading.Event()
+
+
+def host(channel: Channel, progress: Progress) -> None:
     """Loads the model that the first message names, and runs its engine until the channel is closed."""
     if not isinstance(load := channel.receive(), Load):
         return
@@ -39,12 +47,13 @@ def host(channel: Channel, has_loaded: threading.Event) -> None:
             channel.send(_for_the_command(error))
             return
         finally:
-            has_loaded.set()
+            progress.has_loaded.set()
         channel.send(Ready(runtime.input_processor, runtime.description, draft_address))
         with suppress(OptionError):  # The server does the same meanwhile, and reports the error.
             runtime.input_processor.byte_vocabulary.warm_up()
         gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
         EngineHost(runtime, channel).run()
+        progress.may_close.wait()
 
 
 def _load(load: Load, stack: ExitStack) -> "tuple[Runtime, str | None]":
@@ -73,12 +82,13 @@ def _for_the_command(error: Exception) -> Exception:
     raise error
 
 
-def _end_with_the_server(lifeline: socket.socket, has_loaded: threading.Event) -> None:
-    """A loaded engine stops by itself when its channel closes, unless it is stuck in a step."""
-    lifeline.recv(1)
-    if not has_loaded.is_set():  # This unwinds the load, which ends any workers and restores the terminal.
+def _end_with_the_server(lifeline: socket.socket, progress: Progress) -> None:
+    """A server that is killed takes its engine with it at once, so that other ranks report a loss, not a stop."""
+    while lifeline.recv(1):
+        progress.may_close.set()
+    if not progress.has_loaded.is_set():  # This unwinds the load, which ends any workers and restores the terminal.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
-    time.sleep(_ORPHAN_SECONDS)
+        time.sleep(_UNWINDING_SECONDS)
     os._exit(1)
 
 
@@ -86,11 +96,11 @@ def main() -> None:
     end, lifeline = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
     for one in end, lifeline:
         one.set_inheritable(False)
-    has_loaded, status = threading.Event(), 1
+    progress, status = Progress(), 1
     try:
         signal.signal(signal.SIGUSR1, signal.default_int_handler)
-        threading.Thread(target=_end_with_the_server, args=(lifeline, has_loaded), daemon=True).start()
-        host(Channel(end), has_loaded)
+        threading.Thread(target=_end_with_the_server, args=(lifeline, progress), daemon=True).start()
+        host(Channel(end), progress)
         status = 0
     except KeyboardInterrupt:
         pass

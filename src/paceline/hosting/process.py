@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from paceline.errors import PacelineError
 from paceline.hosting.channel import Channel
@@ -18,7 +18,7 @@ class EngineProcess:
     def __init__(self, load: Load) -> None:
         self._is_ready = False
         self.socket, their_socket = socket.socketpair()
-        # Nothing is sent on this pair. Its closing tells the child, whatever that is doing, that nobody waits for it.
+        # A byte on this pair lets the child close in good order. Its closing ends the child, whatever that is doing.
         self._lifeline, their_lifeline = socket.socketpair()
         with their_socket, their_lifeline:
             self._process = _spawn([their_socket, their_lifeline])
@@ -42,7 +42,10 @@ class EngineProcess:
             stack.callback(self._process.kill)
             stack.callback(self._lifeline.close)
             self.socket.close()
-            if not self._is_ready:
+            if self._is_ready:
+                with suppress(ConnectionError):
+                    self._lifeline.send(b".")
+            else:
                 self._lifeline.close()
             self._process.wait()
 

@@ -66,6 +66,11 @@ class Tokenizer:
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self._allows_control_tokens = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The server gets its tokenizer from its engine's process. The Rust tokenizer's pickle lacks this setting."""
+        self.__dict__ = state
+        self._backend.encode_special_tokens = self._tokenizer.split_special_tokens
+
     def configure_chat(self, template: str | Mapping[str, str] | None, *, allows_control_tokens: bool) -> None:
         """Call this before the first chat is encoded. A `template` takes the place of the model's."""
         self._tokenizer.chat_template = template or self._tokenizer.chat_template
