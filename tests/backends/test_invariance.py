@@ -38,9 +38,9 @@ class Model:
         def norm(size):
             return backend.new_norm(torch.randn(size, generator=generator), 1e-5)
 
-        kv_shape = KvShape(1, KV_HEADS, DIM, weight_format if weight_format in WEIGHT_FORMATS else "float16")
+        self.kv_shape = KvShape(1, KV_HEADS, DIM, weight_format if weight_format in WEIGHT_FORMATS else "float16")
         self.backend = backend
-        self.caches = [backend.new_cache(kv_shape, 16) for _ in LAYERS]
+        self.forget()
         self.attentions = [
             backend.new_attention(scale=0.2, rope=rope, query_norm=norm(DIM), key_norm=norm(DIM)) for _, rope in LAYERS
         ]
@@ -52,6 +52,9 @@ class Model:
         self.down = linear(HIDDEN, 300)
         self.router = linear(EXPERTS, HIDDEN)
         self.experts = experts(80, HIDDEN, "silu"), experts(HIDDEN, 40)
+
+    def forget(self):
+        self.caches = [self.backend.new_cache(self.kv_shape, 16) for _ in LAYERS]
 
     def bits(self, *segments):
         ops = self.backend
@@ -89,6 +92,17 @@ def expected(native, weight_format):
     return bits
 
 
+@pytest.fixture(scope="module")
+def packed(native, weight_format):
+    return Model(native, weight_format)
+
+
+@pytest.fixture
+def model(packed):
+    packed.forget()
+    return packed
+
+
 @pytest.mark.parametrize(("threads", "chunk"), [(1, 110), (2, 2), (2, 5), (3, 7), (5, 13), (2, 33)])
 def test_chunks_and_threads(native, weight_format, expected, threads, chunk):
     model = Model(CpuBackend(threads, native.name), weight_format)
@@ -96,15 +110,15 @@ def test_chunks_and_threads(native, weight_format, expected, threads, chunk):
     np.testing.assert_array_equal(np.concatenate(actual), expected)
 
 
-def test_beside_another_sequence(native, weight_format, expected):
+def test_beside_another_sequence(model, expected):
     other = Segment([3] * 21, range(21), 21, shared_table([0, 1]), logit_rows=2)
-    actual = Model(native, weight_format).bits(other, chain(0, 40, shared_table([15, 9, 12])))
+    actual = model.bits(other, chain(0, 40, shared_table([15, 9, 12])))
     np.testing.assert_array_equal(actual[2:], expected[:40])
 
 
 @pytest.mark.parametrize("context", [1, 15, 60])
-def test_as_a_path_through_a_tree(native, weight_format, expected, context):
-    model, random = Model(native, weight_format), np.random.default_rng(context)
+def test_as_a_path_through_a_tree(model, expected, context):
+    random = np.random.default_rng(context)
     model.bits(chain(0, context))
     tokens, parents, positions, path = [], [], [], [-1]
     for position in range(context, context + 12):
@@ -122,17 +136,22 @@ def test_as_a_path_through_a_tree(native, weight_format, expected, context):
 @pytest.mark.parametrize(("threads", "kv_format"), [(2, "float16"), (3, "int8"), (7, "float16"), (7, "int8")])
 def test_a_long_context_that_is_split_among_threads(native, threads, kv_format, window):
     """With one KV head, only a split of the context gives the other threads anything to do."""
-    length, parents = 1111, [-1, 0, 0, 2]
+    written, length, parents = 1060, 1111, [-1, 0, 0, 2]
     qkv = np.random.default_rng(0).standard_normal((length + len(parents), (3 + 2) * DIM), np.float32)
 
     def bits(ops):
         cache, pages = ops.new_cache(KvShape(1, 1, DIM, kv_format), 70), shared_table(range(69, -1, -1))
         attention = ops.new_attention(scale=0.2, rope=ROPE, query_norm=None, key_norm=None)
-        prefill = Segment([0] * (length - 1), range(length - 1), length - 1, pages)
+        earlier = SegmentBatch.of([Segment([0] * written, range(written), written, pages)])
+        kv = ops.from_host(np.ascontiguousarray(qkv[:written, 3 * DIM :]))
+        ops.write_kv(kv, ops.plan(cache, earlier, num_heads=3, sliding_window=window), 0, attention)
+        prefill = Segment([0] * (length - 1 - written), range(written, length - 1), length - 1, pages)
         decode = Segment([0], [length - 1], length, pages)
         tree = Segment([0] * 4, [length, length + 1, length + 1, length + 2], len(qkv), pages, parents)
         results = []
-        for segment, rows in zip([prefill, decode, tree], np.split(qkv, [length - 1, length]), strict=True):
+        for segment, rows in zip(
+            [prefill, decode, tree], np.split(qkv, [written, length - 1, length])[1:], strict=True
+        ):
             plan = ops.plan(cache, SegmentBatch.of([segment]), num_heads=3, sliding_window=window)
             results.append(ops.to_host(ops.attend(ops.from_host(rows), plan, 0, attention)))
         return np.concatenate(results).view(np.uint32)

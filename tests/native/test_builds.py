@@ -60,7 +60,9 @@ def test_the_back_end_tests_pass_under_address_sanitizer_with_avx512_emulated():
         *(sys.executable, "-m", "pytest", "tests/backends", "-v", "-k", selection, "--capture=sys"),
         PACELINE_TEST_KERNELS=str(next(folder.glob("_kernels*.so"))),
         LD_PRELOAD=" ".join(preload),
-        ASAN_OPTIONS="detect_leaks=0",  # CPython never frees much of its own
+        # CPython never frees much of its own. Undefined behavior is an illegal instruction. Nothing reads the stack of
+        # an allocation but a report, and recording it at each of Python's takes much of the time.
+        ASAN_OPTIONS="detect_leaks=0:handle_sigill=1:malloc_context_size=2",
     )
     assert "test_linear[avx512" in output
     assert "test_chunks_and_threads[avx512" in output
