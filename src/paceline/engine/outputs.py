@@ -106,13 +106,31 @@ def join_outputs(outputs: Sequence[RequestOutput]) -> RequestOutput:
     last = outputs[-1]
     if len(outputs) == 1:
         return last
-    return replace(
-        last,
-        text="".join(output.text for output in outputs),
-        token_ids=[token for output in outputs for token in output.token_ids],
-        token_texts=[text for output in outputs for text in output.token_texts],
-        token_sources=[source for output in outputs for source in output.token_sources],
-        token_is_partial=[is_partial for output in outputs for is_partial in output.token_is_partial],
-        logprobs=None if last.logprobs is None else [entry for output in outputs for entry in output.logprobs or ()],
-        prompt_logprobs=outputs[0].prompt_logprobs,
+    texts, token_ids, token_texts, sources, is_partial, logprobs = [], [], [], [], [], []
+    for output in outputs:
+        texts.append(output.text)
+        token_ids += output.token_ids
+        token_texts += output.token_texts
+        sources += output.token_sources
+        is_partial += output.token_is_partial
+        if output.logprobs:
+            logprobs += output.logprobs
+    # `replace` would take several times as long, and a busy server does this for each chunk that it streams.
+    return RequestOutput(
+        last.request_id,
+        "".join(texts),
+        token_ids,
+        token_texts,
+        sources,
+        is_partial,
+        last.finish_reason,
+        last.stop_reason,
+        last.cached_tokens,
+        last.speculation_counts,
+        last.partial,
+        last.prediction_use,
+        None if last.logprobs is None else logprobs,
+        outputs[0].prompt_logprobs,
+        last.error,
+        last.is_engines_fault,
     )

@@ -58,6 +58,8 @@ class Detokenizer:
 
     def add_all(self, token_ids: list[int]) -> list[str]:
         """Returns what `add` would for each token."""
+        if len(token_ids) == 1:
+            return [self.add(token_ids[0])]
         texts = list(map(self._known_texts.get, token_ids))
         if not (self._is_between_characters and texts and all(texts)):
             return list(map(self.add, token_ids))

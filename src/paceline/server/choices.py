@@ -10,7 +10,7 @@ from paceline.engine.request_spec import RequestSpec
 from paceline.kv_cache.partial.drift import PartialMetrics, partial_figures
 from paceline.server.errors import ApiError
 from paceline.server.protocol import Generation, StreamOptions
-from paceline.server.reply import Json, Outputs, ResponseWriter, event
+from paceline.server.reply import Json, Outputs, ResponseWriter, encode_json, event
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -37,6 +37,11 @@ class ChoicesWriter(ResponseWriter):
             "created": int(time.time()),
             "model": body.model,
         }
+        # Most chunks differ only in their choice, so what surrounds it is encoded once.
+        self._chunk_start, _, self._chunk_end = event({**self._common_fields, "choices": [0]}).rpartition(b"0")
+        options = body.stream_options or StreamOptions()
+        self._has_usage = options.include_usage
+        self._has_continuous_usage = options.include_usage and options.continuous_usage_stats
         self._prompt_fields: Json | None = None
         self._latest_outputs: dict[int, RequestOutput] = {}
         self._num_output_tokens = 0
@@ -47,16 +52,19 @@ class ChoicesWriter(ResponseWriter):
         return {**self._common_fields, "choices": choices, **self._usage_and_metrics(), **(self._prompt_fields or {})}
 
     def events(self, outputs: Outputs, is_finished: bool) -> bytes:
-        options, chunks = self._body.stream_options or StreamOptions(), []
+        events = []
         for index, output in outputs.items():
             if choice := self._choice(index, output):
-                chunks.append({**self._common_fields, "choices": [choice], **(self._prompt_fields or {})})
-                self._prompt_fields = {}
-                if options.include_usage and options.continuous_usage_stats:
-                    chunks[-1]["usage"] = self._token_counts()
-        if is_finished and options.include_usage:
-            chunks.append({**self._common_fields, "choices": [], **self._usage_and_metrics()})
-        return b"".join(map(event, chunks)) + _DONE * is_finished
+                fields, self._prompt_fields = self._prompt_fields, {}
+                if self._has_continuous_usage:
+                    fields = {**(fields or {}), "usage": self._token_counts()}
+                if fields:
+                    events.append(event({**self._common_fields, "choices": [choice], **fields}))
+                else:
+                    events += self._chunk_start, encode_json(choice), self._chunk_end
+        if is_finished and self._has_usage:
+            events.append(event({**self._common_fields, "choices": [], **self._usage_and_metrics()}))
+        return b"".join(events) + _DONE * is_finished
 
     @staticmethod
     def failure(error: ApiError) -> bytes:

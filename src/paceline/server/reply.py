@@ -87,7 +87,7 @@ class GenerationResponse(Response):
         outputs, _ = await collector.take()
 
         def write() -> bytes:
-            return _encode(self._prepared.writer.whole(outputs))
+            return encode_json(self._prepared.writer.whole(outputs))
 
         content = await asyncio.to_thread(write) if _is_large(outputs) else write()
         await Response(content, media_type="application/json")(scope, receive, send)
@@ -134,7 +134,7 @@ async def cancel_on_disconnect(send_response: Awaitable[None], receive: Receive)
 def event(value: Json) -> bytes:
     """An object that has a type is sent as an event of that name."""
     name = b"event: %s\n" % value["type"].encode() if "type" in value else b""
-    return name + b"data: " + _encode(value) + b"\n\n"
+    return name + b"data: " + encode_json(value) + b"\n\n"
 
 
 def _is_large(outputs: Outputs) -> bool:
@@ -146,5 +146,5 @@ def _is_large(outputs: Outputs) -> bool:
     return num_entries > _MAX_INLINE_ENTRIES
 
 
-def _encode(value: Json) -> bytes:
+def encode_json(value: Json) -> bytes:
     return _ENCODER.encode(value).encode()

@@ -20,11 +20,14 @@ _KEEP_ALIVE_SECONDS = 120
 _FINAL_SEND_SECONDS = 2
 # The streams wait at most this long for the GIL while another thread is busy with a request.
 _GIL_SWITCH_SECONDS = 0.001
+# A step's outputs are freed as soon as they are sent. At the default of 700, the collector would first walk them all.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 def tune_interpreter_for_serving() -> None:
     """Tunes the garbage collector and the GIL for a process that only serves. Call it once the model has loaded."""
     gc.freeze()  # Otherwise each full collection walks all that was imported, and stalls every stream.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
 
 
