@@ -69,7 +69,9 @@ def _stream_all(port: int, bodies: list[dict[str, Any]], pause: float) -> list[b
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> list[float]:
-    return [sum(process.cpu_times()[:2]) for process in processes]
+    """Ends with the time of all other programs, which should be none."""
+    own, machine = [sum(process.cpu_times()[:2]) for process in processes], psutil.cpu_times()
+    return [*own, machine.user + machine.nice + machine.system - sum(own)]
 
 
 def main() -> None:
@@ -91,7 +93,7 @@ def main() -> None:
         port, processes = stack.enter_context(_server(model, options))
         processes.append(psutil.Process())
         llm = stack.enter_context(LLM(model, quiet=True, **options))
-        print("tokens/s: LLM     HTTP  ratio | CPU us a token: LLM  front engine client | tokens a chunk")
+        print("tokens/s: LLM     HTTP  ratio | CPU us a token: LLM  front engine client others | tokens a chunk")
         for repeat in range(-1, arguments.repeats):  # The first is a warm-up.
             started, cpu_before = time.perf_counter(), time.process_time()
             results = llm.generate(prompts, SamplingParams(**settings))

@@ -9,6 +9,7 @@ import typer
 from paceline.cli.serve import ApiKeys, Host, warn_if_open
 from paceline.errors import PacelineError
 from paceline.utils.api_keys import server_keys
+from paceline.utils.imports import import_quickly
 
 
 def fleet(
@@ -36,6 +37,7 @@ def fleet(
 
     members = read_fleet(file)
 
+    import_quickly("paceline.fleet.cluster")
     from paceline.fleet.cluster import run_fleet
     from paceline.server.listener import bind
 

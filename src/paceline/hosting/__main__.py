@@ -34,12 +34,12 @@ class Progress:
 
 def host(channel: Channel, progress: Progress) -> None:
     """Loads the model that the first message names, and runs its engine until the channel is closed."""
-    if not isinstance(load := channel.receive(), Load):
-        return
-    configure_logging(load.log_format, quiet=load.options.quiet)
     import_quickly("paceline.hosting.host")
     from paceline.hosting.host import EngineHost
 
+    if not isinstance(load := channel.receive(), Load):
+        return
+    configure_logging(load.log_format, quiet=load.options.quiet)
     with ExitStack() as stack:
         try:
             runtime, draft_address = _load(load, stack)

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -195,13 +195,19 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.get("/metrics", response_class=Response)(service.metrics)
     service.page.add_routes(app)
 
-    # The handlers parse their bodies themselves, so FastAPI does not know the schemas and has to be given them.
-    _, schemas = models_json_schema(
-        [(body_type, "validation") for _, _, body_type in post_routes], ref_template=_SCHEMAS + "{model}"
-    )
-    openapi = app.openapi()
-    openapi.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-    app.openapi = lambda: openapi  # type: ignore[method-assign]
+    describe_routes = app.openapi
+
+    @cache  # It is made when it is first asked for, since that would delay the start.
+    def openapi() -> Json:
+        """The handlers parse their bodies themselves, so FastAPI does not know the schemas and has to be given them."""
+        _, schemas = models_json_schema(
+            [(body_type, "validation") for _, _, body_type in post_routes], ref_template=_SCHEMAS + "{model}"
+        )
+        document = describe_routes()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]
 
     add_middleware_and_error_handlers(app, options)
     app.add_middleware(
