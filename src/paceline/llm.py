@@ -35,7 +35,7 @@ class LLM:
             refuse("model", model, "a Hugging Face name or a folder")
         engine_options = EngineOptions.from_keywords(options)
         if engine_options.tensor_parallel_size > 1:
-            from paceline.worker import run_if_worker
+            from paceline.worker.run import run_if_worker
 
             run_if_worker(engine_options.tensor_parallel_size)
         self._reporter = Reporter(engine_options.quiet)

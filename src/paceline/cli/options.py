@@ -109,7 +109,7 @@ def _parse_engine_options(given: dict[str, Any]) -> EngineOptions:
     options = EngineOptions.from_keywords(given)
     # A tensor-parallel worker must branch off here, before the command opens any port or file.
     if RankInfo.find(options.tensor_parallel_size).rank != 0:
-        from paceline.worker import run_if_worker
+        from paceline.worker.run import run_if_worker
 
         run_if_worker(options.tensor_parallel_size)
     return options

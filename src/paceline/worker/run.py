@@ -1,7 +1,6 @@
-"""The entry point of a worker, which is any rank but 0. The driver starts a worker by running this module."""
+"""Runs a worker, whether the driver or torchrun has started its process."""
 
 import signal
-import sys
 import traceback
 from dataclasses import replace
 from typing import NoReturn
@@ -26,6 +25,11 @@ def run_if_worker(size: int) -> None:
         _run_worker(torchrun_store(), rank_info)
 
 
+def run_child(store_path: str, rank: int, size: int) -> NoReturn:
+    """Runs a worker that the driver has started on its own host."""
+    _run_worker(file_store(store_path), RankInfo(rank=rank, size=size, local_rank=rank, local_size=size))
+
+
 def _run_worker(store: dist.Store, rank_info: RankInfo) -> NoReturn:
     """Loads this rank's shard and repeats the driver's forward passes, until the process is ended."""
     try:
@@ -46,9 +50,3 @@ def _run_worker(store: dist.Store, rank_info: RankInfo) -> NoReturn:
         reason = str(error) if is_expected else f"{type(error).__name__}: {first_line(error)}"
         publish_error(store, rank_info.rank, reason)
         exit_now(1, reason if rank_info.by_torchrun else None)
-
-
-if __name__ == "__main__":
-    store_path = sys.argv[1]
-    rank, size = map(int, sys.argv[2:4])
-    _run_worker(file_store(store_path), RankInfo(rank=rank, size=size, local_rank=rank, local_size=size))

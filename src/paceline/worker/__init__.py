@@ -1,0 +1,1 @@
+"""A worker of tensor parallelism, which is any rank but 0."""
