@@ -65,7 +65,7 @@ if(PACELINE_PYTHON)
   nanobind_add_module(_kernels NOMINSIZE csrc/module.cpp)
   target_link_libraries(_kernels PRIVATE paceline_core)
   install(TARGETS _kernels LIBRARY DESTINATION paceline/backends/cpu)
-  if(PACELINE_SANITIZE)
+  if(TARGET nanobind-static)
     set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # Python.h is parsed once
   endif()
 endif()

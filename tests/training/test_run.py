@@ -139,7 +139,7 @@ def test_max_minutes_bounds_the_run_across_resumes(deep, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.training.runs.time", run.time)
     monkeypatch.setattr(Trainer, "step", taking(4, Trainer.step))
     monkeypatch.setattr(Trainer, "evaluate", taking(2, Trainer.evaluate))
-    monkeypatch.setattr(run.Recorder, "step", taking(0.2, run.Recorder.step))
+    monkeypatch.setattr(run.Recorder, "step", taking(0.8, run.Recorder.step))
     for minutes in 1, 2:
         train(deep, tmp_path, data_tokens=None, epochs=999, max_minutes=minutes)
         assert 60 * minutes - 10 < run_info(tmp_path)["seconds"] <= 60 * minutes
