@@ -69,7 +69,7 @@ def _stream_all(port: int, bodies: list[dict[str, Any]], pause: float) -> list[b
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> list[float]:
-    """Ends with the time of all other programs, which should be none."""
+    """Ends with the time of all other programs, which should be about zero. The machine samples its total."""
     own, machine = [sum(process.cpu_times()[:2]) for process in processes], psutil.cpu_times()
     return [*own, machine.user + machine.nice + machine.system - sum(own)]
 
@@ -77,8 +77,8 @@ def _cpu_seconds(processes: list[psutil.Process]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--streams", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=512, help="of each answer")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=256, help="of each answer")
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--pause", type=float, default=0.01, help="the client's seconds between reading its sockets")
     parser.add_argument("--model", help="a model whose shape to use, with dummy weights. Default: a tiny one")
     arguments = parser.parse_args()
