@@ -42,9 +42,9 @@ def translation_share(runtime: Runtime, prompt: Sequence[int]) -> float:
     seconds: Counter[type] = Counter()
 
     def timed(owner: type, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
             started = time.perf_counter()
-            result = method(*arguments)
+            result = method(*arguments, **keywords)
             seconds[owner] += time.perf_counter() - started
             return result
 
@@ -53,9 +53,8 @@ def translation_share(runtime: Runtime, prompt: Sequence[int]) -> float:
     steps: list[Decoded] = []
     with ExitStack() as stack:
         next(run := _decode(runtime, prompt, steps))
-        for owner in TranslatingDrafter, ModelDrafter:
-            for name in "observe", "propose", "truncate":
-                stack.enter_context(mock.patch.object(owner, name, timed(owner, getattr(owner, name))))
+        for owner, name in (TranslatingDrafter, "draft"), (ModelDrafter, "grow"), (ModelDrafter, "truncate"):
+            stack.enter_context(mock.patch.object(owner, name, timed(owner, getattr(owner, name))))
         list(run)
     return (seconds[TranslatingDrafter] - seconds[ModelDrafter]) / Decoded.total(steps).seconds
 

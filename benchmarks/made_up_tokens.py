@@ -1,30 +1,61 @@
 """The CUDA back end with made-up samples, so that models with no real weights agree at a stated rate.
 
-All of the back end's own work is still done. Only its results are replaced. The drafter's first choice is right 78% of
-the time, and one of its four choices 92%. Its confidences are honest, and it is equally good at any depth and context.
-A partial step gives another token than a full one would at a stated rate too, which is its drift.
+All of the back end's own work is still done. One more kernel then replaces the sampler's results, inside the same
+graphs, so the host does nothing more. The drafter's first choice is right 78% of the time, and one of its four choices
+92%. Its confidences are honest, and it is equally good at any depth and context. A partial step gives another token
+than a full one would at a stated rate too, which is its drift.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from copy import deepcopy
+from functools import partial
+from typing import Any
 
 import numpy as np
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.cuda.backend import CudaBackend
-from paceline.backends.cuda.grower import CudaGrower
-from paceline.backends.cuda.verification import Verification
-from paceline.backends.growth import DraftProgram, DraftTexts, Expansion, Growth
-from paceline.backends.reference_sampler import follow
-from paceline.backends.sampling import Rankings, SampleBatch, Verified
-from paceline.backends.segments import ROOT, Ints, TreeSlots, ints
+from paceline.backends.cuda.kernels import sampling
+from paceline.backends.cuda.kernels.draws import DRAW_FIELDS, KEY_LOW, REQUEST, REQUEST_FIELDS, Draws
+from paceline.backends.cuda.kernels.sampling import position_of
+from paceline.backends.cuda.messages import Message, words
+from paceline.backends.cuda.seat_table import CudaSeatTable
+from paceline.backends.noise import seed_key
+from paceline.backends.rounds.table import Committed, Verification
+from paceline.backends.sampling import Rankings, SampleBatch
+from paceline.backends.segments import Ints, ints
 from paceline.bench.made_up_texts import MadeUpTexts
 
 ACCEPTANCE = 0.78
-_NUM_TEXTS = 256  # A request's seed chooses its text.
-_TEXT_TOKENS = 2048  # after which the probabilities repeat
-_NUM_RANKS = 5  # the drafter's four choices, and any other token
+_NUM_TEXTS = tl.constexpr(256)  # Each of the first seeds has its own. Any other's key chooses one.
+_TEXT_TOKENS = tl.constexpr(2048)  # after which the probabilities repeat
+_NUM_CHOICES = tl.constexpr(4)  # of the drafter; the next rank stands for any other token
+
+
+class MadeUpSamples:
+    """Defines the samples. Each array is [texts, positions]."""
+
+    def __init__(self, acceptance: float) -> None:
+        rng = np.random.default_rng(0)
+        places = tuple(np.indices((_NUM_TEXTS.value, _TEXT_TOKENS.value)))
+        texts = MadeUpTexts(_NUM_TEXTS.value, acceptance, rng)
+        self.probs, self.true_ranks = texts.probs(*places).astype(np.float32), texts.tokens(*places)
+        # A token's id is its rank plus a random number. Otherwise prompt lookup would find repeats everywhere.
+        self.first_tokens = rng.integers(2**30, size=self.true_ranks.shape)
+        self.drift_draws = rng.random(self.true_ranks.shape)
+
+    def rankings(self, batch: SampleBatch, vocab_size: int, count: int, spread: float, drifts: Any = 0.0) -> Rankings:
+        """With a `spread` they are the drafter's. `drifts` has the rate of each of the batch's rows."""
+        seeds = [one.seed if 0 <= one.seed < _NUM_TEXTS.value else seed_key(one.seed) for one in batch.states]
+        texts = ints([seed % _NUM_TEXTS.value for seed in seeds])[batch.requests]
+        positions = ints([state.position for state in batch.states])[batch.requests] + batch.depths
+        places = texts, positions % _TEXT_TOKENS.value
+        first_tokens: Ints = self.first_tokens[places] % (vocab_size - _NUM_CHOICES.value - 1)
+        if spread:
+            return Rankings(first_tokens[:, None] + np.arange(count), self.probs[places][:, :count])
+        tokens = first_tokens + self.true_ranks[places] + (self.drift_draws[places] < drifts)
+        return Rankings(tokens[:, None], np.ones((len(tokens), 1), np.float32))
 
 
 class MadeUpBackend(CudaBackend):
@@ -32,96 +63,66 @@ class MadeUpBackend(CudaBackend):
 
     def __init__(self, acceptance: float = ACCEPTANCE) -> None:
         super().__init__()
-        self.make_up_texts(acceptance)
+        samples, keys = MadeUpSamples(acceptance), ints([seed_key(seed) % 2**32 for seed in range(_NUM_TEXTS.value)])
+        arrays = keys, samples.first_tokens, samples.true_ranks, samples.probs, samples.drift_draws
+        self._rank = partial(_made_up_rank, [self._device.upload(np.ascontiguousarray(one)) for one in arrays])
 
-    def make_up_texts(self, acceptance: float) -> None:
-        rng = np.random.default_rng(0)
-        places = tuple(np.indices((_NUM_TEXTS, _TEXT_TOKENS)))
-        texts = MadeUpTexts(_NUM_TEXTS, acceptance, rng)
-        self._probs, self._true_ranks = texts.probs(*places).astype(np.float32), texts.tokens(*places)
-        # A token's id is its rank plus a random number. Otherwise prompt lookup would find repeats everywhere.
-        self._first_tokens = rng.integers(2**30, size=self._true_ranks.shape)
-        self._drift_draws = rng.random(self._true_ranks.shape)
-
-    def aside(self) -> AbstractContextManager[None]:
-        """Surrounds work that a real engine does not do."""
-        return nullcontext()
-
-    def new_grower(self, model: DraftProgram) -> CudaGrower:
-        return _MadeUpGrower(self, model)
-
-    def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
-        with self.aside():
-            rankings = self.rankings(batch, vocab_size, count) if spread else self._samples(batch, vocab_size)
-        super().sample(logits, vocab_size, batch, count, spread)
-        return rankings
-
-    def verify(
-        self,
-        logits: Tensor,
-        vocab_size: int,
-        batch: SampleBatch,
-        caches: Sequence[Tensor],
-        slots: TreeSlots,
-        window_caches: Sequence[Tensor] = (),
-    ) -> Verification:
-        real = super().verify(logits, vocab_size, batch, caches, slots, window_caches)
-        with self.aside():
-            tokens = self._samples(batch, vocab_size).tokens[:, 0]
-            is_partial = np.array([table.num_skipped_slots > 0 for table in slots.tables])[batch.requests]
-            drifts = is_partial & (self._drift_draws[self._places(batch, vocab_size)[0]] < self.drift)
-            verified = follow(batch, (tokens + drifts) % vocab_size)
-        return _MadeUpVerification(real, verified)
-
-    def rankings(self, batch: SampleBatch, vocab_size: int, count: int) -> Rankings:
-        """Returns the drafter's choices."""
-        places, first_tokens = self._places(batch, vocab_size)
-        return Rankings(first_tokens[:, None] + np.arange(count), self._probs[places][:, :count])
-
-    def _samples(self, batch: SampleBatch, vocab_size: int) -> Rankings:
-        """Returns the target's tokens."""
-        places, first_tokens = self._places(batch, vocab_size)
-        return Rankings((first_tokens + self._true_ranks[places])[:, None], np.ones((len(first_tokens), 1), np.float32))
-
-    def _places(self, batch: SampleBatch, vocab_size: int) -> tuple[tuple[Ints, Ints], Ints]:
-        seeds, positions = ints([(state.seed % _NUM_TEXTS, state.position) for state in batch.states])[batch.requests].T
-        if outcome := batch.following:
-            positions += (outcome.verification.verified.tokens >= 0).sum(1)[outcome.requests[batch.requests]]
-        places = seeds, (positions + batch.depths) % _TEXT_TOKENS
-        return places, self._first_tokens[places] % (vocab_size - _NUM_RANKS)
+    def new_seat_table(self, num_seats: int, max_length: int, vocab_size: int) -> CudaSeatTable:
+        return _DriftingTable(self, num_seats, max_length, vocab_size)
 
 
-class _MadeUpVerification(Verification):
-    def __init__(self, real: Verification, verified: Verified) -> None:
-        super().__init__(real.device, real.table)
-        self.verified = verified
-
-    def __call__(self) -> Verified:
-        super().__call__()
-        return self.verified
+def drift_rates(drift: float, verification: Verification) -> np.ndarray:
+    return drift * np.array([table.num_skipped_slots > 0 for table in verification.slots.tables])
 
 
-class _MadeUpGrower(CudaGrower):
-    def __init__(self, backend: MadeUpBackend, model: DraftProgram) -> None:
-        super().__init__(backend._device, model, model.program(backend))
+class _DriftingTable(CudaSeatTable):
+    def __init__(self, backend: MadeUpBackend, num_seats: int, max_length: int, vocab_size: int) -> None:
         self._backend = backend
+        self._drifts = Message(backend._device, 1 + num_seats)  # A verification's first request is its padding.
+        self._drifts.values.zero_()
+        rank = partial(backend._rank, drifts=self._drifts.values)
+        super().__init__(backend._device, rank, num_seats, max_length, vocab_size)
 
-    def start(
-        self, growth: Growth, texts: DraftTexts, root_outputs: Sequence[Tensor], levels: int, width: int
-    ) -> Callable[[], None]:
-        with self._backend.aside():
-            discarded = deepcopy(growth)
-        wait = super().start(discarded, texts, root_outputs, levels, width)
-        with self._backend.aside():
-            requests = np.arange(len(growth.tokens))
-            if root_outputs:
-                self._attach(growth, texts, Expansion(requests, np.full_like(requests, ROOT)))
-            for _ in range(levels):
-                expansion = growth.select(width)
-                growth.assign_slots(expansion)
-                self._attach(growth, texts, expansion)
-        return wait
+    def verify(self, logits: Tensor, verification: Verification, *caches: Sequence[Tensor]) -> Callable[[], Committed]:
+        if self._backend.drift:
+            self._drifts.send([words([0]), drift_rates(self._backend.drift, verification)])
+        return super().verify(logits, verification, *caches)
 
-    def _attach(self, growth: Growth, texts: DraftTexts, expansion: Expansion) -> None:
-        batch = growth.sample_batch(expansion, texts)
-        growth.attach(expansion, self._backend.rankings(batch, texts.vocab_size, growth.branches))
+
+def _made_up_rank(
+    arrays: Sequence[Tensor],
+    logits: Tensor,
+    vocab_size: int,
+    batch: Draws,
+    count: int,
+    spread: float,
+    drifts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    rankings = sampling.rank(logits, vocab_size, batch, count, spread)
+    _make_up[(len(batch.draws),)](
+        *arrays, drifts, batch.requests, batch.draws, *rankings, vocab_size, count, spread > 0
+    )
+    return rankings
+
+
+@triton.jit
+def _make_up(
+    keys, first_tokens, true_ranks, made_up_probs, drift_draws, drifts, requests, draws, tokens, probs, vocab_size,
+    COUNT: tl.constexpr, IS_DRAFT: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    draw = draws + index * DRAW_FIELDS
+    request = requests + tl.load(draw + REQUEST) * REQUEST_FIELDS
+    key, seed = tl.load(request + KEY_LOW).to(tl.int64), tl.arange(0, _NUM_TEXTS)
+    text = tl.max(tl.where(tl.load(keys + seed) == key, seed, -1), 0)
+    place = tl.where(text < 0, key % _NUM_TEXTS, text) * _TEXT_TOKENS + position_of(request, draw) % _TEXT_TOKENS
+    token = tl.load(first_tokens + place) % (vocab_size - _NUM_CHOICES - 1)
+    if IS_DRAFT:
+        rank = tl.arange(0, _NUM_CHOICES)
+        tl.store(tokens + index * COUNT + rank, token + rank, rank < COUNT)
+        tl.store(probs + index * COUNT + rank, tl.load(made_up_probs + place * _NUM_CHOICES + rank), rank < COUNT)
+    else:
+        if drifts is not None:
+            drift = tl.load(drifts + tl.load(draw + REQUEST)).to(tl.float64, bitcast=True)
+            token += (tl.load(drift_draws + place) < drift).to(tl.int64)
+        tl.store(tokens + index * COUNT, token + tl.load(true_ranks + place))

@@ -37,11 +37,11 @@ inline std::vector<int32_t> narrowed(std::span<const int64_t> values) {
 }
 
 template <class Element>
-nb::ndarray<nb::numpy, Element> to_numpy(std::vector<Element> values, size_t rows, size_t columns) {
+nb::ndarray<nb::numpy, Element> to_numpy(std::vector<Element> values, auto... extents) {
   values.reserve(1);  // numpy takes a null pointer to mean that there is no array
   auto owned = std::make_unique<std::vector<Element>>(std::move(values));
   nb::capsule owner(owned.get(), [](void* vector) noexcept { delete static_cast<std::vector<Element>*>(vector); });
-  return {owned.release()->data(), {rows, columns}, owner};
+  return {owned.release()->data(), {size_t(extents)...}, owner};
 }
 
 template <class Call>

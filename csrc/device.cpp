@@ -614,7 +614,9 @@ Verified Device::follow(Matrix& logits, int vocab, const SampleBatch& batch, int
       const auto is_accepted = [&](int64_t node) {
         return node != kRoot && draw.tree.parents[node] == draw.node && draw.tree.tokens[node] == token;
       };
-      while (++index < end && !is_accepted(batch.nodes[index])) continue;
+      size_t child = end;  // the last, if siblings have the same token
+      while (++index < end) child = is_accepted(batch.nodes[index]) ? index : child;
+      index = child;
       if (index < end) verified.paths[size_t(request) * max_depth + depth] = batch.nodes[index];
     }
   });

@@ -3,6 +3,10 @@
 #include "dispatch.h"
 #include "growth.h"
 
+namespace paceline {
+void bind_seat_table(nb::module_& module);
+}
+
 using namespace nb::literals;
 using namespace paceline;
 
@@ -243,13 +247,7 @@ void bind_device(nb::module_& module) {
              const size_t rows = owned.batch.rows.size();
              return nb::make_tuple(to_numpy(std::move(rankings.tokens), rows, count),
                                    to_numpy(std::move(rankings.shares), rows, count));
-           })
-      .def("follow", [](Device& self, MatrixHandle& logits, int vocab, const OwnedSampleBatch& owned, int max_depth) {
-        auto verified = without_gil([&] { return self.follow(*logits.value(), vocab, owned.batch, max_depth); });
-        const size_t requests = owned.batch.samplers.size();
-        return nb::make_tuple(to_numpy(std::move(verified.tokens), requests, max_depth + 1),
-                              to_numpy(std::move(verified.paths), requests, max_depth));
-      });
+           });
 }
 
 template <class Value>
@@ -343,6 +341,7 @@ NB_MODULE(_kernels, module) {
   bind_device(module);
   bind_program(module);
   bind_growth(module);
+  bind_seat_table(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : runnable_kernels()) names.emplace_back(kernels->name);

@@ -8,13 +8,13 @@
 
 #include "noise.h"
 #include "require.h"
+#include "scan.h"
 
 namespace paceline {
 namespace {
 
 constexpr float kMinLogit = std::numeric_limits<float>::lowest();
 constexpr double kNegligibleSpreads = 10;  // a token this many spreads behind the winner has a negligible share
-constexpr int kRun = 16;                   // tokens that are ruled out together, by loops that the compiler vectorizes
 
 constexpr int32_t kInPrompt = 1, kIsEndToken = 2, kOneOccurrence = 4;  // the fields of a token's mark
 
@@ -26,22 +26,6 @@ uint64_t split_mix(uint64_t x) {
 }
 
 double gumbel(uint32_t bits) { return -std::log(-std::log((bits + 0.5) * 0x1p-32)); }
-
-// Calls visit(token) for each token that passes `test`, which must be cheap and have no branches.
-template <class Test, class Visit>
-void for_each_passing(int vocab, Test test, Visit visit) {
-  for (int first = 0; first < vocab; first += kRun) {
-    if (first + kRun <= vocab) {
-      int passing = 0;
-#pragma GCC unroll 1
-      for (int i = 0; i < kRun; ++i) passing |= -int(test(first + i));
-      if (!passing) continue;
-    }
-    for (int token = first; token < std::min(first + kRun, vocab); ++token) {
-      if (test(token)) visit(token);
-    }
-  }
-}
 
 // Applies the bias and the penalties to one logit. `on_path` counts the token among the draft tokens before it.
 float edited_logit(float logit, int token, int on_path, const Sampler& sampler, bool may_end) {

@@ -1,15 +1,19 @@
 """Engines and scripted drafters for tests."""
 
 import random
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 from paceline import LLM, SamplingParams
+from paceline import build as builder
+from paceline.backends.host import HostBackend
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.backends.segments import ROOT
-from paceline.build import build
+from paceline.build import new_backend as real_new_backend
 from paceline.config import EngineOptions
 from paceline.kv_cache.hybrid import HybridAllocator
 from paceline.spec_decode.protocol import Drafter
-from paceline.spec_decode.tree import Node, Source, TreeBatch
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A second thread would mostly spin, on the core that another test worker needs.
@@ -30,8 +34,17 @@ def load_self_drafting(model, quantization="none", **options):
     )
 
 
-def runtime_with(model, drafter=None, **options):
-    return build(str(model), EngineOptions(**DEFAULT_OPTIONS | options), drafter)
+def runtime_with(model, drafter=None, *, is_behind=False, **options):
+    """With `is_behind`, the engine takes a CPU for a GPU, and so runs one round behind it."""
+    traits = replace(HostBackend.traits, is_asynchronous=is_behind)
+
+    def new_backend(*arguments):
+        backend = real_new_backend(*arguments)
+        backend.traits = traits
+        return backend
+
+    with mock.patch.object(builder, "new_backend", new_backend) if is_behind else nullcontext():
+        return builder.build(str(model), EngineOptions(**DEFAULT_OPTIONS | options), drafter)
 
 
 def greedy(max_tokens, **settings):
@@ -79,26 +92,22 @@ class ScriptedDrafter(Drafter):
     def __init__(self, truths, moods, seed=0):
         self.truths = truths
         self.moods = moods
-        self.texts = {}
+        self.known = set()  # the ids of the requests that it has drafted for, until they are released
         self.random = random.Random(seed)
 
-    def observe(self, new_tokens):
-        for request_id, token_ids in new_tokens.items():
-            self.texts.setdefault(request_id, []).extend(token_ids)
-
-    def truncate(self, request_id, num_tokens):
-        del self.texts.get(request_id, [])[num_tokens:]
-
-    def propose(self, batch, budget, deadline):
+    def draft(self, batch, budget, deadline):
+        self.known |= {request.request_id for request in batch.requests}
         mood = self.random.choice(self.moods)
         if mood == "dead":
             raise ConnectionError(DEAD)
         if mood == "malformed":
-            return self._malformed(len(batch))
-        return TreeBatch.of([[] if mood == "stalling" else self._tree(mood, id_) for id_ in batch.request_ids])
+            batch.add(self._malformed(len(batch.requests)))
+        elif mood != "stalling":
+            pairs = zip(batch.requests, batch.max_pending, strict=True)
+            batch.add(TreeBatch.of([self._tree(mood, request, 6 + pending) for request, pending in pairs]))
 
-    def release(self, request_id):
-        self.texts.pop(request_id, None)
+    def release(self, request):
+        self.known.discard(request.request_id)
 
     def _malformed(self, num_requests):
         def trees(token=5, parent=ROOT, confidence=0.5, extra_rows=0):
@@ -107,9 +116,9 @@ class ScriptedDrafter(Drafter):
         bad_values = [trees(token=10**6), trees(token=-2), trees(parent=3), trees(confidence=float("nan"))]
         return self.random.choice([*bad_values, trees(extra_rows=1), replace(trees(), tokens=trees().tokens * 1.0)])
 
-    def _tree(self, mood, request_id):
+    def _tree(self, mood, request, depth):
         # It runs past the end of the answer, which the engine must not follow.
-        future = (self.truths[request_id][len(self.texts[request_id]) :] + [7] * 6)[:6]
+        future = (self.truths[request.request_id][len(request.tokens) :] + [7] * depth)[:depth]
         nodes = []
         for token in future:
             parent, decoy = len(nodes) - 1, (token + self.random.randrange(1, 200)) % 258

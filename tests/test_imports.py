@@ -6,17 +6,13 @@ import grimp
 
 # The linter takes an import of the compiled kernels for one of the root package.
 NOT_IMPORTS = {("paceline.backends.cpu.backend", "paceline")}
-# `Outcome` names the types of the two files that carry it.
-KNOWN_CIRCLE = {("paceline.backends.outcome", f"paceline.backends.{name}") for name in ("sampling", "segments")}
 
 
 def test_no_files_import_each_other_in_a_circle_even_for_types():
     graph = grimp.build_graph("paceline", exclude_type_checking_imports=False, cache_dir=None)
     imports = {
         module: {
-            other
-            for other in graph.find_modules_directly_imported_by(module)
-            if (module, other) not in NOT_IMPORTS | KNOWN_CIRCLE
+            other for other in graph.find_modules_directly_imported_by(module) if (module, other) not in NOT_IMPORTS
         }
         for module in graph.modules
     }

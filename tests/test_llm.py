@@ -1,4 +1,5 @@
 import gc
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from paceline import OptionError, PacelineError
-from tests.engines import assert_idle, endless, load, outcome, random_prompt
+from tests.engines import assert_idle, complete, endless, load, outcome, random_prompt, runtime_with
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -76,7 +77,7 @@ def test_the_model_works_after_an_interrupt_in_mid_step(tiny, plain, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._runtime.engine.runner.backend, "verify", interrupt)
+        patch.setattr(llm._runtime.engine.table, "verify", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(random_prompt(40), endless(9))
     with pytest.raises(PacelineError, match="interrupted"):
@@ -131,3 +132,41 @@ def test_closing_ends_an_open_stream_with_an_error(tiny):
         next(pieces)
     with pytest.raises(PacelineError, match="closed before the answer was finished"):
         next(pieces)
+
+
+def test_ctrl_c_at_any_line_of_a_step_leaves_the_engine_whole(tiny):
+    runtime = runtime_with(tiny, is_behind=True, draft="lookup", draft_tokens=3, max_num_seqs=2)
+    prompts, params, lines = [random_prompt(18), [5, 6, 7] * 2], [endless(4), endless(3)], set()
+
+    def answers(interrupted_line=None):
+        def trace(frame, event, argument):
+            if not frame.f_code.co_filename.endswith(("/scheduler.py", "/request.py", "/allocator.py")):
+                return None
+            lines.add(line := (frame.f_code, frame.f_lineno))
+            if line == interrupted_line:
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            return [result.token_ids for result in complete(runtime, prompts, params)]
+        except KeyboardInterrupt:
+            return None
+        finally:
+            sys.settrace(None)
+            assert_idle(runtime)
+
+    expected = answers()
+    assert [answers(line) for line in list(lines)].count(None) > 100
+    assert answers() == expected
+
+
+def test_ctrl_c_does_not_wait_for_a_prefill(tiny, monkeypatch):
+    llm, reached = load(tiny), []
+    monkeypatch.setattr(
+        llm._runtime.engine.runner, "run", lambda *_: reached.append(signal.raise_signal(signal.SIGINT))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(random_prompt(40), endless(9))
+    assert not reached

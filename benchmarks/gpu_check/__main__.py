@@ -34,6 +34,7 @@ class Stage(NamedTuple):
 TESTS = [
     *(f"tests/cuda/test_{name}.py" for name in ("engine", "fp8")),
     *(f"tests/backends/test_{name}.py" for name in ("conformance", "delta_rule", "growth", "retrieval", "sample")),
+    "tests/backends/test_seat_table.py",
     "tests/models/test_logits.py",
 ]
 STAGES = {

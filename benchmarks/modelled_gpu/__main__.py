@@ -25,7 +25,10 @@ def main() -> None:
     setup = SETUPS[arguments.setup]
 
     print(f"MODELLED: {arguments.setup} on an {setup.gpu.name}, with an acceptance of {arguments.acceptance}")
-    print("requests  plain tok/s  over plain  tokens  round ms  idle ms  host ms  drafter's host ms  calls a round")
+    print(
+        "requests  plain tok/s    tok/s  over plain  tokens  round ms  idle ms  host ms  drafter's host ms  "
+        "calls a round"
+    )
     for num_requests in arguments.requests:
         load = steady_load(num_requests, arguments.prompt_tokens)
         figures = []
@@ -35,9 +38,9 @@ def main() -> None:
         plain, drafted = figures[0].decoded, figures[1].decoded
         _, host, idle, drafter_host, calls = figures[1]
         print(
-            f"{num_requests:8}  {plain.rate:11,.0f}  {drafted.rate / plain.rate:10.2f}  "
+            f"{num_requests:8}  {plain.rate:11,.0f}  {drafted.rate:7,.0f}  {drafted.rate / plain.rate:10.2f}  "
             f"{drafted.tokens / drafted.rounds / num_requests:6.2f}  {1000 * drafted.seconds / drafted.rounds:8.1f}  "
-            f"{1000 * idle:7.1f}  {1000 * host:7.1f}  {1000 * drafter_host:17.1f}  "
+            f"{1000 * idle:7.2f}  {1000 * host:7.2f}  {1000 * drafter_host:17.1f}  "
             + ", ".join(f"{count:.1f} {kind}" for kind, count in sorted(calls.items())),
             flush=True,
         )

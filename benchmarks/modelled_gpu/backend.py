@@ -1,31 +1,33 @@
 """The CUDA back end over a modelled device.
 
-Plans, layouts, graphs, the sampler's host side and the growth of trees are the real code. A weight is only its size,
-and an activation is one column with the right number of rows.
+Plans, layouts, graphs, and the host's side of the sampler, the seat table and the grower are the real code. A weight is
+only its size, and an activation is a few columns with the right number of rows.
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.made_up_tokens import MadeUpBackend
+from benchmarks.made_up_tokens import MadeUpSamples
 from benchmarks.modelled_gpu import kernels
 from benchmarks.modelled_gpu.device import ModelledDevice
-from benchmarks.modelled_gpu.kernels import FLOAT, Matrix, Weight, hollow
+from benchmarks.modelled_gpu.kernels import FLOAT, Matrix, Weight, activations
 from benchmarks.modelled_gpu.offload import ModelledMover, ModelledStore
+from benchmarks.modelled_gpu.rounds import ModelledGrower, ModelledTable
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda import weights
 from paceline.backends.cuda.kernels import common
 from paceline.backends.cuda.libraries import Libraries
+from paceline.backends.growth import DraftProgram
 from paceline.backends.handles import Indices
+from paceline.backends.sampling import Rankings, SampleBatch
 from paceline.backends.shapes import KvShape, LinearShape
 from paceline.backends.weight_formats import FLOAT_DTYPES
 
-_LOGIT_TRANSFERS = 5  # A graph's result is copied twice, and the sampler reads it.
+_LOGIT_TRANSFERS = 3  # A graph's result is copied once, and the sampler reads it.
 
 
 class _TrustedLibraries(Libraries):
@@ -38,24 +40,29 @@ class _TrustedLibraries(Libraries):
         return True
 
 
-class ModelledBackend(MadeUpBackend):
+class ModelledBackend(cuda.CudaBackend):
     _device: ModelledDevice
+    drift = 0.0  # as in `MadeUpBackend`
 
-    def __init__(
-        self, device: ModelledDevice, acceptance: float, vocab_size: int, *, times_made_up_drafts: bool = False
-    ) -> None:
-        """Making up drafts takes the host's time on a real GPU, so a comparison with one must count that time too."""
+    def __init__(self, device: ModelledDevice, acceptance: float, vocab_size: int) -> None:
         self._device = device
         self.name = f"Triton ({device.name})"
         self.traits = replace(cuda._TRAITS, has_fp8=device.has_fp8)
         self.device = device.torch
         self._vocab_size = vocab_size
         self._libraries = _TrustedLibraries(device, print)
-        self._aside = nullcontext() if times_made_up_drafts else device.host
-        self.make_up_texts(acceptance)
+        self._samples = MadeUpSamples(acceptance)
 
-    def aside(self) -> AbstractContextManager[None]:
-        return self._aside
+    def new_seat_table(self, *sizes: int) -> ModelledTable:
+        return ModelledTable(self._device, self._samples, lambda: self.drift, *sizes)
+
+    def new_grower(self, model: DraftProgram) -> ModelledGrower:
+        return ModelledGrower(self._device, self._samples, model, model.program(self))
+
+    def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
+        super().sample(logits, vocab_size, batch, count, spread)
+        with self._device.host:
+            return self._samples.rankings(batch, vocab_size, count, spread)
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
         size = shape.num_layers, pages, shape.num_kv_heads, 2, common.PAGE.value, shape.head_dim
@@ -93,7 +100,7 @@ class ModelledBackend(MadeUpBackend):
                 self._device.launch(*launch)
             if weight.is_lm_head:
                 self._device.occupy(kernels.elementwise(gpu, self._logit_bytes(num_rows)).seconds)
-        return hollow(num_rows, 1)
+        return activations(num_rows)
 
     def mix_experts(self, *arguments: Any) -> Tensor:
         raise NotImplementedError("the modelled GPU has no mixtures of experts")
@@ -107,7 +114,7 @@ class ModelledBackend(MadeUpBackend):
 
     def _launch(self, num_rows: int, num_bytes: int = 0, call: str = "torch") -> Tensor:
         self._device.launch(*kernels.elementwise(self._device.gpu, num_bytes, call))
-        return hollow(num_rows, 1)
+        return activations(num_rows)
 
     def _logit_bytes(self, num_rows: int) -> int:
         return _LOGIT_TRANSFERS * FLOAT * num_rows * self._vocab_size

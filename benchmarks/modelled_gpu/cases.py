@@ -102,8 +102,6 @@ def machine(
     setup: Setup,
     python_share: float = 1.0,
     acceptance: float = ACCEPTANCE,
-    *,
-    times_made_up_drafts: bool = False,
     **options: Any,
 ) -> Iterator[Machine]:
     """`options` are the target's engine options. With `draft="none"` it decodes plainly."""
@@ -114,9 +112,7 @@ def machine(
         stack.enter_context(modelled_launches({device.host: device for device in (target, drafter)}))
 
         def start(device: ModelledDevice, folder: str, options: dict[str, Any], **parts: Any) -> build.Runtime:
-            backend = ModelledBackend(
-                device, acceptance, setup.target["vocab_size"], times_made_up_drafts=times_made_up_drafts
-            )
+            backend = ModelledBackend(device, acceptance, setup.target["vocab_size"])
             return stack.enter_context(closing(build_on(backend, folder, options, **parts)))
 
         connect = None

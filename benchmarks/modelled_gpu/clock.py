@@ -47,6 +47,10 @@ class Host:
         return self._seconds + self._scale * (time.thread_time() - self._resumed_at)
 
     @property
+    def is_paused(self) -> bool:
+        return self._resumed_at is None
+
+    @property
     def busy_seconds(self) -> float:
         return self.now() - self.waited_seconds
 

@@ -95,10 +95,10 @@ def plain() -> Iterator[Cell]:
 
 
 def speedups() -> Iterator[Cell]:
-    """Speed over no drafter, under the very loads of gpu-check."""
+    """Speed over no drafter, under the very loads of gpu-check. The measured engine made its GPU wait for Python."""
     for (name, mode), figures in measured.SPEEDUPS.items():
         options = {"draft_mode": mode} if mode else {}
-        with machine(SETUPS[name], times_made_up_drafts=True, **options) as running:
+        with machine(SETUPS[name], **options) as running:
             for requests, figure in figures.items():
                 load, runtime = Scale().load._replace(requests=requests), running.runtime
                 with frozen_heap():
@@ -108,7 +108,7 @@ def speedups() -> Iterator[Cell]:
 
 def long_context() -> Iterator[Cell]:
     """Tokens/s of the 8B with a head, under the very loads of gpu-check."""
-    with machine(SETUPS["8B-head"], times_made_up_drafts=True, verify="partial") as running:
+    with machine(SETUPS["8B-head"], verify="partial") as running:
         runtime = running.runtime
         runtime.engine.runner.backend.drift = papers._DRIFT
         for (requests, tokens), figures in measured.LONG.items():
@@ -121,7 +121,7 @@ def long_context() -> Iterator[Cell]:
 
 
 def _plain_machine(model: str, quantization: str) -> AbstractContextManager[Machine]:
-    return machine(Setup(H100, MODELS[model]), times_made_up_drafts=True, draft="none", quantization=quantization)
+    return machine(Setup(H100, MODELS[model]), draft="none", quantization=quantization)
 
 
 TABLES: dict[str, Callable[[], Iterator[Cell]]] = {

@@ -74,6 +74,25 @@ ATTENTION = {
 CUDNN = Kernel(10.8, 0.85, 0.73)
 WEIGHING = Kernel(1.2, 0.43)
 CHOOSING = 92  # the best blocks of all layers for one refresh, in units of `Gpu.kernel_seconds`
+# A round's own kernels have not been measured. These are estimates from their chains of dependent loads and barriers,
+# in units of `Gpu.kernel_seconds`. Any other small kernel takes the latency of ELEMENTWISE.
+ROUND_KERNELS = {
+    "_lay_out_segments": 10,
+    "_lay_out_rows": 8,
+    "_copy_in": 3,
+    "_copy_out": 2,
+    "_match": 5,
+    "_look_up": 8,
+    "_add_trees": 15,
+    "_start": 4,
+    "_add_to_seats": 8,
+    "_score": 20,
+    "_choose": 8,
+    "_list_draws": 3,
+    "_commit": 10,
+}
+LOOKUP_TOKEN = 1e-3  # more for each token of the longest text, which one program goes through up to three times
+CHOICE_SEAT = 0.25  # more for each seat, whose best gains every program compares with its own
 PRODUCTS = {
     "bfloat16": Product("torch", (Tile(math.inf, 16, 32, Kernel(5.8, 0.92, 0.74)),)),
     "fp8": Product("triton", (Tile(16, 16, 32, Kernel(8.5, 0.95)), Tile(64, 64, 64, Kernel(8.5, 0.95, 0.75))), 8),

@@ -10,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchmarks.modelled_gpu import layout
 from benchmarks.modelled_gpu.attention import modelled_attention
 from benchmarks.modelled_gpu.clock import Host
-from benchmarks.modelled_gpu.constants import CALL_SECONDS, ELEMENTWISE, Gpu
+from benchmarks.modelled_gpu.constants import BUS_BYTES_PER_SECOND, CALL_SECONDS, ELEMENTWISE, ROUND_KERNELS, Gpu
 from paceline.backends.cuda.device import Device, Work
 from paceline.backends.cuda.kernels import sampling
+from paceline.backends.cuda.layout import Layout
 
 _WORST_PASS_BYTES = 4 * 2**30  # about three arrays of 2,048 rows of logits
 
@@ -33,6 +35,8 @@ class ModelledDevice(Device):
         self.gpu, self.host = gpu, host
         self.counts: Counter[str] = Counter()  # of the calls into the driver, and of recordings
         self.busy_seconds = 0.0
+        self.seats: NDArray[Any] | None = None  # the memory of its seat table
+        self._is_beside_queue = False
         self._idle_from = self._side_idle_from = 0.0
         self._recording: list[Duration] | None = None
 
@@ -60,7 +64,7 @@ class ModelledDevice(Device):
         """Adds to the device's work at no cost to the host."""
         if self._recording is not None:
             self._recording.append(duration)
-        elif duration:
+        elif duration and not self._is_beside_queue:
             with self.host:
                 seconds = duration() if callable(duration) else duration
                 self._idle_from = self._queue_end() + seconds
@@ -74,7 +78,7 @@ class ModelledDevice(Device):
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
         self.call("uploads")
-        self.occupy(self.gpu.kernel_seconds)
+        self.occupy(self.gpu.kernel_seconds + values.nbytes / BUS_BYTES_PER_SECOND)
         with self.host:
             if into is None:
                 return torch.from_numpy(values.copy())
@@ -83,13 +87,25 @@ class ModelledDevice(Device):
 
     def start_download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
         self.call("downloads")
-        done = self._queue_end()
+        self.occupy(self.gpu.kernel_seconds + values.nbytes / BUS_BYTES_PER_SECOND)
+        done = self.host.now() if self._is_beside_queue else self._queue_end()
 
         def wait() -> NDArray[Any]:
             self._wait_until(done)
-            return values.numpy()
+            with self.host:  # The engine reads each download before it queues the next of the same buffer.
+                return values.numpy().copy()
 
         return wait
+
+    @contextmanager
+    def beside_queue(self) -> Iterator[None]:
+        """The few small kernels there take less time than the host takes to launch them."""
+        self.call("events")  # for changing the stream and back
+        self._is_beside_queue = True
+        try:
+            yield
+        finally:
+            self._is_beside_queue = False
 
     def mark_time(self) -> float:
         self.call("events")
@@ -150,18 +166,29 @@ def modelled_launches(devices: dict[Host, ModelledDevice]) -> Iterator[None]:
         return first
 
     def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
-        return lambda *arguments, **keywords: devices[Host._running].launch("triton")
+        device, units = devices[Host._running], ROUND_KERNELS.get(kernel.__name__)
+        return lambda *arguments, **keywords: device.launch("triton", units and units * device.gpu.kernel_seconds)
+
+    def send(own: Layout, segments: Any, *arguments: Any, long_chunks: Any = (), **keywords: Any) -> None:
+        real_send(own, segments, *arguments, long_chunks=long_chunks, **keywords)
+        with Host._running:
+            layout.lay_out(own, segments, long_chunks, devices[Host._running].seats)
 
     def index_select(source: Tensor, axis: int, index: Tensor) -> Tensor:
-        return launch(index)
+        if source.is_floating_point():
+            return launch(index)
+        with Host._running:
+            selected = torch.index_select(source, axis, index)
+        return launch(selected)
 
     def cat(parts: list[Tensor], dim: int = 0) -> Tensor:
         with Host._running:
             joined = real_cat(parts, dim)
         return launch(joined)
 
-    real_cat = torch.cat
+    real_cat, real_send = torch.cat, Layout.send
     with (
+        mock.patch.object(Layout, "send", send),
         mock.patch.object(torch, "cat", cat),
         modelled_attention(lambda: devices[Host._running]),
         mock.patch.object(type(sampling._edit), "__getitem__", launcher),

@@ -54,6 +54,12 @@ def hollow(*shape: int) -> Tensor:
     return torch.empty(()).expand(shape)
 
 
+@cache
+def activations(num_rows: int) -> Tensor:
+    """Its rows are contiguous and aligned, as real ones are."""
+    return torch.empty(num_rows, 16)
+
+
 def seconds(gpu: Gpu, kernel: Kernel, num_bytes: float, num_flops: float = 0) -> float:
     moving = num_bytes / (kernel.bandwidth_share * gpu.bytes_per_second)
     computing = num_flops / (kernel.flops_share * gpu.flops)

@@ -16,7 +16,7 @@ import torch
 from paceline.backends.protocol import Backend
 from paceline.backends.reference import ReferenceBackend
 from paceline.backends.segments import ints
-from paceline.config import EngineOptions
+from paceline.config import DEFAULT_KV_BUDGET, EngineOptions
 from paceline.distributed.rank import RankInfo
 from paceline.engine.aux_workload import GuardedWorkload, NoAuxWorkload
 from paceline.engine.engine import Engine
@@ -28,7 +28,7 @@ from paceline.engine.sync_engine import SyncEngine
 from paceline.engine.text_engine import TextEngine
 from paceline.errors import OptionError
 from paceline.kv_cache.disk_cache import DiskCache
-from paceline.kv_cache.manager import KvCacheManager
+from paceline.kv_cache.manager import Footprint, KvCacheManager
 from paceline.kv_cache.partial.deferred_view import DeferredView
 from paceline.kv_cache.partial.full_view import FullView
 from paceline.kv_cache.partial.partial_view import PartialView
@@ -47,10 +47,9 @@ from paceline.spec_decode.drafters.draft_model import ModelDrafter
 from paceline.spec_decode.drafters.eagle3 import Eagle3Drafter
 from paceline.spec_decode.drafters.history import History
 from paceline.spec_decode.drafters.lookup import LookupDrafter
-from paceline.spec_decode.drafters.merged import MergedDrafter
 from paceline.spec_decode.drafters.translating import TranslatingDrafter
-from paceline.spec_decode.policy.holding import HoldPolicy
 from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Policy
+from paceline.spec_decode.policy.views import ViewPolicy
 from paceline.spec_decode.protocol import Drafter
 from paceline.startup.description import describe, describe_drafters
 from paceline.startup.loading import LoadedModels, batched_tokens_limit, load_models, tokenizer_data, use_disk_cache
@@ -141,8 +140,7 @@ def build(
         runtime = replace(
             assemble(loaded, options, drafter, service, connect), tp_group=tp_group, disk_cache=disk_cache
         )
-        warm_up(runtime.engine.runner, runtime.engine.speculator.aux_layers)
-        runtime.engine.speculator.warm_up(runtime.engine.scheduler.max_num_seqs)
+        _warm_up(runtime.engine)
         if runtime.service:
             runtime.service.warm_up()
         on_failure.pop_all()
@@ -183,35 +181,39 @@ def assemble(
         if connect or options.draft_addresses:
             remote = _remote_drafter(loaded, options, connect)
         drafters = _drafters(loaded, options, remote)
-    if drafters:
-        drafter = MergedDrafter(*drafters.values()) if len(drafters) > 1 else next(iter(drafters.values()))
-    latency_model = measure_latency(runner) if drafter or options.verify == "deferred" else None
-    hold_policy = HoldPolicy(partial(_own_latency_model, runner, latency_model))
-    new_view = partial(_new_view, options, target, hold_policy)
+    all_drafters = [*drafters.values(), *filter(None, [drafter])]
+    latency_model = measure_latency(runner) if all_drafters or options.verify == "deferred" else None
+    view_policy = ViewPolicy(partial(_own_latency_model, runner, latency_model))
+    new_view = partial(_new_view, options, target, view_policy, bool(all_drafters))
     draft_service = _draft_service(service, target, runner) if service else None
 
     traits = runner.backend.traits
     max_num_batched_tokens = batched_tokens_limit(options, runner.backend)
     kv_manager = KvCacheManager(runner.allocator, loaded.offload_pool, max_num_batched_tokens)
-    policy = _policy(options, latency_model or LatencyModel(1.0, 1.0), traits.max_draft_tokens)
+    scheduler = Scheduler(
+        kv_manager,
+        max_num_seqs=options.max_num_seqs or traits.default_max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        shared_prefill_rows=options.max_num_batched_tokens or traits.shared_prefill_rows or max_num_batched_tokens,
+    )
+    max_length = min(runner.max_model_len, kv_manager.max_tokens(Footprint()) + 1)  # The last token needs no KV.
+    table = runner.backend.new_seat_table(scheduler.max_num_seqs, max_length, runner.vocab_size)
+    policy = _policy(options, latency_model or LatencyModel(1.0, 1.0), scheduler.max_num_seqs, traits.max_draft_tokens)
+    aux_layers = tuple(layer for one in all_drafters for layer in one.aux_layers)
     pool, mover = loaded.offload_pool, loaded.offload_mover
     engine = Engine(
-        scheduler=Scheduler(
-            kv_manager,
-            max_num_seqs=options.max_num_seqs or traits.default_max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            shared_prefill_rows=options.max_num_batched_tokens or traits.shared_prefill_rows or max_num_batched_tokens,
-        ),
+        table=table,
+        scheduler=scheduler,
         speculator=Speculator(
-            drafter,
+            all_drafters,
             policy,
-            kv_manager=kv_manager,
+            table=table,
+            backend=runner.backend,
             vocab_size=runner.vocab_size,
-            is_asynchronous=traits.is_asynchronous,
-            hold_policy=hold_policy,
+            view_policy=view_policy,
         ),
         runner=runner,
-        executor=Executor(runner, (pool, mover) if pool and mover else None),
+        executor=Executor(runner, table, aux_layers, (pool, mover) if pool and mover else None),
         aux_workload=GuardedWorkload(draft_service, "the draft service") if draft_service else NoAuxWorkload(),
     )
     input_processor = RequestFactory(
@@ -240,6 +242,14 @@ def assemble(
     )
 
 
+def _warm_up(engine: Engine) -> None:
+    runner = engine.runner
+    if (logits := warm_up(runner, engine.executor.aux_layers)) is not None:
+        engine.table.warm_up(logits, runner.kv_cache.tensors, runner.backend.traits.max_draft_tokens)
+    for drafter in engine.speculator.drafters:
+        drafter.warm_up(engine.scheduler.max_num_seqs)
+
+
 def _device(options: EngineOptions) -> str:
     if options.device != "auto":
         return options.device
@@ -250,12 +260,18 @@ def _threads(options: EngineOptions, local_ranks: int) -> int:
     return options.threads or max(1, usable_cores() // local_ranks)
 
 
-def _new_view(options: EngineOptions, target: Checkpoint, hold_policy: HoldPolicy, verify: str | None) -> KvView:
+def _new_view(
+    options: EngineOptions, target: Checkpoint, policy: ViewPolicy, has_drafters: bool, verify: str | None
+) -> KvView:
     """`verify` is the request's own setting, if it has one."""
+    choose = None if options.refresh_interval else policy.choose
     if (verify or options.verify) == "deferred":
         check_long_context_options(target.source.name, target.kv_layout, options, "deferred")
-        return DeferredView(options, hold_policy.choose)
-    return PartialView(options) if (verify or options.verify) == "partial" else FullView()
+        return DeferredView(options, choose)
+    if (verify or options.verify) != "partial":
+        return FullView()
+    # With no drafter a seed fixes the text, so no clock may have a say.
+    return PartialView(options, choose if has_drafters and options.kv_budget >= DEFAULT_KV_BUDGET else None)
 
 
 def _own_latency_model(runner: ModelRunner, measured: LatencyModel | None) -> LatencyModel | None:
@@ -265,14 +281,14 @@ def _own_latency_model(runner: ModelRunner, measured: LatencyModel | None) -> La
     return measure_latency(runner) if runner.allocator.pool.available else None
 
 
-def _policy(options: EngineOptions, latency_model: LatencyModel, max_draft_tokens: int) -> Policy:
+def _policy(options: EngineOptions, latency_model: LatencyModel, num_seats: int, max_draft_tokens: int) -> Policy:
     if options.draft_tokens == "auto":
-        return AdaptivePolicy(latency_model, max_draft_tokens)
-    return FixedPolicy(int(options.draft_tokens), latency_model)
+        return AdaptivePolicy(latency_model, num_seats, max_draft_tokens)
+    return FixedPolicy(latency_model, num_seats, int(options.draft_tokens))
 
 
 def _drafters(loaded: LoadedModels, options: EngineOptions, remote: RemoteDrafter | None) -> dict[str, Drafter]:
-    """The drafters by the names that users see. Prompt lookup comes first, as `MergedDrafter` expects."""
+    """The drafters by the names that users see. Prompt lookup comes first, since a draft model extends its nodes."""
     drafters: dict[str, Drafter] = {}
     if "history" in options.draft:
         drafters["prompt lookup with history"] = LookupDrafter(History())
@@ -320,7 +336,8 @@ def _remote_drafter(loaded: LoadedModels, options: EngineOptions, connect: Conne
     hello = Hello(target.tokenizer.fingerprint, vocab_size, VERSION)
     pool = connect(Handshake(hello, cache(lambda: pack_tokenizer(tokenizer_data(target)))))
     pool.greet()
-    return RemoteDrafter(pool, vocab_size, options.draft_mode, fanout, _context_ratio(options))
+    settings = vocab_size, options.draft_mode, fanout, _context_ratio(options)
+    return RemoteDrafter(pool, *settings, is_asynchronous=loaded.models[0].backend.traits.is_asynchronous)
 
 
 def _draft_service(service: ServiceOptions, target: Checkpoint, runner: ModelRunner) -> DraftService:

@@ -14,6 +14,7 @@ _DRAFT_WORDS = ("auto", "none", "lookup", "history", "mtp")  # Any other value o
 MAX_DRAFT_TOKENS = 64
 MAX_FANOUT = 64
 MAX_HELD_TOKENS = 64  # by deferred verification
+DEFAULT_KV_BUDGET = 2048
 _DEFAULT_REFRESH_INTERVAL = 20
 DRAFT_FAIRNESS = 10
 DRAFT_MAX_REQUESTS = 256
@@ -114,7 +115,7 @@ class EngineOptions:
         "from --refresh.",
     )
     kv_budget: int = _integer(
-        2048,
+        DEFAULT_KV_BUDGET,
         "With --verify partial, the number of tokens in the blocks that are selected by score.",
         minimum=1,
         maximum=_MAX_KV_TOKENS,
@@ -159,7 +160,8 @@ class EngineOptions:
     refresh_interval: int | None = _integer(
         None,
         "With --verify partial, the number of tokens generated between two refreshes. Default: 20. With --verify "
-        "deferred it is at most 64, and by default follows the measured drift and times.",
+        "deferred it is at most 64, and by default follows the measured drift and times. If it is given, partial "
+        "steps are taken even where full ones are measured to be faster.",
         minimum=1,
         maximum=_MAX_KV_TOKENS,
     )

@@ -388,7 +388,7 @@ def test_a_gpu_splits_a_long_context_among_programs(kv_format, tolerance, rows, 
     ]
     backend.write_kv(backend.from_host(qkv[:, 4 * 32 :]), plans[0], 0, settings)
     actual = backend.to_host(backend.attend(backend.from_host(qkv[-rows:]), plans[1], 0, settings))
-    assert plans[1].layout.num_short_items > 2
+    assert plans[1].layout.items[:, -1].max() > 1  # An item's last field is its context's number of splits.
     for row in 0, rows - 1:
         expected = attention(qkv, 4, 1, list(range(length - rows + row + 1)), range(length), None, scale=0.2)
         assert np.linalg.norm(actual[row] - expected) < tolerance * np.linalg.norm(expected)

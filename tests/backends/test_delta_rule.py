@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from paceline.backends.host import HostBackend
-from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
+from paceline.backends.rounds.choice import NUM_BUCKETS, NUM_SOURCES, Choice, Corrections
+from paceline.backends.rounds.table import Verification
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
+from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import (
     PageTable,
     Recurrence,
@@ -69,12 +72,17 @@ def test_a_tree_commits_nothing_and_its_accepted_path_is_replayed(backend):
 
     table = PageTable(shared_table([0]))  # The full layers have left a page out, as under partial verification.
     table.window, table.num_skipped_slots = PageTable(shared_table(PAGES)), 16
-    nodes, logits = np.arange(-1, len(PARENTS)), np.zeros((len(PARENTS) + 1, 9), np.float32)
+    logits = np.zeros((len(PARENTS) + 1, 9), np.float32)
     logits[[0, 2, 5], [1, 4, 8]] = 1  # A node's token is its index, so the path is 1, 4.
-    depths = ints([len(rows) - CONTEXT for rows in visible_rows(CONTEXT, PARENTS)[CONTEXT - 1 :]])
-    state = SamplerState(SamplerSettings(), 0, [0], 9)
-    batch = SampleBatch([state], nodes[None, 1:], ints([PARENTS]), nodes + 1, 0 * nodes, nodes, depths, {})
-    backend.verify(backend.from_host(logits), 9, batch, [], TreeSlots([table], ints([4])), [layer.cache])()
+    trees = TreeBatch.of([[Node(token, parent, Source.MODEL, 0.5) for token, parent in enumerate(PARENTS)]])
+    seat_table, zero = backend.new_seat_table(1, 32, 9), ints([0])
+    seat_table.seat(0, [0], 32, set())
+    seat_table.add_trees(zero, trees, zero + 1)
+    corrections = Corrections(np.zeros(NUM_SOURCES * (NUM_BUCKETS + 1)), np.zeros((1, NUM_SOURCES)))
+    seat_table.choose(Choice(zero, trees.sizes, np.ones(1), corrections, np.zeros(1), np.ones(1, bool)))
+    samplers, slots = [SamplerState(SamplerSettings(), 0, [0], 9)], TreeSlots([table], ints([4]))
+    verification = Verification(zero, samplers, trees, zero, zero, slots, {})
+    seat_table.verify(backend.from_host(logits), verification, [], [layer.cache])()
     text = inputs[[*range(CONTEXT), CONTEXT + 1, CONTEXT + 4, -1]]
     np.testing.assert_allclose(layer.run(text[-1:], 23, resumed)[0], expected_output(text), atol=2e-5)
 

@@ -11,6 +11,9 @@ from transformers.generation import logits_process as oracle
 
 from paceline.backends.noise import gumbel_noise, noise_key
 from paceline.backends.resident import ResidentArray
+from paceline.backends.rounds.choice import NUM_BUCKETS, NUM_SOURCES, Choice, Corrections
+from paceline.backends.rounds.table import Verification
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.backends.sampling import SampleBatch, SamplerSettings, SamplerState
 from paceline.backends.segments import NO_TOKEN, ROOT, PageTable, Segment, SegmentBatch, TreeSlots, ints, shared_table
 from paceline.backends.shapes import KvShape
@@ -213,7 +216,7 @@ def test_verification_follows_each_tree_and_moves_the_kv_of_its_path(backend):
     """A slot's value is its number, and with keys of zero a row attends to the mean of the values that it sees."""
     cache = backend.new_cache(KvShape(1, 1, 16, "float32"), 8)
     attention = backend.new_attention(scale=1.0, rope=None, query_norm=None, key_norm=None)
-    tables = [shared_table([2 * request + 1, 2 * request]) for request in range(4)]
+    tables = [shared_table([2 * request + 1, 2 * request]) for request in range(3)]
 
     def attend(table, start, values):
         qkv = np.zeros((len(values), 48), np.float32)
@@ -224,25 +227,25 @@ def test_verification_follows_each_tree_and_moves_the_kv_of_its_path(backend):
 
     for table in tables:
         attend(table, 0, list(range(20)))
-    # The token after ROOT and after each node. The third request is in prefill, and the fourth's logits are spoiled.
-    samples = [[2, 9, 4, 9, 5, 6], [7, 9, 9, 9, 9, 9], [], [1, None, 9, 9, 9, 9]]
+    # The token after ROOT and after each node. The third request's logits are spoiled.
+    samples = [[2, 9, 4, 9, 5, 6], [7, 9, 9, 9, 9, 9], [1, None, 9, 9, 9, 9]]
     logits = np.array(
         [np.full(10, np.nan) if token is None else np.eye(10)[token] for row in samples for token in row], "f"
     )
-    batch = SampleBatch(
-        states=[SamplerState(SamplerSettings(), 0, [0], 10)] * 4,
-        tokens=ints([[1, 2, 4, 4, 5]] * 4),
-        parents=ints([[ROOT, ROOT, 0, 1, 3]] * 4),
-        rows=np.arange(18),
-        requests=ints([0, 1, 3]).repeat(6),
-        nodes=np.tile(np.arange(ROOT, 5), 3),
-        depths=np.tile([0, 1, 1, 2, 2, 3], 3),
-        masks={},
-    )
-    slots = TreeSlots(list(map(PageTable, tables)), ints([14] * 4))
-    verified = backend.verify(backend.from_host(logits), 10, batch, [cache], slots)()
-    assert verified.tokens.tolist() == [[2, 4, 5, 6], [7, -1, -1, -1], [-1] * 4, [1, -1, -1, -1]]
-    assert verified.paths.tolist() == [[1, 3, 4], [ROOT] * 3, [ROOT] * 3, [0, ROOT, ROOT]]
+    seat_table, seats = backend.new_seat_table(3, 32, 10), np.arange(3)
+    for seat in range(3):
+        seat_table.seat(seat, [0] * 14, 32, set())
+    links = [(1, ROOT), (2, ROOT), (4, 0), (4, 1), (5, 3)]
+    trees = TreeBatch.of([[Node(token, parent, Source.MODEL, 0.5) for token, parent in links]] * 3)
+    seat_table.add_trees(seats, trees, ints([14] * 3))
+    corrections = Corrections(np.zeros(NUM_SOURCES * (NUM_BUCKETS + 1)), np.zeros((3, NUM_SOURCES)))
+    seat_table.choose(Choice(seats, trees.sizes, np.ones(3), corrections, np.zeros(1), np.ones(3, bool)))
+    samplers = [SamplerState(SamplerSettings(), 0, [0] * 14, 10)] * 3
+    slots = TreeSlots(list(map(PageTable, tables)), ints([14] * 3))
+    verification = Verification(seats, samplers, trees, 6 * seats, 6 * seats, slots, {})
+    committed = seat_table.verify(backend.from_host(logits), verification, [cache], [])()
+    assert committed.tokens.tolist() == [[2, 4, 5, 6], [7, -1, -1, -1], [1, -1, -1, -1]]
+    assert committed.paths.tolist() == [[1, 3, 4], [ROOT] * 3, [0, ROOT, ROOT]]
     assert attend(tables[0], 17, [0]) == pytest.approx(np.mean([*range(14), 15, 17, 18, 0]))
     assert attend(tables[1], 17, [0]) == pytest.approx(np.mean([*range(17), 0]))
 

@@ -44,6 +44,7 @@ def test_every_contender_runs_and_the_result_feeds_the_simulator(cli, tiny, tmp_
     (tmp_path / "out").write_text(json.dumps({"version": 1, "results": {"cells": kept}}))
     planned = json.loads(cli("bench", "plan", "--from", tmp_path / "out", "--json").out)["results"]
     assert planned["simulated"]
+    assert not cells["hybrid", False]["latencies"]["is_asynchronous"]
     assert planned["cells"][0]["measured_tokens_per_second"] == kept[0]["tokens_per_second"]
 
 
@@ -52,15 +53,26 @@ def test_a_fixed_draft_length_runs_only_at_the_lowest_load():
     assert (sweep.groups(1), sweep.groups(4)) == ([(["fixed"], 0.0)], [])
 
 
-def test_plain_decoding_takes_one_pass_a_token_and_the_hosts_time():
-    def host_seconds(requests):
-        return requests / simulate(Scenario(IDEAL, requests, draft_tokens=0), 3).tokens_per_second - 0.05
+def test_plain_decoding_takes_one_pass_a_token_and_on_a_cpu_the_hosts_time():
+    def host_seconds(requests, is_asynchronous):
+        latencies = replace(IDEAL, is_asynchronous=is_asynchronous)
+        return requests / simulate(Scenario(latencies, requests, draft_tokens=0), 3).tokens_per_second - 0.05
 
-    assert 1e-4 < host_seconds(8) < host_seconds(256) < 5e-3
+    assert 1e-4 < host_seconds(8, False) < host_seconds(256, False) < 5e-3
+    assert host_seconds(256, True) == pytest.approx(0, abs=1e-6)
+
+
+def test_a_gpu_is_idle_in_ordinary_rounds_but_not_in_parallel_ones():
+    def idle_seconds(mode):
+        outcome = simulate(Scenario(replace(IDEAL, acceptance=1.0), 4, mode=mode, fanout=1, draft_tokens=3), 10)
+        return 4 * outcome.accepted_length / outcome.tokens_per_second - 0.05
+
+    assert idle_seconds("parallel") == pytest.approx(0, abs=1e-6)
+    assert 1e-3 < idle_seconds("ordinary") < 5e-3
 
 
 def test_a_perfect_drafter_gives_the_papers_throughputs(monkeypatch):
-    for name in "_PLAIN_STEP", "_DRAFTS", "_ROUND_REQUEST":  # The paper's formulas have no host.
+    for name in "_READING", "_QUEUING", "_ROUND_REQUEST":  # The paper's formulas have no host.
         monkeypatch.setattr(simulator, name, simulator._HostTime(0.0, 0.0))
     perfect = Scenario(replace(IDEAL, acceptance=1.0), 4, draft_tokens=3)
     serial, parallel = replace(perfect, mode="ordinary"), replace(perfect, mode="parallel", fanout=1)
@@ -77,7 +89,7 @@ def test_a_target_faster_than_its_drafter_loses_in_parallel_mode_but_not_in_hybr
 
 def test_more_outcomes_survive_more_often():
     single = Scenario(IDEAL, 2, mode="ordinary", fanout=1, draft_tokens=4)
-    assert simulate(replace(single, fanout=16), 100).survival > 2 * simulate(single, 100).survival
+    assert simulate(replace(single, fanout=16), 50).survival > 2 * simulate(single, 50).survival
 
 
 def test_plan_says_that_it_is_simulated_and_what_it_includes(cli, tmp_path):

@@ -17,10 +17,11 @@ from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
 from paceline.backends.cuda.kernels.attention import Attended, merge_into
 from paceline.backends.cuda.kernels.kv import gather
-from paceline.backends.growth import AttentionGroup, DraftProgram, DraftTexts, Growth
-from paceline.backends.program import Outputs
+from paceline.backends.growth import AttentionGroup, DraftProgram, Growth
+from paceline.backends.program import Outputs, Rows
+from paceline.backends.rounds.table import TextEnds
 from paceline.backends.sampling import SamplerSettings, SamplerState
-from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, TreeSlots, ints, shared_table
+from paceline.backends.segments import PageTable, Retrieval, Segment, SegmentBatch, ints, shared_table
 from paceline.backends.shapes import DeltaNetShape, KvShape, LinearShape, Rope, Routing
 from tests.backends.batches import chain_batch
 
@@ -34,7 +35,7 @@ def rows(count, width):
 
 
 def launch_what_only_hopper_does(ops):
-    """fp8, and the tiles that other GPUs cannot hold."""
+    """fp8, the tiles that other GPUs cannot hold, and a round's kernels, which lean on barriers and scans."""
     norm, table = ops.new_norm(torch.ones(HIDDEN), 1e-5), shared_table(range(64))
     for count in 1, 300:
         ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []), norm)
@@ -46,6 +47,7 @@ def launch_what_only_hopper_does(ops):
         )
         plan = ops.plan(cache, SegmentBatch.of([segment]), num_heads=HEADS)
         ops.attend(rows(count, (HEADS + 2 * KV_HEADS) * DIM), plan, 0, attention)
+    launch_a_round(ops, cache, SamplerState(SamplerSettings(), 0, [1], VOCAB))
 
 
 def launch_everything(ops):
@@ -102,17 +104,23 @@ def launch_everything(ops):
     ops.new_mover(cache, ops.new_store("cpu")).gather(0, [1], *np.zeros((2, KV_HEADS, 1), np.int32))
     state = SamplerState(SamplerSettings(temperature=1.0, top_k=5, presence_penalty=1.0), 0, [1], VOCAB)
     ops.sample(rows(2, VOCAB), VOCAB, chain_batch(state, [1]), 4, 0.7)
-    state.commit([1])
-    ops.verify(rows(2, VOCAB), VOCAB, chain_batch(state, [1]), [cache], TreeSlots([PageTable(table)], ints([0])))
+    launch_a_round(ops, cache, state)
 
-    def only_logits(level_rows):
+
+def launch_a_round(ops, cache, state):
+    seats, one, page_tables = ops.new_seat_table(2, 4096, VOCAB), ints([1]), [PageTable(shared_table(range(64)))]
+    seats.warm_up(rows(1, VOCAB), [cache], 1)
+
+    def only_logits(level_rows, *inputs):
         return Outputs([rows(len(level_rows.token_ids), VOCAB)])
 
+    texts = TextEnds(one, one, page_tables, one, one)
+    segments = seats.new_token_segments(texts, one, VOCAB, has_logits=True)
+    first_pass = Rows(segments.token_ids, segments.logit_rows, [ops.plan(cache, segments, num_heads=HEADS)])
+    outputs = ops.new_runner().run(only_logits, first_pass, [seats.take_sampled_rows(rows(1, HIDDEN), texts, one)])
     grower = ops.new_grower(DraftProgram(lambda ops: only_logits, [AttentionGroup(cache, HEADS, None)]))
-    one = ints([1])
     growth = Growth.start(num_seeds=0, branches=4, max_slots=one, max_depths=one, calibration=np.zeros((1, 2, 9)))
-    grower.grow(growth, DraftTexts([PageTable(table)], [state], one, one, VOCAB), [rows(1, VOCAB)], 1, 2, None)
-    ops.warm_up_kernels()
+    seats.grow(grower, growth, texts, [state], VOCAB, outputs.of_logit_rows, 1, 2, None, reads_back=False)
 
 
 def main(capability):

@@ -1,10 +1,10 @@
-"""The parts of a real GPU's `Device` that a stand-in for torch.cuda can show."""
+"""The parts of a real GPU's `Device` that a stand-in for torch.cuda can show, and the interpreter's device."""
 
 from types import SimpleNamespace
 
 import torch
 
-from paceline.backends.cuda.device import Device
+from paceline.backends.cuda.device import Device, InterpretedDevice
 
 
 def test_the_memory_of_a_pass_leaves_out_what_other_processes_take_meanwhile(monkeypatch):
@@ -26,3 +26,17 @@ def test_the_memory_of_a_pass_leaves_out_what_other_processes_take_meanwhile(mon
     device = object.__new__(Device)
     device.torch = None
     assert device.peak_bytes(work) == 300
+
+
+def test_beside_the_queue_the_interpreter_shows_only_what_the_host_has_waited_for():
+    device = InterpretedDevice()
+    earlier = device.empty(1).fill_(1)
+    wait = device.start_download(earlier)
+    later = device.empty(1).fill_(2)
+    with device.beside_queue():
+        assert torch.cat([earlier, later]).isnan().all()
+    wait()
+    with device.beside_queue():
+        assert device.download(earlier) == 1
+        assert later.isnan()
+    assert later == 2

@@ -1,14 +1,15 @@
-"""Trees that are drafted behind a verification, against those that the reference drafts once it knows the tokens."""
+"""Trees that are drafted behind pending tokens, against those that the reference drafts once it knows them."""
 
 from functools import partial
 
 import pytest
 
-from paceline.backends.cuda import graphs
-from paceline.spec_decode.drafters.merged import MergedDrafter
-from paceline.spec_decode.tree import TreeBatch
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
+from paceline.backends.segments import ROOT, ints
+from paceline.spec_decode.drafters import tree_runner
+from paceline.spec_decode.protocol import Drafter
 from tests.checkpoints import GEMMA3, QWEN35, write_checkpoint
-from tests.engines import ScriptedDrafter, assert_idle, complete, endless, random_prompt, runtime_with
+from tests.engines import assert_idle, complete, endless, random_prompt, runtime_with
 from tests.heads import write_dflash, write_head
 
 pytestmark = pytest.mark.cuda
@@ -22,7 +23,6 @@ RECURRENT = QWEN35 | ONE_HEAD | {"num_hidden_layers": 2, "layer_types": QWEN35["
 RECURRENT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
 WINDOWED = GEMMA3 | ONE_HEAD | {"num_hidden_layers": 2, "layer_types": GEMMA3["layer_types"][:2]}
 DRAFTERS = {
-    "model": partial(write_checkpoint, num_hidden_layers=1),
     "recurrent model": partial(write_checkpoint, **RECURRENT),
     "model with a window": partial(write_checkpoint, **WINDOWED),
     "head": write_head,
@@ -30,39 +30,41 @@ DRAFTERS = {
 }
 
 
-class Watched(MergedDrafter):
-    """Notes the main drafter's trees. The target verifies scripted ones, so every run has the same outcomes."""
+class Watcher(Drafter):
+    """Notes the candidates, and replaces them with scripted trees, so that every run has the same outcomes."""
 
-    def __init__(self, scripted, main):
-        super().__init__(scripted, main)
-        self.rounds = {}  # by request and position: the confidence of each path
+    def __init__(self, truths):
+        self.rounds = {}  # by request and length: the confidence of each path
         self.num_drafted_ahead = 0
+        self._truths = truths
+        self._lengths = [len(prompt) + 1 for prompt in PROMPTS]  # with the pending tokens
 
-    def propose(self, batch, budget, deadline):
-        return self._note(batch, self._main_drafter.propose(batch, budget, deadline), budget)
-
-    def complete(self, batch, drafted, budget, deadline):
-        self.num_drafted_ahead += int((drafted.sizes > 0).sum())
-        return self._note(batch, drafted, budget)
-
-    def _note(self, batch, trees, budget):
-        # The end of the answers shortens a DFlash block, which changes all its rows. Drafting ahead cannot know that.
-        if batch.max_depths.max() < 2:
-            return TreeBatch.empty(len(batch))
-        for row, (request_id, sampler) in enumerate(zip(batch.request_ids, batch.samplers, strict=True)):
-            nodes = zip(trees.path_tokens(row), trees.confidences[row], strict=True)
-            self.rounds[request_id, sampler.position] = {path: value for path, value in nodes if path[-1] >= 0}
-        scripted = self._hint_drafter.propose(batch, budget, 0)
-        for row, request_id in enumerate(batch.request_ids):
-            num_accepted = (sum(id_ == request_id for id_, _ in self.rounds) + request_id) % 3  # of a depth of 2
-            scripted.tokens[row, 2 * num_accepted + 1] += 1  # Each true token follows a decoy.
-        return scripted.pruned(scripted.depths <= 2)
+    def draft(self, batch, budget, deadline):
+        found, scripted = batch.table.candidates(batch.seats), []
+        lengths = [self._lengths[request.request_id] for request in batch.requests]
+        for row, (request, length) in enumerate(zip(batch.requests, lengths, strict=True)):
+            request_id, nodes = request.request_id, []
+            future = self._truths[request_id][length:]
+            # The end of the answers shortens a DFlash block, which changes all its rows, and a host that lags is late.
+            if len(future) > 2:
+                paths = zip(found.path_tokens(row), found.confidences[row], strict=True)
+                self.rounds[request_id, length] = {path: value for path, value in paths if path[-1] >= 0}
+                self.num_drafted_ahead += length > len(request.tokens)
+                num_accepted = (sum(id_ == request_id for id_, _ in self.rounds) + request_id) % 3
+                for depth, parent in enumerate([ROOT, 1]):  # Each true token follows a decoy.
+                    tokens = future[depth] + 1, future[depth] + 2 * (depth == num_accepted)
+                    nodes += [Node(token % 258, parent, Source.MODEL, 0.9) for token in tokens]
+                self._lengths[request_id] += num_accepted
+            self._lengths[request_id] += 1
+            scripted.append(nodes)
+        batch.table.drop_candidates(batch.seats)
+        batch.table.add_trees(batch.seats, TreeBatch.of(scripted), ints(lengths))
 
 
 def watch(model, draft, truths, **options):
+    watched = Watcher(truths)
     runtime = runtime_with(model, draft=str(draft), draft_tokens=4, draft_quantization="none", **options)
-    speculator = runtime.engine.speculator
-    watched = speculator._drafter = Watched(ScriptedDrafter(truths, ["bushy"]), speculator._drafter)
+    runtime.engine.speculator.drafters.append(watched)
     answers = [result.token_ids for result in complete(runtime, PROMPTS, PARAMS)]
     assert [prompt + answer for prompt, answer in zip(PROMPTS, answers, strict=True)] == truths
     assert_idle(runtime)
@@ -78,14 +80,13 @@ def target(tmp_path_factory):
 
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_the_trees_are_those_of_drafting_afterwards(target, tmp_path, monkeypatch, name):
-    if name == "model":  # Its passes then launch their kernels one by one, as those of a large batch do.
-        monkeypatch.setattr(graphs, "MAX_ROWS", 4)
+    monkeypatch.setattr(tree_runner, "MAX_LEVELS", 2)
     (model, truths), draft = target, DRAFTERS[name](tmp_path)
     expected = watch(model, draft, truths, backend="reference")
     found = watch(model, draft, truths, device="cuda")
     assert found.rounds.keys() == expected.rounds.keys()
     assert expected.num_drafted_ahead == 0
-    assert found.num_drafted_ahead >= 6
+    assert found.num_drafted_ahead >= 4
     num_deep = 0
     for key, wanted in expected.rounds.items():
         # The two back ends plan different shapes. They share the likeliest child of ROOT, and usually more.

@@ -6,8 +6,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from paceline.backends.cuda import graphs
 from paceline.backends.cuda.device import Device, InterpretedDevice
-from tests.checkpoints import MOE, write_checkpoint
+from paceline.backends.cuda.plan import Plan
+from tests.checkpoints import GEMMA4_EDGE, MOE, write_checkpoint
 from tests.engines import (
     ScriptedDrafter,
     assert_idle,
@@ -51,7 +53,7 @@ def syncs(monkeypatch):
     return calls
 
 
-def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expected, syncs):
+def test_rounds_with_trees_give_the_same_tokens_and_wait_for_two_downloads_each(tiny, expected, syncs):
     truths = dict(enumerate(prompt + answer for prompt, answer in zip(PROMPTS, expected, strict=True)))
     runtime = runtime_with(tiny, ScriptedDrafter(truths, ["bushy"]), device="cuda", draft_tokens=4)
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
@@ -63,7 +65,8 @@ def test_rounds_with_trees_give_the_same_tokens_and_wait_once_each(tiny, expecte
         for update in runtime.text_engine.step():
             answers[update.request_id] += update.token_ids
     assert answers == expected
-    assert len(syncs) == steps - 1 < 8  # the last step only takes the result of the one before
+    # One has the trees and one the tokens. The prefill has no trees, and the last step only reads the one before.
+    assert len(syncs) == 2 * (steps - 1) - 1 < 14
 
 
 @pytest.mark.parametrize("drafter", ["model", "head"])
@@ -79,6 +82,26 @@ def test_local_drafters_change_no_token(tiny, tmp_path, expected, drafter):
 def test_experts_in_recorded_passes(tmp_path):
     model = write_checkpoint(tmp_path, **MOE, num_hidden_layers=1)
     assert tokens(runtime_with(model, device="cuda", draft="none")) == tokens(reference(model))
+
+
+def test_a_pass_that_is_not_recorded_mixes_a_prompt_with_trees(tmp_path, monkeypatch):
+    """The last layers share KV, so they take only the logit rows. Logprobs are read while the next pass is queued."""
+    monkeypatch.setattr(graphs, "MAX_ROWS", 8)
+    model = write_checkpoint(tmp_path, **GEMMA4_EDGE, num_attention_heads=1, num_key_value_heads=1)
+    prompts = [random_prompt(3), random_prompt(2, 1), random_prompt(12, 2)]  # The third waits for the second's seat.
+    params = [endless(7, logprobs=0), endless(1), endless(1)]
+    wanted = complete(reference(model), prompts, params)
+    truths = {index: prompts[index] + result.token_ids for index, result in enumerate(wanted)}
+    options = {"device": "cuda", "draft_tokens": 2, "max_num_seqs": 2}
+    completed, real_fill = [], Plan.fill
+    monkeypatch.setattr(
+        Plan, "fill", lambda *given: completed.append(given[0].segments.completion) or real_fill(*given)
+    )
+    found = complete(runtime_with(model, ScriptedDrafter(truths, ["bushy"]), **options), prompts, params)
+    assert [result.token_ids for result in found] == [result.token_ids for result in wanted]
+    logprobs = [[entry.logprob for entry in results[0].logprobs] for results in (found, wanted)]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+    assert any(completion and completion.takes_chosen for completion in completed)
 
 
 def test_two_ranks_with_experts_and_a_partial_view(tmp_path):

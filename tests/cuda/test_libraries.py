@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from paceline.backends.coded_formats import CODED_FORMATS, encode_groups
-from paceline.backends.cuda import cublas, cudnn, humming
+from paceline.backends.cuda import cublas, cudnn, graphs, humming
 from paceline.backends.cuda.backend import CudaBackend
 from paceline.backends.cuda.humming import HummingMatrix
 from paceline.backends.cuda.kernels.common import INTERPRETED
-from paceline.backends.segments import Segment, shared_table
+from paceline.backends.program import Outputs, Rows
+from paceline.backends.rounds.table import TextEnds
+from paceline.backends.segments import PageTable, Segment, SegmentBatch, ints, shared_table
 from paceline.backends.shapes import KvShape, LinearShape, LinearSource, Rope, Routing
 from paceline.runner.profiling import bytes_per_pass
 from tests.backends.test_coded_formats import assert_close, embedded, product, random_matrix
@@ -259,6 +261,31 @@ def test_long_chunks_go_through_cudnn_beside_other_segments(ops, notices, monkey
             expected = attention(qkv[: row + 1], heads, 1, list(range(row + 1)), range(row + 1), rope)
             np.testing.assert_allclose(actual[place], expected, atol=tolerance)
     assert taken == ends[:3]
+
+
+def test_a_long_chunk_goes_through_cudnn_before_segments_that_the_device_completes(ops, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_ROWS", 0)
+    length, dim, taken, chunk_attention = cudnn._CONTEXT_UNIT, 64, [], cudnn.attend
+    num_pages, qkv = length // 16, normal(length + 3, 3 * dim)
+    cache, zero = ops.new_cache(KvShape(1, 1, dim, "bfloat16"), num_pages + 1), ints([0])
+    assert ops._libraries.has_cudnn(cache, 1)
+    monkeypatch.setattr(cudnn, "attend", lambda *given: taken.append(given[3].seq_len) or chunk_attention(*given))
+    seats = ops.new_seat_table(1, 16, 9)
+    seats.seat(0, [1, 2], 16, set())
+    texts = TextEnds(zero, zero + 3, [PageTable(shared_table([num_pages]))], zero + 3, zero + 3)  # It is one shorter.
+    prompt = SegmentBatch.of([Segment([0] * length, range(length), length, shared_table(range(num_pages)))])
+    segments = prompt + seats.new_token_segments(texts, zero, 9, has_logits=True)
+    settings = ops.new_attention(scale=0.2, rope=None, query_norm=None, key_norm=None)
+
+    def program(rows, x):
+        return Outputs([ops.take_rows(ops.attend(x, rows.plans[0], 0, settings), rows.logit_rows)])
+
+    rows = Rows(segments.token_ids, segments.logit_rows, [ops.plan(cache, segments, num_heads=1)])
+    actual = ops.to_host(ops.new_runner().run(program, rows, [ops.from_host(qkv)]).of_logit_rows[0])
+    for found, own in zip(actual, (qkv[:length], qkv[length:-1]), strict=True):
+        expected = attention(own, 1, 1, list(range(len(own))), range(len(own)), None, scale=0.2)
+        np.testing.assert_allclose(found, expected, atol=3e-2)
+    assert taken == [length]
 
 
 @needs_stand_ins

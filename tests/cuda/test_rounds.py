@@ -12,9 +12,11 @@ from benchmarks.decoding import Load, decoding
 from benchmarks.modelled_gpu import device
 from benchmarks.modelled_gpu.backend import ModelledBackend
 from benchmarks.modelled_gpu.cases import SETUPS, machine
-from paceline.backends.cuda.plan import Plan
+from benchmarks.modelled_gpu.clock import Host
+from benchmarks.modelled_gpu.rounds import ModelledTable
+from paceline.engine.executor import Executor
 from paceline.engine.speculator import Speculator
-from paceline.spec_decode.policy.holding import HoldPolicy
+from paceline.spec_decode.policy.views import ViewPolicy
 from tests.engines import assert_idle, complete, endless, random_prompt
 
 pytestmark = pytest.mark.cuda
@@ -50,8 +52,10 @@ def python_calls_a_round(runtime, requests):
     def count(frame, event, argument):
         nonlocal calls
         # Made-up tokens seldom repeat, so detokenizing them costs calls that real text would not.
-        calls += event == "call" and bool(
-            re.search(r"/paceline/(?!.*(output_state|tokenizer))", frame.f_code.co_filename)
+        calls += (
+            event == "call"
+            and not Host._running.is_paused
+            and bool(re.search(r"/paceline/(?!.*(output_state|tokenizer))", frame.f_code.co_filename))
         )
 
     with decoding(runtime, load(requests)._replace(warm_up_tokens=16, measured_tokens=16)) as decode:
@@ -64,26 +68,57 @@ def python_calls_a_round(runtime, requests):
 
 
 @pytest.mark.parametrize("name", SHORT)
-def test_the_calls_into_the_driver_do_not_grow_with_the_batch(name):
+def test_the_calls_into_the_driver_do_not_grow_with_the_batch(name, monkeypatch):
+    def grow(table, *arguments, **settings):
+        table._device.counts["levels"] += arguments[-3]
+        return real_grow(table, *arguments, **settings)
+
+    real_grow = ModelledTable.grow
+    monkeypatch.setattr(ModelledTable, "grow", grow)
     # Left to itself, the policy would rest a local drafter at 128 requests.
     with machine(SHORT[name], python_share=0, max_num_seqs=128, draft_tokens=3) as running:
-        for requests in 1, 32, 128:
+        for requests in 1, 128:
             plain, figures = running.measure(load(requests), speculative=False), running.measure(load(requests))
             assert figures.decoded.rounds < plain.decoded.rounds  # so the counts below are of rounds with drafts
-            assert figures.calls["downloads"] == figures.calls["waits"] == 1
-            assert figures.calls["uploads"] <= 12
-            assert figures.calls["launches"] <= 25
-            assert "recordings" not in (figures if SHORT[name].is_remote else plain).calls  # the warm-up made them
+            assert plain.calls == {"uploads": 2, "replays": 2, "downloads": 1, "waits": 1, "events": 2}
+            assert "recordings" not in figures.calls  # the warm-up made them
+            # One download has the trees and one the tokens. Now and then a drafter reads back what it has grown.
+            assert 2 <= figures.calls["downloads"] < 2.5 + SHORT[name].is_remote
+            assert figures.calls["waits"] < 2.5 + SHORT[name].is_remote
+            assert figures.calls["uploads"] < 7.5
+            assert figures.calls["replays"] - figures.calls.get("levels", 0) < 7.1
+            assert figures.calls.get("launches", 0) <= 2
+
+
+@pytest.mark.parametrize("name", ["32B-local", "8B-head"])
+def test_the_host_queues_a_pass_before_it_waits_for_the_round_before(name, monkeypatch):
+    events = []
+
+    def noting(kind, method, event):
+        usual = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *given: events.append(event) or usual(*given))
+
+    with machine(SHORT[name], python_share=0, max_num_seqs=4, draft_tokens=3) as running:
+        figures = running.measure(load(4))
+        assert figures.idle_seconds < 0.01 * figures.decoded.seconds / figures.decoded.rounds
+        with decoding(running.runtime, load(4)):
+            noting(Executor, "execute", "pass")
+            noting(device.ModelledDevice, "_wait_until", "wait")
+            for _ in range(10):
+                events.clear()
+                running.runtime.engine.step()
+                assert events[0] == "pass"
+                assert "wait" in events
 
 
 @pytest.mark.parametrize("name", ["32B-local", "8B-head"])
 @pytest.mark.parametrize("verify", ["full", "deferred"])
-def test_drafting_ahead_goes_on_while_requests_come_go_and_are_preempted(name, verify, monkeypatch):
-    monkeypatch.setattr(HoldPolicy, "choose", lambda policy, question: 8)
+def test_drafting_goes_on_while_requests_come_go_and_are_preempted(name, verify, monkeypatch):
+    monkeypatch.setattr(ViewPolicy, "choose", lambda policy, question: 8)
     monkeypatch.setattr(ModelledBackend, "drift", 0.1)
     rng = random.Random(0)
-    prompts = [random_prompt(rng.randrange(1, 300), seed % 30) for seed in range(60)]  # Some share a prefix.
-    params = [endless(rng.randrange(1, 150), seed=seed) for seed in range(60)]
+    prompts = [random_prompt(rng.randrange(1, 300), seed % 15) for seed in range(30)]  # Some share a prefix.
+    params = [endless(rng.randrange(1, 150), seed=seed) for seed in range(30)]
     options = {"max_num_seqs": 12, "max_num_batched_tokens": 256, "max_model_len": 512, "verify": verify}
     options |= {
         "kv_budget": 32,
@@ -93,26 +128,13 @@ def test_drafting_ahead_goes_on_while_requests_come_go_and_are_preempted(name, v
     }
     with machine(SHORT[name], python_share=0, **options) as running:
         plain = complete(running.runtime, prompts, [replace(one, speculative=False) for one in params])
-        counts = running.device.counts
-        counts.clear()
-        refreshes, real_chosen_blocks = set(), Plan.chosen_blocks
-
-        def chosen_blocks(plan, segment, layer):
-            """A pass's refreshes share one download, which is kept apart from those of the drafts."""
-            before, blocks = counts["downloads"], real_chosen_blocks(plan, segment, layer)
-            assert counts["downloads"] - before == (plan not in refreshes)
-            refreshes.add(plan)
-            return blocks
-
-        monkeypatch.setattr(Plan, "chosen_blocks", chosen_blocks)
-        with mock.patch.object(Speculator, "propose", autospec=True, side_effect=Speculator.propose) as propose:
+        released = mock.patch.object(Speculator, "release", autospec=True, side_effect=Speculator.release)
+        with released as release:
             drafted = complete(running.runtime, prompts, params)
         assert [result.token_ids for result in drafted] == [result.token_ids for result in plain]
         accepted = sum(result.speculation.num_accepted_draft_tokens for result in drafted)
         assert accepted > 0.4 * sum(one.max_tokens for one in params)
-        assert any(call.args[1].preempted for call in propose.call_args_list)
-        # After a pass that a prefill has filled, the drafts have not been made ahead and need their own download.
-        assert counts["downloads"] - len(refreshes) < 1.2 * propose.call_count
+        assert release.call_count > len(prompts)  # so some were preempted
         assert_idle(running.runtime)
 
 

@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from paceline.build import assemble
 from paceline.config import EngineOptions
 from paceline.distributed.group import DriverGroup
+from paceline.kv_cache.manager import KvCacheManager
 from tests.checkpoints import GEMMA4_EDGE, GEMMA4_MOE, MOE, QWEN35_MOE, write_checkpoint
 from tests.engines import REAL_MODEL, ScriptedDrafter, assert_idle, complete, endless, random_prompt, runtime_with
 from tests.gguf_files import as_gguf
@@ -47,9 +48,9 @@ def loaded(model, tmp_path_factory):
         yield runtime_with(model, **options).loaded, runtime.loaded
 
 
-def results_of(loaded, drafter=None, **options):
+def results_of(loaded, drafter=None, asked=(PROMPTS, PARAMS), **options):
     with closing(assemble(loaded, replace(OPTIONS, **options), drafter)) as runtime:
-        results = complete(runtime, PROMPTS, PARAMS)
+        results = complete(runtime, *asked)
         assert_idle(runtime)
         return results
 
@@ -58,10 +59,15 @@ def tokens(results):
     return [result.token_ids for result in results]
 
 
-def test_with_trees_whose_kv_has_to_move(loaded):
-    expected = tokens(results_of(loaded[0]))
-    drafter = ScriptedDrafter(dict(enumerate(map(list.__add__, PROMPTS, expected))), ["bushy"])
-    results = results_of(loaded[1], drafter)
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_with_trees_whose_kv_has_to_move(loaded, is_behind, monkeypatch):
+    backend = loaded[1].models[0].backend
+    monkeypatch.setattr(backend, "traits", replace(backend.traits, is_asynchronous=is_behind))
+    monkeypatch.setattr(KvCacheManager, "has_plenty", lambda *_: False)  # so that a tree's pages come and go
+    asked = [random_prompt(20 + seed % 2, seed) for seed in range(4)], [endless(60)] * 4
+    expected = tokens(results_of(loaded[0], asked=asked))
+    drafter = ScriptedDrafter(dict(enumerate(map(list.__add__, asked[0], expected))), ["bushy"])
+    results = results_of(loaded[1], drafter, asked, draft_tokens=12)
     assert tokens(results) == expected
     assert results[0].speculation.num_accepted_draft_tokens > 10
 

@@ -68,7 +68,7 @@ def test_eos_ends_a_run_as_soon_as_min_tokens_allows(plain, self_drafting):
 def test_drafting_goes_on_past_an_ignored_eos(self_drafting):
     (result,) = self_drafting.generate("abc", endless(28, logit_bias={EOS: 100}))
     assert result.token_ids == [EOS] * 28
-    assert result.speculation.num_accepted_draft_tokens == 24
+    assert result.speculation.num_accepted_draft_tokens == 23
 
 
 @pytest.mark.parametrize("max_tokens", [None, 1000])

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import SamplingParams
+from paceline.spec_decode.protocol import Drafter
 from tests.engines import (
     DEAD,
     MALFORMED,
@@ -47,6 +48,7 @@ LIMITS = st.fixed_dictionaries(
         "enable_prefix_caching": st.booleans(),
         "draft_tokens": st.sampled_from(["auto", 1, 12, 12]),
         "threads": st.integers(1, 3),
+        "is_behind": st.booleans(),
     }
 )
 MOODS = ["perfect", "bushy", "wrong", "stalling", "dead", "malformed"]
@@ -83,7 +85,7 @@ def test_scripted_drafters(tiny, plain, moods):
         expected = alone(plain, prompts, params)
         drafter = ScriptedDrafter([result.prompt_token_ids + result.token_ids for result in expected], moods)
         draft_tokens.update(run_and_compare(runtime_with(tiny, drafter, **limits), prompts, params, expected))
-        assert drafter.texts == {}
+        assert not drafter.known
 
     check()
     # An engine that dropped every draft would give the same tokens too.
@@ -106,12 +108,12 @@ def test_real_drafters(tiny, tiny_cousin, plain, kinds):
     assert 0 < draft_tokens["accepted"] < draft_tokens["verified"]
 
 
-@pytest.mark.parametrize(("mood", "accepted"), [("perfect", 30), ("bushy", 30), ("wrong", 0)])
+@pytest.mark.parametrize(("mood", "accepted"), [("perfect", 29), ("bushy", 29), ("wrong", 0)])
 def test_scripted_drafts_are_really_verified(tiny, plain, mood, accepted):
     (expected,) = plain.generate([5, 6], endless(35))
     runtime = runtime_with(tiny, ScriptedDrafter([[5, 6, *expected.token_ids]], [mood]), draft_tokens=12)
     (result,) = complete(runtime, [[5, 6]], [endless(35)])
-    assert result.speculation.num_draft_tokens >= 30
+    assert result.speculation.num_draft_tokens >= 29
     assert result.speculation.num_accepted_draft_tokens == accepted
 
 
@@ -120,6 +122,14 @@ def test_a_dead_drafter_is_reported_and_asked_ever_less_often(tiny, caplog):
     runtime = runtime_with(tiny, ScriptedDrafter([], ["dead"]), draft_tokens=4)
     complete(runtime, [[5]], [endless(250)])
     assert 3 < caplog.text.count(DEAD) < 10
+
+
+@pytest.mark.drafter_fails("ZeroDivisionError")
+@pytest.mark.parametrize("method", ["needs_host", "draft", "learn", "announce"])
+def test_a_drafter_may_fail_in_any_call(tiny, plain, method):
+    methods = {"draft": lambda *_: None, "is_remote": True, method: lambda *_: 1 / 0}
+    runtime = runtime_with(tiny, type("Failing", (Drafter,), methods)(), is_behind=True, draft_tokens=4)
+    assert outcome(complete(runtime, [[5]], [endless(9)])[0]) == outcome(plain.generate([5], endless(9))[0])
 
 
 def test_the_reference_back_end_gives_the_same_tokens(tiny, tiny_cousin, plain):

@@ -21,14 +21,14 @@ def test_drafted_tokens_follow_the_exact_distribution(tiny, tiny_cousin, oracle)
     from tests.engines import load
 
     exact = {(): 1.0}
-    for _ in range(3):
+    for _ in range(4):
         tops = {path: oracle(torch.tensor([[*PROMPT, *path]])).logits[0, -1].double().topk(3) for path in exact}
         exact = {
             (*path, token): exact[path] * chance
             for path, top in tops.items()
             for token, chance in zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True)
         }
-    params = [endless(3, temperature=1, top_k=3, seed=seed) for seed in range(3000)]
+    params = [endless(4, temperature=1, top_k=3, seed=seed) for seed in range(3000)]
     results = load(tiny, draft=tiny_cousin, draft_tokens=3, max_num_batched_tokens=2048).generate(
         [PROMPT] * 3000, params
     )

@@ -2,13 +2,12 @@
 
 import pytest
 
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.backends.segments import NO_TOKEN, ROOT, Segment, SegmentBatch, shared_table
 from paceline.engine.aux_workload import AuxBatch
 from paceline.engine.batch import BatchLayout
-from paceline.engine.emit import emit
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.tree import Node, Source, TreeBatch
-from tests.engines import ScriptedDrafter, complete, endless, greedy, runtime_with
+from tests.engines import ScriptedDrafter, assert_idle, complete, endless, greedy, runtime_with
 
 
 def add(runtime, prompt, params):
@@ -25,33 +24,28 @@ def test_the_layout_places_every_kind_of_row(tiny):
     aux = SegmentBatch.of([Segment([1, 2, 3], range(3), 3, shared_table([0]), logit_rows=2)])
     tree = [Node(1, ROOT, Source.MODEL, 0.5), Node(2, ROOT, Source.MODEL, 0.5), Node(3, 1, Source.MODEL, 1)]
 
-    layout = BatchLayout(runtime.engine.scheduler.schedule(AuxBatch(aux)), TreeBatch.of([tree, [], []]))
+    layout = BatchLayout(runtime.engine.scheduler.schedule(AuxBatch(aux), 0, print), TreeBatch.of([tree, [], []]))
 
     assert layout.first_segment == 1
-    assert (layout.first_rows.tolist(), layout.first_draft_rows.tolist()) == ([3, 9, 13], [6, 13, 18])
-    assert (layout.first_logit_rows.tolist(), layout.root_logit_rows.tolist()) == ([2, 6, 10], [2, 9, 10])
+    assert layout.root_rows.tolist() == [5, 12, 17]
+    assert (layout.end_logit_rows.tolist(), layout.root_logit_rows.tolist()) == ([6, 10, 10], [2, 9, 10])
     assert layout.num_logit_rows.tolist() == [4, 4, 0]
 
 
-def test_accepted_tokens_past_an_end_token_are_not_committed(tiny, plain):
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_accepted_tokens_past_an_end_token_are_not_committed(tiny, plain, is_behind):
     prompt = [5, 6]
     answer = plain.generate(prompt, endless(7))[0].token_ids
     assert answer[2] not in answer[:2]
-    runtime = runtime_with(tiny, ScriptedDrafter([prompt + answer], ["perfect"]), draft_tokens=6)
-    engine, request = runtime.engine, add(runtime, prompt, greedy(20, ignore_eos=True, stop_token_ids=[answer[2]]))
-
-    batch = engine.scheduler.schedule(AuxBatch())
-    _, commit = engine.verifier.start(engine.executor.execute(batch, engine.speculator.propose(batch)))
-    assert request.tokens == prompt
-    accepted = commit()
+    runtime = runtime_with(tiny, ScriptedDrafter([prompt + answer], ["perfect"]), draft_tokens=6, is_behind=is_behind)
+    request = add(runtime, prompt, greedy(20, ignore_eos=True, stop_token_ids=[answer[2]]))
+    outputs = [runtime.engine.step().tokens for _ in range(5)]
+    assert [tokens[tokens != NO_TOKEN].tolist() for tokens in outputs if len(tokens)] == [answer[:1], answer[1:3]]
     assert (request.tokens, request.remaining) == (prompt + answer[:3], 0)
-    assert request.kv.computed == request.kv.exact == 5
-
-    output = emit(accepted, {})
-    assert output.tokens[output.tokens != NO_TOKEN].tolist() == answer[:3]
+    assert_idle(runtime)
 
 
 def test_a_fault_in_choosing_drafts_is_not_blamed_on_the_drafter(tiny, monkeypatch):
-    monkeypatch.setattr(Budget, "choose", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(Budget, "choice", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         complete(runtime_with(tiny, draft="lookup"), [[5, 6]], [endless(5)])

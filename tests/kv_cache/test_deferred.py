@@ -6,10 +6,6 @@ from dataclasses import replace
 import pytest
 
 from paceline import OptionError, SamplingParams
-from paceline.kv_cache.partial.deferred_view import HoldQuestion
-from paceline.kv_cache.partial.drift import PartialMetrics
-from paceline.runner.latency_model import LatencyModel
-from paceline.spec_decode.policy.holding import DecodeStep, HoldPolicy
 from tests.checkpoints import GEMMA4_EDGE, QWEN35, word_tokenizer, write_checkpoint
 from tests.engines import assert_idle, complete, endless, outcome, random_prompt
 from tests.heads import write_dflash, write_head
@@ -124,69 +120,3 @@ def test_a_request_that_drifts_much_holds_nothing_unless_it_is_told_to(tiny, ful
     assert result.partial_verification.num_partial_steps < 30
     with pytest.raises(OptionError, match="refresh_interval must be at most 64"):
         engine(tiny, **DEFERRED | {"refresh_interval": 65})
-
-
-def question_at(drift, is_offloaded=False):
-    """Of a request that has checked so many tokens that no guess counts."""
-    checks = PartialMetrics(num_checked_tokens=10**5, num_drifted_tokens=round(drift * 10**5))
-    return HoldQuestion(50_000, 2000, is_offloaded, checks)
-
-
-def after_full_steps(model, question, mean_round=(1, 1), stream_seconds=0.0):
-    policy = HoldPolicy(lambda: model)
-    first_hold = policy.choose(question)
-    assert question.is_offloaded or not first_hold
-    (rows, tokens), streamed = mean_round, 50_000 * question.is_offloaded
-    seconds = model.seconds(rows, 50_000) + stream_seconds
-    for _ in range(30):
-        policy.observe(DecodeStep(1, rows, 50_000, streamed, tokens, 0, 0.0, seconds, False, mean_round))
-    return policy
-
-
-def test_the_policy_holds_tokens_where_reading_the_kv_is_the_cost():
-    def hold(slot_row_seconds, drift=0.02, stream_seconds=0.0):
-        model = LatencyModel(0.01, 1e-5, slot_share=1e-4, slot_row_seconds=slot_row_seconds)
-        question = question_at(drift, stream_seconds > 0)
-        return after_full_steps(model, question, stream_seconds=stream_seconds).choose(question)
-
-    assert hold(1e-8, drift=0.002) > hold(1e-8) > hold(1e-8, drift=0.2) > hold(1e-8, drift=0.9) == 0
-    assert hold(1e-6) == 0 < hold(1e-6, stream_seconds=0.5)
-
-
-@pytest.mark.parametrize(("full_round", "holds"), [((8, 3), True), ((32, 6), False)])
-def test_holding_is_compared_with_the_trees_that_full_steps_have(full_round, holds):
-    model, question = LatencyModel(0.01, 1e-5, slot_share=6e-5, slot_row_seconds=1e-9), question_at(0.02)
-    policy = after_full_steps(model, question, full_round)
-    for _ in range(30):
-        policy.observe(DecodeStep(1, 8, 2000, 0, 3, 3, 0.0, model.seconds(8, 2000), False, (8, 3)))
-    assert bool(policy.choose(question)) == holds
-
-
-def test_a_new_request_starts_from_the_drift_of_the_others():
-    model = LatencyModel(0.01, 1e-5, slot_share=1e-4, slot_row_seconds=1e-8)
-    new = HoldQuestion(50_000, 2000, False, PartialMetrics())
-    policy = after_full_steps(model, new)
-    hopeful_hold = policy.choose(new)
-    policy.observe(DecodeStep(1, 1, 50_000, 0, 1, 0, 0.0, model.seconds(1, 50_000), False, None, (100, 500)))
-    assert min(hopeful_hold, policy.choose(question_at(0.01))) > policy.choose(new) > 0
-
-
-@pytest.mark.parametrize(("share_confirmed", "goes_on"), [(1.0, True), (0.1, False)])
-def test_holding_stops_if_it_yields_less_than_predicted_and_is_tried_again_later(share_confirmed, goes_on):
-    model = LatencyModel(0.01, 1e-5, slot_share=2e-5, slot_row_seconds=1e-8)
-    policy = after_full_steps(model, question := question_at(0.02))
-
-    def step(num_rows, num_slots, num_tokens, num_held_tokens, confirms):
-        seconds = model.seconds(num_rows, num_slots)
-        counts = num_rows, num_slots, 0, num_tokens, num_held_tokens
-        policy.observe(DecodeStep(1, *counts, 0.0, seconds, confirms, None if confirms else (1, 1)))
-
-    for _ in range(100):
-        if hold := policy.choose(question):
-            for _ in range(hold):
-                step(1, 2000, 1, 1, confirms=False)
-            step(1 + hold, 50_000, round(share_confirmed * hold), 0, confirms=True)
-    assert bool(policy.choose(question)) == goes_on
-    for _ in range(2000):
-        step(1, 50_000, 1, 0, confirms=False)
-    assert policy.choose(question)

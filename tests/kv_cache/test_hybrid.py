@@ -206,3 +206,15 @@ def test_a_recurrent_model_drafts_for_itself_on_cuda(tmp_path):
     (result,) = complete(runtime, [prompt], [params])
     assert result.token_ids == load(folder, draft="none").generate(prompt, params)[0].token_ids
     assert result.speculation.num_accepted_draft_tokens > 2
+
+
+def test_the_state_of_a_pass_that_never_ran_is_not_cached(model, uncached, monkeypatch):
+    runtime, prompt = runtime_with(model, is_behind=True, draft="none"), PROMPT[:28]
+    passes = [runtime.engine.executor.execute] * 5  # The next would save the state after 32 tokens.
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime.engine.executor, "execute", lambda *given: passes.pop()(*given))
+        with pytest.raises(IndexError, match="empty list"):
+            complete(runtime, [prompt], [endless(12)])
+    prompt = prompt + uncached.generate(prompt, endless(4))[0].token_ids + [5, 6]
+    params = endless(4, **SAMPLED)
+    assert outcome(complete(runtime, [prompt], [params])[0]) == outcome(uncached.generate(prompt, params)[0])

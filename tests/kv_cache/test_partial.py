@@ -11,6 +11,7 @@ from paceline import OptionError, PartialMetrics, SamplingParams
 from paceline.bench.quality import recheck
 from paceline.engine.outputs import join_outputs
 from paceline.kv_cache.partial.partial_view import PartialView
+from paceline.spec_decode.policy.views import ViewPolicy
 from tests.engines import REAL_MODEL, assert_idle, complete, endless, greedy, load, outcome, random_prompt
 from tests.kv_cache.views import PAGE_BYTES, SMALL_VIEW, engine, run
 from tests.server.servers import read_metrics, serving
@@ -26,12 +27,13 @@ def oracle(deep):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Each step's selection, and the positions that it left KV for."""
+    """Each step's selection, and the positions at which it chose a token."""
     seen, advance = [], PartialView.advance
 
-    def noting(view, state, selection, computed, chosen):
-        seen.append((selection, range(state.computed, computed), chosen))
-        advance(view, state, selection, computed, chosen)
+    def noting(view, state, selection, sampled):
+        start = len(sampled.tokens) - len(sampled.sources) - 1
+        seen.append((selection, range(start, state.computed), sampled.retrieved))
+        return advance(view, state, selection, sampled)
 
     monkeypatch.setattr(PartialView, "advance", noting)
     return seen
@@ -63,6 +65,7 @@ def masked_logprobs(oracle, tokens, partial_steps):
 @pytest.mark.parametrize("drafts", [False, True])
 def test_logprobs_are_those_of_attention_over_the_view(deep, oracle, steps, backend, score, refresh, drafts):
     drafting = {"draft": deep, "draft_tokens": 5} if drafts else {}
+    drafting["is_behind"] = (backend, score) == ("auto", "summary")
     runtime = engine(deep, **SMALL_VIEW, **drafting, backend=backend, refresh=refresh, kv_score=score)
     result = run(runtime, PROMPT, endless(40, logprobs=0))
     tokens = PROMPT + result.token_ids
@@ -72,8 +75,7 @@ def test_logprobs_are_those_of_attention_over_the_view(deep, oracle, steps, back
         inexact = periods[-1][0]
         if selection.kind == "partial":
             inexact.append((selection, positions, None))
-        elif refresh == "rectify":  # the step's first rows only computed the buffer again
-            positions = range(inexact[-1][1].stop if inexact else positions.start, positions.stop)
+        elif refresh == "rectify":
             periods.append(([], []))
         periods[-1][1].extend(range(max(positions.start, 299), min(positions.stop, 339)))
     assert [position for _, positions in periods for position in positions] == list(range(299, 339))
@@ -120,7 +122,7 @@ def test_drift_is_judged_with_each_tokens_own_noise_and_penalties(deep, monkeypa
 
     def keeping_all(view, *arguments):
         usual = select(view, *arguments)
-        retrieval = usual.retrieval
+        retrieval = usual and usual.retrieval
         return replace(usual, retrieval=replace(retrieval, count=len(retrieval.blocks))) if retrieval else usual
 
     monkeypatch.setattr(PartialView, "select", keeping_all)
@@ -247,3 +249,20 @@ def test_the_real_model_retrieves_a_fact_that_its_window_lacks():
         result = llm.generate(prompt, greedy(7))[0]
     assert "48213" in result.text
     assert result.partial_verification.num_partial_steps == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "is_chosen"),
+    [({}, True), ({"draft": "none"}, False), ({"refresh_interval": 9}, False), ({"kv_budget": 32}, False)],
+)
+def test_a_view_that_nothing_forces_gives_way_to_full_steps_and_comes_back(
+    deep, steps, monkeypatch, options, is_chosen
+):
+    monkeypatch.setattr(ViewPolicy, "choose", lambda _, one: 20 * (not one.checks.num_refreshes or one.num_slots > 512))
+    monkeypatch.setattr("paceline.build.DEFAULT_KV_BUDGET", SMALL_VIEW["kv_budget"])
+    runtime = engine(deep, **SMALL_VIEW | {"draft": "lookup", "refresh_interval": None} | options)
+    result = run(runtime, PROMPT, endless(330, temperature=2, seed=1))
+    partial = {position for selection, positions, _ in steps if selection.kind == "partial" for position in positions}
+    is_partial = [len(PROMPT) + index in partial for index in range(330)]
+    assert (any(is_partial[:20]), any(is_partial[30:60]), any(is_partial[-30:])) == (True, not is_chosen, True)
+    assert sum(is_partial) - result.partial_verification.num_checked_tokens < 30

@@ -59,26 +59,27 @@ def their_logits(head, model, text):
 def assert_same_logits(head, folder, model, monkeypatch, **options):
     """Compares the last whole block of an answer, so that the text's KV has come from a prefill and from trees."""
     options = {"draft_tokens": 8, "draft_quantization": "none", "max_num_batched_tokens": 16} | options
-    runtime, passes = runtime_with(model, draft=folder, **options), []
-    ours = runtime.loaded.draft_head
+    runtime, passes, blocks = runtime_with(model, draft=folder, **options), [], {}
+    ours, (drafter,) = runtime.loaded.draft_head, runtime.engine.speculator.drafters
+    (request,) = runtime.input_processor.create_requests(random_prompt(29), endless(10))
 
     def expand(segments, run=ours.expand):
         outputs = run(segments)
         if segments.num_rows[0] == head.block_size:
-            passes.append((segments, ours.backend.to_host(outputs[0]).copy()))
+            passes.append(ours.backend.to_host(outputs[0]).copy())
         return outputs
 
-    def text_length(segments):
-        """A block that was drafted ahead is laid out for the most tokens that its outcome could have had."""
-        outcome = segments.following
-        return int(segments.positions[0] + 1 - (outcome.max_tokens[0] - len(outcome.tokens[0]) if outcome else 0))
+    def learn(usual=drafter.learn):
+        """Only now has the host of a GPU read the text that the block continues."""
+        if passes:
+            blocks[len(request.tokens)] = passes.pop()
+        usual()
 
     monkeypatch.setattr(ours, "expand", expand)
-    prompt = random_prompt(29)
-    (result,) = complete(runtime, [prompt], [endless(10)])
-    blocks = {text_length(segments): logits for segments, logits in passes}
+    monkeypatch.setattr(drafter, "learn", learn)
+    runtime.sync_engine.results([[request]])
     assert max(blocks) > 32
-    expected = their_logits(head, model, (prompt + result.token_ids)[: max(blocks)])
+    expected = their_logits(head, model, request.tokens[: max(blocks)])
     torch.testing.assert_close(torch.from_numpy(blocks[max(blocks)]), expected, atol=2e-3, rtol=0)
     assert_idle(runtime)
 
@@ -153,7 +154,7 @@ def test_no_token_changes_in_a_mixed_batch(tiny, plain, tmp_path, options):
     params = [greedy(30 + index, logit_bias=bias, **one) for index, one in enumerate(settings * 2)]
     prompts = [random_prompt(20 + 7 * index) for index in range(len(params))]
     runtime = runtime_with(tiny, draft=write_dflash(tmp_path), **options)
-    assert isinstance(runtime.engine.speculator._drafter, DFlashDrafter)
+    assert isinstance(*runtime.engine.speculator.drafters, DFlashDrafter)
     results = complete(runtime, prompts, params)
     assert [one.token_ids for one in results] == [one.token_ids for one in alone(plain, prompts, params)]
     assert "draft_tokens" not in options or min(one.speculation.num_accepted_draft_tokens for one in results[:2]) > 3

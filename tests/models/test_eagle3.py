@@ -216,6 +216,6 @@ def test_a_sliding_window_limits_what_the_head_sees(deep, tmp_path):
 
 def test_a_narrower_head_warms_up_as_it_does_on_a_gpu(deep, tmp_path, monkeypatch):
     passes = []
-    monkeypatch.setattr(CpuBackend, "warm_up_passes", lambda self, groups: passes.append(groups) or [(2, 1)])
+    monkeypatch.setattr(CpuBackend, "warm_up_passes", lambda self, groups, _: passes.append(groups) or [(2, 1, 2)])
     runtime = runtime_with(deep, draft=write_head(tmp_path, width=48))
     assert runtime.loaded.draft_head.kv_cache.attention_groups in passes

@@ -124,7 +124,9 @@ def test_a_large_vocabulary_is_cut_to_its_first_tokens_and_those_near_the_text(s
 
     def expand(*arguments, run=head.expand):
         outputs = run(*arguments)
-        tiles.append(np.flatnonzero(np.isfinite(head.backend.to_host(outputs[0])[-1, ::SHORTLIST_TILE])).tolist())
+        tiles.extend(
+            np.flatnonzero(np.isfinite(row[::SHORTLIST_TILE])).tolist() for row in head.backend.to_host(outputs[0])
+        )
         return outputs
 
     monkeypatch.setattr(head, "expand", expand)

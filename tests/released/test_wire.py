@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import zmq
 
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.backends.segments import ROOT
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.drafter_client import Handshake
 from paceline.spec_decode.remote.client.pool import DrafterPool
-from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import runtime_with
 from tests.released.fixtures import RELEASE, RELEASES, read_json
 from tests.server.servers import eventually

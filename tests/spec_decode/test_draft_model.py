@@ -57,7 +57,7 @@ def test_acceptance_holds_on_a_cache_hit_which_the_drafter_has_too(tiny, monkeyp
     positions = count_rows(runtime.models[1], monkeypatch)
     (result,) = complete(runtime, [random_prompt(200)], [endless(30)])
     assert result.num_cached_tokens == min(positions) == 192
-    assert result.speculation.num_accepted_draft_tokens == 15
+    assert result.speculation.num_accepted_draft_tokens == 14
 
 
 def test_a_request_can_opt_out(self_drafting):
@@ -84,3 +84,12 @@ def test_a_long_prompt_is_prefilled_a_chunk_a_step_while_others_stream(deep, mon
 def test_a_draft_model_that_compresses_its_prompts_gets_fewer_pages(tiny, ratio, share):
     target, drafter = runtime_with(tiny, draft=tiny, draft_context_ratio=ratio, kv_cache_memory_bytes=2**28).models
     assert drafter.allocator.capacity == pytest.approx(share * target.allocator.capacity, abs=16)
+
+
+def test_when_the_drafters_pages_run_out_one_request_gives_up_its_own_for_the_other(tiny):
+    runtime = runtime_with(tiny, draft=tiny, draft_tokens=1, draft_quantization="none")
+    allocator = runtime.models[1].allocator
+    with allocator.borrowed(allocator.pool.available - 10):  # Two texts of 80 tokens fill the rest.
+        results = complete(runtime, [random_prompt(30, seed) for seed in range(2)], [endless(101)] * 2)
+    assert max(result.speculation.num_accepted_draft_tokens for result in results) >= 48
+    assert_idle(runtime)

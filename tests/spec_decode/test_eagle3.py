@@ -39,17 +39,28 @@ def undrafted(deep):
 @pytest.fixture
 def drafts(monkeypatch):
     """Each tree that a head proposes, with its text and its request's sampler."""
-    seen, propose = [], Eagle3Drafter.propose
+    seen, learn, draft = [], Eagle3Drafter.learn, Eagle3Drafter.draft
+    drafted = {}
 
-    def spy(self, batch, budget, deadline):
-        trees = propose(self, batch, budget, deadline)
-        for row in trees.sizes.nonzero()[0]:
-            seen.append(
-                (list(self._contexts[batch.request_ids[row]]._tokens), by_path(trees, row), batch.samplers[row])
-            )
-        return trees
+    def spy_on_draft(self, batch, budget, deadline):
+        drafted.clear()
+        hints = batch.table.candidates(batch.seats)
+        batch.table.drop_candidates(batch.seats)
+        draft(self, batch, budget, deadline)
+        trees = batch.table.candidates(batch.seats)
+        drafted.update({batch.requests[row]: by_path(trees, row) for row in trees.sizes.nonzero()[0]})
+        if batch.is_caught_up and hints.width:
+            batch.add(hints)
 
-    monkeypatch.setattr(Eagle3Drafter, "propose", spy)
+    def spy_on_learn(self):
+        """Only now does a host that is behind know the texts."""
+        known = [request for request in drafted if request.is_live]
+        seen.extend((request.tokens.copy(), drafted[request], request.sampler) for request in known)
+        drafted.clear()
+        learn(self)
+
+    monkeypatch.setattr(Eagle3Drafter, "draft", spy_on_draft)
+    monkeypatch.setattr(Eagle3Drafter, "learn", spy_on_learn)
     return seen
 
 
@@ -81,6 +92,8 @@ def worst_error(drafts, oracle, rounds=8):
         {"max_num_batched_tokens": 16},
         {"kv_cache_memory_bytes": 9 * PAGE_BYTES},
         {"more": ["lookup"]},
+        {"is_behind": True},
+        {"is_behind": True, "kv_cache_memory_bytes": 9 * PAGE_BYTES, "max_num_batched_tokens": 16},
     ],
     ids=str,
 )
@@ -203,7 +216,7 @@ def test_in_passes_that_begin_with_an_aux_workloads_rows(deep, head, oracle, dra
     with runtime.engine.runner.borrowed_pages(3) as page:
         aux_batches = [AuxBatch(), AuxBatch(SegmentBatch.of([Segment([1, 2, 3], range(3), 3, page)]))]
         runtime.engine.aux_workload.shares_steps = True
-        runtime.engine.aux_workload.begin = lambda demand: aux_batches[next(steps) % 2]
+        runtime.engine.aux_workload.begin = lambda demand: aux_batches[next(steps) % 3 // 2]
         complete(runtime, [random_prompt(30)], [endless(30, **FEW_TOKENS)])
     assert worst_error(drafts, oracle) < 1e-3
 

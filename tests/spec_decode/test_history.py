@@ -11,7 +11,16 @@ from tests.engines import complete, endless, random_prompt, runtime_with
 from tests.server.servers import eventually, serving
 from tests.spec_decode.remote.fleet import drafter_thread, target_of
 
-OWNED_TEXTS = st.tuples(st.sampled_from([0, 2**64 - 1]), st.text("ab\ud800", max_size=90))
+OWNED_TEXTS = st.tuples(st.sampled_from([0, 2**64 - 1]), st.lists(st.sampled_from([0, 1, 255]), max_size=90))
+
+
+def matches(history, owners, texts, depth):
+    found = history.find(owners, texts, depth)
+    return {
+        (row, length, bytes(continuation[continuation >= 0].tolist()))
+        for row in found
+        for length, continuation in zip(*found[row], strict=True)
+    }
 
 
 @given(st.lists(OWNED_TEXTS, max_size=6), st.lists(OWNED_TEXTS, min_size=1, max_size=3))
@@ -19,18 +28,18 @@ def test_every_match_is_in_a_text_of_its_owner_however_the_ring_has_wrapped(adde
     history = History(64)
     for owner, text in added:
         history.add(owner, text)
-    for row, length, continuation in history.find(*zip(*batch, strict=True), 24, 5):
+    for row, length, continuation in matches(history, *zip(*batch, strict=True), 5):
         owner, text = batch[row]
-        assert any(text[-length:] + continuation in earlier for other, earlier in added if other == owner)
+        assert any(bytes(text[-length:]) + continuation in bytes(earlier) for other, earlier in added if other == owner)
 
 
 def test_a_text_is_found_until_it_is_overwritten():
-    history = History(256)
-    texts = ["".join(map(chr, range(start, start + 50))) for start in range(0, 500, 50)]
+    history = History(130)
+    texts = [bytes(range(start, start + 25)) for start in range(0, 250, 25)]
     for text in texts:
         history.add(7, text)
-    found = set(history.find([7] * len(texts), [text[:30] for text in texts], 24, 40))
-    assert found == {(row, 24, texts[row][30:]) for row in range(5, 10)}
+    found = matches(history, [7] * len(texts), [text[:15] for text in texts], 40)
+    assert found == {(row, 15, texts[row][15:]) for row in range(5, 10)}
 
 
 def test_a_request_shares_history_and_prefixes_only_with_those_that_have_its_key_and_salt(tiny):
@@ -65,6 +74,13 @@ def test_a_draft_model_shares_prefixes_by_salt_too(tiny, is_remote, patient_targ
         for salt in "a", "b", "a":
             complete(target, [random_prompt(20)], [endless(30, cache_salt=salt)])
         assert num_cached == [0, 0, 16]
+
+
+def test_a_request_that_was_never_drafted_for_is_remembered(tiny, plain):
+    runtime, prompt = runtime_with(tiny, draft="history", draft_tokens=8), random_prompt(20)
+    params = endless(30, temperature=2, seed=1)
+    complete(runtime, [prompt + plain.generate(prompt, params)[0].token_ids], [endless(1)])
+    assert complete(runtime, [prompt], [params])[0].speculation.num_accepted_draft_tokens > 15
 
 
 def test_history_joins_the_other_drafters():

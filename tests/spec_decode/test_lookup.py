@@ -1,11 +1,8 @@
-import math
-
 import pytest
 
-from paceline.runner.latency_model import LatencyModel
-from paceline.spec_decode.drafters.lookup import LookupDrafter
-from paceline.spec_decode.policy.policies import FixedPolicy, Load
-from tests.spec_decode.trees import by_path, draft_batch
+from paceline.backends.rounds.host_table import HostSeatTable
+from paceline.backends.segments import ints
+from tests.spec_decode.trees import by_path
 
 
 @pytest.mark.parametrize(
@@ -15,15 +12,16 @@ from tests.spec_decode.trees import by_path, draft_batch
         ("abc", []),
         ("the cat sat. the c", ["at s"]),
         ("ababab", ["abab"]),
-        ("xyzw1234 zw5678 xyzw", ["1234", "5"]),  # the longest match first, though it is older
+        ("xyzw1234 yzw5678 xyzw", ["1234", "5"]),  # the longest match first, though it is older
         ("abc1234 abc5678 abc", ["5678", "12"]),
     ],
 )
 def test_continuations(text, branches):
-    drafter = LookupDrafter()
-    drafter.observe({0: list(b"the dog. the d"), 1: list(text.encode())})
-    budget = FixedPolicy(8, LatencyModel(1, 1)).plan(Load(2, 2, 99))
-    trees = drafter.propose(draft_batch([0, 1]), budget, math.inf)
+    table = HostSeatTable(None, 2, 99, 256)
+    for seat, tokens in enumerate([b"the dog. the d", text.encode()]):
+        table.seat(seat, list(tokens), 99, set())
+    table.look_up(ints([0, 1]), 8)
+    trees = table.candidates(ints([0, 1]))
     assert trees.is_valid(256)
     assert tuple(b"og. ") in by_path(trees, 0)
     paths = by_path(trees, 1)

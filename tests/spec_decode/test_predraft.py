@@ -3,20 +3,20 @@
 import numpy as np
 import pytest
 
+from paceline.backends.rounds.tree import Source
 from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, ints, padded_rows
 from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.policies import FixedPolicy, Load
-from paceline.spec_decode.tree import Source
 from tests.spec_decode.trees import by_path, trees_of
 
 
 def grown(verifying, fanout, min_prob, levels):
     """After token t, the model expects 10t + 1, and failing that 10t + 2."""
     seeds = trees_of(dict.fromkeys(verifying, (Source.MODEL, 0.7)))
-    budget = FixedPolicy(8, LatencyModel(1, 1)).plan(Load(1, 1, 99))
-    trees = DraftTrees([0], seeds, budget, branches=2, max_slots=ints([99]), max_depths=ints([9]))
+    budget = FixedPolicy(LatencyModel(1, 1), 1, 8).plan(Load(1, 1, 99))
+    trees = DraftTrees(ints([0]), seeds, budget, branches=2, max_slots=ints([99]), max_depths=ints([9]))
     expansion = trees.first_expansion
     for level in range(levels + 1):
         if level:
@@ -30,7 +30,7 @@ def grown(verifying, fanout, min_prob, levels):
 
 
 def expanded_paths(trees):
-    paths = trees.trees().path_tokens(0)
+    paths = trees.growth.trees().path_tokens(0)
     return {paths[node] for node in np.flatnonzero(trees.growth.slots[0] >= 0)}
 
 
@@ -47,13 +47,13 @@ def test_a_fanout_of_one_assumes_that_the_likeliest_path_is_accepted_however_lon
 
 
 def test_a_predraft_grows_as_far_as_it_would_be_verified_however_unlikely_its_outcome():
-    subtrees = grown([(1,)], 16, 0.4, levels=9).trees()
+    subtrees = grown([(1,)], 16, 0.4, levels=9).growth.trees()
     for outcome in [1, 11], [1, 12]:
         assert max(map(len, by_path(subtrees.after(ints(outcome)[None])))) == 3  # 0.7 * 0.7 is the last above 0.4
 
 
 def test_a_node_under_verification_is_in_the_tree_once():
-    trees = grown([(1,), (2,), (1, 12)], 16, 0.5, levels=2).trees()
+    trees = grown([(1,), (2,), (1, 12)], 16, 0.5, levels=2).growth.trees()
     assert trees.sizes[0] == len(by_path(trees))
 
 

@@ -12,15 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline import SamplingParams
+from paceline.backends.rounds.tree import Source
 from paceline.draft_service.vocabularies import Vocabularies
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
-from paceline.spec_decode.drafters.translating import TranslatingDrafter
+from paceline.spec_decode.drafters.translated_text import TranslatedText
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.translation import TokenizerData, Translation, Vocabulary
-from paceline.spec_decode.tree import Source
 from tests.checkpoints import word_tokenizer, write_checkpoint, write_relabelled
-from tests.engines import REAL_MODEL, ScriptedDrafter, alone, complete, load, outcome
+from tests.engines import REAL_MODEL, alone, complete, load, outcome
 from tests.server.servers import eventually
 from tests.spec_decode.remote.fleet import drafter_thread, target_of
 from tests.spec_decode.remote.test_drafting import verify_until_the_drafter_is_done
@@ -61,27 +61,26 @@ def mid_text(tokenizer, text):
     return tokenizer.encode(f"x\n{text}", add_special_tokens=False)[len(tokenizer.encode("x\n")) :]
 
 
-def recording(translation):
-    inner = ScriptedDrafter({}, [])
-    return inner.texts, TranslatingDrafter(inner, translation)
-
-
 @pytest.mark.real_model
 @settings(max_examples=150)
 @given(text=TEXTS, data=st.data())
 def test_the_draft_model_sees_its_own_cut_of_the_text_however_the_tokens_come_and_go(pair, text, data):
     target, draft, translation = pair
-    texts, drafter = recording(translation)
     tokens = mid_text(target, f"A word{text}")
-    drafter.observe({1: tokens[: (count := len(mid_text(target, "A")))]})
-    while count < len(tokens):  # A step may end inside a character.
+    known = tokens[: len(mid_text(target, "A"))]
+    translated = TranslatedText(translation, known, len(known))
+    while (count := len(known)) < len(tokens):  # A step may end inside a character.
         if data.draw(st.booleans()):
-            drafter.observe({1: mid_text(target, data.draw(TEXTS).lstrip() or "a")})
-            drafter.truncate(1, count)
-        drafter.observe({1: tokens[count : (count := count + data.draw(st.integers(1, 3)))]})
-    assert draft.decode(texts[1]) == f"A word{text}"
+            known += mid_text(target, data.draw(TEXTS).lstrip() or "a")
+            translated.extend()
+            del known[count:]
+            translated.restart()
+        known += tokens[count : count + data.draw(st.integers(1, 3))]
+        before = translated.tokens.copy()
+        assert before[: (num_kept := translated.extend())] == translated.tokens[:num_kept]
+    assert draft.decode(translated.tokens) == f"A word{text}"
     if max(map(len, text.encode().split(b" "))) < 4:  # A longer word may outgrow the tail.
-        assert texts[1] == mid_text(draft, f"A word{text}")
+        assert translated.tokens == mid_text(draft, f"A word{text}")
 
 
 @pytest.mark.real_model
@@ -89,12 +88,13 @@ def test_the_draft_model_sees_its_own_cut_of_the_text_however_the_tokens_come_an
 def test_no_tokens_harm_the_text_that_follows_them(pair, tokens):
     """They include special tokens, parts of characters, and ids that have no token."""
     target, draft, translation = pair
-    texts, drafter = recording(translation)
-    for token in [*tokens, *mid_text(target, "So the end")]:
-        drafter.observe({1: [token]})
+    translated = TranslatedText(translation, known := tokens[:1], 1)
+    for token in [*tokens[1:], *mid_text(target, "So the end")]:
+        known.append(token)
+        translated.extend()
     ending = mid_text(draft, "So the end")[len(mid_text(draft, "So")) :]
-    assert texts[1][-len(ending) :] == ending
-    assert max(texts[1]) < translation.to_draft.dest.size
+    assert translated.tokens[-len(ending) :] == ending
+    assert max(translated.tokens) < translation.to_draft.dest.size
 
 
 @pytest.mark.real_model

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline.backends.rounds.hints import with_hints
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.backends.segments import NO_TOKEN, padded_rows
-from paceline.spec_decode.hints import with_hints
-from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.spec_decode.trees import by_path, chain, dictionaries, trees_of, with_holes
 
 MODEL_SOURCES = Source.MODEL, Source.RUNNER_UP

@@ -3,9 +3,8 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from paceline.backends.segments import NO_TOKEN, ROOT, ints
-from paceline.spec_decode.protocol import DraftBatch
-from paceline.spec_decode.tree import Node, Source, TreeBatch
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
+from paceline.backends.segments import NO_TOKEN, ROOT
 
 
 def by_path(trees, row=0):
@@ -26,12 +25,6 @@ def trees_of(*dictionaries):
 
 def chain(length, confidence=0.7):
     return [Node(1, index - 1, Source.MODEL, confidence) for index in range(length)]
-
-
-def draft_batch(request_ids, sampler=None, depth=4):
-    count = len(request_ids)
-    salts = dict.fromkeys(request_ids, b"")
-    return DraftBatch(request_ids, [sampler] * count, ints([depth] * count), TreeBatch.empty(count), salts)
 
 
 def with_holes(trees):

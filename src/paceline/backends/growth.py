@@ -10,19 +10,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.handles import Activations, KvCacheT
 from paceline.backends.interfaces.operations import ModelOps
-from paceline.backends.outcome import Outcome
 from paceline.backends.program import Program
+from paceline.backends.rounds.tree import Source, TreeBatch
 from paceline.backends.sampling import Rankings, SampleBatch, SamplerState
-from paceline.backends.segments import NO_TOKEN, ROOT, Ints, PageTable, SegmentBatch, ranges
-
-Floats: TypeAlias = NDArray[np.float64]
+from paceline.backends.segments import NO_TOKEN, ROOT, Floats, Ints, PageTable, SegmentBatch, ranges
 
 UNEXPANDED = -2  # in place of a slot; that of ROOT is -1
 MAX_NODES = 1024  # the places of one tree
@@ -52,7 +50,6 @@ class DraftTexts(NamedTuple):
     num_slots: Ints
     ends: Ints  # the position of a node at depth 1
     vocab_size: int  # no token from this one on is drafted
-    following: Outcome | None = None  # as in `SegmentBatch` and `SampleBatch`
 
 
 class StopRule(NamedTuple):
@@ -95,6 +92,7 @@ class Growth:
     probs: Floats  # that the node is accepted, times that of ROOT, which is the weight of its request
     floors: Floats  # a node is expanded only if its probability is above this; its children inherit it
     num_seeds: int
+    seed_sources: Ints  # [requests, num_seeds]
     branches: int
     # These have an entry for each request.
     num_slots: Ints
@@ -120,6 +118,7 @@ class Growth:
             probs=floats[1],
             floors=floats[2],
             num_seeds=num_seeds,
+            seed_sources=integers[2, :, :num_seeds].copy(),
             branches=branches,
             num_slots=np.zeros_like(max_slots),
             max_slots=max_slots,
@@ -174,7 +173,7 @@ class Growth:
     def sample_batch(self, expansion: Expansion, texts: DraftTexts, first_row: int = 0) -> SampleBatch:
         rows = first_row + np.arange(len(expansion.nodes))
         depths = self.depths[expansion]
-        return SampleBatch(texts.samplers, self.tokens, self.parents, rows, *expansion, depths, {}, texts.following)
+        return SampleBatch(texts.samplers, self.tokens, self.parents, rows, *expansion, depths, {})
 
     def children(self, expansion: Expansion) -> tuple[Ints, Ints]:
         """Returns the index of the places of expanded nodes' children, which is [nodes, branches]."""
@@ -185,22 +184,34 @@ class Growth:
         """Gives each expanded node the model's choices as its children."""
         places, is_child = self.children(expansion), rankings.tokens >= 0
         confidences = rankings.probs.astype(np.float64)
-        calibrated = self.calibrated(places[0], np.arange(self.branches) > 0, confidences)
+        accept_probs = calibrated(self.calibration, places[0], np.arange(self.branches) > 0, confidences)
         self.tokens[places] = rankings.tokens
         self.parents[places] = np.where(is_child, expansion.nodes[:, None], ROOT)
         self.depths[places] = (self.depths[expansion][:, None] + 1) * is_child
         self.confidences[places] = confidences
-        self.probs[places] = self.probs[expansion][:, None] * calibrated * is_child
+        self.probs[places] = self.probs[expansion][:, None] * accept_probs * is_child
         self.floors[places] = self.floors[expansion][:, None]
 
-    def calibrated(self, requests: Ints, is_runner_up: NDArray[np.bool_], confidences: Floats) -> Floats:
-        """Returns the probability that each token is accepted if its parent is."""
-        scaled = confidences * (CALIBRATION_POINTS - 1)
-        point = np.minimum(scaled.astype(np.int64), CALIBRATION_POINTS - 2)
-        index = (2 * requests + is_runner_up) * CALIBRATION_POINTS + point
-        below, above = self.calibration.take(index), self.calibration.take(index + 1)
-        result: Floats = below + (scaled - point) * (above - below)
-        return result
+    def trees(self) -> TreeBatch:
+        """Returns all that has grown, with each node in its place. The arrays change if the trees grow on."""
+        places = slice(self.num_seeds + self.branches * (1 + int(self.num_slots.max())))
+        tokens = self.tokens[:, places]
+        sources = np.full(tokens.shape, Source.RUNNER_UP.value)
+        sources[:, self.num_seeds :: self.branches] = Source.MODEL.value
+        sources[:, : self.num_seeds] = self.seed_sources
+        trees = TreeBatch(tokens, self.parents[:, places], sources, self.confidences[:, places])
+        trees.depths = self.depths[:, places]
+        return trees
+
+
+def calibrated(calibration: Floats, requests: Ints, is_runner_up: NDArray[np.bool_], confidences: Floats) -> Floats:
+    """Returns the probability that each token is accepted if its parent is. `calibration` is as in `Growth`."""
+    scaled = confidences * (CALIBRATION_POINTS - 1)
+    point = np.minimum(scaled.astype(np.int64), CALIBRATION_POINTS - 2)
+    index = (2 * requests + is_runner_up) * CALIBRATION_POINTS + point
+    below, above = calibration.take(index), calibration.take(index + 1)
+    result: Floats = below + (scaled - point) * (above - below)
+    return result
 
 
 class AttentionGroup(NamedTuple, Generic[KvCacheT]):
@@ -239,12 +250,6 @@ class Grower(Protocol):
 
         Only a back end that is not asynchronous follows the `rule`. Asking after each level would stall any other.
         """
-
-    def start(
-        self, growth: Growth, texts: DraftTexts, root_outputs: Sequence[Activations], levels: int, width: int
-    ) -> Callable[[], None]:
-        """Queues what `grow` runs, and returns a function that waits for it."""
-        raise TypeError("only an asynchronous back end queues levels")
 
     def warm_up_levels(self, max_requests: int) -> list[tuple[int, int]]:
         """Returns the requests and the width of the levels to run at startup, since their first run is slow."""

@@ -2,8 +2,6 @@
 
 import math
 import time
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic
 
@@ -29,8 +27,8 @@ from paceline.backends.interfaces.kv_memory import KvMemory, KvStore
 from paceline.backends.interfaces.operations import ModelOps
 from paceline.backends.interfaces.sampling import SamplingOps
 from paceline.backends.kv_file import KvFile
-from paceline.backends.sampling import Logprobs, SampleBatch, Verified
-from paceline.backends.segments import Ints, TreeSlots, ints
+from paceline.backends.sampling import Logprobs
+from paceline.backends.segments import Ints, ints
 from paceline.errors import OptionError
 from paceline.utils.resources import available_memory
 
@@ -65,10 +63,6 @@ class HostBackend(
     )
     device = torch.device("cpu")
 
-    @abstractmethod
-    def follow(self, logits: ActivationsT, vocab_size: int, batch: SampleBatch) -> Verified:
-        """Does all of `verify` but moving the KV."""
-
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
 
@@ -86,22 +80,6 @@ class HostBackend(
         clipped = table_rows.clip(0, len(token_range) - 1)
         embedded = self.to_host(self.embed(table, clipped))
         return self.from_host(np.where((table_rows == clipped)[:, None], embedded, np.float32(0)))
-
-    def verify(
-        self,
-        logits: ActivationsT,
-        vocab_size: int,
-        batch: SampleBatch,
-        caches: Sequence[KvCacheT],
-        slots: TreeSlots,
-        window_caches: Sequence[KvCacheT] = (),
-    ) -> Callable[[], Verified]:
-        verified = self.follow(logits, vocab_size, batch)
-        for own_caches, own_slots in (caches, slots), (window_caches, slots.windowed() if window_caches else slots):
-            if own_caches and len((moves := own_slots.moves(verified.paths))[0]):
-                for cache in own_caches:
-                    self.copy_slots(cache, *moves)
-        return lambda: verified
 
     def logprobs(self, logits: ActivationsT, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
         scored = []

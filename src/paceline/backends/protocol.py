@@ -4,7 +4,7 @@ A back end owns the layout of weights, activations and the KV cache. A model hol
 
 One forward pass goes like this. The batch is a `SegmentBatch`, whose rows (tokens) lie one after another with no
 padding. `KvMemory.plan` turns the segments into attention metadata, once for each KV cache group. The model then
-calls `embed`, `linear`, `attend` and so on for each layer, and `SamplingOps.verify` picks tokens from the logits.
+calls `embed`, `linear`, `attend` and so on for each layer, and `SeatTable.verify` picks tokens from the logits.
 """
 
 from typing import Protocol

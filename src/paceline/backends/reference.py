@@ -20,7 +20,8 @@ from paceline.backends.host import HostBackend
 from paceline.backends.program import ProgramRunner
 from paceline.backends.reference_delta_rule import DeltaNet
 from paceline.backends.retrieval import best_blocks
-from paceline.backends.sampling import Rankings, SampleBatch, Verified
+from paceline.backends.rounds.host_table import HostSeatTable
+from paceline.backends.sampling import Rankings, SampleBatch
 from paceline.backends.segments import PAGE_TOKENS, Ints, PageArray, Recurrence, Retrieval, Segment, SegmentBatch, ints
 from paceline.backends.shapes import NO_INPUT, Activation, DeltaNetShape, KvShape, LinearShape, Rope, Routing
 from paceline.backends.weight_formats import (
@@ -268,8 +269,8 @@ class ReferenceBackend(
     def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
         return reference_sampler.sample(logits[:, :vocab_size], batch, count, spread)
 
-    def follow(self, logits: Tensor, vocab_size: int, batch: SampleBatch) -> Verified:
-        return reference_sampler.follow(batch, self.sample(logits, vocab_size, batch, 1, 0.0).tokens[:, 0])
+    def new_seat_table(self, num_seats: int, max_length: int, vocab_size: int) -> HostSeatTable[Tensor, Tensor]:
+        return HostSeatTable(self, num_seats, max_length, vocab_size)
 
     def from_host(self, values: NDArray[np.float32]) -> Tensor:
         return torch.tensor(values)

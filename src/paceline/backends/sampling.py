@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.noise import seed_key
-from paceline.backends.outcome import Outcome
 from paceline.backends.resident import ResidentArray
 from paceline.backends.segments import ROOT, Ints, ints
 
@@ -120,6 +119,12 @@ class SamplerState:
         earlier.position = position
         return earlier
 
+    def advanced(self, token_ids: Sequence[int]) -> SamplerState:
+        """Returns a copy of the state that has also committed these tokens."""
+        later = self.rewound(self.position)
+        SamplerState.commit(later, token_ids)  # A subclass's grammar is shared with the copy, and must not move.
+        return later
+
     def release(self) -> None:
         """Frees the arrays, on the host and on the device. They are made again if the state is used again."""
         self._edits = None
@@ -152,7 +157,6 @@ class SampleBatch(NamedTuple):
     depths: Ints  # the node's depth; that of ROOT is zero
     # The tokens that a grammar allows, as a bit for each, lowest first. The key is an index into the arrays above.
     masks: Mapping[int, bytes]
-    following: Outcome | None = None  # tokens that count as committed, although the states do not have them yet
 
     def path(self, index: int) -> list[int]:
         """Returns the tokens from ROOT down to the node of one row."""
@@ -178,7 +182,7 @@ class Rankings(NamedTuple):
 
 
 class Verified(NamedTuple):
-    """The result of `Backend.verify`. Both arrays are as wide as the deepest tree can make them."""
+    """The result of a walk down some trees. Both arrays are as wide as the deepest tree can make them."""
 
     # [requests, depth + 1]: the accepted tokens, the bonus token and then NO_TOKEN. The bonus token is missing if no
     # token had a finite logit.

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.outcome import Outcome
 from paceline.backends.resident import ResidentArray
 
 Ints: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
 # A request's page numbers (vLLM's block table), as [layers, kv_heads, pages]. Either of the first two axes may have
 # a length of one, and is then shared. They differ only where each layer and KV head attends to blocks of its choice.
 PageArray: TypeAlias = NDArray[np.int32]
@@ -26,6 +26,7 @@ NO_STATE = -1  # stands for the recurrent state before a text, which is all zero
 MAX_STATE_SAVES = 3  # for one segment in one pass
 
 _NO_PAGES = np.zeros((1, 1, 0), np.int32)
+_CHANGING_PAGES = 16  # of a list's last pages, which may be given back and taken again between two passes
 _SPARE_PAGES = 64  # a table grows by at least this many entries, since the device's copy is then made again
 
 
@@ -89,11 +90,12 @@ class PageTable(ResidentArray):
     table is this one's `window`.
     """
 
-    __slots__ = "_num_leading", "_pages", "num_skipped_slots", "recurrence", "window"
+    __slots__ = "_num_leading", "_pages", "is_shared", "num_skipped_slots", "recurrence", "window"
 
     def __init__(self, leading: PageArray = _NO_PAGES) -> None:
         super().__init__(np.ascontiguousarray(leading))
         self._num_leading = leading.shape[-1]
+        self.is_shared = leading.shape[:2] == (1, 1)  # by all layers and KV heads
         self._pages: list[int] = []
         self.window: PageTable | None = None
         self.num_skipped_slots = 0  # the slots of `window` that this table leaves out, under partial verification
@@ -103,9 +105,10 @@ class PageTable(ResidentArray):
         """Brings the table up to date with `pages`, and returns it."""
         if pages == self._pages:
             return self
-        # A draft's pages are given back after each step, so the last entries are the ones that differ.
-        num_same = max(min(len(pages), len(self._pages)) - 1, 0)
-        if pages[:num_same] != self._pages[:num_same]:
+        num_same = max(min(len(pages), len(self._pages)) - _CHANGING_PAGES, 0)
+        if pages[: len(self._pages)] == self._pages:
+            num_same = len(self._pages)
+        elif pages[:num_same] != self._pages[:num_same]:
             num_same = 0
         start, stop = self._num_leading + num_same, self._num_leading + len(pages)
         if stop > self.values.shape[-1]:
@@ -196,12 +199,9 @@ class SegmentBatch:
     # Few segments have these, so they are kept by the segment's index.
     source_layers: Mapping[int, PageArray] = field(default_factory=dict)
     retrievals: Mapping[int, Retrieval] = field(default_factory=dict)
-    # Each segment's last `max_tokens` rows stand for this outcome's tokens, and then for padding. Its one logit row
-    # is that of the last token.
-    ending_with: Outcome | None = None
-    # Each segment's slots and positions assume that `max_tokens` of this outcome lie before it. The device moves it
-    # back to where the tokens really end, and gives its first row the last of them.
-    following: Outcome | None = None
+    # Set by a device's seat table, if the last segments depend on tokens or trees that the host has not read. Their
+    # entries above are then only upper bounds, which the device corrects.
+    completion: object = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> SegmentBatch:
@@ -222,12 +222,17 @@ class SegmentBatch:
         )
 
     @classmethod
-    def of_one_page(cls, page: int, num_rows: int, num_segments: int) -> SegmentBatch:
-        """Returns rows for a pass whose results nobody reads. They all write to one page, and all have logits."""
+    def of_one_page(
+        cls, page: int, num_rows: int, num_segments: int, num_logit_rows: int | None = None
+    ) -> SegmentBatch:
+        """Returns rows for a pass whose results nobody reads. They write to one page. By default all have logits."""
         lengths = map(len, np.array_split(range(num_rows), num_segments))
-        return cls.of(
+        batch = cls.of(
             [Segment([0] * n, range(n), n, shared_table([page] * pages_for(n)), logit_rows=n) for n in lengths]
         )
+        if num_logit_rows is not None:
+            batch.num_logit_rows = np.diff(np.minimum(batch.num_rows.cumsum(), num_logit_rows), prepend=0)
+        return batch
 
     @classmethod
     def of_trees(
@@ -301,12 +306,19 @@ class SegmentBatch:
             tables=[*self.tables, *other.tables],
             source_layers={**self.source_layers, **{len(self) + i: one for i, one in other.source_layers.items()}},
             retrievals={**self.retrievals, **{len(self) + i: one for i, one in other.retrievals.items()}},
+            completion=other.completion,
         )
 
     @property
     def logit_rows(self) -> Ints:
-        """The rows of the batch that need logits."""
-        return ranges(self.num_rows.cumsum() - self.num_logit_rows, self.num_logit_rows)
+        """The rows of the batch that need logits. If the device completes the batch, only their number is right."""
+        if self.completion:
+            return np.zeros(sum(self.num_logit_rows.tolist()), np.int64)
+        counts = self.num_logit_rows.tolist()
+        if sum(counts) == len(self.token_ids):  # as in a pass that verifies
+            return np.arange(len(self.token_ids))
+        ends = self.num_rows.cumsum()
+        return ends - 1 if set(counts) == {1} else ranges(ends - self.num_logit_rows, self.num_logit_rows)
 
     def windowed(self) -> SegmentBatch:
         """Returns the segments as the layers of the window pool see them, which partial verification leaves alone."""
@@ -325,6 +337,7 @@ class SegmentBatch:
             tree_sizes=self.tree_sizes[kept],
             parents=self.parents[kept],
             tables=[self.tables[index] for index in kept.tolist()],
+            completion=self.completion if self.completion and self.num_logit_rows[-1] else None,
         )
 
     def check_sliding_window(self, sliding_window: int | None) -> None:

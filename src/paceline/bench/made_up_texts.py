@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from paceline.backends.growth import Floats
-from paceline.backends.segments import Ints
+from paceline.backends.segments import Floats, Ints
 
 # The drafter's second, third and fourth choices get these shares of the probability that its first choice leaves.
 # The shares are those of SmolLM2's 135M drafting for its 1.7B.

@@ -21,7 +21,7 @@ _REQUEST_ROUNDS = 1500
 _MIN_ROUNDS = 24
 _MIN_USEFUL_SPEEDUP = 1.05
 _MIN_GAIN_KEPT = 0.8  # a shared drafter is advised only while each target keeps this fraction of its gain
-_HOST_NOTE = "They include the time that the host spends in Python, as on one core of an AMD Zen 4."
+_HOST_NOTE = "They include the time that the host spends in Python, as measured beside an H100."
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Case:
 
 def checked_latencies(values: dict[str, Any]) -> Latencies:
     minimums = {"verify_seconds": 1e-6, "verify_row_seconds": 1e-9, "draft_seconds": 1e-6, "draft_row_seconds": 1e-9}
-    checked = {}
-    for field in fields(Latencies):
+    # The host of a release that did not store this always waited for its device.
+    checked: dict[str, Any] = {"is_asynchronous": bool(values.get("is_asynchronous"))}
+    for field in fields(Latencies)[:-1]:
         maximum = 1 if field.name == "acceptance" else 1000
         checked[field.name] = check_number(field.name, values.get(field.name), minimums.get(field.name, 0), maximum)
     return Latencies(**checked)
@@ -137,6 +138,7 @@ def _simulate(case: Case, contender: str, num_targets: int, settings: dict[str, 
         settings.get("draft_mode", "hybrid"),
         AUTO_FANOUT if settings["draft_fanout"] is None else settings["draft_fanout"],
         0 if contender == "plain" else settings["draft_tokens"],
+        is_local=contender == "local",
     )
     rounds = 1 if contender == "plain" else max(_MIN_ROUNDS, _REQUEST_ROUNDS // (case.requests * num_targets))
     return simulate(scenario, rounds)

@@ -129,7 +129,8 @@ def recheck(runtime: Runtime, results: Sequence[Result], params: Sequence[Sampli
         masks = []
         for token in result.token_ids[:-1]:
             masks.append(grammar.mask(()) if grammar else b"")
-            request.commit([token])
+            request.tokens.append(token)
+            request.sampler.commit([token])
         request.view = RecheckView(request.prompt_length, masks)
         with closing(runtime.sync_engine.run([request])) as outputs:
             output = next(outputs)

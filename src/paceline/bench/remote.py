@@ -206,4 +206,5 @@ def _measured_latencies(
         draft_kv_seconds=draft_seconds * draft_slot_share * context,
         round_trip_seconds=next(iter(runtime.remote.clients)).round_trip,
         acceptance=right / (right + wrong),
+        is_asynchronous=runtime.engine.runner.backend.traits.is_asynchronous,
     )

@@ -63,3 +63,4 @@ class Latencies:
     draft_kv_seconds: float
     round_trip_seconds: float
     acceptance: float  # the acceptance probability of the drafter's top token
+    is_asynchronous: bool = True  # whether both run on GPUs, whose hosts work beside them

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.backends.growth import Expansion
+from paceline.backends.rounds.choice import choose
+from paceline.backends.rounds.tree import TreeBatch
 from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, Ints, ints, padded_rows
 from paceline.bench.made_up_texts import MadeUpTexts
@@ -24,10 +26,9 @@ from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlanner
-from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Policy, Round
-from paceline.spec_decode.remote.client.modes import REPAIR_SHARE, ModeController
+from paceline.spec_decode.policy.policies import AdaptivePolicy, FixedPolicy, Load, Measurement, Policy
+from paceline.spec_decode.remote.client.modes import CATCH_UP_LEADS, REPAIR_SHARE, ModeController
 from paceline.spec_decode.remote.wire import RoundTerms
-from paceline.spec_decode.tree import TreeBatch
 
 _CONTEXT_TOKENS = 10**9  # Every text starts this long, so that the time to load its KV stays constant while it grows.
 _SPARE_ROWS_PER_REQUEST = 16
@@ -36,7 +37,7 @@ _MAX_SECONDS = 1e9  # for a repair under a fixed policy, which waits as long as 
 
 
 class _HostTime(NamedTuple):
-    """The time that Python takes while the device is idle."""
+    """The time that Python takes."""
 
     fixed: float
     per_request: float
@@ -45,17 +46,17 @@ class _HostTime(NamedTuple):
         return self.fixed + self.per_request * num_requests
 
 
-# The target's two are fitted to the device's idle time in benchmarks/modelled_gpu, on one core of an AMD Zen 4. The
-# drafter's two are estimates from its total there.
-_PLAIN_STEP = _HostTime(0.4e-3, 14e-6)
-_DRAFTS = _HostTime(1.1e-3, 26e-6)  # on top of that, for asking the drafter and for each request that gets drafts
-_ROUND_REQUEST = _HostTime(1.5e-3, 30e-6)  # for the drafter to start a job and to answer it
+# These are fitted to the hosts in benchmarks/modelled_gpu. A GPU hides the target's, unless its host must catch up.
+_PLAIN_STEP = _HostTime(0.4e-3, 4e-6)
+_READING = _HostTime(0.6e-3, 4e-6)  # from the end of a pass that has drafts until the drafter is asked
+_QUEUING = _HostTime(1.0e-3, 3e-6)  # from taking the drafts until the next pass is queued
+_ROUND_REQUEST = _HostTime(2.8e-3, 16e-6)  # for which a job leaves the drafter's device idle
 _SHARED_PASS = _HostTime(0.3e-3, 3e-6)  # for each job in a pass, unless one job runs alone
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """The fleet to simulate. The last three fields are `--draft-mode`, `--draft-fanout` and `--draft-tokens`."""
+    """The fleet to simulate. `mode`, `fanout` and `draft_tokens` are the target's flags."""
 
     latencies: Latencies
     requests: int  # The batch size of each target.
@@ -63,6 +64,11 @@ class Scenario:
     mode: str = "hybrid"
     fanout: int = 0
     draft_tokens: int | None = None  # With None, the adaptive policy chooses.
+    is_local: bool = False  # Whether the drafter is in the target's process.
+
+    def host_seconds(self, work: _HostTime, num_requests: int) -> float:
+        """A local drafter's work on a GPU is queued while the last pass runs."""
+        return 0.0 if self.is_local and self.latencies.is_asynchronous else work.seconds(num_requests)
 
 
 class Outcome(NamedTuple):
@@ -117,8 +123,8 @@ class _TargetState:
 
     planner: DraftPlanner
     lengths: Ints  # of each request's output
+    acceptance: AcceptanceEstimator
     grown: dict[int, DraftTrees] = field(default_factory=dict)  # the latest trees that each request was in
-    acceptance: AcceptanceEstimator = field(default_factory=AcceptanceEstimator)
 
 
 class _Drafter(_Actor):
@@ -137,7 +143,7 @@ class _Drafter(_Actor):
         jobs = self._scheduler.jobs
         while True:
             for request in self.receive():
-                yield self._work(_ROUND_REQUEST.seconds(len(request.request_ids)))
+                yield self._work(self._scenario.host_seconds(_ROUND_REQUEST, len(request.request_ids)))
                 jobs.pop(request.target, None)
                 if job := self._start_job(request):
                     jobs[request.target] = job
@@ -145,7 +151,7 @@ class _Drafter(_Actor):
                     self._reply(request.target, request.terms, TreeBatch.empty(len(request.request_ids)))
             plan = self._scheduler.plan(self.now)
             for target, job in plan.replies.items():
-                self._reply(target, job.terms, job.drafts(job.terms.max_tokens_per_request))
+                self._reply(target, job.terms, job.drafts())
             if not plan.expansions:
                 yield _Sleep(math.inf, wakes_on_message=True)
                 continue
@@ -170,18 +176,20 @@ class _Drafter(_Actor):
         state = self._states[target]
         if trees.is_started:
             trees.growth.assign_slots(expansion)
-        state.grown |= dict.fromkeys(trees.request_ids, trees)
-        requests = ints(trees.request_ids)[expansion.requests]
+        state.grown |= dict.fromkeys(trees.seats.tolist(), trees)
+        requests = trees.seats[expansion.requests]
         probs = target.texts.probs(requests, state.lengths[requests] + trees.growth.depths[expansion])
         trees.attach(expansion, Rankings(np.indices(probs.shape)[1], probs.astype(np.float32)))
 
     def _start_job(self, request: _RoundRequest) -> DraftJob | None:
         if request.target not in self._states:
-            planner = DraftPlanner(self._latency_model, stops_early=True)
-            self._states[request.target] = _TargetState(planner, np.zeros(self._scenario.requests, np.int64))
+            planner = DraftPlanner(self._latency_model, stops_early=not self._scenario.latencies.is_asynchronous)
+            count = self._scenario.requests
+            self._states[request.target] = _TargetState(planner, np.zeros(count, np.int64), AcceptanceEstimator(count))
         state, request_ids = self._states[request.target], request.request_ids
         num_text_rows = self._commit(state, request_ids, request.new_tokens)
-        budget, num_slots = replace(request.budget, acceptance=state.acceptance), len(request_ids) * _CONTEXT_TOKENS
+        budget = replace(request.budget, acceptance=state.acceptance, tokens_per_second=request.terms.cost_of_time)
+        num_slots = len(request_ids) * _CONTEXT_TOKENS
         if not (plan := plan_job(request.terms, budget, state.planner, len(request_ids), num_slots)):
             return None
         max_slots = request.verifying.sizes + plan.max_slots
@@ -190,9 +198,9 @@ class _Drafter(_Actor):
         )
         return DraftJob(
             terms=request.terms,
-            started=self.now - _ROUND_REQUEST.seconds(len(request_ids)),
+            started=self.now - self._scenario.host_seconds(_ROUND_REQUEST, len(request_ids)),
             trees=DraftTrees(
-                request_ids,
+                ints(request_ids),
                 request.verifying,
                 budget,
                 branches=state.planner.branches,
@@ -213,22 +221,29 @@ class _Drafter(_Actor):
         by_id = dict(zip(request_ids, new_tokens, strict=True))
         for trees in dict.fromkeys(filter(None, latest.values())):
             tokens = padded_rows(
-                [by_id[id_] if latest.get(id_) is trees else [] for id_ in trees.request_ids], NO_TOKEN
+                [by_id[id_] if latest.get(id_) is trees else [] for id_ in trees.seats.tolist()], NO_TOKEN
             )
-            state.acceptance.observe(trees.request_ids, trees.trees(), tokens)
-            num_matched = dict(zip(trees.request_ids, (trees.matched_slots(tokens) >= 0).sum(1), strict=True))
+            state.planner.record(trees.growth)
+            state.acceptance.observe(trees.seats, trees.growth.trees(), tokens)
+            if self._scenario.latencies.is_asynchronous:  # A GPU computes the accepted tokens again.
+                continue
+            num_matched = dict(zip(trees.seats.tolist(), (trees.matched_slots(tokens) >= 0).sum(1), strict=True))
             num_rows -= [num_matched.get(request_id, 0) for request_id in request_ids]
         return int(num_rows.clip(1).sum())
 
 
 class _Target(_Actor):
-    """Stands in for an engine with a `RemoteDrafter`, whose batch is always full and always decoding."""
+    """Stands in for an engine with a `RemoteDrafter`, whose batch is always full and always decoding.
+
+    `now` is the host's time. A pass's outcome is drawn when the pass begins, and the drafter hears of it after its end.
+    """
 
     def __init__(self, scenario: Scenario, drafter: _Drafter, rng: np.random.Generator) -> None:
         super().__init__()
         times = scenario.latencies
         self.texts = MadeUpTexts(scenario.requests, times.acceptance, rng)
         self.modes = ModeController(scenario.mode)
+        self.pass_ends_at = 0.0
         self.num_rounds = 0
         self.num_tokens = 0
         self.num_predrafts_needed = 0
@@ -238,7 +253,9 @@ class _Target(_Actor):
         self._latency_model = _latency_model(times.verify_seconds, times.verify_row_seconds, times.verify_kv_seconds)
         estimate = replace(self._latency_model)  # The policy updates its model, and must not change the true times.
         self._policy: Policy = (
-            AdaptivePolicy(estimate) if scenario.draft_tokens is None else FixedPolicy(scenario.draft_tokens, estimate)
+            AdaptivePolicy(estimate, scenario.requests)
+            if scenario.draft_tokens is None
+            else FixedPolicy(estimate, scenario.requests, scenario.draft_tokens)
         )
         self._request_ids = list(range(scenario.requests))
         self._lengths = np.zeros(scenario.requests, np.int64)
@@ -257,39 +274,47 @@ class _Target(_Actor):
             spare_rows=_SPARE_ROWS_PER_REQUEST * batch_size,
             slots=batch_size * _CONTEXT_TOKENS,
         )
-        predraft_budget = None
+        predraft_budget, seats, scenario = None, ints(request_ids), self._scenario
+        is_asynchronous = scenario.latencies.is_asynchronous
+        reading, queuing = (scenario.host_seconds(work, batch_size) for work in (_READING, _QUEUING))
+        lead = queuing * is_asynchronous
         while True:
-            yield _Sleep(self.now + _PLAIN_STEP.seconds(batch_size))
+            last_ended = self.pass_ends_at = max(self.pass_ends_at, self.now)
             if self._policy.skips(load):
-                yield _Sleep(self.now + self._latency_model.seconds(batch_size, load.slots))
+                queued_at = (self.now if is_asynchronous else last_ended) + _PLAIN_STEP.seconds(batch_size)
+                yield _Sleep(max(queued_at, last_ended))
+                self.pass_ends_at = self.now + self._latency_model.seconds(batch_size, load.slots)
+                self._policy.observe_rest(load, self.pass_ends_at - self.now, self.pass_ends_at - last_ended)
                 self._verify(TreeBatch.empty(batch_size), TreeBatch.empty(batch_size))
                 self._is_round_outstanding = False
                 self.num_rounds += 1
                 continue
-            started = self.now
             budget = self._policy.plan(load)
             self.modes.begin_round(batch_size, budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
+            is_drafting = budget.allows_drafts and self.modes.is_drafting
+            is_parallel = bool(scenario.fanout) and self.modes.expects_parallel(CATCH_UP_LEADS * lead)
+            is_behind = is_asynchronous and (is_parallel or not (is_drafting and budget.wait_seconds))
+            yield _Sleep(last_ended - lead if is_behind else last_ended + reading)
             proposed, self._repaired = TreeBatch.empty(batch_size), []
-            if budget.allows_drafts:
-                predraft_budget = budget
-                if self.modes.is_drafting:
-                    proposed = yield from self._collect_drafts(budget)
-                    yield _Sleep(self.now + _DRAFTS.seconds(int(np.count_nonzero(proposed.sizes))))
-            chosen = budget.choose(request_ids, proposed, np.full(batch_size, _CONTEXT_TOKENS))
+            predraft_budget = budget if budget.allows_drafts else predraft_budget
+            if is_drafting:
+                proposed = yield from self._collect_drafts(budget, is_behind=is_behind)
+            choice = budget.choice(seats, 0 * seats + budget.max_tokens_per_request, budget.row_costs, seats < 0)
+            chosen = choose(proposed, choice, 0 * seats + _CONTEXT_TOKENS).trees
             num_draft_rows = int(chosen.sizes.sum())
-            draft_seconds = self.now - started
-            self._is_round_outstanding = False
-            if predraft_budget and self.modes.is_drafting:
-                self._send_round(
-                    request_ids, chosen, predraft_budget, budget.step_seconds(num_draft_rows), is_predraft=True
-                )
+            started = max(self.now + queuing, last_ended)
+            draft_seconds = started - last_ended
             verify_seconds = self._latency_model.seconds(batch_size + num_draft_rows, load.slots)
-            yield _Sleep(self.now + verify_seconds)
+            self.pass_ends_at = started + verify_seconds
+            yield _Sleep(started + reading * is_behind)
+            self._is_round_outstanding = False
+            if predraft_budget and scenario.fanout and self.modes.is_drafting:
+                seconds = started + budget.step_seconds(num_draft_rows) - lead - self.now
+                self._send_round(request_ids, chosen, predraft_budget, seconds, is_predraft=True)
 
             gains = self._verify(proposed, chosen)
-            self._policy.observe(
-                Round(load, num_draft_rows, dict(enumerate((gains - 1).tolist())), draft_seconds, verify_seconds)
-            )
+            times = draft_seconds, verify_seconds, self.pass_ends_at - last_ended
+            self._policy.observe(Measurement(load, num_draft_rows, seats, gains - 1, *times, budget.wait_seconds > 0))
             if len(drafted := gains[proposed.sizes > 0]):
                 self.modes.observe_gain(float(drafted.mean()), num_draft_rows / len(drafted))
             if self._repaired:
@@ -302,7 +327,7 @@ class _Target(_Actor):
         future = self.texts.tokens(ints(self._request_ids)[:, None], self._lengths[:, None] + offsets)
         gains: Ints = 1 + chosen.matches(future).sum(1)
         self._policy.acceptance.observe(
-            self._request_ids, proposed, np.where(offsets < gains[:, None], future, NO_TOKEN)
+            ints(self._request_ids), proposed, np.where(offsets < gains[:, None], future, NO_TOKEN)
         )
         for unsent, tokens, gain in zip(self._unsent_tokens, future.tolist(), gains.tolist(), strict=True):
             unsent += tokens[:gain]
@@ -310,12 +335,12 @@ class _Target(_Actor):
         self.num_tokens += int(gains.sum())
         return gains
 
-    def _collect_drafts(self, budget: Budget) -> Generator[_Sleep, None, TreeBatch]:
+    def _collect_drafts(self, budget: Budget, *, is_behind: bool) -> Generator[_Sleep, None, TreeBatch]:
         deadline, batch_size = self.now + budget.wait_seconds, self._scenario.requests
         drafts = TreeBatch.empty(batch_size)
-        if self._scenario.fanout and self._is_round_outstanding:
+        if self._is_round_outstanding:
             arrived_at = yield from self._await_reply(self.now)
-            if arrived_at is None and self.modes.awaits_late_predrafts():
+            if arrived_at is None and self.modes.awaits_late_predrafts(is_behind=is_behind):
                 arrived_at = yield from self._await_reply(deadline)
             if arrived_at is not None and self._reply:
                 self.modes.observe_predraft(arrived_at - self._round_sent_at)
@@ -324,7 +349,8 @@ class _Target(_Actor):
             self.num_predrafts_needed += batch_size
         rolled_back = np.flatnonzero(drafts.sizes == 0).tolist()
         rollback_ratio = len(rolled_back) / batch_size
-        if self.modes.choose(rollback_ratio) == "ordinary" and rolled_back and self.now < deadline:
+        mode = self.modes.choose(rollback_ratio, may_wait=not is_behind)
+        if mode == "ordinary" and rolled_back and self.now < deadline:
             self._repaired = rolled_back
             share, no_hints = budget.share(rollback_ratio, 1.0), TreeBatch.empty(len(rolled_back))
             self._send_round(
@@ -396,7 +422,7 @@ def simulate(scenario: Scenario, rounds: int, seed: int = 0) -> Outcome:
             actor.now = actor.wake_time(sleeps[actor])
             sleeps[actor] = next(processes[actor])
         return _Totals(
-            seconds=targets[0].now,
+            seconds=targets[0].pass_ends_at,
             drafter_busy_seconds=drafter.busy_seconds,
             tokens=sum(target.num_tokens for target in targets),
             rounds=sum(target.num_rounds for target in targets),

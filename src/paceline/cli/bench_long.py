@@ -147,4 +147,6 @@ def _parse_setting(text: str, options: EngineOptions) -> tuple[EngineOptions, fl
             changes[name] = float(value) if name == "temperature" else int(value)
     check_known(changes, _SWEEPABLE_OPTIONS, "setting")
     temperature = SamplingParams(temperature=changes.pop("temperature", 0.0)).temperature
-    return replace(options, verify="partial", **changes), temperature or 0.0
+    options = replace(options, verify="partial", **changes)
+    # An interval that is given makes every answer take partial steps, whether or not they are faster here.
+    return replace(options, refresh_interval=options.buffer_tokens), temperature or 0.0

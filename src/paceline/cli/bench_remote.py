@@ -240,7 +240,7 @@ def plan(
     """Simulate remote drafting, without loading a model.
 
     It estimates whether a remote drafter speeds a target up, and how many targets one drafter can serve. It includes
-    an estimate of the time that the host spends in Python.
+    an estimate of the time that the host spends in Python. Unless --from says otherwise, both models run on GPUs.
     """
     from paceline.bench.plan import Case, read_cases
     from paceline.bench.plan import plan as simulate_cases

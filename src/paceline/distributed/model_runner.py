@@ -3,10 +3,7 @@
 Pages have the same numbers on every rank, so only the driver has a scheduler and an allocator that is in use.
 """
 
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import msgspec
@@ -18,7 +15,9 @@ from paceline.errors import first_line
 from paceline.kv_cache.groups import SlotCopies
 from paceline.kv_cache.offload import OffloadStream
 from paceline.models.decoder import Decoder
-from paceline.runner.model_runner import ModelOutput, ModelRunner
+from paceline.runner.model_output import ModelOutput
+from paceline.runner.model_runner import ModelRunner
+from paceline.utils.interrupts import deferring_interrupts
 
 # The msgpack extension types.
 _RANGE = 1
@@ -42,7 +41,7 @@ class DriverModelRunner(ModelRunner):
         self.tp_group.check()
         command = self._copies, aux_layers, segments
         message = msgspec.msgpack.encode(command, enc_hook=_encode)
-        with _deferring_interrupts():
+        with deferring_interrupts():  # Ctrl-C then ends the answer after the pass, and the workers stay in step.
             try:
                 self.tp_group.broadcast(message)
                 self._copies.clear()
@@ -100,19 +99,3 @@ def _decode(kind: int, data: memoryview) -> object:
         return range(*fields)
     dtype, shape, values = fields
     return np.frombuffer(values, dtype).reshape(shape).copy()
-
-
-@contextmanager
-def _deferring_interrupts() -> Iterator[None]:
-    """Holds Ctrl-C back until the pass is over. It then ends the answer, and the workers stay in step."""
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    received = []
-    previous_handler = signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous_handler)
-        if received:
-            signal.raise_signal(signal.SIGINT)

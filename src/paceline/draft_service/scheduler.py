@@ -4,22 +4,23 @@ It reads no clock, so the simulator can run it.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from paceline.backends.growth import MAX_LEVEL_ROWS, WIDTHS, Expansion
+from paceline.backends.rounds.tree import TreeBatch, keep_best
 from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
 from paceline.spec_decode.remote.wire import MAX_NODES, RoundTerms
-from paceline.spec_decode.tree import TreeBatch, keep_best
 
 _EFFICIENT_PASS = 1.15  # A pass that takes this many times as long as the shortest has the most rows for its time.
+_LEVELS_PER_CALL = 8  # A GPU is idle for about half a level between two calls, so a call may have this many.
 _PASSES_PER_PREDRAFT = 10  # A long verification is divided into this many draft passes.
-_SPARE_LEVELS = 1.5  # Pre-drafts get KV slots for this many times the levels that are expected to fit.
+_SPARE_LEVELS = 1.5  # A CPU's pre-drafts get KV slots for this many times the levels that are expected to fit.
 _FIRST_REPLY_AT = 0.4  # The target may finish early, so from this share of the time on it gets interim replies.
 # The target ranks nodes by its own estimates. So nodes down to these shares of `DraftPlan.min_prob` are still expanded
 # for a pre-draft, and sent.
@@ -36,19 +37,17 @@ def plan_job(
     """Plans a round request's trees, for texts of `num_slots` KV slots in all. Returns None if none would pay."""
     if not (num_requests and budget.allows_drafts) or (terms.is_predraft and not terms.fanout):
         return None
+    if (plan := planner.plan(num_requests, num_slots, budget)).net_gain <= 0:
+        return None
     if not terms.is_predraft:
-        plan = planner.plan(num_requests, num_slots, budget)
-        return plan if plan.net_gain > 0 else None
-    plan = planner.plan(num_requests, num_slots, replace(budget, tokens_per_second=0.0))  # The target does not wait.
+        return plan
     level_rows = np.array([rows for width in WIDTHS if (rows := num_requests * width) <= MAX_LEVEL_ROWS or width == 1])
     level_seconds = planner.level_model.curve(level_rows, num_slots, num_requests)
     max_seconds = max(_EFFICIENT_PASS * level_seconds[0], terms.seconds / _PASSES_PER_PREDRAFT)
     index = np.count_nonzero(level_seconds <= max_seconds) - 1
-    levels = max(math.ceil(_SPARE_LEVELS * terms.seconds / level_seconds[index]), 1)
+    levels = max(math.ceil((_SPARE_LEVELS if plan.rule else 1) * terms.seconds / level_seconds[index]) - 1, 1)
     max_slots = min(levels * WIDTHS[index], terms.fanout * budget.max_tokens_per_request)
-    return (
-        plan._replace(levels=levels, width=WIDTHS[index], rule=None, max_slots=max_slots) if plan.net_gain > 0 else None
-    )
+    return plan._replace(levels=levels, width=WIDTHS[index], rule=None, max_slots=max_slots)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,28 +86,28 @@ class DraftJob:
     def num_rows(self, expansion: Expansion) -> int:
         return len(expansion.nodes) + (0 if self.trees.is_started else self.num_text_rows - len(self.trees.seeds))
 
-    def levels_in_one_go(self, now: float) -> int:
+    def levels_in_one_go(self, now: float, *, is_asynchronous: bool) -> int:
         """Returns how many levels to run without a look at the clock or the socket, if there is no other work."""
         levels_left = self.plan.levels - max(self.num_passes - 1, 0)
         levels_in_time = self.seconds_left(now) / self.level_seconds
         if not self.terms.is_predraft:
             return min(levels_left, max(int(levels_in_time) - (not self.trees.is_started), 0))
         # The outcomes are chosen after the first pass. After that, each reply halves the time that is left.
-        return min(levels_left, max(math.ceil(levels_in_time / 2), 1)) if self.trees.is_started else 0
+        at_once = min(int(levels_in_time), _LEVELS_PER_CALL) * is_asynchronous
+        return min(levels_left, max(math.ceil(levels_in_time / 2), at_once, 1)) if self.trees.is_started else 0
 
     def finish_passes(self, count: int) -> None:
         """Call once the trees have the results of some passes."""
-        if not self.num_passes:
-            self.planner.record(self.trees.growth)
-            if self.terms.is_predraft:
-                self.trees.focus_on_outcomes(self.terms.fanout, _EXPANDED_SHARE * self.plan.min_prob)
+        if self.terms.is_predraft and not self.num_passes:
+            self.trees.focus_on_outcomes(self.terms.fanout, _EXPANDED_SHARE * self.plan.min_prob)
         self.num_passes += count
 
-    def drafts(self, max_tokens: int) -> TreeBatch:
-        """Returns what is worth sending of the trees so far, if the target verifies `max_tokens` of each at most."""
-        trees, gains = self.trees.trees(), self.trees.gains
+    def drafts(self) -> TreeBatch:
+        """Returns what is worth sending of the trees so far."""
+        trees = self.trees.growth.trees()
+        gains = self.trees.growth.probs[:, : trees.width]
         if not self.terms.is_predraft:
-            return trees.pruned(keep_best(gains, min(2 * max_tokens, MAX_NODES)) > _MIN_SENT_GAIN)
+            return trees.pruned(keep_best(gains, 2 * self.terms.max_tokens_per_request) > _MIN_SENT_GAIN)
         floors = self.trees.growth.floors[:, : trees.width] * (_SENT_SHARE / _EXPANDED_SHARE)
         floors[:, : self.trees.seeds.width] = 0
         is_sent = gains > floors.clip(_MIN_SENT_GAIN)

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from paceline.backends.growth import BRANCHES, Expansion
+from paceline.backends.growth import BRANCHES, MAX_LEVEL_ROWS, Expansion
 from paceline.backends.handles import Activations
 from paceline.backends.segments import Segment, SegmentBatch
 from paceline.draft_service.fairness import FairnessPolicy
@@ -17,6 +17,7 @@ from paceline.draft_service.vocabularies import Vocabularies
 from paceline.engine.aux_workload import AuxBatch, AuxWorkload, Demand
 from paceline.runner.latency_model import LatencyModel
 from paceline.runner.model_runner import ModelRunner
+from paceline.runner.warm_up import warm_up
 from paceline.spec_decode.drafters.draft_context import mark_grown
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner
 
@@ -57,25 +58,24 @@ class DraftService(AuxWorkload):
         self.latency_model = latency_model
         self._listener = options.listener
         self._max_requests = options.max_requests
-        self._vocab_size = model.vocab_size
-        self._backend = model.backend
+        self._model = model
         self._runner = TreeRunner(model)
         self._fairness_policy = FairnessPolicy(latency_model, options.fairness)
         self._running_pass: _RunningPass | None = None
 
     def warm_up(self) -> None:
-        self._runner.warm_up(self._max_requests, self._vocab_size, min(BRANCHES, self._vocab_size))
+        warm_up(self._model, logit_counts=range(1, MAX_LEVEL_ROWS + 1))  # A first pass has fewer logits than rows.
+        self._runner.warm_up(self._max_requests, self._model.vocab_size, min(BRANCHES, self._model.vocab_size))
 
     def begin(self, demand: Demand) -> AuxBatch:
         """Handles new messages, sends the replies that are due, and returns the draft rows for this step."""
         sessions = self.sessions
         started = time.monotonic()
         sessions.poll(demand, started)
-        plan = self._plan()
-        is_alone = len(sessions.draft_scheduler.jobs) == 1 and not (
-            sessions.prefilling or demand.decoding or demand.has_prompts
-        )
-        if is_alone:
+        plan, jobs = sessions.draft_scheduler.plan(time.monotonic()), sessions.draft_scheduler.jobs
+        for identity, job in plan.replies.items():
+            sessions.reply(identity, job, time.monotonic())
+        if len(jobs) == 1 and not (sessions.prefilling or demand.decoding or demand.has_prompts):
             self._run_alone(next(iter(plan.expansions)), started)
             return AuxBatch()
         prefill = self._next_prefill(plan)
@@ -91,7 +91,6 @@ class DraftService(AuxWorkload):
             return AuxBatch(None, max_local_rows)
         sessions.counts.steps["shared" if runs_local else "drafts"] += 1
         sessions.counts.rows += num_rows
-        jobs = sessions.draft_scheduler.jobs
         parts = [
             self._texts(identity).segments(jobs[identity].trees, nodes) for identity, nodes in plan.expansions.items()
         ]
@@ -106,9 +105,8 @@ class DraftService(AuxWorkload):
             return
         first_row = 0
         for identity, expansion in finished.expansions.items():
-            self._runner.attach(
-                sessions.draft_scheduler.jobs[identity].trees, self._texts(identity), expansion, logits, first_row
-            )
+            trees = sessions.draft_scheduler.jobs[identity].trees
+            self._runner.attach(trees, self._texts(identity), expansion, logits, first_row)
             self._finish_passes(identity, 1)
             first_row += len(expansion.nodes)
         if finished.prefill:
@@ -116,7 +114,7 @@ class DraftService(AuxWorkload):
             context.finish_prefill(finished.prefill.segment)
             if not context.needs_prefill(MAX_INLINE_PREFILL):
                 del sessions.prefilling[finished.prefill.key]
-        self._backend.synchronize()  # A pass that has only a prefill has not been waited for.
+        self._model.backend.synchronize()  # A pass that has only a prefill has not been waited for.
         seconds = time.monotonic() - finished.started
         self.latency_model.observe_pass(segments, seconds)
         sessions.counts.busy_seconds += seconds
@@ -135,24 +133,19 @@ class DraftService(AuxWorkload):
         self._listener.close()
         self.sessions.drop_all_targets()
 
-    def _plan(self) -> StepPlan[bytes]:
-        plan = self.sessions.draft_scheduler.plan(time.monotonic())
-        for identity, job in plan.replies.items():
-            self.sessions.reply(identity, job, time.monotonic())
-        return plan
-
     def _run_alone(self, identity: bytes, started: float) -> None:
         job, counts = self.sessions.draft_scheduler.jobs[identity], self.sessions.counts
-        levels = job.levels_in_one_go(time.monotonic())
-        rows_by_pass = self._runner.grow(
-            job.trees, self._texts(identity), job.planner, levels=levels, width=job.plan.width, rule=job.plan.rule
-        )
-        self._finish_passes(identity, len(rows_by_pass))
+        is_asynchronous = self._model.backend.traits.is_asynchronous
+        # A GPU would be idle while the socket is polled, so the levels of pre-drafts follow their first pass at once.
+        for _ in range(2 if is_asynchronous and job.terms.is_predraft and not job.num_passes else 1):
+            levels = job.levels_in_one_go(time.monotonic(), is_asynchronous=is_asynchronous)
+            rows = self._runner.grow(job.trees, self._texts(identity), job.planner, job.plan._replace(levels=levels))()
+            self._finish_passes(identity, len(rows))
+            counts.steps["drafts"] += len(rows)
+            counts.rows += sum(rows)
         if not job.terms.is_predraft:  # The target is waiting, and the repair has had all its levels.
             del self.sessions.draft_scheduler.jobs[identity]
             self.sessions.reply(identity, job, time.monotonic())
-        counts.steps["drafts"] += len(rows_by_pass)
-        counts.rows += sum(rows_by_pass)
         counts.busy_seconds += time.monotonic() - started
 
     def _texts(self, identity: bytes) -> TextBatch:

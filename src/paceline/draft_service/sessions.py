@@ -19,7 +19,7 @@ from paceline.runner.latency_model import LatencyModel
 from paceline.runner.model_runner import ModelRunner
 from paceline.spec_decode.drafters.draft_context import DraftContext
 from paceline.spec_decode.drafters.translated_text import TranslatedText
-from paceline.spec_decode.policy.compression import compress_prompt
+from paceline.spec_decode.policy.compression import omitted_tokens
 from paceline.spec_decode.policy.planner import DraftPlanner
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_from_wire
@@ -97,6 +97,7 @@ class SessionManager:
     def reply(self, identity: bytes, job: DraftJob | None, now: float) -> None:
         """Sends a target what its job has drafted so far."""
         self._listener.send(identity, self.targets[identity].reply(job, now))
+        self.targets[identity].learn()
 
     def drop_all_targets(self) -> None:
         """Returns every session's pages. The jobs go first, since a fault may have left one half grown."""
@@ -130,16 +131,13 @@ class SessionManager:
             target = self.targets[identity]
             assert target.round is not None
             request = target.round.request
-            if request.is_predraft and request.fanout and now < target.round.started + request.seconds:
-                held = (
-                    [request_id for request_id in request.request_ids if request_id in target.sessions]
-                    if self.prefilling
-                    else []
-                )
-                if held and all((identity, request_id) in self.prefilling for request_id in held):
+            prefilling = {request_id for owner, request_id in self.prefilling if owner == identity}
+            if prefilling and request.is_predraft and request.fanout and now < target.round.started + request.seconds:
+                held = target.sessions.keys() & request.request_ids
+                if held and held <= prefilling:
                     continue
             self.unstarted.remove(identity)
-            if job := target.start_job(target.round, self._num_free_pages):
+            if job := target.start_job(target.round, prefilling, self._num_free_pages):
                 self.draft_scheduler.jobs[identity] = job
             else:
                 self.reply(identity, None, now)
@@ -184,6 +182,7 @@ class SessionManager:
             model=self._model,
             planner=DraftPlanner(self._latency_model, branches, stops_early=stops_early, level_model=self._level_model),
             counts=self.counts,
+            max_sessions=self._max_requests,
         )
         self._listener.send(identity, wire.Welcome(self._name, self._load_excluding(identity), wire.VERSION))
 
@@ -199,23 +198,22 @@ class SessionManager:
         if self.open_requests >= self._max_requests or backlog_seconds > _MAX_PREFILL_BACKLOG_SECONDS:
             self._decline(identity, request_id, "overloaded")
             return
-        prompt, output, text = message.prompt, message.output, None
+        own_tokens = tokens = message.prompt + message.output
+        prompt_length, text = len(message.prompt), None
         if target.translation:
-            text = TranslatedText(target.translation, prompt)
-            num_fixed = text.tail_start
-            text.extend(output)
-            prompt, output, sampler = text.tokens[:num_fixed], text.tokens[num_fixed:], text.sampler(sampler)
+            text = TranslatedText(target.translation, tokens, prompt_length)
+            own_tokens, prompt_length = text.tokens, text.tail_start
+            text.extend()
+            sampler = text.sampler(sampler)
         else:
-            sampler.commit(output)
+            sampler.commit(message.output)
         num_requests = len(target.sessions) + 1
-        prompt = compress_prompt(
-            prompt, message.context_ratio, self._latency_model, num_requests, message.overlap_seconds
+        gap = omitted_tokens(
+            prompt_length, message.context_ratio, self._latency_model, num_requests, message.overlap_seconds
         )
-        context = DraftContext(self._model, prompt + output)
         # The prefix keeps the targets' prompts from this server's own clients, who would see them in `cached_tokens`.
-        context.kv.salt = b"target" + message.salt_digest
-        num_tokens = len(message.prompt) + len(message.output)
-        target.sessions[request_id] = DraftSession(context, sampler, num_tokens, used_at=now, text=text)
+        context = DraftContext(self._model, own_tokens, gap, b"target" + message.salt_digest)
+        target.sessions[request_id] = DraftSession(target.free_seats.pop(), tokens, context, sampler, now, text)
         self.open_requests += 1
         self._reserve(identity, [request_id])
         if self._num_free_pages < 0 and request_id in target.sessions:
@@ -223,18 +221,15 @@ class SessionManager:
 
     def _start_round(self, identity: bytes, message: wire.ArrayRequest, now: float) -> None:
         target = self.targets[identity]
-        round_ = target.checked_round(message, now)
-        request_ids = round_.request.request_ids
+        round_, request_ids = target.checked_round(message, now), message.request_ids
         # A target does not wait for a request in prefill. If its passes are shorter than a pre-draft, each round
         # cancels the last before its reply, so the target would never hear that the prefill has ended.
         if target.has_unreported_ready_session:
             self.reply(identity, None, now)
         self.draft_scheduler.jobs.pop(identity, None)
-        for request_id, session, start in zip(
-            request_ids, map(target.sessions.get, request_ids), round_.request.starts, strict=True
-        ):
-            if session is None or session.num_tokens != start:  # The target will send the whole text again.
-                self._decline(identity, request_id, "unknown")
+        for request_id, start in zip(request_ids, message.starts, strict=True):
+            if (session := target.sessions.get(request_id)) is None or len(session.tokens) != start:
+                self._decline(identity, request_id, "unknown")  # The target will send the whole text again.
         target.commit(round_)
         self._reserve(identity, request_ids)
         self.unstarted.add(identity)
@@ -258,11 +253,13 @@ class SessionManager:
         if session := target.sessions.pop(request_id, None):
             self.open_requests -= 1
             self.prefilling.pop((identity, request_id), None)
-            session.context.release()
-            target.acceptance.release(request_id)
+            target.reported_prefilling.discard(request_id)
+            session.context.close()
+            target.acceptance.release(session.seat)
+            target.free_seats.append(session.seat)
             job = self.draft_scheduler.jobs.get(identity)
-            if job and request_id in job.trees.request_ids:
-                job.trees.growth.max_slots[job.trees.request_ids.index(request_id)] = 0
+            if job and (is_its_tree := job.trees.seats == session.seat).any():
+                job.trees.growth.max_slots[is_its_tree] = 0
                 if not job.trees.is_started:  # A first pass has a row for every tree, so the job is made again.
                     del self.draft_scheduler.jobs[identity]
                     self.unstarted.add(identity)

@@ -3,55 +3,56 @@
 The arrays here have an entry for each of `Batch.requests`. What only some requests have is kept by that index.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.handles import Activations, TimeMark
-from paceline.backends.segments import Ints, SegmentBatch
+from paceline.backends.handles import TimeMark
+from paceline.backends.rounds.table import Committed, Verification
+from paceline.backends.rounds.tree import TreeBatch
+from paceline.backends.segments import Ints, PageArray, PageTable, SegmentBatch
 from paceline.engine.request import Request
-from paceline.kv_cache.partial.protocol import Blocks, KvSelection
-from paceline.sampling.logprobs import TokenLogprob
-from paceline.spec_decode.tree import TreeBatch
+from paceline.engine.step_output import StepOutput
+from paceline.kv_cache.partial.protocol import KvSelection
+from paceline.runner.model_output import ModelOutput
 
 
-@dataclass(frozen=True, kw_only=True)
-class Batch:
-    """The scheduler's result. A request gets a row for each of `request.tokens[start:end]`."""
+class Batch(NamedTuple):
+    """The scheduler's result. A request gets rows for its next tokens that have no KV.
+
+    The first `num_prompts` requests are in prefill or in a refresh. Each of the others has one row, for its last token,
+    which the host may not have read yet.
+    """
 
     requests: Sequence[Request]
-    starts: Ints
-    ends: Ints
+    seats: Ints
+    num_prompts: int
+    num_tokens: Ints
+    max_ends: Ints  # where the rows end, if the running round gives each request the most that it can
     samples_token: NDArray[np.bool_]  # whether the rows reach the request's last token, so that the step adds one
+    max_nodes: Ints  # the KV slots that are reserved for a draft
+    tables: Sequence[PageTable]
+    source_layers: Mapping[int, PageArray]  # as in `Segment`
     selections: Mapping[int, KvSelection]  # a request that has none attends to every block, and has no view to tell
     prompt_logprob_positions: Mapping[int, range]
     aux_segments: SegmentBatch | None
     num_spare_rows: int  # the rows that are left for draft tokens
     concurrency: int  # the requests that decode together, now or as soon as their prefill is done
-    preempted: Sequence[Request]
+    admitted: Sequence[Request]
     failed: Mapping[Request, str]  # requests that were dropped, with the reason
 
     @property
     def is_empty(self) -> bool:
         return not self.requests and not self.aux_segments
 
-    @property
-    def num_visible_slots(self) -> Ints:
-        """The KV slots that the last of each request's rows attends to."""
-        counts = self.ends.copy()
+    def num_visible_slots(self, ends: Ints) -> Ints:
+        """The KV slots that the last of each request's rows attends to, if they end there."""
+        counts = ends.copy() if self.selections else ends
         for index, selection in self.selections.items():
             counts[index] -= selection.num_skipped_slots
         return counts
-
-
-@dataclass(frozen=True, kw_only=True)
-class Drafts:
-    """The speculator's result: the token trees that the step verifies. Their KV slots are already reserved."""
-
-    trees: TreeBatch  # each tree's nodes come before its empty places
-    aux_layers: Sequence[int] = ()  # the layers whose input hidden states the drafter wants from this pass
 
 
 class BatchLayout:
@@ -65,50 +66,58 @@ class BatchLayout:
     """
 
     def __init__(self, batch: Batch, trees: TreeBatch) -> None:
-        aux = batch.aux_segments
+        aux, sizes = batch.aux_segments, trees.sizes
+        self.trees = trees
         self.first_segment = len(aux) if aux else 0
-        self.num_rows = batch.ends - batch.starts + trees.sizes
-        self.num_sample_rows = batch.samples_token + trees.sizes
-        self.num_logit_rows = self.num_sample_rows.copy()
+        self.num_logit_rows = batch.samples_token + sizes
         for index, selection in batch.selections.items():
             self.num_logit_rows[index] += len(selection.rechecks)
         for index, positions in batch.prompt_logprob_positions.items():
             self.num_logit_rows[index] += len(positions)
-        # Rows of the pass, and so of its hidden states.
-        end_rows = self.num_rows.cumsum() + (len(aux.token_ids) if aux else 0)
-        self.first_rows = end_rows - self.num_rows
-        self.first_draft_rows = end_rows - trees.sizes
-        # Rows of the logits. Those after a draft node follow those after the request's last token, which is ROOT.
-        end_logit_rows = self.num_logit_rows.cumsum() + (aux.num_logit_rows.sum() if aux else 0)
-        self.first_logit_rows = end_logit_rows - self.num_logit_rows
-        self.root_logit_rows = end_logit_rows - self.num_sample_rows
+        # The row of each request's last scheduled token, in the pass and in its logits. Its tree's rows follow it.
+        self.root_rows = (batch.num_tokens + sizes).cumsum() - sizes + (len(aux.token_ids) - 1 if aux else -1)
+        self.end_logit_rows = self.num_logit_rows.cumsum() + (aux.num_logit_rows.sum() if aux else 0)
+        self.root_logit_rows = self.end_logit_rows - sizes - batch.samples_token
 
 
-@dataclass(frozen=True, kw_only=True)
-class ForwardResult:
-    """The model runner's result: what the target's forward pass computes. The pass may still be running."""
+class TargetPass(NamedTuple):
+    """The executor's result: the target's forward pass, which may still be running."""
 
     batch: Batch
-    trees: TreeBatch
-    layout: BatchLayout
     segments: SegmentBatch
+    output: ModelOutput
     started: TimeMark
-    logits: Activations
-    aux_hidden_states: Sequence[Activations]  # a matrix for each of `Drafts.aux_layers`
-    retrieved_blocks: Callable[[int], Blocks]  # waits for the blocks of the refresh in the segment of this index
     errors: Mapping[int, str]  # by request id, for each request whose offloaded KV could not be read or written
 
 
-@dataclass(frozen=True, kw_only=True)
-class Accepted:
-    """The verifier's result. Its tokens are already committed to the requests."""
+class Round(NamedTuple):
+    """The verifier's first result: a pass and its verification, both of which are queued."""
 
-    result: ForwardResult
+    target_pass: TargetPass
+    layout: BatchLayout
+    selections: Mapping[int, KvSelection]  # those of the batch that count
+    due: list[int]  # the indices in the batch of the requests that get a token
+    requests: list[Request]  # those requests
+    verification: Verification
+    wait: Callable[[], Committed]
+    ended: TimeMark
+
+    @property
+    def holds_up_scheduling(self) -> bool:
+        """Whether the next step's rows depend on more of this round than how many tokens it gives."""
+        has_logprobs = bool(self.target_pass.batch.prompt_logprob_positions)
+        return has_logprobs or any(selection.kind != "partial" for selection in self.selections.values())
+
+
+class Accepted(NamedTuple):
+    """Its second: a round that the host has read. The arrays have a row for each of `Round.due`."""
+
+    round: Round
+    read_at: float  # the `time.monotonic()` at which the device had finished it
     seconds: float  # that the forward pass and the verification took
-    new_tokens: Mapping[int, list[int]]  # for each request that was due a token, and is still in the engine
-    tokens: Ints  # the same as [requests, depth + 1], with NO_TOKEN past the end
-    paths: Ints  # [requests, depth]: the draft nodes whose tokens were committed, and then ROOT
-    logprobs: Mapping[int, list[TokenLogprob]]
-    held: Set[int]  # the requests whose new tokens wait for a refresh, and may have been taken back already
-    confirmed: Set[int]  # those whose draft was the tokens that they had held
-    failed: Mapping[int, str]  # the requests for which no token could be sampled, with the reason
+    tokens: Ints  # as in `Committed`, but with none for a request that has left
+    counts: Ints  # of those tokens
+    paths: Ints
+    output: StepOutput
+    ended: list[Request]  # those that have finished, or for which no token could be sampled
+    taken_back: dict[Request, list[int]]  # the held tokens that a refresh is now to confirm

@@ -1,88 +1,96 @@
-"""The third stage of a step: one forward pass of the target over the scheduled tokens and their drafts."""
+"""Queues the target's forward pass over a step's scheduled tokens and their drafts."""
 
 from contextlib import nullcontext
 
 from paceline.backends.interfaces.kv_memory import KvMover
-from paceline.backends.segments import (
-    SegmentBatch,
-)
-from paceline.engine.batch import Batch, BatchLayout, Drafts, ForwardResult
+from paceline.backends.rounds.table import SeatTable, TextEnds
+from paceline.backends.rounds.tree import TreeBatch
+from paceline.backends.segments import SegmentBatch
+from paceline.engine.batch import Batch, BatchLayout, TargetPass
 from paceline.kv_cache.manager import OffloadPool
 from paceline.kv_cache.offload import OffloadStream, StreamedRequest
-from paceline.kv_cache.partial.page_tables import visible_pages
 from paceline.runner.model_runner import ModelRunner
-from paceline.spec_decode.tree import TreeBatch
+from paceline.utils.interrupts import allowing_interrupts
 
 
 class Executor:
     """Describes a step's rows to the target's runner, and streams in the KV of its offloaded requests."""
 
-    def __init__(self, runner: ModelRunner, offload: tuple[OffloadPool, KvMover] | None = None) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        table: SeatTable,
+        aux_layers: tuple[int, ...],
+        offload: tuple[OffloadPool, KvMover] | None = None,
+    ) -> None:
+        """The pass gives the hidden states that enter each of `aux_layers`."""
         self._runner = runner
+        self._table = table
+        self.aux_layers = aux_layers
         self._offload = offload
+        # The workers of tensor parallelism have no seat table, so they must be told each pass in full.
+        self.is_sharded = runner.tp_group.shard.size > 1
 
-    def execute(self, batch: Batch, drafts: Drafts) -> ForwardResult:
-        """Queues a step's forward pass over the scheduled tokens and their drafts."""
+    def needs_trees(self, batch: Batch) -> bool:
+        """Whether the host must read the last round and the new trees, and lay this pass out itself."""
+        return self.is_sharded or any(selection.kind != "partial" for selection in batch.selections.values())
+
+    def execute(self, batch: Batch, layout: BatchLayout | None, num_nodes: int) -> TargetPass:
+        """Without a `layout`, the device lays out the decoding requests and their trees of up to `num_nodes` in all."""
         started = self._runner.backend.mark_time()
-        layout = BatchLayout(batch, drafts.trees)
-        segments = _segments(batch, drafts.trees, layout, self._runner.kv_cache.layout.num_layers)
-        stream = None
-        if self._offload and (streamed := _streamed_requests(batch, layout, segments)):
-            stream = OffloadStream(*self._offload, streamed)
-        with stream.streaming() if stream else nullcontext():
-            output = self._runner.run(segments, drafts.aux_layers, stream)
-        return ForwardResult(
-            batch=batch,
-            trees=drafts.trees,
-            layout=layout,
-            segments=segments,
-            started=started,
-            logits=output.logits,
-            aux_hidden_states=output.aux_hidden_states,
-            retrieved_blocks=output.retrieved_blocks,
-            errors=stream.errors if stream else {},
-        )
+        aux, stream = batch.aux_segments, None
+        segments = self._segments(batch, layout, num_nodes) if batch.requests else SegmentBatch.of([])
+        if aux:
+            segments = aux + segments if batch.requests else aux
+        if self._offload and batch.source_layers:
+            stream = OffloadStream(*self._offload, _streamed_requests(batch, len(aux) if aux else 0))
+        interrupts = allowing_interrupts() if batch.num_prompts else nullcontext()  # Only a prefill takes long.
+        with stream.streaming() if stream else nullcontext(), interrupts:
+            output = self._runner.run(segments, self.aux_layers, stream)
+        return TargetPass(batch, segments, output, started, stream.errors if stream else {})
+
+    def _segments(self, batch: Batch, layout: BatchLayout | None, num_nodes: int) -> SegmentBatch:
+        if layout:
+            return _known_segments(batch, layout, len(batch.requests))
+        first, ends = batch.num_prompts, batch.max_ends
+        texts = TextEnds(batch.seats, ends, batch.tables, batch.num_visible_slots(ends), ends)
+        if not first:
+            return self._table.tree_segments(texts, num_nodes)
+        prompts = _known_segments(batch, BatchLayout(batch, TreeBatch.empty(len(ends))), first)
+        if first == len(ends):
+            return prompts
+        return prompts + self._table.tree_segments(TextEnds._make(values[first:] for values in texts), num_nodes)
 
 
-def _segments(batch: Batch, trees: TreeBatch, layout: BatchLayout, num_layers: int) -> SegmentBatch:
-    """Describes the step's rows to the back end."""
-    requests, selections = batch.requests, batch.selections
-    if batch.aux_segments and not requests:
-        return batch.aux_segments
-    ends = batch.ends.tolist()
-    visible = {
-        index: visible_pages(requests[index].kv, selection, ends[index] + trees.sizes[index], num_layers)
-        for index, selection in selections.items()
-    }
+def _known_segments(batch: Batch, layout: BatchLayout, count: int) -> SegmentBatch:
+    """Returns the segments of the first requests, whose tokens and trees the host has read."""
+    requests, trees, ends = batch.requests[:count], layout.trees, batch.max_ends.copy()
+    ends[batch.num_prompts : count] = [len(request.tokens) for request in requests[batch.num_prompts :]]
+    columns = requests, ends.tolist(), batch.num_tokens.tolist()
     segments = SegmentBatch.of_trees(
-        [request.tokens[start:end] for request, start, end in zip(requests, batch.starts.tolist(), ends, strict=True)],
-        batch.ends,
-        (trees.tokens, trees.parents, trees.depths),
-        num_visible_slots=batch.num_visible_slots,
-        num_logit_rows=layout.num_logit_rows,
-        tables=[
-            visible[index].table if index in visible else request.kv.table.follow(request.kv.pages)
-            for index, request in enumerate(requests)
-        ],
+        [request.tokens[end - num_tokens : end] for request, end, num_tokens in zip(*columns, strict=False)],
+        ends[:count],
+        (trees.tokens[:count], trees.parents[:count], trees.depths[:count]),
+        num_visible_slots=batch.num_visible_slots(ends)[:count],
+        num_logit_rows=layout.num_logit_rows[:count],
+        tables=batch.tables[:count],
     )
-    segments.source_layers = {i: pages.source_layers for i, pages in visible.items() if pages.source_layers is not None}
-    segments.retrievals = {i: selection.retrieval for i, selection in selections.items() if selection.retrieval}
-    return batch.aux_segments + segments if batch.aux_segments else segments
+    segments.source_layers = batch.source_layers
+    segments.retrievals = {index: one.retrieval for index, one in batch.selections.items() if one.retrieval}
+    return segments
 
 
-def _streamed_requests(batch: Batch, layout: BatchLayout, segments: SegmentBatch) -> list[StreamedRequest]:
+def _streamed_requests(batch: Batch, first_segment: int) -> list[StreamedRequest]:
     """The requests whose segments read from staging pages, which the pass must fill from the offload store."""
-    streamed = []
-    for segment_index, source_layers in segments.source_layers.items():
-        index = segment_index - layout.first_segment
-        request = StreamedRequest(
+    return [
+        StreamedRequest(
             request_id=batch.requests[index].request_id,
-            segment_index=segment_index,
+            segment_index=first_segment + index,
             kv=batch.requests[index].kv,
             selection=batch.selections[index],
-            end=int(batch.ends[index]),
-            table=segments.tables[segment_index].values,
+            end=int(batch.max_ends[index]),
+            table=batch.tables[index].values,
             source_layers=source_layers,
         )
-        streamed.append(request)
-    return streamed
+        for index, source_layers in batch.source_layers.items()
+    ]

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from paceline.backends.rounds.tree import Source
 from paceline.engine.outputs import PredictionUse, RequestOutput
 from paceline.engine.request_spec import RequestSpec
 from paceline.engine.step_output import RowDetails, StepOutput
@@ -9,7 +10,6 @@ from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.loader.tokenizer import Tokenizer
 from paceline.sampling.output_state import Detokenizer, OutputState
 from paceline.sampling.stop_strings import StopStrings
-from paceline.spec_decode.tree import Source
 
 
 class _Answer:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from paceline.backends.rounds.tree import Source
 from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.output_state import FinishReason
-from paceline.spec_decode.tree import Source
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""A request's state inside the engine."""
+"""A request's state on the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from paceline.engine.request_spec import RequestSpec
 from paceline.kv_cache.manager import RequestKv
@@ -9,14 +9,16 @@ from paceline.kv_cache.partial.protocol import KvView
 from paceline.sampling.logprobs import TokenLogprob
 from paceline.sampling.sampler import RequestSampler
 
+NO_SEAT = -1
+_PREDICTION_LEAD = 4  # tokens
+
 
 @dataclass(eq=False, kw_only=True)
 class Request:
     """One answer in the making. A prompt with `n` choices becomes `n` requests.
 
-    `tokens` has the prompt and the committed tokens. The verifier commits tokens as soon as it has them, since the next
-    step needs them. The engine knows no text, so a stop string may have ended the answer before its last
-    committed token.
+    `tokens` has the prompt and the committed tokens that the host has read. The request's seat in the table may be a
+    round further on. The engine knows no text, so a stop string may have ended the answer before its last token.
     """
 
     spec: RequestSpec  # for the caller's output processor; the engine does not read it
@@ -31,24 +33,31 @@ class Request:
     # The logprobs of the prompt's tokens after the first, if they were asked for. The choices of one prompt share
     # this list, and whichever choice is prefilled first fills it.
     prompt_logprobs: list[TokenLogprob] | None = None
-    is_removed: bool = False  # whether the request has left the engine, perhaps in the middle of a forward pass
+    is_removed: bool = False  # whether the request has left the engine for good
+    seat: int = NO_SEAT
+    # Whether its rows in the queued passes count. Leaving its seat or taking tokens back voids them.
+    is_live: bool = False
+    edge: int = 0  # While its text and its draft end before this slot, the scheduler has nothing to do for it.
     is_prefilling: bool = False  # from each admission until a step has reached the request's last token
     num_likely_cached: int | None = None  # the scheduler's estimate for a waiting request
     num_cached_tokens: int | None = None  # the prompt tokens that the prefix cache had at the first admission
-    # Under deferred verification: why each of the last tokens, which no refresh has confirmed, was drafted.
-    held_sources: list[int] = field(default_factory=list)
-    # Held tokens that have been taken back, each with its source. The next pass verifies them as its draft.
-    unconfirmed: list[tuple[int, int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self._max_length = self.prompt_length + self.remaining
+        self.max_length = self.prompt_length + self.remaining
         self.kv = RequestKv(footprint=self.view.footprint, salt=self.salt, spare_slots=self.view.footprint.spare_slots)
 
     @property
     def is_decoding(self) -> bool:
         """Whether the request is past prefill, so that its next step needs one row."""
-        return len(self.tokens) > self.prompt_length and self.kv.computed >= len(self.tokens) - 1
+        return not self.is_prefilling and self.kv.computed >= len(self.tokens) - 1
+
+    @property
+    def lookup_corpus(self) -> list[int]:
+        """The prediction, after enough of the prompt for a match to find its start."""
+        if not self.prediction:
+            return []
+        return [*self.tokens[max(self.prompt_length - _PREDICTION_LEAD, 0) : self.prompt_length], *self.prediction]
 
     @property
     def first_uncached(self) -> int:
@@ -63,8 +72,9 @@ class Request:
             return range(0)
         return range(len(self.prompt_logprobs), min(end, self.prompt_length - 1))
 
-    def start_prefill(self) -> None:
+    def start_prefill(self, seat: int) -> None:
         """Call this when the request has been given its pages."""
+        self.seat = seat
         self.is_prefilling = True
         self.num_likely_cached = None
         self.view.restart()
@@ -72,26 +82,19 @@ class Request:
             self.num_cached_tokens = self.kv.computed
             self.tokens = self.tokens.copy()
 
-    def commit(self, token_ids: list[int]) -> list[int]:
-        """Appends the tokens up to the answer's end, and returns those."""
-        if len(token_ids) > self.remaining:
-            token_ids = token_ids[: self.remaining]
-        self.remaining -= len(token_ids)
-        if not (end_tokens := self.sampler.end_tokens).isdisjoint(token_ids):
-            token_ids = token_ids[: [token in end_tokens for token in token_ids].index(True) + 1]
-            self.remaining = 0
+    def commit(self, token_ids: list[int], remaining: int) -> None:
+        """Appends a round's tokens, all but the last of which have KV."""
         self.tokens += token_ids
+        self.kv.advance(len(self.tokens) - 1)
+        self.remaining = remaining
         self.sampler.commit(token_ids)
-        return token_ids
 
-    def take_back_held(self) -> None:
-        """Returns the request to its last confirmed token."""
-        self.view.end_partial_steps(self.kv)
-        first = len(self.tokens) - len(self.held_sources)
-        held = self.tokens[first:]
+    def take_back(self, count: int) -> list[int]:
+        """Removes the last tokens, and returns them."""
+        first = len(self.tokens) - count
+        taken = self.tokens[first:]
         del self.tokens[first:]
-        self.sampler.take_back(held)
-        # An answer's last token needs no row, since it comes as the bonus token.
-        self.unconfirmed += list(zip(held, self.held_sources, strict=True))[: len(held) - (not self.remaining)]
-        self.remaining = self._max_length - first
-        self.held_sources = []
+        self.sampler.take_back(taken)
+        self.remaining = self.max_length - first
+        self.is_live, self.edge = False, 0
+        return taken

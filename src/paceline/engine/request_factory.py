@@ -40,7 +40,7 @@ class RequestFactory(InputProcessor):
             vocab_size=vocab_size,
             max_model_len=max_model_len,
             kv_tokens={verify: kv_tokens(verify) for verify in (None, "full", "deferred")},
-            offloads=kv_manager.offloads,
+            offloads=kv_manager.offload_pool is not None,
             needs_checkpoints=kv_manager.memory.needs_checkpoints,
         )
         super().__init__(tokenizer, defaults, limits)

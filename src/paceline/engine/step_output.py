@@ -1,6 +1,6 @@
 """What the engine tells its caller after each step. It has tokens, and no text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.logprobs import TokenLogprob
+
+_NO_ROWS = np.empty((0, 1), np.int64)
 
 
 @dataclass(slots=True)
@@ -39,9 +41,30 @@ class StepOutput:
     num_draft_tokens: NDArray[np.integer]  # the size of the tree that was verified
     details: Mapping[int, RowDetails]  # by row
 
+    @classmethod
+    def empty(cls) -> "StepOutput":
+        return cls(_NO_ROWS[:, 0], _NO_ROWS, _NO_ROWS, _NO_ROWS[:, 0], {})
+
+    def without(self, rows: Set[int]) -> "StepOutput":
+        if not rows:
+            return self
+        kept = np.delete(np.arange(len(self)), list(rows))
+        details = {new: self.details[old] for new, old in enumerate(kept.tolist()) if old in self.details}
+        arrays = self.request_ids[kept], self.tokens[kept], self.sources[kept], self.num_draft_tokens[kept]
+        return StepOutput(*arrays, details)
+
+    def with_failures(self, failures: Mapping[int, RowDetails]) -> "StepOutput":
+        """Adds a row for each request, by id, that the engine has dropped through no fault of the request's."""
+        if not failures:
+            return self
+        more_rows = (0, len(failures))
+        return StepOutput(
+            np.append(self.request_ids, list(failures)),
+            np.pad(self.tokens, (more_rows, (0, 0)), constant_values=-1),
+            np.pad(self.sources, (more_rows, (0, 0))),
+            np.pad(self.num_draft_tokens, more_rows),
+            {**self.details, **dict(enumerate(failures.values(), len(self)))},
+        )
+
     def __len__(self) -> int:
         return len(self.request_ids)
-
-    @property
-    def num_tokens(self) -> int:
-        return int(np.count_nonzero(self.tokens >= 0))

@@ -13,6 +13,7 @@ from paceline.engine.request import Request
 from paceline.engine.results import Result, join_result
 from paceline.engine.text_engine import TextEngine
 from paceline.errors import PacelineError
+from paceline.utils.interrupts import deferring_interrupts
 
 _OBJECTS_PER_COLLECTION = 100_000
 _INTERRUPTED = "the engine was interrupted in the middle of a step; send the request again"
@@ -53,7 +54,8 @@ class SyncEngine:
                 while not inbox:
                     if self._lock.acquire(timeout=0.005):
                         try:
-                            self._step()
+                            with deferring_interrupts():
+                                self._step()
                         finally:
                             self._lock.release()
                 output = inbox.popleft()
@@ -65,7 +67,8 @@ class SyncEngine:
             self._aborted.extend(unfinished.values())
             if self._lock.acquire(blocking=False):
                 try:
-                    self._apply_changes()
+                    with deferring_interrupts():
+                        self._apply_changes()
                 finally:
                     self._lock.release()
 

@@ -1,25 +1,20 @@
-"""The fourth stage of a step: samples the target's tokens, follows each draft tree, and commits what was accepted."""
+"""Verifies a pass's drafts in the seat table, and later reads what that has committed into the requests."""
 
-from collections.abc import Callable, Mapping, Set
-from functools import partial
-from typing import NamedTuple
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from paceline.backends.handles import TimeMark
-from paceline.backends.sampling import SampleBatch, Verified
-from paceline.backends.segments import NO_TOKEN, ROOT, Ints, TreeSlots, ints, padded_rows, ranges
-from paceline.engine.batch import Accepted, ForwardResult
+from paceline.backends.rounds.table import Committed, SeatTable, Verification
+from paceline.backends.rounds.tree import Bools, Source, TreeBatch
+from paceline.backends.segments import NO_TOKEN, Ints, TreeSlots, ints
+from paceline.engine.batch import Accepted, BatchLayout, Round, TargetPass
 from paceline.engine.request import Request
+from paceline.engine.scoring import Scorer
+from paceline.engine.step_output import RowDetails, StepOutput
+from paceline.kv_cache.partial.protocol import Sampled
 from paceline.runner.model_runner import ModelRunner
-from paceline.sampling.logprobs import TokenLogprob, token_logprobs
-
-
-class Verifying(NamedTuple):
-    """A verification that is queued."""
-
-    verification: Callable[[], Verified] | None  # There is none if no request is due a token.
-    commit: Callable[[], Accepted]  # waits for it, and commits the tokens
 
 
 class Verifier:
@@ -29,180 +24,154 @@ class Verifier:
     the one that plain decoding would have made there, and speculation never changes a token.
     """
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, table: SeatTable) -> None:
         self._runner = runner
-        self._backend = runner.backend
+        self._table = table
 
-    def start(self, result: ForwardResult) -> Verifying:
-        """Queues the verification after the pass."""
-        own = slice(result.layout.first_segment, None)
-        slots = TreeSlots(result.segments.tables[own], (result.segments.seq_lens - result.segments.tree_sizes)[own])
-        wait = None
-        if result.batch.samples_token.any():
-            vocab_size, cache = self._runner.vocab_size, self._runner.kv_cache
-            wait = self._backend.verify(
-                result.logits, vocab_size, _sample_batch(result), cache.full_tensors, slots, cache.window_tensors
+    def start(self, target_pass: TargetPass, layout: BatchLayout) -> Round:
+        """Queues the verification after the pass. The host must have read the round before."""
+        batch, cache = target_pass.batch, self._runner.kv_cache
+        is_due = batch.samples_token.tolist()
+        due = [index for index, request in enumerate(batch.requests) if request.is_live and is_due[index]]
+        selections = {index: one for index, one in batch.selections.items() if batch.requests[index].is_live}
+        requests = [batch.requests[index] for index in due]
+        rows, trees = (slice(None), layout.trees) if len(due) == len(is_due) else (due, layout.trees.take(due))
+        lengths = [len(request.tokens) for request in requests]
+        tables = [batch.tables[index] for index in due]
+        verification = Verification(
+            seats=batch.seats[rows],
+            samplers=[request.sampler for request in requests],
+            trees=trees,
+            root_rows=layout.root_rows[rows],
+            root_logit_rows=layout.root_logit_rows[rows],
+            slots=TreeSlots(tables, ints([n - one.num_skipped_slots for n, one in zip(lengths, tables, strict=True)])),
+            masks=_masks(requests, trees),
+        )
+        wait = _nothing_committed
+        if due:
+            wait = self._table.verify(target_pass.output.logits, verification, cache.full_tensors, cache.window_tensors)
+        ended = self._runner.backend.mark_time()
+
+        # Whatever is queued from now on finds the KV of this pass's tokens.
+        for index in range(batch.num_prompts):
+            if not is_due[index] and batch.requests[index].is_live:
+                batch.requests[index].kv.advance(int(batch.max_ends[index]))
+        depths = np.maximum.reduce(trees.depths, 1, initial=0).tolist()
+        partial = {index for index, selection in selections.items() if selection.kind == "partial"}
+        for index, request, length, depth in zip(due, requests, lengths, depths, strict=True):
+            request.kv.advance(length, depth + 1, is_partial=index in partial)
+        return Round(target_pass, layout, selections, due, requests, verification, wait, ended)
+
+    def finish(self, round_: Round) -> Accepted:
+        """Waits for a round, and gives its tokens to the requests that are still there."""
+        target_pass, requests = round_.target_pass, round_.requests
+        tokens, paths, remaining = round_.wait()
+        seconds = self._runner.backend.seconds_between(target_pass.started, round_.ended)
+        read_at = time.monotonic()
+        self._runner.note_compaction(round_.verification.slots, paths)
+        errors = target_pass.errors
+        gone = {row for row, request in enumerate(requests) if not request.kv.pending or request.request_id in errors}
+        if gone:
+            tokens = tokens.copy()
+            tokens[list(gone)] = NO_TOKEN
+        counts, is_accepted = np.add.reduce(tokens >= 0, 1), paths >= 0
+        lacks_bonus_token = counts == np.add.reduce(is_accepted, 1)
+        output = _output(round_, tokens, paths, is_accepted)
+        scorer = Scorer(self._runner, target_pass, round_.layout)
+        for row, logprobs in scorer.logprobs(round_.due, tokens, paths).items():
+            output.details[row].logprobs = logprobs
+        sampled = _sampled(round_, scorer, output, remaining, lacks_bonus_token, gone) if round_.selections else {}
+
+        columns = requests, tokens.tolist(), counts.tolist(), remaining.tolist()
+        for row, (request, padded, count, num_left) in enumerate(zip(*columns, strict=True)):
+            if row not in gone:
+                request.commit(padded[:count], num_left)
+        scorer.add_prompt_logprobs()
+        taken_back = _advance_views(round_, sampled, output) if sampled else {}
+
+        ended = []
+        for row in (lacks_bonus_token | (remaining == 0)).nonzero()[0].tolist():
+            if row not in gone and (request := requests[row]) not in taken_back:
+                ended.append(request)
+                if request.remaining:
+                    output.details[row].error = _why_no_token(request)
+        output.details = dict(output.details)
+        return Accepted(round_, read_at, seconds, tokens, counts, paths, output.without(gone), ended, taken_back)
+
+
+def _output(round_: Round, tokens: Ints, paths: Ints, is_accepted: Bools) -> StepOutput:
+    """Its `details` make an entry for any row that is asked for."""
+    batch, trees, requests = round_.target_pass.batch, round_.verification.trees, round_.requests
+    sources = np.zeros(tokens.shape, np.int64)
+    details: defaultdict[int, RowDetails] = defaultdict(RowDetails)
+    if paths.size:
+        sources[:, :-1] = trees.sources[np.arange(len(paths))[:, None], paths] * is_accepted
+        for row in [row for row, request in enumerate(requests) if request.prediction]:
+            details[row].num_predicted_tokens = int(np.count_nonzero(trees.sources[row] == Source.PREDICTION))
+    for row, index in enumerate(round_.due[: batch.num_prompts]):
+        if index < batch.num_prompts and batch.max_ends[index] == (request := requests[row]).prompt_length:
+            details[row].cached_tokens = request.num_cached_tokens
+            details[row].prompt_logprobs = request.prompt_logprobs
+            details[row].partial = request.view.metrics
+    return StepOutput(ints([request.request_id for request in requests]), tokens, sources, trees.sizes, details)
+
+
+def _sampled(
+    round_: Round, scorer: Scorer, output: StepOutput, remaining: Ints, lacks_bonus_token: Bools, gone: Set[int]
+) -> dict[int, Sampled]:
+    """Returns what each view is to hear, by index in the batch. The requests must not have committed the round yet."""
+    requests, rechecked = round_.target_pass.batch.requests, scorer.rechecks(round_.selections)
+    sampled = {index: Sampled(requests[index].tokens, [], [], samples) for index, samples in rechecked.items()}
+    for row, index in enumerate(round_.due):
+        if row not in gone and (selection := round_.selections.get(index)):
+            is_token, grammar = output.tokens[row] >= 0, requests[index].sampler.grammar
+            new_tokens = output.tokens[row, is_token].tolist()
+            sampled[index] = Sampled(
+                tokens=requests[index].tokens,
+                sources=output.sources[row, is_token].tolist(),
+                masks=[grammar.mask(new_tokens[:depth]) if grammar else b"" for depth in range(len(new_tokens))],
+                rechecked=rechecked.get(index, []),
+                retrieved=scorer.retrieved_blocks(index) if selection.retrieval else None,
+                has_ended=not remaining[row],
+                lacks_bonus_token=bool(lacks_bonus_token[row]),
             )
-        return Verifying(wait, partial(self._commit, result, slots, wait, self._backend.mark_time()))
-
-    def _commit(
-        self, result: ForwardResult, slots: TreeSlots, wait: Callable[[], Verified] | None, ended: TimeMark
-    ) -> Accepted:
-        batch = result.batch
-        no_tokens = np.full((len(batch.requests), 1), NO_TOKEN)
-        tokens, paths = wait() if wait else (no_tokens, no_tokens[:, :0])
-        self._runner.note_compaction(slots, paths)
-        rechecked = self._recheck(result)
-        num_sampled, num_accepted = (tokens >= 0).sum(1), (paths >= 0).sum(1)
-
-        new_tokens: dict[int, list[int]] = {}
-        held: set[int] = set()
-        confirmed: set[int] = set()
-        num_committed = [0] * len(batch.requests)
-        columns = batch.requests, batch.samples_token.tolist(), tokens.tolist(), num_sampled.tolist()
-        computed = (batch.ends + num_accepted).tolist()
-        for index, (request, samples_token, row, count) in enumerate(zip(*columns, strict=True)):
-            if request.is_removed or request.request_id in result.errors:
-                continue
-            if index in batch.selections:
-                committed = self._commit_with_view(
-                    result, index, row[:count], computed[index], rechecked.get(index, [])
-                )
-                if request.view.holds_tokens and batch.selections[index].kind == "partial":
-                    held.add(index)
-                    _hold(request, result.trees.sources[index, paths[index, : num_accepted[index]]], len(committed))
-                elif request.unconfirmed and samples_token:
-                    confirmed.add(index)
-                    request.unconfirmed = []
-            else:
-                committed = request.commit(row[:count])
-                request.kv.computed = request.kv.exact = min(computed[index], len(request.tokens))
-            if samples_token:
-                new_tokens[index] = committed
-                num_committed[index] = len(committed)
-
-        is_committed = np.arange(tokens.shape[1]) < ints(num_committed)[:, None]
-        paths = np.where(is_committed[:, :-1], paths, ROOT)
-        self._add_prompt_logprobs(result)
-        lacks_bonus_token = (batch.samples_token & (num_sampled == num_accepted)).nonzero()[0].tolist()
-        return Accepted(
-            result=result,
-            seconds=self._backend.seconds_between(result.started, ended),
-            new_tokens=new_tokens,
-            tokens=np.where(is_committed, tokens, NO_TOKEN),
-            paths=paths,
-            logprobs=self._logprobs(result, new_tokens, paths, held),
-            held=held,
-            confirmed=confirmed,
-            failed={
-                index: _why_no_token(batch.requests[index])
-                for index in lacks_bonus_token
-                if index in new_tokens and index not in held and batch.requests[index].remaining
-            },
-        )
-
-    def _commit_with_view(
-        self, result: ForwardResult, index: int, token_ids: list[int], computed: int, rechecked: list[int]
-    ) -> list[int]:
-        request, selection = result.batch.requests[index], result.batch.selections[index]
-        grammar = request.sampler.grammar
-        masks = [grammar.mask(token_ids[:depth]) if grammar else b"" for depth in range(len(token_ids))]
-        committed = request.commit(token_ids)
-        request.view.record_samples(selection, request.tokens, rechecked, masks[: len(committed)])
-        retrieved = result.retrieved_blocks(result.layout.first_segment + index) if selection.retrieval else None
-        request.view.advance(request.kv, selection, min(computed, len(request.tokens)), retrieved)
-        return committed
-
-    def _recheck(self, result: ForwardResult) -> dict[int, list[int]]:
-        """Samples again, from exact logits, the tokens that partial steps chose. Each request's form a chain."""
-        rechecks = {index: one.rechecks for index, one in result.batch.selections.items() if one.rechecks}
-        if not rechecks:
-            return {}
-        requests = [result.batch.requests[index] for index in rechecks]
-        starts = [min(positions) + 1 for positions in rechecks.values()]  # of the first token that is checked
-        counts = ints(list(map(len, rechecks.values())))
-        chains = [
-            request.tokens[start:][:count] for request, start, count in zip(requests, starts, counts, strict=True)
-        ]
-        tokens = padded_rows(chains, NO_TOKEN)
-        depths = ranges(0 * counts, counts)
-        masks = [mask for positions in rechecks.values() for mask in positions.values()]
-        batch = SampleBatch(
-            states=[request.sampler.rewound(start) for request, start in zip(requests, starts, strict=True)],
-            tokens=tokens,
-            parents=np.tile(np.arange(tokens.shape[1]) + ROOT, (len(tokens), 1)),
-            rows=ranges(result.layout.root_logit_rows[list(rechecks)] - counts, counts),
-            requests=np.arange(len(counts)).repeat(counts),
-            nodes=depths + ROOT,
-            depths=depths,
-            masks={row: mask for row, mask in enumerate(masks) if mask},
-        )
-        samples = self._backend.sample(result.logits, self._runner.vocab_size, batch, 1, 0.0).tokens[:, 0]
-        return {index: part.tolist() for index, part in zip(rechecks, np.split(samples, counts.cumsum()), strict=False)}
-
-    def _add_prompt_logprobs(self, result: ForwardResult) -> None:
-        for index, scheduled in result.batch.prompt_logprob_positions.items():
-            request = result.batch.requests[index]
-            # Fewer positions are missing than were scheduled if another choice of this prompt was in the same step.
-            missing = request.missing_prompt_logprobs(scheduled.stop)
-            if missing and request.prompt_logprobs is not None and request.request_id not in result.errors:
-                rows = ints(missing) + result.layout.first_logit_rows[index] - scheduled.start
-                token_ids = request.tokens[missing.start + 1 : missing.stop + 1]
-                nums_top = [request.sampler.params.prompt_logprobs or 0] * len(missing)
-                request.prompt_logprobs += self._score(result, rows, token_ids, nums_top)
-
-    def _logprobs(
-        self, result: ForwardResult, new_tokens: Mapping[int, list[int]], paths: Ints, held: Set[int]
-    ) -> dict[int, list[TokenLogprob]]:
-        requests = result.batch.requests
-        wanted = {
-            index: num_top
-            for index in new_tokens
-            if (num_top := requests[index].sampler.params.logprobs) is not None and index not in held
-        }
-        if not wanted:
-            return {}
-        rows = [
-            result.layout.root_logit_rows[index] + parent - ROOT
-            for index in wanted
-            for parent in [ROOT, *paths[index]][: len(new_tokens[index])]
-        ]
-        token_ids = [token for index in wanted for token in new_tokens[index]]
-        nums_top = [num_top for index, num_top in wanted.items() for _ in new_tokens[index]]
-        scored = iter(self._score(result, ints(rows), token_ids, nums_top) if rows else ())
-        return {index: [next(scored) for _ in new_tokens[index]] for index in wanted}
-
-    def _score(
-        self, result: ForwardResult, rows: Ints, token_ids: list[int], nums_top: list[int]
-    ) -> list[TokenLogprob]:
-        num_top = min(max(nums_top), self._runner.vocab_size)
-        return token_logprobs(
-            self._backend.logprobs(result.logits, rows, ints(token_ids), num_top), token_ids, nums_top
-        )
+    return sampled
 
 
-def _sample_batch(result: ForwardResult) -> SampleBatch:
-    """Asks for the token after ROOT and after each draft node, for the requests that are due one."""
-    trees, counts = result.trees, result.layout.num_sample_rows
-    samplers = [request.sampler for request in result.batch.requests]
-    requests = np.arange(len(counts)).repeat(counts)
-    places = ranges(0 * counts, counts)  # ROOT's is 0
-    depths = np.zeros_like(places)
-    depths[places > 0] = trees.depths[trees.is_node]
-    masks: dict[int, bytes] = {}
-    for index, grammar in [(index, sampler.grammar) for index, sampler in enumerate(samplers) if sampler.grammar]:
-        paths = [(), *trees.path_tokens(index)][: counts[index]]
-        masks.update(enumerate(map(grammar.mask, paths), int(counts[:index].sum())))
-    rows = result.layout.root_logit_rows[requests] + places
-    return SampleBatch(samplers, trees.tokens, trees.parents, rows, requests, places + ROOT, depths, masks)
+def _advance_views(round_: Round, sampled: Mapping[int, Sampled], output: StepOutput) -> dict[Request, list[int]]:
+    """Returns the tokens that the views have had taken back, and leaves all held ones out of the output."""
+    taken_back, rows = {}, {index: row for row, index in enumerate(round_.due)}
+    output.tokens, output.num_draft_tokens = output.tokens.copy(), output.num_draft_tokens.copy()
+    for index, news in sampled.items():
+        request, selection = round_.target_pass.batch.requests[index], round_.selections[index]
+        if count := request.view.advance(request.kv, selection, news):
+            taken_back[request] = request.take_back(count)
+        if (row := rows.get(index)) is None:
+            continue
+        details = output.details[row]
+        details.partial, details.is_partial = request.view.metrics, selection.kind == "partial"
+        # A held token counts as drafted in its partial step, and as accepted once it is confirmed.
+        if selection.holds_tokens:
+            output.tokens[row], output.sources[row], details.is_held = NO_TOKEN, 0, True
+        elif selection.unconfirmed is not None:
+            output.num_draft_tokens[row] = 0
+            if details.num_predicted_tokens:
+                details.num_predicted_tokens = 0
+    return taken_back
 
 
-def _hold(request: Request, draft_sources: Ints, num_new: int) -> None:
-    """Marks a partial step's tokens as held. If no further partial step is to follow, it takes all of them back."""
-    request.held_sources += [*draft_sources.tolist(), 0][:num_new]
-    is_refresh_due = request.kv.computed == request.kv.exact
-    if is_refresh_due or not request.remaining or num_new <= len(draft_sources):
-        request.take_back_held()
+def _nothing_committed() -> Committed:
+    no_rows = np.empty((0, 1), np.int64)
+    return Committed(no_rows, no_rows[:, :0], no_rows[:, 0])
+
+
+def _masks(requests: Sequence[Request], trees: TreeBatch) -> dict[int, list[bytes]]:
+    """On a GPU the pass is running meanwhile."""
+    return {
+        row: list(map(grammar.mask, [(), *trees.path_tokens(row)[: trees.sizes[row]]]))
+        for row, request in enumerate(requests)
+        if (grammar := request.sampler.grammar)
+    }
 
 
 def _why_no_token(request: Request) -> str:

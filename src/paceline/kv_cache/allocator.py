@@ -30,6 +30,7 @@ class Window:
     states: dict[int, int] = field(default_factory=dict)  # by the number of tokens that they cover
     saving: dict[int, int] = field(default_factory=dict)  # the same for those that the planned pass saves
     pass_end: int = 0  # the tokens that have KV once that pass has run
+    is_planned_ahead: bool = False  # whether that pass is not yet queued, though `computed` may reach its end
     checkpoints: list[int] = field(default_factory=list)  # the positions that are still to be offered to the cache
     num_claimed_pages: int = 0
     num_claimed_states: int = 0
@@ -42,6 +43,7 @@ class KvState:
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # the number of tokens that have KV
     exact: int = 0  # the number of those whose KV came from full attention; only these may enter the prefix cache
+    pending: int = 0  # the most tokens that a running round may add, which the host has not read
     digests: list[bytes] = field(default_factory=list)  # of the pages that were offered to the prefix cache
     salt: bytes = b""  # what the chain of digests begins with
     system_length: int = 0  # the tokens of a chat's system message and tools, which other chats are likely to share
@@ -213,7 +215,7 @@ class PageAllocator:
         self.resize(kv, 0)
         kv.digests = []
         kv.table = PageTable()
-        kv.computed = kv.exact = 0
+        kv.computed = kv.exact = kv.pending = 0
 
     def _find_prefix(self, salt: bytes, tokens: Sequence[int], end: int, spare_pages: int) -> dict[bytes, int] | None:
         """The digests and pages of the longest cached start of `tokens[:end]`, or None if the text lacks room."""

@@ -131,6 +131,7 @@ class HybridAllocator(PageAllocator):
         states: list[int] = []
         self._states.fit(states, min(len(ends), MAX_STATE_SAVES, num_free))
         window.saving, window.pass_end = dict(zip(sorted(ends[: len(states)], reverse=True), states, strict=True)), end
+        window.is_planned_ahead = kv.pending > 0
         num_states = max(window.num_claimed_states, len(window.states) + len(states))
         self._set_claim(window, window.num_claimed_pages, num_states)
         window.table.recurrence = Recurrence(start, window.states.get(start, NO_STATE), window.saving)
@@ -138,7 +139,8 @@ class HybridAllocator(PageAllocator):
     def slide_window(self, kv: KvState, rewind_limit: int) -> None:
         if (window := kv.window) is None:
             return
-        if kv.computed >= window.pass_end:  # Otherwise the pass was not run, or has been taken back.
+        # Otherwise the pass was not run, or has been taken back.
+        if kv.computed >= window.pass_end and not window.is_planned_ahead:
             window.states |= window.saving
             window.saving = {}
         self._free_states(window.saving, list(window.saving))
@@ -148,7 +150,7 @@ class HybridAllocator(PageAllocator):
 
         base = self._base(window, rewind_limit)
         self._free_states(window.states, [end for end in window.states if end not in (base, max(window.states))])
-        self._pages.fit(window.pages, min(len(window.pages), pages_for(kv.computed)))
+        self._pages.fit(window.pages, min(len(window.pages), pages_for(kv.computed + kv.pending)))
         self._drop_pages_before(window, self._first_block(base))
         num_pages = min(window.num_claimed_pages, self._needed_pages(kv, (len(kv.pages) + 1) * PAGE_TOKENS))
         self._set_claim(window, num_pages, self._steady_claim(kv).states)
@@ -179,7 +181,7 @@ class HybridAllocator(PageAllocator):
 
     def _needed_pages(self, kv: KvState, num_tokens: int) -> int:
         """A long accepted path may leave a window larger than its steady size, until the next pass."""
-        num_held = pages_for(kv.computed + 1) - _window_of(kv).first_block
+        num_held = pages_for(kv.computed + max(kv.pending, 1)) - _window_of(kv).first_block
         return min(max(self._steady_claim(kv).window_pages, num_held), pages_for(num_tokens))
 
     def _set_claim(self, window: Window, num_pages: int, num_states: int) -> None:

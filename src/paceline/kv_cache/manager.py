@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paceline.backends.interfaces.kv_memory import KvStore
-from paceline.backends.segments import PAGE_TOKENS, pages_for
+from paceline.backends.segments import PAGE_TOKENS, PageArray, pages_for
 from paceline.config import MAX_DRAFT_TOKENS
 from paceline.errors import FileError
 from paceline.kv_cache.allocator import KvState, PageAllocator
 
 _MAX_TOKENS_PER_STEP = MAX_DRAFT_TOKENS + 1
+_SLACK_SLOTS = 4 * PAGE_TOKENS  # While pages are plentiful, a request takes this many at a time.
+_MIN_PLENTY = 64  # pages
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class RequestKv(KvState):
     kept: list[int] = field(default_factory=list)  # holds copies of the blocks that the last refresh kept
     staging: list[int] = field(default_factory=list)  # holds two layers of the stored blocks during a refresh
     num_stored: int = 0  # the number of blocks that have been written to the store
-    table_leads_with: object = None  # the kept blocks whose pages `table` begins with, if it is for partial steps
+    table_leads_with: PageArray | None = None  # the kept or staged blocks that `table` begins with
 
     @property
     def is_offloaded(self) -> bool:
@@ -50,6 +52,14 @@ class RequestKv(KvState):
     def working_pages(self) -> list[list[int]]:
         """In the order of the fields of `_WorkingPageCounts`."""
         return [self.summaries, self.ring, self.kept, self.staging]
+
+    def advance(self, computed: int, pending: int = 0, *, is_partial: bool = False) -> None:
+        """Notes that a pass gives KV to the tokens up to `computed`. It is exact only after exact KV."""
+        if self.exact == self.computed and not is_partial:
+            self.exact = computed
+        self.computed, self.pending = computed, pending
+        if pending and self.window:
+            self.window.is_planned_ahead = False
 
     def page_in_memory(self, block: int) -> int:
         """The page of the KV cache that holds this block of the request's tokens."""
@@ -110,8 +120,7 @@ class KvCacheManager:
 
     def __init__(self, memory: PageAllocator, offload_pool: OffloadPool | None, max_num_batched_tokens: int) -> None:
         self.memory = memory
-        self.offloads = offload_pool is not None
-        self._offload_pool = offload_pool
+        self.offload_pool = offload_pool
         self._max_num_batched_tokens = max_num_batched_tokens
 
     def max_tokens(self, footprint: Footprint) -> int:
@@ -124,7 +133,7 @@ class KvCacheManager:
                 key=lambda num_tokens: self._memory_pages(footprint, num_tokens, offloaded=offloaded),
             )
 
-        in_store = longest(self._offload_pool.allocator.capacity, offloaded=True) if self._offload_pool else 0
+        in_store = longest(self.offload_pool.allocator.capacity, offloaded=True) if self.offload_pool else 0
         return max(longest(self.memory.capacity, offloaded=False), in_store)
 
     def missing_pages(self, kv: RequestKv, num_tokens: int, expected_growth: int = 0) -> int:
@@ -141,7 +150,7 @@ class KvCacheManager:
 
     def admit(self, kv: RequestKv, tokens: Sequence[int], first_uncached: int | None, expected_growth: int) -> bool:
         """Gives a waiting request all its pages, as `PageAllocator.admit` does, or returns False and gives it none."""
-        offload_pool = self._offload_pool if self._must_offload(kv.footprint, len(tokens), expected_growth) else None
+        offload_pool = self.offload_pool if self._must_offload(kv.footprint, len(tokens), expected_growth) else None
         counts = self._working_page_counts(kv.footprint, len(tokens), offloaded=offload_pool is not None)
         if offload_pool:
             if sum(counts) > self.memory.pool.available or not offload_pool.allocator.admit(kv, tokens, first_uncached):
@@ -158,25 +167,30 @@ class KvCacheManager:
         """Finds pages for a running request's `num_tokens`. Returns False if there are too few."""
         if self.missing_pages(kv, num_tokens) > self.memory.pool.available:
             return False
-        if not (self._allocator_of(kv).resize(kv, num_tokens) and self.memory.claim_window(kv, num_tokens)):
+        if not (self._grow(kv, num_tokens) and self.memory.claim_window(kv, num_tokens)):
             return False
         counts = self._working_page_counts(kv.footprint, num_tokens, offloaded=kv.is_offloaded)
         return self._take_working_pages(kv, counts, num_tokens)
 
-    def reserve_draft(self, kv: RequestKv, num_tokens: int, num_draft_tokens: int) -> int:
-        """Finds slots for as many draft tokens after `num_tokens` as it can, and returns that number.
+    def has_plenty(self, num_requests: int) -> bool:
+        """Whether so many requests can hold pages that they do not need yet, and keep no other request waiting."""
+        return self.memory.pool.available >= _MIN_PLENTY + num_requests * pages_for(_SLACK_SLOTS)
+
+    def reserve_draft(self, kv: RequestKv, num_tokens: int, num_nodes: int, *, has_slack: bool = False) -> int:
+        """Finds slots for as many nodes after `num_tokens` as it can, and returns that number.
 
         No request is preempted for a draft.
         """
         allocator = self._allocator_of(kv)
-        num_slots = allocator.extend_window(kv, min(num_tokens + num_draft_tokens, allocator.max_slots(kv)))
-        allocator.resize(kv, num_slots)
+        max_slots = allocator.max_slots(kv)
+        num_slots = allocator.extend_window(kv, min(num_tokens + num_nodes, max_slots))
+        self._grow(kv, min(num_slots + has_slack * _SLACK_SLOTS, max_slots))
         return num_slots - num_tokens
 
-    def finish_step(self, kv: RequestKv, tokens: Sequence[int]) -> None:
-        """Returns the pages of rejected draft tokens, and adds the pages that have filled to the prefix cache."""
-        num_slots = max(kv.computed, len(tokens) - 1)
-        if not 0 <= len(kv.pages) * PAGE_TOKENS - num_slots < PAGE_TOKENS:
+    def settle(self, kv: RequestKv, tokens: Sequence[int], *, keeps_slack: bool) -> None:
+        """Adds the pages that have filled to the prefix cache, and returns those that hold no token."""
+        num_slots = max(kv.computed, len(tokens)) + kv.pending
+        if not keeps_slack and len(kv.pages) > pages_for(num_slots):
             self._allocator_of(kv).resize(kv, num_slots)
         if kv.exact // PAGE_TOKENS > len(kv.digests) and self.memory.prefix_caching:
             self._allocator_of(kv).publish(kv, tokens, kv.num_stored if kv.is_offloaded else None)
@@ -185,31 +199,34 @@ class KvCacheManager:
 
     def release(self, kv: RequestKv) -> None:
         self._allocator_of(kv).release(kv)
-        if self._offload_pool and kv.is_offloaded:
-            self._offload_pool.trim()
+        if self.offload_pool and kv.is_offloaded:
+            self.offload_pool.trim()
         for pages in kv.working_pages:
             self.memory.fit(pages, 0)
         kv.num_stored = 0
         kv.table_leads_with = None
 
+    def _grow(self, kv: RequestKv, num_slots: int) -> bool:
+        return num_slots <= len(kv.pages) * PAGE_TOKENS or self._allocator_of(kv).resize(kv, num_slots)
+
     def _allocator_of(self, kv: RequestKv) -> PageAllocator:
-        return self._offload_pool.allocator if self._offload_pool and kv.is_offloaded else self.memory
+        return self.offload_pool.allocator if self.offload_pool and kv.is_offloaded else self.memory
 
     def _take_working_pages(self, kv: RequestKv, counts: _WorkingPageCounts, num_tokens: int) -> bool:
         for pages, count in zip(kv.working_pages, counts, strict=True):
             self.memory.fit(pages, count)
-        if self._offload_pool and kv.is_offloaded:
+        if self.offload_pool and kv.is_offloaded:
             try:
-                self._offload_pool.claim_space(kv, num_tokens)
+                self.offload_pool.claim_space(kv, num_tokens)
             except FileError:
                 # The request can wait if other requests hold space, since they will give it back.
-                if self._offload_pool.allocator.pool.held > len(kv.pages):
+                if self.offload_pool.allocator.pool.held > len(kv.pages):
                     return False
                 raise
         return True
 
     def _must_offload(self, footprint: Footprint, num_tokens: int, expected_growth: int) -> bool:
-        if not self._offload_pool:
+        if not self.offload_pool:
             return False
         in_memory = self._memory_pages(footprint, num_tokens + expected_growth, offloaded=False)
         return in_memory > self.memory.pool.size >= self._memory_pages(footprint, num_tokens, offloaded=True)
@@ -221,12 +238,12 @@ class KvCacheManager:
     def _working_page_counts(self, footprint: Footprint, num_tokens: int, *, offloaded: bool) -> _WorkingPageCounts:
         num_blocks = pages_for(num_tokens)
         summaries = pages_for(num_blocks) if footprint.has_summaries else 0
-        if not (self._offload_pool and offloaded):
+        if not (self.offload_pool and offloaded):
             return _WorkingPageCounts(summaries)
         num_unstored = max(self._max_num_batched_tokens, footprint.spare_slots, 3 * _MAX_TOKENS_PER_STEP)
         return _WorkingPageCounts(
             summaries=summaries,
             ring=pages_for(num_unstored + PAGE_TOKENS),
             kept=min(footprint.kept_blocks, num_blocks),
-            staging=2 * -(-num_blocks // self._offload_pool.num_layers),
+            staging=2 * -(-num_blocks // self.offload_pool.num_layers),
         )

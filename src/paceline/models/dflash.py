@@ -79,7 +79,8 @@ class DFlashModel(DraftHead):
 
     def _warm_up_pass(self, segments: SegmentBatch, hidden_states: Activations) -> None:
         self.prefill(replace(segments, num_logit_rows=0 * segments.num_logit_rows), hidden_states)
-        self.expand(segments)
+        if segments.num_logit_rows.any():
+            self.expand(segments)
 
     def _write_kv(self, rows: Rows, hidden_states: Activations) -> Outputs:
         context = self._context(self.backend, rows)

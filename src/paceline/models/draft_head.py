@@ -173,13 +173,13 @@ class DraftHead(ABC):
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.kv_cache.copy_slots(SlotCopies(ints(sources)[None], ints(targets)[None]))
 
-    def warm_up(self) -> None:
+    def warm_up(self, max_requests: int) -> None:
         """Compiles kernels and records graphs now, so that the first requests do not wait for that."""
-        for num_rows, num_segments in self.backend.warm_up_passes(self.kv_cache.attention_groups):
+        for num_rows, *shape in self.backend.warm_up_passes(self.kv_cache.attention_groups, range(max_requests + 1)):
             self.fuse([self._zeros(num_rows, self.config.target_hidden_size)] * len(self.config.aux_layers))
             hidden_states = self._zeros(num_rows, self.config.decoder.hidden_size)
             with self.allocator.borrowed(1) as page:
-                self._warm_up_pass(SegmentBatch.of_one_page(page[0], num_rows, num_segments), hidden_states)
+                self._warm_up_pass(SegmentBatch.of_one_page(page[0], num_rows, *shape), hidden_states)
 
     def time_pass(self, num_rows: int) -> float:
         """Measures the seconds that logits for `num_rows` rows take."""

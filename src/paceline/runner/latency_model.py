@@ -8,8 +8,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from paceline.backends.growth import Floats
-from paceline.backends.segments import Ints, SegmentBatch, ints
+from paceline.backends.segments import Floats, Ints, SegmentBatch, ints
 
 _SHARP_KNEE = 8.0
 # A fit chooses among these. Of two curves that fit as well, it takes the earlier.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,14 +26,8 @@ from paceline.kv_cache.partial.protocol import Blocks
 from paceline.models.context import Attend, ForwardContext
 from paceline.models.decoder import Decoder
 from paceline.models.weight_loader import WeightInventory
+from paceline.runner.model_output import ModelOutput
 from paceline.sharding import TensorParallelGroup
-
-
-class ModelOutput(NamedTuple):
-    logits: Activations
-    aux_hidden_states: Sequence[Activations]
-    # Takes a segment's index, and waits for its blocks: [num_layers, KV heads of all ranks, count].
-    retrieved_blocks: Callable[[int], Blocks]
 
 
 class ModelRunner:

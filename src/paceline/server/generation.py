@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from paceline.backends.rounds.tree import Source
 from paceline.chat.calls.json_calls import INVALID, from_json
 from paceline.chat.chat_format import ChatFormat
 from paceline.chat.reply import Delta, Reply
@@ -18,7 +19,6 @@ from paceline.server.content import joined_text, refuse_media
 from paceline.server.errors import CONTEXT_LENGTH_EXCEEDED, bad_request
 from paceline.server.logprobs import LogprobFormatter
 from paceline.server.protocol import Generation, Sampled
-from paceline.spec_decode.tree import Source
 
 MAX_LOGPROB_ENTRIES = 2**24
 _ORIGIN_NAMES = {

@@ -1,144 +1,137 @@
 """The interface between the engine and a drafter."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from paceline.backends.growth import MAX_NODES
 from paceline.backends.handles import Activations
-from paceline.backends.outcome import Outcome
+from paceline.backends.rounds.table import SeatTable
+from paceline.backends.rounds.tree import Bools, TreeBatch
 from paceline.backends.segments import Ints
+from paceline.kv_cache.manager import RequestKv
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.tree import TreeBatch
 
 
-@dataclass(frozen=True)
-class DraftBatch:
-    """Asks a drafter to continue the tokens that it has observed for each of some requests."""
+class DraftRequest(Protocol):
+    """What a drafter may read of a request. It keeps no copy of that, and changes none of it."""
 
-    request_ids: Sequence[int]
-    # The drafter must not change the requests' samplers. Sampling with the target's noise raises acceptance.
-    samplers: Sequence[RequestSampler]
+    request_id: int
+    tokens: list[int]  # those that the host has read; it is always the same list
+    prompt_length: int
+    sampler: RequestSampler  # Sampling with the target's noise raises acceptance.
+    salt: bytes  # Requests may share KV or history only if this is equal.
+    is_live: bool  # If not, its rows in the last pass do not count.
+
+    @property
+    def kv(self) -> RequestKv:
+        """In the target."""
+
+
+class DraftBatch(NamedTuple):
+    """Some requests, and their seats in the table. Each array has an entry for each request."""
+
+    table: SeatTable
+    vocab_size: int  # of the target
+    requests: Sequence[DraftRequest]
+    seats: Ints
+    lengths: Ints  # of `DraftRequest.tokens`
+    max_pending: Ints  # the most further tokens that the table may have
     max_depths: Ints  # Deeper tokens would lie past a request's last token.
-    hints: TreeBatch  # A cheaper drafter's drafts, for this one to score and extend.
-    salts: Mapping[int, bytes]  # By request id. Requests may share KV or history only if these are equal.
-    # By request id: the output that the caller predicts.
-    predictions: Mapping[int, Sequence[int]] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.request_ids)
+    is_caught_up: bool  # whether no token is pending
 
     def take(self, rows: Sequence[int]) -> "DraftBatch":
         """Returns the batch of these rows, which must rise."""
-        if len(rows) == len(self):
+        if len(rows) == len(self.requests):
             return self
-        request_ids, samplers = [self.request_ids[row] for row in rows], [self.samplers[row] for row in rows]
-        max_depths, hints = self.max_depths[list(rows)], self.hints.take(rows)
-        return DraftBatch(request_ids, samplers, max_depths, hints, self.salts, self.predictions)
+        arrays = (values[list(rows)] for values in (self.seats, self.lengths, self.max_pending, self.max_depths))
+        return DraftBatch._make([*self[:2], [self.requests[row] for row in rows], *arrays, self.is_caught_up])
+
+    def add(self, trees: TreeBatch) -> None:
+        """Adds candidates that were made on the host, and continue the tokens that it has read."""
+        if not (trees.is_valid(self.vocab_size) and len(trees) == len(self.requests) and trees.width <= MAX_NODES):
+            raise ValueError("a draft is not a valid token tree")
+        if trees.width:
+            self.table.add_trees(self.seats, trees, self.lengths)
 
 
-def needs_masks(num_grammars: int, num_requests: int) -> bool:
-    """Whether drafting should return to the host for the grammars' masks.
+class Verifying(NamedTuple):
+    """A pass of the target that is about to run, or on an asynchronous back end has just begun."""
 
-    Without them, the target drops the nodes that a grammar forbids. That loses too much if most requests have one.
-    """
-    return 2 * num_grammars > num_requests
-
-
-class HiddenStateSpan(NamedTuple):
-    """Says which rows of hidden states belong to a run of one request's tokens. The token after each is known."""
-
-    request_id: int
-    tokens: Sequence[int]  # All of the request's known tokens. The sequence is valid only during the call.
-    start: int  # The position of the first row's token.
-    rows: Sequence[int]
-    exact: int  # Hidden states from this position on come from partial verification, and may be sent again.
-    salt: bytes = b""  # As in `KvState`.
+    batch: DraftBatch  # It is caught up, and includes the requests that are still in prefill.
+    trees: TreeBatch
+    has_model_draft: Bools  # whether each request had candidates from more than lookup
+    seconds: float  # that the pass is expected to take
+    # Both are values of `time.monotonic()`. A pass that is queued in time begins later, when the device is free.
+    queued_at: float
+    started_at: float
 
 
-class DraftedAhead(NamedTuple):
-    """The next step's trees, whose drafting is queued behind this step's verification."""
+class PassRows(NamedTuple):
+    """Where a pass of the target has the rows of each request's text. They end at the request's `kv.computed`."""
 
-    request_ids: Sequence[int]
-    wait: Callable[[], tuple[TreeBatch, float]]  # returns the trees, and the seconds that they took on the device
-    learn: Callable[[], None]  # is called after `wait`, once the next pass is queued, so that it delays nothing
+    requests: Sequence[DraftRequest]
+    num_prompts: int  # Each request after these has one row.
+    counts: Ints
+    last_rows: Ints
 
 
 class Drafter(Protocol):
-    """Proposes continuations for the target to verify. Only `truncate` and `release` are for a single request.
+    """Adds candidates to the seat table, for the target to verify.
 
-    In each step the engine calls `observe` and `propose`, and `predraft` as the target's forward pass starts. While
-    drafting does not pay, it leaves those three out for many steps. It calls `combine_hidden_states` for every pass,
-    and `observe_hidden_states` once that pass's tokens are committed. If `draft_ahead` has given a step's trees,
-    the engine calls `complete` in place of `propose`.
+    In each step the engine calls `draft` and `learn`, and then `announce` and `observe` for the drafters that ask for
+    those. While drafting does not pay, it calls only `observe` for many steps. All calls come from the engine's thread,
+    and `draft` must not wait for the device unless its batch is caught up.
 
-    All calls come from the engine's thread. A drafter manages its own KV cache. Whatever it returns or raises costs
-    the target only time, since the engine checks every draft.
+    A drafter manages its own KV cache. Whatever it adds or raises costs the target only time.
     """
 
     aux_layers: Sequence[int] = ()  # The target's layers whose inputs the drafter needs, as auxiliary hidden states.
-    drafts_ahead: bool = False  # Whether the engine is to call `draft_ahead`, which takes an asynchronous back end.
+    has_prefilled: bool = False  # Whether the last `draft` caught up with a text, which later rounds profit from.
+    is_remote: bool = False  # Whether it drafts during the target's pass, and so needs `announce`.
 
     def warm_up(self, max_requests: int) -> None:
         """Does at startup whatever would make the first rounds slow, for batches of up to this size."""
         return
 
-    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
-        """Appends tokens to the drafter's copy of each request, by id. The first call has the whole prompt."""
+    def needs_host(self, requests: Sequence[DraftRequest]) -> bool:
+        """Whether the next `draft` must get a batch that is caught up. That leaves a GPU idle for a while."""
+        return False
 
-    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
-        """Returns a tree for each request, which is empty unless its draft is ready by `deadline`.
+    def draft(self, batch: DraftBatch, budget: Budget, deadline: float) -> None:
+        """Adds candidates for requests that have had a token from the target's last pass.
 
         The deadline is a `time.monotonic()` value. A drafter that computes in this thread must begin no forward pass
-        that it expects to begin after it. It may propose more nodes than the budget allows, since the policy prunes.
+        that it expects to begin after it. It may add more nodes than the budget allows, since the best are chosen.
         """
 
-    def predraft(self, batch: DraftBatch, verifying: TreeBatch, budget: Budget) -> None:
-        """Announces the target's forward pass, during which a remote drafter can prepare the next step's drafts.
+    def learn(self) -> None:
+        """Says that the device has done this step's drafting, and that the host has read the texts that it was for."""
+        return
 
-        `batch` includes the requests that are still in prefill. `verifying` holds the draft that the pass verifies for
-        each request. Must not block.
+    def announce(self, verifying: Verifying, budget: Budget) -> None:
+        """Announces the target's pass, during which a remote drafter can prepare the next step's drafts."""
+        return
+
+    def observe(self, hidden_states: Sequence[Activations], rows: PassRows) -> None:
+        """Receives a matrix for each of `aux_layers` from a pass that may still be running.
+
+        After a prefix-cache hit, a request's first rows begin past position 0.
         """
         return
 
-    def draft_ahead(
-        self, batch: DraftBatch, outcome: Outcome, hidden_states: Activations, budget: Budget, deadline: float
-    ) -> DraftedAhead | None:
-        """Queues the next step's drafting, for texts that end with `outcome`. It must not wait for the device.
-
-        The trees then come to the host in the verification's own download, and the device does not wait for the host
-        in between. `hidden_states` is the running pass's result of `combine_hidden_states`. The outcome's tokens are
-        observed later, like any others.
-        """
-        return None
-
-    def complete(self, batch: DraftBatch, drafted: TreeBatch, budget: Budget, deadline: float) -> TreeBatch:
-        """Takes the place of `propose` in a step whose trees were drafted ahead. It must not use the device."""
-        return drafted
-
-    def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:
-        """Makes one matrix of the pass's matrices for `aux_layers`. Called only if there are such layers.
-
-        The pass may still be running, so this must only queue operations.
-        """
-        raise TypeError("only a drafter with aux_layers takes hidden states")
-
-    def observe_hidden_states(self, hidden_states: Activations, spans: Sequence[HiddenStateSpan]) -> None:
-        """Receives the result of `combine_hidden_states`, with the rows of it that belong to committed tokens.
-
-        After a prefix-cache hit, a request's first span begins past position 0.
-        """
+    def take_back(self, request: DraftRequest, tokens: list[int]) -> None:
+        """Says that the request has lost these last tokens. Its next pass may well bring them back."""
         return
 
-    def truncate(self, request_id: int, num_tokens: int) -> None:
-        """Forgets a request's tokens from index `num_tokens` on, because the target has taken them back.
-
-        Later drafts must be as if those tokens had never been observed. The call never cuts into the request's first
-        tokens. It does nothing for an unknown request, or for a length at or past the end.
-
-        The drafter may have no draft for the request until the next forward pass. If it has `aux_layers`, the next
-        span must begin no later than the last token that is kept.
-        """
-
-    def release(self, request_id: int) -> None:
+    def release(self, request: DraftRequest) -> None:
         """Frees everything that is held for a request. An unknown request is ignored."""
+        return
+
+
+def needs_masks(samplers: Sequence[RequestSampler]) -> bool:
+    """Whether drafting should return to the host for the grammars' masks.
+
+    Without them, many of the nodes are ones that a grammar forbids. That loses too much if most requests have one.
+    """
+    return 2 * len([sampler for sampler in samplers if sampler.grammar]) > len(samplers)

@@ -12,10 +12,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from paceline.backends.resident import ResidentArray
+from paceline.backends.rounds.tree import Bools, Node, Source, TreeBatch
 from paceline.backends.segments import ROOT, Ints, ints
 from paceline.errors import OptionError
 from paceline.loader.tokenizer import Tokenizer
-from paceline.spec_decode.tree import Bools, Node, Source, TreeBatch
 
 _PLACEHOLDER = "\ue000"  # the content of each message of a probe; a private-use character, which no template has
 _MODEL_SOURCES = Source.MODEL, Source.RUNNER_UP

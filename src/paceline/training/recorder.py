@@ -1,6 +1,6 @@
 """Runs examples through the engine in batches, and captures the hidden states of its forward passes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,8 +12,7 @@ from paceline.engine.request import Request
 from paceline.errors import PacelineError
 from paceline.sampling.params import SamplingParams
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.protocol import DraftBatch, Drafter, HiddenStateSpan
-from paceline.spec_decode.tree import TreeBatch
+from paceline.spec_decode.protocol import DraftBatch, Drafter, PassRows
 from paceline.training.examples import Example, PromptStub
 from paceline.training.store import Recording
 
@@ -75,39 +74,23 @@ class Recorder(Drafter):
 
     def stop(self, runtime: Runtime) -> Iterator[Recording]:
         """Aborts the running requests and yields what they recorded, since half an answer is as good as a short one."""
-        for job in self._jobs.values():  # Removing the first delivers the last hidden states of all.
+        for job in self._jobs.values():
             runtime.text_engine.remove(job.request)
         while self._jobs:
             _, job = self._jobs.popitem()
             yield from _recording(job)
 
-    def combine_hidden_states(self, hidden_states: Sequence[Activations]) -> Activations:
-        assert self._backend is not None
-        return self._backend.join_columns(hidden_states)
+    def draft(self, batch: DraftBatch, budget: Budget, deadline: float) -> None:
+        pass
 
-    def observe_hidden_states(self, hidden_states: Activations, spans: Sequence[HiddenStateSpan]) -> None:
+    def observe(self, hidden_states: Sequence[Activations], rows: PassRows) -> None:
         assert self._backend is not None
-        rows = torch.from_numpy(self._backend.to_host(hidden_states))
-        for span in spans:
-            job = self._jobs[span.request_id]
-            if isinstance(job.example, Example):
+        joined = torch.from_numpy(self._backend.to_host(self._backend.join_columns(hidden_states)))
+        for request, count, last_row in zip(rows.requests, rows.counts.tolist(), rows.last_rows.tolist(), strict=True):
+            job = self._jobs[request.request_id] if request.is_live else None
+            if job and isinstance(job.example, Example):
                 # A preempted request is prefilled again, which may overwrite a chunk or overlap others.
-                job.hidden_states[span.start] = rows[list(span.rows)].bfloat16()
-
-    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
-        """Does nothing, since the job's request already holds the tokens."""
-
-    def truncate(self, request_id: int, num_tokens: int) -> None:
-        """Drops the rows from the last kept token on, so that the next span joins up with those that stay."""
-        if job := self._jobs.get(request_id):
-            end = num_tokens - 1
-            job.hidden_states = {start: rows[: end - start] for start, rows in job.hidden_states.items() if start < end}
-
-    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
-        return TreeBatch.empty(len(batch))
-
-    def release(self, request_id: int) -> None:
-        """Keeps the job, which `step` or `stop` has yet to turn into a recording."""
+                job.hidden_states[request.kv.computed - count] = joined[last_row + 1 - count : last_row + 1].bfloat16()
 
 
 def _recording(job: _Job) -> Iterator[Recording]:
@@ -117,6 +100,7 @@ def _recording(job: _Job) -> Iterator[Recording]:
     while length in job.hidden_states:
         chunks.append(job.hidden_states[length])
         length += len(chunks[-1])
+    length = min(length, len(job.request.tokens) - 1)  # A row needs its next token.
     if isinstance(job.example, Example) and length >= job.example.first_trained + _MIN_TRAINED_TOKENS:
         tokens = torch.tensor(job.request.tokens[:length])
-        yield Recording(job.example_id, job.example.first_trained, tokens, torch.cat(chunks))
+        yield Recording(job.example_id, job.example.first_trained, tokens, torch.cat(chunks)[:length])

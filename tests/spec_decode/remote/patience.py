@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import zmq
 
+from paceline.draft_service import service, sessions
 from paceline.spec_decode.remote.client import breaker, drafter, drafter_client, pool
 
 _PATIENT_BREAKER = {"_MIN_TIMEOUT": 30.0, "MAX_LOST_SECONDS": 300.0}
@@ -23,20 +24,30 @@ def make_targets_patient(patch):
     patch.setattr(pool, "_HANDSHAKE_SECONDS", 60.0)
     patch.setattr(pool, "_TOKENIZER_SECONDS", 60.0)
     patch.setattr(drafter_client, "_MAX_SILENT_SECONDS", 60.0)
-    predraft = drafter.RemoteDrafter.predraft
+    shorten_intervals(patch)
+    announce = drafter.RemoteDrafter.announce
 
-    def predraft_until_prefilled(remote, *arguments):
+    def announce_until_prefilled(remote, *arguments):
         with remote.clients.lock:
-            predraft(remote, *arguments)
+            announce(remote, *arguments)
             while clients := [client for client in remote.clients if client.prefilling and client.awaits_reply]:
                 while any(client.awaits_reply for client in clients):
                     _wait_briefly(clients)
                     remote.clients.poll()
                 if not any(client.reply.prefilling for client in clients if client.reply):
                     return
-                predraft(remote, *arguments)
+                announce(remote, *arguments)
 
-    patch.setattr(drafter.RemoteDrafter, "predraft", predraft_until_prefilled)
+    patch.setattr(drafter.RemoteDrafter, "announce", announce_until_prefilled)
+
+
+def shorten_intervals(patch):
+    """Both sides notice sooner that the other has come or gone."""
+    for module in service, sessions:
+        patch.setattr(module, "SWEEP_SECONDS", 0.1)
+    patch.setattr(pool, "_POLL_INTERVAL_SECONDS", 0.02)
+    patch.setattr(breaker, "_MAX_BACKOFF", 0.25)
+    patch.setattr(drafter_client, "_OVERLOAD_PAUSE_SECONDS", 0.1)
 
 
 def expect_no_drafter_at_start(patch):
@@ -63,6 +74,7 @@ def real_timeouts(will_not_come):
         for module in pool, drafter:
             patch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
         patch.setattr(pool, "_wait_for_activity", wait_for_activity)
+        patch.setattr(pool.DrafterPool, "poll_until", lambda *arguments: None)  # On this clock a pass takes no time.
         yield
 
 

@@ -52,11 +52,28 @@ def test_predrafts_that_outlast_the_pass_are_not_waited_for():
     assert controller(3, 0.1, ahead=0.05).awaits_late_predrafts()
     assert not controller(3, 0.1, ahead=0.4).awaits_late_predrafts()
     assert controller(3, 0.1, ahead=0.4, setting="parallel").awaits_late_predrafts()
+    # Half of the requests gain three tokens, which is worth two plain passes, however slow a repair would be.
+    assert controller(3, 9.0, ahead=0.19).awaits_late_predrafts(is_behind=True)
+    assert not controller(3, 9.0, ahead=0.21).awaits_late_predrafts(is_behind=True)
 
 
 def test_a_repair_that_once_was_slow_is_timed_again():
     modes = controller(3, 5.0)
-    assert [modes.choose(1.0) for _ in range(32)] == ["parallel"] * 31 + ["ordinary"]
+    for interval in 32, 64, 128, 256, 512, 512:
+        assert [modes.choose(1.0) for _ in range(interval)] == ["parallel"] * (interval - 1) + ["ordinary"]
+        modes.observe_repair(5.0)
+
+
+def test_a_gpu_commits_to_a_parallel_round_if_catching_up_would_cost_more_than_the_likely_repairs_gain():
+    def expects_parallel(requests, catch_up_seconds):
+        modes = controller(3, 0.04, requests=requests)
+        for _ in range(200):
+            modes.choose(0.25)
+            modes.observe_repair(0.04)
+        return modes.expects_parallel(catch_up_seconds)
+
+    # Parallel rounds gain 2.5 tokens in 0.1 s, so an ordinary one may take 0.02 s more. One request seldom needs it.
+    assert [expects_parallel(1, 0.009), expects_parallel(1, 0.011), expects_parallel(32, 0.0)] == [False, True, True]
 
 
 def test_drafts_that_gain_nothing_are_only_probed_until_they_do_or_the_load_changes():

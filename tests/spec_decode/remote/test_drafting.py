@@ -2,10 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from paceline import LLM, SamplingParams
+from paceline.spec_decode.policy.account import Account
+from tests import mixed_load
 from tests.checkpoints import edited_copy, write_checkpoint
 from tests.engines import REAL_MODEL, complete, endless, load, outcome, random_prompt
 from tests.server.servers import eventually
@@ -20,6 +24,7 @@ from tests.spec_decode.remote.fleet import (
 pytestmark = pytest.mark.usefixtures("patient_target")
 
 SAMPLED = {"temperature": 1.2, "top_p": 0.9, "frequency_penalty": 1.0, "repetition_penalty": 1.1, "seed": 2**64 - 1}
+PREEMPTING = {"kv_cache_memory_bytes": 12 * 12288}
 
 
 def verify_until_the_drafter_is_done(target, drafter):
@@ -40,18 +45,17 @@ def verify_until_the_drafter_is_done(target, drafter):
     target.latency_model.observe = lambda *measured: None
 
 
-@pytest.mark.parametrize("settings", [{}, SAMPLED])
 @pytest.mark.parametrize(
-    "options",
+    ("options", "settings"),
     [
-        {"draft_mode": "hybrid"},
-        {"draft_mode": "ordinary"},
-        {"draft_mode": "parallel"},
-        {"draft_fanout": 0},
-        {"draft_fanout": 1},
-        {"draft_context_ratio": 0.5, "draft_mode": "ordinary"},  # Its pre-drafts seldom survive.
-        {"max_num_batched_tokens": 16},
-        {"kv_cache_memory_bytes": 12 * 12288},  # so that requests are preempted
+        *product([{"draft_mode": mode} for mode in ("hybrid", "ordinary", "parallel")], [{}, SAMPLED]),
+        ({"draft_fanout": 0}, SAMPLED),
+        ({"draft_fanout": 1}, {}),
+        ({"draft_context_ratio": 0.5, "draft_mode": "ordinary"}, SAMPLED),  # Its pre-drafts seldom survive.
+        ({"max_num_batched_tokens": 16}, {}),
+        (PREEMPTING, SAMPLED),
+        (PREEMPTING | {"is_behind": True, "draft_mode": "parallel"}, SAMPLED),
+        (PREEMPTING | {"is_behind": True, "draft_mode": "ordinary"}, {}),
     ],
     ids=str,
 )
@@ -60,10 +64,12 @@ def test_the_tokens_are_those_of_plain_decoding(tiny, plain, cousin, options, se
         eventually(lambda: accepted_with_same_tokens(target, plain, requests=5, **settings) > 10)
         rounds = target.remote.modes.rounds
         assert options.get("draft_mode") not in rounds or rounds[options["draft_mode"]] == sum(rounds.values())
+        assert bool(target.engine.scheduler.preemptions) == (PREEMPTING.keys() <= options.keys())
         wait_until_empty(cousin.http)
 
 
-def test_with_lookup_a_grammar_and_the_adaptive_policy(tiny, plain, cousin):
+def test_with_lookup_a_grammar_and_the_adaptive_policy(tiny, plain, cousin, monkeypatch):
+    monkeypatch.setattr(Account, "add", lambda *times: None)  # By the clock, drafting for so small a model loses.
     with target_of(tiny, cousin.address, "lookup", draft_tokens="auto") as target:
         verify_until_the_drafter_is_done(target, cousin)
         params = SamplingParams(max_tokens=60, seed=1, json_schema={"type": "array", "items": {"type": "string"}})
@@ -79,6 +85,39 @@ def test_a_model_drafts_ahead_for_itself_without_a_miss(tiny, plain, twin, setti
         (result,) = complete(target, [random_prompt(70)], [endless(151, **settings)])
         assert (target.remote.predrafts.rolled_back, target.remote.wait_seconds) == (0, 0)
         assert result.speculation.num_accepted_draft_tokens == 75
+
+
+@pytest.mark.parametrize("settings", [{}, SAMPLED])
+def test_so_does_one_gpu_for_another_whose_host_stays_behind(tiny, twin, settings, monkeypatch):
+    """The drafter computes the accepted tokens again, and the target's table takes the subtree under the outcome."""
+    backend = twin.runtime.engine.runner.backend
+    monkeypatch.setattr(backend, "traits", replace(backend.traits, is_asynchronous=True), raising=False)
+    with target_of(tiny, twin.address, draft_mode="parallel", draft_fanout=1, draft_tokens=1, is_behind=True) as target:
+        repair, caught_up = target.remote._repair, []
+        target.remote._repair = lambda *arguments: (caught_up.append(True), repair(*arguments))
+        (result,) = complete(target, [random_prompt(20)], [endless(81, **settings)])
+        assert (target.remote.predrafts.rolled_back, len(caught_up)) == (0, 1)  # for the first token
+        assert result.speculation.num_accepted_draft_tokens == 40
+
+
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_deferred_verification_keeps_its_session_unless_tokens_drifted(tiny, plain, twin, is_behind):
+    with target_of(tiny, twin.address, draft_mode="parallel", is_behind=is_behind, **mixed_load.DEFERRED) as target:
+        remote, (client,) = target.remote, target.remote.clients
+        take_back, open_session, sent, opened = remote.take_back, client.open_session, [], []
+
+        def record(request, tokens):
+            sent.append((request.tokens + tokens)[: client.sessions.get(request.request_id, 0)])
+            take_back(request, tokens)
+
+        remote.take_back = record
+        client.open_session = lambda message: (opened.append(message), open_session(message))
+        prompt, params = random_prompt(90), endless(50)
+        (result,) = complete(target, [prompt], [params])
+    assert outcome(result) == outcome(plain.generate(prompt, params)[0])
+    num_drifted = sum(text != (prompt + result.token_ids)[: len(text)] for text in sent)
+    assert 0 < num_drifted < len(sent)
+    assert num_drifted <= len(opened) <= 1 + num_drifted  # The last may come when too little is left to draft for.
 
 
 def test_more_outcomes_survive_more_often(tiny, plain, tmp_path):
@@ -115,8 +154,8 @@ def test_compression_keeps_both_ends_of_the_prompt_and_all_of_the_answer(tiny, t
         for _ in target.sync_engine.run([sequence]):
             if 220 < len(sequence.tokens) < 235:
                 (held,) = [session for one in list(twin.sessions.targets.values()) for session in one.sessions.values()]
-                assert held.num_tokens > 200
-                assert held.context.tokens == prompt[:10] + prompt[-10:] + sequence.tokens[200 : held.num_tokens]
+                assert (num_tokens := len(held.tokens)) > 200
+                assert held.context.kept_tokens() == prompt[:10] + prompt[-10:] + sequence.tokens[200:num_tokens]
 
 
 def test_a_drafter_with_a_short_window_serves_a_long_target(tiny, plain, tmp_path):

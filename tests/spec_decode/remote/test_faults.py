@@ -8,11 +8,12 @@ from contextlib import ExitStack, closing
 import msgspec
 import pytest
 
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.backends.segments import ROOT
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.breaker import State
+from paceline.spec_decode.remote.client.modes import ModeController
 from paceline.spec_decode.remote.keys import write_keys
-from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.checkpoints import edited_copy
 from tests.engines import endless, random_prompt
 from tests.server.servers import eventually, read_metrics
@@ -20,6 +21,7 @@ from tests.spec_decode.remote.fleet import (
     Proxy,
     ServerProcess,
     accepted_with_same_tokens,
+    drafter_thread,
     free_address,
     target_of,
     wait_until_drafting,
@@ -29,6 +31,9 @@ from tests.spec_decode.remote.patience import expect_no_drafter_at_start, real_t
 
 pytestmark = pytest.mark.usefixtures("patient_target")
 
+ORDINARY = {"draft_mode": "ordinary"}
+BEHIND = {"draft_mode": "parallel", "is_behind": True}  # The table is given pre-drafts before the outcome is read.
+
 
 def only_client(target):
     (client,) = target.remote.clients
@@ -37,7 +42,7 @@ def only_client(target):
 
 def answer_through(target, plain, fault):
     """Calls `fault` in the middle of an answer that is being drafted."""
-    prompt, params, tokens = random_prompt(20), endless(200), []
+    prompt, params, tokens = random_prompt(20), endless(100), []
     for update in target.sync_engine.run(target.input_processor.create_requests(prompt, params)):
         tokens += update.token_ids
         if fault and update.speculation.num_accepted_draft_tokens > 5:
@@ -47,10 +52,10 @@ def answer_through(target, plain, fault):
     assert tokens == plain.generate(prompt, params)[0].token_ids
 
 
-@pytest.mark.parametrize("mode", ["ordinary", "parallel"])
-def test_a_drafter_that_is_killed_and_restarted(tiny, plain, drafter_process, mode):
+@pytest.mark.parametrize("options", [ORDINARY, BEHIND], ids=str)
+def test_a_drafter_that_is_killed_and_restarted(tiny, plain, drafter_process, options):
     drafter = drafter_process().start()
-    with target_of(tiny, drafter.address, draft_mode=mode) as target:
+    with target_of(tiny, drafter.address, **options) as target:
         wait_until_drafting(target, plain)
         answer_through(target, plain, drafter.kill)
         eventually(lambda: only_client(target).breaker.state is State.OPEN)
@@ -60,16 +65,19 @@ def test_a_drafter_that_is_killed_and_restarted(tiny, plain, drafter_process, mo
         wait_until_empty(drafter.http)
 
 
-@pytest.mark.parametrize("mode", ["hybrid", "ordinary", "parallel"])
-def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, drafter_process, mode):
-    drafter, waited = drafter_process().start(), []
+@pytest.mark.parametrize("options", [{}, ORDINARY, {"draft_mode": "parallel"}, BEHIND, {"is_behind": True}], ids=str)
+def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, shared_drafter, options):
+    drafter, waited = shared_drafter, []
 
     def freeze():
+        frozen.callback(drafter.signal, signal.SIGCONT)
         drafter.freeze()
+        # After slow replies from a busy machine, hybrid would not wait at all, and only the silence would trip it.
+        target.remote.modes = ModeController(options.get("draft_mode", "hybrid"))
         frozen.enter_context(real_timeouts(will_not_come=lambda round_: True))
         waited.append(target.remote.wait_seconds)
 
-    with target_of(tiny, drafter.address, draft_mode=mode) as target:
+    with target_of(tiny, drafter.address, **options) as target:
         wait_until_drafting(target, plain)
         with ExitStack() as frozen:
             answer_through(target, plain, freeze)
@@ -77,7 +85,6 @@ def test_a_frozen_drafter_costs_under_a_second_in_all(tiny, plain, drafter_proce
             eventually(lambda: only_client(target).connection)  # a probe is out, and no request waits for it
             assert accepted_with_same_tokens(target, plain) == 0
         assert 0 < target.remote.wait_seconds - waited[0] < 1
-        drafter.signal(signal.SIGCONT)
         wait_until_drafting(target, plain)
         wait_until_empty(drafter.http)
 
@@ -91,7 +98,7 @@ def test_a_drafter_that_starts_after_its_target(
     with target_of(tiny, drafter.address) as target:
         assert "has not answered" in caplog.text
         assert accepted_with_same_tokens(target, plain) == target.remote.wait_seconds == 0
-        for _ in range(2):  # the second start finds the socket that the first left behind
+        for _ in range(1 + (transport == "ipc")):  # the second start finds the socket that the first left behind
             drafter.start()
             wait_until_drafting(target, plain)
             drafter.kill()
@@ -131,8 +138,10 @@ def test_requests_spread_over_drafters_and_move_when_one_is_lost(tiny, plain, dr
         wait_until_empty(drafters[1].http)
 
 
-def test_a_killed_target_is_forgotten_and_another_is_served_meanwhile(tiny, plain, drafter_process, server_process):
-    drafter = drafter_process().start()
+def test_a_killed_target_is_forgotten_and_another_is_served_meanwhile(tiny, plain, shared_drafter, server_process):
+    drafter, expired = shared_drafter, "draft_service_ended_requests_total[expired]"
+    wait_until_empty(drafter.http)
+    num_expired = read_metrics(drafter.http)[expired]
     doomed = server_process(tiny, "--draft", drafter.address, "--draft-tokens", 4).start()
     with target_of(tiny, drafter.address) as target:
         body = {"prompt": "abc", "n": 300, "max_tokens": 250, "ignore_eos": True, "stream": True}
@@ -142,11 +151,11 @@ def test_a_killed_target_is_forgotten_and_another_is_served_meanwhile(tiny, plai
         wait_until_drafting(target, plain)
         wait_until_empty(drafter.http)
         eventually(lambda: read_metrics(drafter.http)["draft_service_targets"] == 1)
-        assert read_metrics(drafter.http)["draft_service_ended_requests_total[expired]"] > 1
+        assert read_metrics(drafter.http)[expired] > num_expired + 1
 
 
-def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, drafter_process, server_process):
-    drafter = drafter_process().start()
+def test_a_client_that_leaves_is_dropped_by_the_drafter_too(tiny, shared_drafter, server_process):
+    drafter = shared_drafter
     target = server_process(tiny, "--draft", drafter.address, "--draft-tokens", 4).start()
     body = {"prompt": "abc", "n": 300, "max_tokens": 250, "ignore_eos": True, "stream": True}
     with target.http.stream("POST", "/v1/completions", json=body):
@@ -205,7 +214,7 @@ TAMPERINGS = {
 
 
 @pytest.fixture(scope="module")
-def unharmed_drafter(tiny, tmp_path_factory):
+def shared_drafter(tiny, tmp_path_factory):
     address = free_address()
     server = ServerProcess(tiny, tmp_path_factory.mktemp("drafter") / "log", "--draft-listen", address)
     server.address = address
@@ -214,10 +223,15 @@ def unharmed_drafter(tiny, tmp_path_factory):
         server.kill()
 
 
-@pytest.mark.parametrize("kind", TAMPERINGS)
-def test_replies_that_are(tiny, plain, unharmed_drafter, kind):
-    drafter, (tamper, count) = unharmed_drafter, TAMPERINGS[kind]
-    with closing(Proxy(drafter.address)) as proxy, target_of(tiny, proxy.address, draft_mode="ordinary") as target:
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(kind, ORDINARY) for kind in TAMPERINGS]
+    + [(kind, BEHIND) for kind in ("late", "cut off", "parent out of range", "request out of range")],
+    ids=str,
+)
+def test_replies_that_are(tiny, plain, shared_drafter, kind, options):
+    drafter, (tamper, count) = shared_drafter, TAMPERINGS[kind]
+    with closing(Proxy(drafter.address)) as proxy, target_of(tiny, proxy.address, **options) as target:
         wait_until_drafting(target, plain)
         before = dict(vars(only_client(target).counts))
         with real_timeouts(will_not_come=proxy.withheld_rounds.__contains__):
@@ -232,33 +246,38 @@ def test_replies_that_are(tiny, plain, unharmed_drafter, kind):
 @pytest.mark.parametrize(
     ("case", "target_says", "drafter_says"),
     [
-        ("the right key", None, None),
         ("another fleet's key", "has another key", "the keys do not match"),
         ("only the public key", "the keys do not match", "the keys do not match"),
         ("no key", "wants a key", "has no key"),
         ("a drafter with no key", "has another key or none", "this drafter has none"),
     ],
 )
-def test_only_a_target_with_the_right_key_is_served_and_both_sides_say_why_not(
-    tiny, plain, drafter_process, tmp_path, caplog, case, target_says, drafter_says
+def test_a_target_without_the_right_key_is_refused_and_both_sides_say_why(
+    tiny, plain, tmp_path, caplog, case, target_says, drafter_says
 ):
     (drafter_key, key), (_, other) = write_keys(tmp_path / "ours"), write_keys(tmp_path / "theirs")
-    drafter = drafter_process(*(() if case == "a drafter with no key" else ("--draft-key", drafter_key))).start()
     if case == "only the public key":
         public = json.loads(key.read_text())["peer_public_key"]
         other.write_text(json.dumps(json.loads(other.read_text()) | {"peer_public_key": public}))
-    key = {"the right key": key, "no key": None}.get(case, other)
-    with target_of(tiny, drafter.address, draft_key=key) as target:
-        if case == "the right key":
-            assert target.description.endswith(f"drafting with {drafter.address}")
-            wait_until_drafting(target, plain)
-            assert read_metrics(drafter.http)["draft_service_refusals_total"] == 0
-            return
+    with (
+        drafter_thread(tiny, key=None if case == "a drafter with no key" else drafter_key) as drafter,
+        target_of(tiny, drafter.address, draft_key=None if case == "no key" else other) as target,
+    ):
         assert target.description.endswith("no drafter until a remote one accepts this target")
         assert accepted_with_same_tokens(target, plain) == 0
         eventually(lambda: read_metrics(drafter.http)["draft_service_refusals_total"] >= 2)
         assert read_metrics(drafter.http)["draft_service_targets"] == 0
-    assert caplog.text.count(target_says) == drafter.log.read_text().count(drafter_says) == 1
+    for start, cause in ("not using the drafter", target_says), ("refused a target", drafter_says):
+        assert sum(line.startswith(start) and cause in line for line in caplog.messages) == 1
+
+
+def test_a_target_with_the_right_key_is_served(tiny, plain, drafter_process, tmp_path):
+    drafter_key, key = write_keys(tmp_path / "keys")
+    drafter = drafter_process("--draft-key", drafter_key).start()
+    with target_of(tiny, drafter.address, draft_key=key) as target:
+        assert target.description.endswith(f"drafting with {drafter.address}")
+        wait_until_drafting(target, plain)
+        assert read_metrics(drafter.http)["draft_service_refusals_total"] == 0
 
 
 def test_a_tokenizer_that_cannot_be_translated_is_refused_with_the_reason(

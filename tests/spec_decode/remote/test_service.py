@@ -3,6 +3,7 @@
 import random
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -11,12 +12,12 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.draft_service import sessions as sessions
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_to_wire
 from paceline.spec_decode.remote.sockets import Connection
-from paceline.spec_decode.tree import Node, Source, TreeBatch
 from tests.engines import endless, greedy, random_prompt
 from tests.server.servers import eventually
 from tests.spec_decode.remote.fleet import drafter_thread, drafting_runtime, target_of, wait_until_drafting
@@ -91,7 +92,10 @@ def bench(tiny):
         yield made
 
 
-def test_after_any_rollback_the_draft_is_the_models_own_continuation(bench, plain):
+@pytest.mark.parametrize("is_asynchronous", [False, True])
+def test_after_any_rollback_the_draft_is_the_models_own_continuation(bench, plain, is_asynchronous):
+    backend = bench.runtime.engine.runner.backend
+    backend.traits = replace(backend.traits, is_asynchronous=is_asynchronous)
     dice, text = random.Random(0), random_prompt(20)
     bench.open(0, text)
     new = []
@@ -189,6 +193,7 @@ def test_lost_state_is_asked_for_again(bench, monkeypatch):
     bench.open(0, [7, 8])
     bench.best_path(bench.order(2))
     monkeypatch.setattr(sessions, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(sessions, "SWEEP_SECONDS", 0)
     eventually(lambda: bench.step() or not bench.pool.held)
     assert bench.sessions.counts.ended["expired"] == 1
 
@@ -239,10 +244,17 @@ def test_no_series_of_well_formed_messages_harms_the_engine(tiny):
         def item(request):
             held = bench.sessions.targets[identity].sessions.get(request)
             grown = held and held.context.grown
-            paths = [(), *(by_path(grown.trees.trees(), grown.row) if grown else ())]
+            paths = [(), *(by_path(grown.trees.growth.trees(), grown.row) if grown else ())]
             drafted = list(paths[data.draw(st.integers(0, 99)) % len(paths)])
             new = st.tuples(st.booleans(), tokens).map(lambda pair: drafted if pair[0] else pair[1])
-            parts = st.just(request), st.just(held.num_tokens if held else 0), new, st.integers(0, 99), amounts, trees()
+            parts = (
+                st.just(request),
+                st.just(len(held.tokens) if held else 0),
+                new,
+                st.integers(0, 99),
+                amounts,
+                trees(),
+            )
             return data.draw(st.tuples(*parts))
 
         hello = msgspec.structs.replace(bench.hello, vocab_size=300)

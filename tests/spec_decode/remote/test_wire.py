@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.backends.noise import noise_key
+from paceline.backends.rounds.tree import Node, Source, TreeBatch
 from paceline.backends.segments import ROOT
 from paceline.loader.fingerprint import Fingerprint
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.sampling import sampler_from_wire, sampler_to_wire
-from paceline.spec_decode.tree import Node, Source, TreeBatch
 
 TREE = [Node(5, ROOT, Source.MODEL, 0.75), Node(9, 0, Source.LOOKUP, 0.5)]
 SAMPLING = wire.SamplingSettings(-1, [0], 2, 0.5, 3, None, None, 1.5, 0.0, 0.25, {7: -2.0})

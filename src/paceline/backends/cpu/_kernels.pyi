@@ -5,8 +5,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.backends.growth import Growth, StopRule
+from paceline.backends.rounds.table import TextEnds
+from paceline.backends.segments import TreeSlots
 
 _Ints = NDArray[np.int64]
+_Floats = NDArray[np.float64]
+# These two exist only here. The first has the fields of a `TreeBatch`, and then its depths, sizes and is_node.
+TreeArrays = tuple[_Ints, _Ints, _Ints, _Floats, _Ints, _Ints, NDArray[np.uint8]]
+SegmentArrays = tuple[_Ints, _Ints, _Ints, _Ints, _Ints, _Ints, _Ints]  # the first fields of a `SegmentBatch`
 
 def instruction_sets() -> list[str]: ...
 
@@ -215,7 +221,6 @@ class Device:
     def sample(
         self, logits: Matrix, vocab_size: int, batch: SampleBatch, count: int, spread: float, /
     ) -> tuple[_Ints, NDArray[np.float32]]: ...
-    def follow(self, logits: Matrix, vocab_size: int, batch: SampleBatch, max_depth: int, /) -> tuple[_Ints, _Ints]: ...
 
 class Program:
     def __init__(self, num_plans: int, num_inputs: int, /) -> None: ...
@@ -241,3 +246,56 @@ def grow(
     width: int,
     rule: StopRule | None,
 ) -> list[int]: ...
+
+class SeatTable:
+    def __init__(self, num_seats: int, vocab_size: int, /) -> None: ...
+    def seat(
+        self, seat: int, tokens: Sequence[int], limit: int, end_tokens: Sequence[int], prediction: Sequence[int], /
+    ) -> None: ...
+    def rewind(self, seat: int, length: int, limit: int, /) -> None: ...
+    def lengths(self, seats: _Ints, /) -> _Ints: ...
+    def tokens_from(self, seat: int, start: int, /) -> list[int]: ...
+    def look_up(self, seats: _Ints, depth: int, /) -> None: ...
+    def add_trees(
+        self, seats: _Ints, tokens: _Ints, parents: _Ints, sources: _Ints, confidences: _Floats, lengths: _Ints, /
+    ) -> None: ...
+    def add_growth(
+        self, seats: _Ints, tokens: _Ints, parents: _Ints, seed_sources: _Ints, confidences: _Floats, branches: int, /
+    ) -> None: ...
+    def candidates(self, seats: _Ints, /) -> TreeArrays: ...
+    def drop_candidates(self, seats: _Ints, /) -> None: ...
+    def choose(
+        self,
+        seats: _Ints,
+        max_nodes: _Ints,
+        weights: _Floats,
+        by_bucket: _Floats,
+        log_odds: _Floats,
+        row_costs: _Floats,
+        is_forced: NDArray[np.bool_],
+        /,
+    ) -> tuple[TreeArrays, TreeArrays, _Floats]: ...
+    def tree_segments(self, texts: TextEnds, has_trees: bool, /) -> SegmentArrays: ...
+    def new_token_segments(
+        self, texts: TextEnds, starts: _Ints, vocab_size: int, has_logits: bool, /
+    ) -> SegmentArrays: ...
+    def block_segments(
+        self, texts: TextEnds, mask_token: int, num_rows: int, num_logit_rows: int, /
+    ) -> SegmentArrays: ...
+    def take_sampled_rows(self, device: Device, input: Matrix, seats: _Ints, starts: _Ints, /) -> Matrix: ...
+    def verify(
+        self,
+        device: Device,
+        logits: Matrix,
+        seats: _Ints,
+        samplers: Samplers,
+        tokens: _Ints,
+        parents: _Ints,
+        root_rows: _Ints,
+        root_logit_rows: _Ints,
+        masks: Mapping[int, Sequence[bytes]],
+        slots: TreeSlots,
+        caches: Sequence[KvCache],
+        window_caches: Sequence[KvCache],
+        /,
+    ) -> tuple[_Ints, _Ints, _Ints]: ...

@@ -25,11 +25,12 @@ from paceline.backends.cpu._kernels import (
 )
 from paceline.backends.cpu.arguments import native_batch, native_indices, native_segments, recurrences
 from paceline.backends.cpu.programs import INTERRUPTIBLE_ROWS, CpuGrower, CpuRunner, record
+from paceline.backends.cpu.seat_table import CpuSeatTable
 from paceline.backends.growth import DraftProgram
 from paceline.backends.handles import SHORTLIST_TILE, HostIndices, Shortlist
 from paceline.backends.host import HostBackend
 from paceline.backends.interfaces.operations import ModelOps
-from paceline.backends.sampling import Rankings, SampleBatch, Verified
+from paceline.backends.sampling import Rankings, SampleBatch
 from paceline.backends.segments import Ints, SegmentBatch
 from paceline.backends.shapes import DeltaNetShape, KvShape, LinearShape, Rope, Routing
 from paceline.backends.weight_formats import split_halves
@@ -262,8 +263,8 @@ class CpuBackend(
     def sample(self, logits: Matrix, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
         return Rankings(*self._device.sample(logits, vocab_size, native_batch(batch), count, spread))
 
-    def follow(self, logits: Matrix, vocab_size: int, batch: SampleBatch) -> Verified:
-        return Verified(*self._device.follow(logits, vocab_size, native_batch(batch), batch.depths.max(initial=0)))
+    def new_seat_table(self, num_seats: int, max_length: int, vocab_size: int) -> CpuSeatTable:
+        return CpuSeatTable(self._device, self.sample, num_seats, vocab_size)
 
     def from_host(self, values: NDArray[np.float32]) -> Matrix:
         return Matrix(values)

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -19,8 +20,7 @@ from paceline.backends.cuda.activations import Gated, Sum, Values, added, comput
 from paceline.backends.cuda.device import Device, InterpretedDevice
 from paceline.backends.cuda.graphs import MAX_ROWS, CudaGraphRunner, decode_passes, padded_count
 from paceline.backends.cuda.grower import CudaGrower
-from paceline.backends.cuda.kernels import kv
-from paceline.backends.cuda.kernels import outcome as outcome_kernels
+from paceline.backends.cuda.kernels import kv, sampling
 from paceline.backends.cuda.kernels.common import INTERPRETED
 from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights, stored_shape
 from paceline.backends.cuda.kernels.elementwise import RmsNorm, Update
@@ -29,7 +29,7 @@ from paceline.backends.cuda.kernels.matmul import look_up
 from paceline.backends.cuda.libraries import Libraries
 from paceline.backends.cuda.offload import PinnedMover, PinnedStore
 from paceline.backends.cuda.plan import Plan
-from paceline.backends.cuda.verification import Verification, outcome_records
+from paceline.backends.cuda.seat_table import CudaSeatTable, table_bytes
 from paceline.backends.cuda.weights import Weight
 from paceline.backends.growth import AttentionGroup, DraftProgram
 from paceline.backends.handles import HostIndices
@@ -37,9 +37,8 @@ from paceline.backends.interfaces.device import DeviceOps, Traits
 from paceline.backends.interfaces.kv_memory import KvMemory, KvStore
 from paceline.backends.interfaces.operations import ModelOps
 from paceline.backends.interfaces.sampling import SamplingOps
-from paceline.backends.outcome import Outcome
 from paceline.backends.sampling import Logprobs, Rankings, SampleBatch
-from paceline.backends.segments import Ints, SegmentBatch, TreeSlots
+from paceline.backends.segments import Ints, SegmentBatch
 from paceline.backends.shapes import Activation, DeltaNetShape, KvShape, LinearShape, LinearSource, Rope, Routing
 from paceline.errors import OptionError
 
@@ -72,6 +71,8 @@ class CudaBackend(
 
     `notify` is told of work that cannot take its fastest kernel.
     """
+
+    _rank: sampler.Ranker = staticmethod(sampling.rank)
 
     def __init__(self, index: int = 0, notify: Callable[[str], None] = lambda notice: None) -> None:
         self._device = InterpretedDevice() if INTERPRETED else _open_gpu(index)
@@ -168,13 +169,10 @@ class CudaBackend(
         return CudaGraphRunner(self._device)
 
     def new_grower(self, model: DraftProgram) -> CudaGrower:
-        return CudaGrower(self._device, model, model.program(cast(ModelOps, self)))
+        return CudaGrower(self._device, self._rank, model, model.program(cast(ModelOps, self)))
 
-    def warm_up_passes(self, groups: Sequence[AttentionGroup[Any]]) -> list[tuple[int, int]]:
-        return decode_passes(groups, self._device.max_warm_up_rows)
-
-    def warm_up_kernels(self) -> None:
-        outcome_kernels.warm_up(self._device.empty(1, dtype=torch.int64))
+    def warm_up_passes(self, groups: Sequence[AttentionGroup[Any]], logit_counts: range) -> list[tuple[int, int, int]]:
+        return decode_passes(groups, self._device.max_warm_up_rows, logit_counts)
 
     def workspace_bytes(self, worst_pass: Callable[[], None]) -> int:
         return max(self.traits.workspace_bytes, round((1 + _GRAPH_MEMORY_SHARE) * self._device.peak_bytes(worst_pass)))
@@ -191,9 +189,6 @@ class CudaBackend(
 
     def take_rows(self, x: Values, rows: HostIndices | Tensor) -> Tensor:
         return computed(x).index_select(0, self._indices(rows))
-
-    def take_outcome_rows(self, x: Values, outcome: Outcome) -> Tensor:
-        return self.take_rows(x, outcome_kernels.target_rows(outcome_records(outcome), int(outcome.max_tokens.sum())))
 
     def stack_rows(self, parts: Sequence[Values]) -> Tensor:
         return torch.cat(list(map(computed, parts)))
@@ -259,32 +254,20 @@ class CudaBackend(
         kv.copy_slots(cache, self._device.upload(np.stack([sources, targets])))
 
     def sample(self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float) -> Rankings:
-        return self.start_sample(logits, vocab_size, batch, count, spread)()
+        uploaded = sampler.UploadedBatch(self._device, vocab_size, batch)
+        return sampler.start_rankings(self._device, *self._rank(logits, vocab_size, uploaded.draws, count, spread))()
 
-    def start_sample(
-        self, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float
-    ) -> Callable[[], Rankings]:
-        return sampler.start_sample(self._device, logits, vocab_size, batch, count, spread)
+    def new_seat_table(self, num_seats: int, max_length: int, vocab_size: int) -> CudaSeatTable:
+        return CudaSeatTable(self._device, self._rank, num_seats, max_length, vocab_size)
 
-    def verify(
-        self,
-        logits: Tensor,
-        vocab_size: int,
-        batch: SampleBatch,
-        caches: Sequence[Tensor],
-        slots: TreeSlots,
-        window_caches: Sequence[Tensor] = (),
-    ) -> Verification:
-        return sampler.verify(
-            self._device,
-            logits,
-            vocab_size,
-            batch,
-            [(caches, slots), (window_caches, slots.windowed())] if window_caches else [(caches, slots)],
-        )
+    def seat_table_bytes(self, num_seats: int, max_length: int) -> int:
+        return table_bytes(num_seats, max_length)
 
     def logprobs(self, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
         return sampler.logprobs(self._device, logits, rows, tokens, num_top)
+
+    def beside_queue(self) -> AbstractContextManager[object]:
+        return self._device.beside_queue()
 
     def mark_time(self) -> Any:
         return self._device.mark_time()

@@ -3,11 +3,13 @@
 import gc
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from numpy.typing import NDArray
@@ -15,9 +17,10 @@ from torch import Tensor
 
 from paceline.utils.resources import available_memory
 
-Work = Callable[[], None]  # a function that queues operations on the device
+Work = Callable[[], object]  # a function that queues operations on the device
 _FP8_CAPABILITY = (8, 9)  # Ada
 _PROGRAMS_PER_MULTIPROCESSOR = 4  # enough to keep reads in flight
+_MAX_SPOILED_BYTES = 2**20  # Larger tensors are caches, whose pages are best left untouched.
 
 
 class Device:
@@ -36,6 +39,7 @@ class Device:
         self.is_hopper: bool = properties.major == 9  # the generation that tiles were tuned on
         self.has_fp8: bool = (properties.major, properties.minor) >= _FP8_CAPABILITY
         self._side_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
+        self._reading_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
         # torch's shared capture stream will not do: its cuBLAS workspace is freed with any engine's graphs.
         self._recording_stream = torch.cuda.Stream(self.torch)  # type: ignore[no-untyped-call]
         self._graph_memory = torch.cuda.graph_pool_handle()
@@ -97,6 +101,14 @@ class Device:
     def download(self, values: Tensor) -> NDArray[Any]:
         return self.start_download(values)()
 
+    def beside_queue(self) -> AbstractContextManager[object]:
+        """Uses a stream that waits for no other.
+
+        The allocator keeps each stream's memory apart, and knows nothing of this one's reads. So whatever is queued
+        inside must end in a download that is waited for, before the tensors that it reads are freed.
+        """
+        return torch.cuda.stream(self._reading_stream)
+
     def mark_time(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         return torch.cuda.current_stream(self.torch).record_event(event)
@@ -133,7 +145,7 @@ class Device:
         while self._graphs:
             self._graphs.pop().reset()
 
-    def run_on_side_stream(self, work: Work, reads: Tensor) -> Work:
+    def run_on_side_stream(self, work: Callable[[], None], reads: Tensor) -> Callable[[], None]:
         """Runs `work` on a side stream, after the work that is already queued. `reads` is kept alive for it.
 
         Returns a function that makes the main stream wait for the work.
@@ -147,7 +159,11 @@ class Device:
 
 
 class InterpretedDevice(Device):
-    """Stands in for a GPU in tests. It does work as late as a GPU might, so a missing wait or a stale buffer shows."""
+    """Stands in for a GPU in tests. It does work as late as a GPU might, so a missing wait or a stale buffer shows.
+
+    New memory holds garbage. So does, beside the queue, every tensor that was made after the last point in the queue
+    that the host has waited for.
+    """
 
     max_warm_up_rows = 1  # Nothing is compiled, so this only tries the warm-up out.
     has_libraries = False
@@ -160,6 +176,9 @@ class InterpretedDevice(Device):
         self.is_hopper = True
         self.has_fp8 = True
         self._is_replaying = False
+        self._is_beside_queue = False
+        self._numbers = count()
+        self._unfinished: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by their place in the queue
 
     def as_current(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -173,8 +192,14 @@ class InterpretedDevice(Device):
     def drop_recordings(self) -> None:
         pass
 
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = super().empty(*shape, dtype=dtype)
+        if values.nbytes <= _MAX_SPOILED_BYTES:
+            self._unfinished[next(self._numbers)] = _spoiled(values)
+        return values
+
     def pinned(self, size: int) -> Tensor:
-        return self.empty(size, dtype=torch.uint8)
+        return super().empty(size, dtype=torch.uint8)
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
         assert not self._is_replaying, "a recording cannot take anything from the host"
@@ -182,16 +207,37 @@ class InterpretedDevice(Device):
 
     def start_download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
         assert not self._is_replaying, "a recording cannot give anything to the host"
-        return values.clone().numpy
+        copied, place = values.clone(), -1 if self._is_beside_queue else next(self._numbers)
 
-    def mark_time(self) -> float:
-        return time.perf_counter()
+        def wait() -> NDArray[Any]:
+            self._finish(place)
+            return copied.numpy()
 
-    def seconds_between(self, start: float, end: float) -> float:
-        return end - start
+        return wait
+
+    @contextmanager
+    def beside_queue(self) -> Iterator[None]:
+        hidden = [(values, values.clone()) for values in self._unfinished.values()]
+        for values, _ in hidden:
+            _spoiled(values)
+        self._is_beside_queue = True
+        try:
+            yield
+        finally:
+            self._is_beside_queue = False
+            for values, kept in hidden:
+                values.copy_(kept)
+
+    def mark_time(self) -> tuple[float, int]:
+        return time.perf_counter(), next(self._numbers)
+
+    def seconds_between(self, start: tuple[float, int], end: tuple[float, int]) -> float:
+        self._finish(end[1])
+        return end[0] - start[0]
 
     def synchronize(self) -> None:
         assert not self._is_replaying, "a recording cannot wait"
+        self._unfinished.clear()
 
     def multiply(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return super().multiply(x.float(), weight.float(), torch.float32).to(dtype)
@@ -206,5 +252,15 @@ class InterpretedDevice(Device):
 
         return replay
 
-    def run_on_side_stream(self, work: Work, reads: Tensor) -> Work:
+    def run_on_side_stream(self, work: Callable[[], None], reads: Tensor) -> Callable[[], None]:
         return work
+
+    def _finish(self, place: int) -> None:
+        for number in [number for number in self._unfinished if number < place]:
+            self._unfinished.pop(number, None)
+
+
+def _spoiled(values: Tensor) -> Tensor:
+    """Fills a tensor with NaN, or with large integers."""
+    values.view(-1).view(torch.uint8).fill_(0xFF if values.is_floating_point() else 0x7F)
+    return values

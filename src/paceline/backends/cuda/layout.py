@@ -1,23 +1,71 @@
 """The attention metadata of a forward pass, in the form that the Triton kernels read."""
 
+import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
-from paceline.backends.cuda.kernels import common, outcome
-from paceline.backends.cuda.resident import addresses_of
-from paceline.backends.cuda.verification import outcome_records
-from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, ranges
+from paceline.backends.cuda.kernels import common
+from paceline.backends.cuda.kernels import layout as kernels
+from paceline.backends.cuda.messages import Message, Part, words
+from paceline.backends.cuda.resident import addresses_and_writes
+from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints
 
-MAX_SPLITS = 64
-MIN_SPLIT_SLOTS = 64  # one step of the kernel
+_MAX_TRANSFERS = 256  # of a pass's inputs and outputs
+_MAX_WRITES = 1024  # If more entries of the page tables have changed, they take an upload of their own.
 _LONG_CONTEXT = 8192
 _WAVE_SLOTS = 4096  # Work is cut into a further wave of programs only if each would still have this many slots.
 _AMPLE_SHARED_BYTES = 160 * 2**10  # as on an A100 or an H100
+
+
+class Completion(NamedTuple):
+    """How the device completes a batch's last segments from their seats. The arrays are as in `TextEnds`."""
+
+    seats: Ints  # their addresses; a segment whose address is zero is left as it is
+    max_lengths: Ints
+    ends: Ints  # which count the masks
+    takes_chosen: bool = False  # whether the seats' chosen trees take the place of the segments' own
+    num_masks: int = 0  # the rows after each text. Without any, a shorter text has fewer rows.
+    mask_token: int = 0
+    vocab_size: int = sys.maxsize
+
+
+_NO_COMPLETION = Completion(ints([]), ints([]), ints([]))
+
+
+def completed_segments(
+    completion: Completion,
+    tables: Sequence[PageTable],
+    total_rows: int,
+    num_rows: Ints,
+    num_logit_rows: Ints,
+    seq_lens: Ints,
+    tree_sizes: Ints,
+) -> SegmentBatch:
+    """Returns segments whose tokens, positions and parents only the device knows."""
+    unknown = np.zeros(total_rows, np.int64)
+    return SegmentBatch(
+        token_ids=unknown,
+        positions=unknown,
+        num_rows=num_rows,
+        num_logit_rows=num_logit_rows,
+        seq_lens=seq_lens,
+        tree_sizes=tree_sizes,
+        parents=np.empty((len(tables), 0), np.int64),
+        tables=tables,
+        completion=completion,
+    )
+
+
+def num_known(segments: SegmentBatch) -> int:
+    """Returns how many of the first segments the host has described in full."""
+    completion = segments.completion
+    return len(segments.tables) - (len(completion.seats) if isinstance(completion, Completion) else 0)
 
 
 class Size(NamedTuple):
@@ -36,11 +84,14 @@ class Size(NamedTuple):
     @classmethod
     def of(cls, segments: SegmentBatch, num_heads: int, cache: Tensor) -> Self:
         """Returns the size that holds these segments with no padding."""
-        rows = len(segments.positions)
-        pairs = tile_pairs(-(-rows // len(segments)), num_heads, cache, int(segments.seq_lens.max()))
+        rows, count = len(segments.positions), len(segments.tables)
+        pairs = tile_pairs(-(-rows // count), num_heads, cache, max(segments.seq_lens.tolist()))
+        num_logit_rows = sum(segments.num_logit_rows.tolist())
+        if not segments.retrievals:
+            return cls(rows, num_logit_rows, count, pairs)
         weighs = any(not retrieval.summary_pages for retrieval in segments.retrievals.values())
         num_kept_rows = sum(map(len, kept_rows(segments).values()))
-        return cls(rows, int(segments.num_logit_rows.sum()), len(segments), pairs, weighs, num_kept_rows)
+        return cls(rows, num_logit_rows, count, pairs, weighs, num_kept_rows)
 
 
 class Tiling(NamedTuple):
@@ -115,9 +166,10 @@ def scoring_rows(segments: SegmentBatch) -> dict[int, range]:
 
 
 class Layout:
-    """A batch's metadata for one KV cache group, in one buffer on the device.
+    """A batch's metadata for one KV cache group, on the device.
 
-    The place of each array depends only on the size, so a recorded pass can be refilled with other segments.
+    `send` uploads a description of the segments, and `lay_out` queues the kernels that make the arrays from it. Those
+    depend only on the size, so a recorded pass can lay out any segments that fit.
     """
 
     def __init__(self, device: Device, cache: Tensor, num_heads: int, sliding_window: int | None, size: Size) -> None:
@@ -131,118 +183,112 @@ class Layout:
         self._group_size = num_heads // cache.shape[2]
         self._num_layers, self._num_pages, self._num_kv_heads = cache.shape[:3]
         self._holds_inputs = cache.shape[3] == 1
-        self.num_items = size.rows * self._group_size // self.tiling.pairs + size.segments + 1 + self.max_split_items
-        lengths = {
-            "token_ids": size.rows,
-            "logit_rows": size.logit_rows,
-            "kept_rows": size.kept_rows,
-            "weighings": size.weighs * (1 + common.WEIGHING_FIELDS.value * size.segments),  # their number comes first
-            "positions": size.rows,
-            "row_segments": size.rows,  # the segment of each row
-            "items": common.ITEM_FIELDS.value * self.num_items,
-            "records": common.FIELDS.value * (size.segments + 1),  # the padding rows are one more segment
-        }
-        self._places: dict[str, slice] = {}
-        end = 0
-        for name, length in lengths.items():
-            self._places[name] = slice(end, end + length)
-            end += length + length % 2  # Triton would recompile a kernel for a pointer that is not 16-byte aligned
-        self._buffer = device.empty(end, dtype=torch.int64)
-        arrays = {name: self._buffer[place] for name, place in self._places.items()}
-        self.token_ids = arrays["token_ids"]
-        self.logit_rows = arrays["logit_rows"]
-        self.kept_rows = arrays["kept_rows"]
-        self.weighings = arrays["weighings"]
-        self.positions = arrays["positions"]
-        self.row_segments = arrays["row_segments"]
-        self.items = arrays["items"]
-        self.records = arrays["records"]
-        # The device works these out, in `trace_ancestors`.
-        self.ancestors = device.empty(size.rows, common.ANCESTOR_WORDS.value, dtype=torch.int64)
-        self.window_starts = None if sliding_window is None else device.empty(size.rows, dtype=torch.int64)
-        self.scores: dict[int, Tensor] = {}  # of each segment that is weighed, as [layers, kv_heads, blocks]
+        self.num_items = self._max_items(size.rows, size.segments)
         self.num_short_items = self.num_items  # the work items before those of long chunks
-        self._items: tuple[object, Ints] = None, ints([])  # the last ones, after what they depend on
+        tiles = self._group_size, self.tiling.pairs, sliding_window or 2**31 - 1
+        self.division = kernels.Division(*tiles, self.wave_items, self.tiling.max_waves, _WAVE_SLOTS)
 
-    def fill(
+        words_per_segment = kernels.COLUMNS.value + kernels.COMPLETION_COLUMNS.value + common.FIELDS.value
+        fixed_words = kernels.HEADER.value + kernels.TRANSFER_FIELDS.value * _MAX_TRANSFERS + 2 * _MAX_WRITES
+        self.message = Message(device, fixed_words + words_per_segment * size.segments + 2 * size.rows)
+        new = partial(device.empty, dtype=torch.int64)
+        self.records = new(common.FIELDS.value * (size.segments + 1))
+        self.token_ids, self.positions, self.row_segments, self.sampled_rows = (new(size.rows) for _ in range(4))
+        self.logit_rows = new(size.logit_rows)
+        self.items = new(self.num_items, common.ITEM_FIELDS.value)
+        # The host writes these two. The weighings begin with their number.
+        self.kept_rows = new(size.kept_rows)
+        self.weighings = new(size.weighs * (1 + common.WEIGHING_FIELDS.value * size.segments))
+        # `trace_ancestors` writes these two.
+        self.ancestors = new(size.rows, common.ANCESTOR_WORDS.value)
+        self.window_starts = None if sliding_window is None else new(size.rows)
+        self.scores: dict[int, Tensor] = {}  # of each segment that is weighed, as [layers, kv_heads, blocks]
+
+    def send(
         self,
         segments: SegmentBatch,
-        logit_rows: Any = None,
+        transfers: Sequence[int] = (),
         parents: Tensor | None = None,
         long_chunks: Sequence[LongChunk] = (),
     ) -> None:
-        """Uploads the segments. `parents` takes the place of theirs, for trees that only the device knows."""
-        row_counts = np.append(segments.num_rows, self.size.rows - len(segments.positions))
+        """Uploads the segments, and the records of a pass's inputs and outputs. `lay_out` must follow.
+
+        `parents` takes the place of the segments' own, for the trees of a level.
+        """
+        tables, known = segments.tables, num_known(segments)
+        completion = segments.completion if isinstance(segments.completion, Completion) else _NO_COMPLETION
         if parents is None and segments.parents.size:
             parents = self._device.upload(segments.parents)
-        arrays = {
-            "token_ids": segments.token_ids,
-            "positions": segments.positions,
-            "row_segments": np.arange(len(row_counts)).repeat(row_counts),
-            "items": self._work_items(row_counts, np.append(segments.seq_lens, 0), long_chunks).ravel(),
-            "records": self._records(segments, row_counts, parents).ravel(),
-        }
-        if logit_rows is not None:
-            arrays["logit_rows"] = logit_rows
+        if segments.source_layers:
+            tables = list(tables)
+            for index, source_layers in segments.source_layers.items():
+                tables[index] = PageTable(source_layers * self._num_pages + tables[index].values)
+        # The records hold only addresses, so this attribute is what keeps the memory alive.
+        self._memory = parents, tables
+        addresses, writes = addresses_and_writes(self._device, tables, _MAX_WRITES)
+        columns = map(ints, (segments.num_rows, segments.num_logit_rows, segments.seq_lens, segments.tree_sizes))
+        parts: list[Part] = [*columns, words(addresses), *completion[:3]]
+        known_rows = int(segments.num_rows[:known].sum()) if known else 0
+        if known_rows:
+            parts += ints(segments.token_ids[:known_rows]), ints(segments.positions[:known_rows])
         if self.size.kept_rows:
-            arrays["kept_rows"] = ints([row for rows in kept_rows(segments).values() for row in rows])
-        if self.size.weighs:
-            arrays["weighings"] = self._weighings(segments, arrays["records"].reshape(-1, common.FIELDS.value))
-        staged = np.zeros(len(self._buffer), np.int64)
-        for name, values in arrays.items():
-            staged[self._places[name]][: len(values)] = values
-        self._device.upload(staged, into=self._buffer)
-        if last := segments.ending_with:
-            outcome.end_with(outcome_records(last), last.vocab_size, self.records, self.token_ids, self.logit_rows)
-        if before := segments.following:
-            outcome.move_back(outcome_records(before), before.vocab_size, self.records, self.token_ids, self.positions)
+            rows = ints([row for rows in kept_rows(segments).values() for row in rows])
+            self._device.upload(np.pad(rows, (0, self.size.kept_rows - len(rows))), into=self.kept_rows)
+        by_head = [index for index, table in enumerate(tables) if not table.is_shared]
+        has_details = bool(by_head or long_chunks or segments.source_layers or self._holds_inputs or self.size.weighs)
+        if has_details:
+            parts.append(self._details(segments, tables, by_head, long_chunks))
+        if long_chunks:
+            num_short_rows = self.size.rows - sum(chunk.rows.stop - chunk.rows.start for chunk in long_chunks)
+            self.num_short_items = num_short_rows and self._max_items(num_short_rows, len(tables) - len(long_chunks))
+        counts = len(tables), known, known_rows, has_details * len(tables), len(writes) // 2
+        of_parents = (0, 0) if parents is None else (parents.data_ptr(), parents.stride(0))
+        num_transfers = len(transfers) // kernels.TRANSFER_FIELDS.value
+        header = *counts, num_transfers, self.num_short_items, *of_parents, *completion[3:], *transfers
+        self.message.send([words(header), *parts, writes])
 
-    def _work_items(self, row_counts: Ints, seq_lens: Ints, long_chunks: Sequence[LongChunk]) -> Ints:
-        """Divides attention among Triton programs. An item is one tile, over one split of its segment's context.
+    def lay_out(self) -> None:
+        rows = self.token_ids, self.positions, self.row_segments, self.sampled_rows
+        arrays = kernels.Arrays(self.records, *rows, self.logit_rows, self.items)
+        kernels.lay_out(self.message.values, arrays, self._num_pages, self.division)
 
-        As in flash-decoding, a context is split if it would take more than one program's share of the batch's work.
-        The items of split contexts come first, since they are the ones that need merging. Those of long chunks
-        come last, and take no share, since they are seldom launched.
-        """
-        tiles = -(-row_counts * self._group_size // self.tiling.pairs)
-        work = seq_lens if self.sliding_window is None else np.minimum(seq_lens, self.sliding_window)
-        is_long = np.zeros(len(work), np.int64)
+    def _max_items(self, num_rows: int, num_segments: int) -> int:
+        return num_rows * self._group_size // self.tiling.pairs + num_segments + 1 + self.max_split_items
+
+    def _details(
+        self, segments: SegmentBatch, tables: Sequence[PageTable], by_head: list[int], long_chunks: Sequence[LongChunk]
+    ) -> Ints:
+        """Returns a record for each segment, with the fields of kernels/common.py that the device cannot work out."""
+        records = np.zeros((len(tables), common.FIELDS.value), np.int64)
+        fields = records.T
+        fields[common.LAYER_PARTS.value] = self._num_pages
+        for index in segments.source_layers:
+            fields[common.LAYER_PARTS.value, index] = 0
+        for index in by_head:
+            num_layers, num_kv_heads, width = tables[index].values.shape
+            fields[common.LAYER_STRIDE.value, index] = num_kv_heads * width if num_layers > 1 else 0
+            fields[common.HEAD_STRIDE.value, index] = width if num_kv_heads > 1 else 0
         for chunk in long_chunks:
-            is_long[chunk.segment], work[chunk.segment] = 1, 0
-        total = max(int(tiles @ work), 1)
-        num_waves = min(max(total // (self.wave_items * _WAVE_SLOTS), 1), self.tiling.max_waves)
-        splits = np.minimum(work * (num_waves * self.wave_items) // total, work // MIN_SPLIT_SLOTS)
-        splits = np.minimum(np.maximum(splits, 1), MAX_SPLITS)
-        # From one step of decoding to the next these seldom change, and the GPU waits while the host is here.
-        if (key := (tiles.tobytes(), splits.tobytes(), is_long.tobytes())) != self._items[0]:
-            self._items = key, self._list_items(tiles, splits, is_long)
-        return self._items[1]
-
-    def _list_items(self, tiles: Ints, splits: Ints, is_long: Ints) -> Ints:
-        order = (is_long + (splits == 1)).argsort(kind="stable")
-        self.num_short_items = int(tiles @ (splits * (1 - is_long)))
-        counts = (tiles * splits)[order]
-        segment = order.repeat(counts)
-        items = np.full((self.num_items, common.ITEM_FIELDS.value), -1)
-        used = items[: len(segment)].T
-        used[common.SEGMENT.value] = segment
-        used[common.SPLITS.value] = splits[segment]
-        tile, used[common.SPLIT.value] = np.divmod(ranges(0 * counts, counts), used[common.SPLITS.value])
-        used[common.FIRST_PAIR.value] = tile * self.tiling.pairs
-        return items
+            fields[common.IS_LONG.value, chunk.segment] = 1
+        if self._holds_inputs:
+            records[:, common.RECURRENCE.value :] = [table.recurrence.fields() for table in tables]
+        if self.size.weighs:
+            weighings = self._weighings(segments, records)
+            self._device.upload(weighings, into=self.weighings[: len(weighings)])
+        return records
 
     def _weighings(self, segments: SegmentBatch, records: Ints) -> Ints:
         """Makes room for the retrievals that go by attention's weights, and links their segments' records to it."""
-        self.scores, self._masses, words = {}, [], [0]
+        self.scores, self._masses, fields = {}, [], [0]
         for index, rows in scoring_rows(segments).items():
             if (retrieval := segments.retrievals[index]).summary_pages:
                 continue
             shape = self._num_kv_heads, retrieval.blocks.stop
             self._masses.append(masses := self._device.empty(*shape, len(rows) * self._group_size))
             self.scores[index] = scores = self._device.empty(self._num_layers, *shape)
-            records[index, common.WEIGHING.value] = self.weighings.data_ptr() + 8 * len(words)
-            first_row = rows.start - records[index, common.FIRST_ROW.value]
-            words += [
+            records[index, common.WEIGHING.value] = self.weighings.data_ptr() + 8 * len(fields)
+            first_row = rows.start - int(segments.num_rows[:index].sum())
+            fields += [
                 masses.data_ptr(),
                 scores.data_ptr(),
                 shape[1],
@@ -251,31 +297,5 @@ class Layout:
                 retrieval.reduction == "max",
                 index,
             ]
-            words[0] += 1
-        return ints(words)
-
-    def _records(self, segments: SegmentBatch, row_counts: Ints, parents: Tensor | None) -> Ints:
-        """Returns a record for each segment and one for the padding; see kernels/common.py."""
-        records = np.zeros((len(row_counts), common.FIELDS.value), np.int64)
-        records[:, common.ROWS.value] = row_counts
-        records[:, common.FIRST_ROW.value] = row_counts.cumsum() - row_counts
-        fields = records[:-1].T
-        fields[common.LENGTH.value] = segments.seq_lens
-        fields[common.TREE_START.value] = segments.seq_lens - segments.tree_sizes
-        fields[common.LAYER_PARTS.value] = self._num_pages
-        tables = list(segments.tables)
-        for index, source_layers in segments.source_layers.items():
-            tables[index] = PageTable(source_layers * self._num_pages + tables[index].values)
-            fields[common.LAYER_PARTS.value, index] = 0
-        fields[common.TABLE.value] = addresses_of(self._device, tables)
-        for index in [index for index, table in enumerate(tables) if table.values.size > table.values.shape[2]]:
-            num_layers, num_kv_heads, width = tables[index].values.shape
-            fields[common.LAYER_STRIDE.value, index] = num_kv_heads * width if num_layers > 1 else 0
-            fields[common.HEAD_STRIDE.value, index] = width if num_kv_heads > 1 else 0
-        if self._holds_inputs:
-            records[:-1, common.RECURRENCE.value :] = [table.recurrence.fields() for table in tables]
-        if parents is not None:
-            fields[common.PARENTS.value] = parents.data_ptr() + 8 * parents.stride(0) * np.arange(len(tables))
-        # The records hold only addresses, so this attribute is what keeps the memory alive.
-        self._memory = parents, tables
-        return records
+            fields[0] += 1
+        return ints(fields)

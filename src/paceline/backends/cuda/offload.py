@@ -1,12 +1,12 @@
 """Offloaded KV in the host's pinned memory, which a kernel reads and writes across the bus."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline.backends.cuda.device import Device, Work
+from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.kv import copy_memory
 from paceline.errors import FileError
 from paceline.utils.resources import available_memory, format_bytes
@@ -83,7 +83,7 @@ class PinnedMover:
         self._part_bytes = cache.stride(1) * cache.itemsize  # of one layer's part of a page
         self._head_bytes = cache.stride(2) * cache.itemsize
 
-    def fetch(self, offsets: Sequence[int], layers: Sequence[int], pages: Sequence[int]) -> Work:
+    def fetch(self, offsets: Sequence[int], layers: Sequence[int], pages: Sequence[int]) -> Callable[[], None]:
         if not offsets:
             return lambda: None
         jobs = self._jobs(*self._store.pieces(np.array(offsets), self._addresses(layers, pages), self._part_bytes))

@@ -1,6 +1,6 @@
 """The CUDA back end's AttentionPlan, which launches a layer's attention kernels and collects retrievals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,7 @@ from paceline.backends.cuda.kernels.delta_rule import DeltaNetWeights, delta_rul
 from paceline.backends.cuda.kernels.kv import LayerAttention, rotate_and_write
 from paceline.backends.cuda.kernels.retrieval import score_by_summaries, score_by_weights
 from paceline.backends.cuda.kernels.trees import trace_ancestors
-from paceline.backends.cuda.layout import Layout, LongChunk, Size, kept_rows, tile_pairs
+from paceline.backends.cuda.layout import Layout, LongChunk, Size, kept_rows, num_known, tile_pairs
 from paceline.backends.retrieval import best_blocks
 from paceline.backends.segments import SegmentBatch
 
@@ -26,7 +26,7 @@ class Plan:
     """One KV cache group's segments in one forward pass.
 
     The layout is uploaded only when a layer first attends. A pass that is replayed as a graph never does so, because
-    its segments are copied into the recording's layout.
+    its segments are sent to the recording's layout.
     """
 
     device: Device
@@ -40,8 +40,8 @@ class Plan:
     unscored_layers: list[int] = field(default_factory=list)  # consecutive layers that have attended
     _long_chunks: list[LongChunk] = field(default_factory=list, init=False)
     _is_traced: bool = field(default=False, init=False)
-    # The retrieved blocks, as [layers, kv_heads * count] for each segment, until the host asks for them.
-    _on_device: list[tuple[range, list[Tensor]]] = field(default_factory=list, init=False)
+    # The retrieved blocks that are on their way to the host: their layers, and each segment's number of columns.
+    _downloads: list[tuple[range, list[int], Callable[[], NDArray[np.int32]]]] = field(default_factory=list, init=False)
     _chosen: dict[tuple[int, int], NDArray[np.int32]] = field(default_factory=dict, init=False)  # by segment and layer
 
     @property
@@ -55,16 +55,23 @@ class Plan:
         shape = len(self.cache), size.kept_rows, self.num_heads, self.cache.shape[5]
         return self.device.empty(*shape, dtype=query_dtype(self.cache)) if size.kept_rows else None
 
+    def fill(self, transfers: Sequence[int] = ()) -> Layout:
+        """Lays the segments out for a pass that is not recorded."""
+        self._long_chunks, size = self._find_long_chunks(), self.size
+        if self._long_chunks:  # The tiles are for the other segments.
+            others = np.delete(self.segments.num_rows, [chunk.segment for chunk in self._long_chunks])
+            mean_rows = -(-int(others.sum()) // max(len(others), 1))
+            size = size._replace(tile_pairs=tile_pairs(max(mean_rows, 1), self.num_heads, self.cache))
+        self.layout = self.new_layout(size)
+        self.layout.send(self.segments, transfers, long_chunks=self._long_chunks)
+        self.layout.lay_out()
+        self.kept_queries = self.new_kept_queries(size)
+        return self.layout
+
     def filled_layout(self) -> Layout:
         if self.layout is None:
-            self._long_chunks, size = self._find_long_chunks(), self.size
-            if self._long_chunks:  # The tiles are for the other segments.
-                others = np.delete(self.segments.num_rows, [chunk.segment for chunk in self._long_chunks])
-                mean_rows = -(-int(others.sum()) // max(len(others), 1))
-                size = size._replace(tile_pairs=tile_pairs(max(mean_rows, 1), self.num_heads, self.cache))
-            self.layout = self.new_layout(size)
-            self.layout.fill(self.segments, long_chunks=self._long_chunks)
-            self.kept_queries = self.new_kept_queries(self.layout.size)
+            assert not self.segments.completion, "only the back end's runner gives a pass the tokens of the seats"
+            return self.fill()
         return self.layout
 
     def write_kv(self, kv: Tensor, layer: int, attention: LayerAttention) -> None:
@@ -96,7 +103,7 @@ class Plan:
         return attended.values.flatten(1)
 
     def choose_blocks(self) -> None:
-        """Queues the retrievals of all the layers that have attended since the last call.
+        """Queues the retrievals of all the layers that have attended since the last call, and their download.
 
         This is no part of a recorded pass, so a refresh can share a graph with any other.
         """
@@ -111,15 +118,16 @@ class Plan:
             queries, retrieval = self.kept_queries[:, end : (end := end + len(rows))], self.segments.retrievals[index]
             scores[index] = score_by_summaries(self.device, queries, self.cache, self.layout, index, retrieval, layers)
         best = [best_blocks(one, scores[index].flatten(0, 1)) for index, one in self.segments.retrievals.items()]
-        self._on_device.append((layers, [blocks.view(len(layers), -1) for blocks in best]))
+        best = [blocks.view(len(layers), -1) for blocks in best]
+        wait = self.device.start_download(torch.cat(best, dim=1).int())
+        self._downloads.append((layers, [blocks.shape[1] for blocks in best], wait))
 
     def chosen_blocks(self, segment: int, layer: int) -> NDArray[np.int32]:
-        """Downloads the blocks of every segment and of every layer so far, so that the host waits once for them all."""
+        """One download has the blocks of every segment and of every layer so far."""
         self.choose_blocks()
-        while self._on_device:
-            layers, best = self._on_device.pop()
-            downloaded = self.device.download(torch.cat(best, dim=1).int())
-            parts = np.split(downloaded, np.cumsum([blocks.shape[1] for blocks in best[:-1]], dtype=int), axis=1)
+        while self._downloads:
+            layers, widths, wait = self._downloads.pop()
+            parts = np.split(wait(), np.cumsum(widths[:-1], dtype=int), axis=1)
             for index, part in zip(self.segments.retrievals, parts, strict=True):
                 self._chosen |= {(index, number): blocks for number, blocks in zip(layers, part, strict=True)}
         return self._chosen[segment, layer]
@@ -127,6 +135,7 @@ class Plan:
     def _find_long_chunks(self) -> list[LongChunk]:
         segments = self.segments
         is_long = (segments.num_rows >= cudnn.MIN_ROWS) & (segments.seq_lens >= cudnn.MIN_SLOTS)
+        is_long[num_known(segments) :] = False  # Their rows are not known.
         indices = [
             i for i in np.flatnonzero(is_long & (segments.tree_sizes == 0)).tolist() if i not in segments.retrievals
         ]

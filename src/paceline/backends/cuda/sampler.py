@@ -1,65 +1,59 @@
-"""Sampling and verification on the device. Only tokens and their probabilities are copied to the host."""
+"""Sampling on the device. Only tokens and their probabilities are copied to the host."""
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels import draws as draw_fields
-from paceline.backends.cuda.kernels import kv, sampling, trees
 from paceline.backends.cuda.kernels.draws import Draws
 from paceline.backends.cuda.resident import addresses_of
-from paceline.backends.cuda.verification import Verification, result_addresses, start_download
-from paceline.backends.outcome import Outcome
-from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, SamplerState, settings_table
-from paceline.backends.segments import Ints, TreeSlots
+from paceline.backends.sampling import Logprobs, Rankings, SampleBatch, SamplerState
+from paceline.backends.segments import Ints
 
 _LOGPROB_ROWS = 128  # at a time, which bounds the memory that a prompt's logprobs take
+_ALIGNED_LOGITS = 16  # Triton reads rows with wide loads if it knows that they begin at multiples of this.
+_POSITION, _BIAS, _SEAT = draw_fields.POSITION.value, draw_fields.BIAS.value, draw_fields.SEAT.value
+_FIELDS = draw_fields.REQUEST_FIELDS.value
+_UNSET_FIELDS = bytes(8 * (_FIELDS - _POSITION))  # those after a `SamplerState.record`
+
+# The signature of `rank` in kernels/sampling.py.
+Ranker = Callable[[Tensor, int, Draws, int, float], tuple[Tensor, Tensor]]
 
 
-def start_sample(
-    device: Device, logits: Tensor, vocab_size: int, batch: SampleBatch, count: int, spread: float
-) -> Callable[[], Rankings]:
-    """Implements `SamplingOps.start_sample`."""
-    uploaded = UploadedBatch(device, vocab_size, batch)
-    tokens, probs = sampling.rank(logits, vocab_size, uploaded.draws, count, spread)
+class LogitsOrigin:
+    """Lets a recording sample from logits that lie anywhere. It is given this row, and its draws count from here."""
+
+    def __init__(self, device: Device, vocab_size: int) -> None:
+        self._row = device.empty(vocab_size).zero_()  # which the draws that are only padding read
+        self._address = self._row.data_ptr()
+        self.usual_unit = 1 if vocab_size % _ALIGNED_LOGITS else _ALIGNED_LOGITS
+
+    def logits(self, unit: int) -> Tensor:
+        """Returns what stands for the logits in `rank`. Its rows are `unit` elements apart."""
+        return self._row.view(-1, unit)
+
+    def locate(self, logits: Tensor) -> tuple[int, int, int]:
+        """Returns a unit, the ROW of a draw from the first row of the logits, and the step to the next."""
+        first, step = (logits.data_ptr() - self._address) // 4, logits.stride(0)
+        unit = 1 if first % _ALIGNED_LOGITS or step % _ALIGNED_LOGITS else self.usual_unit
+        return unit, first // unit, step // unit
+
+
+def start_rankings(device: Device, tokens: Tensor, probs: Tensor) -> Callable[[], Rankings]:
+    """Starts the download of a `Ranker`'s results."""
     # A download has one dtype, so the probabilities travel as their bits.
-    wait = start_download(device, torch.stack([tokens, probs.view(torch.int32)]).view(-1), batch.following)
+    wait = device.start_download(torch.stack([tokens, probs.view(torch.int32)]))
 
     def rankings() -> Rankings:
-        ranked, bits = wait().reshape(2, -1, count)
+        ranked, bits = wait()
         return Rankings(ranked.copy(), bits.astype(np.int32).view(np.float32))
 
     return rankings
-
-
-def verify(
-    device: Device,
-    logits: Tensor,
-    vocab_size: int,
-    batch: SampleBatch,
-    pools: Sequence[tuple[Sequence[Tensor], TreeSlots]],
-) -> Verification:
-    """Implements `SamplingOps.verify`. `pools` has each pool's caches, and where the trees lie in them."""
-    max_depth = int(batch.depths.max())
-    num_samples = np.bincount(batch.requests, minlength=len(batch.states))
-    first_samples = num_samples.cumsum() - num_samples
-    places = [
-        np.stack([first_samples, num_samples, addresses_of(device, slots.tables), slots.starts], axis=1)
-        for _, slots in pools
-    ]
-    uploaded = UploadedBatch(device, vocab_size, batch, *places)
-    draws = uploaded.draws
-    samples, _ = sampling.rank(logits, vocab_size, draws, 1, 0.0)
-    walks = [trees.follow(samples, draws.tokens, draws.parents, own, max_depth) for own in uploaded.extras]
-    for (caches, _), (_, copies) in zip(pools, walks, strict=True):
-        for cache in caches if max_depth else ():
-            kv.copy_slots(cache, copies)
-    return Verification(device, walks[0][0])
 
 
 def logprobs(device: Device, logits: Tensor, rows: Ints, tokens: Ints, num_top: int) -> Logprobs:
@@ -77,19 +71,30 @@ def logprobs(device: Device, logits: Tensor, rows: Ints, tokens: Ints, num_top: 
     return Logprobs(table[:, 0], integers[:, 0], integers[:, 1:], table[:, 2 + num_top :])
 
 
-def request_records(device: Device, states: Sequence[SamplerState], following: Outcome | None) -> NDArray[np.float64]:
-    """Returns `Draws.requests`, after bringing the device's copies of the requests' edits up to date."""
-    records = np.zeros((len(states), draw_fields.REQUEST_FIELDS.value))
-    records[:, : draw_fields.POSITION.value] = settings_table(states)
-    records[:, draw_fields.POSITION.value] = [state.position for state in states]
-    if edited := [index for index, state in enumerate(states) if state.has_edits]:
-        addresses = addresses_of(device, [array for index in edited for array in states[index].edits])
-        records[edited, draw_fields.BIAS.value : draw_fields.MARKS.value + 1] = addresses.reshape(-1, 2)
-    if noise_ids := {index: state.noise_ids for index, state in enumerate(states) if state.noise_ids}:
-        records[list(noise_ids), draw_fields.NOISE_IDS.value] = addresses_of(device, list(noise_ids.values()))
-    if following:
-        records[:, draw_fields.OUTCOME.value] = result_addresses(following)
+def request_records(device: Device, states: Sequence[SamplerState], seats: Ints | None = None) -> "array[float]":
+    """Returns `Draws.requests`, after bringing the device's copies of the requests' edits up to date.
+
+    `seats` has the addresses of those whose pending tokens count.
+    """
+    records = array("d", _UNSET_FIELDS.join([*[state.record for state in states], b""]))
+    records[_POSITION::_FIELDS] = array("d", [state.position for state in states])
+    if seats is not None:
+        records[_SEAT::_FIELDS] = array("d", seats.tolist())
+    if special := [(index, state) for index, state in enumerate(states) if state.has_edits or state.noise_ids]:
+        arrays = {
+            index * _FIELDS + field: one
+            for index, state in special
+            for field, one in enumerate([*(state.edits if state.has_edits else (None, None)), state.noise_ids], _BIAS)
+            if one
+        }
+        for place, address in zip(arrays, addresses_of(device, list(arrays.values())), strict=True):
+            records[place] = address
     return records
+
+
+def upload_masks(device: Device, masks: Iterable[bytes], size: int) -> Tensor:
+    """Uploads grammars' masks one after another, with `size` bytes for each."""
+    return device.upload(np.frombuffer(bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks), np.uint8))
 
 
 class UploadedBatch:
@@ -98,16 +103,22 @@ class UploadedBatch:
     The draws hold only the masks' addresses, so this object must live until their kernels are launched.
     """
 
-    def __init__(self, device: Device, vocab_size: int, batch: SampleBatch, *extras: Ints) -> None:
+    def __init__(
+        self,
+        device: Device,
+        vocab_size: int,
+        batch: SampleBatch,
+        seats: Ints | None = None,
+        extras: Sequence[Ints] = (),
+    ) -> None:
         masks = np.zeros_like(batch.rows)
         self._masks = None
         if batch.masks:
             size = -(-vocab_size // 8)
-            joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in batch.masks.values())
-            self._masks = device.upload(np.frombuffer(joined, np.uint8))
+            self._masks = upload_masks(device, batch.masks.values(), size)
             masks[list(batch.masks)] = self._masks.data_ptr() + size * np.arange(len(batch.masks))
         draws = np.stack([batch.rows, batch.requests, batch.nodes, batch.depths, masks], axis=1)
-        records = request_records(device, batch.states, batch.following).view(np.int64)
+        records = np.frombuffer(request_records(device, batch.states, seats), np.int64).reshape(-1, _FIELDS)
         requests, tokens, parents, device_draws, *self.extras = upload_together(
             device, [records, batch.tokens, batch.parents, draws, *extras]
         )
@@ -118,11 +129,11 @@ class UploadedBatch:
 
 def upload_together(device: Device, arrays: Sequence[Ints]) -> list[Tensor]:
     """Uploads arrays as parts of one buffer. Each begins at a multiple of 16 bytes, for which Triton compiles once."""
-    starts = np.cumsum([0, *(array.size + array.size % 2 for array in arrays)]).tolist()
+    starts = np.cumsum([0, *(part.size + part.size % 2 for part in arrays)]).tolist()
     staged = np.zeros(starts[-1], np.int64)
-    for array, start in zip(arrays, starts, strict=False):
-        staged[start : start + array.size] = array.ravel()
+    for part, start in zip(arrays, starts, strict=False):
+        staged[start : start + part.size] = part.ravel()
     buffer = device.upload(staged)
     return [
-        buffer.as_strided(array.shape, (array.shape[1], 1), start) for array, start in zip(arrays, starts, strict=False)
+        buffer.as_strided(part.shape, (part.shape[1], 1), start) for part, start in zip(arrays, starts, strict=False)
     ]

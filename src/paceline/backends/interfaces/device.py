@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -40,7 +41,7 @@ class Traits:
     keeps_fp8: bool = False  # whether it takes FP8_FORMATS; otherwise an FP8 checkpoint is converted to int8
     # Whether the KV cache takes the 16-bit dtype of the weights by default. Otherwise it is float16.
     kv_follows_weights: bool = False
-    # Whether queued work runs while the host does other things. The engine then emits tokens during the next pass.
+    # Whether queued work runs while the host does other things. The host then runs one round behind.
     is_asynchronous: bool = False
     records_collectives: bool = True  # whether a recorded pass may hold those of tensor parallelism
     max_draft_tokens: int = 16  # that the adaptive policy verifies for one request
@@ -74,17 +75,20 @@ class DeviceOps(Protocol[ActivationsT, TimeMarkT]):
     def new_grower(self, model: DraftProgram) -> Grower | None:
         """Returns None if the back end cannot run this model without Python. The caller then runs each level."""
 
-    def warm_up_passes(self, groups: Sequence[AttentionGroup]) -> list[tuple[int, int]]:
-        """Returns the rows and segments of the passes to run at startup, since their first run compiles or records."""
-        return []
+    def warm_up_passes(self, groups: Sequence[AttentionGroup], logit_counts: range) -> list[tuple[int, int, int]]:
+        """Returns the rows, segments and logit rows of passes to run at startup, since a first run is slow.
 
-    def warm_up_kernels(self) -> None:
-        """Compiles the kernels that decoding needs, and that no pass of the warm-up reaches."""
-        return
+        A round's pass has logits for all of its rows, or for one of `logit_counts`, as a drafter's first pass has.
+        """
+        return []
 
     def drop_recordings(self) -> None:
         """Destroys every recorded pass, after which the back end's runners must not be used."""
         return
+
+    def beside_queue(self) -> AbstractContextManager[object]:
+        """The operations inside do not wait for queued work. So they may read only what the host has waited for."""
+        return nullcontext()
 
     def mark_time(self) -> TimeMarkT:
         """Notes the time at which the work that is queued so far is done."""

@@ -21,7 +21,6 @@ from paceline.backends.handles import (
     Shortlist,
     StatesT_contra,
 )
-from paceline.backends.outcome import Outcome
 from paceline.backends.shapes import Activation, DeltaNetShape, LinearShape, LinearSource, Rope, Routing
 
 if TYPE_CHECKING:
@@ -102,13 +101,6 @@ class ModelOps(
 
     def take_rows(self, x: ActivationsT, rows: HostIndices | IndicesT) -> ActivationsT:
         """Returns x[rows]."""
-
-    def take_outcome_rows(self, x: ActivationsT, outcome: Outcome) -> ActivationsT:
-        """Takes, for each token of an outcome, the row of the target's pass that it was sampled from.
-
-        Each request's rows are padded to its `max_tokens`.
-        """
-        raise TypeError("only an asynchronous back end takes an outcome")
 
     def stack_rows(self, parts: Sequence[ActivationsT]) -> ActivationsT:
         """Concatenates matrices of one width, one below another."""

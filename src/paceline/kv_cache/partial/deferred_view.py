@@ -1,26 +1,12 @@
 """Deferred verification: partial steps run ahead, and a refresh confirms their tokens before anyone sees them."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from paceline.backends.segments import PAGE_TOKENS
-from paceline.config import MAX_HELD_TOKENS, EngineOptions
+from paceline.config import MAX_DRAFT_TOKENS, MAX_HELD_TOKENS, EngineOptions
 from paceline.kv_cache.manager import RequestKv
 from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.kv_cache.partial.partial_view import PartialView
-from paceline.kv_cache.partial.protocol import KvSelection
-
-_TOKENS_BETWEEN_QUESTIONS = 32  # while none are held. Asking in every step would show beside a GPU's short passes.
-
-
-class HoldQuestion(NamedTuple):
-    """What the number of tokens to hold back depends on, for one request."""
-
-    num_slots: int  # that a full step attends to
-    num_partial_slots: int
-    is_offloaded: bool
-    checks: PartialMetrics  # the request's own, so far
+from paceline.kv_cache.partial.protocol import ChooseInterval, KvSelection, Sampled
 
 
 class DeferredView(PartialView):
@@ -30,34 +16,41 @@ class DeferredView(PartialView):
     token that is emitted comes from exact logits, and the text is that of full verification.
     """
 
-    holds_tokens = True
+    _holds_tokens = True
 
-    def __init__(self, options: EngineOptions, choose_hold: Callable[[HoldQuestion], int]) -> None:
-        super().__init__(replace(options, refresh="rectify"))
-        self._choose_hold = choose_hold
-        self._held: list[int] = []
-        self._next_question = 0  # the length of the text before which every step is full
+    def __init__(self, options: EngineOptions, choose_interval: ChooseInterval | None) -> None:
+        super().__init__(replace(options, refresh="rectify"), choose_interval)
+        self._interval = min(self._interval, MAX_HELD_TOKENS)
+        self._held: list[tuple[int, int]] = []  # each token, with why it was drafted
+        self._unconfirmed: list[tuple[int, int]] | None = None  # those that need a row, once they are taken back
         # The tokens that a refresh confirms stay in the buffer until the next one.
         self.footprint = replace(self.footprint, buffer_tokens=2 * MAX_HELD_TOKENS)
 
-    def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection:
-        if end < self._next_question:
-            return KvSelection()
+    def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection | None:
         selection = super().select(kv, end, num_tokens)
-        if selection.kind == "refresh":
-            question = HoldQuestion(end, self.footprint.kept_blocks * PAGE_TOKENS, kv.is_offloaded, self.metrics)
-            self._interval = min(self._options.refresh_interval or self._choose_hold(question), MAX_HELD_TOKENS)
-            self._next_question = 0 if self._interval else end + _TOKENS_BETWEEN_QUESTIONS
-        return selection if self._interval else KvSelection()
+        if self._unconfirmed is None or end < num_tokens:
+            return selection
+        return replace(selection or KvSelection(), unconfirmed=self._unconfirmed)
 
-    def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
-    ) -> None:
-        added = tokens[len(tokens) - len(masks) :]
-        self._count_step(selection)
-        if selection.kind == "partial":
-            self._held += added
-        elif added:
-            drifts = [one != other for one, other in zip(added, self._held, strict=False)]
+    def advance(self, kv: RequestKv, selection: KvSelection, sampled: Sampled) -> int:
+        self._move_on(kv, selection, sampled)
+        added = sampled.tokens[len(sampled.tokens) - len(sampled.sources) :]
+        if selection.holds_tokens:
+            self._held += zip(added, sampled.sources, strict=True)
+            if not self._partial or sampled.has_ended or sampled.lacks_bonus_token:
+                return self._take_back(kv, has_ended=sampled.has_ended)
+        elif selection.unconfirmed is not None:
+            drifts = [token != held for token, (held, _) in zip(added, self._held, strict=False)]
             self._drift.metrics += PartialMetrics(num_checked_tokens=len(drifts), num_drifted_tokens=sum(drifts))
-            self._held = []
+            self._held, self._unconfirmed = [], None
+        return 0
+
+    def interrupt(self, kv: RequestKv) -> int:
+        """Prefilling the held tokens would make their KV exact, but would not confirm them."""
+        return self._take_back(kv, has_ended=False) if self._held and self._unconfirmed is None else 0
+
+    def _take_back(self, kv: RequestKv, *, has_ended: bool) -> int:
+        self._end_partial_steps(kv)
+        # An answer's last token needs no row, since it comes as the bonus token.
+        self._unconfirmed = self._held[: min(len(self._held) - has_ended, MAX_DRAFT_TOKENS)]
+        return len(self._held)

@@ -1,20 +1,17 @@
 """Full verification: every row attends to all of its request's earlier tokens, so all KV is exact."""
 
+import sys
 from collections.abc import Sequence
 
 from paceline.kv_cache.manager import Footprint, RequestKv
 from paceline.kv_cache.partial.drift import DriftTracker, PartialMetrics
-from paceline.kv_cache.partial.protocol import Blocks, KvSelection
-
-_EVERY_BLOCK = KvSelection()
+from paceline.kv_cache.partial.protocol import KvSelection, Sampled
 
 
 class FullView:
     """The `KvView` of a request that is not partially verified. It has no state."""
 
     footprint = Footprint()
-    is_trivial = True
-    holds_tokens = False
 
     @property
     def metrics(self) -> PartialMetrics | None:
@@ -29,19 +26,17 @@ class FullView:
     def chunk_end(self, kv: RequestKv, num_tokens: int, max_rows: int) -> int:
         return min(kv.computed + max_rows, num_tokens)
 
-    def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection:
-        return _EVERY_BLOCK
+    def steady_until(self) -> int:
+        return sys.maxsize
 
-    def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
-    ) -> None:
-        pass
+    def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection | None:
+        return None
 
-    def advance(self, kv: RequestKv, selection: KvSelection, computed: int, retrieved: Blocks | None) -> None:
-        kv.computed = kv.exact = computed
+    def advance(self, kv: RequestKv, selection: KvSelection, sampled: Sampled) -> int:
+        return 0
 
-    def end_partial_steps(self, kv: RequestKv) -> None:
-        pass
+    def interrupt(self, kv: RequestKv) -> int:
+        return 0
 
 
 class RecheckView(FullView):
@@ -49,8 +44,6 @@ class RecheckView(FullView):
 
     `bench quality` needs this for `reselect`, which computes no token twice and so reports no drift itself.
     """
-
-    is_trivial = False
 
     def __init__(self, prompt_length: int, masks: Sequence[bytes]) -> None:
         self._drift = DriftTracker()
@@ -66,7 +59,6 @@ class RecheckView(FullView):
     def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection:
         return KvSelection(rechecks=self._drift.unchecked_before(end))
 
-    def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
-    ) -> None:
-        self._drift.check(selection.rechecks, rechecked, tokens)
+    def advance(self, kv: RequestKv, selection: KvSelection, sampled: Sampled) -> int:
+        self._drift.check(selection.rechecks, sampled.rechecked, sampled.tokens)
+        return 0

@@ -1,8 +1,8 @@
 """The interface between the engine and partial verification."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,9 @@ class KvSelection:
     # bytes. This step samples each again from exact logits, which measures drift. The positions are consecutive.
     rechecks: Mapping[int, bytes] = field(default_factory=dict)
     num_refresh_only_slots: int = 0  # the slots that this refresh reads and the partial steps after it will not
+    holds_tokens: bool = False  # whether the step's tokens wait for a refresh to confirm them
+    # Held tokens that were taken back, each with why it was drafted. If they are given, they are the step's draft.
+    unconfirmed: Sequence[tuple[int, int]] | None = None
 
     @property
     def kind(self) -> Literal["full", "refresh", "partial"]:
@@ -42,7 +45,7 @@ class KvSelection:
         return 0 if self.kept is None else (self.tail - self.kept.shape[-1]) * PAGE_TOKENS
 
     def blocks_to_keep(self, retrieved: Blocks) -> Blocks:
-        """Puts the sink before the blocks that this refresh retrieved, and the window after them."""
+        """Puts the sink before the blocks that this refresh retrieved, and the recent ones after them."""
         assert self.retrieval is not None
         candidates = self.retrieval.blocks
 
@@ -50,21 +53,43 @@ class KvSelection:
             return np.broadcast_to(np.arange(start, end, dtype=np.int32), (*retrieved.shape[:-1], end - start))
 
         sink = for_every_head(0, candidates.start)
-        window = for_every_head(candidates.stop, self.tail)
-        return np.concatenate([sink, retrieved, window], axis=-1)
+        recent = for_every_head(candidates.stop, self.tail)
+        return np.concatenate([sink, retrieved, recent], axis=-1)
+
+
+class Sampled(NamedTuple):
+    """What a step has given one request."""
+
+    tokens: Sequence[int]  # all of the request's, which end with the new ones
+    sources: Sequence[int]  # for each new token: why it was drafted, or 0
+    masks: Sequence[bytes]  # for each new token, as in `KvSelection.rechecks`
+    rechecked: Sequence[int]  # a token for each of `KvSelection.rechecks`
+    retrieved: Blocks | None = None
+    has_ended: bool = False  # whether the last token ends the answer
+    lacks_bonus_token: bool = False
+
+
+class ViewQuestion(NamedTuple):
+    """What it depends on whether one request should take partial steps, and for how many tokens."""
+
+    num_slots: int  # that a full step attends to, roughly
+    num_partial_slots: int
+    is_offloaded: bool
+    checks: PartialMetrics  # the request's own, so far
+    interval: int = 0  # the tokens between two refreshes, unless that is to be chosen too
+
+
+ChooseInterval = Callable[[ViewQuestion], int]  # It gives 0 for full verification.
 
 
 class KvView(Protocol):
     """Decides which KV blocks a request attends to in each step, and where its computation resumes.
 
-    Each request has a view of its own. In a step the scheduler calls `chunk_end` and `select`, and the verifier
-    calls `record_samples` and `advance`.
+    Each request has a view of its own. In a step the scheduler calls `chunk_end` and `select`. If that gives a
+    selection, the verifier then calls `advance`.
     """
 
     footprint: Footprint
-    # Whether the view always selects every block, and only counts all KV as exact. The engine then need not call it.
-    is_trivial: bool
-    holds_tokens: bool  # whether the tokens of a partial step are held back until a refresh has confirmed them
 
     @property
     def metrics(self) -> PartialMetrics | None:
@@ -79,23 +104,20 @@ class KvView(Protocol):
     def chunk_end(self, kv: RequestKv, num_tokens: int, max_rows: int) -> int:
         """Where this step's rows end, given that they start at `kv.computed` and that `max_rows` are left for them."""
 
-    def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection:
-        """Chooses the blocks for the rows from `kv.computed` to `end`, and for any draft after them."""
+    def steady_until(self) -> int:
+        """A length of the text up to which `select` gives what it last gave, so that the host need not know it."""
 
-    def record_samples(
-        self, selection: KvSelection, tokens: Sequence[int], rechecked: Sequence[int], masks: Sequence[bytes]
-    ) -> None:
-        """Takes note of what a step sampled.
+    def select(self, kv: RequestKv, end: int, num_tokens: int) -> KvSelection | None:
+        """Chooses the blocks for the rows from `kv.computed` to `end`, and for any draft after them.
 
-        `rechecked` has a token for each of `selection.rechecks`. `masks` has an entry like theirs for each token that
-        the step added to the end of `tokens`.
+        None stands for every block, in a step that the view need not hear of.
         """
 
-    def advance(self, kv: RequestKv, selection: KvSelection, computed: int, retrieved: Blocks | None) -> None:
-        """Updates `kv.exact` and `kv.computed` after a step that left KV for the first `computed` tokens.
+    def advance(self, kv: RequestKv, selection: KvSelection, sampled: Sampled) -> int:
+        """Takes note of a step, once `kv` counts its tokens. Returns how many of the last tokens to take back.
 
-        A view may set `kv.computed` lower than that, to have those tokens computed again.
+        A view may lower `kv.computed`, to have some tokens computed again.
         """
 
-    def end_partial_steps(self, kv: RequestKv) -> None:
-        """Makes the next step a refresh, as a full buffer does."""
+    def interrupt(self, kv: RequestKv) -> int:
+        """Is called before the request is preempted. Returns how many of its last tokens to take back."""

@@ -1,45 +1,35 @@
 """Drafts with a small language model in the target's process."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
 from paceline.backends.growth import BRANCHES
-from paceline.backends.handles import Activations
-from paceline.backends.outcome import Outcome
+from paceline.backends.rounds.tree import TreeBatch
+from paceline.backends.segments import ints
 from paceline.runner.latency_model import LatencyModel
 from paceline.runner.model_runner import ModelRunner
 from paceline.runner.warm_up import warm_up
 from paceline.spec_decode.drafters.draft_context import (
     MAX_INLINE_TOKENS,
-    Continued,
     DraftContext,
-    extend_all,
+    advance_all,
     mark_grown,
     usable_seeds,
 )
 from paceline.spec_decode.drafters.tree_runner import TextBatch, TreeRunner, new_trees
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.policy.compression import compress_prompt
+from paceline.spec_decode.policy.compression import omitted_tokens
+from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
-from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, Drafter
-from paceline.spec_decode.tree import TreeBatch
+from paceline.spec_decode.protocol import DraftBatch, Drafter, DraftRequest
 
 _FREE_UNCOMPUTED_TOKENS = 8  # This many uncomputed tokens join a draft pass without counting as a prefill.
 _MAX_EXPECTED_OUTPUT = 256  # A request with a distant limit is expected to generate this many more tokens.
 _TOKENS_PER_ROUND = 2  # Roughly what a request gains in a round.
 
 
-@dataclass
-class _Text:
-    """A request's observed tokens. `truncate` may need those that have left the context's window."""
-
-    tokens: list[int]  # The compressed prompt, and all that followed it.
-    num_omitted: int  # How many tokens compression took out of the prompt.
-
-
 class ModelDrafter(Drafter):
-    """Prefills a request only when it first drafts for it, so a request that gets no drafts costs no forward pass."""
+    """Prefills a request only when it first drafts for it, so a request that gets no drafts costs nothing."""
 
     def __init__(
         self,
@@ -57,134 +47,140 @@ class ModelDrafter(Drafter):
         self._context_ratio = context_ratio
         self._is_asynchronous = model.backend.traits.is_asynchronous
         self._runner = TreeRunner(model)
-        self.drafts_ahead = self._is_asynchronous and self._runner.grower is not None
         self._planner = DraftPlanner(
             latency_model, min(branches, self._vocab_size), stops_early=not self._is_asynchronous
         )
-        self._texts: dict[int, _Text] = {}
         self._contexts: dict[int, DraftContext] = {}
+        self._starved: set[DraftContext] = set()  # These found no pages, and wait until a request ends.
+        self._num_slots = 0  # of a text in the last round that was drafted, on average
+        self._last_round: tuple[list[DraftContext], DraftTrees, Callable[[], object]] | None = None
 
     def warm_up(self, max_requests: int) -> None:
-        warm_up(self._model)
+        warm_up(self._model, logit_counts=range(1, max_requests + 1))
         self._runner.warm_up(max_requests, self._vocab_size, self._planner.branches)
 
-    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
-        known = [request_id for request_id in new_tokens if request_id in self._texts]
-        extend_all(self._model, [self._contexts[id_] for id_ in known], [new_tokens[id_] for id_ in known])
-        for request_id, token_ids in new_tokens.items():
-            if text := self._texts.get(request_id):
-                text.tokens += token_ids
-            else:
-                prompt = compress_prompt(
-                    token_ids, self._context_ratio, self._planner.first_pass_model, len(new_tokens)
-                )
-                self._texts[request_id] = _Text(prompt, num_omitted=len(token_ids) - len(prompt))
-                self._contexts[request_id] = DraftContext(self._model, prompt)
+    def needs_host(self, requests: Sequence[DraftRequest]) -> bool:
+        return self._runner.needs_host([request.sampler for request in requests])
 
-    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
+    def draft(self, batch: DraftBatch, budget: Budget, deadline: float) -> None:
+        self.grow(batch, budget, deadline, lambda ready: ready.table.candidates(ready.seats), adds_trees=True)
+
+    def grow(
+        self,
+        batch: DraftBatch,
+        budget: Budget,
+        deadline: float,
+        hints: Callable[[DraftBatch], TreeBatch],
+        *,
+        adds_trees: bool,
+    ) -> tuple[list[int], DraftTrees] | None:
+        """Returns the rows that it has drafted for, if any, and their trees. `hints` gives those of some rows.
+
+        Unless it `adds_trees` to the table, it waits for them, and never uses the table.
+        """
+        self._last_round = None
+        self.has_prefilled = False
         if not budget.allows_drafts or time.monotonic() >= deadline:
-            return TreeBatch.empty(len(batch))
-        plan, contexts = self._prepare(batch, budget)
-        if not contexts:
-            return TreeBatch.empty(len(batch))
-        trees = self._grow(list(contexts.values()), batch.take(list(contexts)), plan, budget, deadline)
-        return TreeBatch.gather(len(batch), [(list(contexts), trees)])
-
-    def draft_ahead(
-        self, batch: DraftBatch, outcome: Outcome, hidden_states: Activations, budget: Budget, deadline: float
-    ) -> DraftedAhead | None:
-        plan, contexts = self._prepare(batch, budget)
-        max_new_pages = self._model.allocator.pool.available // max(len(contexts), 1)
-        max_tokens, by_row = outcome.max_tokens.tolist(), {}
-        for row, context in contexts.items():
-            text = context.text(max_tokens[row] + plan.max_slots, max_new_pages).with_placeholders(max_tokens[row])
-            if text.num_tree_slots >= 0:
-                by_row[row] = text
-        if not by_row:
             return None
-        ready, outcome = batch.take(list(by_row)), outcome.take(list(by_row), self._vocab_size)
-        texts = TextBatch(list(by_row.values()), ready.samplers, self._vocab_size, outcome)
-        trees = new_trees(ready, texts, budget, self._planner)
-        ahead = self._runner.grow_ahead(trees, texts, self._planner, plan, deadline)
-        for place, row in enumerate(by_row):
-            contexts[row].grown = Continued(outcome, place)
-        return ahead
+        plan = self._planner.plan(len(batch.seats), self._num_slots * len(batch.seats), budget)
+        if plan.net_gain <= 0 or not (contexts := self._prepare(batch, plan, budget)):
+            return None
+        # To expand hints takes a download after the first pass, which would stall a GPU.
+        seeds = TreeBatch.empty(len(contexts)) if self._is_asynchronous else hints(batch.take(list(contexts)))
+        max_new_pages, max_pending = self._model.allocator.pool.available // len(contexts), batch.max_pending.tolist()
+        ends = {
+            row: text
+            for row, context in contexts.items()
+            if (text := context.end(seeds.width + plan.max_slots, max_new_pages, max_pending[row])).num_tree_slots >= 0
+        }
+        if not ends:
+            return None
+        ready = batch.take(list(ends))
+        texts = TextBatch(list(ends.values()), [request.sampler for request in ready.requests], self._vocab_size)
+        if seeds.width:
+            is_wanted = plan.is_worth_expanding(budget.expected_gains(ready.seats, seeds))
+            is_wanted &= seeds.depths < ready.max_depths[:, None]
+            seeds = usable_seeds(seeds, is_wanted, texts.num_tree_slots, self._vocab_size)
+        trees = new_trees(ready, texts, budget, self._planner, seeds if seeds.width else None)
+        first_pass, into = None, ready if adds_trees else None
+        if not ready.is_caught_up:
+            starts = ready.lengths - ints(list(map(len, texts.uncomputed)))
+            first_pass = ready.table.new_token_segments(texts.ends(ready), starts, self._vocab_size, has_logits=True)
+        learn = self._runner.grow(
+            trees, texts, self._planner, plan, deadline=deadline, first_pass=first_pass, into=into
+        )
+        self._num_slots = int(texts.computed.num_slots.sum()) // len(ends)
+        self._last_round = [contexts[row] for row in ends], trees, learn
+        return list(ends), trees
+
+    def learn(self) -> None:
+        if self._last_round:
+            (contexts, trees, learn), self._last_round = self._last_round, None
+            # A GPU computes the accepted tokens again, since the host would learn too late which nodes to keep.
+            mark_grown(contexts, None if self._is_asynchronous else trees)
+            if learn():
+                self._planner.record(trees.growth)
+
+    def take_back(self, request: DraftRequest, tokens: list[int]) -> None:
+        self.truncate(request.request_id, len(request.tokens))
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
-        text = self._texts.get(request_id)
-        if text is None or (num_removed := text.num_omitted + len(text.tokens) - num_tokens) <= 0:
-            return
-        del text.tokens[-num_removed:]
-        if not self._contexts[request_id].remove_last(num_removed):
-            self._contexts[request_id].release()
-            self._contexts[request_id] = DraftContext(self._model, text.tokens)
+        """Says that the text's tokens from this index on are gone, or have been replaced."""
+        if context := self._contexts.get(request_id):
+            context.truncate(num_tokens)
+            if self._last_round and context in self._last_round[0]:
+                self._last_round = None
 
-    def release(self, request_id: int) -> None:
-        self._texts.pop(request_id, None)
-        if context := self._contexts.pop(request_id, None):
-            context.release()
+    def release(self, request: DraftRequest) -> None:
+        if context := self._contexts.pop(request.request_id, None):
+            context.close()
+            self._starved.clear()
 
-    def _prepare(self, batch: DraftBatch, budget: Budget) -> tuple[DraftPlan, dict[int, DraftContext]]:
-        """Returns a round's plan and, by row, the contexts that are to get a draft, which are ready for it."""
-        contexts = [self._contexts[request_id] for request_id in batch.request_ids]
-        for context, request_id in zip(contexts, batch.request_ids, strict=True):
-            context.kv.salt = batch.salts[request_id]
-        plan = self._planner.plan(len(batch), sum([len(context.tokens) for context in contexts]), budget)
-        rows = self._worth_drafting_for(contexts, batch, plan, budget) if plan.net_gain > 0 else []
-        rows = self._prefill({row: contexts[row] for row in rows}, is_alone=len(batch) == 1)
-        return plan, {row: contexts[row] for row in rows}
+    def _prepare(self, batch: DraftBatch, plan: DraftPlan, budget: Budget) -> dict[int, DraftContext]:
+        """Returns, by row, the contexts that are to get a draft, which are ready for it.
 
-    def _worth_drafting_for(
-        self, contexts: Sequence[DraftContext], batch: DraftBatch, plan: DraftPlan, budget: Budget
-    ) -> list[int]:
-        """Leaves out each request that gets no pages, or whose prefill would cost more than its drafts would save."""
+        It leaves out each request that gets no pages, or whose prefill would cost more than its drafts would save.
+        """
+        count = len(batch.seats)
+        contexts = [self._contexts.get(one.request_id) or self._new_context(one, count) for one in batch.requests]
+        if batch.is_caught_up:
+            advance_all(self._model, contexts)
+        else:
+            for context in contexts:
+                context.advance(has_pending=True)
         row_cost = self._planner.first_pass_model.row_seconds * budget.tokens_per_second
-        gain_per_token = plan.net_gain / len(batch) / _TOKENS_PER_ROUND
-        gains = (gain_per_token * batch.max_depths.clip(max=_MAX_EXPECTED_OUTPUT)).tolist()
-        return [
-            row
-            for row, context in enumerate(contexts)
-            if context.reserve() and (context.num_uncomputed - _FREE_UNCOMPUTED_TOKENS) * row_cost <= gains[row]
-        ]
+        gains = (plan.net_gain / count / _TOKENS_PER_ROUND * batch.max_depths.clip(max=_MAX_EXPECTED_OUTPUT)).tolist()
+        worthwhile = {}
+        for row, context in enumerate(contexts):
+            if context in self._starved:
+                continue
+            if not context.reserve():  # If every context kept its pages, none could grow.
+                context.close()
+                self._starved.add(context)
+            elif (context.num_uncomputed - _FREE_UNCOMPUTED_TOKENS) * row_cost <= gains[row]:
+                worthwhile[row] = context
+        return self._prefill(worthwhile, is_alone=count == 1)
 
-    def _grow(
-        self, contexts: Sequence[DraftContext], batch: DraftBatch, plan: DraftPlan, budget: Budget, deadline: float
-    ) -> TreeBatch:
-        # To expand hints takes a download after the first pass, which would stall a GPU.
-        num_hints = 0 if self._is_asynchronous else batch.hints.width
-        max_new_pages = self._model.allocator.pool.available // len(contexts)
-        texts = TextBatch(
-            [context.text(num_hints + plan.max_slots, max_new_pages) for context in contexts],
-            batch.samplers,
-            self._vocab_size,
-        )
-        seeds = TreeBatch.empty(len(batch))
-        if num_hints:
-            is_wanted = plan.is_worth_expanding(budget.expected_gains(batch.request_ids, batch.hints))
-            is_wanted &= batch.hints.depths < batch.max_depths[:, None]
-            seeds = usable_seeds(batch.hints, is_wanted, texts.num_tree_slots, self._vocab_size)
-        trees = new_trees(batch, texts, budget, self._planner, seeds)
-        self._runner.grow(
-            trees, texts, self._planner, levels=plan.levels, width=plan.width, rule=plan.rule, deadline=deadline
-        )
-        mark_grown(contexts, trees)
-        self._planner.record(trees.growth)
-        return trees.trees()
+    def _new_context(self, request: DraftRequest, num_requests: int) -> DraftContext:
+        gap = omitted_tokens(request.prompt_length, self._context_ratio, self._planner.first_pass_model, num_requests)
+        context = self._contexts[request.request_id] = DraftContext(self._model, request.tokens, gap, request.salt)
+        return context
 
-    def _prefill(self, contexts: Mapping[int, DraftContext], *, is_alone: bool) -> list[int]:
-        """Returns the rows whose texts are ready. Unless a request is alone, a step prefills one chunk's worth.
+    def _prefill(self, contexts: Mapping[int, DraftContext], *, is_alone: bool) -> dict[int, DraftContext]:
+        """Returns the contexts that are ready. Unless a request is alone, a step prefills one chunk's worth.
 
         A long prompt would otherwise stall every stream of the batch.
         """
         max_inline_rows = max(_FREE_UNCOMPUTED_TOKENS, MAX_INLINE_TOKENS // max(len(contexts), 1))
         num_rows_left = self._chunk_rows
-        ready = []
+        ready = {}
         for row, context in contexts.items():
-            while context.needs_prefill(max_inline_rows) and num_rows_left:
+            while (needs_prefill := context.needs_prefill(max_inline_rows)) and num_rows_left:
                 chunk = context.prefill_segment(num_rows_left)
                 self._model.forward([chunk])
                 context.finish_prefill(chunk)
+                self.has_prefilled = True
                 num_rows_left -= 0 if is_alone else len(chunk.token_ids)
-            if not context.needs_prefill(max_inline_rows):
-                ready.append(row)
+            if not needs_prefill:
+                ready[row] = context
         return ready

@@ -21,30 +21,31 @@ class TranslatedText:
     does not grow with the context.
     """
 
-    def __init__(self, translation: Translation, prompt: Sequence[int]) -> None:
+    def __init__(self, translation: Translation, target_tokens: list[int], prompt_length: int) -> None:
+        """Translates the prompt. `target_tokens` belong to the caller, who may append to them."""
         self._translation = translation
         self._translator = translator = translation.to_draft
-        self.target_tokens = list(prompt)
+        self._target_tokens = target_tokens
+        self._num_translated = prompt_length
         # A model needs a token to continue from, even if none of the prompt can be translated.
-        self.tokens = translator.dest.encode(translator.prompt_text(prompt)) or [0]
+        self.tokens = translator.dest.encode(translator.prompt_text(target_tokens[:prompt_length])) or [0]
         self.tail_start = 1
         self._shorten_tail()
-        self._after_prompt = len(prompt), self.tail_start, self.tokens[self.tail_start :]
+        self._after_prompt = prompt_length, self.tail_start, self.tokens[self.tail_start :]
         self._sampler: RequestSampler | None = None
 
-    def extend(self, target_tokens: Sequence[int]) -> int:
-        """Returns how many of the draft model's tokens have stayed as they were."""
-        self.target_tokens += target_tokens
+    def extend(self) -> int:
+        """Translates the target's new tokens. Returns how many of the draft model's have stayed as they were."""
+        new_tokens, self._num_translated = self._target_tokens[self._num_translated :], len(self._target_tokens)
         if self._sampler:
-            self._sampler.commit(self._translator.counterparts(target_tokens))
-        return self._replace_tail(self.tokens[self.tail_start :], target_tokens)
+            self._sampler.commit(self._translator.counterparts(new_tokens))
+        return self._replace_tail(self.tokens[self.tail_start :], new_tokens)
 
-    def truncate(self, num_target_tokens: int) -> int:
-        """Translates the output again, since a cut may fall inside a token. Returns what `extend` does."""
-        del self.target_tokens[num_target_tokens:]
+    def restart(self) -> int:
+        """Translates the output again, since a cut in it may fall inside a token. Returns what `extend` does."""
         prompt_length, self.tail_start, tail = self._after_prompt
-        self._sampler = None
-        return self._replace_tail(tail, self.target_tokens[prompt_length:])
+        self._sampler, self._num_translated = None, len(self._target_tokens)
+        return self._replace_tail(tail, self._target_tokens[prompt_length:])
 
     def sampler(self, original: RequestSampler) -> RequestSampler:
         """Returns a sampler that gives each token the noise, the bias and the penalties of its counterpart.
@@ -57,13 +58,13 @@ class TranslatedText:
             self._sampler = RequestSampler(
                 replace(original.params, logit_bias=dict(zip(counterparts(list(bias)), bias.values(), strict=True))),
                 original.seed,
-                counterparts(self.target_tokens[: original.prompt_length]),
+                counterparts(self._target_tokens[: original.prompt_length]),
                 self._translator.dest.end_tokens if original.end_tokens else set(),
                 size,
                 original.grammar and _TranslatedGrammar(original.grammar, self._translation),
             )
             self._sampler.noise_ids = self._translation.noise_ids
-            self._sampler.commit(counterparts(self.target_tokens[original.prompt_length :]))
+            self._sampler.commit(counterparts(self._target_tokens[original.prompt_length : self._num_translated]))
         return self._sampler
 
     def _replace_tail(self, tail: Sequence[int], target_tokens: Sequence[int]) -> int:

@@ -1,7 +1,9 @@
 """Runs a draft model or an EAGLE-3 head on a round's trees. The local drafters and the draft service share it."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,19 +16,18 @@ from paceline.backends.growth import (
     Expansion,
     Grower,
     Growth,
-    StopRule,
 )
 from paceline.backends.handles import Activations
-from paceline.backends.outcome import Outcome
 from paceline.backends.protocol import Backend
+from paceline.backends.rounds.table import TextEnds
+from paceline.backends.rounds.tree import TreeBatch
 from paceline.backends.sampling import SamplerSettings, SamplerState
 from paceline.backends.segments import Ints, PageTable, SegmentBatch, ints, pages_for, shared_table
 from paceline.sampling.sampler import RequestSampler
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.draft_trees import DraftTrees
 from paceline.spec_decode.policy.planner import DraftPlan, DraftPlanner
-from paceline.spec_decode.protocol import DraftBatch, DraftedAhead, needs_masks
-from paceline.spec_decode.tree import TreeBatch
+from paceline.spec_decode.protocol import DraftBatch, needs_masks
 
 
 class DraftModel(Protocol):
@@ -47,22 +48,20 @@ class Text(NamedTuple):
     table: PageTable
     num_tree_slots: int  # that are reserved after the text
 
-    def with_placeholders(self, count: int) -> "Text":
-        """Returns the text with rows for up to `count` tokens of an `Outcome`, which take the first tree slots."""
-        uncomputed = [*self.uncomputed, *[0] * count]
-        return Text(uncomputed, self.end + count, self.num_slots + count, self.table, self.num_tree_slots - count)
-
 
 class TextBatch:
-    """The texts that a round's trees continue. With an `outcome`, each ends with placeholders for its tokens."""
+    """The texts that a round's trees continue."""
 
-    def __init__(
-        self, texts: Sequence[Text], samplers: Sequence[RequestSampler], vocab_size: int, outcome: Outcome | None = None
-    ) -> None:
+    def __init__(self, texts: Sequence[Text], samplers: Sequence[RequestSampler], vocab_size: int) -> None:
         self.uncomputed, ends, num_slots, tables, num_tree_slots = zip(*texts, strict=True)
         self.num_tree_slots = ints(num_tree_slots)
-        self.computed = DraftTexts(tables, samplers, ints(num_slots), ints(ends), vocab_size, outcome)
-        self.grammars = {row: sampler.grammar for row, sampler in enumerate(samplers) if sampler.grammar}
+        self.samplers = samplers
+        self.computed = DraftTexts(tables, samplers, ints(num_slots), ints(ends), vocab_size)
+
+    def ends(self, batch: DraftBatch) -> TextEnds:
+        """The texts must be the batch's, and must allow for its pending tokens."""
+        tables, _, num_slots, ends, _ = self.computed
+        return TextEnds(batch.seats, batch.lengths + batch.max_pending, tables, num_slots, ends)
 
     def segments(self, trees: DraftTrees, expansion: Expansion) -> SegmentBatch:
         """Returns the rows of the trees' next pass, which must then be run."""
@@ -77,7 +76,8 @@ class TextBatch:
             num_logit_rows=seeds.sizes + 1,
             tables=texts.tables,
         )
-        segments.ending_with = texts.following
+        # Ids past the draft model's embedding are padding in the target's, so any token will do in their place.
+        segments.token_ids[segments.token_ids >= texts.vocab_size] = 0
         return segments
 
 
@@ -86,12 +86,12 @@ def new_trees(
 ) -> DraftTrees:
     """Returns the trees that a local drafter is to grow."""
     return DraftTrees(
-        batch.request_ids,
-        TreeBatch.empty(len(batch)) if seeds is None else seeds,
+        batch.seats,
+        TreeBatch.empty(len(batch.seats)) if seeds is None else seeds,
         budget,
         branches=planner.branches,
         max_slots=texts.num_tree_slots,
-        max_depths=batch.max_depths.clip(max=budget.max_tokens_per_request),
+        max_depths=np.minimum(batch.max_depths, budget.max_tokens_per_request),
     )
 
 
@@ -126,90 +126,80 @@ class TreeRunner:
     ) -> None:
         """Waits for a pass over `TextBatch.segments`, and gives its nodes their children."""
         batch = trees.growth.sample_batch(expansion, texts.computed, first_row)
-        if grammars := texts.grammars:
+        if grammars := {row: sampler.grammar for row, sampler in enumerate(texts.samplers) if sampler.grammar}:
             rows = enumerate(expansion.requests.tolist())
             batch = batch._replace(masks={row: grammars[i].mask(batch.path(row)) for row, i in rows if i in grammars})
         trees.attach(
             expansion, self._backend.sample(logits, texts.computed.vocab_size, batch, trees.growth.branches, SPREAD)
         )
 
+    def needs_host(self, samplers: Sequence[RequestSampler]) -> bool:
+        """Whether the host must run the levels one by one."""
+        return self.grower is None or needs_masks(samplers)
+
     def grow(
         self,
         trees: DraftTrees,
         texts: TextBatch,
         planner: DraftPlanner,
+        plan: DraftPlan,
         *,
-        levels: int,
-        width: int,
-        rule: StopRule | None,
         deadline: float = np.inf,
+        first_pass: SegmentBatch | None = None,
         hidden_states: Activations | None = None,
-    ) -> list[int]:
-        """Runs the first pass unless that is done, and then the levels that fit. Returns the rows of each pass.
+        into: DraftBatch | None = None,
+    ) -> Callable[[], list[int]]:
+        """Runs the first pass unless that is done, and then the levels that fit.
 
-        `hidden_states` are the inputs of the first pass's rows, for a model that takes them.
+        `first_pass` takes the place of the texts' own segments, and `hidden_states` are its inputs. With a batch to go
+        `into`, the trees become its candidates, and the device is not waited for. Otherwise they grow in `trees`.
+
+        Returns a function that has the planner learn the round's times, and gives the rows of each pass. It gives none
+        if the round is not measured, and otherwise waits until `trees` has grown.
         """
-        backend, started = self._backend, time.monotonic()
-        num_requests, num_slots = len(trees.seeds), int(texts.computed.num_slots.sum())
-        first_pass, outputs = None, []
-        grower = None if needs_masks(len(texts.grammars), num_requests) else self.grower
+        backend, growth, outputs = self._backend, trees.growth, []
+        is_measured = planner.wants_measurement() or into is None
+        grower = None if self.needs_host(texts.samplers) else self.grower
+        marks = [backend.mark_time()] if is_measured else []
         if not trees.is_started:
-            expansion = trees.first_expansion
-            first_pass = texts.segments(trees, expansion)
+            first_pass = first_pass or texts.segments(trees, trees.first_expansion)
             outputs = list(self._model.expand(first_pass, hidden_states))
             if grower is None or trees.seeds.width:
-                self.attach(trees, texts, expansion, outputs.pop(0))
+                self.attach(trees, texts, trees.first_expansion, outputs.pop(0))
             trees.is_started = True
+        marks += [backend.mark_time()] if is_measured else []
 
-        levels_started = backend.mark_time()
-        levels = min(levels, _levels_before(deadline, planner, texts, 1 if rule else width))
-        if grower is None:
-            level_rows = self._run_levels(trees, texts, outputs, levels, lambda: trees.growth.select(width, rule))
-        else:
-            level_rows = (
-                grower.grow(trees.growth, texts.computed, outputs, levels, width, rule) if levels or outputs else []
+        levels = min(plan.levels, _levels_before(deadline, planner, texts, 1 if plan.rule else plan.width))
+        shape, level_rows = (levels, plan.width, plan.rule), []
+        if grower and into:
+            samplers, vocab_size = texts.samplers, texts.computed.vocab_size
+            wait = into.table.grow(
+                grower, growth, texts.ends(into), samplers, vocab_size, outputs, *shape, reads_back=is_measured
             )
-        seconds = backend.seconds_between(levels_started, backend.mark_time()) if level_rows else 0.0
-        if level_rows:
-            mean_rows = round(sum(level_rows) / len(level_rows))
-            planner.level_model.observe(mean_rows, seconds / len(level_rows), num_slots, num_requests)
-        if first_pass is None:
-            return level_rows
-        planner.first_pass_model.observe_pass(first_pass, time.monotonic() - started - seconds)
-        return [len(first_pass.token_ids), *level_rows]
+        else:
+            if grower is None:
+                select = partial(growth.select, plan.width, plan.rule)
+                level_rows = self._run_levels(trees, texts, outputs, levels, select)
+            elif levels or outputs:
+                level_rows = grower.grow(growth, texts.computed, outputs, *shape)
+            if into:
+                into.add(growth.trees())
+            wait = level_rows.copy
+        if not is_measured:
+            return list
+        marks.append(backend.mark_time())
 
-    def grow_ahead(
-        self,
-        trees: DraftTrees,
-        texts: TextBatch,
-        planner: DraftPlanner,
-        plan: DraftPlan,
-        deadline: float,
-        hidden_states: Activations | None = None,
-    ) -> DraftedAhead:
-        """Queues the first pass and the levels, for texts that end with an outcome."""
-        assert self.grower is not None
-        backend, num_requests = self._backend, len(trees.seeds)
-        levels = min(plan.levels, _levels_before(deadline, planner, texts, plan.width))
-        first_pass = texts.segments(trees, trees.first_expansion)
-        started = backend.mark_time()
-        outputs = self._model.expand(first_pass, hidden_states)
-        levels_started = backend.mark_time()
-        wait_for_levels = self.grower.start(trees.growth, texts.computed, outputs, levels, plan.width)
-        ended = backend.mark_time()
+        def learn() -> list[int]:
+            level_rows, num_slots = wait(), int(texts.computed.num_slots.sum())
+            if level_rows:
+                mean_rows, seconds = round(sum(level_rows) / len(level_rows)), backend.seconds_between(*marks[1:])
+                planner.level_model.observe(mean_rows, seconds / len(level_rows), num_slots, len(texts.samplers))
+            if first_pass is None:
+                return level_rows
+            planner.first_pass_model.observe_pass(first_pass, backend.seconds_between(*marks[:2]))
+            return [len(first_pass.token_ids), *level_rows]
 
-        def wait() -> tuple[TreeBatch, float]:
-            wait_for_levels()
-            return trees.trees(), backend.seconds_between(started, ended)
-
-        def learn() -> None:
-            planner.first_pass_model.observe_pass(first_pass, backend.seconds_between(started, levels_started))
-            if levels:
-                seconds, num_slots = backend.seconds_between(levels_started, ended), texts.computed.num_slots.sum()
-                planner.level_model.observe(num_requests * plan.width, seconds / levels, int(num_slots), num_requests)
-            planner.record(trees.growth)
-
-        return DraftedAhead(trees.request_ids, wait, learn)
+        return learn
 
     def _run_levels(
         self,
@@ -240,4 +230,4 @@ def _levels_before(deadline: float, planner: DraftPlanner, texts: TextBatch, wid
     """Returns how many levels are expected to begin in time."""
     num_requests, num_slots = len(texts.uncomputed), int(texts.computed.num_slots.sum())
     level_seconds = planner.level_model.seconds(num_requests * width, num_slots, num_requests)
-    return int(np.ceil((deadline - time.monotonic()) / level_seconds).clip(0, MAX_LEVELS))
+    return math.ceil(min(max((deadline - time.monotonic()) / level_seconds, 0), MAX_LEVELS))

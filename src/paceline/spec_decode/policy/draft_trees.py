@@ -8,27 +8,25 @@ of ROOT or of a seed that is no seed itself. It comes true if the target accepts
 samples it as the bonus token. The pre-draft for an outcome is its subtree.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from paceline.backends.growth import Expansion, Floats, Growth
+from paceline.backends.growth import Expansion, Growth
+from paceline.backends.rounds.hints import rescored
+from paceline.backends.rounds.tree import TreeBatch, keep_best
 from paceline.backends.sampling import Rankings
 from paceline.backends.segments import NO_TOKEN, ROOT, Ints, ranges
-from paceline.spec_decode.hints import rescored
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.tree import Source, TreeBatch, keep_best
 
 _MIN_EXPANDED_PROB = 0.01
 _MIN_OUTCOME_SHARE = 0.005  # of the probability of the likeliest outcome
 
 
 class DraftTrees:
-    """A `Growth`, with its requests and its seeds. The seeds' nodes must come before their empty places."""
+    """A `Growth`, with its seats and its seeds. The seeds' nodes must come before their empty places."""
 
     def __init__(
         self,
-        request_ids: Sequence[int],
+        seats: Ints,
         seeds: TreeBatch,
         budget: Budget,
         *,
@@ -36,7 +34,7 @@ class DraftTrees:
         max_slots: Ints,
         max_depths: Ints,
     ) -> None:
-        self.request_ids = request_ids
+        self.seats = seats
         self.seeds = seeds
         self.is_started = False  # whether the first pass has given its results
         self._budget = budget
@@ -45,15 +43,16 @@ class DraftTrees:
             branches=branches,
             max_slots=max_slots,
             max_depths=max_depths,
-            calibration=budget.acceptance.calibration(request_ids),
+            calibration=budget.acceptance.calibration(seats),
         )
-        growth.probs[:, ROOT] = budget.weights_of(request_ids)
+        growth.probs[:, ROOT] = budget.weights[seats]
         growth.floors.fill(_MIN_EXPANDED_PROB)
         if seeds.width:
             places = slice(seeds.width)
             growth.tokens[:, places] = seeds.tokens
             growth.parents[:, places] = seeds.parents
             growth.depths[:, places] = seeds.depths
+            growth.seed_sources = seeds.sources
             growth.assign_slots(Expansion(*seeds.is_node.nonzero()))
 
     @property
@@ -85,36 +84,17 @@ class DraftTrees:
         is_likely = probs > _MIN_OUTCOME_SHARE * probs.max(1, keepdims=True)
         growth.floors[:, places] = np.where(is_likely, probs * min_prob, np.inf)
 
-    @property
-    def gains(self) -> Floats:
-        """The expected gain of each place of `trees`."""
-        return self.growth.probs[:, : self._num_used_places]
-
-    def trees(self) -> TreeBatch:
-        """Returns all that has grown, with each node in its place. The arrays change if the trees grow on."""
-        growth, places = self.growth, slice(self._num_used_places)
-        sources = np.full((len(self.seeds), self._num_used_places), Source.RUNNER_UP.value)
-        sources[:, growth.num_seeds :: growth.branches] = Source.MODEL.value
-        sources[:, : growth.num_seeds] = self.seeds.sources
-        trees = TreeBatch(growth.tokens[:, places], growth.parents[:, places], sources, growth.confidences[:, places])
-        trees.depths = growth.depths[:, places]
-        return trees
-
     def matched_slots(self, tokens: Ints) -> Ints:
         """Returns the slots of the expanded nodes that each request's tokens follow, and then ROOT.
 
         `tokens` is laid out as for `TreeBatch.matches`.
         """
-        trees = self.trees()
+        trees = self.growth.trees()
         slots = self.growth.slots[:, : trees.width]
         is_matched = trees.matches(tokens) & (slots >= 0) & (trees.depths <= (tokens >= 0).sum(1)[:, None])
         paths = np.full(tokens.shape, ROOT)
         paths[is_matched.nonzero()[0], trees.depths[is_matched] - 1] = slots[is_matched]
         return paths
-
-    @property
-    def _num_used_places(self) -> int:
-        return self.growth.num_seeds + self.growth.branches * (1 + int(self.growth.num_slots.max()))
 
     def _rescore_seeds(self, rankings: Rankings) -> Rankings:
         """Gives the seeds the model's opinion of them, and returns the rankings without the tokens that are seeds."""
@@ -124,8 +104,9 @@ class DraftTrees:
         is_choice = (rankings.tokens[parent_rows] == seeds.tokens[:, :, None]) & seeds.is_node[:, :, None]
         model_confidences = (rankings.probs[parent_rows] * is_choice).sum(2, dtype=np.float64)
         self.seeds = rescored(seeds, model_confidences, is_choice[:, :, 0], seeds.is_node)
+        self.growth.seed_sources = self.seeds.sources
         self.growth.confidences[:, places] = self.seeds.confidences
-        self.growth.probs[:, places] = self._budget.expected_gains(self.request_ids, self.seeds)
+        self.growth.probs[:, places] = self._budget.expected_gains(self.seats, self.seeds)
         requests, nodes, ranks = is_choice.nonzero()
         tokens = rankings.tokens.copy()
         tokens[parent_rows[requests, nodes], ranks] = NO_TOKEN

@@ -11,20 +11,22 @@ from paceline.backends.growth import (
     MAX_LEVELS,
     MIN_LEVEL_GAIN,
     WIDTHS,
-    Floats,
     Growth,
     StopRule,
+    calibrated,
 )
-from paceline.backends.segments import ints
+from paceline.backends.rounds.tree import Bools
+from paceline.backends.segments import Floats, ints
 from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.tree import Bools
 
 _NUM_SAMPLES = 48
 _MAX_SAMPLES_PER_ROUND = 16
 _SAMPLE_STRIDE = 7919  # A prime, which spreads a round's samples over its requests and levels.
 _PROBE_INTERVAL = 16
-_ROUNDS_PER_FORECAST = 8
+_RECORDS_PER_FORECAST = 4
+_FIRST_MEASURED_ROUNDS = 16
+_ROUNDS_PER_MEASUREMENT = 4  # after those. Reading a round's trees and times takes the host a while.
 _SLOTS_PER_DRAFT_TOKEN = 3  # Trees that a `StopRule` ends get this many KV slots for each token that may be verified.
 _MIN_HINT_GAIN = 0.2
 _MIN_PROB = 0.05
@@ -89,12 +91,26 @@ class DraftPlanner:
         self._num_idle_rounds = 0
         self._forecast = self._prior_forecast = _Forecast.of(self._prior)
         self._forecast_age = 0
+        self._num_rounds = 0
+        self._last_plan: tuple[object, DraftPlan] | None = None  # after what it depends on
+
+    def wants_measurement(self) -> bool:
+        """Counts a round that is drafted, and says whether to time it and to `record` it."""
+        is_probe, self._num_idle_rounds = self._num_idle_rounds > _PROBE_INTERVAL, 0
+        self._num_rounds += 1
+        return is_probe or self._num_rounds <= _FIRST_MEASURED_ROUNDS or not self._num_rounds % _ROUNDS_PER_MEASUREMENT
 
     def plan(self, num_requests: int, num_slots: int, budget: Budget) -> DraftPlan:
         """Plans for texts of `num_slots` KV slots in all. Drafting pays only if the plan's `net_gain` is positive."""
         self._num_idle_rounds += 1
         # Poor samples stop all drafting, and so would never be replaced. The prior gives the model another try.
         is_probing = self._num_idle_rounds > _PROBE_INTERVAL
+        key = budget, num_requests, is_probing, self._forecast_age // _RECORDS_PER_FORECAST
+        if self._last_plan is None or self._last_plan[0] != key:
+            self._last_plan = key, self._plan(num_requests, num_slots, budget, is_probing=is_probing)
+        return self._last_plan[1]
+
+    def _plan(self, num_requests: int, num_slots: int, budget: Budget, *, is_probing: bool) -> DraftPlan:
         counts, gains = self._prior_forecast if is_probing else self._forecast
         max_count = min(budget.max_tokens_per_request, (len(budget.row_costs) - 1) / num_requests)
         capped_counts = np.minimum(counts, max_count)
@@ -106,6 +122,7 @@ class DraftPlanner:
         level_costs += MIN_LEVEL_GAIN + _MIN_NODE_COST * level_rows
         by_shape = net_gains.max(2) - _LEVELS * level_costs
         by_shape[:, 1:][:, level_rows[1:] > MAX_LEVEL_ROWS] = -np.inf
+        by_shape[max(budget.max_tokens_per_request, 1) :] = -np.inf  # No tree is deeper than it has nodes.
         levels, width_index = divmod(int(by_shape.argmax()), len(WIDTHS))
         first_seconds = self.first_pass_model.seconds(2 * num_requests, num_slots, num_requests)
         net_gain = float(by_shape[levels, width_index]) - first_seconds * budget.tokens_per_second
@@ -139,11 +156,11 @@ class DraftPlanner:
         confidences = growth.confidences[
             requests[:, None], (growth.num_seeds + blocks * self.branches)[:, None] + ranks
         ]
-        self._samples[turns % _NUM_SAMPLES] = growth.calibrated(requests[:, None], ranks > 0, confidences)
+        self._samples[turns % _NUM_SAMPLES] = calibrated(growth.calibration, requests[:, None], ranks > 0, confidences)
         self._num_recorded += len(turns)
         self._num_idle_rounds = 0
         self._forecast_age += 1
-        if self._forecast_age % _ROUNDS_PER_FORECAST == 1:
+        if self._forecast_age % _RECORDS_PER_FORECAST == 0:
             self._forecast = _Forecast.of(self._samples)
 
 

@@ -5,16 +5,22 @@ A *plain* pass is one that decodes one token for each request and verifies no dr
 
 import math
 import statistics
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from paceline.backends.segments import Floats, Ints
 from paceline.runner.latency_model import LatencyModel
 from paceline.spec_decode.policy.acceptance import AcceptanceEstimator
+from paceline.spec_decode.policy.account import Account
 from paceline.spec_decode.policy.budget import Budget
 
+_ROUNDS_PER_PLAN = 8  # Until then, a step that is like the last gets the same budget.
+_MIN_TOKENS_PER_REQUEST = 16
+_MAX_TOKENS_IN_ALL = 1024  # Each request's limit is its share of these, since it must have KV slots for as many.
 _SPEEDUP_DECAY = 0.95
 _MAX_WAIT_PASSES = 2  # The target waits for drafts for at most this many plain passes.
 
@@ -26,26 +32,15 @@ _MIN_WEIGHT = 0.4
 _MAX_SHIFTED_WEIGHT = 2.4  # in all. Only a few requests end a batch, so a large one is weighted almost evenly.
 _BATCH_MARGIN = 0.2
 
-# Passes of one width do not show what a narrower pass would cost. So a batch whose speedup is doubtful runs a plain
-# pass at intervals.
-_DOUBTFUL_SPEEDUP = 1.3
-_PLAIN_INTERVAL = 6
-
-# The credit is the time that speculation has saved, in plain passes. The target waits for drafts only while it is
-# positive.
-_INITIAL_CREDIT = 4.0
-_MAX_CREDIT = 8.0
-_CREDIT_PER_ROUND = 0.015  # Lets a drafter be tried again. It is the most that a useless one costs in the long run.
-
-# Even with no waiting, it takes the host's time to ask a drafter, which shows beside the short passes of a GPU. So a
-# few fruitless rounds without credit are followed by a pause, in which the drafter is not asked at all.
-_FRUITLESS_ROUNDS = 3  # A remote drafter's pre-drafts need several rounds in a row to have their chance.
-_MAX_ASKING_SHARE = 0.005  # of the time, in the long run
-_MAX_PAUSE_STEPS = 128
+# Only a plain pass shows what drafting is up against. It comes the less often the more it loses.
+_MIN_PLAIN_INTERVAL = 8
+_PLAIN_INTERVAL_PER_SPEEDUP = 200
+# The host's share of a plain round shows only while the drafters rest, so they do that early on.
+_FIRST_REST, _MIN_RESTS, _MAX_RESTS = 6, 2, 5
+_MAX_SLOWDOWN = 3  # A pass that exceeds its prediction by more has been stalled, as by recording a graph.
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     """The size of a scheduled step, before any drafts are added."""
 
     requests: int  # How many requests decode together, now or as soon as their prefill ends.
@@ -53,207 +48,225 @@ class Load:
     spare_rows: int  # How many rows drafts may add.
     slots: int = 0  # How many KV slots the step attends to.
     refresh_slots: int = 0  # How many of those it attends to only because partial verification refreshes.
+    goes_on: bool = False  # Whether the work that takes rows besides decoding goes on in the next step.
 
     @property
     def is_decode_only(self) -> bool:
-        """Whether the step has no prefill and no refresh, and so is typical of decoding."""
+        """Whether the step has no prefill and no refresh."""
         return self.rows == self.requests and not self.refresh_slots
 
     @property
-    def decoding(self) -> "Load":
-        """The load of the same requests once their prefills and refreshes are done."""
-        spare_rows = max(self.spare_rows + self.rows - self.requests, 0)
-        return Load(self.requests, self.requests, spare_rows, self.slots - self.refresh_slots)
+    def is_typical(self) -> bool:
+        """Whether it also shares its pass with no other work."""
+        return self.is_decode_only and not self.goes_on
+
+    def decoding(self, requests: int) -> "Load":
+        """The load that is expected of the next step, in which this many requests decode."""
+        spare_rows = self.spare_rows if self.goes_on else max(self.spare_rows + self.rows - requests, 0)
+        return Load(requests, requests, spare_rows, self.slots - self.refresh_slots)
 
 
-@dataclass(frozen=True)
-class Round:
-    """The measurements of one finished step."""
+class Measurement(NamedTuple):
+    """A finished round that was drafted for."""
 
     load: Load
-    draft_rows: int  # How many draft tokens were verified.
-    accepted: Mapping[int, int]  # How many were accepted, by request id.
+    draft_rows: int  # How many rows the pass had for draft tokens.
+    seats: Ints
+    accepted: Ints  # How many draft tokens each seat accepted.
     draft_seconds: float  # How long the target spent on getting drafts.
     verify_seconds: float
-    was_drafted_ahead: bool = False  # Whether the drafts were made under the budget of `plan_ahead`.
+    round_seconds: float  # From the end of the round before, with all of the host's time.
+    was_waited_for: bool  # Whether the drafts' budget had any `wait_seconds`.
+    has_prefilled: bool = False  # Whether a drafter has caught up with a text.
 
 
-class Policy(Protocol):
+class Policy(ABC):
     """Decides how much speculation each step gets. It affects speed only, and must not read a clock."""
 
-    acceptance: AcceptanceEstimator  # The caller feeds it every proposed draft, and releases finished requests.
-
-    def skips(self, load: Load) -> bool:
-        """Whether a step is to go without the drafter. Called for each step that could have drafts, before `plan`."""
-
-    def plan(self, load: Load) -> Budget:
-        """Returns the budget for a step. Called before drafting. It must allow at most `load.spare_rows` rows."""
-
-    def plan_ahead(self, load: Load) -> Budget:
-        """Predicts the next result of `plan`, for a drafter that drafts ahead. It changes nothing."""
-
-    def observe(self, round_: Round) -> None:
-        """Learns from a step that asked for drafts. Called once its tokens are committed."""
-
-
-class FixedPolicy:
-    """Verifies the likeliest `num_tokens` nodes of each request, whatever they cost, and waits as long as it takes."""
-
-    def __init__(self, num_tokens: int, latency_model: LatencyModel) -> None:
-        self.acceptance = AcceptanceEstimator()
-        self._num_tokens = num_tokens
+    def __init__(self, latency_model: LatencyModel, num_seats: int, max_tokens_per_request: int = 16) -> None:
+        self.acceptance = AcceptanceEstimator(num_seats)  # The caller feeds it every round's candidates.
         self._latency_model = latency_model
+        self._max_tokens = max_tokens_per_request
+        self._weights = np.ones(num_seats)  # Every budget has this very array.
+        self._num_rounds = 0
+        self._budgets: dict[object, Budget] = {}  # Making one takes longer than the rest of a small round.
 
-    def skips(self, load: Load) -> bool:
+    def skips(self, last_load: Load) -> bool:
+        """Counts a step, and says whether it is to go without the drafters."""
+        self._num_rounds += 1
+        if not self._num_rounds % _ROUNDS_PER_PLAN:
+            self._budgets.clear()
         return False
 
     def plan(self, load: Load) -> Budget:
-        max_rows = min(self._num_tokens * load.requests, load.spare_rows)
+        """Returns a budget of at most `load.spare_rows` rows.
+
+        A step drafts on the budget of the load that it expects, and chooses its nodes on that of the load that it gets.
+        """
+        shift = max(load.slots.bit_length() - 3, 0)
+        key = *load[:3], shift, load.slots >> shift, load.refresh_slots >> shift, self._terms(load)
+        if (budget := self._budgets.get(key)) is None:
+            budget = self._budgets[key] = self._plan(load)
+        return budget
+
+    def observe(self, measurement: Measurement) -> None:
+        load, num_rows = measurement.load, measurement.load.rows + measurement.draft_rows
+        if load.is_decode_only:  # A prefill has other kernels, and its rows are not spread evenly.
+            self._latency_model.observe(num_rows, measurement.verify_seconds, load.slots, load.requests)
+
+    def observe_rest(self, load: Load, verify_seconds: float, round_seconds: float) -> None:
+        """Takes a round that was skipped."""
+        return
+
+    def release(self, seat: int) -> None:
+        """Forgets what was learned of the seat's request."""
+        self.acceptance.release(seat)
+
+    def _terms(self, load: Load) -> object:
+        """What else a budget depends on."""
+        return None
+
+    @abstractmethod
+    def _plan(self, load: Load) -> Budget: ...
+
+
+class FixedPolicy(Policy):
+    """Verifies as many of each request's likeliest nodes as it may, whatever they cost, and waits for them."""
+
+    def _plan(self, load: Load) -> Budget:
+        max_rows = min(self._max_tokens * load.requests, load.spare_rows)
         pass_seconds = self._latency_model.curve(load.rows + np.arange(max_rows + 1), load.slots, load.requests)
         return Budget(
             row_costs=np.zeros(len(pass_seconds)),
-            max_tokens_per_request=self._num_tokens,
+            max_tokens_per_request=self._max_tokens,
             tokens_per_second=0.0,
             wait_seconds=math.inf,
             acceptance=self.acceptance,
+            weights=self._weights,
             pass_seconds=pass_seconds,
             plain_seconds=self._latency_model.seconds(load.requests, load.slots - load.refresh_slots, load.requests),
         )
 
-    def plan_ahead(self, load: Load) -> Budget:
-        return self.plan(load)
 
-    def observe(self, round_: Round) -> None:
-        load = round_.load
-        self._latency_model.observe(load.rows + round_.draft_rows, round_.verify_seconds, load.slots, load.requests)
-
-
-@dataclass
-class _Speedup:
-    """Decaying sums over recent rounds, whose ratio is the speedup over plain decoding."""
-
-    tokens: float = 4.0  # Tokens gained per request.
-    passes: float = 4.0  # Time taken, in plain passes.
-
-
-class _Pause:
-    """Spaces out the rounds of a drafter that has no credit, by what they cost."""
+class _Record:
+    """What has been measured of batches of about one size."""
 
     def __init__(self) -> None:
-        self._wasted_passes: list[float] = []  # of each fruitless round since the last pause
-        self._num_steps_left = 0
-        self._num_requests = 0
+        self.waiting = Account(allowance=0.01, stake=1.5)  # for the rounds that give the drafters time
+        self.asking = Account(allowance=0.005, stake=0.5)  # for those that take only what is at hand, as by lookup
+        self.tokens = self.passes = 4.0  # Decaying sums of each request's tokens, and of the time in plain rounds.
+        self.pass_scale = 1.0  # A plain pass's measured time, over its predicted time.
+        self.host_seconds: deque[float] = deque(maxlen=_MAX_RESTS)  # That plain rounds took besides their pass.
+        self.num_rounds = self.last_plain_round = 0
 
-    def covers(self, load: Load) -> bool:
-        """Counts a step. New requests must be shown to the drafter, and a much smaller batch may gain from it."""
-        if 2 * load.requests <= self._num_requests:
-            self._num_steps_left = 0
-        if not self._num_steps_left or not load.is_decode_only:
-            return False
-        self._num_steps_left -= 1
-        return True
-
-    def observe(self, load: Load, wasted_passes: float) -> None:
-        self._wasted_passes = [*self._wasted_passes, wasted_passes] if wasted_passes > 0 else []
-        if len(self._wasted_passes) == _FRUITLESS_ROUNDS:
-            # With the median, one stall of the host causes no pause.
-            num_steps = int(_FRUITLESS_ROUNDS * (statistics.median(self._wasted_passes) / _MAX_ASKING_SHARE - 1))
-            self._num_steps_left = min(max(num_steps, 0), _MAX_PAUSE_STEPS)
-            self._num_requests = load.requests
-            self._wasted_passes = []
+    def observe_plain_pass(self, scale: float) -> None:
+        self.pass_scale *= math.sqrt(min(max(scale / self.pass_scale, 0.5), 1.5))
+        self.last_plain_round = self.num_rounds
 
 
-class AdaptivePolicy:
+class AdaptivePolicy(Policy):
     """Maximizes tokens per second.
 
     A second costs the tokens that a batch of this size has lately generated in a second. A draft token is verified if
-    its acceptance probability exceeds the cost of the time that its row adds.
+    its acceptance probability exceeds the cost of the time that its row adds. That time is a prediction, so whether
+    to draft at all goes by the measured time of whole rounds.
     """
 
-    def __init__(self, latency_model: LatencyModel, max_tokens_per_request: int = 16) -> None:
-        self.acceptance = AcceptanceEstimator()
-        self._latency_model = latency_model
-        self._max_tokens_per_request = max_tokens_per_request
-        self._speedups: dict[int, _Speedup] = {}  # By the number of requests.
-        self._credit = _INITIAL_CREDIT
-        self._pause = _Pause()
-        self._num_rounds = 0
-        self._leads: dict[int, float] = {}  # How many more tokens each request has lately gained than the batch's mean.
+    def __init__(self, latency_model: LatencyModel, num_seats: int, max_tokens_per_request: int = 16) -> None:
+        super().__init__(latency_model, num_seats, max_tokens_per_request)
+        self._first_model = replace(latency_model)  # Relates like loads. Wide passes do not move it.
+        self._records: defaultdict[int, _Record] = defaultdict(_Record)  # By the bits in the number of requests.
+        self._is_plain = False  # Whether this step is to measure a plain pass.
+        self._leads = np.zeros(num_seats)  # How many more tokens each request has lately gained than the batch's mean.
 
-    def skips(self, load: Load) -> bool:
-        if not self._pause.covers(load):
-            return False
-        self._credit += _CREDIT_PER_ROUND
-        return True
+    def skips(self, last_load: Load) -> bool:
+        super().skips(last_load)
+        record = self._records[last_load.requests.bit_length()]
+        record.num_rounds += 1
+        speedup, age = max(record.tokens / record.passes, 1), record.num_rounds - record.last_plain_round
+        is_typical = last_load.is_typical
+        self._is_plain = is_typical and age > _MIN_PLAIN_INTERVAL + _PLAIN_INTERVAL_PER_SPEEDUP * (speedup - 1)
+        if self._is_plain:
+            record.last_plain_round = record.num_rounds
+        lacks_rests = is_typical and record.num_rounds > _FIRST_REST and len(record.host_seconds) < _MIN_RESTS
+        return lacks_rests or not (record.waiting.is_open or record.asking.is_open)
 
-    def plan(self, load: Load) -> Budget:
-        budget = self.plan_ahead(load)
-        self._num_rounds += 1
-        return budget
+    def observe(self, measurement: Measurement) -> None:
+        super().observe(measurement)
+        load, draft_rows, seats, accepted, draft_seconds, verify_seconds, seconds, was_waited_for, _ = measurement
+        record, model = self._records[load.requests.bit_length()], self._latency_model
+        plain = self._first_model.seconds(load.requests, load.slots - load.refresh_slots, load.requests)
+        predicted = model.seconds(load.rows + draft_rows, load.slots, load.requests)
+        mean_accepted = sum(accepted.tolist()) / load.requests
+        if load.is_typical:
+            if draft_rows:  # The model would blame a slow wide pass on what every pass takes, and not on its rows.
+                model.observe(load.rows, min(plain * record.pass_scale, verify_seconds), load.slots, load.requests)
+            else:
+                record.observe_plain_pass(verify_seconds / plain)
+            host = statistics.median(record.host_seconds or [max(seconds - draft_seconds - verify_seconds, 0)])
+            plain = host + (min(plain * record.pass_scale, verify_seconds) if draft_rows else verify_seconds)
+            passes = min(seconds, host + draft_seconds + _MAX_SLOWDOWN * predicted) / plain
+            self._weigh(seats, accepted - mean_accepted)
+        else:  # No plain round is like this one, so the cost of its draft rows can only be predicted.
+            row_seconds = predicted - model.seconds(load.rows, load.slots, load.requests)
+            passes = 1 + (draft_seconds + row_seconds) / (plain := plain * record.pass_scale)
+        invested = max(draft_seconds / plain - (0 if measurement.has_prefilled else _MAX_WAIT_PASSES), 0)
+        passes = max(passes - invested, min(passes, 1))
+        if load.is_typical:
+            record.tokens = record.tokens * _SPEEDUP_DECAY + 1 + mean_accepted
+            record.passes = record.passes * _SPEEDUP_DECAY + passes
+        saved = 1 + mean_accepted - passes
+        if was_waited_for:
+            record.waiting.add(saved, invested)
+            record.asking.add()
+        else:
+            record.waiting.add(max(saved, 0) / 4)  # If drafts that are at hand pay, those that take time may too.
+            record.asking.add(saved)
 
-    def plan_ahead(self, load: Load) -> Budget:
-        curve = self._latency_model.curve
-        draft_rows = np.arange(min(self._max_tokens_per_request * load.requests, load.spare_rows) + 1)
+    def observe_rest(self, load: Load, verify_seconds: float, round_seconds: float) -> None:
+        record = self._records[load.requests.bit_length()]
+        record.waiting.add()
+        record.asking.add()
+        if load.is_typical:
+            record.observe_plain_pass(verify_seconds / self._first_model.seconds(load.rows, load.slots, load.requests))
+            record.host_seconds.append(max(round_seconds - verify_seconds, 0))
+
+    def release(self, seat: int) -> None:
+        super().release(seat)
+        self._leads[seat], self._weights[seat] = 0, 1
+
+    def _terms(self, load: Load) -> object:
+        return self._is_plain, self._records[load.requests.bit_length()].waiting.is_open
+
+    def _plan(self, load: Load) -> Budget:
+        curve, record = self._latency_model.curve, self._records[load.requests.bit_length()]
+        max_tokens = min(self._max_tokens, max(_MAX_TOKENS_IN_ALL // load.requests, _MIN_TOKENS_PER_REQUEST))
+        draft_rows = np.arange(min(max_tokens * load.requests, load.spare_rows) + 1)
         decode_seconds = curve(load.requests + draft_rows, load.slots - load.refresh_slots, load.requests)
         pass_seconds = (
             decode_seconds if load.is_decode_only else curve(load.rows + draft_rows, load.slots, load.requests)
         )
         plain_seconds = float(decode_seconds[0])
-        speedup = self._speedups.get(load.requests, _Speedup())
-        tokens_per_second = load.requests / plain_seconds * max(1.0, speedup.tokens / speedup.passes)
-
-        is_doubtful = load.requests > 1 and speedup.tokens < _DOUBTFUL_SPEEDUP * speedup.passes
-        if is_doubtful and (self._num_rounds + 1) % _PLAIN_INTERVAL == 0:
-            row_costs = np.zeros(1)
-            wait_seconds = 0.0
-            weights = {}
-        else:
-            tokens_per_second *= 1 + _BATCH_MARGIN * (1 - 1 / load.requests)
-            extra_seconds = pass_seconds - pass_seconds[0] if load.refresh_slots else decode_seconds - plain_seconds
-            row_costs = tokens_per_second * extra_seconds
-            wait_seconds = _MAX_WAIT_PASSES * plain_seconds if self._credit > 0 else 0.0
-            weights = self._weights()
+        tokens_per_second = load.requests / plain_seconds * max(1.0, record.tokens / record.passes)
+        tokens_per_second *= 1 + _BATCH_MARGIN * (1 - 1 / load.requests)
+        extra_seconds = pass_seconds - pass_seconds[0] if load.refresh_slots else decode_seconds - plain_seconds
         return Budget(
-            row_costs=row_costs,
-            max_tokens_per_request=self._max_tokens_per_request,
+            row_costs=np.zeros(1) if self._is_plain else tokens_per_second * extra_seconds,
+            max_tokens_per_request=max_tokens,
             tokens_per_second=tokens_per_second,
-            wait_seconds=wait_seconds,
+            wait_seconds=_MAX_WAIT_PASSES * plain_seconds * (record.waiting.is_open and not self._is_plain),
             acceptance=self.acceptance,
-            weights=weights,
+            weights=self._weights,
             pass_seconds=pass_seconds,
             plain_seconds=plain_seconds,
         )
 
-    def observe(self, round_: Round) -> None:
-        load = round_.load
-        num_rows = load.rows + round_.draft_rows
-        self._latency_model.observe(num_rows, round_.verify_seconds, load.slots, load.requests)
-        if not load.is_decode_only:
+    def _weigh(self, seats: Ints, new_leads: Floats) -> None:
+        """The request that lags most gets the highest weight, and the mean is 1."""
+        if len(seats) == 1:
+            self._weights[seats[0]] = 1
             return
-        plain_seconds = self._latency_model.seconds(load.rows, load.slots, load.requests)
-        # Drafting time is capped: far past the deadline, the drafter was prefilling, which later rounds profit from.
-        # Without credit it is not charged at all. Nothing was waited for then, and on a fast model the planning alone
-        # would use up _CREDIT_PER_ROUND. Drafting ahead began while there was credit, so it is always charged.
-        is_charged = self._credit > 0 or round_.was_drafted_ahead
-        draft_passes = min(round_.draft_seconds / plain_seconds, 2 * _MAX_WAIT_PASSES) if is_charged else 0.0
-        passes = self._latency_model.seconds(num_rows, load.slots, load.requests) / plain_seconds + draft_passes
-        mean_accepted = sum(round_.accepted.values()) / load.requests
-        self._leads = {
-            request_id: self._leads.get(request_id, 0.0) * _LEAD_DECAY + num_accepted - mean_accepted
-            for request_id, num_accepted in round_.accepted.items()
-        }
-        tokens = 1 + mean_accepted
-        if self._credit <= 0:
-            self._pause.observe(load, passes + round_.draft_seconds / plain_seconds - tokens)
-        speedup = self._speedups.setdefault(load.requests, _Speedup())
-        speedup.tokens = speedup.tokens * _SPEEDUP_DECAY + tokens
-        speedup.passes = speedup.passes * _SPEEDUP_DECAY + passes
-        self._credit = min(max(self._credit + tokens - passes + _CREDIT_PER_ROUND, -_MAX_CREDIT), _MAX_CREDIT)
-
-    def _weights(self) -> dict[int, float]:
-        """Returns a weight for each request. The one that lags most has the highest, and the mean is 1."""
-        min_lead = min(self._leads.values(), default=0.0)
-        priorities = {request_id: math.exp((min_lead - lead) / _LEAD_SCALE) for request_id, lead in self._leads.items()}
-        min_weight = max(_MIN_WEIGHT, 1 - _MAX_SHIFTED_WEIGHT / max(len(priorities), 1))
-        scale = (1 - min_weight) * len(priorities) / max(sum(priorities.values()), 1.0)
-        return {request_id: min_weight + priority * scale for request_id, priority in priorities.items()}
+        leads = self._leads[seats] = self._leads[seats] * _LEAD_DECAY + new_leads
+        priorities = np.exp((leads.min() - leads) / _LEAD_SCALE)
+        min_weight = max(_MIN_WEIGHT, 1 - _MAX_SHIFTED_WEIGHT / len(seats))
+        self._weights[seats] = min_weight + priorities * ((1 - min_weight) * len(seats) / priorities.sum())

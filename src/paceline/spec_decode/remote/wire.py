@@ -14,11 +14,11 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from paceline.backends.growth import Floats
+from paceline.backends.rounds.tree import TreeBatch
+from paceline.backends.segments import Floats
 from paceline.config import MAX_DRAFT_TOKENS, MAX_FANOUT
 from paceline.loader.fingerprint import Fingerprint
 from paceline.spec_decode.translation import TokenizerData
-from paceline.spec_decode.tree import TreeBatch
 
 VERSION = 2
 MAX_MESSAGE_BYTES = 8 * 2**20
@@ -127,6 +127,11 @@ class RoundTerms(Message, tag="Terms", frozen=True):
     # These two and `row_costs` are the fields of `Budget`, scaled to this drafter's share of the batch.
     max_tokens_per_request: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
     tokens_per_second: Amount
+
+    @property
+    def cost_of_time(self) -> float:
+        """The tokens that a second of drafting costs. The target does not wait for pre-drafts."""
+        return 0.0 if self.is_predraft else self.tokens_per_second
 
 
 class PackedTrees(Record, frozen=True):

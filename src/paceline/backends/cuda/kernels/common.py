@@ -28,9 +28,10 @@ HEAD_STRIDE = tl.constexpr(6)  # of the page table; zero if all KV heads share i
 TABLE = tl.constexpr(7)  # the address of the page table
 PARENTS = tl.constexpr(8)  # the address of the tree's parents, each an int64
 WEIGHING = tl.constexpr(9)  # the address of a `WEIGHING_FIELDS` record, if a retrieval goes by attention's weights
-RECURRENCE = tl.constexpr(10)  # the first of `Recurrence.fields`
+IS_LONG = tl.constexpr(10)  # whether it is a `LongChunk`
+RECURRENCE = tl.constexpr(11)  # the first of `Recurrence.fields`
 STATE_SAVES = tl.constexpr(MAX_STATE_SAVES)
-FIELDS = tl.constexpr(12 + 2 * MAX_STATE_SAVES)
+FIELDS = tl.constexpr(13 + 2 * MAX_STATE_SAVES)
 
 # The fields of a weighing, each an int64. The first two are addresses.
 MASSES = tl.constexpr(0)  # [kv_heads, blocks, pairs]: log2 of a block's part of the softmax's denominator, in one layer
@@ -42,7 +43,7 @@ TAKES_MAX = tl.constexpr(5)
 SCORED_SEGMENT = tl.constexpr(6)
 WEIGHING_FIELDS = tl.constexpr(7)
 
-# The fields of a work item of attention, each an int64. See `Layout._work_items`.
+# The fields of a work item of attention, each an int64. See `_lay_out_segments` in layout.py.
 SEGMENT = tl.constexpr(0)  # -1 in an item that the batch does not need
 FIRST_PAIR = tl.constexpr(1)
 SPLIT = tl.constexpr(2)

@@ -12,7 +12,7 @@ MIN_LOGIT = tl.constexpr(-3.4028234e38)  # the lowest finite float32
 # `settings_table`.
 (
     KEY_LOW, KEY_HIGH, TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY,
-    FREQUENCY_PENALTY, MIN_END_POSITION, END_TOKEN_BIAS, POSITION, BIAS, MARKS, NOISE_IDS, OUTCOME, REQUEST_FIELDS,
+    FREQUENCY_PENALTY, MIN_END_POSITION, END_TOKEN_BIAS, POSITION, BIAS, MARKS, NOISE_IDS, SEAT, REQUEST_FIELDS,
 ) = map(tl.constexpr, range(17))  # fmt: skip
 # The fields of a draw, each an int64. MASK is an address, or zero.
 ROW, REQUEST, NODE, DEPTH, MASK, DRAW_FIELDS = map(tl.constexpr, range(6))
@@ -21,8 +21,8 @@ ROW, REQUEST, NODE, DEPTH, MASK, DRAW_FIELDS = map(tl.constexpr, range(6))
 class Draws(NamedTuple):
     """A `SampleBatch` on the device."""
 
-    # [requests, REQUEST_FIELDS]. The fields from BIAS on are addresses, or zero. OUTCOME is that of a number of tokens,
-    # which the tokens follow.
+    # [requests, REQUEST_FIELDS]. The fields from BIAS on are addresses, or zero. If there is a SEAT, the tokens of its
+    # text from POSITION on are pending.
     requests: Tensor
     tokens: Tensor  # [requests, nodes]
     parents: Tensor

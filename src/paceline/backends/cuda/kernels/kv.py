@@ -97,13 +97,16 @@ def gather(cache: Tensor, layout: Layout, segment: int, layer: int, slots: range
     return out
 
 
-def copy_slots(cache: Tensor, copies: Tensor) -> None:
-    """Copies KV in every layer. `copies` is [2, requests, copies]: the sources and targets of `KvMemory.copy_slots`."""
+def copy_slots(cache: Tensor, copies: Tensor, counts: Tensor | None = None) -> None:
+    """Copies KV in every layer. `copies` is [2, requests, copies]: the sources and targets of `KvMemory.copy_slots`.
+
+    With `counts`, only so many of each request's copies are made.
+    """
     layers, pages, kv_heads, halves, _, dim = cache.shape
     _, requests, count = copies.shape
     vectors, block_dim = kv_heads * halves, min(block_of(dim), _TILE)
     _copy_slots[requests, layers, triton.cdiv(dim, block_dim)](
-        cache, copies, count, pages, cache.stride(3), vectors, dim, triton.next_power_of_2(vectors), block_dim
+        cache, copies, counts, count, pages, cache.stride(3), vectors, dim, triton.next_power_of_2(vectors), block_dim
     )
 
 
@@ -228,7 +231,7 @@ def _gather(
 
 @triton.jit(do_not_specialize=["count", "pages"])
 def _copy_slots(
-    cache, copies, count, pages,
+    cache, copies, counts, count, pages,
     HALF_STRIDE: tl.constexpr, VECTORS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_VECTORS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -237,7 +240,7 @@ def _copy_slots(
     live = (vector < VECTORS) & (column < DIM)
     first_part = tl.program_id(1).to(tl.int64) * pages
     copies += tl.program_id(0) * count
-    for index in range(count):
+    for index in range(count if counts is None else tl.load(counts + tl.program_id(0))):
         source = tl.load(copies + index)
         target = tl.load(copies + tl.num_programs(0) * count + index)
         if source != target:

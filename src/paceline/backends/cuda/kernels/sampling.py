@@ -23,17 +23,18 @@ from paceline.backends.cuda.kernels.draws import (
     MIN_LOGIT,
     NODE,
     NOISE_IDS,
-    OUTCOME,
     POSITION,
     PRESENCE_PENALTY,
     REPETITION_PENALTY,
     REQUEST,
+    SEAT,
     TEMPERATURE,
     Draws,
     Source,
     open_draw,
 )
 from paceline.backends.cuda.kernels.filters import find_floors
+from paceline.backends.cuda.kernels.seats import TEXT, TEXT_LENGTH, int32s_at, words_at
 
 _TILE = 4096
 _MERGE_TILE = 1024
@@ -72,18 +73,16 @@ def rank(logits: Tensor, vocab_size: int, batch: Draws, count: int, spread: floa
 
 
 @triton.jit
-def _outcome(request):
-    """Returns the address and the number of the tokens of `SampleBatch.following`."""
-    address = tl.load(request + OUTCOME).to(tl.int64)
-    result = address.to(tl.pointer_type(tl.int64))
-    return result + 1, tl.load(result, address != 0, 0)
+def _text_length(request):
+    """Counts the pending tokens too."""
+    seat = tl.load(request + SEAT).to(tl.int64)
+    return tl.maximum(tl.load(words_at(seat) + TEXT_LENGTH, seat != 0, 0), tl.load(request + POSITION).to(tl.int64))
 
 
 @triton.jit
-def _position(request, draw):
+def position_of(request, draw):
     """Returns the position of the token that a draw samples."""
-    _, num_pending = _outcome(request)
-    return tl.load(request + POSITION).to(tl.int64) + num_pending + tl.load(draw + DEPTH)
+    return _text_length(request) + tl.load(draw + DEPTH)
 
 
 @triton.jit(do_not_specialize=["tree_stride", "node_stride"], do_not_specialize_on_alignment=["tokens", "parents"])
@@ -99,13 +98,13 @@ def _edit(
         if tl.load(request + MARKS) != 0:
             marks = tl.load(tl.load(request + MARKS).to(tl.int64).to(tl.pointer_type(tl.int32)) + token, is_token, 0)
             bias = tl.load(tl.load(request + BIAS).to(tl.int64).to(tl.pointer_type(tl.float32)) + token, is_token, 0.0)
-            is_too_early = _position(request, draw).to(tl.float64) < tl.load(request + MIN_END_POSITION)
+            is_too_early = position_of(request, draw).to(tl.float64) < tl.load(request + MIN_END_POSITION)
             end_token_bias = tl.load(request + END_TOKEN_BIAS).to(tl.float32)
             values += tl.where(marks & _IS_END_TOKEN != 0, tl.where(is_too_early, end_token_bias, bias), bias)
             counts = marks // _ONE_OCCURRENCE
-            pending, num_pending = _outcome(request)
-            for place in range(num_pending):
-                counts += (token == tl.load(pending + place)).to(tl.int32)
+            for place in range(tl.load(request + POSITION).to(tl.int64), _text_length(request)):
+                text = int32s_at(tl.load(words_at(tl.load(request + SEAT).to(tl.int64)) + TEXT))
+                counts += (token == tl.load(text + place)).to(tl.int32)
             tree = tl.load(draw + REQUEST) * tree_stride
             node = tl.load(draw + NODE)
             while node >= 0:
@@ -139,7 +138,7 @@ def _rank_tiles(
     temperature = tl.load(request + TEMPERATURE)
     if tl.max(temperature) > 0:
         seed_key = tl.load(request + KEY_LOW).to(tl.uint64) | (tl.load(request + KEY_HIGH).to(tl.uint64) << 32)
-        key = _split_mix(seed_key + _position(request, draw).to(tl.uint64))
+        key = _split_mix(seed_key + position_of(request, draw).to(tl.uint64))
         table = tl.load(request + NOISE_IDS).to(tl.int64)
         noise_id = tl.load(table.to(tl.pointer_type(tl.int32)) + token, is_token & (table != 0), 0)
         noise_id = tl.where(table != 0, noise_id, token)

@@ -5,21 +5,23 @@ import secrets
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 
 import numpy as np
 
-from paceline.sampling.sampler import RequestSampler
+from paceline.backends.rounds.tree import Source, TreeBatch
+from paceline.backends.segments import ints
 from paceline.spec_decode.policy.budget import Budget
-from paceline.spec_decode.protocol import DraftBatch, Drafter
+from paceline.spec_decode.protocol import DraftBatch, Drafter, DraftRequest, Verifying
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.drafter_client import DrafterClient
-from paceline.spec_decode.remote.client.modes import AUTO_FANOUT, REPAIR_SHARE, ModeController
+from paceline.spec_decode.remote.client.modes import AUTO_FANOUT, CATCH_UP_LEADS, REPAIR_SHARE, Mode, ModeController
 from paceline.spec_decode.remote.client.pool import DrafterPool
 from paceline.spec_decode.remote.sampling import sampler_to_wire
-from paceline.spec_decode.tree import TreeBatch
+
+_LEAD_SMOOTHING = 0.15
 
 _RowsByClient = Mapping[DrafterClient, Sequence[int]]  # The rows of a batch whose sessions each drafter holds.
 
@@ -35,13 +37,25 @@ class PredraftCounts:
 class RemoteDrafter(Drafter):
     """Runs the target's side of a SPECTRE round.
 
-    `predraft` opens sessions for new requests, and asks for pre-drafts as the target's pass starts. In the next step
-    `propose` takes the pre-drafts that survived and, in ordinary mode, asks for repairs and waits for them. With a
+    `announce` opens sessions for new requests, and asks for pre-drafts as the target's pass starts. In the next step
+    `draft` takes the pre-drafts that survived and, in ordinary mode, asks for repairs and waits for them. With a
     fan-out of 0 there are no pre-drafts, so every request needs a repair.
+
+    The seat table takes the subtree under the real outcome. So if a round is expected to be parallel, a GPU is given
+    the pre-drafts just before its pass ends, and the host stays one round behind.
     """
 
+    is_remote = True
+
     def __init__(
-        self, clients: DrafterPool, vocab_size: int, mode: str, fanout: int | None, context_ratio: float | None
+        self,
+        clients: DrafterPool,
+        vocab_size: int,
+        mode: str,
+        fanout: int | None,
+        context_ratio: float | None,
+        *,
+        is_asynchronous: bool,
     ) -> None:
         self.clients = clients
         self.modes = ModeController(mode)
@@ -51,150 +65,149 @@ class RemoteDrafter(Drafter):
         self._vocab_size = vocab_size
         self._fanout = AUTO_FANOUT if fanout is None else fanout
         self._context_ratio = context_ratio
+        self._is_asynchronous = is_asynchronous
         # A salt may stand for an API key, and a plain digest would let the drafter's operator try guesses at that.
         self._salt_key = secrets.token_bytes(32)
-        self._tokens: dict[int, list[int]] = {}
         # Pre-drafts are for the next step, whose budget is unknown. The last one that allowed drafts stands in for it.
         self._predraft_budget: Budget | None = None
-        # The requests that had a draft in the last round, and those for which a repair was asked.
-        self._drafted: list[int] = []
-        self._repaired: list[int] = []
+        # The requests that had a draft in the last round, and those that had a repair, each with its length then.
+        self._drafted: dict[int, int] = {}
+        self._repaired: dict[int, int] = {}
+        self._repairing: list[int] = []  # in this step
         self._num_verified_rows = 0
-        self._new_tokens: Mapping[int, Sequence[int]] = {}  # What the last round has committed.
+        self._uncounted: list[int] = []  # the requests whose pre-drafts the device has, and which may have survived
+        self._taken_back: dict[int, tuple[int, list[int]]] = {}  # tokens that a drafter has, and where they began
+        self._due_at = 0.0  # when the pre-drafts must be taken, if the device is not to wait for its next pass
+        self._taken_at: float | None = None
+        self._lead_seconds = 0.0  # that the host takes from then until that pass is queued
 
-    def observe(self, new_tokens: Mapping[int, Sequence[int]]) -> None:
-        self._new_tokens = new_tokens
-        for request_id, token_ids in new_tokens.items():
-            if request_id in self._tokens:
-                self._tokens[request_id] += token_ids
-            else:
-                self._tokens[request_id] = list(token_ids)
+    def needs_host(self, requests: Sequence[DraftRequest]) -> bool:
+        may_wait = bool(self._predraft_budget and self._predraft_budget.wait_seconds)  # If not, nothing is repaired.
+        is_in_use = may_wait and self.modes.is_drafting and any(client.sessions for client in self.clients)
+        return is_in_use and not (self._fanout and self.modes.expects_parallel(CATCH_UP_LEADS * self._lead_seconds))
 
-    def truncate(self, request_id: int, num_tokens: int) -> None:
-        """The protocol can only append tokens, so this closes the session. The next `predraft` opens a new one."""
-        if num_tokens < len(self._tokens.get(request_id, ())):
-            del self._tokens[request_id][num_tokens:]
-            self._close_session(request_id)
-
-    def propose(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
-        self._observe_last_round()
-        self.modes.begin_round(len(batch), budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
+    def draft(self, batch: DraftBatch, budget: Budget, deadline: float) -> None:
+        self.modes.begin_round(len(batch.seats), budget.step_seconds, is_adaptive=budget.tokens_per_second > 0)
         if not budget.allows_drafts or not self.modes.is_drafting:
-            return TreeBatch.empty(len(batch))
+            return
         with self.clients.lock:
             self.clients.poll()
-            drafts = self._collect_drafts(batch, budget, deadline)
+            if batch.is_caught_up:
+                self._close_drifted_sessions(batch)
+            if self._fanout and (ready := self._rows_by_client(batch, only_ready=True)):
+                self._await_predrafts(list(ready), budget, is_behind=not batch.is_caught_up)
+            if ready := self._rows_by_client(batch, only_ready=True):  # A reply may have changed which are.
+                self._add_replies(batch, ready)
+                if batch.is_caught_up:
+                    self._repair(batch, ready, budget, deadline)
+                else:
+                    self._uncounted = [batch.requests[row].request_id for rows in ready.values() for row in rows]
             for client in self.clients:
                 client.end_round()
-        self._drafted = list(compress(batch.request_ids, drafts.sizes.tolist()))
-        return drafts
 
-    def predraft(self, batch: DraftBatch, verifying: TreeBatch, budget: Budget) -> None:
-        self._num_verified_rows = int(verifying.sizes.sum())
+    def announce(self, verifying: Verifying, budget: Budget) -> None:
         if budget.allows_drafts or self._predraft_budget is None:
             self._predraft_budget = budget
+        if self._taken_at is not None and self._is_asynchronous:
+            # One stall of the host must not cost the drafter its time for many rounds.
+            lead_seconds = min(verifying.queued_at - self._taken_at, verifying.seconds / 2)
+            self._lead_seconds += _LEAD_SMOOTHING * (lead_seconds - self._lead_seconds)
+        self._due_at = verifying.started_at + verifying.seconds - self._lead_seconds
         with self.clients.lock:
             for client in self.clients:
                 client.end_round()
-            if not self.modes.is_drafting:
-                return
-            overlap_seconds = budget.plain_seconds / len(batch) if self._fanout else 0.0
-            with_sessions = set().union(*[client.sessions for client in self.clients])
-            for request_id, sampler in zip(batch.request_ids, batch.samplers, strict=True):
-                if request_id not in with_sessions:
-                    self._open_session(request_id, sampler, batch.salts[request_id], overlap_seconds)
-            for client, rows in self._rows_by_client(batch).items():
-                self._send_round(
-                    client,
-                    replace(batch, hints=verifying).take(rows),
-                    budget=self._predraft_budget,
-                    batch_share=len(rows) / len(batch),
-                    time_share=len(rows) / len(batch),
-                    seconds=budget.step_seconds(self._num_verified_rows),
-                    is_predraft=True,
-                )
+            if self.modes.is_drafting:
+                self._ask_for_predrafts(verifying, self._predraft_budget, budget.plain_seconds)
+        self._observe_rounds(verifying)
 
-    def release(self, request_id: int) -> None:
-        self._tokens.pop(request_id, None)
-        self._close_session(request_id)
+    def take_back(self, request: DraftRequest, tokens: list[int]) -> None:
+        """The protocol can only append tokens. So the session stays only if the same tokens come back."""
+        start = len(request.tokens)
+        for client in self.clients:
+            if (num_sent := client.sessions.get(request.request_id, 0) - start) > 0:
+                self._taken_back.setdefault(request.request_id, (start, tokens[:num_sent]))
+        self._drafted.pop(request.request_id, None)
+        self._repaired.pop(request.request_id, None)
 
-    def _collect_drafts(self, batch: DraftBatch, budget: Budget, deadline: float) -> TreeBatch:
-        """Returns the pre-drafts that survived and, if the round is ordinary, repairs for the other requests."""
-        if self._fanout:
-            self._await_predrafts(list(self._rows_by_client(batch, skip_prefilling=True)), deadline)
-        ready = self._rows_by_client(batch, skip_prefilling=True)  # The replies may have changed this.
-        drafts = TreeBatch.gather(len(batch), self._drafts_in_replies(batch, ready))
-        if not ready:
-            return drafts
-        num_ready, num_survivors = sum(map(len, ready.values())), np.count_nonzero(drafts.sizes)
-        if self._fanout:
-            self.predrafts.survived += int(num_survivors)
-            self.predrafts.rolled_back += num_ready - int(num_survivors)
-        mode = self.modes.choose(rollback_ratio=1 - int(num_survivors) / num_ready)
-        now = time.monotonic()
-        if mode == "parallel" or now >= deadline:
-            return drafts
-        sizes = drafts.sizes.tolist()
-        rolled_back = {
-            client: [row for row in rows if not sizes[row]] for client, rows in ready.items() if client.is_up
-        }
-        to_repair = {client: rows for client, rows in rolled_back.items() if rows}
-        if not to_repair:
-            return drafts
-        self._repaired = [batch.request_ids[row] for rows in to_repair.values() for row in rows]
+    def release(self, request: DraftRequest) -> None:
+        self._taken_back.pop(request.request_id, None)
+        with self.clients.lock:
+            for client in self.clients:
+                client.close_session(request.request_id)
+
+    def _ask_for_predrafts(self, verifying: Verifying, budget: Budget, plain_seconds: float) -> None:
+        batch, count = verifying.batch, len(verifying.trees)
+        self._close_drifted_sessions(batch)
+        with_sessions = set().union(*[client.sessions for client in self.clients])
+        for request in batch.requests:
+            if request.request_id not in with_sessions:
+                self._open_session(request, overlap_seconds=plain_seconds / count if self._fanout else 0.0)
+        for client, rows in self._rows_by_client(batch).items():
+            trees = verifying.trees if len(rows) == count else verifying.trees.take(rows)
+            share = budget.share(len(rows) / count, len(rows) / count)
+            seconds = min(self._due_at - time.monotonic(), verifying.seconds)
+            self._send_round(client, batch.take(rows), trees, share, seconds, is_predraft=True)
+
+    def _add_replies(self, batch: DraftBatch, rows_by_client: _RowsByClient) -> None:
+        """Each text may have grown since the drafter was sent it, and then gets the subtree under its new tokens."""
+        self._taken_at = time.monotonic()
+        for client, all_rows in rows_by_client.items():
+            rows = [row for row in all_rows if batch.requests[row].request_id in client.sessions]  # if not declined
+            request_ids = [batch.requests[row].request_id for row in rows]
+            lengths = ints([client.sessions[request_id] for request_id in request_ids])
+            if client.reply and rows and (trees := client.drafts(request_ids)).width:
+                batch.table.add_trees(batch.seats[rows], trees, lengths)
+
+    def _repair(self, batch: DraftBatch, ready: _RowsByClient, budget: Budget, deadline: float) -> None:
+        """Chooses the round's mode. If that is ordinary, it gets repairs for the requests that have rolled back."""
+        candidates = batch.table.candidates(batch.seats)
+        has_survived = np.any(candidates.sources * candidates.is_node >= Source.MODEL.value, axis=1).tolist()
+        mode = self._choose_mode(sum(map(len, ready.values())), sum(has_survived), may_wait=True)
+        rolled_back = {client: [row for row in rows if not has_survived[row]] for client, rows in ready.items()}
+        to_repair = {client: rows for client, rows in rolled_back.items() if rows and client.is_up}
+        if mode == "parallel" or not to_repair or (started := time.monotonic()) >= deadline:
+            return
+        self._repairing = [batch.requests[row].request_id for rows in to_repair.values() for row in rows]
         for client, rows in to_repair.items():
-            self._send_round(
-                client,
-                batch.take(rows),
-                budget=budget,
-                batch_share=len(rows) / len(batch),
-                time_share=len(rows) / len(self._repaired),  # The whole batch waits for these requests.
-                seconds=REPAIR_SHARE * min(client.breaker.timeout, deadline - now),
-                is_predraft=False,
-            )
-        self.modes.observe_repair(self._wait(list(to_repair), deadline))
-        return TreeBatch.gather(len(batch), [(range(len(batch)), drafts), *self._drafts_in_replies(batch, to_repair)])
+            # The whole batch waits for these requests, so they bear all the cost of the time.
+            share = budget.share(len(rows) / len(batch.seats), len(rows) / len(self._repairing))
+            seconds = REPAIR_SHARE * min(client.breaker.timeout, deadline - started)
+            self._send_round(client, batch.take(rows), candidates.take(rows), share, seconds, is_predraft=False)
+        self._wait(list(to_repair), deadline)
+        self._add_replies(batch, to_repair)
+        self.modes.observe_repair(time.monotonic() - started)
 
-    def _await_predrafts(self, clients: Sequence[DrafterClient], deadline: float) -> None:
-        """Waits for late pre-drafts if the mode controller wants to, and records how long the pre-drafts took."""
+    def _choose_mode(self, num_ready: int, num_survivors: int, *, may_wait: bool) -> Mode:
+        if self._fanout:
+            self.predrafts.survived += num_survivors
+            self.predrafts.rolled_back += num_ready - num_survivors
+        return self.modes.choose(1 - num_survivors / num_ready, may_wait=may_wait)
+
+    def _await_predrafts(self, clients: Sequence[DrafterClient], budget: Budget, *, is_behind: bool) -> None:
+        """Later replies have larger trees, so a host that is behind takes the last that the device can have in time."""
+        if is_behind:
+            self.clients.poll_until(clients, self._due_at)
         for client in clients:
             if client.reply:
                 client.breaker.record_reply()
         late = [client for client in clients if client.awaits_reply]
-        if late and time.monotonic() < deadline and self.modes.awaits_late_predrafts():
-            self._wait(late, deadline)
+        if late and budget.wait_seconds and self.modes.awaits_late_predrafts(is_behind=is_behind):
+            self._wait(late, time.monotonic() + budget.wait_seconds)
         if latencies := [client.first_reply_seconds for client in clients if client.reply]:
             self.modes.observe_predraft(max(latencies))
 
-    def _wait(self, clients: Sequence[DrafterClient], deadline: float) -> float:
-        """Waits for the clients' replies, and returns the seconds that it took."""
+    def _wait(self, clients: Sequence[DrafterClient], deadline: float) -> None:
         started = time.monotonic()
         self.clients.wait_for_replies(clients, deadline)
-        waited = time.monotonic() - started
-        self.wait_seconds += waited
-        return waited
+        self.wait_seconds += time.monotonic() - started
 
-    def _drafts_in_replies(
-        self, batch: DraftBatch, rows_by_client: _RowsByClient
-    ) -> list[tuple[Sequence[int], TreeBatch]]:
-        parts: list[tuple[Sequence[int], TreeBatch]] = []
-        for client, all_rows in rows_by_client.items():
-            if client.reply:
-                rows = [
-                    row for row in all_rows if batch.request_ids[row] in client.sessions
-                ]  # Some may have been declined.
-                request_ids = [batch.request_ids[row] for row in rows]
-                parts.append((rows, client.drafts(request_ids, self._unsent_tokens(client, request_ids))))
-        return parts
-
-    def _unsent_tokens(self, client: DrafterClient, request_ids: Sequence[int]) -> list[list[int]]:
-        return [self._tokens[request_id][client.sessions[request_id] :] for request_id in request_ids]
-
-    def _observe_last_round(self) -> None:
-        """Measures L, and the same for repairs, from how much the texts have grown since."""
+    def _observe_rounds(self, verifying: Verifying) -> None:
+        """Measures L, and the same for repairs, from how much the texts have grown. Then notes the new round."""
+        requests = verifying.batch.requests
+        lengths = {request.request_id: len(request.tokens) for request in requests}
         drafted, repaired = (
-            [len(self._new_tokens[request_id]) for request_id in request_ids if request_id in self._new_tokens]
-            for request_ids in (self._drafted, self._repaired)
+            [lengths[request_id] - before for request_id, before in noted.items() if request_id in lengths]
+            for noted in (self._drafted, self._repaired)
         )
         # A text that has grown by more than a round can give has had steps without the drafter.
         is_one_round = max(drafted + repaired, default=0) <= self._num_verified_rows + 1
@@ -202,40 +215,43 @@ class RemoteDrafter(Drafter):
             self.modes.observe_gain(sum(drafted) / len(drafted), self._num_verified_rows / len(self._drafted))
         if repaired and is_one_round:
             self.modes.observe_repair_gain(sum(repaired) / len(repaired))
-        self._drafted, self._repaired = [], []
 
-    def _open_session(self, request_id: int, sampler: RequestSampler, salt: bytes, overlap_seconds: float) -> None:
+        self._drafted = dict(compress(lengths.items(), verifying.has_model_draft.tolist()))
+        self._repaired = {request_id: lengths[request_id] for request_id in self._repairing if request_id in lengths}
+        self._num_verified_rows = int(verifying.trees.sizes.sum())
+        if ready := lengths.keys() & self._uncounted:
+            self._choose_mode(len(ready), len(ready & self._drafted.keys()), may_wait=False)
+        self._repairing, self._uncounted, self._taken_at = [], [], None
+
+    def _close_drifted_sessions(self, batch: DraftBatch) -> None:
+        for request in batch.requests if self._taken_back else ():
+            start, sent = self._taken_back.pop(request.request_id, (0, []))
+            if request.tokens[start : start + len(sent)] != sent:
+                self.release(request)
+
+    def _open_session(self, request: DraftRequest, overlap_seconds: float) -> None:
         """Opens a session on the least loaded drafter. The request then stays with that drafter."""
-        tokens = self._tokens[request_id]
-        if len(tokens) <= wire.MAX_TEXT_TOKENS and (client := self.clients.least_loaded()):
+        if len(request.tokens) <= wire.MAX_TEXT_TOKENS and (client := self.clients.least_loaded()):
             message = wire.OpenSession(
-                request_id=request_id,
-                prompt=tokens[: sampler.prompt_length],
-                output=tokens[sampler.prompt_length :],
-                sampling=sampler_to_wire(sampler, self._vocab_size),
+                request_id=request.request_id,
+                prompt=request.tokens[: request.prompt_length],
+                output=request.tokens[request.prompt_length :],
+                sampling=sampler_to_wire(request.sampler, self._vocab_size),
                 context_ratio=self._context_ratio,
                 overlap_seconds=overlap_seconds,
-                salt_digest=salt and hmac.digest(self._salt_key, salt, "sha256"),
+                salt_digest=request.salt and hmac.digest(self._salt_key, request.salt, "sha256"),
             )
             client.open_session(message)
 
-    def _close_session(self, request_id: int) -> None:
-        # A request that comes back brings its whole text, which must not count as the gain of one round.
-        self._drafted, self._repaired = (
-            [id_ for id_ in ids if id_ != request_id] for ids in (self._drafted, self._repaired)
-        )
-        with self.clients.lock:
-            for client in self.clients:
-                client.close_session(request_id)
+    def _rows_by_client(self, batch: DraftBatch, *, only_ready: bool = False) -> _RowsByClient:
+        """Groups the requests by the drafter that holds their session. Those without a session are left out.
 
-    def _rows_by_client(self, batch: DraftBatch, *, skip_prefilling: bool = False) -> _RowsByClient:
-        """Groups the requests by the drafter that holds their session. Those without a session are left out."""
+        A session is not ready while it is in prefill, or has tokens that the request has lost.
+        """
         grouped = {}
         for client in self.clients:
-            held = (
-                client.sessions.keys() - client.prefilling if skip_prefilling and client.prefilling else client.sessions
-            )
-            if rows := [row for row, request_id in enumerate(batch.request_ids) if request_id in held]:
+            held = client.sessions.keys() - (client.prefilling | self._taken_back.keys() if only_ready else ())
+            if rows := [row for row, request in enumerate(batch.requests) if request.request_id in held]:
                 grouped[client] = rows
         return grouped
 
@@ -243,19 +259,18 @@ class RemoteDrafter(Drafter):
         self,
         client: DrafterClient,
         batch: DraftBatch,
-        *,
+        trees: TreeBatch,
         budget: Budget,
-        batch_share: float,
-        time_share: float,
         seconds: float,
+        *,
         is_predraft: bool,
     ) -> None:
         """Sends a drafter the new tokens of its requests, and asks for drafts within `seconds`.
 
-        The batch's hints are sent as the round's trees.
+        `trees` are those that the target verifies, or for a repair the hints.
         """
-        request_ids, trees = list(batch.request_ids), wire.within_limit(batch.hints)
-        share = budget.share(batch_share, time_share)
+        request_ids = [request.request_id for request in batch.requests]
+        starts = [client.sessions[request_id] for request_id in request_ids]
         client.send_round(
             partial(
                 wire.ArrayRequest,
@@ -263,13 +278,13 @@ class RemoteDrafter(Drafter):
                 seconds=max(seconds - client.round_trip, 0.0),
                 fanout=self._fanout,
                 max_tokens_per_request=budget.max_tokens_per_request,
-                tokens_per_second=share.tokens_per_second,
-                row_costs=wire.pack_costs(share.row_costs),
+                tokens_per_second=budget.tokens_per_second,
+                row_costs=wire.pack_costs(budget.row_costs),
                 request_ids=request_ids,
-                starts=[client.sessions[request_id] for request_id in request_ids],
-                tokens=self._unsent_tokens(client, request_ids),
+                starts=starts,
+                tokens=[request.tokens[start:] for request, start in zip(batch.requests, starts, strict=True)],
                 max_depths=batch.max_depths.tolist(),
-                weights=budget.weights_of(request_ids).tolist(),
-                trees=wire.pack_trees(trees),
+                weights=budget.weights[batch.seats].tolist(),
+                trees=wire.pack_trees(wire.within_limit(trees)),
             )
         )

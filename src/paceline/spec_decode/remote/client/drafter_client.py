@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import zmq
 
-from paceline.backends.segments import NO_TOKEN, padded_rows
+from paceline.backends.rounds.tree import TreeBatch
 from paceline.spec_decode.remote import wire
 from paceline.spec_decode.remote.client.breaker import Breaker, State
 from paceline.spec_decode.remote.sockets import Connection
-from paceline.spec_decode.tree import TreeBatch
 
 _MAX_SILENT_SECONDS = 3.0  # A drafter sends its status every second, between its steps.
 _OVERLOAD_PAUSE_SECONDS = 1.0  # An overloaded drafter gets no new sessions for this long.
@@ -150,8 +149,8 @@ class DrafterClient:
             if self.breaker.record_miss(waited):
                 self.fail("it keeps missing its deadlines")
 
-    def drafts(self, request_ids: Sequence[int], unsent_tokens: Sequence[Sequence[int]]) -> TreeBatch:
-        """Returns the drafts in the reply that continue each request's text, which has grown by its `unsent_tokens`."""
+    def drafts(self, request_ids: Sequence[int]) -> TreeBatch:
+        """Returns the drafts in the reply, which continue the tokens that the drafter has been sent."""
         if (reply := self.reply) is None:
             return TreeBatch.empty(len(request_ids))
         try:
@@ -163,7 +162,7 @@ class DrafterClient:
             places = dict(zip(reply.request_ids, count()))
             rows = [row for row, request_id in enumerate(request_ids) if request_id in places]
             trees = TreeBatch.gather(len(request_ids), [(rows, trees.take([places[request_ids[row]] for row in rows]))])
-        return trees.after(padded_rows(unsent_tokens, NO_TOKEN)) if any(unsent_tokens) else trees
+        return trees
 
     def fail(self, problem: str) -> None:
         """Opens the breaker and disconnects, which makes the drafter free all that it holds for this target."""

@@ -12,12 +12,16 @@ Mode = Literal["ordinary", "parallel"]
 
 AUTO_FANOUT = 16  # The time of the target's pass usually stops pre-drafting before this limit does.
 REPAIR_SHARE = 0.75  # A repair gets this fraction of the time that the target would wait, so that its reply has slack.
+# A *lead* is the time that the host takes to queue a pass. To catch up, it also reads a round and counts its survivors.
+CATCH_UP_LEADS = 3.0
 
 _SMOOTHING = 0.12
+_STEADY_BATCH = 16  # The mean over fewer requests is noisier, and is smoothed more.
 _NUM_RECENT_CHOICES = 60
 _MIN_TOKENS_PER_DRAFT = 1.02  # Below this L, drafting cannot speed anything up.
 _PROBE_INTERVAL = 32
 _NUM_PROBE_ROUNDS = 4
+_MAX_REPAIR_INTERVAL = 512
 
 
 def rollback_threshold(
@@ -48,10 +52,11 @@ class _MovingAverage:
     value: float
     count: int = 0
 
-    def add(self, sample: float) -> None:
+    def add(self, sample: float, num_requests: int = _STEADY_BATCH) -> None:
         """The first samples get the weights of a plain mean, so that the initial value is soon forgotten."""
         self.count += 1
-        self.value += max(_SMOOTHING, 1 / (self.count + 1)) * (sample - self.value)
+        smoothing = _SMOOTHING * min(num_requests / _STEADY_BATCH, 1) ** 0.5
+        self.value += max(smoothing, 1 / (self.count + 1)) * (sample - self.value)
 
 
 @dataclass
@@ -66,6 +71,7 @@ class _BatchStats:
     repair_seconds: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.0))
     predraft_seconds: _MovingAverage = field(default_factory=lambda: _MovingAverage(0.0))  # Until the first reply.
     rounds_since_repair: int = 0  # Only rounds with a rollback count.
+    repair_interval: int = _PROBE_INTERVAL  # After as many, a repair is timed again. It grows while repairs do not pay.
 
 
 class ModeChoice(NamedTuple):
@@ -116,18 +122,35 @@ class ModeController:
         is_unprofitable = is_adaptive and self.tokens_per_draft < _MIN_TOKENS_PER_DRAFT
         self._num_unprofitable_rounds = self._num_unprofitable_rounds + 1 if is_unprofitable else 0
 
-    def awaits_late_predrafts(self) -> bool:
+    def awaits_late_predrafts(self, *, is_behind: bool = False) -> bool:
         """Whether to wait for late pre-drafts. If the round will probably be ordinary, it is faster to repair now."""
-        return self._mode(self.rollback_ratio, self._stats.predraft_seconds.value) == "parallel"
-
-    def choose(self, rollback_ratio: float) -> Mode:
-        """Chooses this round's mode. Call it after collecting the pre-drafts, whose time is then spent either way."""
         stats = self._stats
-        stats.rollback_ratio.add(rollback_ratio)
+        if is_behind:  # There can be no repair, so the other choice is a round without drafts.
+            gain = self.tokens_per_draft - self.rollback_ratio * (self.tokens_per_draft - 1)
+            return self._setting != "hybrid" or stats.predraft_seconds.value < gain * self._step_seconds(0)
+        return self._mode(self.rollback_ratio, stats.repair_seconds.value, stats.predraft_seconds.value) == "parallel"
+
+    def expects_parallel(self, catch_up_seconds: float) -> bool:
+        """Whether to commit to a parallel round before its rollback ratio is known, which would leave a GPU idle."""
+        stats, ratio = self._stats, self.rollback_ratio
+        seconds = catch_up_seconds + (1 - (1 - ratio) ** self._num_requests) * stats.repair_seconds.value
+        return self._mode(ratio, seconds, stats.predraft_seconds.value) == "parallel" and not self._is_repair_due
+
+    def choose(self, rollback_ratio: float, *, may_wait: bool = True) -> Mode:
+        """Chooses this round's mode. Call it after collecting the pre-drafts, whose time is then spent either way.
+
+        Unless the target `may_wait`, the round has been parallel already, and is only counted.
+        """
+        stats = self._stats
+        stats.rollback_ratio.add(rollback_ratio, self._num_requests)
         stats.rounds_since_repair += rollback_ratio > 0
-        mode = self._mode(rollback_ratio, predraft_seconds=0.0)
-        if self._setting == "hybrid" and stats.rounds_since_repair >= _PROBE_INTERVAL:
-            mode = "ordinary"  # Otherwise a repair that was slow once would never be timed again.
+        mode = self._mode(rollback_ratio, stats.repair_seconds.value, predraft_seconds=0.0)
+        if not may_wait:
+            mode = "parallel"
+        elif mode == "ordinary":
+            stats.repair_interval = _PROBE_INTERVAL
+        elif self._is_repair_due and rollback_ratio:
+            mode, stats.repair_interval = "ordinary", min(2 * stats.repair_interval, _MAX_REPAIR_INTERVAL)
         self.rounds[mode] += 1
         self.recent.append(ModeChoice(sum(self.rounds.values()), mode, rollback_ratio, self.threshold))
         return mode
@@ -141,14 +164,19 @@ class ModeController:
 
     def observe_gain(self, tokens_per_draft: float, rows_per_draft: float) -> None:
         """Takes the tokens gained and the draft tokens verified, as means over last round's requests with a draft."""
-        self._stats.tokens_per_draft.add(tokens_per_draft)
+        self._stats.tokens_per_draft.add(tokens_per_draft, self._num_requests)
         self._stats.rows_per_draft.add(rows_per_draft)
 
     def observe_repair_gain(self, tokens_per_repair: float) -> None:
         """Takes the mean tokens gained by the requests for which last round asked for a repair."""
-        self._stats.tokens_per_repair.add(tokens_per_repair)
+        self._stats.tokens_per_repair.add(tokens_per_repair, self._num_requests)
 
-    def _mode(self, rollback_ratio: float, predraft_seconds: float) -> Mode:
+    @property
+    def _is_repair_due(self) -> bool:
+        """Otherwise a repair that was slow once would never be timed again."""
+        return self._setting == "hybrid" and self._stats.rounds_since_repair >= self._stats.repair_interval
+
+    def _mode(self, rollback_ratio: float, repair_seconds: float, predraft_seconds: float) -> Mode:
         """Updates `threshold`, and returns the mode that the setting gives for this rollback ratio."""
         num_rows = self._num_requests * self._stats.rows_per_draft.value
         verify_all = self._step_seconds(num_rows)
@@ -162,7 +190,7 @@ class ModeController:
             self.tokens_per_draft,
             verify_all=verify_all,
             verify_survivors=verify_survivors,
-            repair=self._stats.repair_seconds.value,
+            repair=repair_seconds,
             predraft=predraft_seconds,
             repair_shortfall=max(
                 self.tokens_per_draft - (self._stats.tokens_per_repair.value or self.tokens_per_draft), 0

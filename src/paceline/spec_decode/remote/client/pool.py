@@ -12,6 +12,7 @@ from paceline.spec_decode.remote.client.drafter_client import DrafterClient, Han
 from paceline.spec_decode.remote.keys import Keys
 from paceline.spec_decode.remote.sockets import Connection
 
+_POLL_RESOLUTION = 1e-3  # ZeroMQ waits for whole milliseconds.
 _POLL_INTERVAL_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 1.0
 _TOKENIZER_SECONDS = 10.0  # For a drafter to index the target's tokenizer.
@@ -58,6 +59,12 @@ class DrafterPool:
             if not self._closing.is_set():
                 for client in self._clients:
                     client.poll()
+
+    def poll_until(self, clients: Sequence[DrafterClient], moment: float) -> None:
+        """Handles these clients' messages as they come, and returns shortly before a moment."""
+        while time.monotonic() < moment - _POLL_RESOLUTION and any(client.connection for client in clients):
+            _wait_for_activity(clients, moment)
+            self.poll()
 
     def wait_for_replies(self, clients: Sequence[DrafterClient], deadline: float) -> None:
         """Waits for all of these clients at once, and for each at most until the deadline or its breaker's timeout."""

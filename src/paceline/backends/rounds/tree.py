@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.growth import Floats
-from paceline.backends.segments import NO_TOKEN, ROOT, Ints, ranges
+from paceline.backends.segments import NO_TOKEN, ROOT, Floats, Ints, ranges
 
 Bools: TypeAlias = NDArray[np.bool_]
 _Values = TypeVar("_Values", bound=NDArray[Any])

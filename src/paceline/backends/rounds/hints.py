@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.backends.growth import Floats
-from paceline.backends.segments import NO_TOKEN, ROOT, Ints
-from paceline.spec_decode.tree import Bools, Source, TreeBatch
+from paceline.backends.rounds.tree import Bools, Source, TreeBatch
+from paceline.backends.segments import NO_TOKEN, ROOT, Floats, Ints
 
 # These two are indexed by source.
 _IS_FROM_LOOKUP = np.isin(range(max(Source) + 1), [Source.LOOKUP, Source.PREDICTION])
 _IS_FROM_MODEL = np.isin(range(max(Source) + 1), [Source.MODEL, Source.RUNNER_UP])
 
-_DISPUTED_WEIGHT = 0.3  # Scales lookup's confidence in a token that is not the model's first choice.
+DISPUTED_WEIGHT = 0.3  # Scales lookup's confidence in a token that is not the model's first choice.
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def rescored(hints: TreeBatch, model_confidences: Floats, is_first_choice: Bools, is_judged: Bools) -> TreeBatch:
     """Combines lookup's confidence in each token with the draft model's, where the model has judged the token."""
-    weights = np.where(is_first_choice, 1, _DISPUTED_WEIGHT)
+    weights = np.where(is_first_choice, 1, DISPUTED_WEIGHT)
     combined = model_confidences + (1 - model_confidences) * hints.confidences * weights
     is_rescored = is_judged & (hints.sources == Source.LOOKUP.value)
     verdicts = np.where(is_first_choice, Source.AGREED.value, Source.DISPUTED.value)
