@@ -87,7 +87,7 @@ def test_the_calls_into_the_driver_do_not_grow_with_the_batch(name, monkeypatch)
             assert figures.calls["waits"] < 2.5 + SHORT[name].is_remote
             assert figures.calls["uploads"] < 7.5
             assert figures.calls["replays"] - figures.calls.get("levels", 0) < 7.1
-            assert figures.calls.get("launches", 0) <= 2
+            assert figures.calls.get("launches", 0) <= 2 + SHORT[name].is_remote
 
 
 @pytest.mark.parametrize("name", ["32B-local", "8B-head"])

@@ -48,5 +48,5 @@ def test_plan_reads_the_measurements_of_remote(cli):
         return {(cell["contender"], cell["concurrency"], cell["drafter_traffic"]): cell[key] for cell in cells}
 
     assert speeds(planned["results"]["cells"], "measured_tokens_per_second") == speeds(measured, "tokens_per_second")
-    latencies = [cell["latencies"] for cell in measured if cell["contender"] == "hybrid"]
+    latencies = [cell["latencies"] | {"is_asynchronous": False} for cell in measured if cell["contender"] == "hybrid"]
     assert [case["latencies"] for case in planned["settings"]["cases"]] == latencies

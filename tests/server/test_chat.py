@@ -108,4 +108,4 @@ def test_a_prediction_is_drafted_from_and_changes_nothing():
             counts = answer["usage"]["completion_tokens_details"]
             assert answer["choices"] == expected
             assert least <= counts["accepted_prediction_tokens"] <= most
-            assert counts["rejected_prediction_tokens"] > 0
+            assert (counts["rejected_prediction_tokens"] > 0) == (text == edited)  # The other is never drafted from.

@@ -1,5 +1,6 @@
 import pytest
 
+from paceline.backends.reference import ReferenceBackend
 from paceline.backends.rounds.host_table import HostSeatTable
 from paceline.backends.segments import ints
 from tests.spec_decode.trees import by_path
@@ -17,7 +18,7 @@ from tests.spec_decode.trees import by_path
     ],
 )
 def test_continuations(text, branches):
-    table = HostSeatTable(None, 2, 99, 256)
+    table = HostSeatTable(ReferenceBackend(), 2, 99, 256)
     for seat, tokens in enumerate([b"the dog. the d", text.encode()]):
         table.seat(seat, list(tokens), 99, set())
     table.look_up(ints([0, 1]), 8)
