@@ -21,6 +21,7 @@ from tests.engines import REAL_MODEL, ScriptedDrafter, assert_idle, complete, en
 from tests.gguf_files import as_gguf
 from tests.heads import write_head
 from tests.kv_cache.views import SMALL_VIEW
+from tests.models.test_logits import FAMILIES
 from tests.spec_decode.remote.fleet import drafter_thread
 
 PROMPTS = [random_prompt(300), random_prompt(7, 1)]
@@ -152,7 +153,9 @@ def test_two_ranks_of_the_real_model_each_hold_under_60_percent(monkeypatch):
     assert min(gains) / model_bytes > 0.25  # otherwise the measurement has missed the weights
 
 
-@pytest.mark.parametrize("settings", [QWEN35_MOE, GEMMA4_MOE | GEMMA4_EDGE], ids=["recurrent", "windows"])
+@pytest.mark.parametrize(
+    "settings", [QWEN35_MOE, GEMMA4_MOE | GEMMA4_EDGE, FAMILIES["olmo3"]], ids=["recurrent", "windows", "wide norms"]
+)
 def test_hybrid_models_with_trees_partial_verification_and_the_prefix_cache(tmp_path, settings):
     folder = write_checkpoint(tmp_path, max_position_embeddings=512, **settings)
     options = {"draft": "none", "max_num_batched_tokens": 100, **SMALL_VIEW}

@@ -23,6 +23,12 @@ SOURCES = {
     "gemma3": GEMMA3_AS_PUBLISHED | {"norms": 0.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma4-edge": GEMMA4_EDGE | {"hidden_size_per_layer_input": 8},
     "gemma4-moe": GEMMA4_MOE | {"num_hidden_layers": 2, "layer_types": GEMMA4_MOE["layer_types"][:2]},
+    "granite": FAMILIES["granite4"]
+    | {"shared_intermediate_size": 32, "mamba_n_heads": 2, "num_hidden_layers": 1}
+    | {"layer_types": ["attention"]},
+    "granitemoe": FAMILIES["granite-moe"] | {"num_local_experts": 3, "num_experts_per_tok": 2, "num_hidden_layers": 1},
+    "olmo2": FAMILIES["olmo2"] | {"attention_bias": False, "num_hidden_layers": 1},
+    "olmo3": FAMILIES["olmo3"] | {"rope_scaling": FAMILIES["olmo3"]["rope_scaling"] | {"attention_factor": 1.5}},
     "ministral3": FAMILIES["ministral3"],
     "phi3": FAMILIES["phi4-mini"] | {"hidden_size": 64, "sliding_window": 21, "num_hidden_layers": 1},
     "qwen35": QWEN35 | {"linear_value_head_dim": 32},
@@ -75,6 +81,8 @@ def test_quantized_value_heads_are_put_in_order_without_rounding_them_again(tiny
         ("qwen35", {"qwen35.ssm.inner_size": None}, "lacks 'ssm.inner_size'"),
         ("qwen35", {"qwen35.ssm.time_step_rank": 0}, "metadata of .* is not valid"),
         ("qwen35", {"qwen35.ssm.dt_b_c_rms": True}, "ssm.dt_b_c_rms"),
+        ("granite", {"granite.rope.scaling.finetuned": False}, "turns rope off"),
+        ("granitemoe", {"granitemoe.expert_shared_feed_forward_length": 32}, "expert_shared_feed_forward_length"),
         ("gemma4-edge", {"gemma4.attention.sliding_window_pattern": 6}, "metadata of .* is not valid"),
         ("gemma4-edge", {"gemma4.rope.dimension_count_swa": 8}, "differ in size"),
     ],

@@ -12,8 +12,9 @@ from transformers import AutoConfig
 from paceline import ModelError, OptionError
 from paceline.backends.cpu.backend import CpuBackend
 from paceline.backends.reference import ReferenceBackend
+from paceline.backends.segments import Segment, SegmentBatch, shared_table
 from paceline.config import EngineOptions
-from paceline.loader.discovery import find_checkpoints
+from paceline.loader.discovery import find_checkpoints, open_target
 from paceline.models.config import parse_config
 from paceline.models.family import Family
 from paceline.models.layers import DecoderLayer
@@ -22,9 +23,12 @@ from paceline.models.spec import TensorNames
 from paceline.models.weight_loader import WeightFormats
 from paceline.sharding import TensorParallelGroup
 from paceline.startup.loading import load_models
+from paceline.training.draft import TargetWeights
+from paceline.utils.progress import Reporter
 from tests.checkpoints import GEMMA3, GEMMA4_EDGE, MOE, QWEN35_MOE, VOCAB, write_checkpoint
 from tests.engines import load, random_prompt, runtime_with
 from tests.models.logits import oracle_model, our_logits, runner_logits
+from tests.models.test_logits import GRANITE4
 
 TOKENS = random_prompt(40)
 
@@ -171,6 +175,8 @@ def test_a_multimodal_checkpoint_runs_as_its_text_model(tmp_path, wrapper, prefi
         (QWEN35_MOE, "linear_conv_kernel_dim", 5),
         (QWEN35_MOE, "linear_num_value_heads", 3),
         (QWEN35_MOE, "layer_types", ["sliding_attention"] * 3),
+        (GRANITE4, "layer_types", ["attention", "mamba"]),
+        (GRANITE4, "num_local_experts", 4),
         ({"family": "mistral"}, "llama_4_scaling_beta", 0.1),
     ],
 )
@@ -180,3 +186,16 @@ def test_a_variant_that_is_not_implemented_is_refused_by_its_key(settings, key, 
     assert parse_config("it", config).layers
     with pytest.raises(ModelError, match=key):
         parse_config("it", config | {key: value})
+
+
+def test_a_head_and_its_teacher_see_granite_s_own_hidden_states_and_logits(tmp_path):
+    folder = write_checkpoint(tmp_path, **GRANITE4)
+    expected = oracle_model(folder)(torch.tensor([TOKENS]), output_hidden_states=True)
+    runner = runtime_with(folder, draft="none", kv_cache_dtype="float32").engine.runner
+    with runner.borrowed_pages(len(TOKENS)) as pages:
+        segment = Segment(TOKENS, range(len(TOKENS)), len(TOKENS), shared_table(pages), (), 1)
+        middle, last = map(runner.backend.to_host, runner.run(SegmentBatch.of([segment]), (1, 2)).aux_hidden_states)
+    np.testing.assert_allclose(middle, expected.hidden_states[1][0], atol=1e-4)
+    target = open_target(str(folder), EngineOptions())
+    teacher = TargetWeights.read(target.spec, target.fetch(Reporter())[1], torch.device("cpu")).teacher
+    np.testing.assert_allclose(teacher.logits(torch.tensor(last), teacher.lm_head), expected.logits[0], atol=5e-4)

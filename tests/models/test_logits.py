@@ -26,6 +26,10 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 21, "num_hidden_layers":
 SMOLLM3 = {"family": "smollm3", "num_hidden_layers": 4, "pad_token_id": None}
 MINISTRAL3_ROPE = {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3, "mscale": 1.0}
 MINISTRAL3_ROPE |= {"mscale_all_dim": 1.0, "factor": 16.0}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 2.0, "attention_multiplier": 0.1}
+GRANITE4 = GRANITE | {"family": "granitemoehybrid", "layer_types": ["attention"] * 2, "num_local_experts": 0}
+GRANITE4 |= {"shared_intermediate_size": 104, "num_experts_per_tok": 0}
+OLMO = {"pad_token_id": None}
 PHI3 = {"family": "phi3", "pad_token_id": None}
 FACTORS = {"long_factor": [1.0, 1.5, 2.0, 4.0, 7.0, 9.0], "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5]}
 LONG_ROPE = {"rope_parameters": {"rope_type": "longrope", **FACTORS}, "partial_rotary_factor": 0.75}
@@ -64,6 +68,12 @@ FAMILIES = {
     "ministral3": {"family": "ministral3", "head_dim": 24, "rope_parameters": YARN | MINISTRAL3_ROPE},
     "phi3": PHI3 | {"sliding_window": 21},
     "phi4-mini": PHI3 | LONG_ROPE | {"tie_word_embeddings": True},
+    "granite": GRANITE | {"family": "granite", "attention_bias": True, "rms_norm_eps": 0.1},
+    "granite-moe": GRANITE | {"family": "granitemoe", "num_local_experts": 6, "num_experts_per_tok": 5},
+    "granite4": GRANITE4 | {"position_embedding_type": "rope", "tie_word_embeddings": True},
+    "granite4-nope": GRANITE4,
+    "olmo2": OLMO | {"family": "olmo2", "attention_bias": True},
+    "olmo3": OLMO | {"family": "olmo3", "sliding_window": 21, "layer_types": [SLIDING, FULL], "rope_scaling": YARN},
     "gemma3": GEMMA3 | {"norms": 0.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma4-wide-heads": GEMMA4 | {"global_head_dim": 512, "norms": 0.3},
     "gemma4-edge": GEMMA4_EDGE,
@@ -96,6 +106,7 @@ def test_tiny_checkpoints(tmp_path, family):
         "qwen3-yarn",
         "ministral3",
         "phi4-mini",
+        "olmo3",
         "gemma4-edge",
         "gemma4-moe",
         "qwen3.5-moe",

@@ -29,6 +29,9 @@ _SIBLINGS = (
     _Sibling("qwen3_moe", {151936}, "Qwen/Qwen3-0.6B", 0.6e9),
     _Sibling("qwen3_5_text", {248320}, "Qwen/Qwen3.5-0.8B", 0.75e9),
     _Sibling("qwen3_5_moe_text", {248320}, "Qwen/Qwen3.5-0.8B", 0.75e9),
+    _Sibling("granite", {100352}, "ibm-granite/granite-4.0-350m", 0.35e9),
+    _Sibling("granitemoehybrid", {100352}, "ibm-granite/granite-4.0-350m", 0.35e9),
+    _Sibling("olmo2", {100352}, "allenai/OLMo-2-0425-1B-Instruct", 1.48e9),
 )
 # It drafts for any other target that is large enough, through text. Few models are as small and as good, and its
 # Apache 2.0 licence needs no sign-in and restricts no use.

@@ -81,7 +81,7 @@ class ModelSource:
         if not (self.folder / filename).exists():
             return None
         try:
-            value = json.loads(read_text(self.folder / filename))
+            value = json.loads(read_text(self.folder / filename), object_hook=_with_special_floats)
         except (ValueError, RecursionError, FileError) as error:
             raise ModelError(
                 f"{filename} of {self.name} is damaged ({error}); repair it or download it again"
@@ -148,3 +148,8 @@ def hub_errors(name: str, filename: str | None = None) -> Iterator[None]:
         raise ModelError(
             f"{name!r} is not a folder and could not be downloaded ({cause}); check the name, the network and the disk"
         ) from error
+
+
+def _with_special_floats(value: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers writes one as an object."""
+    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value

@@ -29,6 +29,10 @@ _PICKLE = "pytorch_model.bin"
 _TEXT_MODEL = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 _TEXT_LM_HEAD = re.compile(r"^language_model\.(?=lm_head\.)")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts\.)(gate_up|down)_proj")
+_GRANITE_EXPERTS = {
+    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+}
 
 
 class Quantized(NamedTuple):
@@ -236,6 +240,8 @@ def stored_names(source: ModelSource, *, quiet: bool = False) -> Collection[str]
 def _tensors_in(place: _Place, shape: list[int]) -> Iterator[tuple[str, list[int], _Place]]:
     """Yields the name, the shape and the place of each tensor that a stored one holds."""
     name = _TEXT_LM_HEAD.sub("", _TEXT_MODEL.sub("model.", place.name))
+    for stored, usual in _GRANITE_EXPERTS.items():
+        name = name.replace(stored, usual)
     if not (len(shape) == 3 and (match := _STACKED_EXPERTS.fullmatch(name))):
         yield name, shape, place
         return

@@ -20,7 +20,7 @@ class Decoder:
         self._layers = [
             spec.layer_class(weights, spec, index, names.layer_prefix(index)) for index in range(len(spec.layers))
         ]
-        self.final_norm = spec.norm(weights, names.final_norm)
+        self.final_norm = spec.norm(weights, names.final_norm, scale=spec.logit_scale)
         embedding = self._by_token(names.embedding, weights.shard, is_lm_head=spec.tied_embeddings)
         self._embedding = self._lm_head = weights.linear(embedding)
         if not spec.tied_embeddings:
@@ -53,8 +53,8 @@ class Decoder:
         logit_rows: RowIndices | None = rows.logit_rows  # None once the other rows have left
         aux_hidden_states = {}
         hidden_states = self._embed(context, self._embedding)
-        if spec.embedding_scale != 1:
-            hidden_states = ops.scale(hidden_states, spec.embedding_scale)
+        if (scale := spec.embedding_scale / spec.residual_scale) != 1:
+            hidden_states = ops.scale(hidden_states, scale)
         if spec.per_layer_input_size:
             context = replace(context, per_layer_inputs=self._per_layer_inputs(context, hidden_states))
         for index, layer in enumerate(self._layers):
@@ -76,6 +76,8 @@ class Decoder:
         if spec.logit_cap:
             local_logits = ops.soft_cap(local_logits, spec.logit_cap)
         logits = context.tp_group.all_gather(local_logits, spec.vocab_size)
+        if spec.residual_scale != 1:
+            aux_hidden_states = {index: ops.scale(one, spec.residual_scale) for index, one in aux_hidden_states.items()}
         return Outputs([logits], [aux_hidden_states[index] for index in aux_layers])
 
     def _embed(self, context: ForwardContext, table: Linear) -> Activations:

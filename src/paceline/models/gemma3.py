@@ -13,6 +13,7 @@ from paceline.models.weight_loader import WeightProvider
 from paceline.utils.checks import check_number
 
 GGUF_NORMS = (("post_attention_norm", "post_attention_layernorm"), ("post_ffw_norm", "post_feedforward_layernorm"))
+GGUF_WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
 _LAYERS_OF_27B = 62
 
 
@@ -34,15 +35,19 @@ class Gemma3Layer(DecoderLayer):
 
 def _gguf_config(file: GgufFile, config: Mapping[str, Any]) -> dict[str, Any]:
     """The file has no softmax scale. As in llama.cpp, it is that of the published model with so many layers."""
+    is_27b = config["num_hidden_layers"] == _LAYERS_OF_27B
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+    return {"query_pre_attn_scalar": scalar, **gguf_layer_types(file, config)}
+
+
+def gguf_layer_types(file: GgufFile, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads `GGUF_WINDOW_KEYS`. A window with no pattern has that of the family."""
     num_layers, window = config["num_hidden_layers"], file.metadata.get("attention.sliding_window")
-    scalar = (
-        config["hidden_size"] // config["num_attention_heads"] if num_layers == _LAYERS_OF_27B else config["head_dim"]
-    )
     layers = {"sliding_window": window} if window else {"layer_types": ["full_attention"] * num_layers}
     if window and (pattern := file.metadata.get("attention.sliding_window_pattern")):
         is_sliding = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(num_layers)]
         layers["layer_types"] = ["sliding_attention" if one else "full_attention" for one in is_sliding]
-    return {"query_pre_attn_scalar": scalar, **layers}
+    return layers
 
 
 class Gemma3(Family):
@@ -55,7 +60,7 @@ class Gemma3(Family):
         architecture="gemma3",
         keys={"rope.freq_base_swa": "rope_local_base_freq", "final_logit_softcapping": "final_logit_softcapping"},
         read_config=_gguf_config,
-        further_keys=("attention.sliding_window", "attention.sliding_window_pattern"),
+        further_keys=GGUF_WINDOW_KEYS,
         layer_tensors=GGUF_NORMS,
     )
 

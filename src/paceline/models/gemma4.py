@@ -37,7 +37,7 @@ class _MlpAndExperts:
         self._experts_output_norm = model.norm(weights, prefix + "post_feedforward_layernorm_2")
 
     def forward(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm | None, residual: Activations | None
     ) -> Activations:
         assert residual is None, "the layer normalizes this result before it adds the residual"
         ops = context.backend

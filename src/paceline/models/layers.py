@@ -8,7 +8,7 @@ sum has the residual and the bias just once, only rank 0 adds them.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -37,9 +37,16 @@ class TokenMixer(ABC):
 
 class FeedForward(Protocol):
     def forward(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm | None, residual: Activations | None
     ) -> Activations:
         """Returns residual + mlp(norm(hidden_states))."""
+
+
+class QkvMatrices(NamedTuple):
+    queries: list[Matrix]
+    gates: list[Matrix]  # of the heads' outputs, if they have any
+    key: Matrix
+    value: Matrix
 
 
 class SelfAttention(TokenMixer):
@@ -56,7 +63,7 @@ class SelfAttention(TokenMixer):
         def head_norm(name: str, is_present: bool) -> Norm | None:
             return model.norm(weights, prefix + name, spec.head_dim) if is_present else None
 
-        queries, gates, key, value = _qkv_matrices(spec, names, heads)
+        queries, gates, key, value = self.matrices(spec, names, heads)
         if spec.takes_external_kv:
             self._kv = weights.linears(projection(key, value))
             self._qkv = weights.linears(projection(*queries)) + self._kv
@@ -77,10 +84,18 @@ class SelfAttention(TokenMixer):
         self._output = weights.linear(split_by_inputs(output, inputs, weights.shard, bias=spec.output_bias))
         self._index = index
 
+    def matrices(self, spec: AttentionSpec, names: TensorNames, heads: HeadShard) -> QkvMatrices:
+        """The rows that this rank multiplies by."""
+        return qkv_matrices(spec, names, heads)
+
+    def qkv(self, context: ForwardContext, hidden_states: Activations, norm: Norm | None) -> Activations:
+        """This rank's heads, as `ModelOps.attend` takes them."""
+        return project(context.backend, hidden_states, self._qkv, norm)
+
     def attend(self, context: ForwardContext, hidden_states: Activations, norm: Norm | None) -> Activations:
         ops = context.backend
         group, layer = context.kv_layout.places[self._index]
-        qkv = project(ops, hidden_states, self._qkv, norm)
+        qkv = self.qkv(context, hidden_states, norm)
         attended = context.attend(qkv, context.rows.plans[group], layer, self._attention)
         if self._output_gate is None:
             return attended
@@ -100,7 +115,7 @@ class Mlp(FeedForward):
         self._down = weights.linear(down.under(prefix))
 
     def forward(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm | None, residual: Activations | None
     ) -> Activations:
         return context.tp_group.all_reduce(self.partial_sum(context, hidden_states, norm, residual))
 
@@ -153,7 +168,7 @@ class MixtureOfExperts(FeedForward):
             self._shared_gate = weights.linear(replace(gate, fixed_format="float32"))
 
     def forward(
-        self, context: ForwardContext, hidden_states: Activations, norm: Norm, residual: Activations | None
+        self, context: ForwardContext, hidden_states: Activations, norm: Norm | None, residual: Activations | None
     ) -> Activations:
         ops = context.backend
         normed = ops.normalize(hidden_states, norm)
@@ -174,14 +189,14 @@ class DecoderLayer(Layer):
         self, weights: WeightProvider, model: ModelSpec, index: int, prefix: str, *, input_size: int | None = None
     ) -> None:
         """`input_size` is the width of the attention's input, where that is not the hidden size."""
-        mlp = model.layers[index].mlp
-        self.input_norm = model.norm(weights, prefix + model.names.input_norm)
+        mlp, names = model.layers[index].mlp, model.names
+        self.input_norm = model.norm(weights, prefix + names.input_norm) if names.input_norm else None
         self.attention = self.new_mixer(weights, model, index, prefix, input_size or model.hidden_size)
-        self.mlp_norm = model.norm(weights, prefix + model.names.mlp_norm)
+        self.mlp_norm = model.norm(weights, prefix + names.mlp_norm) if names.mlp_norm else None
         if isinstance(mlp, MoeSpec):
             self.mlp = self.new_mixture(weights, model, mlp, prefix)
         else:
-            self.mlp = Mlp(weights, model, mlp, prefix + model.names.mlp)
+            self.mlp = Mlp(weights, model, mlp, prefix + names.mlp)
 
     def new_mixer(
         self, weights: WeightProvider, model: ModelSpec, index: int, prefix: str, input_size: int
@@ -205,10 +220,8 @@ class DecoderLayer(Layer):
         return self.mlp.forward(context, hidden_states, self.mlp_norm, hidden_states)
 
 
-def _qkv_matrices(
-    spec: AttentionSpec, names: TensorNames, heads: HeadShard
-) -> tuple[list[Matrix], list[Matrix], Matrix, Matrix]:
-    """This rank's rows of the queries, of any output gates, of the keys and of the values."""
+def qkv_matrices(spec: AttentionSpec, names: TensorNames, heads: HeadShard) -> QkvMatrices:
+    """Returns the rows of these heads."""
     num_queries, num_keys = spec.num_heads * (1 + spec.output_gate), spec.num_kv_heads
 
     def by_head(name: str, num_heads: int, local: range, first_fused: int) -> Matrix:
@@ -221,12 +234,12 @@ def _qkv_matrices(
     value = by_head(names.value, num_keys, heads.keys, num_queries + num_keys)
     value = key if spec.values_from_keys else replace(value, is_sensitive=not names.fused_qkv)
     if not spec.output_gate:
-        return [by_head(names.query, num_queries, heads.queries, 0)], [], key, value
+        return QkvMatrices([by_head(names.query, num_queries, heads.queries, 0)], [], key, value)
     halves = [
         by_head(names.query, num_queries, range(half, half + 1), 0)
         for half in range(2 * heads.queries.start, 2 * heads.queries.stop)
     ]
-    return halves[::2], halves[1::2], key, value
+    return QkvMatrices(halves[::2], halves[1::2], key, value)
 
 
 def project(ops: ModelOps, hidden_states: Activations, weights: Sequence[Linear], norm: Norm | None) -> Activations:

@@ -81,7 +81,7 @@ class TensorNames:
     per_layer_projection: str = "model.per_layer_model_projection"
     per_layer_norm: str = "model.per_layer_projection_norm"
     layers: str = "model.layers."  # followed by the layer's number, a dot, and one of the names below
-    input_norm: str = "input_layernorm"
+    input_norm: str | None = "input_layernorm"  # This and `mlp_norm` are None if the block has no norm before it.
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
     value: str = "self_attn.v_proj"
@@ -89,7 +89,7 @@ class TensorNames:
     query_norm: str = "self_attn.q_norm"
     key_norm: str = "self_attn.k_norm"
     attention_output: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"
     router: str = "mlp.gate"
     shared_expert_gate: str = "mlp.shared_expert_gate"
     mlp: str = "mlp."  # This and the next two are followed by one of the names below them.
@@ -118,6 +118,9 @@ class ModelSpec:
     layer_class: Callable[[WeightProvider, ModelSpec, int, str], Layer]  # takes the layer's index and prefix too
     norm_offset: float = 0.0  # is added to the stored weights of a norm
     embedding_scale: float = 1.0
+    # Multiplies each block's output. The decoder instead keeps the residual divided by it, which costs no operation.
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     per_layer_input_size: int = 0  # the width of a further embedding that each layer gets
     mtp_layer: LayerSpec | None = None  # a layer that the checkpoint has for drafting
@@ -170,9 +173,10 @@ class ModelSpec:
 
         return self.with_attention(choose)
 
-    def norm(self, weights: WeightProvider, name: str, size: int | None = None) -> Norm:
+    def norm(self, weights: WeightProvider, name: str, size: int | None = None, scale: float = 1.0) -> Norm:
         """Loads one of the model's RMSNorms, which by default is as wide as the hidden states."""
-        return weights.norm(name, size or self.hidden_size, self.norm_epsilon, self.norm_offset)
+        epsilon = self.norm_epsilon if size else self.norm_epsilon / self.residual_scale**2
+        return weights.norm(name, size or self.hidden_size, epsilon, self.norm_offset, scale)
 
     def kv_layout(self, kv_format: str, shard: Shard = UNSHARDED, *, frees_windows: bool = True) -> KvCacheLayout:
         mixers = [layer.attention for layer in self.layers]

@@ -176,8 +176,8 @@ class WeightProvider(Protocol):
         self, shape: DeltaNetShape, conv: torch.Tensor, decay_rates: torch.Tensor, decay_biases: torch.Tensor
     ) -> DeltaNet: ...
 
-    def norm(self, name: str, size: int, epsilon: float, offset: float = 0.0) -> Norm:
-        return self.norm_of(self.tensor(f"{name}.weight", [size]) + offset, epsilon)
+    def norm(self, name: str, size: int, epsilon: float, offset: float = 0.0, scale: float = 1.0) -> Norm:
+        return self.norm_of((self.tensor(f"{name}.weight", [size]) + offset) * scale, epsilon)
 
 
 class WeightInventory(WeightProvider):

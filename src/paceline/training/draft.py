@@ -42,9 +42,8 @@ class TargetWeights:
             return torch.cat(list(weights.matrix(f"{name}.weight", spec.vocab_size, spec.hidden_size))).to(device)
 
         embedding = read_matrix(spec.names.embedding)
-        norm = (weights.tensor(f"{spec.names.final_norm}.weight", [spec.hidden_size]).float() + spec.norm_offset).to(
-            device
-        )
+        norm = weights.tensor(f"{spec.names.final_norm}.weight", [spec.hidden_size]).float().to(device)
+        norm = (norm + spec.norm_offset) * spec.logit_scale
         lm_head = embedding if spec.tied_embeddings else read_matrix(spec.names.lm_head)
         return cls(embedding, Teacher(norm, spec.norm_epsilon, lm_head, spec.logit_cap))
 

@@ -177,7 +177,11 @@ class GgufWeights(StoredWeights):
 def _layer_tensors(names: TensorNames) -> list[tuple[str, ...]]:
     """The tensors that all families name alike, as in `GgufMapping.layer_tensors`."""
     return [
-        ("attn_norm", names.input_norm),
+        *(
+            (gguf_name, name)
+            for gguf_name, name in (("attn_norm", names.input_norm), ("ffn_norm", names.mlp_norm))
+            if name
+        ),
         ("attn_qkv", names.query, names.key, names.value),
         ("attn_q", names.query),
         ("attn_k", names.key),
@@ -185,7 +189,6 @@ def _layer_tensors(names: TensorNames) -> list[tuple[str, ...]]:
         ("attn_q_norm", names.query_norm),
         ("attn_k_norm", names.key_norm),
         ("attn_output", names.attention_output),
-        ("ffn_norm", names.mlp_norm),
         ("ffn_gate_inp", names.router),
         ("ffn_gate_inp_shexp", names.shared_expert_gate),
         *((gguf_name, names.mlp + name) for gguf_name, name in _mlp_tensors(names)),
