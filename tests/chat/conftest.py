@@ -8,7 +8,7 @@ from tests.checkpoints import byte_tokenizer, write_checkpoint
 def models(tmp_path_factory):
     """One whose markers are plain text, and one whose markers are tokens."""
     folders = [
-        write_checkpoint(tmp_path_factory.mktemp("m"), vocab_size=270, max_position_embeddings=2048) for _ in "ab"
+        write_checkpoint(tmp_path_factory.mktemp("m"), vocab_size=280, max_position_embeddings=2048) for _ in "ab"
     ]
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(MARKERS)

@@ -3,7 +3,7 @@
 from tests.engines import runtime_with
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>']
-MARKERS += ["[TOOL_CALLS]", "[ARGS]"]
+MARKERS += ["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<function_calls>", "</function_calls>"]
 
 
 def processor_with(model, source, folder, name="template.jinja", **options):

@@ -12,6 +12,7 @@ from paceline.chat.calls import CALL_FORMATS
 from paceline.chat.chat_format import ChatFormat
 from paceline.chat.conversation import Call, Conversation, Function, Turn
 from paceline.chat.reply import Reply
+from paceline.loader.thinking import Thinking
 from paceline.sampling.constraints import Constraint
 from tests.chat.models import processor_with
 from tests.checkpoints import word_tokenizer, write_checkpoint
@@ -137,20 +138,59 @@ def test_a_grammar_allows_just_the_calls_that_parse_and_fit(models, tmp_path, na
     for seed in range(6):
         reply = Reply(reply_format)
         reply.add(random_walk(processor, forced.fresh(), seed), is_last=True)
-        (part,) = reply.parts
-        jsonschema.validate(json.loads(part.text), PARAMETERS)
+        assert {part.kind for part in reply.parts} == {"call"}
+        for part in reply.parts:
+            jsonschema.validate(json.loads(part.text), PARAMETERS)
 
-    def allows(text):
-        return prepare()[0].allows([*processor.tokenizer.encode(text), 0])
+    def allows(text, **fields):
+        return prepare(**fields)[0].allows([*processor.tokenizer.encode(text), 0])
 
-    def call(**arguments):
-        return reply_format.calls.write("weather", arguments).replace("[ARGS]", "[CALL_ID]abcdefghi[ARGS]")
+    def call(count=1, **arguments):
+        return reply_format.calls.write([("weather", arguments)] * count).replace("[ARGS]", "[CALL_ID]abcdefghi[ARGS]")
 
     lead = "Let me see. " * bool(reply_format.calls.opener)
     assert allows("Just {text}.")
     assert allows(lead + call(city="Oslo", days=3))
     assert not allows(lead + call(city="Oslo", days=30))
     assert not allows(call(properties={"city": "Oslo"}))
+    for is_parallel in True, False:
+        assert allows(call(2, city="a", days=3), requires_call=True, allows_parallel_calls=is_parallel) == is_parallel
+    if name == "granite":
+        spelled = [call(city="a", days=days).replace("<|tool_call|>", "<tool_call>") for days in (3, 30)]
+        assert list(map(allows, spelled)) == [True, False]
+
+
+# Granite 3's prints any role, and drops calls. OLMo 3 Think's has names of its own for tools and results.
+GRANITE = "{# <|tool_call|> #}" + template(calls="")
+OLMO_THINK = (
+    "{# <function_calls> #}{% for m in messages if m.role != 'tool' %}<|turn|>{{ m.role }}:{{ m.content }}"
+    "{{ m.functions or ' There are no functions.' if m.role == 'system' }}{% endfor %}<|turn|><think>"
+)
+OSLO_AND_LIMA = ", ".join(f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Lima"))
+
+
+@pytest.mark.parametrize(
+    ("source", "calls", "role", "mode"),
+    [
+        (GRANITE, f"<|tool_call|>[{OSLO_AND_LIMA}]", "tool_response", Thinking.OFF),
+        (
+            OLMO_THINK,
+            '<function_calls>weather(city="Oslo")\nweather(city="Lima")</function_calls>',
+            "environment",
+            Thinking.OPEN,
+        ),
+    ],
+    ids=["granite", "olmo"],
+)
+def test_calls_that_a_template_drops_go_back_in_the_familys_own_form(models, tmp_path, source, calls, role, mode):
+    processor = processor_with(models[1], source, tmp_path)
+    made = [Call(city, "weather", json.dumps({"city": city})) for city in ("Oslo", "Lima")]
+    turns = [*HELLO, Turn("assistant", calls=made), Turn("tool", "Rain."), Turn("tool", "Sun.")]
+    prompt, _, reply_format = ChatFormat(processor).prepare(Conversation(turns=turns, functions=[WEATHER]), greedy(1))
+    text = processor.tokenizer.decode(prompt, skip_special_tokens=False)
+    assert f"<|turn|>assistant:{calls}<|turn|>{role}:Rain.<|turn|>{role}:Sun.<|turn|>" in text
+    assert str(processor.tokenizer.encode(calls))[1:-1] in str(prompt)  # with the markers as tokens
+    assert (text.count("weather"), "no functions" in text, reply_format.thinking_mode) == (3, False, mode)
 
 
 LOOSE = [

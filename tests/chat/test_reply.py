@@ -1,5 +1,6 @@
 """Parsing a model's text, in every family's format, wherever the text is cut into pieces."""
 
+import ast
 import json
 import random
 import re
@@ -36,6 +37,8 @@ KINDS = {
     "gemma": ("gemma4", "", "gemma4", Thinking.OPTIONAL),
     "mistral": ("mistral", "[ARGS]", "mistral", Thinking.OPTIONAL),
     "nemo": ("mistral", "", "mistral", Thinking.OFF),
+    "granite": ("granite", "", "qwen3", Thinking.OPTIONAL),
+    "olmo": ("olmo3", "", "qwen3", Thinking.OPTIONAL),
 }
 
 
@@ -122,6 +125,21 @@ def xml(*pairs):
             [["Hm."], CALL, CALL],
         ),
         ("nemo", '[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}, "id": "abcdefghi"}]', [CALL]),
+        ("granite", f"<|tool_call|>[{F}, {F}]", [CALL, CALL]),
+        ("granite", 'So.\n<tool_call>[\n  {"arguments": {"x": 1}, "name": "f"}\n]</tool_call>', ["So.", CALL]),
+        ("granite", f"<|tool_call|><tool_call>[{F}]", [CALL]),
+        ("granite", f"[{F}]", [CALL]),
+        ("granite", '[{"name": "Paris"}]', ['[{"name": "Paris"}]']),
+        ("olmo", "So. <function_calls>f(x=1)\nf()</function_calls>", ["So.", CALL, ("f", "{}")]),
+        ("olmo", "<function_calls>\n[f(x = 1,), f(\n  x=1\n)]\n</function_calls>\nDone.", [CALL, CALL, "Done."]),
+        ("olmo", "<function_calls>f(x=1)", [CALL]),
+        (
+            "olmo",
+            "<function_calls>f(s='a\")</function_calls>', max-age=None, o={'k': (true, False)})</function_calls>",
+            [("f", '{"s": "a\\")</function_calls>", "max-age": null, "o": {"k": [true, false]}}')],
+        ),
+        ("olmo", "<function_calls>f(1)</function_calls>", ["<function_calls>f(1)</function_calls>"]),
+        ("olmo", "f(x=1)", ["f(x=1)"]),
     ],
 )
 def test_known_answers_at_every_cut(kind, text, expected):
@@ -132,14 +150,15 @@ def test_known_answers_at_every_cut(kind, text, expected):
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"open"}))
 def test_a_limit_inside_a_second_call_leaves_the_first_and_no_markup(kind):
     calls = reply_format(kind).calls
-    call = calls.write("f", {"x": 1})
-    for length in range(len(call)):
-        assert parse(kind, call + calls.separator + call[:length], is_cut=True) in ([CALL], [CALL, CALL]), length
+    one, two = (calls.write([("f", {"x": 1})] * count) for count in (1, 2))
+    for length in range(len(one), len(two)):
+        assert parse(kind, two[:length], is_cut=True) in ([CALL], [CALL, CALL]), length
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", F, "<", "</t", "{", "}", '"', ";"]
 FRAGMENTS += [" ", "\n", "a", "[", ":", "<function=f>", "<parameter=s>", "</parameter>", "<|tool_call>call:f{", '<|"|>']
 FRAGMENTS += ["[TOOL_CALLS]", "[ARGS]", '{"name": "f", "arguments": {', "\\"]
+FRAGMENTS += ["<|tool_call|>", "<function_calls>f(", "</function_calls>", "s=", ")", "'"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -160,14 +179,14 @@ def at_every_cut(kind, text, is_cut=False, **changes):
     return whole
 
 
-THINKERS = ["hermes", "open", "gemma", "mistral"]
+THINKERS = ["hermes", "open", "gemma", "mistral", "granite", "olmo"]
 
 
 def thinking_of(kind):
     """How a reply opens and closes its thinking, and how it writes a call."""
     markers = reply_format(kind).thinking
     opening = "" if kind == "open" else markers.opener + markers.label
-    return opening, markers.closer, lambda **arguments: reply_format(kind).calls.write("f", arguments)
+    return opening, markers.closer, lambda **arguments: reply_format(kind).calls.write([("f", arguments)])
 
 
 @pytest.mark.parametrize("kind", THINKERS)
@@ -192,16 +211,16 @@ def test_thinking_that_never_closes_gives_up_its_last_calls(kind):
     assert [type(part) for part in at_every_cut(kind, text, has_thinking_budget=True)] == [list, str]
 
 
-@pytest.mark.parametrize("kind", ["hermes", "xml", "gemma", "mistral", "nemo"])
+@pytest.mark.parametrize("kind", ["hermes", "xml", "gemma", "mistral", "nemo", "granite", "olmo"])
 def test_text_about_calls_stays_whole(kind):
     calls = reply_format(kind).calls
-    call = calls.write("f", {"s": "@"})
-    texts = [calls.write("NAME", {"x": 1}), f"It is `{call}` here.", f"So:\n```xml\n{call}\n```\nSee?"]
+    call = calls.write([("f", {"s": "@"})])
+    texts = [calls.write([("NAME", {"x": 1})]), f"It is `{call}` here.", f"So:\n```xml\n{call}\n```\nSee?"]
     texts += [f"It opens with {call[:length]} here." for length in range(1, call.index("@"))]
     texts += ["Calls open with `<function=NAME>` here.", "Calls open with\n<function=f> here."]
     for text in texts:
         assert at_every_cut(kind, text) == [text]
-    assert at_every_cut(kind, f"```\na\n```\nSee `b`{calls.write('f', {'x': 1})}") == ["```\na\n```\nSee `b`", CALL]
+    assert at_every_cut(kind, f"```\na\n```\nSee `b`{calls.write([('f', {'x': 1})])}") == ["```\na\n```\nSee `b`", CALL]
 
 
 @pytest.mark.parametrize(
@@ -218,6 +237,12 @@ def test_text_about_calls_stays_whole(kind):
         ("mistral", "[TOOL_CALLS]f[ARGS]{'s': 'a'}"),
         ("gemma", '<|tool_call>call:f{s:<|"|>a}<tool_call|>'),
         ("xml", "<tool_call>\n<function=f>\n<parameter=s>\na"),
+        ("granite", '<|tool_call|>[{"name": "f", "arguments": {"s": "a",}}]'),
+        *(
+            ("olmo", f"<function_calls>f({arguments})</function_calls>")
+            for arguments in ["s=word", "s='a", "x=1, 2", "x=1 + 2", "s=('a')", "s='a' 'b'", "o={1, 2}", "x=nan"]
+        ),
+        ("olmo", "<function_calls>f(nested=" + "[" * 200 + "]" * 200 + ")"),
     ],
 )
 def test_a_malformed_call_is_text_or_keeps_its_malformed_arguments(kind, text):
@@ -226,6 +251,27 @@ def test_a_malformed_call_is_text_or_keeps_its_malformed_arguments(kind, text):
         if isinstance(part, tuple):
             with pytest.raises(json.JSONDecodeError):
                 json.loads(part[1])
+
+
+@pytest.mark.parametrize(
+    "literal",
+    [
+        r"""'it\'s "so"\n\t\\ \x41\101\0\u00e9\U0001F600\a'""",
+        "'a\\\nb'",
+        r"r'\d+\'\n'",
+        '"""a "b"\n\'\'\' c"""',
+        "['', \"\", (), (1,), [None, True,],]",
+        "{1: -2, 'a': {None: +.5, 2.5: 1_000}, 'b': [0x1F, 1e3, 2.]}",
+    ],
+)
+def test_a_python_literal_means_what_it_does_to_python(literal):
+    ((_, arguments),) = at_every_cut("olmo", f"<function_calls>f(o={literal})</function_calls>")
+    assert json.loads(arguments) == json.loads(json.dumps({"o": ast.literal_eval(literal)}))
+
+
+def test_jsons_escapes_and_unknown_ones_in_a_python_call():
+    ((_, arguments),) = at_every_cut("olmo", r"""<function_calls>f(s="\ud83d\ude00\/", t='C:\dir\Users\é\/')""")
+    assert json.loads(arguments) == {"s": "😀/", "t": r"C:\dir\Users\é\/"}
 
 
 def test_markup_in_structured_output_is_data():
@@ -295,7 +341,7 @@ def spells_the_end_of_a_value(kind, text, inner_call):
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"open"}))
 def test_any_arguments_come_back_as_they_were_written(kind):
     rng, calls = random.Random(0), reply_format(kind).calls
-    inner_call = calls.write("f", {"s": "a", "t": "b", "x": 1})
+    inner_call = calls.write([("f", {"s": "a", "t": "b", "x": 1})])
     for _ in range(NUM_EXAMPLES):
         written = []
         for _ in range(rng.randint(1, 2)):
@@ -303,7 +349,7 @@ def test_any_arguments_come_back_as_they_were_written(kind):
             written.append(dict(rng.sample([*members, ("nested", [random_value(rng, inner_call)])], 4)))
         if any(spells_the_end_of_a_value(kind, text, inner_call) for text in strings_in(written)):
             continue
-        text = calls.separator.join(calls.write("f", arguments) for arguments in written)
+        text = calls.write([("f", arguments) for arguments in written])
         for cuts in (), rng.sample(range(len(text)), len(text) // 3):
             parts = parse(kind, text, cuts, holds_calls=rng.random() < 0.5)
             assert [(name, json.loads(arguments)) for name, arguments in parts] == [("f", one) for one in written]
@@ -330,12 +376,12 @@ def strings_in(value):
 )
 def test_a_value_may_close_itself_if_the_call_cannot_go_on_from_there(kind, value):
     for arguments in {"s": value}, {"s": value, "t": "a"}, {"s": "a", "t": value}:
-        assert at_every_cut(kind, reply_format(kind).calls.write("f", arguments)) == [("f", json.dumps(arguments))]
+        assert at_every_cut(kind, reply_format(kind).calls.write([("f", arguments)])) == [("f", json.dumps(arguments))]
 
 
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"open"}))
 def test_text_and_arguments_are_not_held_back(kind):
     assert [delta.text for delta in Reply(reply_format(kind)).add("Hello there")] == ["Hello there"]
-    call = reply_format(kind).calls.write("f", {"s": "a long text"})
+    call = reply_format(kind).calls.write([("f", {"s": "a long text"})])
     deltas = Reply(reply_format(kind)).add(call[: call.index("text")])
     assert "".join(delta.text for delta in deltas) == '{"s": "a long '

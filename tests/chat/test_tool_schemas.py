@@ -15,7 +15,7 @@ from tests.chat.models import processor_with
 from tests.checkpoints import EOS, TEMPLATE
 from tests.engines import greedy
 
-FORMATS = ["qwen3_coder", "gemma4", "hermes"]
+FORMATS = ["qwen3_coder", "gemma4", "olmo3", "hermes"]
 STRING, SMALL = {"type": "string"}, {"type": "integer", "minimum": 1, "maximum": 5}
 
 
@@ -124,7 +124,7 @@ class Tool:
         return True
 
     def allows(self, arguments):
-        return self.allows_text(self.reply_format.calls.write("f", arguments))
+        return self.allows_text(self.reply_format.calls.write([("f", arguments)]))
 
     def read(self, text):
         reply = Reply(self.reply_format)
@@ -135,7 +135,7 @@ class Tool:
     def random_call(self, seed):
         """Takes random tokens that the grammar allows, and is quick to close a free text."""
         rng, grammar, tokens, plan = random.Random(seed), self.grammar.fresh(), [], []
-        closers = ["\n</parameter>\n", '<|"|>', '"', ">\n", ":"]
+        closers = ["\n</parameter>\n", '<|"|>', '"', ">\n", ":", "="]
         exponent, digit = self.tokenizer.encode("E1")
         while not tokens or tokens[-1] != EOS:
             bits = np.unpackbits(np.frombuffer(grammar.mask(()), np.uint8), bitorder="little")
@@ -151,14 +151,14 @@ class Tool:
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", FORMATS[:2])
+@pytest.mark.parametrize("name", FORMATS[:-1])
 def test_the_grammar_allows_what_fits_and_it_is_read_in_its_types(processor, name, case):
     parameters, fitting, unfitting = CASES[case]
     validator = jsonschema.Draft202012Validator(parameters, format_checker=jsonschema.FormatChecker())
     tool = Tool(processor, name, parameters, is_strict=True)
     assert (validator.is_valid(fitting), validator.is_valid(unfitting)) == (True, False)
     assert (tool.allows(fitting), tool.allows(unfitting)) == (True, False)
-    assert tool.read(tool.reply_format.calls.write("f", fitting)) == fitting
+    assert tool.read(tool.reply_format.calls.write([("f", fitting)])) == fitting
     for seed in range(3):
         validator.validate(tool.read(tool.random_call(seed)))
 
@@ -192,7 +192,7 @@ def test_only_what_cannot_be_enforced_is_relaxed(processor, name, loose, value):
 def test_a_strict_tool_is_enforced_however_its_call_opens(processor):
     tool = Tool(processor, "qwen3_coder", closed(n=SMALL), is_strict=True, requires_call=False)
     for number in 5, 250:
-        call = tool.reply_format.calls.write("f", {"n": number})
+        call = tool.reply_format.calls.write([("f", {"n": number})])
         bare = call.removeprefix("<tool_call>\n")
         assert {tool.allows_text(text) for text in (call, bare, f"So:\n {bare}")} == {number == 5}
     spelled = [token for character in call for token in tool.tokenizer.encode(character)]

@@ -137,13 +137,14 @@ class ChatFormat:
     def _lead_rule(self) -> str:
         return self._calls.lead and to_json("\n" + self._calls.lead)
 
-    def _call_bodies(self, rules: Rules, functions: Sequence[Function]) -> str:
-        return rules.add(" | ".join(self._calls.rule(rules, function) for function in functions))
+    def _call_bodies(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
+        call = rules.add(" | ".join(self._calls.rule(rules, function) for function in functions))
+        return self._calls.group_rule(rules, call, allows_several=allows_several)
 
     def _calls_rule(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
         calls = self._calls
         opener = rules.literal(calls.opener) if calls.opener else ""
-        call = f"{opener} {self._lead_rule} {self._call_bodies(rules, functions)}"
+        call = f"{opener} {self._lead_rule} {self._call_bodies(rules, functions, allows_several)}"
         separator = to_json(calls.separator) if calls.separator else ""
         return f"{call} ({separator} {call})*" if allows_several else call
 
@@ -156,12 +157,11 @@ class ChatFormat:
             return " | ".join([*options, self._calls_rule(rules, functions, allows_several)])
         if calls.accepts_bare_json:
             options += [json_call_rule(rules, function) for function in functions]
-        bodies = self._call_bodies(rules, functions)
+        bodies = self._call_bodies(rules, functions, allows_several)
 
         def through_opening(text: str) -> str:
             openings = [f"{rules.text_through(calls.opener, f'({text})?')} {self._lead_rule}"]
-            if calls.lead:
-                openings.append(rules.text_through(calls.lead, rf"(({text})?\n)?[ \t\r]*"))
+            openings += [rules.text_through(one, rf"(({text})?\n)?[ \t\r]*") for one in calls.other_openers]
             return rules.add(" | ".join(openings))
 
         later_calls = f"({through_opening('(?s:.+)')} {bodies})* {_ANY_TEXT}?" * allows_several

@@ -4,8 +4,10 @@ A parser is a generator that yields whenever it needs more text. It never sees w
 so its result cannot depend on how the text was cut.
 """
 
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from paceline.loader.thinking import SPACES
@@ -79,6 +81,13 @@ class Scanner:
         while (character := (yield from self.peek())) and character in characters:
             self.position += 1
 
+    def read_word(self, stops: str) -> Parse[str]:
+        """Reads up to the first of the characters in `stops`."""
+        start = self.position
+        while (character := (yield from self.peek())) and character not in stops:
+            self.position += 1
+        return self.text[start : self.position]
+
     def accept_after_spaces(self, literal: str) -> Parse[bool]:
         yield from self.skip()
         return (yield from self.accept(literal))
@@ -88,10 +97,10 @@ class Scanner:
 
         At the end of the text it returns an empty string. With `trims` it stops before any white space there.
         """
-        searched = self.position
+        searched, pattern = self.position, _any_of(*markers)
         while True:
-            found = [(start, marker) for marker in markers if (start := self.text.find(marker, searched)) >= 0]
-            end, marker = min(found, default=(len(self.text), ""))
+            found = pattern.search(self.text, searched)
+            end, marker = (found.start(), found[0]) if found else (len(self.text), "")
             searched = end if self.is_final else min(end, self._first_possible_start(markers, searched))
             certain = self.text[self.position : searched]
             certain = certain.rstrip(SPACES) if trims else certain
@@ -116,3 +125,9 @@ class Scanner:
         return next(
             (at for at in starts if any(one.startswith(self.text[at:]) and len(one) > end - at for one in markers)), end
         )
+
+
+@cache
+def _any_of(*markers: str) -> re.Pattern[str]:
+    """A search for each marker in turn would read all of the text for one that never comes, at every call."""
+    return re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")

@@ -15,7 +15,7 @@ from paceline.chat.conversation import Call, Conversation, Function, Turn
 from paceline.chat.itemized_schema import SchemaDisplay, itemized
 from paceline.errors import OptionError
 from paceline.loader.thinking import ThinkingFormat
-from paceline.loader.tokenizer import Tokenizer
+from paceline.loader.tokenizer import Message, Tokenizer
 
 _PROBE_FUNCTION = Function(
     "probe_function", "It probes.", {"type": "object", "properties": {"key": {"type": "string"}}}
@@ -40,16 +40,18 @@ class ChatTemplate:
         results = [Turn("tool", f"probe_result_{call.id}", call_id=call.id) for call in probe_calls]
         one_call = [user, Turn("assistant", calls=probe_calls[:1]), results[0]]
 
+        self._result_role = "tool"
         self._has_system = self._shows([system, user], "probe_system")
         late_system = [system, user, reply, Turn("system", "probe_late"), user]
         self._has_late_system = self._shows(late_system, "probe_system", "probe_late")
         self._alternates = not self._shows([user, Turn("user", "probe_again")], "probe_again")
         self._has_tools = self._shows([user], _PROBE_FUNCTION.name)
+        self._has_system_tools = not self._has_tools and self._shows_system_tools()
         self._takes_text_arguments = False
         if not self._shows(one_call, "probe_argument_1"):
             self._takes_text_arguments = True  # as a template does that joins them to other strings
         self._has_calls = self._has_tools and self._shows(one_call, "probe_argument_1")
-        self._has_results = self._has_tools and self._shows(one_call, results[0].text)
+        self._has_results = (self._has_tools or self._has_system_tools) and self._choose_result_role(one_call)
         two_calls = [user, Turn("assistant", calls=probe_calls), *results]
         self._has_parallel_calls = not self._has_calls or self._shows(two_calls, "probe_argument_2")
         self._schema_display = self._find_schema_display() if self._has_tools else None
@@ -82,7 +84,10 @@ class ChatTemplate:
         if not self._has_parallel_calls or any(len(turn.calls) > _MAX_CALLS_TOGETHER for turn in turns):
             turns = list(_with_single_calls(turns))
         turns = self._with_allowed_roles([self._inlined(turn) for turn in turns])
-        return self._tokenizer.encode_chat(list(map(self._message, turns)), arguments, limit=limit, is_escaped=True)
+        messages = list(map(self._message, turns))
+        if tools and self._has_system_tools:
+            messages[0]["functions"] = to_json(tools)
+        return self._tokenizer.encode_chat(messages, arguments, limit=limit, is_escaped=True)
 
     def _escaped(self, turn: Turn) -> Turn:
         """A call's arguments are escaped later, once they have been parsed."""
@@ -95,11 +100,7 @@ class ChatTemplate:
 
     def _takes_effort(self, effort: str) -> bool:
         arguments = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        try:
-            self._tokenizer.render_chat([{"role": "user", "content": "probe_user"}], arguments)
-        except OptionError:
-            return False
-        return True
+        return bool(self._rendered([{"role": "user", "content": "probe_user"}], arguments))
 
     def _find_efforts(self) -> list[str]:
         """A template refuses an effort that it does not know, or else falls back to its default in silence.
@@ -132,18 +133,35 @@ class ChatTemplate:
         hidden = {name for name in names if not shows("probe_inner", name, description="probe_inner")}
         return SchemaDisplay({name for name, is_shown in keywords.items() if is_shown}, hidden)
 
+    def _choose_result_role(self, turns: Sequence[Turn]) -> bool:
+        """Returns whether the template shows the last turn, which is a result, under any of the format's roles."""
+        for role in self._calls.result_roles:
+            self._result_role = role
+            if self._shows(turns, turns[-1].text):
+                return True
+        return False
+
+    def _shows_system_tools(self) -> bool:
+        """OLMo 3 Think's template takes tools in the system message's `functions`, or else says that there are none."""
+        system = {"role": "system", "content": "", "functions": _PROBE_FUNCTION.name}
+        return _PROBE_FUNCTION.name in self._rendered([system, {"role": "user", "content": "probe_user"}], {})
+
     def _shows(self, turns: Sequence[Turn], *texts: str, function: Function = _PROBE_FUNCTION) -> bool:
-        try:
-            arguments = {"tools": [_tool(function)]}
-            prompt = self._tokenizer.render_chat(list(map(self._message, turns)), arguments)
-        except OptionError:
-            return False
+        prompt = self._rendered(list(map(self._message, turns)), {"tools": [_tool(function)]})
         return all(text in prompt for text in texts)
 
+    def _rendered(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        """It is empty if the template refuses."""
+        try:
+            return self._tokenizer.render_chat(messages, arguments)
+        except OptionError:
+            return ""
+
     def _instructions(self, tools: Sequence[Mapping[str, Any]]) -> str:
-        example = self._calls.write("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})
+        example = self._calls.write([("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})])
+        listing = f"these functions:\n<tools>{to_json([tool['function'] for tool in tools])}</tools>"
         return (
-            f"You can call these functions:\n<tools>{to_json([tool['function'] for tool in tools])}</tools>\n\n"
+            f"You can call {'the functions below.' if self._has_system_tools else listing}\n\n"
             f"To call one, reply with:\n{example}\n\n"
             "Once you have its result, or if none is needed, answer in plain words."
         )
@@ -151,7 +169,7 @@ class ChatTemplate:
     def _inlined(self, turn: Turn) -> Turn:
         """Writes calls and results into plain messages, for a template that would drop them."""
         if turn.calls and not self._has_calls:
-            calls = self._calls.separator.join(self._calls.write(one.name, self._arguments(one)) for one in turn.calls)
+            calls = self._calls.write([(call.name, self._arguments(call)) for call in turn.calls])
             return replace(turn, text="\n".join(filter(None, [turn.text, calls])), calls=())
         if turn.role == "tool" and not self._has_results:
             return Turn("user", f"<tool_response>\n{turn.text}\n</tool_response>")
@@ -181,7 +199,7 @@ class ChatTemplate:
         if turn.name:
             message["name"] = turn.name
         if turn.role == "tool":
-            message["tool_call_id"] = self._id(turn.call_id or "")
+            message |= {"role": self._result_role, "tool_call_id": self._id(turn.call_id or "")}
         if turn.reasoning:
             message["reasoning_content"] = turn.reasoning
         for call in turn.calls:

@@ -22,8 +22,8 @@ VLLM_FLAGS = sorted({*_IGNORED_SWITCHES, *_IGNORED_FLAGS, "--speculative-config"
 _VALUES = {
     "--dtype": {"half": "float16", "float": "float32"},
     "--kv-cache-dtype": {"fp8_e4m3": "fp8"},
-    "--tool-call-parser": {"qwen3_xml": "qwen3_coder"},
-    "--reasoning-parser": {"deepseek_r1": "qwen3"},
+    "--tool-call-parser": {"qwen3_xml": "qwen3_coder", "granite4": "hermes"},
+    "--reasoning-parser": {"deepseek_r1": "qwen3", "olmo3": "qwen3"},
     # A quantized checkpoint needs no flag.
     "--quantization": dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "gguf"), "none"),
 }

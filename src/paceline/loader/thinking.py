@@ -11,7 +11,7 @@ class Thinking(Enum):
 
     OFF = auto()  # The model does not think, or its answer has begun.
     OPTIONAL = auto()  # The model may open a block itself, as Qwen3 and SmolLM3 do.
-    OPEN = auto()  # A block is open. The prompt opens one for Qwen3.5 and the DeepSeek-R1 distils.
+    OPEN = auto()  # A block is open. The prompt opens one for Qwen3.5, OLMo 3 Think and the DeepSeek-R1 distils.
     CLOSED = auto()  # The model has closed its block, and has written only white space since.
 
 
@@ -62,6 +62,7 @@ THINKING_FORMATS = {
 
 
 def choose_thinking_format(name: str, template: str) -> ThinkingFormat | None:
-    if name == "auto":
-        return next((candidate for candidate in THINKING_FORMATS.values() if candidate.closer in template), None)
+    if name == "auto":  # OLMo 3 Think's template opens the thinking, and never names its closer.
+        named = (one for one in THINKING_FORMATS.values() if one.opener in template or one.closer in template)
+        return next(named, None)
     return THINKING_FORMATS.get(name)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-ToolParserName = Literal["auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral"]
+ToolParserName = Literal["auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral", "granite", "olmo3"]
 ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "none"]
 
 

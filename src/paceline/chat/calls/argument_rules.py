@@ -11,6 +11,7 @@ from paceline.sampling.constraints import Rules
 from paceline.sampling.schema import BOOKKEEPING, Schema, keyword, walk
 from paceline.sampling.string_terminals import ANY_TEXT, STRING_KEYWORDS, exact_text, string_terminals
 
+PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Templates print these, and so models write them.
 # Some value always fits a schema that has none of these, and lists no values.
 _LOWER_BOUNDS = {
     "required",
@@ -92,6 +93,14 @@ class ArgumentRules:
             whole = self._standalone({"anyOf": [option.as_schema() for option in options]})
             self._json_rules[key] = self.rules.json(whole, is_strict=self.is_strict, one_line=True)
         return self._json_rules[key]
+
+    def json_or_python_word(self, options: Sequence[Option]) -> str:
+        words = []
+        for word, value in PYTHON_WORDS.items():
+            kind = "null" if value is None else "boolean"
+            if self.schema.fits(value, [option for option in options if option.type == kind]):
+                words.append(f'"{word}"')
+        return " | ".join([self.json_rule(options), *words])
 
     def is_possible(self, option: Option) -> bool:
         """Whether any value fits. As in JSON, an optional property that none fits is never written."""

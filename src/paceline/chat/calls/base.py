@@ -1,7 +1,7 @@
 """What every format of tool calls provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from paceline.chat.conversation import Function
@@ -9,6 +9,7 @@ from paceline.chat.scanner import Parse, Scanner
 from paceline.sampling.constraints import Rules
 
 Functions = Mapping[str, Function]  # by name
+Invocation = tuple[str, Mapping[str, Any]]  # a function's name, and its arguments
 
 
 class CallFormat(ABC):
@@ -18,7 +19,8 @@ class CallFormat(ABC):
     opener: ClassVar[str]  # begins a call anywhere in the text; it is empty if a call can only begin a reply
     lead: ClassVar[str] = ""  # follows the opener, on a new line, and begins a call even without it
     other_openers: ClassVar[tuple[str, ...]] = ()  # that `read` is called before, and not after
-    separator: ClassVar[str] = ""  # between two calls
+    separator: ClassVar[str] = ""  # between two calls that each have an opener
+    result_roles: ClassVar[tuple[str, ...]] = ("tool",)  # A tool's result gets the first that the template shows.
 
     def __init__(self, template: str) -> None:
         self.template = template
@@ -40,9 +42,13 @@ class CallFormat(ABC):
         """
 
     @abstractmethod
-    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
-        """Returns a call as the model would write it, with its opener."""
+    def write(self, calls: Sequence[Invocation]) -> str:
+        """Returns one reply's calls as the model would write them, from the first opener on."""
 
     @abstractmethod
     def rule(self, rules: Rules, function: Function) -> str:
-        """Returns the Lark expression for what follows the opener and the lead in a call of `function`."""
+        """Returns the Lark expression for a call of `function`, without the opener and the lead."""
+
+    def group_rule(self, rules: Rules, call: str, *, allows_several: bool) -> str:
+        """Returns the expression for all that follows one opener and its lead. Some formats list their calls there."""
+        return call

@@ -1,12 +1,11 @@
 """Gemma 4's format: `<|tool_call>call:name{key:<|"|>text<|"|>,count:3}<tool_call|>`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from paceline.chat.calls.argument_rules import ArgumentRules, MemberSyntax, repeated
-from paceline.chat.calls.base import CallFormat, Functions
+from paceline.chat.calls.base import CallFormat, Functions, Invocation
 from paceline.chat.calls.json_calls import INVALID, from_json, read_value, stream_value, to_json
 from paceline.chat.conversation import Function
 from paceline.chat.scanner import Parse, Scanner
@@ -35,8 +34,8 @@ class Gemma4Calls(CallFormat):
         yield from scanner.accept_after_spaces(_CLOSER)
         return True
 
-    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
-        return f"{self.opener}call:{name}{_written(dict(arguments))}{_CLOSER}"
+    def write(self, calls: Sequence[Invocation]) -> str:
+        return "".join(f"{self.opener}call:{name}{_written(dict(arguments))}{_CLOSER}" for name, arguments in calls)
 
     def rule(self, rules: Rules, function: Function) -> str:
         return f"{to_json(f'call:{function.name}{{')} {_GemmaRules(rules, function).build()} {rules.literal(_CLOSER)}"
@@ -77,7 +76,7 @@ class _Reader:
         elif (yield from scanner.peek()) == '"':
             key = yield from read_value(scanner)
         else:  # A key may hold colons, as in xml:lang, and so may a word that the model has not quoted.
-            word = yield from self._read_word()
+            word = yield from scanner.read_word(_PUNCTUATION)
             key, _, value = word.rpartition(":")
             if value.strip() and (from_json(value) is INVALID or not self._function.schema.declares(key)):
                 key = word.partition(":")[0]
@@ -85,12 +84,6 @@ class _Reader:
             if not (key := key.strip()):
                 return None
         return key if isinstance(key, str) and (yield from scanner.accept_after_spaces(":")) else None
-
-    def _read_word(self, stops: str = _PUNCTUATION) -> Parse[str]:
-        scanner, start = self._scanner, self._scanner.position
-        while (character := (yield from scanner.peek())) and character not in stops:
-            scanner.position += 1
-        return scanner.text[start : scanner.position]
 
     def _read_value(self) -> Parse[bool]:
         scanner = self._scanner
@@ -103,7 +96,7 @@ class _Reader:
         if first in _BRACKETS:
             scanner.position += 1
             return (yield from self.read_members(first))
-        word = (yield from self._read_word(",}]<")).strip()
+        word = (yield from scanner.read_word(",}]<")).strip()
         value = None if word == "None" else from_json(word)  # The template prints null so.
         self._emit(to_json(word if value is INVALID else value) * bool(word))
         return bool(word)
@@ -154,7 +147,7 @@ class _Reader:
         scanner = self._scanner
         if (yield from scanner.accept_after_spaces(_QUOTE)) or (yield from scanner.peek()) in ('"', *_BRACKETS):
             return True
-        word = (yield from self._read_word()).strip()
+        word = (yield from scanner.read_word(_PUNCTUATION)).strip()
         return (word == "None" or from_json(word) is not INVALID) and (yield from scanner.peek()) in (",", "}", "]")
 
 

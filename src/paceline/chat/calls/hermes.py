@@ -3,10 +3,9 @@
 A model whose template knows no tools is taught this one in its system message.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
-from paceline.chat.calls.base import CallFormat, Functions
+from paceline.chat.calls.base import CallFormat, Functions, Invocation
 from paceline.chat.calls.json_calls import json_call_rule, read_json_calls, write_json_call
 from paceline.chat.conversation import Function
 from paceline.chat.scanner import Parse, Scanner
@@ -29,8 +28,8 @@ class HermesCalls(CallFormat):
             yield from scanner.accept_after_spaces(_CLOSER)
         return is_call
 
-    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
-        return f"{self.opener}\n{write_json_call(name, arguments)}\n{_CLOSER}"
+    def write(self, calls: Sequence[Invocation]) -> str:
+        return self.separator.join(f"{self.opener}\n{write_json_call(call)}\n{_CLOSER}" for call in calls)
 
     def rule(self, rules: Rules, function: Function) -> str:
         return rf'"\n" {json_call_rule(rules, function)} "\n" {rules.literal(_CLOSER)}'

@@ -1,12 +1,12 @@
 """Calls that are JSON objects with a name and arguments, which several formats share."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from paceline.chat.calls.argument_rules import json_arguments_rule
-from paceline.chat.calls.base import Functions
+from paceline.chat.calls.argument_rules import json_arguments_rule, repeated
+from paceline.chat.calls.base import Functions, Invocation
 from paceline.chat.conversation import Function
 from paceline.chat.scanner import Parse, Scanner
 from paceline.loader.thinking import SPACES
@@ -31,8 +31,18 @@ def from_json(text: str) -> Any:
     return value
 
 
-def write_json_call(name: str, arguments: Mapping[str, Any], key: str = "arguments") -> str:
+def write_json_call(call: Invocation, key: str = "arguments") -> str:
+    name, arguments = call
     return to_json({"name": name, key: arguments})
+
+
+def write_json_list(calls: Sequence[Invocation]) -> str:
+    return f"[{', '.join(map(write_json_call, calls))}]"
+
+
+def json_list_rule(call: str, *, allows_several: bool) -> str:
+    calls = repeated(call, '", "', 1, None if allows_several else 1)
+    return f'" "? "[" {calls} "]"'
 
 
 def json_call_rule(rules: Rules, function: Function, key: str = "arguments") -> str:

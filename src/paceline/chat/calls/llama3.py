@@ -1,9 +1,8 @@
 """The format of Llama 3.1 and later, in which the whole reply is JSON."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
-from paceline.chat.calls.base import CallFormat, Functions
+from paceline.chat.calls.base import CallFormat, Functions, Invocation
 from paceline.chat.calls.json_calls import json_call_rule, read_json_calls, write_json_call
 from paceline.chat.conversation import Function
 from paceline.chat.scanner import Parse, Scanner
@@ -26,8 +25,8 @@ class Llama3Calls(CallFormat):
         yield from scanner.accept(_PYTHON_TAG)
         return (yield from read_json_calls(scanner, functions))
 
-    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
-        return write_json_call(name, arguments, "parameters")
+    def write(self, calls: Sequence[Invocation]) -> str:
+        return self.separator.join(write_json_call(call, "parameters") for call in calls)
 
     def rule(self, rules: Rules, function: Function) -> str:
         return json_call_rule(rules, function, "parameters")

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
-from paceline.chat.calls.argument_rules import ArgumentRules, MemberSyntax
-from paceline.chat.calls.base import CallFormat, Functions
+from paceline.chat.calls.argument_rules import PYTHON_WORDS, ArgumentRules, MemberSyntax
+from paceline.chat.calls.base import CallFormat, Functions, Invocation
 from paceline.chat.calls.json_calls import INVALID, from_json, to_json
 from paceline.chat.calls.xml_values import VALUE_CLOSER, read_rest
 from paceline.chat.conversation import Function
@@ -16,7 +17,6 @@ from paceline.sampling.constraints import Rules
 _FUNCTION, _FUNCTION_CLOSER, _PARAMETER, _CLOSER = "<function=", "</function>", "<parameter=", "</tool_call>"
 _VALUE_END = f"\n{VALUE_CLOSER}\n"
 _TAGS = [line_end + tag for tag in (VALUE_CLOSER, _PARAMETER, _FUNCTION, _FUNCTION_CLOSER) for line_end in ("\n", "")]
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # The templates print earlier calls with these.
 
 
 class XmlCalls(CallFormat):
@@ -42,7 +42,10 @@ class XmlCalls(CallFormat):
         yield from scanner.accept_after_spaces(_CLOSER)
         return True
 
-    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+    def write(self, calls: Sequence[Invocation]) -> str:
+        return self.separator.join(starmap(self._written, calls))
+
+    def _written(self, name: str, arguments: Mapping[str, Any]) -> str:
         values = {key: value if isinstance(value, str) else to_json(value) for key, value in arguments.items()}
         lines = "".join(f"{_PARAMETER}{key}>\n{value}{_VALUE_END}" for key, value in values.items())
         return f"{self.opener}\n{_FUNCTION}{name}>\n{lines}{_FUNCTION_CLOSER}\n{_CLOSER}"
@@ -172,7 +175,7 @@ class _Arguments:
     def _typed(self, key: str, shapes: Sequence[Option]) -> object:
         """Where a string is allowed, the text is one, unless it is the JSON of another value that is allowed."""
         text, options = "".join(self.keys[key]), self._options(key, shapes)
-        value = _PYTHON_WORDS.get(text.strip(), from_json(text))
+        value = PYTHON_WORDS.get(text.strip(), from_json(text))
         if value is INVALID:
             return text
         if not any(option.type in ("string", None) for option in options):
@@ -187,13 +190,8 @@ class _XmlRules(ArgumentRules):
         if (any_text := self.rules.text_through(_VALUE_END)) in strings:
             return any_text  # The parser reads it as another type only if it fits that.
         if others := [option for option in options if option.type != "string"]:
-            words = [to_json(word) for word, value in _PYTHON_WORDS.items() if self._allows(value, others)]
-            strings.append(f"({' | '.join([self.json_rule(others), *words])}) {to_json(_VALUE_END)}")
+            strings.append(f"({self.json_or_python_word(others)}) {to_json(_VALUE_END)}")
         return self.rules.add(" | ".join(strings))
-
-    def _allows(self, value: object, options: Sequence[Option]) -> bool:
-        kind = "null" if value is None else "boolean"
-        return self.schema.fits(value, [option for option in options if option.type == kind])
 
     def _string_rules(self, option: Option) -> Iterator[str]:
         if option.values is not None:
