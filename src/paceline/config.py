@@ -244,8 +244,8 @@ class EngineOptions:
     chat_template: str | None = _option(None, "Jinja file or chat_template.json to use. Default: the model's.")
     allow_control_tokens: bool = _option(
         False,
-        "Let the text of a control token, such as <|im_end|>, become that token in a chat's messages. "
-        "Whoever writes such a message can then speak as the system or the assistant.",
+        "Let the text of a control token, such as <|im_end|>, become that token in a chat's messages "
+        "and in a completion with a suffix. Whoever writes it can then speak as the system or the assistant.",
     )
     hf_overrides: Mapping[str, Any] | None = _option(
         None, "JSON object of values that override the model's config.json."

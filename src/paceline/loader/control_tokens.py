@@ -1,8 +1,8 @@
-"""Keeps what clients write from becoming a control token, such as <|im_start|>, in a chat's prompt."""
+"""Keeps what clients write from becoming a control token, such as <|im_start|>, in a prompt that has markup."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TypeVar, cast
 
@@ -22,13 +22,19 @@ _Json = TypeVar("_Json")
 class ControlTokens:
     """The special tokens, and the other added ones that are markup, such as <tool_call>."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, template: str) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, template: str, marker_ids: Collection[int]) -> None:
+        """`marker_ids` are those of further added tokens that are known to be markup."""
         self._backend = backend
         self._texts = {
             text
-            for token in backend.get_added_tokens_decoder().values()
+            for token_id, token in backend.get_added_tokens_decoder().items()
             if len(text := token.content) > 1
-            and (token.special or _MARKUP.fullmatch(text) or (text.strip() and text in template))
+            and (
+                token.special
+                or token_id in marker_ids
+                or _MARKUP.fullmatch(text)
+                or (text.strip() and text in template)
+            )
         }
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._texts))) or "(?!)")
         self._beginnings = {text[:end] for text in self._texts for end in range(1, len(text))}

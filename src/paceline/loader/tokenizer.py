@@ -14,6 +14,7 @@ import transformers
 
 from paceline.errors import ContextLengthError, ModelError, OptionError, first_line
 from paceline.loader.control_tokens import BREAK, ControlTokens
+from paceline.loader.fim_tokens import find_fim_tokens
 from paceline.loader.fingerprint import Fingerprint
 from paceline.loader.source import ModelSource
 from paceline.loader.template_loops import with_breaks
@@ -64,6 +65,7 @@ class Tokenizer:
         self._backend.no_padding()
         self._model_name = source.name
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
+        self.fim_tokens = find_fim_tokens(source, self._backend)
         self._allows_control_tokens = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -96,6 +98,11 @@ class Tokenizer:
         """The strings that always become one token wherever a text has them, whether special or not."""
         return [token.content for token in self._backend.get_added_tokens_decoder().values()]
 
+    @cached_property
+    def leading_token_ids(self) -> list[int]:
+        """The beginning-of-sequence token, if `encode` adds one."""
+        return [token for token in self.encode("")[:1] if token == self._tokenizer.bos_token_id]
+
     @property
     def chat_template(self) -> str:
         """The source of the template, or of all of them if the model has several."""
@@ -123,7 +130,7 @@ class Tokenizer:
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:
-        return ControlTokens(self._backend, self.chat_template)
+        return ControlTokens(self._backend, self.chat_template, self.fim_tokens.markers if self.fim_tokens else ())
 
     def escape(self, value: _Json) -> _Json:
         """Marks the control tokens in a text, or throughout some JSON, so that `encode_chat` leaves them text."""
@@ -164,6 +171,17 @@ class Tokenizer:
         token_ids = self._encode(self._backend, text, field, limit, add_special_tokens=add_special_tokens)
         has_two_bos = add_special_tokens and token_ids[:2] == [self._tokenizer.bos_token_id] * 2
         return token_ids[1:] if has_two_bos and not text.startswith(2 * self._tokenizer.bos_token) else token_ids
+
+    def encode_as_text(
+        self, text: str, *, limit: int | None = None, field: str = "prompt", continues_text: bool = False
+    ) -> list[int]:
+        """As `encode`, but nothing is added, and control tokens stay text as they do in a chat."""
+        backend = self._backend if self._allows_control_tokens else self._control_tokens.escaping_backend
+        encode = partial(self._encode, backend, field=field, limit=limit, add_special_tokens=False)
+        # SentencePiece puts a space before a text. A line end takes that space, and merges with nothing after it.
+        if continues_text and len(line_end := encode("\n")) > 1:
+            return encode("\n" + self.escape(text))[len(line_end) :]
+        return encode(self.escape(text))
 
     def _encode(
         self, backend: tokenizers.Tokenizer, text: str, field: str, limit: int | None, *, add_special_tokens: bool

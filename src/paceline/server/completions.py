@@ -18,6 +18,7 @@ from paceline.server.generation import (
     must_be_streamed,
     sampling_params,
 )
+from paceline.server.infill import Infill
 from paceline.server.logprobs import TextOffsets
 from paceline.server.protocol import CompletionRequest
 from paceline.server.reply import Json, PreparedRequest
@@ -25,8 +26,10 @@ from paceline.server.reply import Json, PreparedRequest
 
 def prepare_completion(body: CompletionRequest, model: ServedModel) -> PreparedRequest:
     """Validates a body, tokenizes its prompts, and creates `n` engine requests for each of them."""
-    if not body.prompt:
+    if body.prompt == [] or not (body.prompt or body.suffix):
         raise bad_request("prompt", "the prompt is empty; give some text or token ids")
+    if body.echo and body.suffix:
+        raise bad_request("echo", "echo cannot go with suffix, since the model's prompt is then no text to continue")
     is_single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
     prompts = cast(list[str | list[int]], [body.prompt] if is_single else body.prompt)
     prompt_logprob_counts = [
@@ -40,7 +43,12 @@ def prepare_completion(body: CompletionRequest, model: ServedModel) -> PreparedR
         model.check_capacity(len(prompts) * params.n, "n" if is_single else "prompt")
         grammar = constraint and compile_constraint(input_processor.byte_vocabulary, constraint)
         adds_special_tokens = body.add_special_tokens is not False
-        encoded = [_encode(prompt, input_processor, add_special_tokens=adds_special_tokens) for prompt in prompts]
+        if body.suffix:
+            infill = Infill(input_processor, body.suffix)
+            encoded = infill.encode(prompts, add_special_tokens=adds_special_tokens)
+            params = infill.with_end_tokens(params)
+        else:
+            encoded = [_encode(prompt, input_processor, add_special_tokens=adds_special_tokens) for prompt in prompts]
         specs = input_processor.create_specs(encoded, params, grammar or None, cuts_max_tokens=True)
         choice_writers = []
         for prompt, tokens in zip(prompts, encoded, strict=True):

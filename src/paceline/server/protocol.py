@@ -239,6 +239,7 @@ class ChatFields(Body):
 
 class CompletionRequest(Generation):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    suffix: str | None = None
     max_tokens: Integer | None = 16
     echo: bool | None = None
     logprobs: Integer | None = None
