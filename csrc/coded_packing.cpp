@@ -40,6 +40,9 @@ class Lane {
 
   void set_float16(int index, const void* value) { std::memcpy(scales_ + (index * kPanel + lane_) * 2, value, 2); }
   void set_scale_word(int line, uint32_t word) { write(scales_, line, word); }
+  void set_scale_byte(int index, uint8_t value) {
+    scales_[index / 4 * kLine + lane_ * 4 + index % 4] = std::byte{value};
+  }
 
   // Packs 8 scales and 8 minima of 6 bits each.
   void set_six_bit_pairs(const uint32_t* fields) {
@@ -178,6 +181,12 @@ void pack_iq4_xs(const uint8_t* source, int, Lane lane) {
   for (int line = 0; line < 2; ++line) lane.set_scale_word(1 + line, read_word(scales + 4 * line));
 }
 
+// An exponent and 16 bytes of nibbles.
+void pack_mxfp4(const uint8_t* source, int index, Lane lane) {
+  lane.set_scale_byte(index, source[0]);
+  lane.set_codes<Codes::table4>(index, [&](int q) { return split_nibbles(source + 1, q); });
+}
+
 // A float32 scale, and then for each 32 inputs the codes as Q4_0 or Q8_0 has them.
 template <Codes kCodes, int kInputs>
 void pack_group(const uint8_t* source, int index, Lane lane) {
@@ -205,6 +214,7 @@ const SourceBlock& source_block(Format format) {
       {256, 210, pack_q6_k},
       {32, 18, pack_q4_0},  // iq4_nl
       {256, 136, pack_iq4_xs},
+      {32, 17, pack_mxfp4},
       {32, 20, pack_group<Codes::bits4, 32>},
       {128, 68, pack_group<Codes::bits4, 128>},
       {32, 36, pack_group<Codes::bits8, 32>},

@@ -10,7 +10,7 @@ namespace paceline {
 enum class Format {
   float32, float16, bfloat16, int8,
   // The rest are the coded formats. These are named after the ggml types whose values they hold exactly.
-  q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_nl, iq4_xs,
+  q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
   // These hold AWQ, GPTQ and compressed-tensors weights, of 4 or 8 bits, in groups of 32 or 128.
   w4_g32, w4_g128, w8_g32, w8_g128,
 };
@@ -62,7 +62,7 @@ enum class Codes {
   bits5,   // those 4 lines, then a line whose bit q is the fifth bit of quad q
   bits6,   // 3 lines for each group of 16: line j has quad j in its low 6 bits, and bits 2j and 2j + 1 of quad 3 above
   bits8,   // 8 lines, each byte offset by 128
-  table4,  // as bits4, but a nibble is an index into kCodeTable
+  table4,  // as bits4, but a nibble is an index into a table of levels
 };
 
 // The scales of one chunk. The K-quants keep their two levels: a product of the two needs a float32, and one for
@@ -79,15 +79,23 @@ enum class Scales {
   // are its group's zero point instead. Checkpoints have scales of 16 bits, so nothing is lost.
   float32_by_block,
   float32_by_128,
+  // Bytes as [block quad][16 outputs][4]. A byte e stands for 2^(e - 128), except that 0 stands for zero.
+  exponents,
+};
+
+// The levels that the codes of a table stand for. A kernel reads them at run time, so another table costs no kernel.
+enum class Table { none, iq4, fp4 };
+constexpr int8_t kTables[][16] = {
+    {},
+    {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
+    {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12},  // E2M1, doubled
 };
 
 struct CodedLayout {
   Codes codes;
   Scales scales;
+  Table table = Table::none;
 };
-
-// The levels of IQ4_NL and IQ4_XS, which are closer together near zero.
-constexpr int8_t kCodeTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 // Activations for a coded matrix. A checkpoint's codes obey no bound on their norm, so the bounds that keep sums
 // exact without a dot-product instruction are on the activations alone:
@@ -144,18 +152,19 @@ constexpr size_t activation_bytes(Format format) {
 
 constexpr CodedLayout coded_layout(Format format) {
   constexpr CodedLayout kLayouts[] = {
-      {Codes::bits4, Scales::float16},           // q4_0
-      {Codes::bits5, Scales::float16},           // q5_0
-      {Codes::bits8, Scales::float16},           // q8_0
-      {Codes::bits4, Scales::six_bit_pairs},     // q4_k
-      {Codes::bits5, Scales::six_bit_pairs},     // q5_k
-      {Codes::bits6, Scales::signed_bytes},      // q6_k
-      {Codes::table4, Scales::float16},          // iq4_nl
-      {Codes::table4, Scales::signed_bytes},     // iq4_xs
-      {Codes::bits4, Scales::float32_by_block},  // w4_g32
-      {Codes::bits4, Scales::float32_by_128},    // w4_g128
-      {Codes::bits8, Scales::float32_by_block},  // w8_g32
-      {Codes::bits8, Scales::float32_by_128},    // w8_g128
+      {Codes::bits4, Scales::float16},                    // q4_0
+      {Codes::bits5, Scales::float16},                    // q5_0
+      {Codes::bits8, Scales::float16},                    // q8_0
+      {Codes::bits4, Scales::six_bit_pairs},              // q4_k
+      {Codes::bits5, Scales::six_bit_pairs},              // q5_k
+      {Codes::bits6, Scales::signed_bytes},               // q6_k
+      {Codes::table4, Scales::float16, Table::iq4},       // iq4_nl
+      {Codes::table4, Scales::signed_bytes, Table::iq4},  // iq4_xs
+      {Codes::table4, Scales::exponents, Table::fp4},     // mxfp4
+      {Codes::bits4, Scales::float32_by_block},           // w4_g32
+      {Codes::bits4, Scales::float32_by_128},             // w4_g128
+      {Codes::bits8, Scales::float32_by_block},           // w8_g32
+      {Codes::bits8, Scales::float32_by_128},             // w8_g128
   };
   return kLayouts[int(format) - int(Format::q4_0)];
 }
@@ -173,7 +182,8 @@ constexpr bool has_offsets(Codes codes) { return code_zero(codes) == 0; }
 constexpr size_t scale_bytes(CodedLayout layout, int inputs) {
   if (layout.scales == Scales::float16) return ceil_div(inputs, 2 * kBlock) * kLine;
   if (layout.scales == Scales::float32_by_block) return ceil_div(inputs, kBlock) * kLine;
-  if (layout.scales == Scales::float32_by_128) return ceil_div(inputs, 128) * kLine;
+  if (layout.scales == Scales::float32_by_128 || layout.scales == Scales::exponents)
+    return ceil_div(inputs, 128) * kLine;
   return layout.scales == Scales::six_bit_pairs ? 4 * kLine : kLine + kChunk / group_inputs(layout.codes) * kPanel;
 }
 

@@ -26,6 +26,7 @@ void bind_tensors(nb::module_& module) {
       .value("q6_k", Format::q6_k)
       .value("iq4_nl", Format::iq4_nl)
       .value("iq4_xs", Format::iq4_xs)
+      .value("mxfp4", Format::mxfp4)
       .value("w4_g32", Format::w4_g32)
       .value("w4_g128", Format::w4_g128)
       .value("w8_g32", Format::w8_g32)

@@ -133,6 +133,11 @@ PACELINE_INLINE void expand_scales(Scales kind, const std::byte* source, int blo
         store(&output.scales[b][lane], scale);
         if constexpr (has_offsets(kCodes)) store(&output.offsets[b][lane], -scale * to_floats(word & 15));
       }
+    } else if (kCodes == Codes::table4 && kind == Scales::exponents) {
+      for (int b = 0; b < blocks; ++b) {
+        if (lane == 0 && b % 2 == 0) prefetcher.advance();
+        store(&output.scales[b][lane], Floats((words(b / 4) >> (b % 4 * 8) & 0xff) << 23) * 0.5f);
+      }
     } else if constexpr (has_offsets(kCodes)) {
       const Floats scale_factor = halves(0), offset_factor = -halves(1);
       const Words packed[] = {words(1), words(2), words(3)};
@@ -156,18 +161,17 @@ PACELINE_INLINE void expand_scales(Scales kind, const std::byte* source, int blo
   }
 }
 
-// kCodeTable offset by 128, once for every 16 bytes of a register.
-struct RepeatedTable {
-  uint8_t entries[sizeof(Ints)];
-  constexpr RepeatedTable() : entries() {
-    for (size_t i = 0; i < sizeof(Ints); ++i) entries[i] = uint8_t(kCodeTable[i % 16] + 128);
-  }
-};
-constexpr RepeatedTable kRepeatedTable;
+// The layout's levels plus its zero, once for every 16 bytes of a register.
+PACELINE_INLINE Ints repeated_table(CodedLayout layout) {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
+  Words table{};
+  PACELINE_UNROLL for (int i = 0; i < kLanes; ++i) table[i] = load<uint32_t>(kTables[int(layout.table)] + i % 4 * 4);
+  return Ints(Bytes(table) + uint8_t(code_zero(layout.codes)));
+}
 
 // Returns one quad of a block as bytes, for the outputs whose lanes begin at `block`.
 template <Codes kCodes>
-PACELINE_INLINE Ints unpack_quad(const std::byte* block, int quad) {
+PACELINE_INLINE Ints unpack_quad(const std::byte* block, int quad, Ints table) {
   constexpr uint32_t kBytes = 0x01010101;
   const auto line = [&](int index) { return load<Words>(block + index * kLine); };
   if constexpr (kCodes == Codes::bits8) {
@@ -179,7 +183,7 @@ PACELINE_INLINE Ints unpack_quad(const std::byte* block, int quad) {
                 (line(first + 2) >> 2 & 0x30 * kBytes));
   } else {
     const Words nibbles = line(quad / 2) >> (quad % 2 * 4) & 0x0f * kBytes;
-    if constexpr (kCodes == Codes::table4) return look_up_bytes(load<Ints>(kRepeatedTable.entries), Ints(nibbles));
+    if constexpr (kCodes == Codes::table4) return look_up_bytes(table, Ints(nibbles));
     if constexpr (kCodes == Codes::bits5)
       return Ints(nibbles | ((quad < 4 ? line(4) << (4 - quad) : line(4) >> (quad - 4)) & 0x10 * kBytes));
     return Ints(nibbles);
@@ -188,7 +192,8 @@ PACELINE_INLINE Ints unpack_quad(const std::byte* block, int quad) {
 
 // Expands one chunk of a panel: its scales, and its codes too if `unpacks`.
 template <Codes kCodes>
-__attribute__((noinline)) void expand_chunk(Scales scales, const std::byte* __restrict source, int blocks, bool unpacks,
+__attribute__((noinline)) void expand_chunk(Scales scales, const Ints& __restrict table,
+                                            const std::byte* __restrict source, int blocks, bool unpacks,
                                             ExpandedChunk& __restrict output, WeightPrefetcher& shared_prefetcher) {
   WeightPrefetcher prefetcher = shared_prefetcher;
   expand_scales<kCodes>(scales, source, blocks, output, prefetcher);
@@ -196,7 +201,7 @@ __attribute__((noinline)) void expand_chunk(Scales scales, const std::byte* __re
   for (int b = 0; unpacks && b < blocks; ++b, source += block_lines(kCodes) * kLine) {
     for (int at = 0; at < kLine; at += sizeof(Ints)) {
       Ints quads[kBlock / 4];
-      PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) quads[q] = unpack_quad<kCodes>(source + at, q);
+      PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) quads[q] = unpack_quad<kCodes>(source + at, q, table);
       PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) {
         if (q % (4 * kPanelVectors) == 0) prefetcher.advance();
         store(output.codes + (b * kBlock / 4 + q) * kLine + at, quads[q]);
@@ -212,6 +217,7 @@ struct CodedProduct {
   const ExpandedChunk* expanded;  // of the tile's first panel
   const std::byte* codes;
   ptrdiff_t panel_stride;  // of the codes
+  const Ints* table;
   int blocks;
   float* sums;
 };
@@ -233,6 +239,7 @@ __attribute__((noinline)) PACELINE_FLATTEN void multiply_codes(const CodedProduc
   const ptrdiff_t stride = product.panel_stride;
   const size_t groups = product.blocks * kGroupsPerBlock;
   const ExpandedChunk* expanded = product.expanded;
+  const Ints table = *product.table;
   const auto lane = [](int c) { return c % kPanelVectors * kLanes; };
 
   // The offsets are a small product of their own, which has all the registers to itself here.
@@ -255,7 +262,7 @@ __attribute__((noinline)) PACELINE_FLATTEN void multiply_codes(const CodedProduc
       }
       Ints codes[Shape::kColumns];
       PACELINE_UNROLL for (int c = 0; c < Shape::kColumns; ++c) {
-        codes[c] = unpack_quad<kStored>(w + Shape::column(c, stride, 4), q);
+        codes[c] = unpack_quad<kStored>(w + Shape::column(c, stride, 4), q, table);
         if constexpr (centres_codes(kCodes)) codes[c] ^= int32_t(0x80808080);
       }
       Shape::for_each_register([&](int r, int c) {
@@ -320,18 +327,20 @@ void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
   const size_t prefetch_step = ceil_div(int(coded_panel_bytes(layout, kChunk)), 2 * prefetches);
   const std::byte* weights = args.weight.data + coded_chunk_offset(layout, args.weight.inputs, 2 * strip, 0);
   const auto* activations = reinterpret_cast<const GroupedChunk*>(args.input.data);
+  const Ints table = repeated_table(layout);
   ExpandedChunk expanded[2];
   for (int start = 0; start < args.weight.inputs; start += kChunk, activations += args.input.rows) {
     const int inputs = round_up(lesser(kChunk, args.weight.inputs - start), kBlock);
     const ptrdiff_t panel_size = coded_panel_bytes(layout, inputs);
     WeightPrefetcher prefetcher(weights, prefetch_step);
     for (int p = 0; p < 2; ++p)
-      expand(layout.scales, weights + p * panel_size, inputs / kBlock, unpacks, expanded[p], prefetcher);
+      expand(layout.scales, table, weights + p * panel_size, inputs / kBlock, unpacks, expanded[p], prefetcher);
     for (int t = 0; t < tiles.count; ++t) {
       CodedProduct product{.activations = activations + tiles.first(t),
                            .expanded = expanded,
                            .codes = unpacks ? expanded[0].codes : weights + scale_bytes(layout, inputs),
                            .panel_stride = unpacks ? ptrdiff_t{sizeof(ExpandedChunk)} : panel_size,
+                           .table = &table,
                            .blocks = inputs / kBlock,
                            .sums = sums + tiles.first(t) * kStrip};
       multiply(product, tiles.rows(t), prefetcher);
@@ -344,13 +353,15 @@ void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
 void unpack_coded_row(const PackedMatrix& matrix, int packed_row, float* output) {
   const CodedLayout layout = coded_layout(matrix.format);
   const int lane = packed_row % kPanel, zero = code_zero(layout.codes), group = group_inputs(layout.codes);
+  const Ints table = repeated_table(layout);
   ExpandedChunk expanded;
   for (int start = 0; start < matrix.inputs; start += kChunk) {
     const int inputs = round_up(lesser(kChunk, matrix.inputs - start), kBlock);
     const std::byte* chunk = matrix.data + coded_chunk_offset(layout, matrix.inputs, packed_row / kPanel, start);
     WeightPrefetcher idle(chunk, 0);
-    with_codes(layout.codes,
-               [&](auto tag) { expand_chunk<tag.value>(layout.scales, chunk, inputs / kBlock, true, expanded, idle); });
+    with_codes(layout.codes, [&](auto tag) {
+      expand_chunk<tag.value>(layout.scales, table, chunk, inputs / kBlock, true, expanded, idle);
+    });
     for (int g = 0; g < inputs / group; ++g) {
       const float offset = has_offsets(layout.codes) ? expanded.offsets[g][lane] : 0;
       for (int i = g * group; i < (g + 1) * group; ++i) {

@@ -35,7 +35,8 @@ def random_matrix(weight_format, outputs, inputs, *, fill=None):
     else:
         blocks = integers(256, coded.block_bytes)
         for index, offset in enumerate(coded.float_offsets):
-            blocks[..., offset : offset + 2] = scales[..., index, None].copy().view(np.uint8)
+            stored = torch.from_numpy(scales[..., index, None].copy()).to(coded.float_dtype).view(torch.uint8)
+            blocks[..., offset : offset + stored.shape[2]] = stored.numpy()
         rows = blocks.reshape(outputs, -1)
         weights = gguf.dequantize(rows, gguf.GGMLQuantizationType[weight_format.upper()])
     return torch.from_numpy(rows), weights.reshape(outputs, -1)[:, :inputs].astype(float)
@@ -127,6 +128,23 @@ def test_experts(backend):
         expected.append(np.split(downs, 3)[expert] @ (activate("silu", gates) * ups))
     actual = backend.mix_experts(backend.from_host(x), backend.from_host(logits), Routing(1, True), gate_up, down)
     assert_close(backend.to_host(actual), np.array(expected), 2 * TOLERANCE)
+
+
+def test_the_width_of_gpt_oss_ends_inside_a_line_of_exponents(backend):
+    rows, weights = random_matrix("mxfp4", 2 * 40, 2880)
+    gate_up = backend.new_experts(LinearShape(40, 2880, "mxfp4", "silu"), [[half] for half in rows.chunk(2)])
+    down = backend.new_experts(LinearShape(2880, 20, "float32"), [[torch.eye(2880, 20)]] * 2)
+    x, logits = normal(2, 2880), np.eye(2, dtype=np.float32)
+    gates, ups = np.einsum("ehoi,ei->heo", weights.reshape(2, 2, 20, 2880), x)
+    actual = backend.mix_experts(backend.from_host(x), backend.from_host(logits), Routing(1, True), gate_up, down)
+    assert_close(backend.to_host(actual)[:, :20], activate("silu", gates) * ups, 2 * TOLERANCE)
+
+
+@pytest.mark.parametrize(("exponent", "is_finite"), [(0, True), (250, True), (253, False), (255, False)])
+def test_an_exponent_that_makes_no_finite_weight_counts_as_damage(exponent, is_finite):
+    rows, _ = random_matrix("mxfp4", 3, 64)
+    rows[2, 17] = exponent
+    assert CODED_FORMATS["mxfp4"].is_finite(rows) == is_finite
 
 
 def test_the_planned_size_is_that_of_the_blocks(backend, weight_format):

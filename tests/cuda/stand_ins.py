@@ -71,6 +71,10 @@ class HummingLayer:
     def __init__(
         self, calls, *, shape_n, shape_k, weight_config, num_experts, pad_n_to_multiple, pad_k_to_multiple, torch_dtype
     ):
+        self._is_mxfp4 = weight_config == {"quant_method": "mxfp4"}
+        if self._is_mxfp4:
+            assert torch_dtype == torch.bfloat16
+            weight_config = {"dtype": "uint4", "group_size": 32, "has_zero_point": False, "is_fp_zero_point": False}
         assert weight_config.keys() == {"dtype", "group_size", "has_zero_point", "is_fp_zero_point"}
         assert weight_config["has_zero_point"] == weight_config["is_fp_zero_point"]
         assert torch_dtype in (torch.float16, torch.bfloat16)
@@ -82,6 +86,9 @@ class HummingLayer:
         rows = (num_experts, shape_n) if num_experts else (shape_n,)
         self.weight = torch.empty(*rows, shape_k * self._bits // 32, dtype=torch.int32)
         self.weight_scale = torch.full((*rows, -(-shape_k // self._group_size)), torch.nan, dtype=torch_dtype)
+        if self._is_mxfp4:
+            self.weight = self.weight.view(torch.uint8)
+            self.weight_scale = torch.full_like(self.weight_scale, 255, dtype=torch.uint8)
         self._has_zeros = weight_config["has_zero_point"]
         if self._has_zeros:
             assert not self._is_fp8
@@ -100,9 +107,12 @@ class HummingLayer:
         codes = torch.from_numpy(np.packbits(stream, axis=-1, bitorder="little")[..., 0])
 
         def by_input(by_group):
-            return by_group.repeat_interleave(self._group_size, -1)[..., : self._num_inputs].float()
+            return by_group.float().repeat_interleave(self._group_size, -1)[..., : self._num_inputs]
 
-        if self._is_fp8:
+        if self._is_mxfp4:
+            self.weight_scale = self.weight_scale.view(torch.float8_e8m0fnu)
+            levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes.long() % 8] * torch.where(codes < 8, 1, -1)
+        elif self._is_fp8:
             levels = codes.view(torch.float8_e4m3fn).float()
         else:
             levels = codes - (by_input(self.zero_point) if hasattr(self, "zero_point") else 2.0 ** (self._bits - 1))

@@ -21,7 +21,7 @@ from tests.cuda import stand_ins
 from tests.engines import complete, endless, random_prompt, runtime_with
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:overflow encountered")]
-HUMMING_FORMATS = [*(name for name, coded in CODED_FORMATS.items() if not coded.uses_table), "int8", "fp8_g128"]
+HUMMING_FORMATS = [*(name for name, coded in CODED_FORMATS.items() if not coded.table), "mxfp4", "int8", "fp8_g128"]
 SHORT_UNITS = {"_CONTEXT_UNIT": 32, "_MAX_UNITS": 4, "_ROW_UNIT": 16, "MIN_ROWS": 16, "MIN_SLOTS": 32}
 needs_stand_ins = pytest.mark.skipif(not INTERPRETED, reason="it looks into the stand-ins")
 
@@ -93,6 +93,7 @@ def test_a_group_with_a_scale_of_zero_keeps_its_minimum(ops):
         (["q4_k", "q6_k"], [True]),
         (["q5_0", "q8_0"], [True]),
         (["q4_k", "q8_0"], [True, True]),
+        (["mxfp4", "q4_0"], [True, True]),
         (["iq4_xs", "q5_k", "q4_0", "float32"], [False, True, False]),
     ],
 )
@@ -110,7 +111,7 @@ def test_neighbours_in_different_formats_share_a_product_if_one_format_holds_bot
         assert_close(outputs, x @ weights.T + 1)
 
 
-@pytest.mark.parametrize("weight_format", ["q4_k", "q6_k", "int8"])
+@pytest.mark.parametrize("weight_format", ["q4_k", "q6_k", "mxfp4", "int8"])
 def test_the_planned_size_is_that_of_hummings_tensors(ops, weight_format):
     shape = LinearShape(200, 512, weight_format)
     (part,) = ops.new_linear(shape, [matrix_in(weight_format, 200, 512)[0]]).parts
@@ -137,11 +138,12 @@ def test_a_tied_embedding_is_looked_up_exactly_and_gives_fine_logits(ops):
     assert ops.linear_bytes(shape) == sum(map(ops.linear_bytes, alone))
 
 
-@pytest.mark.parametrize("num_rows", [1, 9, 150])
-def test_experts(ops, notices, num_rows):
-    (gate_up_rows, gate_ups), (down_rows, downs) = random_matrix("q4_k", 5 * 128, 256), random_matrix("q5_0", 1280, 64)
+@pytest.mark.parametrize(("num_rows", "down_format"), [(1, "q5_0"), (9, "mxfp4"), (150, "q5_0")])
+def test_experts(ops, notices, num_rows, down_format):
+    gate_up_rows, gate_ups = random_matrix("q4_k", 5 * 128, 256)
+    down_rows, downs = random_matrix(down_format, 1280, 64)
     gate_up = ops.new_experts(LinearShape(128, 256, "q4_k", "silu"), [rows.split(50) for rows in gate_up_rows.chunk(5)])
-    down = ops.new_experts(LinearShape(256, 64, "q5_0"), [[rows] for rows in down_rows.chunk(5)])
+    down = ops.new_experts(LinearShape(256, 64, down_format), [[rows] for rows in down_rows.chunk(5)])
     assert (takes_humming(gate_up), takes_humming(down), notices) == ([True], [True], [])
     x, logits, expected = normal(num_rows, 256), normal(num_rows, 5), np.zeros((num_rows, 256))
     for row, mass in enumerate(np.exp(logits)):

@@ -112,10 +112,16 @@ def test_experts_and_a_partial_view(tmp_path):
     assert result.partial_verification.num_partial_steps > 0
 
 
-def test_a_gguf_file_whose_blocks_the_ranks_share(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "down_type"), [({"intermediate_size": 768}, "Q6_K"), (MOE | {"moe_intermediate_size": 96}, "MXFP4")]
+)
+def test_a_gguf_file_whose_blocks_the_ranks_share(tmp_path, settings, down_type):
     """The reference back end rounds no activations, whose blocks would differ from those of one rank."""
-    folder = write_checkpoint(tmp_path, hidden_size=256, intermediate_size=768, num_hidden_layers=1)
-    model = as_gguf(folder, tmp_path / "a.gguf", types=lambda name: "Q6_K" if "down" in name else "Q4_K")
+    folder = write_checkpoint(tmp_path, hidden_size=256, num_hidden_layers=1, **settings)
+    others = {"output.weight": "F32"}  # Random Q4_K rows repeat, so logits would tie.
+    model = as_gguf(
+        folder, tmp_path / "a.gguf", types=lambda name: down_type if "down" in name else others.get(name, "Q4_K")
+    )
     options, asked = {"draft": "none", "backend": "reference"}, ([random_prompt(20)], [endless(12)])
     with closing(runtime_with(model, tensor_parallel_size=2, **options)) as runtime:
         assert tokens(complete(runtime, *asked)) == tokens(complete(runtime_with(model, **options), *asked))

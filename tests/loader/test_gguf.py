@@ -110,7 +110,7 @@ def test_quantized_types_mix(tmp_path, capsys, settings):
 def test_the_coded_types_in_one_model(tmp_path, options, tolerance):
     """The reference back end rounds no activations, so it shows that no weight is rounded again."""
     folder = write_checkpoint(tmp_path / "original", **WIDE)
-    unused = ["Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q8_0", "IQ4_XS", "IQ4_NL", "Q6_K"]
+    unused = ["Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q8_0", "IQ4_XS", "IQ4_NL", "MXFP4"]
     weights = convert(folder, tmp_path / "a.gguf", types=lambda name: unused.pop())
     expected = oracle_logits(with_weights(folder, tmp_path / "dequantized", weights), TOKENS[:12])
     error = np.linalg.norm(our_logits(tmp_path / "a.gguf", TOKENS[:12], **options) - expected)

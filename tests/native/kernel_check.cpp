@@ -85,6 +85,7 @@ void check_coded(Device& device, Device& portable, Format format) {
   std::vector<uint8_t> blocks(kOutputs * coded_row_bytes(format, kInputs));
   // Any odd byte may be the top of a scale, so it is kept to an exponent that neither overflows nor underflows.
   for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = i % 2 ? 0x38 | (random() & 0x81) : random();
+  for (size_t i = 0; format == Format::mxfp4 && i < blocks.size(); i += 17) blocks[i] = 120 + random() % 4;
   auto weight = std::make_shared<Weight>(kOutputs, kInputs, format, Activation::none);
   device.pack_coded(*weight, 0, blocks.data(), kOutputs, blocks.size() / kOutputs);
   std::vector<int32_t> outputs(kOutputs);

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 SUPERBLOCK = 256  # the inputs that share a K-quant's factors
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1, doubled
 _FP8_NAN = 127  # with either sign
 
 
@@ -44,7 +45,7 @@ class CodedFormat:
     split_block: Callable[[Tensor], Decoded]  # takes [blocks, block_bytes], and returns a row for each block
     group_size: int = 32  # the inputs that share a scale
     zero: int = 0  # a code's level is code - zero
-    uses_table: bool = False  # a code's level is IQ4_LEVELS[code]
+    table: tuple[int, ...] = ()  # if there is one, a code's level is table[code]
     is_fp8: bool = False  # a code is its level in E4M3
     has_mins: bool = False
     float_offsets: tuple[int, ...] = (0,)  # where a block has floats, of `float_dtype`
@@ -63,8 +64,8 @@ class CodedFormat:
     def dequantize(self, decoded: Decoded) -> Tensor:
         """Returns the float32 weights."""
         codes = torch.unflatten(decoded.codes, 1, (-1, self.group_size))
-        if self.uses_table:
-            levels = torch.tensor(IQ4_LEVELS, device=codes.device)[codes.int()]
+        if self.table:
+            levels = torch.tensor(self.table, device=codes.device)[codes.int()]
         else:
             levels = codes.view(torch.float8_e4m3fn).float() if self.is_fp8 else codes.float() - self.zero
         scales, offsets = self.scales_and_offsets(decoded)
@@ -84,7 +85,8 @@ class CodedFormat:
         blocks = rows.reshape(-1, self.block_bytes)
         if self.is_fp8 and (self.split_block(blocks).codes & _FP8_NAN).eq(_FP8_NAN).any():
             return False
-        return all(_floats(blocks, offset, self.float_dtype).isfinite().all() for offset in self.float_offsets)
+        scales = (_floats(blocks, offset, self.float_dtype).float() for offset in self.float_offsets)
+        return all(scale.mul(2**self.bits).isfinite().all() for scale in scales)  # A finite scale may overflow too.
 
     def random_rows(self, num_rows: int, num_inputs: int, generator: torch.Generator) -> Tensor:
         """Returns valid blocks of small weights, for timing."""
@@ -175,6 +177,11 @@ def _split_iq4_xs(blocks: Tensor) -> Decoded:
     return Decoded(_planes(blocks[:, 8:], 16, 4), scales, None, functional.pad(_floats(blocks, 0), (0, 1)))
 
 
+def _split_mxfp4(blocks: Tensor) -> Decoded:
+    """A scale is the exponent of a bfloat16. It is halved, since the levels are doubled."""
+    return Decoded(_planes(blocks[:, 1:], 16, 4), (blocks[:, :1].short() << 7).view(torch.bfloat16) / 2)
+
+
 def _split_w4(blocks: Tensor) -> Decoded:
     scales = (_floats(blocks, 0, torch.int32) & ~15).view(torch.float32)
     return Decoded(_planes(blocks[:, 4:], 16, 4), scales, blocks[:, :1] & 15)
@@ -214,8 +221,16 @@ CODED_FORMATS = {
     "q6_k": CodedFormat(
         bits=6, block_inputs=256, block_bytes=210, split_block=_split_q6_k, group_size=16, zero=32, float_offsets=(208,)
     ),
-    "iq4_nl": CodedFormat(bits=4, block_inputs=32, block_bytes=18, split_block=_split_q4_0, uses_table=True),
-    "iq4_xs": CodedFormat(bits=4, block_inputs=256, block_bytes=136, split_block=_split_iq4_xs, uses_table=True),
+    "iq4_nl": CodedFormat(bits=4, block_inputs=32, block_bytes=18, split_block=_split_q4_0, table=IQ4_LEVELS),
+    "iq4_xs": CodedFormat(bits=4, block_inputs=256, block_bytes=136, split_block=_split_iq4_xs, table=IQ4_LEVELS),
+    "mxfp4": CodedFormat(
+        bits=4,
+        block_inputs=32,
+        block_bytes=17,
+        split_block=_split_mxfp4,
+        table=FP4_LEVELS,
+        float_dtype=torch.float8_e8m0fnu,
+    ),
     **{f"w{bits}_g{group_size}": _grouped(bits, group_size) for bits in (4, 8) for group_size in (32, 128)},
 }
 # In fp8_rows all of a row's blocks have the same scale, so the matrix can be multiplied as one in the format fp8.

@@ -29,10 +29,11 @@ class Format(enum.Enum):
     q6_k = 9
     iq4_nl = 10
     iq4_xs = 11
-    w4_g32 = 12
-    w4_g128 = 13
-    w8_g32 = 14
-    w8_g128 = 15
+    mxfp4 = 12
+    w4_g32 = 13
+    w4_g128 = 14
+    w8_g32 = 15
+    w8_g128 = 16
 
 class Activation(enum.Enum):
     none = 0

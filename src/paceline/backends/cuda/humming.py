@@ -1,6 +1,7 @@
 """The adapter for Humming, the vLLM project's kernels for products with quantized weights.
 
 Humming multiplies 16-bit rows by scale * (code - zero). The scales, the zeros and the result have the rows' dtype.
+It also takes MXFP4, whose codes are floats and whose scales are exponents.
 It is imported where it is used, since a machine may lack it.
 """
 
@@ -9,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +46,9 @@ _HOPPER_TILES = {
 }
 
 
+_CodeType = Literal["integer", "fp8", "mxfp4"]
+
+
 class Packing(NamedTuple):
     """A matrix as Humming holds it. Matrices with the same packing share their kernels."""
 
@@ -52,7 +56,7 @@ class Packing(NamedTuple):
     inputs: int
     num_experts: int  # zero for a dense matrix
     bits: int
-    is_fp8: bool
+    code_type: _CodeType
     group_size: int
     has_zeros: bool  # without them, the middle code stands for zero
     dtype: torch.dtype
@@ -63,7 +67,19 @@ class Packing(NamedTuple):
         num_groups = _padded(self.outputs, _PADDED_OUTPUTS) * -(
             -_padded(self.inputs, _PADDED_INPUTS) // self.group_size
         )
-        return _padded(self.outputs, 64) * self.inputs * self.bits // 8 + 2 * (1 + self.has_zeros) * num_groups
+        group_bytes = 1 if self.code_type == "mxfp4" else 2 * (1 + self.has_zeros)
+        return _padded(self.outputs, 64) * self.inputs * self.bits // 8 + group_bytes * num_groups
+
+    @property
+    def weight_config(self) -> dict[str, Any]:
+        if self.code_type == "mxfp4":
+            return {"quant_method": "mxfp4"}
+        return {
+            "dtype": "float8e4m3" if self.code_type == "fp8" else f"uint{self.bits}",
+            "group_size": self.group_size,
+            "has_zero_point": self.has_zeros,
+            "is_fp_zero_point": self.has_zeros,
+        }
 
     @property
     def buckets(self) -> Sequence[int]:
@@ -75,9 +91,9 @@ class Packing(NamedTuple):
 
 def packing_for(parts: Sequence[LinearShape], num_experts: int) -> Packing | None:
     """Returns the narrowest packing that holds these matrices' codes one below another, if there is one."""
-    formats = [coded for part in parts if (coded := _coded_format(part.format)) and not coded.uses_table]
-    inputs = parts[0].stored_inputs
-    if len(formats) < len(parts) or len({coded.is_fp8 for coded in formats}) > 1 or inputs % _PACKED_CODES:
+    formats = [coded for part in parts if (coded := _coded_format(part.format))]
+    inputs, code_type = parts[0].stored_inputs, _code_type(parts[0])
+    if code_type is None or any(_code_type(part) != code_type for part in parts) or inputs % _PACKED_CODES:
         return None
     bits, has_zeros = max(coded.bits for coded in formats), any(coded.has_mins for coded in formats)
     if has_zeros and bits > _MAX_BITS_WITH_ZEROS:
@@ -87,7 +103,7 @@ def packing_for(parts: Sequence[LinearShape], num_experts: int) -> Packing | Non
         inputs=inputs,
         num_experts=num_experts,
         bits=bits,
-        is_fp8=formats[0].is_fp8,
+        code_type=code_type,
         group_size=gcd(inputs, *(coded.group_size for coded in formats)),
         has_zeros=has_zeros,
         # In bfloat16, logits near 20 would be an eighth apart. They and their normed inputs are safe in float16.
@@ -104,12 +120,11 @@ class HummingMatrix:
         from humming.tune import get_heuristics_config
 
         self.packing = packing
-        config = {"dtype": "float8e4m3" if packing.is_fp8 else f"uint{packing.bits}", "group_size": packing.group_size}
         with device.torch:
             self._layer = HummingLayer(
                 shape_n=packing.outputs,
                 shape_k=packing.inputs,
-                weight_config=config | {"has_zero_point": packing.has_zeros, "is_fp_zero_point": packing.has_zeros},
+                weight_config=packing.weight_config,
                 num_experts=packing.num_experts or None,
                 pad_n_to_multiple=_PADDED_OUTPUTS,
                 pad_k_to_multiple=_PADDED_INPUTS,
@@ -164,6 +179,15 @@ def _coded_format(weight_format: str) -> CodedFormat | None:
     return _INT8 if weight_format == "int8" else BLOCK_FORMATS.get(weight_format)
 
 
+def _code_type(shape: LinearShape) -> _CodeType | None:
+    """Returns None if Humming cannot hold the matrix's levels."""
+    if shape.format == "mxfp4":
+        return None if shape.is_lm_head else "mxfp4"  # Logits take float16, which lacks the range of its scales.
+    if not (coded := _coded_format(shape.format)) or coded.table:
+        return None
+    return "fp8" if coded.is_fp8 else "integer"
+
+
 def _tensors(packing: Packing, weight_format: str, rows: Tensor) -> dict[str, Tensor]:
     """Returns these rows of each of a layer's tensors. A code in more bits, or a group cut up, changes no weight."""
     from humming import ops
@@ -181,6 +205,8 @@ def _tensors(packing: Packing, weight_format: str, rows: Tensor) -> dict[str, Te
         return repeated[:, : packing.inputs // packing.group_size]
 
     codes, tensors = decoded.codes[:, : packing.inputs], {}
+    if packing.code_type == "mxfp4":
+        return {"weight": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": rows[:, :: coded.block_bytes]}
     scales, offsets = coded.scales_and_offsets(decoded)
     scales = regrouped(scales)
     if offsets is not None:
@@ -192,7 +218,7 @@ def _tensors(packing: Packing, weight_format: str, rows: Tensor) -> dict[str, Te
         tensors["zero_point"] = torch.where(scales == 0, 0, offsets / scales)
     elif packing.has_zeros:
         tensors["zero_point"] = torch.full_like(scales, coded.zero)
-    elif not packing.is_fp8:
+    elif packing.code_type == "integer":
         codes = codes + (2 ** (packing.bits - 1) - coded.zero)
     return tensors | {"weight": ops.pack_weight(codes.contiguous(), packing.bits), "weight_scale": scales}
 

@@ -1,23 +1,25 @@
 """Turns a tile of a coded matrix into floats, inside the kernel that reads it."""
 
+import struct
+
 import triton
 import triton.language as tl
 
-from paceline.backends.coded_formats import IQ4_LEVELS, SUPERBLOCK
+from paceline.backends.coded_formats import SUPERBLOCK
 
 _SUPERBLOCK = tl.constexpr(SUPERBLOCK)
-# The table fits in four words, so a lookup is a choice and a shift, with no load.
-_TABLE_0, _TABLE_1, _TABLE_2, _TABLE_3 = (
-    tl.constexpr(int.from_bytes(bytes(level % 256 for level in IQ4_LEVELS[start : start + 4]), "little", signed=True))
-    for start in range(0, 16, 4)
-)
+
+
+def table_words(table: tuple[int, ...]) -> tuple[int, ...]:
+    """A table of levels fits in four words, so a lookup is a choice and a shift, with no load."""
+    return struct.unpack("<4i", struct.pack(f"{len(table)}b", *table).ljust(16, b"\0"))
 
 
 @triton.jit
 def dequantize_tile(
     low_bits, high_bits, scales, mins, factors, weight_row, start,
     WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
+    TABLE: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
 ):  # fmt: skip
     """Returns float32 weights as [len(weight_row), BLOCK_INPUTS], from input `start` on. Past WIDTH they are zero.
 
@@ -26,9 +28,9 @@ def dequantize_tile(
     codes = _load_bits(low_bits, weight_row, start, WIDTH, 8 if BITS == 8 else 4, BLOCK_INPUTS)
     if high_bits is not None:
         codes |= _load_bits(high_bits, weight_row, start, WIDTH, BITS - 4, BLOCK_INPUTS) << 4
-    if LEVELS == "iq4":
-        lower = tl.where((codes & 4) == 0, _TABLE_0, _TABLE_1)
-        upper = tl.where((codes & 4) == 0, _TABLE_2, _TABLE_3)
+    if LEVELS == "table":
+        lower = tl.where((codes & 4) == 0, TABLE[0], TABLE[1])
+        upper = tl.where((codes & 4) == 0, TABLE[2], TABLE[3])
         levels = tl.where(codes < 8, lower, upper) << (24 - 8 * (codes & 3)) >> 24
     elif LEVELS == "fp8":  # Ampere has no such type, but its bits are those of a float16 with another bias.
         levels = ((codes & 128) << 8 | (codes & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(

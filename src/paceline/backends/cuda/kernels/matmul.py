@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.coded_formats import BLOCK_FORMATS
-from paceline.backends.cuda.kernels.coded import dequantize_tile
+from paceline.backends.cuda.kernels.coded import dequantize_tile, table_words
 from paceline.backends.cuda.kernels.common import FP8, block_of, narrowed, product
 from paceline.backends.cuda.kernels.elementwise import Rounded
 from paceline.backends.cuda.kernels.routing import Groups
@@ -98,17 +98,18 @@ def look_up(matrix: Matrix, num_inputs: int, token_ids: Tensor, first_token: int
     return out
 
 
-def _coding(weight_format: str, inputs: int) -> tuple[int, int, int, int, str]:
+def _coding(weight_format: str, inputs: int) -> tuple[int, int, int, int, str, tuple[int, ...]]:
     """Returns the constants of `dequantize_tile`. The bits are zero unless the format is coded."""
     if not (coded := BLOCK_FORMATS.get(weight_format)):
-        return inputs, 0, 0, 0, ""
-    levels = "iq4" if coded.uses_table else "fp8" if coded.is_fp8 else "even"
+        return inputs, 0, 0, 0, "", table_words(())
+    levels = "table" if coded.table else "fp8" if coded.is_fp8 else "even"
     return (
         triton.cdiv(inputs, coded.block_inputs) * coded.block_inputs,
         coded.bits,
         coded.group_size,
         coded.zero,
         levels,
+        table_words(coded.table),
     )
 
 
@@ -118,7 +119,8 @@ def _matmul(
     sorted_ids, expert_ids, num_padded, rows, split_steps,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, COPIES: tl.constexpr,
     WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    TABLE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ):  # fmt: skip
     begin = tl.program_id(0) * BLOCK_ROWS
     # The host does not know how many rows each expert has, so it launches enough tiles for any routing.
@@ -141,7 +143,7 @@ def _matmul(
             if BITS > 0:
                 tile = dequantize_tile(
                     weight, high_bits, scales, mins, factors, weight_row, start,
-                    WIDTH, BITS, GROUP, ZERO, LEVELS, BLOCK_INPUTS,
+                    WIDTH, BITS, GROUP, ZERO, LEVELS, TABLE, BLOCK_INPUTS,
                 )  # fmt: skip
                 part = product(values, tl.trans(narrowed(tile, x.dtype.element_ty)))
             else:
@@ -186,7 +188,7 @@ def _matvec(x, weight, out, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
 def _look_up(
     token_ids, weight, high_bits, scales, mins, factors, out, rows, first_token, num_tokens, INPUTS: tl.constexpr,
     WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr, LEVELS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
+    TABLE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     start = tl.program_id(1) * BLOCK_INPUTS
@@ -196,8 +198,9 @@ def _look_up(
     token = tl.where(is_held, token, 0)
     if BITS > 0:
         values = dequantize_tile(
-            weight, high_bits, scales, mins, factors, token, start, WIDTH, BITS, GROUP, ZERO, LEVELS, BLOCK_INPUTS
-        )
+            weight, high_bits, scales, mins, factors, token, start,
+            WIDTH, BITS, GROUP, ZERO, LEVELS, TABLE, BLOCK_INPUTS,
+        )  # fmt: skip
     else:
         values = tl.load(weight + token[:, None] * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
         if weight.dtype.element_ty == tl.int8:
