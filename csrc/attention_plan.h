@@ -50,6 +50,7 @@ struct Attention {
   std::shared_ptr<Rope> rope;
   std::shared_ptr<Norm> query_norm, key_norm, value_norm;
   bool is_causal;
+  std::vector<float> sinks = {};  // one for each query head, or none
 };
 
 // Checks a batch's segments, works out which slots each row attends to, and splits the queries into tasks for threads.

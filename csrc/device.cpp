@@ -40,6 +40,7 @@ void require_attention(const Matrix& input, const AttentionPlan& plan, int layer
   require(!cache.holds_inputs, "attention needs a cache of keys and values");
   require(!attention.rope || attention.rope->rotary_dim() <= size_t(cache.head_dim),
           "rope may have at most one frequency per pair of a head");
+  require(attention.sinks.empty() || attention.sinks.size() == size_t(plan.heads), "every head needs one sink");
   for (const NormPtr& norm : {attention.query_norm, attention.key_norm, attention.value_norm})
     require_norm(norm, cache.head_dim);
 }
@@ -452,7 +453,8 @@ void Device::prepare_attention(Matrix& qkv, AttentionPlan& plan, int layer, cons
     const float scale = attention.scale * (attention.rope ? attention.rope->query_scale(plan.positions[row]) : 1);
     transform_head(transform, attention.query_norm.get(), scale, qkv.row(row) + column, kv.head_dim, row,
                    args.vectors[q]);
-    args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row], attention.is_causal)};
+    args.queries[q] = {output.row(row) + column, plan.visible(plan.rows[row], attention.is_causal),
+                       attention.sinks.empty() ? nullptr : &attention.sinks[head]};
     first_slot = std::min(first_slot, plan.rows[row].first);
     kv_kernels(kv.format).prepare_query(args, q);
     if (chooser) score_blocks(*chooser, row, head, args, q);

@@ -33,8 +33,8 @@ struct KQuantPanel {
   uint32_t quads[kChunk / 4][kPanel];            // the codes, one to a byte
 };
 
-// With any activation but `none`, a matrix is gated: its result is activation(gate) * up.
-enum class Activation { none, silu, gelu_tanh, sigmoid };
+// With any activation but `none`, a matrix is gated. `Activation` in backends/shapes.py has the formulas.
+enum class Activation { none, silu, gelu_tanh, sigmoid, clamped_swiglu };
 
 struct LinearArgs {
   PackedMatrix weight;
@@ -70,6 +70,7 @@ struct Visible {
 struct Query {
   float* output;
   Visible visible;
+  const float* sink;      // if given, a further score in the softmax, which has no value
   float* mass = nullptr;  // if given, receives the share of attention on each of the first `mass_blocks` pages
   int mass_blocks = 0;
 };

@@ -36,7 +36,8 @@ void bind_tensors(nb::module_& module) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("sigmoid", Activation::sigmoid);
+      .value("sigmoid", Activation::sigmoid)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
 
   nb::class_<Handle<Matrix>>(module, "Matrix")
       .def("__init__",
@@ -134,11 +135,13 @@ void bind_descriptions(nb::module_& module) {
       .def(
           "__init__",
           [](Attention* self, float scale, Handle<Rope>* rope, Handle<Norm>* query_norm, Handle<Norm>* key_norm,
-             Handle<Norm>* value_norm, bool is_causal) {
+             Handle<Norm>* value_norm, bool is_causal, std::vector<float> sinks) {
             new (self)
-                Attention{scale, or_null(rope), or_null(query_norm), or_null(key_norm), or_null(value_norm), is_causal};
+                Attention{scale,     or_null(rope),   or_null(query_norm), or_null(key_norm), or_null(value_norm),
+                          is_causal, std::move(sinks)};
           },
-          "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "is_causal"_a);
+          "scale"_a, "rope"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "value_norm"_a.none(), "is_causal"_a,
+          "sinks"_a);
 
   nb::class_<Routing>(module, "Routing").def(nb::init<int, bool>());
 
@@ -241,14 +244,13 @@ void bind_device(nb::module_& module) {
              return to_numpy(without_gil([&] { return self.download(*matrix.value()); }), matrix.value()->rows,
                              matrix.value()->columns);
            })
-      .def("sample",
-           [](Device& self, MatrixHandle& logits, int vocab, const OwnedSampleBatch& owned, int count, double spread) {
-             auto rankings =
-                 without_gil([&] { return self.sample(*logits.value(), vocab, owned.batch, count, spread); });
-             const size_t rows = owned.batch.rows.size();
-             return nb::make_tuple(to_numpy(std::move(rankings.tokens), rows, count),
-                                   to_numpy(std::move(rankings.shares), rows, count));
-           });
+      .def("sample", [](Device& self, MatrixHandle& logits, int vocab, const OwnedSampleBatch& owned, int count,
+                        double spread) {
+        auto rankings = without_gil([&] { return self.sample(*logits.value(), vocab, owned.batch, count, spread); });
+        const size_t rows = owned.batch.rows.size();
+        return nb::make_tuple(to_numpy(std::move(rankings.tokens), rows, count),
+                              to_numpy(std::move(rankings.shares), rows, count));
+      });
 }
 
 template <class Value>

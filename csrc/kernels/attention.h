@@ -64,9 +64,10 @@ void score_pages(const AttentionArgs& args, const float* queries, int slot, floa
   shared_prefetcher = prefetcher;
 }
 
-// Turns one query's scores into softmax weights, zero where masked, and returns their sum. The visible scores are
+// Turns one query's scores into softmax weights, zero where masked, and returns the denominator. The visible scores are
 // first moved side by side, so the sum depends neither on where a tree put the tokens nor on the other queries.
-float weigh_scores(const AttentionArgs& args, const Visible& visible, float* scores, float* path_scores) {
+float weigh_scores(const AttentionArgs& args, const Query& query, float* scores, float* path_scores) {
+  const Visible& visible = query.visible;
   for (int i = 0; i < visible.path_length; ++i) path_scores[i] = scores[visible.path[i]];
   for (int i = 0; i < visible.path_length; ++i) scores[visible.prefix + i] = path_scores[i];
   float* seen = scores + visible.first;
@@ -83,6 +84,8 @@ float weigh_scores(const AttentionArgs& args, const Visible& visible, float* sco
     totals += weights;
   }
   for (int lane = 0; lane < kLanes; ++lane) total += totals[lane];
+  // `exponential` saturates, so a sink far above the peak gives an output of nearly zero, as it should.
+  if (query.sink) total += exponential(splat<Floats>(*query.sink - peak))[0];
 
   for (int i = 0; i < visible.path_length; ++i) path_scores[i] = scores[visible.prefix + i];
   for (int i = args.first_slot; i < visible.first; ++i) scores[i] = 0;
@@ -154,7 +157,7 @@ void score_slots(const AttentionArgs& args, int first_slot, int end_slot) {
 void weigh_query(AttentionArgs& args, int q) {
   float path_scores[kMaxTreeNodes];
   float* scores = args.scores + q * score_stride(args.slots);
-  args.totals[q] = weigh_scores(args, args.queries[q].visible, scores, path_scores);
+  args.totals[q] = weigh_scores(args, args.queries[q], scores, path_scores);
   record_mass(args.queries[q], scores, args.slots, args.totals[q]);
 }
 

@@ -68,6 +68,14 @@ PACELINE_INLINE Floats gelu_tanh(Floats x) {
 
 PACELINE_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
 
+// The comparisons let a NaN through.
+PACELINE_INLINE Floats clamped_swiglu(Floats gate, Floats up) {
+  const Floats limit = splat<Floats>(7.f);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate / (1.f + exponential(-1.702f * gate)) * (up + 1.f);
+}
+
 // The rows are padded to a strip.
 void soft_cap(const float* input, float cap, int size, float* output) {
   for (int i = 0; i < size; i += kLanes) {

@@ -107,15 +107,17 @@ void multiply_strip(const LinearArgs& args, int strip, float* sums) {
   }
 }
 
-PACELINE_INLINE Floats activate(Activation activation, Floats x) {
-  return activation == Activation::silu ? silu(x) : activation == Activation::sigmoid ? sigmoid(x) : gelu_tanh(x);
+PACELINE_INLINE Floats activate(Activation activation, Floats gate, Floats up) {
+  if (activation == Activation::silu) return silu(gate) * up;
+  if (activation == Activation::clamped_swiglu) return clamped_swiglu(gate, up);
+  return (activation == Activation::sigmoid ? sigmoid(gate) : gelu_tanh(gate)) * up;
 }
 
 // Joins a gate and an up projection that were multiplied apart, as `linear` joins those of one matrix. The rows are
 // padded to a strip, and the residual may be null.
 void gate(const float* gates, const float* ups, const float* residual, Activation activation, int size, float* output) {
   for (int i = 0; i < size; i += kLanes) {
-    Floats value = activate(activation, load<Floats>(gates + i)) * load<Floats>(ups + i);
+    Floats value = activate(activation, load<Floats>(gates + i), load<Floats>(ups + i));
     if (residual) value += load<Floats>(residual + i);
     store(output + i, value);
   }
@@ -142,7 +144,7 @@ void linear(const LinearArgs& args, int strip) {
     const size_t at = r * args.output_stride + strip * width;
     for (int i = 0; i < width; i += kLanes) {
       Floats value = load<Floats>(sums + r * kStrip + i);
-      if (gated) value = activate(args.activation, value) * load<Floats>(sums + r * kStrip + kPanel + i);
+      if (gated) value = activate(args.activation, value, load<Floats>(sums + r * kStrip + kPanel + i));
       if (args.residual) value += load<Floats>(args.residual + at + i);
       store(args.output + at + i, value);
     }

@@ -30,8 +30,8 @@ def kit():
         segment = Segment([0] * rows, range(rows), length, table, parents, **more)
         return ops.plan(cache, SegmentBatch.of([segment]), num_heads=heads, sliding_window=window)
 
-    def attention(pairs=4, key_norm=None):
-        return ops.new_attention(scale=1.0, rope=Rope((1.0,) * pairs), query_norm=None, key_norm=key_norm)
+    def attention(pairs=4, key_norm=None, sinks=None):
+        return ops.new_attention(scale=1.0, rope=Rope((1.0,) * pairs), query_norm=None, key_norm=key_norm, sinks=sinks)
 
     def sample(columns=8, vocab_size=8, count=1, **changes):
         batch = chain_batch(SamplerState(SamplerSettings(), 0, [], 8), [3])._replace(**changes)
@@ -101,6 +101,7 @@ BAD_CALLS = {
     "different programs": lambda k: k.run(lambda _, x: k.run(lambda _, y: k.ops.scale(x, 1, y), [k.x()]), [k.x()]),
     "token id 9": lambda k: k.run(lambda rows: Outputs([k.ops.embed(k.weight, rows.token_ids)])),
     "another number of plans": lambda k: Device(1, "").replay(Program(1, 0), *[Indices(ints([0]))] * 2, [], []),
+    "needs one sink": lambda k: k.ops.attend(k.x(2, 48), k.plan(), 0, k.attention(sinks=torch.ones(3))),
     "page 3": lambda k: k.plan(pages=[3]),
     "page -1": lambda k: k.plan(pages=[-1]),
     "too short": lambda k: k.plan(length=17),

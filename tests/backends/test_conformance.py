@@ -30,6 +30,12 @@ def activate(activation, x):
     return function[activation](torch.from_numpy(x)).numpy()
 
 
+def gated(activation, gate, up):
+    if activation != "clamped_swiglu":
+        return activate(activation, gate) * up
+    return activate("silu", 1.702 * gate.clip(max=7)) / 1.702 * (up.clip(-7, 7) + 1)
+
+
 def tolerance_of(backend, weight_format):
     """Tensor cores take the rows in the weights' type, where a CPU keeps them in float32."""
     rounding = {} if isinstance(backend, HostBackend) else {"float16": 2e-3, "bfloat16": 1.6e-2}
@@ -62,38 +68,51 @@ def test_linear(backend, weight_format, outputs, inputs, fused):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")  # in Triton's interpreter
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "clamped_swiglu"])
 def test_activations_over_their_whole_range(backend, activation):
     gates = np.concatenate([np.linspace(-12, 12, 97), [-1e15, -200, 200, 1e15]]).astype(np.float32)
-    x = np.stack([gates, np.full_like(gates, 3)], axis=1)
+    x = np.stack([gates, np.resize(np.float32([3, -9, 0.5, 8]), len(gates))], axis=1)
     weight = backend.new_linear(LinearShape(2, 2, "float32", activation), [torch.eye(2)])
     actual = backend.to_host(backend.linear(backend.from_host(x), weight))
-    np.testing.assert_allclose(actual[:, 0], 3 * activate(activation, gates.astype(np.float64)), rtol=2e-6, atol=2e-6)
+    np.testing.assert_allclose(actual[:, 0], gated(activation, *x.T.astype(np.float64)), rtol=2e-6, atol=6e-6)
+
+
+def test_clamping_hides_no_nan(backend):
+    gates, ups = (backend.from_host(np.float32([row])) for row in ([np.nan, 1], [1, np.nan]))
+    assert np.isnan(backend.to_host(backend.gate(gates, ups, "clamped_swiglu"))).all()
 
 
 @pytest.mark.parametrize("weight_format", WEIGHT_FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "experts", "routing", "activation"),
-    [(1, 8, Routing(2, True), "silu"), (41, 3, Routing(2, False), "gelu_tanh")],
+    ("rows", "experts", "routing", "activation", "has_biases"),
+    [
+        (1, 8, Routing(2, True), "silu", False),
+        (41, 3, Routing(2, False), "gelu_tanh", False),
+        (5, 4, Routing(3, True), "clamped_swiglu", True),
+    ],
 )
 def test_each_row_gets_the_weighted_sum_of_its_likeliest_experts(
-    backend, weight_format, rows, experts, routing, activation
+    backend, weight_format, rows, experts, routing, activation, has_biases
 ):
     def pack(outputs, inputs, activation):
         stored = torch.from_numpy(normal(experts, outputs, inputs) / inputs**0.5)
         stored = stored.to(DTYPES.get(weight_format, torch.float32))
         shape = LinearShape(outputs, inputs, weight_format, activation)
-        return backend.new_experts(shape, [one.split(19) for one in stored]), stored.double().numpy()
+        biases = 5 * has_biases * normal(experts, outputs)
+        packed = backend.new_experts(
+            shape, [one.split(19) for one in stored], torch.tensor(biases) if has_biases else None
+        )
+        return packed, lambda expert, x: stored[expert].double().numpy() @ x + biases[expert]
 
-    (gate_up, ups), (down, downs) = pack(2 * 24, 40, activation), pack(40, 24, None)
+    (gate_up, times_gate_up), (down, times_down) = pack(2 * 24, 40, activation), pack(40, 24, None)
     x, logits, residual = normal(rows, 40), normal(rows, experts), normal(rows, 40, seed=1)
     expected = np.zeros((rows, 40))
     for row, mass in enumerate(np.exp(logits.astype(np.float64))):
         chosen = np.argsort(mass)[-routing.active :]
         for expert in chosen:
-            gate, up = np.split(ups[expert] @ x[row], 2)
+            gate, up = np.split(times_gate_up(expert, x[row]), 2)
             share = mass[expert] / (mass[chosen] if routing.renormalizes else mass).sum()
-            expected[row] += share * downs[expert] @ (activate(activation, gate) * up)
+            expected[row] += share * times_down(expert, gated(activation, gate, up))
     given = backend.from_host(x), backend.from_host(logits), routing, gate_up, down
     for actual in (
         backend.to_host(backend.mix_experts(*given)),
@@ -188,7 +207,7 @@ def test_take_rows(backend):
     assert backend.to_host(backend.take_rows(backend.from_host(x), [])).shape == (0, 7)
 
 
-def attention(qkv, heads, kv_heads, seen, positions, rope, gains=None, scale=None):
+def attention(qkv, heads, kv_heads, seen, positions, rope, gains=None, scale=None, sinks=None):
     """The last of the rows `seen` attends to them all."""
     q, k, v = np.split(qkv.astype(np.float64).reshape(len(qkv), heads + 2 * kv_heads, -1), [heads, heads + kv_heads], 1)
     turn = 1 if rope is None else rope.scale * np.exp(1j * np.outer(positions, rope.frequencies))[:, None]
@@ -199,13 +218,14 @@ def attention(qkv, heads, kv_heads, seen, positions, rope, gains=None, scale=Non
     for head in range(heads):
         kv_head = head // (heads // kv_heads)
         weights = np.exp((k[seen, kv_head] @ q[seen[-1], head].conj()).real * (scale or v.shape[-1] ** -0.5))
-        outputs.append(weights @ v[seen, kv_head] / weights.sum())
+        outputs.append(weights @ v[seen, kv_head] / (weights.sum() + (0 if sinks is None else np.exp(sinks[head]))))
     return np.concatenate(outputs)
 
 
-def attend(backend, cache, heads, rope, segments, qkv, layer=0, norms=(None, None), window=None, dim=16):
+def attend(backend, cache, heads, rope, segments, qkv, layer=0, norms=(None, None), window=None, dim=16, sinks=None):
+    sinks = None if sinks is None else torch.tensor(sinks)
     settings = backend.new_attention(
-        scale=default_attention_scale(dim), rope=rope, query_norm=norms[0], key_norm=norms[1]
+        scale=default_attention_scale(dim), rope=rope, query_norm=norms[0], key_norm=norms[1], sinks=sinks
     )
     plan = backend.plan(cache, SegmentBatch.of(segments), num_heads=heads, sliding_window=window)
     return backend.to_host(backend.attend(backend.from_host(qkv), plan, layer, settings))
@@ -222,8 +242,11 @@ def visible_rows(context, parents):
 @pytest.mark.parametrize(
     ("kv_format", "tolerance"), [("float32", 2e-5), ("float16", 4e-3), ("bfloat16", 3e-2), ("int8", 6e-2)]
 )
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (9, 3, 10), (7, 1, 80)])
-def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, heads, kv_heads, dim):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "sinks"),
+    [(2, 2, 64, None), (9, 3, 10, [3.0, -200.0, 0.0, 200.0, 5.0, 1.0, 4.0, -1.0, 2.0]), (7, 1, 80, None)],
+)
+def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, heads, kv_heads, dim, sinks):
     context, parents = 77, [-1, -1, 0, 1, 1, 4, -1, 5, 2]
     seen = visible_rows(context, parents)
     positions = [len(rows) - 1 for rows in seen]
@@ -235,8 +258,8 @@ def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, head
     actual = []
     for start, end in [(0, 30), (30, 31), (31, 81), (81, 86)]:  # the last pass extends a tree that the third began
         segment = Segment([0] * (end - start), positions[start:end], end, table, parents[: max(0, end - context)])
-        actual.extend(attend(backend, cache, heads, rope, [segment], qkv[start:end], 1, norms, dim=dim))
-    expected = [attention(qkv, heads, kv_heads, rows, positions, rope, gains) for rows in seen]
+        actual.extend(attend(backend, cache, heads, rope, [segment], qkv[start:end], 1, norms, dim=dim, sinks=sinks))
+    expected = [attention(qkv, heads, kv_heads, rows, positions, rope, gains, sinks=sinks) for rows in seen]
     np.testing.assert_allclose(actual, expected, atol=tolerance)
 
 
@@ -371,8 +394,8 @@ def test_a_prompt_that_takes_the_widest_tiles_of_a_gpu():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("kv_format", "tolerance"), [("bfloat16", 0.01), ("int8", 0.02), ("fp8", 0.08)])
-@pytest.mark.parametrize("rows", [1, 9, 40])
-def test_a_gpu_splits_a_long_context_among_programs(kv_format, tolerance, rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "sinks"), [(1, None), (9, [7.0, 0.0, 8.0, 6.0]), (40, None)])
+def test_a_gpu_splits_a_long_context_among_programs(kv_format, tolerance, rows, sinks, monkeypatch):
     from paceline.backends.cuda.backend import CudaBackend
 
     monkeypatch.setattr("paceline.backends.cuda.layout._WAVE_SLOTS", 64)
@@ -381,7 +404,9 @@ def test_a_gpu_splits_a_long_context_among_programs(kv_format, tolerance, rows, 
         pytest.skip("this GPU has no fp8")
     qkv, table = normal(length, 6 * 32), shared_table(range(44)[::-1])
     cache = backend.new_cache(KvShape(1, 1, 32, kv_format), 44)
-    settings = backend.new_attention(scale=0.2, rope=None, query_norm=None, key_norm=None)
+    settings = backend.new_attention(
+        scale=0.2, rope=None, query_norm=None, key_norm=None, sinks=sinks and torch.tensor(sinks)
+    )
     plans = [
         backend.plan(cache, SegmentBatch.of([Segment([0] * count, range(count), length, table)]), num_heads=4)
         for count in (length, rows)
@@ -390,7 +415,9 @@ def test_a_gpu_splits_a_long_context_among_programs(kv_format, tolerance, rows, 
     actual = backend.to_host(backend.attend(backend.from_host(qkv[-rows:]), plans[1], 0, settings))
     assert plans[1].layout.items[:, -1].max() > 1  # An item's last field is its context's number of splits.
     for row in 0, rows - 1:
-        expected = attention(qkv, 4, 1, list(range(length - rows + row + 1)), range(length), None, scale=0.2)
+        expected = attention(
+            qkv, 4, 1, list(range(length - rows + row + 1)), range(length), None, scale=0.2, sinks=sinks
+        )
         assert np.linalg.norm(actual[row] - expected) < tolerance * np.linalg.norm(expected)
 
 

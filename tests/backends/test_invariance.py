@@ -33,7 +33,8 @@ class Model:
 
         def experts(outputs, inputs, activation=None):
             shape = LinearShape(outputs, inputs, weight_format, activation)
-            return backend.new_experts(shape, [blocks(shape) for _ in range(EXPERTS)])
+            biases = torch.randn(EXPERTS, outputs, generator=generator) / 4
+            return backend.new_experts(shape, [blocks(shape) for _ in range(EXPERTS)], biases)
 
         def norm(size):
             return backend.new_norm(torch.randn(size, generator=generator), 1e-5)
@@ -41,8 +42,10 @@ class Model:
         self.kv_shape = KvShape(1, KV_HEADS, DIM, weight_format if weight_format in WEIGHT_FORMATS else "float16")
         self.backend = backend
         self.forget()
+        sinks = [2 + torch.randn(HEADS, generator=generator)] * 2 + [None]
         self.attentions = [
-            backend.new_attention(scale=0.2, rope=rope, query_norm=norm(DIM), key_norm=norm(DIM)) for _, rope in LAYERS
+            backend.new_attention(scale=0.2, rope=rope, query_norm=norm(DIM), key_norm=norm(DIM), sinks=own)
+            for (_, rope), own in zip(LAYERS, sinks, strict=True)
         ]
         self.table = linear(VOCAB, HIDDEN)
         self.norm = norm(HIDDEN)
@@ -51,7 +54,7 @@ class Model:
         self.gate_ups = [linear(600, HIDDEN, "silu"), linear(600, HIDDEN, "gelu_tanh")]
         self.down = linear(HIDDEN, 300)
         self.router = linear(EXPERTS, HIDDEN)
-        self.experts = experts(80, HIDDEN, "silu"), experts(HIDDEN, 40)
+        self.experts = experts(80, HIDDEN, "clamped_swiglu"), experts(HIDDEN, 40)
 
     def forget(self):
         self.caches = [self.backend.new_cache(self.kv_shape, 16) for _ in LAYERS]

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 
 from paceline.backends.host import HostBackend
 from paceline.backends.segments import Retrieval, Segment, SegmentBatch, shared_table
@@ -16,9 +17,9 @@ PAGES = list(range(29, 7, -1))
 QKV = np.random.default_rng(0).integers(-64, 64, (LENGTH, HEADS + 2 * KV_HEADS, DIM)).astype(np.float32) / 32
 
 
-def attend(backend, cache, segments, rows, layer=1):
+def attend(backend, cache, segments, rows, layer=1, sinks=None):
     plan = backend.plan(cache, SegmentBatch.of(segments), num_heads=HEADS)
-    attention = backend.new_attention(scale=SCALE, rope=None, query_norm=None, key_norm=None)
+    attention = backend.new_attention(scale=SCALE, rope=None, query_norm=None, key_norm=None, sinks=sinks)
     attended = backend.attend(backend.from_host(rows.reshape(len(rows), -1)), plan, layer, attention)
     return plan, backend.to_host(attended)
 
@@ -27,7 +28,7 @@ def rows(start, end, parents=(), **more):
     return Segment([0] * (end - start), range(start, end), end, more.pop("pages", shared_table(PAGES)), parents, **more)
 
 
-def expected_blocks(asked, end, nodes):
+def expected_blocks(asked, end, nodes, sinks=(-np.inf,) * HEADS):
     """The tree's nodes are all children of the last row before it."""
     chosen = []
     for kv_head in range(KV_HEADS):
@@ -40,7 +41,7 @@ def expected_blocks(asked, end, nodes):
             else:
                 weights = np.exp(queries @ keys.T * SCALE)
                 weights *= (np.arange(LENGTH) < min(row, end - nodes)) | (np.arange(LENGTH) == row)
-                weights /= weights.sum(1, keepdims=True)
+                weights /= weights.sum(1, keepdims=True) + np.exp(sinks[3 * kv_head : 3 * kv_head + 3])[:, None]
                 scores.append(weights[:, : 16 * asked.blocks.stop].reshape(3, -1, 16).sum(2))
         reduced = {"mean": np.mean(scores, 0), "max": np.max(scores, 0), "last": scores[asked.chain_rows - 1]}
         own, first = reduced[asked.reduction].mean(0), asked.blocks.start
@@ -65,6 +66,14 @@ def test_the_best_blocks_are_chosen_as_the_text_grows(backend, kv_format, summar
         plan, _ = attend(backend, cache, segments, np.concatenate([QKV[:2], QKV[start:end]]))
         assert backend.chosen_blocks(plan, 1, 1).tolist() == expected_blocks(asked, end, nodes)
         start, summarized = end, blocks.stop
+
+
+def test_a_head_whose_sink_takes_its_attention_has_little_say_in_the_blocks(backend):
+    cache, asked = backend.new_cache(KvShape(2, KV_HEADS, DIM, "float32"), 30), Retrieval(range(9), 3, 2, "mean")
+    sinks = [15.0, 0.0, 11.0, 0.0, 12.0, 15.0]
+    plan, _ = attend(backend, cache, [rows(0, 150, retrieval=asked)], QKV[:150], sinks=torch.tensor(sinks))
+    chosen = backend.chosen_blocks(plan, 0, 1).tolist()
+    assert chosen == expected_blocks(asked, 150, 0, sinks) != expected_blocks(asked, 150, 0)
 
 
 def test_summaries_that_are_there_are_not_made_again(backend):

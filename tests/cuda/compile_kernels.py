@@ -39,7 +39,10 @@ def launch_what_only_hopper_does(ops):
     norm, table = ops.new_norm(torch.ones(HIDDEN), 1e-5), shared_table(range(64))
     for count in 1, 300:
         ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []), norm)
-    attention = ops.new_attention(scale=0.1, rope=None, query_norm=None, key_norm=None)
+    shapes = LinearShape(256, HIDDEN, "bfloat16", "clamped_swiglu"), LinearShape(HIDDEN, 128, "bfloat16")
+    experts = [ops.new_experts(shape, [[]] * 4, rows(4, shape.outputs)) for shape in shapes]
+    ops.normalize(ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts, rows(2, HIDDEN)), norm)
+    attention = ops.new_attention(scale=0.1, rope=None, query_norm=None, key_norm=None, sinks=torch.ones(HEADS))
     for kv_format, count in ("fp8", 1), ("bfloat16", 512):
         cache, segment = (
             ops.new_cache(KvShape(1, KV_HEADS, DIM, kv_format), 64),

@@ -244,8 +244,10 @@ def test_a_gpu_without_fp8_still_keeps_an_fp8_checkpoint_in_fp8(ops):
         assert_close(product(ops, x, weight), x @ weights.T)
 
 
-@pytest.mark.parametrize(("kv_format", "tolerance"), [("bfloat16", 3e-2), ("int8", 6e-2)])
-def test_long_chunks_go_through_cudnn_beside_other_segments(ops, notices, monkeypatch, kv_format, tolerance):
+@pytest.mark.parametrize(
+    ("kv_format", "tolerance", "sinks"), [("bfloat16", 3e-2, [9.0, 0.0, 5.0, 3.0]), ("int8", 6e-2, None)]
+)
+def test_long_chunks_go_through_cudnn_beside_other_segments(ops, notices, monkeypatch, kv_format, tolerance, sinks):
     unit, heads, dim, taken, chunk_attention = cudnn._CONTEXT_UNIT, 4, 64, [], cudnn.attend
     ends = [unit, 3 * unit + 5, 4 * unit - 3, 4 * unit - 1]
     qkv, rope = normal(ends[-1], (heads + 2) * dim), Rope((0.01,) * (dim // 2))
@@ -258,9 +260,11 @@ def test_long_chunks_go_through_cudnn_beside_other_segments(ops, notices, monkey
             Segment([0] * 3, range(3), 3, shared_table([0])),
             Segment([0] * (end - start), range(start, end), end, table),
         ]
-        actual = attend(ops, cache, heads, rope, segments, np.vstack([qkv[:3], qkv[start:end]]), 1, dim=dim)
+        actual = attend(
+            ops, cache, heads, rope, segments, np.vstack([qkv[:3], qkv[start:end]]), 1, dim=dim, sinks=sinks
+        )
         for place, row in (2, 2), (3, start), (-1, end - 1):
-            expected = attention(qkv[: row + 1], heads, 1, list(range(row + 1)), range(row + 1), rope)
+            expected = attention(qkv[: row + 1], heads, 1, list(range(row + 1)), range(row + 1), rope, sinks=sinks)
             np.testing.assert_allclose(actual[place], expected, atol=tolerance)
     assert taken == ends[:3]
 

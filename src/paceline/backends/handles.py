@@ -35,7 +35,7 @@ class Shortlist(Linear, ABC):
 
 
 class Experts:
-    """One weight matrix for each expert, all of one shape."""
+    """One weight matrix for each expert, all of one shape, and their optional biases."""
 
 
 class Norm:
@@ -43,7 +43,7 @@ class Norm:
 
 
 class Attention:
-    """One layer's softmax scale, rope, and norms of Q and K."""
+    """One layer's softmax scale and sinks, rope, and norms of Q and K."""
 
 
 class DeltaNet:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,17 @@ from paceline.backends.retrieval import best_blocks
 from paceline.backends.rounds.host_table import HostSeatTable
 from paceline.backends.sampling import Rankings, SampleBatch
 from paceline.backends.segments import PAGE_TOKENS, Ints, PageArray, Recurrence, Retrieval, Segment, SegmentBatch, ints
-from paceline.backends.shapes import NO_INPUT, Activation, DeltaNetShape, KvShape, LinearShape, Rope, Routing
+from paceline.backends.shapes import (
+    NO_INPUT,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    DeltaNetShape,
+    KvShape,
+    LinearShape,
+    Rope,
+    Routing,
+)
 from paceline.backends.weight_formats import (
     FLOAT_DTYPES,
     decode_or_quantize,
@@ -34,10 +43,18 @@ from paceline.backends.weight_formats import (
 )
 
 _ALL = slice(None)
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "sigmoid": torch.sigmoid,
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=SWIGLU_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "sigmoid": lambda gate, up: torch.sigmoid(gate) * up,
+    "clamped_swiglu": _clamped_swiglu,
 }
 
 
@@ -62,6 +79,7 @@ class _Attention:
     key_norm: _Norm | None
     value_norm: _Norm | None
     is_causal: bool
+    sinks: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -108,8 +126,9 @@ class ReferenceBackend(
         key_norm: _Norm | None,
         value_norm: _Norm | None = None,
         is_causal: bool = True,
+        sinks: Tensor | None = None,
     ) -> _Attention:
-        return _Attention(scale, rope, query_norm, key_norm, value_norm, is_causal)
+        return _Attention(scale, rope, query_norm, key_norm, value_norm, is_causal, sinks)
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:
         return kv_formats.new_cache(shape, pages)
@@ -126,8 +145,10 @@ class ReferenceBackend(
     def state_memory(self, states: Tensor) -> Tensor:
         return states.flatten(1).view(torch.uint8)
 
-    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]]) -> list[_Linear]:
-        return [self.new_linear(shape, rows) for rows in matrices]
+    def new_experts(
+        self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]], biases: Tensor | None = None
+    ) -> list[_Linear]:
+        return [self.new_linear(shape, rows, None if biases is None else biases[i]) for i, rows in enumerate(matrices)]
 
     def new_indices(self, values: NDArray[np.int32]) -> NDArray[np.int32]:
         return values
@@ -180,7 +201,7 @@ class ReferenceBackend(
         return _added(residual, factor * x)
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
-        return _added(residual, _ACTIVATIONS[activation](gates) * x)
+        return _added(residual, _ACTIVATIONS[activation](gates, x))
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(x / cap)
@@ -188,8 +209,7 @@ class ReferenceBackend(
     def linear(self, x: Tensor, weight: _Linear, norm: _Norm | None = None, residual: Tensor | None = None) -> Tensor:
         y = functional.linear(_rms_norm(x, norm), weight.weight.float(), weight.bias)
         if weight.activation:
-            gate, up = y.chunk(2, dim=-1)
-            y = _ACTIVATIONS[weight.activation](gate) * up
+            y = _ACTIVATIONS[weight.activation](*y.chunk(2, dim=-1))
         return _added(residual, y)
 
     def mix_experts(
@@ -245,11 +265,12 @@ class ReferenceBackend(
             output = functional.scaled_dot_product_attention(
                 queries, keys, values, mask[:, read], scale=attention.scale, enable_gqa=True
             )
-            outputs.append(output.transpose(0, 1).flatten(1))
+            shares = _shares_of_slots(queries, keys, mask[:, read], attention)
+            outputs.append((output * shares).transpose(0, 1).flatten(1))
             if has_kv and (retrieval := segment.retrieval):
                 scoring = slice(-retrieval.chain_rows - len(segment.parents), None)
                 scaled = queries[:, scoring] * attention.scale
-                scores = _block_scores(retrieval, scaled, keys, mask[scoring], cache, layer)
+                scores = _block_scores(retrieval, scaled, keys, mask[scoring], shares[:, scoring], cache, layer)
                 plan.chosen[index, layer] = _best_blocks(retrieval, scores)
         return torch.cat(outputs)
 
@@ -334,14 +355,24 @@ def _cache_indices(segment: Segment, cache: Tensor, layer: int) -> tuple[Tensor,
     return by_slot(layers), by_slot(segment.pages), torch.arange(num_kv_heads)[:, None], slots % PAGE_TOKENS
 
 
+def _shares_of_slots(queries: Tensor, keys: Tensor, mask: Tensor, attention: _Attention) -> Tensor:
+    """Returns [heads, rows, 1]: the part of each softmax that its head's sink leaves to the slots."""
+    if attention.sinks is None:
+        return torch.ones_like(queries[..., :1])
+    scores = (torch.unflatten(queries, 0, (len(keys), -1)) @ keys[:, None].mT).flatten(0, 1) * attention.scale
+    log_sums = scores.masked_fill(~mask, -math.inf).logsumexp(-1, keepdim=True)
+    return torch.sigmoid(log_sums - attention.sinks[:, None, None])
+
+
 def _block_scores(
-    retrieval: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor, cache: Tensor, layer: int
+    retrieval: Retrieval, queries: Tensor, keys: Tensor, mask: Tensor, shares: Tensor, cache: Tensor, layer: int
 ) -> Tensor:
     """Returns [kv_heads, heads of the group, rows, blocks], after writing any missing summaries. Queries are scaled."""
     grouped = torch.unflatten(queries, 0, (len(keys), -1))
     num_blocks = retrieval.blocks.stop
     if not retrieval.summary_pages:
         weights = (grouped @ keys[:, None].mT).masked_fill(~mask, -math.inf).softmax(-1)
+        weights *= torch.unflatten(shares, 0, (len(keys), -1))
         return weights[..., : num_blocks * PAGE_TOKENS].reshape(*weights.shape[:3], num_blocks, PAGE_TOKENS).sum(-1)
     for block in range(retrieval.summarized, num_blocks):
         block_keys = keys[:, block * PAGE_TOKENS : (block + 1) * PAGE_TOKENS]

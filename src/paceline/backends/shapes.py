@@ -12,7 +12,11 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid"]  # gelu_tanh is gelu_pytorch_tanh in transformers
+# What joins a gate and its up projection. The first three give activation(gate) * up, and gelu_tanh is
+# gelu_pytorch_tanh in transformers. clamped_swiglu gives gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), once the gate
+# is clamped to SWIGLU_LIMIT from above, and the up projection from both sides.
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # as in csrc/kernels/elementwise.h
 
 NO_INPUT = -1  # marks a stored column that another rank multiplies
 
@@ -29,7 +33,7 @@ class LinearShape:
     outputs: int
     inputs: int
     format: str  # one of WEIGHT_FORMATS or CODED_FORMATS, or one that `Traits` allows
-    # If set, the matrix is gated: its result is activation(first half of the outputs) * second half.
+    # If set, the matrix is gated: the first half of its outputs are gates, and the second half their up projections.
     activation: Activation | None = None
     # The input that each stored column multiplies, or NO_INPUT. Without this, column i multiplies input i. A coded
     # matrix needs it if GPTQ's act-order has shuffled its groups, or if a shard begins inside a block and keeps the

@@ -40,6 +40,7 @@ class Activation(enum.Enum):
     silu = 1
     gelu_tanh = 2
     sigmoid = 3
+    clamped_swiglu = 4
 
 class Matrix:
     def __init__(self, values: NDArray[np.float32], /) -> None: ...
@@ -118,6 +119,7 @@ class Attention:
         key_norm: Norm | None,
         value_norm: Norm | None,
         is_causal: bool,
+        sinks: Sequence[float],
     ) -> None: ...
 
 class Segments:

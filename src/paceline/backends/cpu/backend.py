@@ -112,11 +112,15 @@ class CpuBackend(
             weight.set_bias(bias.float().numpy())
         return weight
 
-    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> Experts:
-        if shape.up is None:
-            return Experts([self._pack(shape, rows, None) for rows in matrices], [], Activation.none)
-        pairs = [[self._pack(*half, None) for half in split_halves(shape, rows)] for rows in matrices]
-        return Experts([gate for gate, _ in pairs], [up for _, up in pairs], _activation(shape))
+    def new_experts(
+        self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]], biases: torch.Tensor | None = None
+    ) -> Experts:
+        packed = [
+            self.new_linear(shape, rows, None if biases is None else biases[i]) for i, rows in enumerate(matrices)
+        ]
+        if pairs := [one for one in packed if isinstance(one, _GatedPair)]:
+            return Experts([pair.gate for pair in pairs], [pair.up for pair in pairs], _activation(shape))
+        return Experts(cast(list[Weight], packed), [], Activation.none)
 
     def new_shortlist(self, lm_head: Weight) -> _Shortlist:
         return _Shortlist(_kernels.Shortlist(lm_head))
@@ -133,12 +137,13 @@ class CpuBackend(
         key_norm: Norm | None,
         value_norm: Norm | None = None,
         is_causal: bool = True,
+        sinks: torch.Tensor | None = None,
     ) -> Attention:
         if rope is not None and rope not in self._ropes:
             self._ropes[rope] = _kernels.Rope(rope.frequencies, rope.scale, rope.query_growth, rope.query_interval)
-        return Attention(
-            scale, None if rope is None else self._ropes[rope], query_norm, key_norm, value_norm, is_causal
-        )
+        native_rope = None if rope is None else self._ropes[rope]
+        sink_logits = [] if sinks is None else sinks.tolist()
+        return Attention(scale, native_rope, query_norm, key_norm, value_norm, is_causal, sink_logits)
 
     def new_cache(self, shape: KvShape, pages: int) -> KvCache:
         return KvCache(

@@ -9,7 +9,15 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from paceline.backends.cuda.kernels.elementwise import RmsNorm, Rounded, Update, add_and_norm, gate, rms_norm
+from paceline.backends.cuda.kernels.elementwise import (
+    ExpertBiases,
+    RmsNorm,
+    Rounded,
+    Update,
+    add_and_norm,
+    gate,
+    rms_norm,
+)
 from paceline.backends.shapes import Activation
 
 
@@ -39,11 +47,12 @@ class Sum:
 
 @dataclass(eq=False)
 class Gated:
-    """activation(gates) * x."""
+    """activation(gates, x)."""
 
     gates: Tensor
     x: Tensor
     activation: Activation
+    biases: ExpertBiases | None = None  # of the gates and then of x
 
 
 Values: TypeAlias = Tensor | Sum | Gated
@@ -65,7 +74,7 @@ def rounded(x: Values, norm: RmsNorm | None, dtype: torch.dtype) -> Rounded:
     if isinstance(x, Sum) and norm:
         return x.normed(norm, dtype)
     if isinstance(x, Gated) and not norm:
-        return gate(x.gates, x.x, x.activation, dtype)
+        return gate(x.gates, x.x, x.activation, dtype, x.biases)
     values = computed(x)
     return Rounded(values) if not norm and values.dtype == dtype else rms_norm(values, norm, dtype)
 

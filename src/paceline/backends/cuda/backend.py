@@ -104,8 +104,10 @@ class CudaBackend(
         shapes, rows, biases = zip(*sources, strict=True)
         return [self._pack(shapes, 0, [chain(*rows)], None if biases[0] is None else torch.cat(biases))]
 
-    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]]) -> Weight:
-        return self._pack([shape], len(matrices), matrices, None)
+    def new_experts(
+        self, shape: LinearShape, matrices: Sequence[Iterable[Tensor]], biases: Tensor | None = None
+    ) -> Weight:
+        return self._pack([shape], len(matrices), matrices, biases)
 
     def new_norm(self, weight: Tensor, epsilon: float) -> RmsNorm:
         return RmsNorm(weight.to(self.device, torch.float32).contiguous(), float(epsilon))
@@ -119,6 +121,7 @@ class CudaBackend(
         key_norm: RmsNorm | None,
         value_norm: RmsNorm | None = None,
         is_causal: bool = True,
+        sinks: Tensor | None = None,
     ) -> LayerAttention:
         return LayerAttention(
             scale=float(scale),
@@ -128,6 +131,7 @@ class CudaBackend(
             key_norm=key_norm,
             value_norm=value_norm,
             is_causal=is_causal,
+            sinks=None if sinks is None else sinks.to(self.device, torch.float32) * math.log2(math.e),
         )
 
     def new_cache(self, shape: KvShape, pages: int) -> Tensor:

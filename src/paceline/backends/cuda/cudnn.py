@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paceline.backends.cuda.kernels.attention import Attended, merge_into
-from paceline.backends.cuda.kernels.kv import gather
+from paceline.backends.cuda.kernels.kv import LayerAttention, gather
 from paceline.backends.cuda.layout import Layout, LongChunk
 
 _CONTEXT_UNIT = 2048
@@ -26,7 +26,13 @@ MIN_SLOTS = 2048  # With less, gathering and launching take what cuDNN would gai
 
 
 def attend(
-    queries: Tensor, cache: Tensor, layout: Layout, chunk: LongChunk, layer: int, scale: float, out: Attended
+    queries: Tensor,
+    cache: Tensor,
+    layout: Layout,
+    chunk: LongChunk,
+    layer: int,
+    attention: LayerAttention,
+    out: Attended,
 ) -> None:
     """Fills the chunk's rows of `out`. The cache must hold their KV already."""
     num_rows = chunk.rows.stop - chunk.rows.start
@@ -36,10 +42,13 @@ def attend(
     if (size := max(side, lead + padded_rows)) > num_rows:
         queries = functional.pad(queries, (0, 0, 0, 0, lead, size - lead - num_rows))
 
-    start = num_earlier * _CONTEXT_UNIT
+    if attention.sinks is not None:  # They are a first part, whose values are zeros.
+        out.values.zero_()
+        out.log_sums.copy_(attention.sinks)
+    start, scale = num_earlier * _CONTEXT_UNIT, attention.scale
     kv_of = partial(gather, cache, layout, chunk.segment, layer)
     values, log_sums = _attention(queries[:side], kv_of(range(start, start + side)), scale, is_causal=True)
-    merge_into(out, Attended(values[lead:], log_sums[lead:]), 1 / math.log(2), is_first=True)
+    merge_into(out, Attended(values[lead:], log_sums[lead:]), 1 / math.log(2), is_first=attention.sinks is None)
     while start:
         slots = range(start - min(start & -start, _MAX_UNITS * _CONTEXT_UNIT), start)
         part = _attention(queries[lead : lead + padded_rows], kv_of(slots), scale, is_causal=False)

@@ -91,7 +91,7 @@ class Plan:
         num_items = layout.num_short_items if long_chunks else layout.num_items
         attended = attend(queries, self.cache, layout, layer, attention, num_items, retrieves and layout.size.weighs)
         for chunk in long_chunks:
-            cudnn.attend(queries, self.cache, layout, chunk, layer, attention.scale, attended)
+            cudnn.attend(queries, self.cache, layout, chunk, layer, attention, attended)
         if retrieves:
             if layout.size.weighs:
                 score_by_weights(attended.log_sums, layout, layer, self.cache.shape[2])

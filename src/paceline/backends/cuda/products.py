@@ -12,7 +12,7 @@ from paceline.backends.cuda.activations import Gated, Sum, Values, added, comput
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.humming import HummingMatrix
 from paceline.backends.cuda.kernels.common import FP8
-from paceline.backends.cuda.kernels.elementwise import RmsNorm, Rounded, Update
+from paceline.backends.cuda.kernels.elementwise import ExpertBiases, RmsNorm, Rounded, Update
 from paceline.backends.cuda.kernels.matmul import block_rows_for, matmul, matvec
 from paceline.backends.cuda.kernels.routing import Groups, choose_experts, group_by_expert
 from paceline.backends.cuda.weights import Part, Weight
@@ -26,7 +26,13 @@ Grouper = Callable[[int], Groups]  # takes the size of a block
 
 def linear(device: Device, x: Values, weight: Weight, norm: RmsNorm | None, residual: Values | None) -> Values:
     """Implements ModelOps.linear."""
-    return added(_project(device, x, weight, norm), residual)
+    y = _project(device, x, weight, norm)
+    if weight.bias is not None:
+        y += weight.bias
+    if weight.activation:
+        gates, ups = y.chunk(2, 1)
+        return added(Gated(gates, ups, weight.activation), residual)
+    return added(in_float32(y) if weight.is_lm_head else y, residual)
 
 
 def mix_experts(
@@ -42,21 +48,21 @@ def mix_experts(
     """Implements ModelOps.mix_experts."""
     experts, expert_weights = choose_experts(computed(router_logits), routing, expert_scales)
     grouping = experts.numel(), cache(partial(group_by_expert, experts, gate_up.num_experts))
-    results = _project(device, _project(device, x, gate_up, None, grouping), down, None, grouping)
-    return Sum(None if residual is None else computed(residual), Update(computed(results), None, expert_weights))
+    gate_up_biases, down_biases = (
+        None if one.bias is None else ExpertBiases(one.bias, experts) for one in (gate_up, down)
+    )
+    assert gate_up.activation
+    gates, ups = _project(device, x, gate_up, None, grouping).chunk(2, 1)
+    results = _project(device, Gated(gates, ups, gate_up.activation, gate_up_biases), down, None, grouping)
+    return Sum(None if residual is None else computed(residual), Update(results, None, expert_weights, down_biases))
 
 
 def _project(
     device: Device, x: Values, weight: Weight, norm: RmsNorm | None, grouping: tuple[int, Grouper] | None = None
-) -> Values:
+) -> Tensor:
+    """Returns the product alone, with no bias or activation."""
     results = [_multiply(device, _inputs(x, norm, part), weight, part, grouping) for part in weight.parts]
-    y = results[0] if len(results) == 1 else torch.cat(results, 1)
-    if weight.bias is not None:
-        y += weight.bias
-    if weight.activation:
-        gates, ups = y.chunk(2, 1)
-        return Gated(gates, ups, weight.activation)
-    return in_float32(y) if weight.is_lm_head else y
+    return results[0] if len(results) == 1 else torch.cat(results, 1)
 
 
 def _inputs(x: Values, norm: RmsNorm | None, part: Part) -> Rounded:

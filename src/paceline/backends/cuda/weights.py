@@ -48,7 +48,7 @@ class Weight:
     table: Matrix | None  # what `embed` reads, since only Humming's own kernels know its layout
     num_inputs: int
     num_experts: int  # zero for a dense matrix
-    bias: Tensor | None
+    bias: Tensor | None  # with a row for each expert, if there are any
     activation: Activation | None
     is_lm_head: bool
 
@@ -113,7 +113,7 @@ def pack(
             matrix = humming.HummingMatrix(device, packing, blocks)
         columns = shapes[0].columns
         parts.append(Part(matrix, None if columns is None else device.upload(columns + 1), takes_cublas))
-    bias = None if bias is None else bias.to(device.torch, torch.float32)
+    bias = None if bias is None else bias.to(device.torch, torch.float32).contiguous()
     return Weight(parts, table, shape.inputs, stacks[0].num_experts, bias, shape.activation, shape.is_lm_head)
 
 

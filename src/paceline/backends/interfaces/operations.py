@@ -57,8 +57,10 @@ class ModelOps(
         """Packs matrices that read the same input. The outputs of the results, joined, are those of the matrices."""
         return [self.new_linear(*source) for source in sources]
 
-    def new_experts(self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]]) -> ExpertsT:
-        """Packs one matrix for each expert. Each comes in blocks of rows, as for `new_linear`."""
+    def new_experts(
+        self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]], biases: torch.Tensor | None = None
+    ) -> ExpertsT:
+        """Packs one matrix for each expert, from blocks of rows as `new_linear` does. `biases` has a row for each."""
 
     def new_shortlist(self, lm_head: LinearT) -> Shortlist | None:
         """Returns None if the back end cannot leave out any of a matrix's outputs."""
@@ -76,6 +78,7 @@ class ModelOps(
         key_norm: NormT | None,
         value_norm: NormT | None = None,
         is_causal: bool = True,
+        sinks: torch.Tensor | None = None,
     ) -> AttentionT:
         """Prepares one layer's settings for `attend`.
 
@@ -83,6 +86,9 @@ class ModelOps(
         positional encoding. The norms apply to each head, before any rope.
 
         Without `is_causal`, a row also attends to the later slots of its segment, up to any tree.
+
+        `sinks` has a logit for each query head, which is not scaled. It takes part in the softmax, as a slot would that
+        every row sees and whose value is zero. The weights that a retrieval goes by then sum to less than one.
         """
 
     def new_delta_net(
@@ -129,7 +135,7 @@ class ModelOps(
     def gate(
         self, gates: ActivationsT, x: ActivationsT, activation: Activation, residual: ActivationsT | None = None
     ) -> ActivationsT:
-        """Returns residual + activation(gates) * x. `gates` is as wide as x, or has one column."""
+        """Returns residual + activation(gates, x). `gates` is as wide as x, or has one column."""
 
     def soft_cap(self, x: ActivationsT, cap: float) -> ActivationsT:
         """Returns cap * tanh(x / cap)."""

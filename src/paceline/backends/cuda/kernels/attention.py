@@ -84,7 +84,7 @@ def attend(
         return whole
     _attend[num_items, kv_heads](
         queries, cache, layout.records, layout.items, layout.ancestors, layout.window_starts, *whole, *parts,
-        base2_scale(attention.scale), layer, *shapes, block_slots, attention.is_causal, weighs,
+        attention.sinks, base2_scale(attention.scale), layer, *shapes, block_slots, attention.is_causal, weighs,
         num_warps=layout.tiling.warps, num_stages=layout.tiling.stages,
     )  # fmt: skip
     # The interpreter's time goes by operations, not elements.
@@ -114,7 +114,7 @@ def _work_item(items, index):
 
 @triton.jit(do_not_specialize=["layer"])
 def _attend(
-    queries, cache, records, items, ancestors, window_starts, out, log_sums, parts, part_log_sums, scale, layer,
+    queries, cache, records, items, ancestors, window_starts, out, log_sums, parts, part_log_sums, sinks, scale, layer,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_SLOTS: tl.constexpr, IS_CAUSAL: tl.constexpr,
     WEIGHS: tl.constexpr,
@@ -178,6 +178,9 @@ def _attend(
         peak = tl.full((BLOCK_PAIRS,), _MIN_SCORE, tl.float32)
         mass = tl.full((BLOCK_PAIRS,), 0.0, tl.float32)
         total = tl.zeros(query.shape, tl.float32)
+        if sinks is not None:  # The first split begins with the sink, as with a slot whose value is zero.
+            peak = tl.where(split == 0, tl.load(sinks + kv_head * GROUP + pair % GROUP), peak)
+            mass = tl.where(split == 0, 1.0, mass)
         for is_masked in tl.static_range(2):  # most of a context needs no mask
             for first_slot in range(middle if is_masked else start, stop if is_masked else middle, BLOCK_SLOTS):
                 slot = first_slot + tl.arange(0, BLOCK_SLOTS)

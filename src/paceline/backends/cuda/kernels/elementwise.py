@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.backends.cuda.kernels.common import FP8, MAX_FP8, MIN_SCALE, block_of, narrowed
-from paceline.backends.shapes import Activation
+from paceline.backends.shapes import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 _TILE = 2048
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 class RmsNorm(NamedTuple):
@@ -27,6 +28,13 @@ class Rounded(NamedTuple):
     scales: Tensor | None = None  # one for each row, in fp8
 
 
+class ExpertBiases(NamedTuple):
+    """What a grouped product still lacks. Its reader adds it, which saves a launch and a rounding."""
+
+    table: Tensor  # [experts, outputs]
+    experts: Tensor  # of each of the product's rows
+
+
 class Update(NamedTuple):
     """What a block of a layer adds to the residual."""
 
@@ -34,13 +42,14 @@ class Update(NamedTuple):
     norm: RmsNorm | None = None  # as wide as the values, which go through it first
     # As [rows, k]. `values` then has k rows for each row of the residual, of which this is the weighted sum.
     expert_weights: Tensor | None = None
+    biases: ExpertBiases | None = None
 
 
 def rms_norm(x: Tensor, norm: RmsNorm | None, dtype: torch.dtype) -> Rounded:
     """Applies to each run of as many columns as the norm has. With no norm, the rows are only rounded."""
     out = _new_rows(x, x.shape, dtype)
     width = len(norm.weight) if norm else x.shape[1]
-    _launch_norm(x, (None, None, 0.0, None, 1), None, norm, out, x.numel() // width, width)
+    _launch_norm(x, (None, None, 0.0, None, None, None, 1), None, norm, out, x.numel() // width, width)
     return out
 
 
@@ -48,23 +57,24 @@ def add_and_norm(
     residual: Tensor | None, update: Update, norm: RmsNorm | None, dtype: torch.dtype
 ) -> tuple[Tensor, Rounded | None]:
     """Returns the sum in float32, and its norm if there is one."""
-    values, update_norm, weights = update
+    values, update_norm, weights, biases = update
     shape = len(values if weights is None else weights), values.shape[1]
     total, out = values.new_empty(shape, dtype=torch.float32), _new_rows(values, shape, dtype) if norm else None
-    terms = values, *(update_norm or (None, 0.0)), weights, 1 if weights is None else weights.shape[1]
+    num_terms = 1 if weights is None else weights.shape[1]
+    terms = values, *(update_norm or (None, 0.0)), *(biases or (None, None)), weights, num_terms
     _launch_norm(residual, terms, total, norm, out, *shape)
     return total, out
 
 
-def gate(gates: Tensor, x: Tensor, activation: Activation, dtype: torch.dtype) -> Rounded:
-    """Returns activation(gates) * x. Both may be some columns of a wider matrix, and `gates` may have one column."""
+def gate(gates: Tensor, x: Tensor, activation: Activation, dtype: torch.dtype, biases: ExpertBiases | None) -> Rounded:
+    """Returns activation(gates, x). Both may be some columns of a wider matrix, and `gates` may have one column."""
     rows, width = x.shape
     out = _new_rows(x, x.shape, dtype)
     block = block_of(width) if dtype == FP8 else min(block_of(width), _TILE // 2)  # a scale needs the whole row
     block_rows = max(1, _TILE // 2 // block)
     _gate[triton.cdiv(rows, block_rows), triton.cdiv(width, block)](
-        gates, x, *out, rows, activation, width, gates.stride(0), x.stride(0), gates.shape[1] < width,
-        block_rows, block, num_warps=_warps(block),
+        gates, x, *(biases or (None, None)), *out, rows, activation, width, gates.stride(0), x.stride(0),
+        gates.shape[1] < width, block_rows, block, num_warps=_warps(block),
     )  # fmt: skip
     return out
 
@@ -98,8 +108,8 @@ def _warps(block: int) -> int:
 
 @triton.jit(do_not_specialize=["rows"])
 def _add_and_norm(
-    x, update, update_weight, update_epsilon, expert_weights, EXPERTS: tl.constexpr, total, weight, epsilon,
-    out, scales, rows, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x, update, update_weight, update_epsilon, biases, experts, expert_weights, EXPERTS: tl.constexpr, total,
+    weight, epsilon, out, scales, rows, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
@@ -113,6 +123,9 @@ def _add_and_norm(
         change = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
         for expert in tl.static_range(EXPERTS):
             term = tl.load(update + (row * EXPERTS + expert) * WIDTH + column, live, 0.0).to(tl.float32)
+            if biases is not None:
+                chosen = tl.load(experts + row * EXPERTS + expert, row < rows, 0)
+                term += tl.load(biases + chosen * WIDTH + column, live, 0.0)
             if expert_weights is not None:
                 term *= tl.load(expert_weights + row * EXPERTS + expert, row < rows, 0.0)
             change += term
@@ -133,7 +146,7 @@ def _normed(values, gains, epsilon, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate(
-    gates, x, out, scales, rows, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr,
+    gates, x, biases, experts, out, scales, rows, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr,
     GATES_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, HAS_ONE_GATE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -142,12 +155,20 @@ def _gate(
     live = (row < rows) & (column < WIDTH)
     first = tl.load(gates + row * GATES_STRIDE + (0 * column if HAS_ONE_GATE else column), live, 0.0).to(tl.float32)
     second = tl.load(x + row * X_STRIDE + column, live, 0.0).to(tl.float32)
+    if biases is not None:
+        bias = biases + tl.load(experts + row, row < rows, 0) * (2 * WIDTH) + column
+        first += tl.load(bias, live, 0.0)
+        second += tl.load(bias + WIDTH, live, 0.0)
     # SiLU and GELU are both x * sigmoid(logit). For GELU, that is because (1 + tanh(u)) / 2 equals sigmoid(2u).
     logit = first
     if ACTIVATION == "gelu_tanh":
         logit = 1.5957691216 * (first + 0.044715 * first * first * first)
     elif ACTIVATION == "sigmoid":
         first = tl.full(first.shape, 1.0, tl.float32)
+    elif ACTIVATION == "clamped_swiglu":  # The comparisons let a NaN through.
+        first = tl.where(first > _LIMIT, _LIMIT, first)
+        second = tl.where(second > _LIMIT, _LIMIT, tl.where(second < -_LIMIT, -_LIMIT, second)) + 1
+        logit = _ALPHA * first
     _store_rounded(out, scales, first / (1 + tl.exp(-logit)) * second, row, column, rows, WIDTH)
 
 

@@ -43,6 +43,7 @@ class LayerAttention(NamedTuple):
     key_norm: RmsNorm | None
     value_norm: RmsNorm | None
     is_causal: bool
+    sinks: Tensor | None = None  # for each query head, log2 of its sink's part of the softmax's denominator
 
 
 def rotate_and_write(
