@@ -30,6 +30,14 @@ QWEN35 = {
 QWEN35 |= {"head_dim": 32, "linear_key_head_dim": 12, "linear_value_head_dim": 40, "norms": 0.0}
 QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 QWEN35_MOE = MOE | QWEN35 | {"family": "qwen3_5_moe_text", "shared_expert_intermediate_size": 24}
+GPT_OSS = {"family": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+GPT_OSS |= {"head_dim": 16, "sliding_window": 21}
+GPT_OSS["rope_scaling"] = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "truncate": False,
+}
 
 
 def byte_tokenizer():
@@ -58,9 +66,10 @@ def write_checkpoint(
         scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
         for name, parameter in *model.named_parameters(), *scalars:
             # With a low decay rate, a wrong recurrent state still shows many tokens later.
-            means = {"A_log": -4.0, "linear_attn.norm": 1.0, "norm": norms, "scal": 1.0}
+            means = {"A_log": -4.0, "linear_attn.norm": 1.0, "norm": norms, "scal": 1.0, "sinks": 3.0}
             mean = next((mean for part, mean in means.items() if part in name), 0.0)
-            parameter.normal_(mean, 0.2, generator=weights)
+            # A large bias takes an activation to where it is clamped.
+            parameter.normal_(mean, 3.0 if name.endswith(("sinks", "gate_up_proj_bias")) else 0.2, generator=weights)
             parameter += noise * torch.randn(parameter.shape, generator=disturbance)
     if pad_to:
         model.resize_token_embeddings(pad_to, mean_resizing=False)

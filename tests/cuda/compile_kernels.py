@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 from paceline.backends.cuda import backend as cuda
 from paceline.backends.cuda.device import InterpretedDevice
 from paceline.backends.cuda.kernels.attention import Attended, merge_into
+from paceline.backends.cuda.kernels.elementwise import ExpertBiases, Update, add_and_norm, gate
 from paceline.backends.cuda.kernels.kv import gather
 from paceline.backends.growth import AttentionGroup, DraftProgram, Growth
 from paceline.backends.program import Outputs, Rows
@@ -35,13 +36,16 @@ def rows(count, width):
 
 
 def launch_what_only_hopper_does(ops):
-    """fp8, the tiles that other GPUs cannot hold, and a round's kernels, which lean on barriers and scans."""
+    """fp8, the tiles that other GPUs cannot hold, and a round's kernels, which lean on barriers and scans.
+
+    The branches that only gpt-oss takes are here too.
+    """
     norm, table = ops.new_norm(torch.ones(HIDDEN), 1e-5), shared_table(range(64))
     for count in 1, 300:
         ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, "fp8"), []), norm)
-    shapes = LinearShape(256, HIDDEN, "bfloat16", "clamped_swiglu"), LinearShape(HIDDEN, 128, "bfloat16")
-    experts = [ops.new_experts(shape, [[]] * 4, rows(4, shape.outputs)) for shape in shapes]
-    ops.normalize(ops.mix_experts(rows(2, HIDDEN), rows(2, 4), Routing(2, True), *experts, rows(2, HIDDEN)), norm)
+    products, biases = rows(2, HIDDEN).bfloat16(), ExpertBiases(rows(4, HIDDEN), rows(1, 2).int())
+    gate(*products.chunk(2, 1), "clamped_swiglu", torch.bfloat16, biases)
+    add_and_norm(rows(1, HIDDEN), Update(products, None, rows(1, 2), biases), norm, torch.bfloat16)
     attention = ops.new_attention(scale=0.1, rope=None, query_norm=None, key_norm=None, sinks=torch.ones(HEADS))
     for kv_format, count in ("fp8", 1), ("bfloat16", 512):
         cache, segment = (

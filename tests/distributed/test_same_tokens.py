@@ -16,7 +16,7 @@ from paceline.build import assemble
 from paceline.config import EngineOptions
 from paceline.distributed.group import DriverGroup
 from paceline.kv_cache.manager import KvCacheManager
-from tests.checkpoints import GEMMA4_EDGE, GEMMA4_MOE, MOE, QWEN35_MOE, write_checkpoint
+from tests.checkpoints import GEMMA4_EDGE, GEMMA4_MOE, GPT_OSS, MOE, QWEN35_MOE, write_checkpoint
 from tests.engines import REAL_MODEL, ScriptedDrafter, assert_idle, complete, endless, random_prompt, runtime_with
 from tests.gguf_files import as_gguf
 from tests.heads import write_head
@@ -160,7 +160,9 @@ def test_two_ranks_of_the_real_model_each_hold_under_60_percent(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [QWEN35_MOE, GEMMA4_MOE | GEMMA4_EDGE, FAMILIES["olmo3"]], ids=["recurrent", "windows", "wide norms"]
+    "settings",
+    [QWEN35_MOE, GEMMA4_MOE | GEMMA4_EDGE, FAMILIES["olmo3"], GPT_OSS],
+    ids=["recurrent", "windows", "wide norms", "sinks"],
 )
 def test_hybrid_models_with_trees_partial_verification_and_the_prefix_cache(tmp_path, settings):
     folder = write_checkpoint(tmp_path, max_position_embeddings=512, **settings)

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from paceline import ModelError
-from tests.checkpoints import GEMMA3, GEMMA4_EDGE, GEMMA4_MOE, QWEN35, QWEN35_MOE, write_checkpoint
+from paceline.loader.checkpoint import read_spec
+from paceline.loader.gguf.source import find_source
+from tests.checkpoints import GEMMA3, GEMMA4_EDGE, GEMMA4_MOE, GPT_OSS, QWEN35, QWEN35_MOE, write_checkpoint
 from tests.engines import random_prompt, runtime_with
 from tests.gguf_files import encode, write_gguf
 from tests.heads import add_mtp_layer
@@ -23,6 +25,7 @@ SOURCES = {
     "gemma3": GEMMA3_AS_PUBLISHED | {"norms": 0.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma4-edge": GEMMA4_EDGE | {"hidden_size_per_layer_input": 8},
     "gemma4-moe": GEMMA4_MOE | {"num_hidden_layers": 2, "layer_types": GEMMA4_MOE["layer_types"][:2]},
+    "gpt-oss": GPT_OSS | SMALL | {"num_local_experts": 3, "head_dim": 8},
     "granite": FAMILIES["granite4"]
     | {"shared_intermediate_size": 32, "mamba_n_heads": 2, "num_hidden_layers": 1}
     | {"layer_types": ["attention"]},
@@ -59,6 +62,19 @@ def test_a_converted_file_has_the_logits_of_its_checkpoint(name, tmp_path, specu
         runtime = runtime_with(path, tokenizer=tmp_path, draft="mtp", draft_quantization="none")
         expected = test_mtp.their_logits(mtp_layer, tmp_path, 9)
         np.testing.assert_allclose(test_mtp.our_logits(runtime, 9), expected, atol=1e-3)
+
+
+def test_the_rope_of_gpt_oss_does_not_fall_back_on_the_defaults_of_transformers(tmp_path):
+    """The published files have no key that says that YaRN is not truncated."""
+
+    def rope(**scaling):
+        scaling["original_context_length"] = 4096
+        metadata = {f"gpt-oss.rope.scaling.{key}": value for key, value in scaling.items()}
+        path = rewritten("gpt-oss", tmp_path / "a.gguf", metadata=metadata)
+        return read_spec(find_source(str(path))).layers[0].attention.rope
+
+    assert rope(yarn_truncate=None) == rope(yarn_truncate=False) != rope(yarn_truncate=True)
+    assert rope(type="none").scale == 1 < rope().scale
 
 
 def test_quantized_value_heads_are_put_in_order_without_rounding_them_again(tiny, tmp_path):

@@ -102,8 +102,9 @@ def test_gemma_3s_turn_markers_are_control_tokens_whatever_their_type(tmp_path, 
         ({"<eos>": 4, "<turn|>": 1, "<|tool_response>": 3, "</s>": 3}, {"<eos>", "<turn|>", "<|tool_response>"}),
         ({"<|im_end|>": 4, "<|endoftext|>": 1, "<|im_start|>": 4, "</s>": 1}, {"<|im_end|>", "<|endoftext|>"}),
         ({"<s>": 3, "</s>": 3}, {"</s>"}),
+        ({"<|end|>": 3, "<|return|>": 3, "<|call|>": 4, "<|start|>": 3}, {"<|return|>", "<|call|>"}),
     ],
-    ids=["gemma 4", "gemma 4, other types", "qwen", "llama 2"],
+    ids=["gemma 4", "gemma 4, other types", "qwen", "llama 2", "harmony"],
 )
 def test_end_tokens_are_known_by_their_text(tmp_path, types, ends):
     metadata = {"tokenizer.ggml.tokens": list(types), "tokenizer.ggml.token_type": list(types.values())}

@@ -25,7 +25,7 @@ from paceline.sharding import TensorParallelGroup
 from paceline.startup.loading import load_models
 from paceline.training.draft import TargetWeights
 from paceline.utils.progress import Reporter
-from tests.checkpoints import GEMMA3, GEMMA4_EDGE, MOE, QWEN35_MOE, VOCAB, write_checkpoint
+from tests.checkpoints import GEMMA3, GEMMA4_EDGE, GPT_OSS, MOE, QWEN35_MOE, VOCAB, write_checkpoint
 from tests.engines import load, random_prompt, runtime_with
 from tests.models.logits import oracle_model, our_logits, runner_logits
 from tests.models.test_logits import GRANITE4
@@ -169,6 +169,9 @@ def test_a_multimodal_checkpoint_runs_as_its_text_model(tmp_path, wrapper, prefi
         (GEMMA4_EDGE, "use_bidirectional_attention", "all"),
         (GEMMA4_EDGE, "vocab_size_per_layer_input", 100),
         (GEMMA4_EDGE, "num_kv_shared_layers", 4),
+        (GPT_OSS, "swiglu_limit", 10.0),
+        (GPT_OSS, "swiglu_alpha", 1.0),
+        (GPT_OSS, "hidden_act", "gelu"),
         (QWEN35_MOE, "attn_output_gate", False),
         (QWEN35_MOE, "output_gate_type", "sigmoid"),
         (QWEN35_MOE, "norm_topk_prob", False),

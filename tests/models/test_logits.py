@@ -10,6 +10,7 @@ from tests.checkpoints import (
     GEMMA4,
     GEMMA4_EDGE,
     GEMMA4_MOE,
+    GPT_OSS,
     MOE,
     QWEN35,
     QWEN35_MOE,
@@ -79,6 +80,7 @@ FAMILIES = {
     "gemma4-edge": GEMMA4_EDGE,
     "gemma4-moe": GEMMA4_MOE,
     "gemma4-unified": GEMMA4 | {"family": "gemma4_unified_text", "attention_k_eq_v": True},
+    "gpt-oss": GPT_OSS,
     "qwen3.5": QWEN35 | {"attention_bias": True},
     "qwen3.5-yarn": QWEN35 | {"rope_parameters": {**YARN}, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 3},
     "qwen3.5-moe": QWEN35_MOE | {"num_experts_per_tok": 5},
@@ -109,6 +111,7 @@ def test_tiny_checkpoints(tmp_path, family):
         "olmo3",
         "gemma4-edge",
         "gemma4-moe",
+        "gpt-oss",
         "qwen3.5-moe",
     ],
 )

@@ -122,7 +122,7 @@ class Checkpoint:
         """
         if isinstance(self.source, GgufSource):
             return self, GgufWeights(self.source, self.spec, _tensor_shapes(self.spec) | _mtp_shapes(self.spec))
-        files = SafetensorsWeights(self.source, quiet=reporter.quiet)
+        files = SafetensorsWeights(self.source, quiet=reporter.quiet, stacking=self.spec.names.expert_stacking)
         weights: StoredWeights = files
         formats = self.formats
         if self.quantization_config:

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from paceline.backends.coded_formats import BLOCK_FORMATS
 from paceline.errors import ModelError, first_line
 from paceline.loader.source import MissingFileError, ModelSource
+from paceline.models.spec import ExpertStacking
 
 FALLBACK_FORMAT = "int8"  # for quantized weights that no coded format holds
 _BLOCK_ELEMENTS = 2**24
@@ -28,7 +29,10 @@ _PICKLE = "pytorch_model.bin"
 # A multimodal checkpoint has its text model's tensors under one of these prefixes.
 _TEXT_MODEL = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 _TEXT_LM_HEAD = re.compile(r"^language_model\.(?=lm_head\.)")
-_STACKED_EXPERTS = re.compile(r"(.*\.experts\.)(gate_up|down)_proj")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts\.)(gate_up|down)_proj(|_bias|_blocks|_scales)")
+# By the ending of a stack's name: that of one expert's tensor, and the stack's number of sides.
+_STACKS = {"": ("weight", 3), "_bias": ("bias", 2), "_blocks": ("weight_blocks", 4), "_scales": ("weight_scales", 3)}
+_USUAL_STACKING = ExpertStacking()
 _GRANITE_EXPERTS = {
     "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
     "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
@@ -117,8 +121,9 @@ class _Place(NamedTuple):
 
     path: Path
     name: str
-    expert: int | None = None  # for a matrix that is stacked with those of other experts
-    first_row: int = 0
+    expert: int | None = None  # for a tensor that is stacked with those of other experts
+    rows: range = range(0)  # of that expert's part of the stack
+    is_transposed: bool = False
 
 
 class SafetensorsWeights(StoredWeights):
@@ -127,7 +132,7 @@ class SafetensorsWeights(StoredWeights):
     Tensors go by the names that they have in a text model whose experts are stored one by one.
     """
 
-    def __init__(self, source: ModelSource, *, quiet: bool = False) -> None:
+    def __init__(self, source: ModelSource, *, quiet: bool = False, stacking: ExpertStacking = _USUAL_STACKING) -> None:
         super().__init__(source.name)
         self.types: dict[str, str] = {}  # as safetensors names them, such as BF16
         self._places: dict[str, _Place] = {}
@@ -138,7 +143,7 @@ class SafetensorsWeights(StoredWeights):
             with _open(path) as file:
                 for stored_name in file.keys():  # noqa: SIM118 (it is no mapping)
                     stored = file.get_slice(stored_name)
-                    for name, shape, place in _tensors_in(_Place(path, stored_name), stored.get_shape()):
+                    for name, shape, place in _tensors_in(_Place(path, stored_name), stored.get_shape(), stacking):
                         self._add(name, shape, stored.get_dtype(), place)
 
     def _add(self, name: str, shape: list[int], stored_type: str, place: _Place) -> None:
@@ -151,19 +156,21 @@ class SafetensorsWeights(StoredWeights):
             )
 
     def _read(self, name: str, rows: slice) -> torch.Tensor:
-        path, stored_name, expert, first_row = self._places[name]
+        path, stored_name, expert, own_rows, is_transposed = self._places[name]
         if expert is None:
             return self.read(name, rows)
-        start, stop, _ = rows.indices(self.shapes[name][0])
+        wanted = own_rows[rows]
+        span = slice(wanted.start, wanted[-1] + 1)
         with _open(path) as file:
-            block: torch.Tensor = file.get_slice(stored_name)[expert, first_row + start : first_row + stop]
-            return block
+            stack = file.get_slice(stored_name)
+            block: torch.Tensor = stack[expert, :, span].T if is_transposed else stack[expert, span]
+            return block[:: wanted.step].contiguous()
 
     def read(self, name: str, index: slice | tuple[slice, slice]) -> torch.Tensor:
         """Reads a part of a tensor, with no checks."""
-        path, stored_name, expert, _ = self._places[name]
+        path, stored_name, expert, *_ = self._places[name]
         if expert is not None:
-            assert isinstance(index, slice)  # Only quantized tensors are read by columns, and those are not stacked.
+            assert isinstance(index, slice)  # The formats that are read by columns are never stacked.
             return self._read(name, index)
         # The file is opened anew each time, since a mapping that stays open keeps all that was read in memory.
         with _open(path) as file:
@@ -237,19 +244,24 @@ def stored_names(source: ModelSource, *, quiet: bool = False) -> Collection[str]
     return _read_index(source) or SafetensorsWeights(source, quiet=quiet).shapes
 
 
-def _tensors_in(place: _Place, shape: list[int]) -> Iterator[tuple[str, list[int], _Place]]:
+def _tensors_in(place: _Place, shape: list[int], stacking: ExpertStacking) -> Iterator[tuple[str, list[int], _Place]]:
     """Yields the name, the shape and the place of each tensor that a stored one holds."""
     name = _TEXT_LM_HEAD.sub("", _TEXT_MODEL.sub("model.", place.name))
     for stored, usual in _GRANITE_EXPERTS.items():
         name = name.replace(stored, usual)
-    if not (len(shape) == 3 and (match := _STACKED_EXPERTS.fullmatch(name))):
+    match = _STACKED_EXPERTS.fullmatch(name)
+    if not match or len(shape) != _STACKS[match[3]][1]:
         yield name, shape, place
         return
-    prefix, parts = match[1], match[2].split("_")
-    num_rows = shape[1] // len(parts)
+    prefix, parts, (ending, _) = match[1], match[2].split("_"), _STACKS[match[3]]
+    is_transposed = stacking.is_transposed and ending == "weight"
+    num_rows, *other_sides = shape[:0:-1] if is_transposed else shape[1:]
     for expert, (index, part) in product(range(shape[0]), enumerate(parts)):
-        own_place = place._replace(expert=expert, first_row=index * num_rows)
-        yield f"{prefix}{expert}.{part}_proj.weight", [num_rows, shape[2]], own_place
+        rows = range(num_rows * index // len(parts), num_rows * (index + 1) // len(parts))
+        if stacking.is_interleaved:
+            rows = range(index, num_rows, len(parts))
+        own_place = place._replace(expert=expert, rows=rows, is_transposed=is_transposed)
+        yield f"{prefix}{expert}.{part}_proj.{ending}", [len(rows), *other_sides], own_place
 
 
 def _blocks(rows: range, num_columns: int, block_elements: int) -> Iterator[tuple[int, int]]:

@@ -71,6 +71,7 @@ class SelfAttention(TokenMixer):
             self._qkv = weights.linears(projection(*queries, *[key, value] * has_kv))
         self._output_gate = weights.linear(projection(*gates)) if gates else None
         value_norm = weights.norm_of(torch.ones(spec.head_dim), model.norm_epsilon) if spec.value_norm else None
+        sinks = weights.tensor(prefix + names.sinks, [spec.num_heads]) if spec.sinks else None
         self._attention = weights.attention(
             scale=spec.scale,
             rope=spec.rope,
@@ -78,6 +79,7 @@ class SelfAttention(TokenMixer):
             key_norm=head_norm(names.key_norm, spec.qk_norm and has_kv),
             value_norm=value_norm,
             is_causal=spec.is_causal,
+            sinks=None if sinks is None else sinks[heads.queries.start : heads.queries.stop],
         )
         output = Projection.whole(prefix + names.attention_output, model.hidden_size, spec.num_heads * spec.head_dim)
         inputs = range(heads.queries.start * spec.head_dim, heads.queries.stop * spec.head_dim)
@@ -133,14 +135,14 @@ class Experts:
 
     def __init__(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> None:
         router = Projection.whole(prefix + model.names.router, spec.num_experts, model.hidden_size)
-        expert = MlpSpec(intermediate_size=spec.intermediate_size, activation=spec.activation)
+        expert = MlpSpec(intermediate_size=spec.intermediate_size, activation=spec.activation, bias=spec.bias)
         gate_up, down = _mlp_projections(model, expert, weights.shard)
         prefixes = [f"{prefix}{model.names.experts}{number}." for number in range(spec.num_experts)]
         self._routing = spec.routing
         self._gate_up = weights.experts(gate_up, prefixes)
         self._down = weights.experts(down, prefixes)
         # A small error in the router's logits would send a token to another expert.
-        self.router = weights.linear(replace(router, fixed_format="float32"))
+        self.router = weights.linear(replace(router, fixed_format="float32", bias=spec.router_bias))
 
     def mix(
         self,

@@ -9,6 +9,7 @@ FAMILIES = {
     "gemma3_text": "paceline.models.gemma3:Gemma3",
     "gemma4_text": "paceline.models.gemma4:Gemma4",
     "gemma4_unified_text": "paceline.models.gemma4:Gemma4Unified",
+    "gpt_oss": "paceline.models.gpt_oss:GptOss",
     "granite": "paceline.models.granite:Granite",
     "granitemoe": "paceline.models.granite:GraniteMoe",
     "granitemoehybrid": "paceline.models.granite:GraniteMoeHybrid",

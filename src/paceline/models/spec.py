@@ -28,6 +28,7 @@ class AttentionSpec:
     value_norm: bool = False  # an RMSNorm with no weights over each value head
     values_from_keys: bool = False  # whether the key projection gives the values too
     output_gate: bool = False  # whether each head's query rows are followed by as many for a sigmoid gate on its output
+    sinks: bool = False  # whether each head has a learned logit that takes part in its softmax, and has no value
     kv_source: int | None = None  # an earlier layer, to whose KV this one attends in place of having any
     is_causal: bool = True
     takes_external_kv: bool = False  # whether KV is also made from hidden states that do not pass through the layer
@@ -46,7 +47,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec:
-    """A gated MLP: down(activation(gate(x)) * up(x))."""
+    """A gated MLP: down(activation(gate(x), up(x)))."""
 
     intermediate_size: int
     activation: Activation
@@ -55,12 +56,14 @@ class MlpSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
-    """A mixture of experts, each of which is a gated MLP with no bias."""
+    """A mixture of experts, each of which is a gated MLP."""
 
     num_experts: int
     intermediate_size: int  # of one expert
     activation: Activation
     routing: Routing
+    bias: bool = False  # in each of an expert's projections
+    router_bias: bool = False
     shared_expert_size: int = 0  # the intermediate size of an MLP that every token goes through as well
 
 
@@ -68,6 +71,14 @@ class MoeSpec:
 class LayerSpec:
     attention: AttentionSpec | DeltaNetShape
     mlp: MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertStacking:
+    """How a layer's experts lie in a checkpoint that stacks them. The tensors' names and shapes do not show that."""
+
+    is_transposed: bool = False  # whether a matrix of floats is [inputs, outputs]
+    is_interleaved: bool = False  # whether gates and up projections alternate, in place of making a half each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +99,7 @@ class TensorNames:
     fused_qkv: str | None = None  # one tensor in place of the last three
     query_norm: str = "self_attn.q_norm"
     key_norm: str = "self_attn.k_norm"
+    sinks: str = "self_attn.sinks"  # has no `.weight`
     attention_output: str = "self_attn.o_proj"
     mlp_norm: str | None = "post_attention_layernorm"
     router: str = "mlp.gate"
@@ -99,6 +111,7 @@ class TensorNames:
     up: str = "up_proj"
     fused_gate_up: str | None = None  # one tensor in place of the last two
     down: str = "down_proj"
+    expert_stacking: ExpertStacking = ExpertStacking()
 
     def layer_prefix(self, index: int) -> str:
         return f"{self.layers}{index}."

@@ -43,7 +43,7 @@ class Projection:
     num_inputs: int
     inputs: range  # the columns that this rank holds
     bias: bool = False
-    activation: Activation | None = None  # makes a gate and an up projection into activation(gate) * up
+    activation: Activation | None = None  # joins a gate and an up projection
     fixed_format: str | None = None  # for a matrix that must never be quantized
     is_embedding: bool = False  # this and the next are as in `LinearShape`
     is_lm_head: bool = False
@@ -170,6 +170,7 @@ class WeightProvider(Protocol):
         key_norm: Norm | None,
         value_norm: Norm | None,
         is_causal: bool,
+        sinks: torch.Tensor | None,
     ) -> Attention: ...
 
     def delta_net(
@@ -220,6 +221,7 @@ class WeightInventory(WeightProvider):
         key_norm: Norm | None,
         value_norm: Norm | None,
         is_causal: bool,
+        sinks: torch.Tensor | None,
     ) -> Attention:
         return Attention()
 
@@ -297,7 +299,8 @@ class WeightLoader(WeightProvider):
     def experts(self, projection: Projection, prefixes: Sequence[str]) -> Experts:
         experts = [projection.under(prefix) for prefix in prefixes]
         shape = self.formats.shape(*experts)
-        return self.backend.new_experts(shape, [self._blocks(expert, shape) for expert in experts])
+        biases = torch.stack([self._bias(expert) for expert in experts]) if projection.bias else None
+        return self.backend.new_experts(shape, [self._blocks(expert, shape) for expert in experts], biases)
 
     def tensor(self, name: str, shape: list[int]) -> torch.Tensor:
         return self.tensors.tensor(name, shape).float()
@@ -317,6 +320,7 @@ class WeightLoader(WeightProvider):
         key_norm: Norm | None,
         value_norm: Norm | None,
         is_causal: bool,
+        sinks: torch.Tensor | None,
     ) -> Attention:
         return self.backend.new_attention(
             scale=scale,
@@ -325,6 +329,7 @@ class WeightLoader(WeightProvider):
             key_norm=key_norm,
             value_norm=value_norm,
             is_causal=is_causal,
+            sinks=sinks,
         )
 
     def delta_net(

@@ -115,9 +115,8 @@ class CpuBackend(
     def new_experts(
         self, shape: LinearShape, matrices: Sequence[Iterable[torch.Tensor]], biases: torch.Tensor | None = None
     ) -> Experts:
-        packed = [
-            self.new_linear(shape, rows, None if biases is None else biases[i]) for i, rows in enumerate(matrices)
-        ]
+        own_biases = [None] * len(matrices) if biases is None else list(biases)
+        packed = [self.new_linear(shape, rows, bias) for rows, bias in zip(matrices, own_biases, strict=True)]
         if pairs := [one for one in packed if isinstance(one, _GatedPair)]:
             return Experts([pair.gate for pair in pairs], [pair.up for pair in pairs], _activation(shape))
         return Experts(cast(list[Weight], packed), [], Activation.none)

@@ -12,7 +12,7 @@ from paceline.errors import ModelError
 from paceline.loader.gguf import hub
 from paceline.loader.gguf.header import GgufTensor, has_gguf_magic, read_header
 from paceline.loader.gguf.ollama import in_llama_cpp_form
-from paceline.loader.gguf.token_types import NORMAL_TOKEN, corrected_types, ends_an_answer
+from paceline.loader.gguf.token_types import NORMAL_TOKEN, corrected_types, end_token_ids
 from paceline.loader.source import ModelSource
 
 _Value = TypeVar("_Value")
@@ -94,7 +94,7 @@ class GgufSource:
         config = {name: self.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
         end_tokens = [self.get(f"tokenizer.ggml.{role}_token_id", int) for role in ("eos", "eot", "eom")]
         end_tokens += self.get_list("tokenizer.ggml.eos_token_ids", int)  # Ollama's converter writes this
-        end_tokens += [i for i, token in self.vocabulary.items() if ends_an_answer(token, self.token_types[i])]
+        end_tokens += end_token_ids(self.vocabulary, self.token_types)
         suppressed = self.get_list("tokenizer.ggml.suppress_tokens", int)
         return config | {"eos_token_id": end_tokens, "suppress_tokens": suppressed}
 

@@ -5,7 +5,7 @@ in llama.cpp, both are also known by their text.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 # The values of tokenizer.ggml.token_type.
 NORMAL_TOKEN = 1
@@ -16,7 +16,9 @@ BYTE_TOKEN = 6
 
 _END_MARKERS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
 _END_MARKERS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
-_MARKERS = _END_MARKERS | {"<bos>", "<start_of_turn>", "<|turn>", "<|im_start|>"}
+# In Harmony these end an answer, and <|end|> only ends one of its messages, such as the thinking.
+_HARMONY_END_MARKERS = {"<|return|>", "<|call|>"}
+_MARKERS = _END_MARKERS | _HARMONY_END_MARKERS | {"<bos>", "<start_of_turn>", "<|turn>", "<|im_start|>"}
 # Training never joins such punctuation to a word, so a token of this shape was added by hand.
 _MARKER_SHAPE = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|<(start|end)_\w+>')
 # This is Llama 2's and Mistral's end token, but only an HTML tag to Gemma and Qwen.
@@ -35,6 +37,10 @@ def corrected_types(tokens: Sequence[str], stated_types: Sequence[int]) -> list[
     return types
 
 
-def ends_an_answer(token: str, token_type: int) -> bool:
-    """`token_type` is the corrected one."""
-    return token_type == CONTROL_TOKEN and (token in _END_MARKERS or token == _END_OR_TAG)
+def end_token_ids(vocabulary: Mapping[int, str], types: Sequence[int]) -> list[int]:
+    """`types` are the corrected ones."""
+    controls = {token: token_id for token_id, token in vocabulary.items() if types[token_id] == CONTROL_TOKEN}
+    markers = _END_MARKERS | {_END_OR_TAG}
+    if controls.keys() >= _HARMONY_END_MARKERS:
+        markers = markers - {"<|end|>"} | _HARMONY_END_MARKERS
+    return [token_id for token, token_id in controls.items() if token in markers]

@@ -104,7 +104,8 @@ class GgufWeights(StoredWeights):
         view = self._views[name]
         row_range = range(view.shape[0])[rows]
         if len(view.shape) == 1:
-            values = read_vector(view.tensor)[torch.from_numpy(view.stored_rows(row_range))]
+            row, places = np.divmod(view.stored_rows(row_range), view.tensor.shape[-1])  # An expert's bias is a row.
+            values = read_vector(view.tensor, int(row[0]))[torch.from_numpy(places)]
         else:
             values = _to_floats(self._read_coded(name, row_range).numpy(), view.tensor.ggml_type)
         _, columns, undo = view.change
@@ -209,10 +210,10 @@ def _interleaved_rope(names: TensorNames, layer: LayerSpec) -> dict[str, GgufCha
     return {name + suffix: change for name in (names.query, names.key) for suffix in (".weight", ".bias")}
 
 
-def read_vector(tensor: GgufTensor) -> torch.Tensor:
+def read_vector(tensor: GgufTensor, row: int = 0) -> torch.Tensor:
     if not _can_dequantize(tensor.ggml_type):
         raise ModelError(f"{tensor.name} of {tensor.path} has the type {tensor.ggml_type}, which Paceline cannot read")
-    values = _to_floats(_read_rows(tensor, range(1)), tensor.ggml_type)[0]
+    values = _to_floats(_read_rows(tensor, range(row, row + 1)), tensor.ggml_type)[0]
     return values.float() + tensor.addend if tensor.addend else values
 
 
