@@ -95,6 +95,23 @@ def to_fp8_blocks(folder, target, side):
     return expected
 
 
+def to_mxfp4(folder, target):
+    """Gives gpt-oss's experts random codes and scales. transformers says what they stand for."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    expected = load_file(folder / "model.safetensors")
+    stored, generator = dict(expected), torch.Generator().manual_seed(0)
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        stored[f"{name}_blocks"] = blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+        stored[f"{name}_scales"] = scales = torch.randint(121, 124, shape, dtype=torch.uint8, generator=generator)
+        expected[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    edited_copy(folder, target, quantization_config={"quant_method": "mxfp4"})
+    save_file(stored, target / "model.safetensors")
+    return expected
+
+
 def to_static_fp8(folder, target):
     """Writes the `fp8` method as Ministral 3 has it: a scalar for each matrix, and one for its inputs."""
     expected = load_file(folder / "model.safetensors")

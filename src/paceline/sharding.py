@@ -1,5 +1,6 @@
 """How tensor parallelism splits a model among the ranks, and the collectives that join their results."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,9 +39,11 @@ class Shard:
     rank: int = 0
     size: int = 1
 
-    def part(self, total: int) -> range:
-        """This rank's share of the rows or columns of a matrix."""
+    def part(self, total: int, block: int = 1) -> range:
+        """This rank's share of the rows or columns of a matrix, in whole blocks if there is one for each rank."""
         unit = _ALIGNMENT if total % _ALIGNMENT == 0 and total >= 8 * _ALIGNMENT * self.size else 1
+        if total % block == 0 and total >= block * self.size:
+            unit = math.lcm(unit, block)
         units = _share(total // unit, self.rank, self.size)
         return range(units.start * unit, units.stop * unit)
 

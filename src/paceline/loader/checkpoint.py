@@ -13,6 +13,7 @@ from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.gguf.config import read_gguf_spec
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.gguf.weights import FLOAT_TYPES, GgufWeights
+from paceline.loader.mxfp4 import Mxfp4Weights
 from paceline.loader.quantization_config import QuantizationConfig, parse_quantization_config
 from paceline.loader.quantized import QuantizedWeights
 from paceline.loader.source import ModelSource
@@ -75,7 +76,7 @@ class Checkpoint:
             if quantization_config := parse_quantization_config(source.name, config_json):
                 in_layers = (name for name in _tensor_shapes(spec) if name.startswith(spec.names.layers))
                 names = (name.removesuffix(".weight") for name in in_layers)
-                formats = replace(formats, by_tensor=dict.fromkeys(names, quantization_config.smallest_format))
+                formats = replace(formats, by_tensor=quantization_config.smallest_formats(names))
         dtype = spec.dtype if dtype == "auto" else dtype
         if kv_cache_dtype == "auto":
             kv_cache_dtype = dtype if dtype == "float32" or kv_follows_weights else "float16"
@@ -126,8 +127,11 @@ class Checkpoint:
         weights: StoredWeights = files
         formats = self.formats
         if self.quantization_config:
-            with_lm_head = _tensor_shapes(replace(self.spec, tied_embeddings=False)) | _mtp_shapes(self.spec)
-            weights = QuantizedWeights(self.source.name, files, self.quantization_config, with_lm_head, keeps_fp8)
+            if self.quantization_config.method == "mxfp4":
+                weights = Mxfp4Weights(self.source.name, files)
+            else:
+                with_lm_head = _tensor_shapes(replace(self.spec, tied_embeddings=False)) | _mtp_shapes(self.spec)
+                weights = QuantizedWeights(self.source.name, files, self.quantization_config, with_lm_head, keeps_fp8)
             formats = _stored_formats(formats.default, weights, {})
         spec = _resolve_tied_embeddings(self.spec, weights)
         if spec.tied_embeddings != self.spec.tied_embeddings:

@@ -4,13 +4,13 @@ The config is not trusted to say which matrices are quantized, or to how many bi
 """
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from paceline.errors import ModelError
 
-_METHODS = ("awq", "compressed-tensors", "fp8", "gptq")
+_METHODS = ("awq", "compressed-tensors", "fp8", "gptq", "mxfp4")
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -30,10 +30,11 @@ class QuantizationConfig:
     is_symmetric: bool = False  # GPTQ's `sym`, which settings for single layers may override
     quantizes_activations: bool = True  # False where the config says that they stay in 16 bits
 
-    @property
-    def smallest_format(self) -> str:
-        """A lower bound on what a quantized matrix will take, for use before the weights are downloaded."""
-        return "w4_g128" if self.min_bits <= 4 else "w8_g128"
+    def smallest_formats(self, matrices: Iterable[str]) -> dict[str, str]:
+        """A lower bound on what those of the layers' matrices take that are quantized, for use before the download."""
+        if self.method == "mxfp4":
+            return {name: "mxfp4" for name in matrices if ".experts." in name}
+        return dict.fromkeys(matrices, "w4_g128" if self.min_bits <= 4 else "w8_g128")
 
 
 def parse_quantization_config(name: str, config_json: Mapping[str, Any]) -> QuantizationConfig | None:
@@ -62,6 +63,8 @@ class _Parser:
                 group_sizes=tuple(sizes),
                 quantizes_activations=all(group and group.get("input_activations") for group in groups),
             )
+        if method == "mxfp4":
+            return QuantizationConfig(method=method, min_bits=4, group_sizes=())
         if method == "fp8":
             sizes = self._sizes(section, "weight_block_size")
             return QuantizationConfig(method=method, min_bits=8, group_sizes=tuple(sizes))

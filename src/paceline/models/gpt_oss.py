@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.shapes import SWIGLU_ALPHA, SWIGLU_LIMIT, Routing
 from paceline.models.family import Family, GgufFile, GgufMapping
 from paceline.models.spec import AttentionSpec, ExpertStacking, ModelSpec, MoeSpec, TensorNames
@@ -54,4 +55,5 @@ class GptOss(Family):
             routing=Routing(self.size("num_experts_per_tok", num_experts), renormalizes=True),
             bias=True,
             router_bias=True,
+            split_block=CODED_FORMATS["mxfp4"].block_inputs,
         )

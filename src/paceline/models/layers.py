@@ -136,7 +136,7 @@ class Experts:
     def __init__(self, weights: WeightProvider, model: ModelSpec, spec: MoeSpec, prefix: str) -> None:
         router = Projection.whole(prefix + model.names.router, spec.num_experts, model.hidden_size)
         expert = MlpSpec(intermediate_size=spec.intermediate_size, activation=spec.activation, bias=spec.bias)
-        gate_up, down = _mlp_projections(model, expert, weights.shard)
+        gate_up, down = _mlp_projections(model, expert, weights.shard, spec.split_block)
         prefixes = [f"{prefix}{model.names.experts}{number}." for number in range(spec.num_experts)]
         self._routing = spec.routing
         self._gate_up = weights.experts(gate_up, prefixes)
@@ -250,10 +250,10 @@ def project(ops: ModelOps, hidden_states: Activations, weights: Sequence[Linear]
     return parts[0] if len(parts) == 1 else ops.join_columns(parts)
 
 
-def _mlp_projections(model: ModelSpec, spec: MlpSpec, shard: Shard) -> tuple[Projection, Projection]:
+def _mlp_projections(model: ModelSpec, spec: MlpSpec, shard: Shard, block: int = 1) -> tuple[Projection, Projection]:
     """The stacked gate and up projections, and the down projection, with no prefix before their names."""
     names, width = model.names, spec.intermediate_size
-    local = shard.part(width)
+    local = shard.part(width, block)
     parts = Matrix(names.gate, width, local), Matrix(names.up, width, local)
     if fused := names.fused_gate_up:
         parts = (

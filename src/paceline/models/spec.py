@@ -64,6 +64,8 @@ class MoeSpec:
     routing: Routing
     bias: bool = False  # in each of an expert's projections
     router_bias: bool = False
+    # Ranks split an expert at multiples of this. A GPU's fast kernels need whole blocks of a coded format.
+    split_block: int = 1
     shared_expert_size: int = 0  # the intermediate size of an MLP that every token goes through as well
 
 
