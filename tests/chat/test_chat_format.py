@@ -123,8 +123,11 @@ def random_walk(processor, grammar, seed):
 
 
 @pytest.mark.parametrize("has_tokens", [False, True])
-@pytest.mark.parametrize(("name", "sign"), [*((name, "") for name in CALL_FORMATS), ("mistral", "[ARGS][CALL_ID]")])
+@pytest.mark.parametrize(
+    ("name", "sign"), [*((name, "") for name in CALL_FORMATS if name != "openai"), ("mistral", "[ARGS][CALL_ID]")]
+)
 def test_a_grammar_allows_just_the_calls_that_parse_and_fit(models, tmp_path, name, sign, has_tokens):
+    """Harmony's are in tests/server/test_harmony.py, since its <|end|> is these models' end token."""
     processor = processor_with(models[has_tokens], f"{{# {sign} #}}" + template(), tmp_path)
     chat_format = ChatFormat(processor, name)
 

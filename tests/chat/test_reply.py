@@ -39,7 +39,11 @@ KINDS = {
     "nemo": ("mistral", "", "mistral", Thinking.OFF),
     "granite": ("granite", "", "qwen3", Thinking.OPTIONAL),
     "olmo": ("olmo3", "", "qwen3", Thinking.OPTIONAL),
+    "harmony": ("openai", "", "openai_gptoss", Thinking.OPTIONAL),
 }
+NEXT = "<|end|><|start|>assistant"
+ANALYSIS, COMMENTARY, FINAL = (f"<|channel|>{name}<|message|>" for name in ("analysis", "commentary", "final"))
+TO_F = "<|channel|>commentary to=functions.f<|message|>"
 
 
 def reply_format(kind):
@@ -140,6 +144,19 @@ def xml(*pairs):
         ),
         ("olmo", "<function_calls>f(1)</function_calls>", ["<function_calls>f(1)</function_calls>"]),
         ("olmo", "f(x=1)", ["f(x=1)"]),
+        ("harmony", f"{ANALYSIS}Hm.\n{NEXT}{FINAL} a < b\n", [["Hm.\n"], " a < b\n"]),
+        ("harmony", f"{ANALYSIS}{NEXT}<|channel|>final <|constrain|>json<|message|>{{}}<|end|>", ["{}"]),
+        ("harmony", f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}{COMMENTARY}c{NEXT}{FINAL}d", [["a\nb"], "c\nd"]),
+        ("harmony", f'{ANALYSIS}```a{NEXT}{COMMENTARY}So.{NEXT}{TO_F}{{"x": 1}}<|call|>', [["```a"], "So.", CALL]),
+        ("harmony", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"x": 1}', [CALL]),
+        ("harmony", ' to=functions.f<|channel|>commentary json<|message|>{"x": 1}', [CALL]),
+        ("harmony", '<|channel|>analysis to=f code<|message|> {"x": 1}\n', [CALL]),
+        ("harmony", TO_F, [("f", "{}")]),
+        ("harmony", f"{ANALYSIS}a <|end|> b", [["a <|end|> b"]]),
+        ("harmony", f"{FINAL}So:\n```\n{NEXT}{TO_F}{{}}\n```", [f"So:\n```\n{NEXT}{TO_F}{{}}\n```"]),
+        ("harmony", f"{FINAL}Use {TO_F}{{}}", [f"Use {TO_F}{{}}"]),
+        ("harmony", " to=python<|message|>1 + 1", [" to=python<|message|>1 + 1"]),
+        ("harmony", "to=me\nNo header.", ["to=me\nNo header."]),
     ],
 )
 def test_known_answers_at_every_cut(kind, text, expected):
@@ -159,6 +176,7 @@ FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag
 FRAGMENTS += [" ", "\n", "a", "[", ":", "<function=f>", "<parameter=s>", "</parameter>", "<|tool_call>call:f{", '<|"|>']
 FRAGMENTS += ["[TOOL_CALLS]", "[ARGS]", '{"name": "f", "arguments": {', "\\"]
 FRAGMENTS += ["<|tool_call|>", "<function_calls>f(", "</function_calls>", "s=", ")", "'"]
+FRAGMENTS += [NEXT, ANALYSIS, FINAL, TO_F, "<|end|>", "<|channel|>"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -242,6 +260,8 @@ def test_text_about_calls_stays_whole(kind):
             ("olmo", f"<function_calls>f({arguments})</function_calls>")
             for arguments in ["s=word", "s='a", "x=1, 2", "x=1 + 2", "s=('a')", "s='a' 'b'", "o={1, 2}", "x=nan"]
         ),
+        ("harmony", TO_F + '{"s": "a"}, "x": 1}'),
+        ("harmony", TO_F + "*** Begin Patch"),
         ("olmo", "<function_calls>f(nested=" + "[" * 200 + "]" * 200 + ")"),
     ],
 )
@@ -274,9 +294,22 @@ def test_jsons_escapes_and_unknown_ones_in_a_python_call():
     assert json.loads(arguments) == {"s": "😀/", "t": r"C:\dir\Users\é\/"}
 
 
+def test_a_limit_leaves_no_part_of_a_harmony_header():
+    pieces = [ANALYSIS, "a", "<|end|>", "<|start|>", "assistant", "<|channel|>", "commentary", " to=", "functions.f"]
+    for count in range(2, len(pieces) + 1):
+        assert at_every_cut("harmony", "".join(pieces[:count]), is_cut=True) == [["a"]]
+
+
+def test_harmony_goes_on_in_the_message_that_the_prompt_has_begun():
+    assert at_every_cut("harmony", f"a{NEXT}{FINAL}b", thinking_mode=Thinking.OPEN) == [["a"], "b"]
+    assert at_every_cut("harmony", f" to=f{FINAL}", continues_text=True) == [f" to=f{FINAL}"]
+
+
 def test_markup_in_structured_output_is_data():
     text = json.dumps({"example": "<function=f></function>"})
     assert at_every_cut("xml", text, has_grammar=True, allows_text_before_calls=False) == [text]
+    text = json.dumps([f"{NEXT}{TO_F}{{}}"])
+    assert at_every_cut("harmony", FINAL + text, has_grammar=True, allows_text_before_calls=False) == [text]
 
 
 @pytest.mark.parametrize(

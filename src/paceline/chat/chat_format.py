@@ -5,21 +5,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from paceline.chat.calls import choose_call_format
-from paceline.chat.calls.json_calls import json_call_rule, to_json
 from paceline.chat.conversation import Conversation, Function, Turn
 from paceline.chat.reply import Reply
 from paceline.chat.reply_parser import ReplyFormat
+from paceline.chat.reply_rules import ReplyRules
 from paceline.chat.template import ChatTemplate
 from paceline.engine.input_processor import InputProcessor
 from paceline.engine.request_spec import RequestSpec
 from paceline.errors import ContextLengthError, OptionError
 from paceline.loader.thinking import Thinking, ThinkingState, choose_thinking_format
-from paceline.sampling.constraints import Rules, compile_rules
+from paceline.sampling.constraints import compile_rules
 from paceline.sampling.params import SamplingParams
 from paceline.sampling.schema import checked_schema
-
-_ANY_TEXT = "/(?s:.+)/"
-_NOT_JSON = r"[^{\s](?s:.*)"
 
 
 class PreparedChat(NamedTuple):
@@ -41,9 +38,15 @@ class ChatFormat:
         tokenizer = input_processor.tokenizer
         self._calls = choose_call_format(call_format, tokenizer.chat_template)
         self._thinking = choose_thinking_format(thinking_format, tokenizer.chat_template)
+        if self._calls.has_headers != bool(self._thinking and self._thinking.has_headers):
+            raise OptionError(
+                "--tool-call-parser openai and --reasoning-parser openai_gptoss are one format, Harmony, so neither "
+                "goes with another parser; give both, or leave both to the chat template"
+            )
         self._template = ChatTemplate(tokenizer, self._calls, self._thinking)
         special_tokens = {tokenizer.vocabulary[token] for token in tokenizer.special_token_ids}
-        self._has_special_markers = not special_tokens.isdisjoint([self._calls.opener, *(self._thinking or ())])
+        markers = [self._calls.opener, *(self._thinking or ())]
+        self._has_special_markers = self._calls.has_headers or not special_tokens.isdisjoint(markers)
 
     def encode(self, conversation: Conversation) -> list[int]:
         """Returns the prompt's token ids."""
@@ -72,20 +75,11 @@ class ChatFormat:
         if is_forced and conversation.continues_last_turn:
             raise OptionError("a grammar cannot begin in the middle of a message", "continue_final_message")
 
-        def start_rule(rules: Rules) -> str:
-            options = []
-            if functions:
-                options.append((self._calls_rule if is_forced else self._free_rule)(rules, functions, allows_several))
-            if conversation.constraint and not conversation.requires_call:
-                options.append(rules.of(conversation.constraint))
-            return f"{self._thinking_rule(rules, mode)} ({' | '.join(options)})"
-
-        grammar = None
         is_strict = any(function.is_strict for function in functions)
-        if is_forced or (is_strict and not (conversation.continues_last_turn or params.ignore_eos)):
-            field = "tools" if functions or not conversation.constraint else conversation.constraint.field
-            grammar = compile_rules(self._input_processor.byte_vocabulary, start_rule, field)
+        has_grammar = is_forced or (is_strict and not (conversation.continues_last_turn or params.ignore_eos))
         params = self.keeping_markers(params)
+        if self._calls.has_headers and conversation.turns_thinking_off:  # Harmony has no switch for that.
+            params = replace(params, thinking_token_budget=0)
         reply_format = ReplyFormat(
             calls=self._calls,
             functions={function.name: function for function in conversation.functions},
@@ -94,9 +88,14 @@ class ChatFormat:
             thinking_mode=mode,
             has_thinking_budget=params.thinking_token_budget not in (None, -1),
             continues_text=conversation.continues_last_turn,
-            has_grammar=grammar is not None,
+            has_grammar=has_grammar,
             allows_text_before_calls=not is_forced,
         )
+        grammar = None
+        if has_grammar:
+            rules = ReplyRules(reply_format, functions, None if conversation.requires_call else conversation.constraint)
+            field = "tools" if functions or not conversation.constraint else conversation.constraint.field
+            grammar = compile_rules(self._input_processor.byte_vocabulary, rules.start_rule, field)
         thinking = ThinkingState(self._thinking, mode) if self._thinking else None
         specs = self._input_processor.create_specs([prompt], params, grammar, cuts_max_tokens=True, thinking=thinking)
         return PreparedChat(prompt, specs, reply_format)
@@ -108,7 +107,7 @@ class ChatFormat:
     def from_whole_output(self, turn: Turn, functions: Sequence[Function]) -> Turn:
         """Finds the thinking and the calls in a model's whole output, which would otherwise go back as mere text."""
         thinking, answer = "", turn.text
-        if (markers := self._thinking) and markers.closer in answer:
+        if (markers := self._thinking) and not markers.has_headers and markers.closer in answer:
             if answer.lstrip().startswith(markers.opener):
                 thinking, _, answer = answer.partition(markers.closer)
             elif self._input_processor.tokenizer.template_opens_thinking:
@@ -117,53 +116,15 @@ class ChatFormat:
         by_name = {function.name: function for function in functions}
         reply = Reply(ReplyFormat(calls=self._calls, functions=by_name, holds_calls=True))
         reply.add(answer, is_last=True)
-        return replace(turn, text=thinking + reply.turn.text, calls=reply.turn.calls)
+        found = reply.turn
+        return replace(turn, text=thinking + found.text, reasoning=turn.reasoning or found.reasoning, calls=found.calls)
 
     def _thinking_mode(self, conversation: Conversation, prompt: Sequence[int]) -> Thinking:
         if self._thinking is None:
             return Thinking.OFF
         if conversation.continues_last_turn and (text := conversation.turns[-1].text):
+            if self._thinking.has_headers:  # The template has put the text in the answer's message.
+                return Thinking.OFF
             state, _ = ThinkingState(self._thinking, Thinking.OPTIONAL).after(text)
             return Thinking.OPEN if state.mode is Thinking.OPEN else Thinking.OFF
         return self._input_processor.tokenizer.thinking_after(prompt, self._thinking).mode
-
-    def _thinking_rule(self, rules: Rules, mode: Thinking) -> str:
-        if self._thinking is None or mode is Thinking.OFF:
-            return ""
-        thought = rf"{rules.text_through(self._thinking.closer)} /\n{{1,2}}/?"
-        return thought if mode is Thinking.OPEN else f"({rules.literal(self._thinking.opener)} {thought})?"
-
-    @property
-    def _lead_rule(self) -> str:
-        return self._calls.lead and to_json("\n" + self._calls.lead)
-
-    def _call_bodies(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
-        call = rules.add(" | ".join(self._calls.rule(rules, function) for function in functions))
-        return self._calls.group_rule(rules, call, allows_several=allows_several)
-
-    def _calls_rule(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
-        calls = self._calls
-        opener = rules.literal(calls.opener) if calls.opener else ""
-        call = f"{opener} {self._lead_rule} {self._call_bodies(rules, functions, allows_several)}"
-        separator = to_json(calls.separator) if calls.separator else ""
-        return f"{call} ({separator} {call})*" if allows_several else call
-
-    def _free_rule(self, rules: Rules, functions: Sequence[Function], allows_several: bool) -> str:
-        """Allows any text, and holds each call to its schema from the moment that the call opens."""
-        calls = self._calls
-        first_text = _NOT_JSON if calls.accepts_bare_json else "(?s:.+)"
-        options = [f"/{first_text}/"]
-        if not calls.opener:
-            return " | ".join([*options, self._calls_rule(rules, functions, allows_several)])
-        if calls.accepts_bare_json:
-            options += [json_call_rule(rules, function) for function in functions]
-        bodies = self._call_bodies(rules, functions, allows_several)
-
-        def through_opening(text: str) -> str:
-            openings = [f"{rules.text_through(calls.opener, f'({text})?')} {self._lead_rule}"]
-            openings += [rules.text_through(one, rf"(({text})?\n)?[ \t\r]*") for one in calls.other_openers]
-            return rules.add(" | ".join(openings))
-
-        later_calls = f"({through_opening('(?s:.+)')} {bodies})* {_ANY_TEXT}?" * allows_several
-        options.append(f"{through_opening(first_text)} {bodies} {later_calls}")
-        return " | ".join(options)

@@ -50,3 +50,7 @@ class Conversation:
     reasoning_effort: str | None = None  # OpenAI's values, of which "none" turns thinking off
     continues_last_turn: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def turns_thinking_off(self) -> bool:
+        return self.template_arguments.get("enable_thinking", self.reasoning_effort != "none") is False

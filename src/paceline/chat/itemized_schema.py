@@ -20,7 +20,7 @@ _MAX_REPEATS = 64  # Beyond so many, an object that was shown before is referred
 class SchemaDisplay(NamedTuple):
     """What a template prints of a schema."""
 
-    keywords: Set[str]  # of a property, besides its type and its description
+    keywords: Set[str]  # of a property, besides its type and its description; or "item_type", for less than "items"
     hidden_names: Set[str]  # of the properties that it takes for keywords, and leaves out
 
 
@@ -98,8 +98,10 @@ def _fitted(schema: Schema, own: SchemaDisplay, inner: SchemaDisplay) -> Schema:
     shown = {"type", "description", *(name for name in (*places.get(kind, ()), "nullable") if name in own.keywords)}
     if "properties" in shown:
         shown.add("required")
-    if not isinstance(schema.get("items"), dict):
+    if not isinstance(items := schema.get("items"), dict):
         shown.discard("items")
+    elif "item_type" in own.keywords and items.keys() == {"type"}:
+        shown.add("items")
     fitted = {name: value for name, value in schema.items() if name in shown}
     rest = {name: value for name, value in schema.items() if name not in shown}
     if rest.get("additionalProperties") is False:  # A model assumes as much.

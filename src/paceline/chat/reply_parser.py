@@ -6,8 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from paceline.chat.calls.base import CallFormat, Functions
+from paceline.chat.calls.harmony import MESSAGE_ENDS, read_header
 from paceline.chat.calls.json_calls import from_json, read_json_calls
-from paceline.chat.scanner import Event, Parse, Scanner
+from paceline.chat.scanner import Event, Kind, Parse, Scanner
+from paceline.loader import harmony
 from paceline.loader.thinking import SPACES, Thinking, ThinkingFormat
 
 _MAX_MARKER_LENGTH = 16
@@ -45,12 +47,16 @@ class ReplyParser:
         self.scanner = Scanner()
         self._found: list[_Found] = []
         self._ends_inside_call = False
+        self._begun_kinds: set[Kind] = set()
         self._format = reply_format
         calls = reply_format.calls
         self._openers = list(filter(None, [calls.opener, *calls.other_openers])) if reply_format.functions else []
 
     def parse(self) -> Parse[None]:
         scanner, reply_format = self.scanner, self._format
+        if reply_format.calls.has_headers:
+            yield from self._read_messages()
+            return
         if (thinking := reply_format.thinking) and (yield from self._opens_thinking(thinking)):
             if not reply_format.continues_text:
                 yield from scanner.skip()
@@ -61,6 +67,55 @@ class ReplyParser:
             yield from self._read_bare_calls()
         yield from self._read_answer()
         scanner.emit("text", scanner.text[scanner.position :])
+
+    def _read_messages(self) -> Parse[None]:
+        """Each header says what its message is. A preamble is text, and so is a message that has no header."""
+        scanner, reply_format = self.scanner, self._format
+        if reply_format.thinking_mode is Thinking.OPEN:
+            yield from self._read_body("reasoning")
+        elif reply_format.continues_text:
+            yield from self._read_body("text", is_answer=True)
+        while (yield from scanner.peek()):
+            start, scanner.has_run_out = scanner.position, False
+            header = yield from read_header(scanner)
+            if header and not header.recipient:
+                kind: Kind = "reasoning" if header.is_thinking else "text"
+                yield from self._read_body(kind, is_answer=header.channel == harmony.FINAL)
+                continue
+            if header:
+                scanner.position = start
+                reading = reply_format.calls.read(scanner, reply_format.functions)
+                if (yield from self._read_calls(reading, holds=reply_format.holds_calls)):
+                    start = scanner.position
+            if scanner.has_run_out and scanner.is_cut:
+                return
+            yield from self._read_body("text", scanner.text[start : scanner.position], is_answer=not header)
+
+    def _read_body(self, kind: Kind, markup: str = "", *, is_answer: bool = False) -> Parse[None]:
+        """Reads through the start of the next message. `markup` has been read, and turned out to be no call.
+
+        An answer should be the last message, so a marker that it quotes, or that structured output holds, is text.
+        """
+        scanner, prose = self.scanner, _Prose(self.scanner)
+        line_end = "\n" * (kind in self._begun_kinds)
+
+        def emit(text: str) -> None:
+            nonlocal line_end
+            if text:
+                scanner.emit(kind, line_end + text)
+                self._begun_kinds.add(kind)
+                line_end = ""
+
+        emit(markup)
+        while marker := (yield from scanner.stream_until(MESSAGE_ENDS, emit)):
+            is_text = is_answer and (self._format.has_grammar or prose.is_quoting())
+            scanner.position, scanner.has_run_out = scanner.position + len(marker), False
+            if not is_text and (yield from scanner.accept(harmony.START)):
+                return
+            if scanner.has_run_out:
+                scanner.position = len(scanner.text)
+            else:
+                emit(marker)
 
     def _opens_thinking(self, thinking: ThinkingFormat) -> Parse[bool]:
         if self._format.thinking_mode is not Thinking.OPTIONAL:

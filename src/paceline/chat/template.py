@@ -14,6 +14,7 @@ from paceline.chat.calls.json_calls import from_json, to_json
 from paceline.chat.conversation import Call, Conversation, Function, Turn
 from paceline.chat.itemized_schema import SchemaDisplay, itemized
 from paceline.errors import OptionError
+from paceline.loader import harmony
 from paceline.loader.thinking import ThinkingFormat
 from paceline.loader.tokenizer import Message, Tokenizer
 
@@ -21,6 +22,7 @@ _PROBE_FUNCTION = Function(
     "probe_function", "It probes.", {"type": "object", "properties": {"key": {"type": "string"}}}
 )
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_REASONING_KEYS = ("reasoning_content", "thinking")
 # A template may search a message's calls for each result, as Gemma 4's does, which takes quadratic time.
 _MAX_CALLS_TOGETHER = 256
 _ACKNOWLEDGEMENT = "OK."  # for a template that wants the assistant to speak between a tool's result and the user
@@ -40,7 +42,7 @@ class ChatTemplate:
         results = [Turn("tool", f"probe_result_{call.id}", call_id=call.id) for call in probe_calls]
         one_call = [user, Turn("assistant", calls=probe_calls[:1]), results[0]]
 
-        self._result_role = "tool"
+        self._result_role, self._reasoning_key = "tool", _REASONING_KEYS[0]
         self._has_system = self._shows([system, user], "probe_system")
         late_system = [system, user, reply, Turn("system", "probe_late"), user]
         self._has_late_system = self._shows(late_system, "probe_system", "probe_late")
@@ -54,8 +56,13 @@ class ChatTemplate:
         self._has_results = (self._has_tools or self._has_system_tools) and self._choose_result_role(one_call)
         two_calls = [user, Turn("assistant", calls=probe_calls), *results]
         self._has_parallel_calls = not self._has_calls or self._shows(two_calls, "probe_argument_2")
+        thinking_call = Turn("assistant", reasoning="probe_thinking", calls=probe_calls[:1])
+        has_reasoning = self._choose_reasoning_key([user, thinking_call, results[0]])
+        with_preamble = [user, replace(thinking_call, text=reply.text), results[0]]
+        has_preambles = self._shows(with_preamble, thinking_call.reasoning, reply.text)
+        self._joins_preambles = calls.has_headers and has_reasoning and not has_preambles
         self._schema_display = self._find_schema_display() if self._has_tools else None
-        self._efforts = self._find_efforts()
+        self._efforts = (thinking and thinking.efforts) or self._find_efforts()
 
     def effort_arguments(self, effort: str | None) -> dict[str, Any]:
         """Gives the nearest effort that the template takes, and of two the higher. A template may ignore both."""
@@ -99,6 +106,8 @@ class ChatTemplate:
         return Turn(escape(turn.role), text, escape(turn.reasoning), calls, turn.call_id, escape(turn.name))
 
     def _takes_effort(self, effort: str) -> bool:
+        if self._thinking and self._thinking.efforts:
+            return effort in self._thinking.efforts
         arguments = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return bool(self._rendered([{"role": "user", "content": "probe_user"}], arguments))
 
@@ -127,6 +136,7 @@ class ChatTemplate:
             "enum": shows("probe_value", enum=["probe_value"]),
             "nullable": shows("nullable", nullable=True),
             "items": shows("probe_inner", type="array", items=inner),
+            "item_type": shows("boolean", type="array", items={"type": "boolean"}),
             "properties": shows("probe_inner", type="object", properties={"key": inner}),
         }
         names = "description", "type", "properties", "required", "nullable", "enum", "items"
@@ -139,6 +149,15 @@ class ChatTemplate:
             self._result_role = role
             if self._shows(turns, turns[-1].text):
                 return True
+        return False
+
+    def _choose_reasoning_key(self, turns: Sequence[Turn]) -> bool:
+        """Returns whether the template shows the thinking before a call. gpt-oss's has a key of its own for that."""
+        for key in _REASONING_KEYS:
+            self._reasoning_key = key
+            if self._shows(turns, turns[1].reasoning):
+                return True
+        self._reasoning_key = _REASONING_KEYS[0]
         return False
 
     def _shows_system_tools(self) -> bool:
@@ -167,10 +186,14 @@ class ChatTemplate:
         )
 
     def _inlined(self, turn: Turn) -> Turn:
-        """Writes calls and results into plain messages, for a template that would drop them."""
+        """Writes calls, preambles and results into other fields, for a template that would drop or refuse them."""
         if turn.calls and not self._has_calls:
             calls = self._calls.write([(call.name, self._arguments(call)) for call in turn.calls])
             return replace(turn, text="\n".join(filter(None, [turn.text, calls])), calls=())
+        if turn.calls and turn.text and turn.reasoning and self._joins_preambles:
+            # gpt-oss's template has a place for one message before a call, so the preamble goes in with the thinking.
+            preamble = harmony.END + harmony.START + harmony.opening(harmony.COMMENTARY) + turn.text
+            return replace(turn, text="", reasoning=turn.reasoning + preamble)
         if turn.role == "tool" and not self._has_results:
             return Turn("user", f"<tool_response>\n{turn.text}\n</tool_response>")
         return turn
@@ -201,7 +224,7 @@ class ChatTemplate:
         if turn.role == "tool":
             message |= {"role": self._result_role, "tool_call_id": self._id(turn.call_id or "")}
         if turn.reasoning:
-            message["reasoning_content"] = turn.reasoning
+            message[self._reasoning_key] = turn.reasoning
         for call in turn.calls:
             arguments = self._arguments(call)
             function = {"name": call.name, "arguments": to_json(arguments) if self._takes_text_arguments else arguments}

@@ -5,12 +5,14 @@ import itertools
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from paceline.backends.noise import noise_key
 from paceline.engine.request_spec import RequestSpec
 from paceline.errors import ContextLengthError, OptionError
+from paceline.loader import harmony
 from paceline.loader.thinking import ThinkingState
 from paceline.loader.tokenizer import ChatPrompt, Message, ReplyPrompt, Tokenizer
 from paceline.sampling.constraints import Constraint, compile_constraint
@@ -101,6 +103,12 @@ class InputProcessor:
         specs = []
         for prompt in prompts:
             tokens = self.tokenizer.encode(prompt, limit=self.max_model_len) if isinstance(prompt, str) else prompt
+            own_params = params
+            if thinking is None and isinstance(prompt, ReplyPrompt) and self._replies_have_headers:
+                # The caller gets the text unparsed, where only the headers tell the thinking from the answer.
+                own_params = replace(params, skip_special_tokens=False)
+                if grammar:  # It has no room for a header, and no model answers without one.
+                    tokens = [*tokens, *self.tokenizer.encode(harmony.opening(harmony.FINAL), add_special_tokens=False)]
             max_tokens = self._max_tokens(len(tokens), params, must_fit=must_fit)
             tokens = self.checked_ids("prompt", tokens)
             system_length = (
@@ -112,7 +120,7 @@ class InputProcessor:
                     request_id=next(self._request_ids),
                     caller_id=caller_id,
                     prompt=tokens,
-                    params=params,
+                    params=own_params,
                     # A later choice's seed is a hash, so that one seed's second choice is not the first of the next.
                     seed=noise_key(seed, -choice) if choice else seed,
                     max_tokens=max_tokens,
@@ -137,6 +145,11 @@ class InputProcessor:
             return [check_integer(f"a token id in {field}", token, 0, self._vocab_size - 1) for token in token_ids]
         except OptionError as error:
             raise OptionError(str(error), field) from None
+
+    @property
+    def _replies_have_headers(self) -> bool:
+        markers = self.tokenizer.thinking_format
+        return markers is not None and markers.has_headers
 
     def _special_texts(self, stops: Sequence[str]) -> dict[int, str]:
         """The special tokens that the stop strings name."""

@@ -3,6 +3,8 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from paceline.loader import harmony
+
 SPACES = " \t\r\n"
 
 
@@ -20,10 +22,20 @@ class ThinkingFormat(NamedTuple):
     closer: str
     label: str = ""  # follows the opener
     closes_on_new_line: bool = True
+    # In Harmony the opener and the label are a part of a header, and another header follows the closer.
+    has_headers: bool = False
+    efforts: tuple[str, ...] = ()  # that the models know, if their template does not show that
+
+    def is_taught_by(self, template: str) -> bool:
+        """OLMo 3 Think's names only the opener. Harmony's closer also ends the turns of models that do not think."""
+        return self.opener in template or (self.closer in template and not self.has_headers)
 
     def mode_after(self, prompt_end: str) -> Thinking:
         """Goes by the rendered prompt, so it holds however the request switched thinking on or off."""
         prompt_end = prompt_end.rstrip()
+        if self.has_headers:
+            after_header = Thinking.OPEN if prompt_end.endswith(harmony.opening(self.label)) else Thinking.OFF
+            return after_header if prompt_end.endswith(harmony.MESSAGE) else Thinking.OPTIONAL
         if prompt_end.endswith(self.closer):
             return Thinking.OFF
         return Thinking.OPEN if prompt_end.endswith(self.opener + self.label) else Thinking.OPTIONAL
@@ -39,6 +51,8 @@ class ThinkingState(NamedTuple):
     def after(self, text: str) -> tuple["ThinkingState", str]:
         """Returns the next state, and the text that has turned out to belong to the answer."""
         markers, mode, text = self.markers, self.mode, self.pending + text
+        if markers.has_headers:
+            return self._after_messages(text)
         if mode is Thinking.OPTIONAL:
             begun, opening = text.lstrip(SPACES), markers.opener + markers.label
             if begun != opening and opening.startswith(begun):
@@ -52,9 +66,32 @@ class ThinkingState(NamedTuple):
             return ThinkingState(markers, mode), ""
         return ThinkingState(markers, Thinking.OFF), text
 
+    def _after_messages(self, text: str) -> tuple["ThinkingState", str]:
+        """The thinking may be several messages. The answer begins after the first header of another kind."""
+        markers, mode, start = self.markers, self.mode, 0
+        while mode is not Thinking.OFF:
+            if mode is Thinking.OPEN:
+                if (end := text.find(markers.closer, start)) < 0:
+                    return ThinkingState(markers, mode, text[start:][-len(markers.closer) :]), ""
+                start = end + len(markers.closer)
+            if (header := harmony.header_at(text, start)) is harmony.NoHeader.YET:
+                return ThinkingState(markers, Thinking.OPTIONAL, text[start:]), ""
+            if not isinstance(header, harmony.Header):
+                break
+            mode, start = Thinking.OPEN if header.is_thinking else Thinking.OFF, header.end
+        return ThinkingState(markers, Thinking.OFF), text[start:]
+
 
 # By vLLM's names for their parsers.
 THINKING_FORMATS = {
+    "openai_gptoss": ThinkingFormat(
+        harmony.CHANNEL,
+        harmony.END + harmony.START,
+        harmony.ANALYSIS,
+        closes_on_new_line=False,
+        has_headers=True,
+        efforts=harmony.EFFORTS,
+    ),
     "qwen3": ThinkingFormat("<think>", "</think>"),
     "gemma4": ThinkingFormat("<|channel>", "<channel|>", "thought"),
     "mistral": ThinkingFormat("[THINK]", "[/THINK]", closes_on_new_line=False),
@@ -62,7 +99,6 @@ THINKING_FORMATS = {
 
 
 def choose_thinking_format(name: str, template: str) -> ThinkingFormat | None:
-    if name == "auto":  # OLMo 3 Think's template opens the thinking, and never names its closer.
-        named = (one for one in THINKING_FORMATS.values() if one.opener in template or one.closer in template)
-        return next(named, None)
+    if name == "auto":
+        return next((candidate for candidate in THINKING_FORMATS.values() if candidate.is_taught_by(template)), None)
     return THINKING_FORMATS.get(name)

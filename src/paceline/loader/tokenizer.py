@@ -13,6 +13,7 @@ import tokenizers
 import transformers
 
 from paceline.errors import ContextLengthError, ModelError, OptionError, first_line
+from paceline.loader import harmony
 from paceline.loader.control_tokens import BREAK, ControlTokens
 from paceline.loader.fim_tokens import find_fim_tokens
 from paceline.loader.fingerprint import Fingerprint
@@ -99,6 +100,12 @@ class Tokenizer:
         return [token.content for token in self._backend.get_added_tokens_decoder().values()]
 
     @cached_property
+    def end_token_ids(self) -> list[int]:
+        """Those that end a reply, whatever the generation config says. Copies of gpt-oss's lack the one of a call."""
+        ends = [self._backend.token_to_id(text) for text in harmony.REPLY_ENDS]
+        return [token for token in (self.eos_token_id, *([] if None in ends else ends)) if token is not None]
+
+    @cached_property
     def leading_token_ids(self) -> list[int]:
         """The beginning-of-sequence token, if `encode` adds one."""
         return [token for token in self.encode("")[:1] if token == self._tokenizer.bos_token_id]
@@ -144,6 +151,9 @@ class Tokenizer:
         """
         if markers is None:
             return self.escape(text)
+        if markers.has_headers:  # The template writes them itself, and shows no thinking before an answer.
+            has_header = is_whole_output and isinstance(harmony.header_at(text, 0), harmony.Header)
+            return self.escape(ThinkingState(markers, Thinking.OPTIONAL).after(text)[1] if has_header else text)
         lead, opener, rest = text.partition(markers.opener)
         if not opener or lead.strip():
             lead, opener, rest = "", "", text
@@ -263,7 +273,8 @@ class Tokenizer:
         if not self._tokenizer.chat_template:
             raise OptionError(f"{self._model_name} has no chat template; give it a plain prompt (--raw)", "messages")
         try:
-            template = with_breaks(self._tokenizer.get_chat_template(None, arguments.get("tools")))
+            source = self._tokenizer.get_chat_template(None, arguments.get("tools"))
+            template = with_breaks(harmony.with_plain_results(source))
             text: str = self._tokenizer.apply_chat_template(
                 list(messages), chat_template=template, tokenize=False, **arguments
             )

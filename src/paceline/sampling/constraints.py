@@ -1,6 +1,7 @@
 """What an output may be held to, and the Lark grammar that holds it there."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
@@ -57,6 +58,10 @@ class Rules:
             self._names[line] = self.new_name()
             self.lines.append(self._names[line] + line)
         return self._names[line]
+
+    def markup(self, text: str) -> str:
+        """As `literal`, for a text in which tokens such as <|end|> stand among other words."""
+        return " ".join(map(self.literal, filter(None, re.split(r"(<\|\w+\|>)", text))))
 
     def text_through(self, marker: str, pattern: str = "(?s:.*)") -> str:
         """Any text that fits `pattern`, up to and including the first `marker`.

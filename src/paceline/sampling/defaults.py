@@ -1,5 +1,6 @@
 """The sampling settings and end tokens that a model's authors chose."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,14 +32,14 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int]
 
     @classmethod
-    def read(cls, source: "ModelSource | GgufSource", tokenizer_eos: int | None) -> Self:
+    def read(cls, source: "ModelSource | GgufSource", tokenizer_ends: Sequence[int]) -> Self:
         """Reads the model's generation config, whose end tokens join the tokenizer's."""
         config = source.generation_config()
         settings: dict[str, Any] = {name: config.get(key) for name, key in _CONFIG_KEYS.items()}
         if config.get("do_sample") is False:
             settings["temperature"] = 0
         eos = config["eos_token_id"]
-        eos_tokens = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
+        eos_tokens = [*(eos if isinstance(eos, list) else [eos]), *tokenizer_ends]
         try:
             checked = frozenset(check_integer("eos_token_id", token, 0) for token in eos_tokens if token is not None)
             # A multimodal model lists here the tokens that only its images and audio may have.

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-ToolParserName = Literal["auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral", "granite", "olmo3"]
-ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "none"]
+ToolParserName = Literal[
+    "auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral", "granite", "olmo3", "openai"
+]
+ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "openai_gptoss", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,7 @@ def load_models(
 ) -> LoadedModels:
     """Downloads and packs the weights. Only the target is split among `tp_group`, and only it gets `runner_class`."""
     reporter = Reporter(options.quiet)
-    defaults = GenerationDefaults.read(checkpoints.target.source, checkpoints.target.tokenizer.eos_token_id)
+    defaults = GenerationDefaults.read(checkpoints.target.source, checkpoints.target.tokenizer.end_token_ids)
     free_bytes = backend.free_bytes(tp_group.local_ranks)
 
     def fitting(checkpoints: Checkpoints, workspace_bytes: int = 0) -> memory_plan.MemoryBudget:
@@ -166,7 +166,7 @@ def use_disk_cache(disk_cache: DiskCache, loaded: LoadedModels, options: EngineO
 
 
 def tokenizer_data(model: Checkpoint) -> TokenizerData:
-    end_tokens = GenerationDefaults.read(model.source, model.tokenizer.eos_token_id).eos_token_ids
+    end_tokens = GenerationDefaults.read(model.source, model.tokenizer.end_token_ids).eos_token_ids
     return TokenizerData.of(model.tokenizer, model.spec.vocab_size, end_tokens)
 
 

@@ -3,6 +3,7 @@
 from paceline.chat.calls.base import CallFormat
 from paceline.chat.calls.gemma4 import Gemma4Calls
 from paceline.chat.calls.granite import GraniteCalls
+from paceline.chat.calls.harmony import HarmonyCalls
 from paceline.chat.calls.hermes import HermesCalls
 from paceline.chat.calls.llama3 import Llama3Calls
 from paceline.chat.calls.mistral import MistralCalls
@@ -11,6 +12,7 @@ from paceline.chat.calls.qwen3_coder import XmlCalls
 
 # By vLLM's names for their parsers. A template gets the first whose sign it has, or else the Hermes format.
 CALL_FORMATS: dict[str, type[CallFormat]] = {
+    "openai": HarmonyCalls,
     "qwen3_coder": XmlCalls,
     "gemma4": Gemma4Calls,
     "mistral": MistralCalls,

@@ -26,8 +26,9 @@ _LOWER_BOUNDS = {
 _NON_CONSTRAINING_KEYWORDS = {"type", "title", "description", *BOOKKEEPING}
 
 
-def json_arguments_rule(rules: Rules, function: Function) -> str:
-    return rules.json(_enforceable(rules, function, always_checks=False), is_strict=function.is_strict, one_line=True)
+def json_arguments_rule(rules: Rules, function: Function, *, one_line: bool = True) -> str:
+    schema = _enforceable(rules, function, always_checks=False)
+    return rules.json(schema, is_strict=function.is_strict, one_line=one_line)
 
 
 def _enforceable(rules: Rules, function: Function, *, always_checks: bool) -> Schema:

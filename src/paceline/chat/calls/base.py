@@ -16,10 +16,11 @@ class CallFormat(ABC):
     """How one family of models writes a call."""
 
     sign: ClassVar[str]  # Only the chat templates that teach this format have it in their source.
-    opener: ClassVar[str]  # begins a call anywhere in the text; it is empty if a call can only begin a reply
+    opener: ClassVar[str]  # begins a call anywhere in the text; it is empty if a call can only begin a message
     lead: ClassVar[str] = ""  # follows the opener, on a new line, and begins a call even without it
     other_openers: ClassVar[tuple[str, ...]] = ()  # that `read` is called before, and not after
     separator: ClassVar[str] = ""  # between two calls that each have an opener
+    has_headers: ClassVar[bool] = False  # whether a reply is a row of messages, as in Harmony, and not just one
     result_roles: ClassVar[tuple[str, ...]] = ("tool",)  # A tool's result gets the first that the template shows.
 
     def __init__(self, template: str) -> None:
