@@ -163,8 +163,9 @@ def test_a_grammar_allows_just_the_calls_that_parse_and_fit(models, tmp_path, na
         assert list(map(allows, spelled)) == [True, False]
 
 
-# Granite 3's prints any role, and drops calls. OLMo 3 Think's has names of its own for tools and results.
+# All drop calls. Granite 3.0's has a role of its own for results, and so has OLMo 3 Think's, which also drops tools.
 GRANITE = "{# <|tool_call|> #}" + template(calls="")
+GRANITE_3_0 = "{# <|tool_call|> #}" + template(calls="", shown="m.role != 'tool'")
 OLMO_THINK = (
     "{# <function_calls> #}{% for m in messages if m.role != 'tool' %}<|turn|>{{ m.role }}:{{ m.content }}"
     "{{ m.functions or ' There are no functions.' if m.role == 'system' }}{% endfor %}<|turn|><think>"
@@ -175,7 +176,8 @@ OSLO_AND_LIMA = ", ".join(f'{{"name": "weather", "arguments": {{"city": "{city}"
 @pytest.mark.parametrize(
     ("source", "calls", "role", "mode"),
     [
-        (GRANITE, f"<|tool_call|>[{OSLO_AND_LIMA}]", "tool_response", Thinking.OFF),
+        (GRANITE, f"<|tool_call|>[{OSLO_AND_LIMA}]", "tool", Thinking.OFF),
+        (GRANITE_3_0, f"<|tool_call|>[{OSLO_AND_LIMA}]", "tool_response", Thinking.OFF),
         (
             OLMO_THINK,
             '<function_calls>weather(city="Oslo")\nweather(city="Lima")</function_calls>',
@@ -183,7 +185,7 @@ OSLO_AND_LIMA = ", ".join(f'{{"name": "weather", "arguments": {{"city": "{city}"
             Thinking.OPEN,
         ),
     ],
-    ids=["granite", "olmo"],
+    ids=["granite", "granite 3.0", "olmo"],
 )
 def test_calls_that_a_template_drops_go_back_in_the_familys_own_form(models, tmp_path, source, calls, role, mode):
     processor = processor_with(models[1], source, tmp_path)

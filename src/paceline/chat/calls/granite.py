@@ -15,7 +15,7 @@ _SPELLED_OPENER, _SPELLED_CLOSER = "<tool_call>", "</tool_call>"
 class GraniteCalls(CallFormat):
     sign = opener = "<|tool_call|>"
     other_openers = (_SPELLED_OPENER,)
-    result_roles = ("tool_response", "tool")
+    result_roles = ("tool", "tool_response")  # Granite 3.0's template knows only the second.
 
     @property
     def accepts_bare_json(self) -> bool:
