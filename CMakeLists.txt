@@ -51,7 +51,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     add_instruction_set(avx512 ${AVX2_FLAGS} -include ${PROJECT_SOURCE_DIR}/tests/native/emulate_avx512.h)
   else()
     set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512vl
-                     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>) # GCC 12 warns about its own header
+                     # GCC 12 warns about its own header.
+                     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
     add_instruction_set(avx512 ${AVX512_FLAGS} -mavx512vnni)
     add_instruction_set(avx512bw ${AVX512_FLAGS})
   endif()

@@ -62,6 +62,17 @@ class Lane {
     int line = block * block_lines(kCodes);
     if constexpr (kCodes == Codes::bits8) {
       for (uint32_t codes : quads) write(codes_, line++, codes);
+    } else if constexpr (kCodes == Codes::bits2) {
+      for (int q = 0; q < kQuads; q += 4)
+        write(codes_, line++, quads[q] | quads[q + 1] << 2 | quads[q + 2] << 4 | quads[q + 3] << 6);
+    } else if constexpr (kCodes == Codes::bits3) {
+      uint32_t shared = 0;
+      for (int q = 0; q < kQuads; q += 4) {
+        const uint32_t nibbles = quads[q + 3] << 1 | ((quads[q + 2] ^ quads[q + 1] >> 2) & kBytes);
+        write(codes_, line++, quads[q] | quads[q + 1] << 3 | ((quads[q + 2] ^ nibbles) & 6 * kBytes) << 5);
+        shared |= nibbles << q;
+      }
+      write(codes_, line, shared);
     } else if constexpr (kCodes == Codes::bits6) {
       for (int q = 0; q < kQuads; q += 4) {
         for (int j = 0; j < 3; ++j) write(codes_, line++, quads[q + j] | (quads[q + 3] >> 2 * j & 3 * kBytes) << 6);
@@ -97,18 +108,20 @@ uint32_t signed_bytes(const uint8_t* source, int quad) { return read_word(source
 // Each function below packs one of a checkpoint's blocks, which has 32 to 256 inputs. `index` counts such blocks
 // within the chunk.
 
-// A float16 scale and 16 bytes of nibbles. IQ4_NL has the same bits.
-void pack_q4_0(const uint8_t* source, int index, Lane lane) {
-  lane.set_float16(index, source);
-  lane.set_codes<Codes::bits4>(index, [&](int q) { return split_nibbles(source + 2, q); });
+// A float16 scale, in Q4_1 an offset too, and 16 bytes of nibbles. IQ4_NL has the bits of Q4_0.
+template <int kFloats>
+void pack_q4(const uint8_t* source, int index, Lane lane) {
+  for (int i = 0; i < kFloats; ++i, source += 2) lane.set_float16(index * kFloats + i, source);
+  lane.set_codes<Codes::bits4>(index, [&](int q) { return split_nibbles(source, q); });
 }
 
-// A float16 scale, a word whose bit i is the fifth bit of code i, and 16 bytes of nibbles.
-void pack_q5_0(const uint8_t* source, int index, Lane lane) {
-  lane.set_float16(index, source);
+// The same, but before the nibbles is a word whose bit i is the fifth bit of code i.
+template <int kFloats>
+void pack_q5(const uint8_t* source, int index, Lane lane) {
+  for (int i = 0; i < kFloats; ++i, source += 2) lane.set_float16(index * kFloats + i, source);
   lane.set_codes<Codes::bits5>(index, [&](int q) {
-    const uint32_t fifth_bits = (read_word(source + 2) >> 4 * q & 15) * 0x00204081 & kBytes;  // one to a byte
-    return split_nibbles(source + 6, q) | fifth_bits << 4;
+    const uint32_t fifth_bits = (read_word(source) >> 4 * q & 15) * 0x00204081 & kBytes;  // one to a byte
+    return split_nibbles(source + 4, q) | fifth_bits << 4;
   });
 }
 
@@ -116,6 +129,33 @@ void pack_q5_0(const uint8_t* source, int index, Lane lane) {
 void pack_q8_0(const uint8_t* source, int index, Lane lane) {
   lane.set_float16(index, source);
   lane.set_codes<Codes::bits8>(index, [&](int q) { return signed_bytes(source + 2, q); });
+}
+
+// One quad of 256 codes in 64 bytes, where each 32 bytes hold four blocks, from their lowest 2 bits up.
+uint32_t bit_pairs(const uint8_t* source, int block, int quad) {
+  return read_word(source + block / 4 * 32 + 4 * quad) >> (block % 4 * 2) & 3 * kBytes;
+}
+
+// 16 bytes with a scale below a minimum, 64 bytes of codes, and two float16 factors.
+void pack_q2_k(const uint8_t* source, int, Lane lane) {
+  for (int index : {0, 1}) lane.set_float16(index, source + 80 + 2 * index);
+  for (int line = 0; line < 4; ++line) lane.set_scale_word(1 + line, read_word(source + 4 * line));
+  for (int b = 0; b < kChunk / kBlock; ++b)
+    lane.set_codes<Codes::bits2>(b, [&](int q) { return bit_pairs(source + 16, b, q); });
+}
+
+// 32 bytes whose bit b is a third bit of block b, and 64 bytes of the low 2 bits. Then the nibbles and the top 2 bits
+// of 16 scales that are offset by 32, and a float16 factor.
+void pack_q3_k(const uint8_t* source, int, Lane lane) {
+  lane.set_scale_word(0, std::bit_cast<uint32_t>(read_float16(source + 108)));
+  for (int g = 0; g < kMaxGroups; ++g) {
+    const int low = source[96 + g % 8] >> (g / 8 * 4) & 15, high = source[104 + g % 4] >> (g / 4 * 2) & 3;
+    lane.set_scale_byte(4 + g, uint8_t((low | high << 4) - 32));
+  }
+  for (int b = 0; b < kChunk / kBlock; ++b) {
+    lane.set_codes<Codes::bits3>(
+        b, [&](int q) { return bit_pairs(source + 32, b, q) | (read_word(source + 4 * q) >> b & kBytes) << 2; });
+  }
 }
 
 // The first 16 bytes of Q4_K and Q5_K: two float16 factors, then 8 scales and 8 minima of 6 bits. The first four of
@@ -163,8 +203,7 @@ void pack_q6_k(const uint8_t* source, int, Lane lane) {
   for (int b = 0; b < kChunk / kBlock; ++b) {
     lane.set_codes<Codes::bits6>(b, [&](int q) {
       const uint32_t low = read_word(source + b / 4 * 64 + b % 2 * 32 + 4 * q) >> (b % 4 / 2 * 4) & 15 * kBytes;
-      const uint32_t high = read_word(source + 128 + b / 4 * 32 + 4 * q) >> (b % 4 * 2) & 3 * kBytes;
-      return low | high << 4;
+      return low | bit_pairs(source + 128, b, q) << 4;
     });
   }
 }
@@ -206,13 +245,17 @@ struct SourceBlock {
 
 const SourceBlock& source_block(Format format) {
   static constexpr SourceBlock kBlocks[] = {
-      {32, 18, pack_q4_0},
-      {32, 22, pack_q5_0},
+      {32, 18, pack_q4<1>},
+      {32, 20, pack_q4<2>},
+      {32, 22, pack_q5<1>},
+      {32, 24, pack_q5<2>},
       {32, 34, pack_q8_0},
+      {256, 84, pack_q2_k},
+      {256, 110, pack_q3_k},
       {256, 144, pack_q4_k},
       {256, 176, pack_q5_k},
       {256, 210, pack_q6_k},
-      {32, 18, pack_q4_0},  // iq4_nl
+      {32, 18, pack_q4<1>},  // iq4_nl
       {256, 136, pack_iq4_xs},
       {32, 17, pack_mxfp4},
       {32, 20, pack_group<Codes::bits4, 32>},

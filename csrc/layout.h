@@ -10,7 +10,7 @@ namespace paceline {
 enum class Format {
   float32, float16, bfloat16, int8,
   // The rest are the coded formats. These are named after the ggml types whose values they hold exactly.
-  q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
+  q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
   // These hold AWQ, GPTQ and compressed-tensors weights, of 4 or 8 bits, in groups of 32 or 128.
   w4_g32, w4_g128, w8_g32, w8_g128,
 };
@@ -58,6 +58,10 @@ constexpr int kLine = 4 * kPanel;
 
 // The lines of one block. Quad q is the block's inputs 4q to 4q + 3.
 enum class Codes {
+  bits2,  // a line for each group of 16, with quad j in bits 2j and 2j + 1
+  // A line for each group of 16, with quads 0 and 1 in its low 6 bits. Then a line with a nibble for each group, whose
+  // top 3 bits are quad 3. Quad 2 is the nibble's low 3 bits XOR the line's top 3, so one mask serves all four.
+  bits3,
   bits4,   // 4 lines: line j has quad 2j in its low nibbles and quad 2j + 1 in its high ones
   bits5,   // those 4 lines, then a line whose bit q is the fifth bit of quad q
   bits6,   // 3 lines for each group of 16: line j has quad j in its low 6 bits, and bits 2j and 2j + 1 of quad 3 above
@@ -70,9 +74,13 @@ enum class Codes {
 enum class Scales {
   // [block][16 outputs], padded to a line. Codes of 4 or 5 bits get the offset that centres them.
   float16,
+  // A line for each block: 16 float16 scales, then 16 offsets.
+  float16_pairs,
   // A line of 16 float16 factors for the scales and 16 for the offsets. Then 3 lines of [16 outputs] words, which
   // hold 8 scales and then 8 negated offsets of 6 bits each: five to a word, and the last in the words' top 2 bits.
   six_bit_pairs,
+  // The same line of factors. Then bytes as [group quad][16 outputs][4], with a scale below a negated offset.
+  nibble_pairs,
   // A line of 16 float32 factors, then signed bytes as [group quad][16 outputs][4].
   signed_bytes,
   // A line of float32 scales for each block, or for each 128 inputs. With 4-bit codes, the lowest 4 bits of a scale
@@ -99,9 +107,9 @@ struct CodedLayout {
 
 // Activations for a coded matrix. A checkpoint's codes obey no bound on their norm, so the bounds that keep sums
 // exact without a dot-product instruction are on the activations alone:
-//   bits4, bits6   Any int8 values will do, and half of a group is summed in 16 bits.
-//   bits5          The same sum fits if |a0| + |a1| is at most kActivationPair.
-//   bits8, table4  That bound keeps one pair from saturating, and pairs are summed in 32 bits.
+//   bits2, 3, 4 and 6   Any int8 values will do, and half of a group is summed in 16 bits.
+//   bits5               The same sum fits if |a0| + |a1| is at most kActivationPair.
+//   bits8, table4       That bound keeps one pair from saturating, and pairs are summed in 32 bits.
 static_assert(15 * INT8_MAX * (kBlock / 2) <= INT16_MAX && 32 * INT8_MAX * (kBlock / 4) <= INT16_MAX);
 static_assert(31 * kActivationPair * (kBlock / 4) <= INT16_MAX);
 // A block's scale is its chunk's times a power of two, which simd/wide_sum.h applies at no cost.
@@ -111,8 +119,8 @@ constexpr int kMaxGroups = kChunk / 16;
 struct alignas(64) GroupedChunk {
   int8_t values[kChunk];
   union {
-    float sums[kChunk / kBlock];  // for codes with offsets: the sum of each block's values, times its multiplier
-    int32_t starts[kMaxGroups];   // for the others: cancels the codes' zero; encoded by the instruction set
+    float sums[kMaxGroups];      // for codes with offsets: the sum of each group's values, times its multiplier
+    int32_t starts[kMaxGroups];  // for the others: cancels the codes' zero; encoded by the instruction set
   };
   int32_t multipliers[kChunk / kBlock];  // encoded by the instruction set
   float scale;
@@ -153,8 +161,12 @@ constexpr size_t activation_bytes(Format format) {
 constexpr CodedLayout coded_layout(Format format) {
   constexpr CodedLayout kLayouts[] = {
       {Codes::bits4, Scales::float16},                    // q4_0
+      {Codes::bits4, Scales::float16_pairs},              // q4_1
       {Codes::bits5, Scales::float16},                    // q5_0
+      {Codes::bits5, Scales::float16_pairs},              // q5_1
       {Codes::bits8, Scales::float16},                    // q8_0
+      {Codes::bits2, Scales::nibble_pairs},               // q2_k
+      {Codes::bits3, Scales::signed_bytes},               // q3_k
       {Codes::bits4, Scales::six_bit_pairs},              // q4_k
       {Codes::bits5, Scales::six_bit_pairs},              // q5_k
       {Codes::bits6, Scales::signed_bytes},               // q6_k
@@ -169,19 +181,33 @@ constexpr CodedLayout coded_layout(Format format) {
   return kLayouts[int(format) - int(Format::q4_0)];
 }
 
-constexpr int block_lines(Codes codes) {
-  return codes == Codes::bits8 ? 8 : codes == Codes::bits6 ? 6 : codes == Codes::bits5 ? 5 : 4;
-}
-constexpr int group_inputs(Codes codes) { return codes == Codes::bits6 ? 16 : kBlock; }
-constexpr bool unpacks_to_8_bits(Codes codes) { return codes == Codes::bits8 || codes == Codes::table4; }
-// Codes have either a zero, which costs nothing since it only starts the integer sum, or an offset for each group.
-constexpr int code_zero(Codes codes) { return unpacks_to_8_bits(codes) ? 128 : codes == Codes::bits6 ? 32 : 0; }
+struct CodeTraits {
+  int bits;
+  int group_inputs;
+  // Codes have either a zero, which costs nothing since it only starts the integer sum, or an offset for each group.
+  int zero;
+};
+constexpr CodeTraits kCodeTraits[] = {
+    {2, 16, 0},    // bits2
+    {3, 16, 4},    // bits3
+    {4, 32, 0},    // bits4
+    {5, 32, 0},    // bits5
+    {6, 16, 32},   // bits6
+    {8, 32, 128},  // bits8
+    {4, 32, 128},  // table4
+};
+
+constexpr int block_lines(Codes codes) { return kCodeTraits[int(codes)].bits; }
+constexpr int group_inputs(Codes codes) { return kCodeTraits[int(codes)].group_inputs; }
+constexpr int code_zero(Codes codes) { return kCodeTraits[int(codes)].zero; }
+constexpr bool unpacks_to_8_bits(Codes codes) { return code_zero(codes) == 128; }
 constexpr bool has_offsets(Codes codes) { return code_zero(codes) == 0; }
 
 // The bytes of a panel's scales in a chunk of `inputs` inputs.
 constexpr size_t scale_bytes(CodedLayout layout, int inputs) {
   if (layout.scales == Scales::float16) return ceil_div(inputs, 2 * kBlock) * kLine;
-  if (layout.scales == Scales::float32_by_block) return ceil_div(inputs, kBlock) * kLine;
+  if (layout.scales == Scales::float32_by_block || layout.scales == Scales::float16_pairs)
+    return ceil_div(inputs, kBlock) * kLine;
   if (layout.scales == Scales::float32_by_128 || layout.scales == Scales::exponents)
     return ceil_div(inputs, 128) * kLine;
   return layout.scales == Scales::six_bit_pairs ? 4 * kLine : kLine + kChunk / group_inputs(layout.codes) * kPanel;

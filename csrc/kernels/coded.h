@@ -21,6 +21,7 @@ using GroupSum = typename SumChoice<unpacks_to_8_bits(kCodes)>::Type;
 
 // The codes that are multiplied as `codes` are, once both are bytes.
 constexpr Codes multiplied_as(Codes codes) {
+  if (codes == Codes::bits3) return Codes::bits6;
   return codes == Codes::bits5 ? Codes::bits4 : codes == Codes::table4 ? Codes::bits8 : codes;
 }
 
@@ -36,6 +37,10 @@ struct CodesTag {
 template <class Body>
 PACELINE_INLINE void with_codes(Codes codes, Body body) {
   switch (codes) {
+    case Codes::bits2:
+      return body(CodesTag<Codes::bits2>{});
+    case Codes::bits3:
+      return body(CodesTag<Codes::bits3>{});
     case Codes::bits4:
       return body(CodesTag<Codes::bits4>{});
     case Codes::bits5:
@@ -80,7 +85,7 @@ void quantize_groups(const float* input, int blocks, Codes codes, GroupedChunk& 
     for (int g = 0; g < groups; ++g) {
       const int first_half = int16_t(sums[g][0] + sums[g][1]), second_half = int16_t(sums[g][2] + sums[g][3]);
       if (has_offsets(codes))
-        output.sums[b] = float((first_half + second_half) * multiplier);
+        output.sums[b * groups + g] = float((first_half + second_half) * multiplier);
       else
         output.starts[b * groups + g] = Sum::encode_offset(-zero * first_half, -zero * second_half, multiplier);
     }
@@ -103,7 +108,7 @@ void prepare_coded_row(const float* input, int size, Format format, const Activa
 // One chunk of a panel with its scales as floats, and its codes as bytes unless a kernel reads them where they lie.
 struct alignas(64) ExpandedChunk {
   float scales[kMaxGroups][kPanel];
-  float offsets[kChunk / kBlock][kPanel];
+  float offsets[kMaxGroups][kPanel];
   std::byte codes[kChunk * kPanel];
 };
 
@@ -113,11 +118,20 @@ constexpr int kScalePrefetches = 4;  // for a whole chunk of one panel
 template <Codes kCodes>
 PACELINE_INLINE void expand_scales(Scales kind, const std::byte* source, int blocks, ExpandedChunk& output,
                                    WeightPrefetcher& prefetcher) {
+  constexpr bool kHasBlockScales = group_inputs(kCodes) == kBlock;  // Branches that cannot run are not compiled.
   const auto to_floats = [](auto integers) { return __builtin_convertvector(Ints(integers), Floats); };
   for (int lane = 0; lane < kPanel; lane += kLanes) {
     const auto words = [&](int line) { return load<Words>(source + line * kLine + lane * 4); };
     const auto halves = [&](int index) { return widen_float16(source + (index * kPanel + lane) * 2); };
-    if (kind == Scales::float16) {
+    if constexpr (kCodes == Codes::bits2) {  // Scales::nibble_pairs
+      const Floats scale_factor = halves(0), offset_factor = -halves(1);
+      PACELINE_UNROLL for (int g = 0; g < kMaxGroups; ++g) {
+        if (lane == 0 && g % (kMaxGroups / kScalePrefetches) == 0) prefetcher.advance();
+        const Words pairs = words(1 + g / 4);
+        store(&output.scales[g][lane], scale_factor * to_floats(pairs >> (g % 4 * 8) & 15));
+        store(&output.offsets[g][lane], offset_factor * to_floats(pairs >> (g % 4 * 8 + 4) & 15));
+      }
+    } else if (kHasBlockScales && kind == Scales::float16) {
       constexpr float kCentre = kCodes == Codes::bits4 ? 8 : 16;
       for (int b = 0; b < blocks; ++b) {
         if (lane == 0 && b % 2 == 0) prefetcher.advance();
@@ -125,7 +139,13 @@ PACELINE_INLINE void expand_scales(Scales kind, const std::byte* source, int blo
         store(&output.scales[b][lane], scale);
         if constexpr (has_offsets(kCodes)) store(&output.offsets[b][lane], scale * -kCentre);
       }
-    } else if (kind == Scales::float32_by_block || kind == Scales::float32_by_128) {
+    } else if (has_offsets(kCodes) && kind == Scales::float16_pairs) {
+      for (int b = 0; b < blocks; ++b) {
+        if (lane == 0 && b % 2 == 0) prefetcher.advance();
+        store(&output.scales[b][lane], halves(2 * b));
+        store(&output.offsets[b][lane], halves(2 * b + 1));
+      }
+    } else if (kHasBlockScales && (kind == Scales::float32_by_block || kind == Scales::float32_by_128)) {
       for (int b = 0; b < blocks; ++b) {
         if (lane == 0 && b % 2 == 0) prefetcher.advance();
         const Words word = words(kind == Scales::float32_by_block ? b : b / (128 / kBlock));
@@ -169,23 +189,29 @@ PACELINE_INLINE Ints repeated_table(CodedLayout layout) {
   return Ints(Bytes(table) + uint8_t(code_zero(layout.codes)));
 }
 
-// Returns one quad of a block as bytes, for the outputs whose lanes begin at `block`.
+// Returns one quad of a block's first or second 16 inputs as bytes, for the outputs whose lanes begin at `block`.
 template <Codes kCodes>
-PACELINE_INLINE Ints unpack_quad(const std::byte* block, int quad, Ints table) {
+PACELINE_INLINE Ints unpack_quad(const std::byte* block, size_t half, int quad, Ints table) {
   constexpr uint32_t kBytes = 0x01010101;
-  const auto line = [&](int index) { return load<Words>(block + index * kLine); };
+  const auto line = [&](size_t index) { return load<Words>(block + index * kLine); };
   if constexpr (kCodes == Codes::bits8) {
-    return Ints(line(quad));
+    return Ints(line(4 * half + quad));
+  } else if constexpr (kCodes == Codes::bits2) {
+    return Ints(line(half) >> 2 * quad & 3 * kBytes);
+  } else if constexpr (kCodes == Codes::bits3) {
+    if (quad < 2) return Ints(line(half) >> 3 * quad & 7 * kBytes);
+    const Words shared = line(2) >> uint32_t(4 * half);
+    return Ints((quad == 3 ? shared >> 1 : shared ^ line(half) >> 5) & 7 * kBytes);
   } else if constexpr (kCodes == Codes::bits6) {
-    const int first = quad / 4 * 3;
-    if (quad % 4 < 3) return Ints(line(first + quad % 4) & 0x3f * kBytes);
+    const size_t first = 3 * half;
+    if (quad < 3) return Ints(line(first + quad) & 0x3f * kBytes);
     return Ints((line(first) >> 6 & 0x03 * kBytes) | (line(first + 1) >> 4 & 0x0c * kBytes) |
                 (line(first + 2) >> 2 & 0x30 * kBytes));
   } else {
-    const Words nibbles = line(quad / 2) >> (quad % 2 * 4) & 0x0f * kBytes;
+    const Words nibbles = line(2 * half + quad / 2) >> (quad % 2 * 4) & 0x0f * kBytes;
     if constexpr (kCodes == Codes::table4) return look_up_bytes(table, Ints(nibbles));
     if constexpr (kCodes == Codes::bits5)
-      return Ints(nibbles | ((quad < 4 ? line(4) << (4 - quad) : line(4) >> (quad - 4)) & 0x10 * kBytes));
+      return Ints(nibbles | ((half ? line(4) >> quad : line(4) << (4 - quad)) & 0x10 * kBytes));
     return Ints(nibbles);
   }
 }
@@ -201,7 +227,8 @@ __attribute__((noinline)) void expand_chunk(Scales scales, const Ints& __restric
   for (int b = 0; unpacks && b < blocks; ++b, source += block_lines(kCodes) * kLine) {
     for (int at = 0; at < kLine; at += sizeof(Ints)) {
       Ints quads[kBlock / 4];
-      PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) quads[q] = unpack_quad<kCodes>(source + at, q, table);
+      PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) quads[q] =
+          unpack_quad<kCodes>(source + at, q / 4, q % 4, table);
       PACELINE_UNROLL for (int q = 0; q < kBlock / 4; ++q) {
         if (q % (4 * kPanelVectors) == 0) prefetcher.advance();
         store(output.codes + (b * kBlock / 4 + q) * kLine + at, quads[q]);
@@ -235,7 +262,7 @@ __attribute__((noinline)) PACELINE_FLATTEN void multiply_codes(const CodedProduc
   constexpr bool kTotalsInMemory = (2 * kRows + 1) * Shape::kColumns + 3 > kRegisters;
   WeightPrefetcher prefetcher = shared_prefetcher;
   const GroupedChunk* x = product.activations;
-  const std::byte* w = product.codes;
+  const std::byte* const first_block = product.codes;
   const ptrdiff_t stride = product.panel_stride;
   const size_t groups = product.blocks * kGroupsPerBlock;
   const ExpandedChunk* expanded = product.expanded;
@@ -252,7 +279,8 @@ __attribute__((noinline)) PACELINE_FLATTEN void multiply_codes(const CodedProduc
   Floats totals[kRows][Shape::kColumns];
   Shape::for_each([&](int r, int c) { totals[r][c] = offsets.sums[r][c]; });
 
-  for (size_t g = 0; g < groups; ++g, w += block_lines(kStored) * kLine / kGroupsPerBlock) {
+  for (size_t g = 0; g < groups; ++g) {
+    const std::byte* w = first_block + g / kGroupsPerBlock * block_lines(kStored) * kLine;
     GroupSum<kCodes> group[kRows][Shape::kColumns];
     if constexpr (!has_offsets(kCodes))
       Shape::for_each_register([&](int r, int c) { group[r][c].begin(x[r].starts[g]); });
@@ -262,13 +290,13 @@ __attribute__((noinline)) PACELINE_FLATTEN void multiply_codes(const CodedProduc
       }
       Ints codes[Shape::kColumns];
       PACELINE_UNROLL for (int c = 0; c < Shape::kColumns; ++c) {
-        codes[c] = unpack_quad<kStored>(w + Shape::column(c, stride, 4), q, table);
+        codes[c] = unpack_quad<kStored>(w + Shape::column(c, stride, 4), g % kGroupsPerBlock + q / 4, q % 4, table);
         if constexpr (centres_codes(kCodes)) codes[c] ^= int32_t(0x80808080);
       }
       Shape::for_each_register([&](int r, int c) {
         const Ints quad = splat<Ints>(load<int32_t>(x[r].values + (g * kQuads + q) * 4));
         if (has_offsets(kCodes) && q == 0)
-          group[r][c].begin(codes[c], quad, x[r].multipliers[g]);
+          group[r][c].begin(codes[c], quad, x[r].multipliers[g / kGroupsPerBlock]);
         else
           group[r][c].add(codes[c], quad);
       });
@@ -307,19 +335,24 @@ void multiply_coded_tile(CodedProduct& product, int rows, WeightPrefetcher& pref
 }
 
 // Unpacking in registers is repeated for each tile of rows. Past this many tiles, unpacking once into the cache wins.
-constexpr int kMaxTilesInRegisters = 3;
+// Codes of 3 bits take the most work to unpack, and those of 2 bits so little that they get no second kernel.
+constexpr int max_tiles_in_registers(Codes codes) { return block_lines(codes) != 3 ? 3 : kPanelVectors == 1 ? 2 : 1; }
+constexpr bool may_unpack_once(Codes codes) { return codes != Codes::bits2 && codes != Codes::bits8; }
 
 // Adds the product of the input rows and one strip to `sums`.
 void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
   const CodedLayout layout = coded_layout(args.weight.format);
   const RowTiles tiles(args.input.rows, kCodedTileRows);
-  const bool unpacks = layout.codes != Codes::bits8 && tiles.count > kMaxTilesInRegisters;
+  const bool unpacks = may_unpack_once(layout.codes) && tiles.count > max_tiles_in_registers(layout.codes);
   auto expand = expand_chunk<Codes::bits4>;
   auto multiply = multiply_coded_tile<Codes::bits4, Codes::bits4>;
   with_codes(layout.codes, [&](auto tag) {
     expand = expand_chunk<tag.value>;
-    multiply = unpacks ? multiply_coded_tile<multiplied_as(tag.value), Codes::bits8>
-                       : multiply_coded_tile<multiplied_as(tag.value), tag.value>;
+    constexpr Codes kArithmetic = multiplied_as(tag.value);
+    multiply = multiply_coded_tile<kArithmetic, tag.value>;
+    if constexpr (may_unpack_once(tag.value)) {
+      if (unpacks) multiply = multiply_coded_tile<kArithmetic, Codes::bits8>;
+    }
   });
 
   const int prefetches_per_block = (unpacks ? 2 : 0) + tiles.count * tile_prefetches(layout.codes);

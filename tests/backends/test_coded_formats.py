@@ -15,6 +15,7 @@ from tests.backends.test_conformance import activate, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # in Triton's interpreter
 TOLERANCE = 0.012  # from rounding the activations: to int8 on a CPU, and to bfloat16 on a GPU
+BITS_IN_MEMORY = {"q3_k": 3.625}  # for a weight, where that is not what its block takes
 
 
 def random_matrix(weight_format, outputs, inputs, *, fill=None):
@@ -152,8 +153,9 @@ def test_the_planned_size_is_that_of_the_blocks(backend, weight_format):
     if isinstance(backend, ReferenceBackend):
         assert backend.linear_bytes(shape) == backend.linear_bytes(replace(shape, format="float32"))
     else:
-        limit = 1.03 if isinstance(backend, HostBackend) else 1.07
-        assert 0.97 <= backend.linear_bytes(shape) / (64 * CODED_FORMATS[weight_format].row_bytes(1024)) <= limit
+        limit = 1.03 if isinstance(backend, HostBackend) else 1.2 if weight_format == "q2_k" else 1.07
+        bits = BITS_IN_MEMORY.get(weight_format, CODED_FORMATS[weight_format].row_bytes(1024) / 128)
+        assert 0.97 <= backend.linear_bytes(shape) * 8 / (64 * 1024 * bits) <= limit
 
 
 @pytest.mark.parametrize(("weight_format", "baseline"), [("q4_k", "Q4_1"), ("q5_k", "Q5_1")])

@@ -64,7 +64,7 @@ def launch_everything(ops):
         ops.linear(rows(count, HIDDEN), weight, norm)
     ops.to_tensor(ops.linear(rows(1, HIDDEN), weight, norm))
     # Between them these formats take every branch of the dequantizing code, in the smallest and the largest tile.
-    for weight_format, count in ("q5_k", 1), ("iq4_xs", 1), ("fp8_g128", 1), ("w4_g32", 100), ("q6_k", 300):
+    for weight_format, count in ("q5_k", 1), ("iq4_xs", 1), ("fp8_g128", 1), ("q4_1", 100), ("q3_k", 300):
         ops.linear(rows(count, HIDDEN), ops.new_linear(LinearShape(256, HIDDEN, weight_format), []))
     ops.linear(rows(1, HIDDEN), ops.new_linear(LinearShape(128, HIDDEN, "float32"), []))
     for weight_format in "bfloat16", "int8", "q4_k":

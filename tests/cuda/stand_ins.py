@@ -82,6 +82,7 @@ class HummingLayer:
         self._calls, self._dtype, self._num_inputs = calls, torch_dtype, shape_k
         self._is_fp8, self._group_size = weight_config["dtype"] == "float8e4m3", weight_config["group_size"]
         self._bits = 8 if self._is_fp8 else int(weight_config["dtype"].removeprefix("uint"))
+        assert self._bits in (4, 5, 6, 8)
         assert self._group_size in (16, 32, 64, 128, 256)
         rows = (num_experts, shape_n) if num_experts else (shape_n,)
         self.weight = torch.empty(*rows, shape_k * self._bits // 32, dtype=torch.int32)

@@ -79,11 +79,12 @@ def test_each_format_goes_through_humming_and_gives_the_same_bits_each_time(ops,
         np.testing.assert_array_equal(actual, product(ops, x, weight))
 
 
-def test_a_group_with_a_scale_of_zero_keeps_its_minimum(ops):
-    rows, _ = random_matrix("q4_k", 8, 256)
+@pytest.mark.parametrize("weight_format", ["q4_k", "q4_1"])
+def test_a_group_with_a_scale_of_zero_keeps_its_minimum(ops, weight_format):
+    rows, _ = random_matrix(weight_format, 8, 256)
     rows[::2, :2] = 0
-    coded, x = CODED_FORMATS["q4_k"], normal(3, 256)
-    weight = ops.new_linear(LinearShape(8, 256, "q4_k"), [rows])
+    coded, x = CODED_FORMATS[weight_format], normal(3, 256)
+    weight = ops.new_linear(LinearShape(8, 256, weight_format), [rows])
     assert_close(product(ops, x, weight)[:, ::2], x @ coded.dequantize(coded.decode(rows)).numpy()[::2].T)
 
 
@@ -92,6 +93,7 @@ def test_a_group_with_a_scale_of_zero_keeps_its_minimum(ops):
     [
         (["q4_k", "q6_k"], [True]),
         (["q5_0", "q8_0"], [True]),
+        (["q2_k", "q3_k", "q5_1"], [True]),
         (["q4_k", "q8_0"], [True, True]),
         (["mxfp4", "q4_0"], [True, True]),
         (["iq4_xs", "q5_k", "q4_0", "float32"], [False, True, False]),

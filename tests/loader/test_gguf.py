@@ -94,13 +94,13 @@ def test_quantized_types_mix(tmp_path, capsys, settings):
     folder = write_checkpoint(tmp_path / "original", **WIDE | settings)
     types = {"attn_q": "Q4_K", "attn_k": "F16", "attn_v": "Q6_K", "ffn_gate": "Q3_K", "ffn_up": "F32", "embd": "Q8_0"}
     path = tmp_path / "a.gguf"
-    weights = convert(folder, path, types=lambda name: next((types[key] for key in types if key in name), "Q5_1"))
+    weights = convert(folder, path, types=lambda name: next((types[key] for key in types if key in name), "NVFP4"))
     expected = oracle_logits(with_weights(folder, tmp_path / "dequantized", weights), TOKENS)
     capsys.readouterr()
     actual = our_logits(path, TOKENS, quiet=False)
     assert np.linalg.norm(actual - expected) < 0.12 * np.linalg.norm(expected)
     (notice,) = [line for line in capsys.readouterr().err.splitlines() if "converted to int8" in line]
-    assert notice.startswith("The Q3_K, Q5_1 weights")
+    assert notice.startswith("The NVFP4 weights")
 
 
 @pytest.mark.parametrize(

@@ -28,12 +28,13 @@ class Decoded(NamedTuple):
 
         factors[0] * scale * level - factors[1] * min
 
-    and without them it is scale * (level - min). `CodedFormat` says which level a code stands for.
+    Without them it is scale * (level - min), or scale * level - min if the minima are floats. `CodedFormat` says
+    which level a code stands for.
     """
 
     codes: Tensor  # uint8, [rows, inputs]
     scales: Tensor  # [rows, groups]: int8 if there are factors, and floats otherwise
-    mins: Tensor | None = None  # uint8, [rows, groups]
+    mins: Tensor | None = None  # uint8 or float16, [rows, groups]
     factors: Tensor | None = None  # float16, [rows, superblocks, 2]
 
 
@@ -78,7 +79,9 @@ class CodedFormat:
         if decoded.factors is not None:
             factors = decoded.factors.float().repeat_interleave(SUPERBLOCK // self.group_size, 1)
             scales, min_units = scales * factors[..., 0], factors[..., 1]
-        return scales, None if decoded.mins is None else min_units * decoded.mins
+        if decoded.mins is None:
+            return scales, None
+        return scales, decoded.mins.float() if decoded.mins.is_floating_point() else min_units * decoded.mins
 
     def is_finite(self, rows: Tensor) -> bool:
         """Every integer code is valid, so only floats can show damage."""
@@ -146,12 +149,31 @@ def _split_q4_0(blocks: Tensor) -> Decoded:
     return Decoded(_planes(blocks[:, 2:], 16, 4), _floats(blocks, 0))
 
 
+def _split_q4_1(blocks: Tensor) -> Decoded:
+    return Decoded(_planes(blocks[:, 4:], 16, 4), _floats(blocks, 0), -_floats(blocks, 2))
+
+
 def _split_q5_0(blocks: Tensor) -> Decoded:
-    return Decoded(_planes(blocks[:, 6:], 16, 4) | unpack_bits(blocks[:, 2:6], 1) << 4, _floats(blocks, 0))
+    return Decoded(_planes(blocks[:, -16:], 16, 4) | unpack_bits(blocks[:, -20:-16], 1) << 4, _floats(blocks, 0))
+
+
+def _split_q5_1(blocks: Tensor) -> Decoded:
+    return _split_q5_0(blocks)._replace(mins=-_floats(blocks, 2))
 
 
 def _split_q8_0(blocks: Tensor) -> Decoded:
     return Decoded(blocks[:, 2:] ^ 128, _floats(blocks, 0))
+
+
+def _split_q2_k(blocks: Tensor) -> Decoded:
+    scales, mins = blocks[:, :16] & 15, blocks[:, :16] >> 4
+    return Decoded(_planes(blocks[:, 16:80], 32, 2), scales.view(torch.int8), mins, _floats(blocks, 80, count=2))
+
+
+def _split_q3_k(blocks: Tensor) -> Decoded:
+    codes = _planes(blocks[:, 32:96], 32, 2) | _planes(blocks[:, :32], 32, 1) << 2
+    scales = (_planes(blocks[:, 96:104], 8, 4) | _planes(blocks[:, 104:108], 4, 2) << 4).view(torch.int8) - 32
+    return Decoded(codes, scales, None, functional.pad(_floats(blocks, 108), (0, 1)))
 
 
 def _split_q4_k(blocks: Tensor) -> Decoded:
@@ -210,8 +232,26 @@ def _grouped(bits: int, group_size: int) -> CodedFormat:
 
 CODED_FORMATS = {
     "q4_0": CodedFormat(bits=4, block_inputs=32, block_bytes=18, split_block=_split_q4_0, zero=8),
+    "q4_1": CodedFormat(
+        bits=4, block_inputs=32, block_bytes=20, split_block=_split_q4_1, has_mins=True, float_offsets=(0, 2)
+    ),
     "q5_0": CodedFormat(bits=5, block_inputs=32, block_bytes=22, split_block=_split_q5_0, zero=16),
+    "q5_1": CodedFormat(
+        bits=5, block_inputs=32, block_bytes=24, split_block=_split_q5_1, has_mins=True, float_offsets=(0, 2)
+    ),
     "q8_0": CodedFormat(bits=8, block_inputs=32, block_bytes=34, split_block=_split_q8_0, zero=128),
+    "q2_k": CodedFormat(
+        bits=2,
+        block_inputs=256,
+        block_bytes=84,
+        split_block=_split_q2_k,
+        group_size=16,
+        has_mins=True,
+        float_offsets=(80, 82),
+    ),
+    "q3_k": CodedFormat(
+        bits=3, block_inputs=256, block_bytes=110, split_block=_split_q3_k, group_size=16, zero=4, float_offsets=(108,)
+    ),
     "q4_k": CodedFormat(
         bits=4, block_inputs=256, block_bytes=144, split_block=_split_q4_k, has_mins=True, float_offsets=(0, 2)
     ),

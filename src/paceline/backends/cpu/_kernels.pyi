@@ -22,18 +22,22 @@ class Format(enum.Enum):
     bfloat16 = 2
     int8 = 3
     q4_0 = 4
-    q5_0 = 5
-    q8_0 = 6
-    q4_k = 7
-    q5_k = 8
-    q6_k = 9
-    iq4_nl = 10
-    iq4_xs = 11
-    mxfp4 = 12
-    w4_g32 = 13
-    w4_g128 = 14
-    w8_g32 = 15
-    w8_g128 = 16
+    q4_1 = 5
+    q5_0 = 6
+    q5_1 = 7
+    q8_0 = 8
+    q2_k = 9
+    q3_k = 10
+    q4_k = 11
+    q5_k = 12
+    q6_k = 13
+    iq4_nl = 14
+    iq4_xs = 15
+    mxfp4 = 16
+    w4_g32 = 17
+    w4_g128 = 18
+    w8_g32 = 19
+    w8_g128 = 20
 
 class Activation(enum.Enum):
     none = 0

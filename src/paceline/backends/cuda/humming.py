@@ -29,6 +29,7 @@ _ROWS_PER_EXPERT_BUCKETS = (0.25, 4, 32, 128)
 _PADDED_OUTPUTS, _PADDED_INPUTS = 256, 128
 _MAX_TMA_COLUMNS = 256
 _PACKED_CODES = 32  # Codes are packed in runs of this many.
+_MIN_BITS = 4  # Humming's kernels for narrower codes have not been tried on a GPU.
 _MAX_BITS_WITH_ZEROS = 6  # bfloat16 cannot hold the difference of a wider code and its zero
 _MAX_ZERO = 2**12  # A group whose zero would be larger has no more than one value in 16 bits.
 _INT8 = CodedFormat(
@@ -95,7 +96,8 @@ def packing_for(parts: Sequence[LinearShape], num_experts: int) -> Packing | Non
     inputs, code_type = parts[0].stored_inputs, _code_type(parts[0])
     if code_type is None or any(_code_type(part) != code_type for part in parts) or inputs % _PACKED_CODES:
         return None
-    bits, has_zeros = max(coded.bits for coded in formats), any(coded.has_mins for coded in formats)
+    bits = max(_MIN_BITS, *(coded.bits for coded in formats))
+    has_zeros = any(coded.has_mins for coded in formats)
     if has_zeros and bits > _MAX_BITS_WITH_ZEROS:
         return None
     return Packing(

@@ -187,8 +187,9 @@ def _encode(weight_format: str, num_inputs: int, rows: Tensor) -> dict[str, Tens
         return {"values": decoded.codes[:, :num_inputs], "scales": decoded.scales[:, :1]}
     bits, tensors = BLOCK_FORMATS[weight_format].bits, decoded._asdict()
     codes = tensors.pop("codes")
-    tensors["values"] = codes if bits == 8 else _pack_bits(codes & 15, 4)
-    tensors["high_bits"] = _pack_bits(codes >> 4, bits - 4) if bits in (5, 6) else None
+    low_bits = 1 << bits.bit_length() - 1  # the most that divide a byte
+    tensors["values"] = codes if bits == 8 else _pack_bits(codes & 2**low_bits - 1, low_bits)
+    tensors["high_bits"] = _pack_bits(codes >> low_bits, bits - low_bits) if bits > low_bits else None
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 

@@ -25,9 +25,10 @@ def dequantize_tile(
 
     The arguments are the fields of `Matrix` in matmul.py. A tile never crosses a superblock.
     """
-    codes = _load_bits(low_bits, weight_row, start, WIDTH, 8 if BITS == 8 else 4, BLOCK_INPUTS)
+    LOW_BITS: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
+    codes = _load_bits(low_bits, weight_row, start, WIDTH, LOW_BITS, BLOCK_INPUTS)
     if high_bits is not None:
-        codes |= _load_bits(high_bits, weight_row, start, WIDTH, BITS - 4, BLOCK_INPUTS) << 4
+        codes |= _load_bits(high_bits, weight_row, start, WIDTH, BITS - LOW_BITS, BLOCK_INPUTS) << LOW_BITS
     if LEVELS == "table":
         lower = tl.where((codes & 4) == 0, TABLE[0], TABLE[1])
         upper = tl.where((codes & 4) == 0, TABLE[2], TABLE[3])
@@ -51,7 +52,10 @@ def dequantize_tile(
         min_unit = tl.load(factors_at + 1).to(tl.float32)
     weights = tl.reshape(levels, (weight_row.shape[0], NUM_GROUPS, BLOCK_INPUTS // NUM_GROUPS)) * scale[:, :, None]
     if mins is not None:
-        weights -= (min_unit * tl.load(mins + group_at, is_group, 0))[:, :, None]
+        offset = tl.load(mins + group_at, is_group, 0).to(tl.float32)
+        if mins.dtype.element_ty == tl.uint8:
+            offset *= min_unit
+        weights -= offset[:, :, None]
     return tl.reshape(weights, (weight_row.shape[0], BLOCK_INPUTS))
 
 

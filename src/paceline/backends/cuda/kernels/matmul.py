@@ -23,14 +23,14 @@ _LOOKED_UP_ROWS = 4
 class Matrix(NamedTuple):
     """A weight matrix. Each tensor has a row for each output, and the experts' rows follow one another.
 
-    A coded format has the fields of `Decoded`, but with the codes packed: their low 4 bits, or all 8, are in `values`.
+    A coded format has the fields of `Decoded`, but with the codes packed: their low 2, 4 or 8 bits are in `values`.
     """
 
     format: str
     outputs: int  # of one expert
     values: Tensor
     scales: Tensor | None = None  # for int8, one for each chunk; for fp8, one for the row
-    high_bits: Tensor | None = None  # the rest of a code of 5 or 6 bits
+    high_bits: Tensor | None = None  # the rest of a code of 3, 5 or 6 bits
     mins: Tensor | None = None
     factors: Tensor | None = None
 
