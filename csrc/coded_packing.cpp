@@ -226,6 +226,16 @@ void pack_mxfp4(const uint8_t* source, int index, Lane lane) {
   lane.set_codes<Codes::table4>(index, [&](int q) { return split_nibbles(source + 1, q); });
 }
 
+// A float32 factor, a signed byte for each group, and 8 blocks of nibbles.
+template <Codes kCodes>
+void pack_levels(const uint8_t* source, int, Lane lane) {
+  constexpr int kLines = 1 + kChunk / group_inputs(kCodes) / 4;
+  constexpr uint32_t kMask = ((1 << block_lines(kCodes)) - 1) * kBytes;
+  for (int line = 0; line < kLines; ++line, source += 4) lane.set_scale_word(line, read_word(source));
+  for (int b = 0; b < kChunk / kBlock; ++b)
+    lane.set_codes<kCodes>(b, [&](int q) { return split_nibbles(source + 16 * b, q) & kMask; });
+}
+
 // A float32 scale, and then for each 32 inputs the codes as Q4_0 or Q8_0 has them.
 template <Codes kCodes, int kInputs>
 void pack_group(const uint8_t* source, int index, Lane lane) {
@@ -258,6 +268,10 @@ const SourceBlock& source_block(Format format) {
       {32, 18, pack_q4<1>},  // iq4_nl
       {256, 136, pack_iq4_xs},
       {32, 17, pack_mxfp4},
+      {256, 148, pack_levels<Codes::bits3>},  // iq1
+      {256, 148, pack_levels<Codes::bits3>},  // iq2
+      {256, 140, pack_levels<Codes::bits4>},  // iq3xxs
+      {256, 140, pack_levels<Codes::bits4>},  // iq3s
       {32, 20, pack_group<Codes::bits4, 32>},
       {128, 68, pack_group<Codes::bits4, 128>},
       {32, 36, pack_group<Codes::bits8, 32>},

@@ -11,6 +11,8 @@ enum class Format {
   float32, float16, bfloat16, int8,
   // The rest are the coded formats. These are named after the ggml types whose values they hold exactly.
   q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
+  // These hold the values of ggml's IQ1, IQ2 and IQ3 types, with a code for each weight in place of their codebooks.
+  iq1, iq2, iq3xxs, iq3s,
   // These hold AWQ, GPTQ and compressed-tensors weights, of 4 or 8 bits, in groups of 32 or 128.
   w4_g32, w4_g128, w8_g32, w8_g128,
 };
@@ -66,7 +68,8 @@ enum class Codes {
   bits5,   // those 4 lines, then a line whose bit q is the fifth bit of quad q
   bits6,   // 3 lines for each group of 16: line j has quad j in its low 6 bits, and bits 2j and 2j + 1 of quad 3 above
   bits8,   // 8 lines, each byte offset by 128
-  table4,  // as bits4, but a nibble is an index into a table of levels
+  table3,  // as bits3, but a code is an index into a table of levels
+  table4,  // as bits4, and likewise
 };
 
 // The scales of one chunk. The K-quants keep their two levels: a product of the two needs a float32, and one for
@@ -92,9 +95,13 @@ enum class Scales {
 };
 
 // The levels that the codes of a table stand for. A kernel reads them at run time, so another table costs no kernel.
-enum class Table { none, iq4, fp4 };
+enum class Table { none, iq1, iq2, iq3xxs, iq3s, iq4, fp4 };
 constexpr int8_t kTables[][16] = {
     {},
+    {-9, -7, -1, 1, 7, 9},
+    {-43, -25, -8, 8, 25, 43},
+    {-31, -26, -22, -18, -14, -10, -6, -2, 2, 6, 10, 14, 18, 22, 26, 31},
+    {-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15},
     {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
     {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12},  // E2M1, doubled
 };
@@ -108,10 +115,10 @@ struct CodedLayout {
 // Activations for a coded matrix. A checkpoint's codes obey no bound on their norm, so the bounds that keep sums
 // exact without a dot-product instruction are on the activations alone:
 //   bits2, 3, 4 and 6   Any int8 values will do, and half of a group is summed in 16 bits.
-//   bits5               The same sum fits if |a0| + |a1| is at most kActivationPair.
+//   bits5, table3       The same sum fits if |a0| + |a1| is at most kActivationPair.
 //   bits8, table4       That bound keeps one pair from saturating, and pairs are summed in 32 bits.
 static_assert(15 * INT8_MAX * (kBlock / 2) <= INT16_MAX && 32 * INT8_MAX * (kBlock / 4) <= INT16_MAX);
-static_assert(31 * kActivationPair * (kBlock / 4) <= INT16_MAX);
+static_assert(31 * kActivationPair * (kBlock / 4) <= INT16_MAX && 43 * kActivationPair * (kBlock / 8) <= INT16_MAX);
 // A block's scale is its chunk's times a power of two, which simd/wide_sum.h applies at no cost.
 constexpr int kMaxGroupMultiplier = 1 << 14;
 constexpr int kMaxGroups = kChunk / 16;
@@ -160,23 +167,27 @@ constexpr size_t activation_bytes(Format format) {
 
 constexpr CodedLayout coded_layout(Format format) {
   constexpr CodedLayout kLayouts[] = {
-      {Codes::bits4, Scales::float16},                    // q4_0
-      {Codes::bits4, Scales::float16_pairs},              // q4_1
-      {Codes::bits5, Scales::float16},                    // q5_0
-      {Codes::bits5, Scales::float16_pairs},              // q5_1
-      {Codes::bits8, Scales::float16},                    // q8_0
-      {Codes::bits2, Scales::nibble_pairs},               // q2_k
-      {Codes::bits3, Scales::signed_bytes},               // q3_k
-      {Codes::bits4, Scales::six_bit_pairs},              // q4_k
-      {Codes::bits5, Scales::six_bit_pairs},              // q5_k
-      {Codes::bits6, Scales::signed_bytes},               // q6_k
-      {Codes::table4, Scales::float16, Table::iq4},       // iq4_nl
-      {Codes::table4, Scales::signed_bytes, Table::iq4},  // iq4_xs
-      {Codes::table4, Scales::exponents, Table::fp4},     // mxfp4
-      {Codes::bits4, Scales::float32_by_block},           // w4_g32
-      {Codes::bits4, Scales::float32_by_128},             // w4_g128
-      {Codes::bits8, Scales::float32_by_block},           // w8_g32
-      {Codes::bits8, Scales::float32_by_128},             // w8_g128
+      {Codes::bits4, Scales::float16},                       // q4_0
+      {Codes::bits4, Scales::float16_pairs},                 // q4_1
+      {Codes::bits5, Scales::float16},                       // q5_0
+      {Codes::bits5, Scales::float16_pairs},                 // q5_1
+      {Codes::bits8, Scales::float16},                       // q8_0
+      {Codes::bits2, Scales::nibble_pairs},                  // q2_k
+      {Codes::bits3, Scales::signed_bytes},                  // q3_k
+      {Codes::bits4, Scales::six_bit_pairs},                 // q4_k
+      {Codes::bits5, Scales::six_bit_pairs},                 // q5_k
+      {Codes::bits6, Scales::signed_bytes},                  // q6_k
+      {Codes::table4, Scales::float16, Table::iq4},          // iq4_nl
+      {Codes::table4, Scales::signed_bytes, Table::iq4},     // iq4_xs
+      {Codes::table4, Scales::exponents, Table::fp4},        // mxfp4
+      {Codes::table3, Scales::signed_bytes, Table::iq1},     // iq1
+      {Codes::table3, Scales::signed_bytes, Table::iq2},     // iq2
+      {Codes::table4, Scales::signed_bytes, Table::iq3xxs},  // iq3xxs
+      {Codes::table4, Scales::signed_bytes, Table::iq3s},    // iq3s
+      {Codes::bits4, Scales::float32_by_block},              // w4_g32
+      {Codes::bits4, Scales::float32_by_128},                // w4_g128
+      {Codes::bits8, Scales::float32_by_block},              // w8_g32
+      {Codes::bits8, Scales::float32_by_128},                // w8_g128
   };
   return kLayouts[int(format) - int(Format::q4_0)];
 }
@@ -194,6 +205,7 @@ constexpr CodeTraits kCodeTraits[] = {
     {5, 32, 0},    // bits5
     {6, 16, 32},   // bits6
     {8, 32, 128},  // bits8
+    {3, 16, 64},   // table3
     {4, 32, 128},  // table4
 };
 

@@ -21,7 +21,7 @@ using GroupSum = typename SumChoice<unpacks_to_8_bits(kCodes)>::Type;
 
 // The codes that are multiplied as `codes` are, once both are bytes.
 constexpr Codes multiplied_as(Codes codes) {
-  if (codes == Codes::bits3) return Codes::bits6;
+  if (codes == Codes::bits3 || codes == Codes::table3) return Codes::bits6;
   return codes == Codes::bits5 ? Codes::bits4 : codes == Codes::table4 ? Codes::bits8 : codes;
 }
 
@@ -49,6 +49,8 @@ PACELINE_INLINE void with_codes(Codes codes, Body body) {
       return body(CodesTag<Codes::bits6>{});
     case Codes::bits8:
       return body(CodesTag<Codes::bits8>{});
+    case Codes::table3:
+      return body(CodesTag<Codes::table3>{});
     case Codes::table4:
       return body(CodesTag<Codes::table4>{});
   }
@@ -61,7 +63,7 @@ PACELINE_INLINE float next_power_of_two(float x) {
 // Quantizes one chunk of a row. The block with the largest values gets just the scale that it needs.
 template <class Sum>
 void quantize_groups(const float* input, int blocks, Codes codes, GroupedChunk& output) {
-  const bool bounds_pairs = codes == Codes::bits5 || unpacks_to_8_bits(codes);
+  const bool bounds_pairs = codes == Codes::bits5 || codes == Codes::table3 || unpacks_to_8_bits(codes);
   const int zero = centres_codes(codes) ? 0 : code_zero(codes);
   float needed[kChunk / kBlock], largest = kMinScale;
   for (int b = 0; b < blocks; ++b) {
@@ -202,6 +204,8 @@ PACELINE_INLINE Ints unpack_quad(const std::byte* block, size_t half, int quad, 
     if (quad < 2) return Ints(line(half) >> 3 * quad & 7 * kBytes);
     const Words shared = line(2) >> uint32_t(4 * half);
     return Ints((quad == 3 ? shared >> 1 : shared ^ line(half) >> 5) & 7 * kBytes);
+  } else if constexpr (kCodes == Codes::table3) {
+    return look_up_bytes(table, unpack_quad<Codes::bits3>(block, half, quad, table));
   } else if constexpr (kCodes == Codes::bits6) {
     const size_t first = 3 * half;
     if (quad < 3) return Ints(line(first + quad) & 0x3f * kBytes);

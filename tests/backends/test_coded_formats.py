@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.backends.coded_formats import CODED_FORMATS, encode_groups
+from paceline.backends.coded_formats import CODED_FORMATS, encode_groups, encode_levels
 from paceline.backends.host import HostBackend
 from paceline.backends.reference import ReferenceBackend
 from paceline.backends.shapes import NO_INPUT, LinearShape, Routing
@@ -15,7 +15,7 @@ from tests.backends.test_conformance import activate, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # in Triton's interpreter
 TOLERANCE = 0.012  # from rounding the activations: to int8 on a CPU, and to bfloat16 on a GPU
-BITS_IN_MEMORY = {"q3_k": 3.625}  # for a weight, where that is not what its block takes
+BITS_IN_MEMORY = {"q3_k": 3.625, "iq1": 3.625, "iq2": 3.625}  # for a weight, where that is not what its block takes
 
 
 def random_matrix(weight_format, outputs, inputs, *, fill=None):
@@ -33,6 +33,13 @@ def random_matrix(weight_format, outputs, inputs, *, fill=None):
         zeros = random.integers(16, size=size, dtype=np.uint8) if coded.bits == 4 else np.full(size, 128, np.uint8)
         rows = encode_groups(weight_format, *map(torch.from_numpy, (codes, scales[..., 0], zeros))).numpy()
         weights = (codes - zeros[..., None].astype(float)) * scales[..., :1]
+    elif weight_format.upper() not in gguf.GGMLQuantizationType.__members__:  # tests/loader has the types that it holds
+        levels = np.array(coded.table, np.int8)[integers(2**coded.bits, 256)].reshape(-1, 256)
+        group_scales = random.integers(1, 32, (len(levels), 256 // coded.group_size), dtype=np.uint8)
+        factors = scales[..., 0].reshape(-1, 1).astype(np.float32) / 32
+        blocks = encode_levels(weight_format, *map(torch.from_numpy, (levels, group_scales, factors)))
+        rows = blocks.numpy().reshape(outputs, -1)
+        weights = factors * group_scales.repeat(coded.group_size, 1) * levels
     else:
         blocks = integers(256, coded.block_bytes)
         for index, offset in enumerate(coded.float_offsets):

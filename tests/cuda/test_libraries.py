@@ -21,7 +21,13 @@ from tests.cuda import stand_ins
 from tests.engines import complete, endless, random_prompt, runtime_with
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:overflow encountered")]
-HUMMING_FORMATS = [*(name for name, coded in CODED_FORMATS.items() if not coded.table), "mxfp4", "int8", "fp8_g128"]
+HUMMING_FORMATS = [
+    *(name for name, coded in CODED_FORMATS.items() if not coded.table),
+    "mxfp4",
+    "iq3s",
+    "int8",
+    "fp8_g128",
+]
 SHORT_UNITS = {"_CONTEXT_UNIT": 32, "_MAX_UNITS": 4, "_ROW_UNIT": 16, "MIN_ROWS": 16, "MIN_SLOTS": 32}
 needs_stand_ins = pytest.mark.skipif(not INTERPRETED, reason="it looks into the stand-ins")
 
@@ -93,6 +99,7 @@ def test_a_group_with_a_scale_of_zero_keeps_its_minimum(ops, weight_format):
     [
         (["q4_k", "q6_k"], [True]),
         (["q5_0", "q8_0"], [True]),
+        (["iq2", "iq3s", "q6_k"], [False, True]),
         (["q2_k", "q3_k", "q5_1"], [True]),
         (["q4_k", "q8_0"], [True, True]),
         (["mxfp4", "q4_0"], [True, True]),

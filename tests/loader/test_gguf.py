@@ -5,15 +5,17 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.config import EngineOptions
 from paceline.loader import siblings
 from paceline.loader.discovery import open_target
+from paceline.loader.gguf.recoding import RECODINGS
 from paceline.loader.gguf.weights import GgufWeights
 from paceline.models.weight_loader import WeightFormats
 from paceline.utils.progress import Reporter
 from tests.checkpoints import MOE, write_checkpoint
 from tests.engines import endless, greedy, load, random_prompt, runtime_with
-from tests.gguf_files import as_gguf, convert, with_weights
+from tests.gguf_files import as_gguf, convert, encode, with_weights
 from tests.models.logits import oracle_logits, our_logits
 from tests.models.test_logits import FAMILIES, YARN
 
@@ -87,12 +89,29 @@ def test_every_type_that_the_package_reads(tmp_path, monkeypatch):
             blocks = list(weights.matrix(name, *values.shape, range(7, 121)))
             assert len(blocks) == 3
             assert torch.equal(torch.cat(blocks).float(), values[7:121]), name
+    assert {matrix.kind for matrix in weights.quantized.values() if matrix.format == "int8"} == {"NVFP4"}
+    for name, (kind, weight_format, _) in weights.quantized.items():
+        if coded := CODED_FORMATS.get(weight_format):
+            rows = torch.cat(list(weights.matrix(name, *expected[name].shape, range(7, 121), weight_format)))
+            assert torch.equal(coded.dequantize(coded.decode(rows)), expected[name][7:121]), kind
+
+
+@pytest.mark.parametrize(("kind", "factor_at"), [("IQ2_XS", 0), ("TQ2_0", 64)])
+def test_recoding_keeps_a_factor_of_zero_and_a_damaged_one(kind, factor_at):
+    rows, ggml_type = encode(np.ones((2, 256), np.float32), kind)
+    rows[:, factor_at : factor_at + 2] = np.array([[0], [np.inf]], np.float16).view(np.uint8)
+    with np.errstate(invalid="ignore"):
+        weights = torch.from_numpy(gguf.dequantize(rows, ggml_type))
+    zeros, damaged = RECODINGS[kind].apply(torch.from_numpy(rows), weights).split(1)
+    coded = CODED_FORMATS[RECODINGS[kind].format]
+    assert not coded.dequantize(coded.decode(zeros)).any()
+    assert (coded.is_finite(zeros), coded.is_finite(damaged)) == (True, False)
 
 
 @pytest.mark.parametrize("settings", [{}, MOE | {"moe_intermediate_size": 256, "num_experts_per_tok": 6}])
 def test_quantized_types_mix(tmp_path, capsys, settings):
     folder = write_checkpoint(tmp_path / "original", **WIDE | settings)
-    types = {"attn_q": "Q4_K", "attn_k": "F16", "attn_v": "Q6_K", "ffn_gate": "Q3_K", "ffn_up": "F32", "embd": "Q8_0"}
+    types = {"attn_q": "Q4_K", "attn_k": "F16", "attn_v": "Q6_K", "ffn_gate": "IQ2_S", "ffn_up": "F32", "embd": "Q8_0"}
     path = tmp_path / "a.gguf"
     weights = convert(folder, path, types=lambda name: next((types[key] for key in types if key in name), "NVFP4"))
     expected = oracle_logits(with_weights(folder, tmp_path / "dequantized", weights), TOKENS)

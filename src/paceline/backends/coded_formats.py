@@ -2,7 +2,8 @@
 
 A loader hands a row over as a run of blocks, each of which has its scales and then its codes. The formats that are
 named after ggml types have that type's block, so a GGUF file's bytes need no conversion. The `w4` and `w8` formats
-hold AWQ, GPTQ and compressed-tensors weights, in blocks that `encode_groups` makes.
+hold AWQ, GPTQ and compressed-tensors weights, in blocks that `encode_groups` makes. The formats iq1, iq2, iq3xxs and
+iq3s hold the weights of ggml's codebook types, in blocks that `encode_levels` makes.
 
 FP8_FORMATS hold an FP8 checkpoint's weights in the same way, on a GPU.
 
@@ -11,6 +12,7 @@ The CPU back end repacks blocks in csrc/coded_packing.cpp. The other back ends t
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from torch.nn import functional
 SUPERBLOCK = 256  # the inputs that share a K-quant's factors
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1, doubled
+ODD_LEVELS = tuple(range(-15, 16, 2))
 _FP8_NAN = 127  # with either sign
 
 
@@ -35,7 +38,7 @@ class Decoded(NamedTuple):
     codes: Tensor  # uint8, [rows, inputs]
     scales: Tensor  # [rows, groups]: int8 if there are factors, and floats otherwise
     mins: Tensor | None = None  # uint8 or float16, [rows, groups]
-    factors: Tensor | None = None  # float16, [rows, superblocks, 2]
+    factors: Tensor | None = None  # floats, [rows, superblocks, 2]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +91,7 @@ class CodedFormat:
         blocks = rows.reshape(-1, self.block_bytes)
         if self.is_fp8 and (self.split_block(blocks).codes & _FP8_NAN).eq(_FP8_NAN).any():
             return False
-        scales = (_floats(blocks, offset, self.float_dtype).float() for offset in self.float_offsets)
+        scales = (floats_at(blocks, offset, self.float_dtype).float() for offset in self.float_offsets)
         return all(scale.mul(2**self.bits).isfinite().all() for scale in scales)  # A finite scale may overflow too.
 
     def random_rows(self, num_rows: int, num_inputs: int, generator: torch.Generator) -> Tensor:
@@ -127,14 +130,31 @@ def encode_groups(weight_format: str, codes: Tensor, scales: Tensor, zeros: Tens
     words = scales.float().contiguous().view(torch.int32)
     if BLOCK_FORMATS[weight_format].bits == 4:
         words = (words + 8) & ~15 | zeros
-        low, high = torch.unflatten(codes, 2, (-1, 2, 16)).unbind(3)
-        payload = (low | high << 4).flatten(2)
+        payload = _in_planes(codes.flatten(1), 16, 4).view(*codes.shape[:2], -1)
     else:
         payload = codes - zeros[..., None]  # wraps around to the bits of a signed byte
     return torch.cat([words[..., None].view(torch.uint8), payload], 2).flatten(1)
 
 
-def _floats(blocks: Tensor, offset: int, dtype: torch.dtype = torch.float16, count: int = 1) -> Tensor:
+def encode_levels(weight_format: str, levels: Tensor, scales: Tensor, factors: Tensor) -> Tensor:
+    """Makes blocks of q3_k or of a codebook type's format, in which weight = factor * scale * level.
+
+    Each argument has a row for each superblock. The scales may be for larger groups than the format's.
+    """
+    coded = CODED_FORMATS[weight_format]
+    scales = scales.repeat_interleave(SUPERBLOCK // coded.group_size // scales.shape[1], 1)
+    if weight_format == "q3_k":
+        codes, scales = (levels + coded.zero).view(torch.uint8), scales + 32
+        fields = (codes >> 2, 32, 1), (codes & 3, 32, 2), (scales & 15, 8, 4), (scales >> 4, 4, 2)
+        return torch.cat([*(_in_planes(*field) for field in fields), factors.half().view(torch.uint8)], 1)
+    code_of_level = torch.tensor(
+        [coded.table.index(level) if level in coded.table else 0 for level in range(-128, 128)]
+    )
+    codes = code_of_level.to(torch.uint8).index_select(0, levels.flatten().int() + 128).view_as(levels)
+    return torch.cat([factors.view(torch.uint8), scales, _in_planes(codes, 16, 4)], 1)
+
+
+def floats_at(blocks: Tensor, offset: int, dtype: torch.dtype = torch.float16, count: int = 1) -> Tensor:
     field = blocks[:, offset : offset + count * dtype.itemsize]
     return field.clone(memory_format=torch.contiguous_format).view(dtype)
 
@@ -145,35 +165,41 @@ def _planes(packed: Tensor, run_bytes: int, bits: int) -> Tensor:
     return torch.stack([runs >> shift & (2**bits - 1) for shift in range(0, 8, bits)], 2).flatten(1)
 
 
+def _in_planes(values: Tensor, run_bytes: int, bits: int) -> Tensor:
+    """The inverse of `_planes`."""
+    planes = torch.unflatten(values, 1, (-1, 8 // bits, run_bytes)).unbind(2)
+    return reduce(torch.bitwise_or, (plane << bits * index for index, plane in enumerate(planes))).flatten(1)
+
+
 def _split_q4_0(blocks: Tensor) -> Decoded:
-    return Decoded(_planes(blocks[:, 2:], 16, 4), _floats(blocks, 0))
+    return Decoded(_planes(blocks[:, 2:], 16, 4), floats_at(blocks, 0))
 
 
 def _split_q4_1(blocks: Tensor) -> Decoded:
-    return Decoded(_planes(blocks[:, 4:], 16, 4), _floats(blocks, 0), -_floats(blocks, 2))
+    return Decoded(_planes(blocks[:, 4:], 16, 4), floats_at(blocks, 0), -floats_at(blocks, 2))
 
 
 def _split_q5_0(blocks: Tensor) -> Decoded:
-    return Decoded(_planes(blocks[:, -16:], 16, 4) | unpack_bits(blocks[:, -20:-16], 1) << 4, _floats(blocks, 0))
+    return Decoded(_planes(blocks[:, -16:], 16, 4) | unpack_bits(blocks[:, -20:-16], 1) << 4, floats_at(blocks, 0))
 
 
 def _split_q5_1(blocks: Tensor) -> Decoded:
-    return _split_q5_0(blocks)._replace(mins=-_floats(blocks, 2))
+    return _split_q5_0(blocks)._replace(mins=-floats_at(blocks, 2))
 
 
 def _split_q8_0(blocks: Tensor) -> Decoded:
-    return Decoded(blocks[:, 2:] ^ 128, _floats(blocks, 0))
+    return Decoded(blocks[:, 2:] ^ 128, floats_at(blocks, 0))
 
 
 def _split_q2_k(blocks: Tensor) -> Decoded:
     scales, mins = blocks[:, :16] & 15, blocks[:, :16] >> 4
-    return Decoded(_planes(blocks[:, 16:80], 32, 2), scales.view(torch.int8), mins, _floats(blocks, 80, count=2))
+    return Decoded(_planes(blocks[:, 16:80], 32, 2), scales.view(torch.int8), mins, floats_at(blocks, 80, count=2))
 
 
 def _split_q3_k(blocks: Tensor) -> Decoded:
     codes = _planes(blocks[:, 32:96], 32, 2) | _planes(blocks[:, :32], 32, 1) << 2
     scales = (_planes(blocks[:, 96:104], 8, 4) | _planes(blocks[:, 104:108], 4, 2) << 4).view(torch.int8) - 32
-    return Decoded(codes, scales, None, functional.pad(_floats(blocks, 108), (0, 1)))
+    return Decoded(codes, scales, None, functional.pad(floats_at(blocks, 108), (0, 1)))
 
 
 def _split_q4_k(blocks: Tensor) -> Decoded:
@@ -181,7 +207,7 @@ def _split_q4_k(blocks: Tensor) -> Decoded:
     first_scales, first_mins, nibbles = torch.split(blocks[:, 4:16], 4, 1)
     scales = torch.cat([first_scales & 63, nibbles & 15 | first_scales >> 6 << 4], 1)
     mins = torch.cat([first_mins & 63, nibbles >> 4 | first_mins >> 6 << 4], 1)
-    return Decoded(_planes(blocks[:, -128:], 32, 4), scales.view(torch.int8), mins, _floats(blocks, 0, count=2))
+    return Decoded(_planes(blocks[:, -128:], 32, 4), scales.view(torch.int8), mins, floats_at(blocks, 0, count=2))
 
 
 def _split_q5_k(blocks: Tensor) -> Decoded:
@@ -191,12 +217,12 @@ def _split_q5_k(blocks: Tensor) -> Decoded:
 
 def _split_q6_k(blocks: Tensor) -> Decoded:
     codes = _planes(blocks[:, :128], 64, 4) | _planes(blocks[:, 128:192], 32, 2) << 4
-    return Decoded(codes, blocks[:, 192:208].view(torch.int8), None, functional.pad(_floats(blocks, 208), (0, 1)))
+    return Decoded(codes, blocks[:, 192:208].view(torch.int8), None, functional.pad(floats_at(blocks, 208), (0, 1)))
 
 
 def _split_iq4_xs(blocks: Tensor) -> Decoded:
     scales = (unpack_bits(blocks[:, 4:8], 4) | unpack_bits(blocks[:, 2:4], 2) << 4).view(torch.int8) - 32
-    return Decoded(_planes(blocks[:, 8:], 16, 4), scales, None, functional.pad(_floats(blocks, 0), (0, 1)))
+    return Decoded(_planes(blocks[:, 8:], 16, 4), scales, None, functional.pad(floats_at(blocks, 0), (0, 1)))
 
 
 def _split_mxfp4(blocks: Tensor) -> Decoded:
@@ -204,17 +230,22 @@ def _split_mxfp4(blocks: Tensor) -> Decoded:
     return Decoded(_planes(blocks[:, 1:], 16, 4), (blocks[:, :1].short() << 7).view(torch.bfloat16) / 2)
 
 
+def _split_levels(bits: int, blocks: Tensor) -> Decoded:
+    codes, factors = _planes(blocks[:, -128:], 16, 4) & 2**bits - 1, floats_at(blocks, 0, torch.float32)
+    return Decoded(codes, blocks[:, 4:-128].view(torch.int8), None, functional.pad(factors, (0, 1)))
+
+
 def _split_w4(blocks: Tensor) -> Decoded:
-    scales = (_floats(blocks, 0, torch.int32) & ~15).view(torch.float32)
+    scales = (floats_at(blocks, 0, torch.int32) & ~15).view(torch.float32)
     return Decoded(_planes(blocks[:, 4:], 16, 4), scales, blocks[:, :1] & 15)
 
 
 def _split_w8(blocks: Tensor) -> Decoded:
-    return Decoded(blocks[:, 4:] ^ 128, _floats(blocks, 0, torch.float32))
+    return Decoded(blocks[:, 4:] ^ 128, floats_at(blocks, 0, torch.float32))
 
 
 def _split_fp8(blocks: Tensor) -> Decoded:
-    return Decoded(blocks[:, 4:], _floats(blocks, 0, torch.float32))
+    return Decoded(blocks[:, 4:], floats_at(blocks, 0, torch.float32))
 
 
 def _grouped(bits: int, group_size: int) -> CodedFormat:
@@ -226,6 +257,19 @@ def _grouped(bits: int, group_size: int) -> CodedFormat:
         group_size=group_size,
         zero=0 if bits == 4 else 128,
         has_mins=bits == 4,
+        float_dtype=torch.float32,
+    )
+
+
+def _with_levels(bits: int, group_size: int, *levels: int) -> CodedFormat:
+    """A block has a float32 factor, a signed byte for each group, and a nibble for each code."""
+    return CodedFormat(
+        bits=bits,
+        block_inputs=SUPERBLOCK,
+        block_bytes=4 + SUPERBLOCK // group_size + SUPERBLOCK // 2,
+        split_block=partial(_split_levels, bits),
+        group_size=group_size,
+        table=levels + (0,) * (2**bits - len(levels)),
         float_dtype=torch.float32,
     )
 
@@ -271,6 +315,10 @@ CODED_FORMATS = {
         table=FP4_LEVELS,
         float_dtype=torch.float8_e8m0fnu,
     ),
+    "iq1": _with_levels(3, 16, -9, -7, -1, 1, 7, 9),
+    "iq2": _with_levels(3, 16, -43, -25, -8, 8, 25, 43),
+    "iq3xxs": _with_levels(4, 32, -31, *range(-26, 27, 4), 31),
+    "iq3s": _with_levels(4, 32, *ODD_LEVELS),
     **{f"w{bits}_g{group_size}": _grouped(bits, group_size) for bits in (4, 8) for group_size in (32, 128)},
 }
 # In fp8_rows all of a row's blocks have the same scale, so the matrix can be multiplied as one in the format fp8.

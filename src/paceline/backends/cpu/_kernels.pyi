@@ -34,10 +34,14 @@ class Format(enum.Enum):
     iq4_nl = 14
     iq4_xs = 15
     mxfp4 = 16
-    w4_g32 = 17
-    w4_g128 = 18
-    w8_g32 = 19
-    w8_g128 = 20
+    iq1 = 17
+    iq2 = 18
+    iq3xxs = 19
+    iq3s = 20
+    w4_g32 = 21
+    w4_g128 = 22
+    w8_g32 = 23
+    w8_g128 = 24
 
 class Activation(enum.Enum):
     none = 0

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline.backends.coded_formats import BLOCK_FORMATS, CodedFormat, Decoded
+from paceline.backends.coded_formats import BLOCK_FORMATS, ODD_LEVELS, CodedFormat, Decoded
 from paceline.backends.cuda.device import Device
 from paceline.backends.cuda.kernels.routing import Groups
 from paceline.backends.shapes import LinearShape
@@ -97,7 +97,7 @@ def packing_for(parts: Sequence[LinearShape], num_experts: int) -> Packing | Non
     if code_type is None or any(_code_type(part) != code_type for part in parts) or inputs % _PACKED_CODES:
         return None
     bits = max(_MIN_BITS, *(coded.bits for coded in formats))
-    has_zeros = any(coded.has_mins for coded in formats)
+    has_zeros = any(coded.has_mins or coded.table == ODD_LEVELS for coded in formats)
     if has_zeros and bits > _MAX_BITS_WITH_ZEROS:
         return None
     return Packing(
@@ -185,7 +185,7 @@ def _code_type(shape: LinearShape) -> _CodeType | None:
     """Returns None if Humming cannot hold the matrix's levels."""
     if shape.format == "mxfp4":
         return None if shape.is_lm_head else "mxfp4"  # Logits take float16, which lacks the range of its scales.
-    if not (coded := _coded_format(shape.format)) or coded.table:
+    if not (coded := _coded_format(shape.format)) or coded.table not in ((), ODD_LEVELS):
         return None
     return "fp8" if coded.is_fp8 else "integer"
 
@@ -218,6 +218,8 @@ def _tensors(packing: Packing, weight_format: str, rows: Tensor) -> dict[str, Te
         codes = codes.masked_fill(is_flat.repeat_interleave(packing.group_size, 1), 0)
         scales = torch.where(is_flat, offsets, scales)
         tensors["zero_point"] = torch.where(scales == 0, 0, offsets / scales)
+    elif coded.table == ODD_LEVELS:  # which are 2 * (code - 7.5)
+        scales, tensors["zero_point"] = 2 * scales, torch.full_like(scales, 7.5)
     elif packing.has_zeros:
         tensors["zero_point"] = torch.full_like(scales, coded.zero)
     elif packing.code_type == "integer":

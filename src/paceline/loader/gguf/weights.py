@@ -14,6 +14,7 @@ from paceline.backends.coded_formats import CODED_FORMATS
 from paceline.backends.weight_formats import FLOAT_DTYPES
 from paceline.errors import ModelError
 from paceline.loader.gguf.header import GgufTensor
+from paceline.loader.gguf.recoding import RECODINGS
 from paceline.loader.gguf.source import GgufSource
 from paceline.loader.weights import FALLBACK_FORMAT, Quantized, StoredWeights
 from paceline.models.family import GgufChange, GgufMapping
@@ -82,10 +83,11 @@ class GgufWeights(StoredWeights):
         for name, view in self._views.items():
             if len(view.shape) == 2 and (kind := view.tensor.ggml_type) not in FLOAT_TYPES:
                 self.quantized[name] = Quantized(kind, FALLBACK_FORMAT)
-                if kind.lower() in CODED_FORMATS:  # Its columns cannot be moved, so the inputs are.
+                weight_format = RECODINGS[kind].format if kind in RECODINGS else kind.lower()
+                if weight_format in CODED_FORMATS:  # Its columns cannot be moved, so the inputs are.
                     columns = view.change.columns
                     order = None if columns is None else columns.argsort().astype(np.int32)
-                    self.quantized[name] = Quantized(kind, kind.lower(), order)
+                    self.quantized[name] = Quantized(kind, weight_format, order)
 
     def float_formats(self) -> dict[str, str]:
         """The format in the file of each matrix that is not quantized."""
@@ -93,6 +95,10 @@ class GgufWeights(StoredWeights):
         return {name: FLOAT_TYPES[ggml_type] for name, ggml_type in types.items() if ggml_type in FLOAT_TYPES}
 
     def _read_coded(self, name: str, rows: range) -> torch.Tensor:
+        stored, kind = self._read_stored(name, rows), self._views[name].tensor.ggml_type
+        return RECODINGS[kind].apply(stored, _to_floats(stored.numpy(), kind)) if kind in RECODINGS else stored
+
+    def _read_stored(self, name: str, rows: range) -> torch.Tensor:
         """Returns rows of a matrix in the original's order, but still in the file's type, as [rows, bytes]."""
         view = self._views[name]
         stored_rows = view.stored_rows(rows)
@@ -107,7 +113,7 @@ class GgufWeights(StoredWeights):
             row, places = np.divmod(view.stored_rows(row_range), view.tensor.shape[-1])  # An expert's bias is a row.
             values = read_vector(view.tensor, int(row[0]))[torch.from_numpy(places)]
         else:
-            values = _to_floats(self._read_coded(name, row_range).numpy(), view.tensor.ggml_type)
+            values = _to_floats(self._read_stored(name, row_range).numpy(), view.tensor.ggml_type)
         _, columns, undo = view.change
         values = values if columns is None else values[:, torch.from_numpy(columns)]
         return (undo(values.float()) if undo else values).reshape(-1, *view.shape[1:])
