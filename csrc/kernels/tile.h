@@ -34,16 +34,18 @@ constexpr int panels_at_once(int rows) { return rows <= kWideTileRows ? 2 : 1; }
 // Prefetches into the L2 cache, which keeps more misses in flight than L1 does, and so reads memory faster.
 PACELINE_INLINE void prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
 
-// Prefetches weights that are read in order. A core reads memory faster from two places at once than from one, since
-// its hardware prefetcher runs ahead of each. So each window of the weights is fetched as two halves, side by side.
-struct WeightPrefetcher {
+// Each of these prefetches two lines of weights that are read in order, and then moves on by twice the step.
+
+// A Zen 3 core reads memory faster from two places at once than from one, since its hardware prefetcher runs ahead of
+// each. So each window of the weights is fetched as two halves, side by side.
+struct TwoStreamPrefetcher {
   static constexpr size_t kHalfWindow = 16384;
   static constexpr size_t kLead = 8192;  // the least distance by which a prefetch precedes its read
 
   const std::byte* next;  // in the first half of a window
   size_t step;
 
-  WeightPrefetcher(const std::byte* reading, size_t step) : next(reading + kHalfWindow + kLead), step(step) {
+  TwoStreamPrefetcher(const std::byte* reading, size_t step) : next(reading + kHalfWindow + kLead), step(step) {
     next -= reinterpret_cast<uintptr_t>(next) % (2 * kHalfWindow) / 2;
   }
 
@@ -53,6 +55,28 @@ struct WeightPrefetcher {
     next += step;
   }
 };
+
+// A Zen 5 core reads about a tenth faster from one place, straight into its L1 cache.
+struct OneStreamPrefetcher {
+  static constexpr size_t kLead = 10240;  // With 6 KB, passes of 5 to 16 rows wait. With 16 KB, nothing is faster.
+
+  const std::byte* next;
+  size_t step;
+
+  OneStreamPrefetcher(const std::byte* reading, size_t step) : next(reading + kLead), step(step) {}
+
+  PACELINE_INLINE void advance() {
+    __builtin_prefetch(next);
+    __builtin_prefetch(next + step);
+    next += 2 * step;
+  }
+};
+
+#ifdef __AVX512F__
+using WeightPrefetcher = OneStreamPrefetcher;
+#else
+using WeightPrefetcher = TwoStreamPrefetcher;
+#endif
 
 template <int kRows, int kPanels>
 struct Tile {
