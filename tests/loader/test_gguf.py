@@ -11,6 +11,7 @@ from paceline.loader import siblings
 from paceline.loader.discovery import open_target
 from paceline.loader.gguf.recoding import RECODINGS
 from paceline.loader.gguf.weights import GgufWeights
+from paceline.models.config import parse_config
 from paceline.models.weight_loader import WeightFormats
 from paceline.utils.progress import Reporter
 from tests.checkpoints import MOE, write_checkpoint
@@ -139,6 +140,12 @@ def test_the_coded_types_in_one_model(tmp_path, options, tolerance):
 def test_draft_auto_finds_the_sibling(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(siblings, "_SIBLINGS", [siblings._Sibling("llama", {258}, str(tiny), 1)])
     assert f"{tiny} (int" in runtime_with(as_gguf(tiny, tmp_path / "a.gguf")).description
+
+
+def test_a_mixture_is_as_large_to_a_drafter_as_the_experts_of_one_token():
+    config = {"model_type": "granitemoe", "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24}
+    few, many = (parse_config("it", config | {"num_local_experts": 32, "num_experts_per_tok": n}) for n in (8, 16))
+    assert (siblings.default_draft_models(few, {}), len(siblings.default_draft_models(many, {}))) == ([], 1)
 
 
 def test_a_file_is_known_by_its_content(tiny, plain, tmp_path):

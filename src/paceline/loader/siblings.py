@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from paceline.loader.checkpoint import list_weights
-from paceline.models.spec import ModelSpec
+from paceline.models.spec import ModelSpec, MoeSpec
 from paceline.models.weight_loader import WeightFormats
 
 _MIN_SIZE_RATIO = 4  # a drafter that is nearer to the target's size rarely pays
@@ -40,7 +40,7 @@ _GENERAL = _SIBLINGS[0]
 
 def default_draft_models(target: ModelSpec, vocabulary: Mapping[int, str]) -> list[str]:
     """The names of the models to try, in order."""
-    num_parameters = list_weights(target, WeightFormats(target.dtype)).num_parameters
+    num_parameters = _num_active_parameters(target)
     siblings = [
         sibling
         for sibling in _SIBLINGS
@@ -50,3 +50,10 @@ def default_draft_models(target: ModelSpec, vocabulary: Mapping[int, str]) -> li
     ]
     names = [model.name for model in (*siblings, _GENERAL) if num_parameters >= _MIN_SIZE_RATIO * model.num_parameters]
     return list(dict.fromkeys(names))
+
+
+def _num_active_parameters(target: ModelSpec) -> int:
+    """A mixture decodes as fast as a model that has only the experts of one token."""
+    mixtures = [layer.mlp for layer in target.layers if isinstance(layer.mlp, MoeSpec)]
+    num_idle_columns = sum((mlp.num_experts - mlp.routing.active) * mlp.intermediate_size for mlp in mixtures)
+    return list_weights(target, WeightFormats(target.dtype)).num_parameters - 3 * target.hidden_size * num_idle_columns
