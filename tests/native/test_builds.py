@@ -55,7 +55,9 @@ def test_the_back_end_tests_pass_under_address_sanitizer_with_avx512_emulated():
     # The sanitizer must come first, and finds C++ exceptions only if their library is there from the start.
     preload = [run("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     # Of the many ways to split the same work, which are slow here, one is enough with threads and one without.
+    # The work is split alike for every instruction set, and the conformance suite reaches each one's kernels.
     selection = "not reference and not cuda and (not test_chunks_and_threads or 3-7 or 1-110)"
+    selection += " and (not test_invariance or avx512)"
     output = run(
         *(sys.executable, "-m", "pytest", "tests/backends", "-v", "-k", selection, "--capture=sys"),
         PACELINE_TEST_KERNELS=str(next(folder.glob("_kernels*.so"))),
@@ -71,7 +73,7 @@ def test_the_back_end_tests_pass_under_address_sanitizer_with_avx512_emulated():
 def test_arm_kernels_under_emulation():
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     cross = "CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"
-    program = build_kernel_check(configure("aarch64", "PACELINE_PYTHON=OFF", *cross))
+    program = build_kernel_check(configure("aarch64", "PACELINE_PYTHON=OFF", "CMAKE_CXX_FLAGS_RELEASE=-O1", *cross))
     emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"
     assert run(*emulator, "neoverse-n1", program).split() == ["neon", "portable"]
     assert run(*emulator, "cortex-a72", program).split() == ["portable"]
