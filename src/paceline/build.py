@@ -110,13 +110,11 @@ def build(
     drafter: Drafter | None = None,
     service: ServiceOptions | None = None,
     connect: Connect | None = None,
-    *,
-    auto_takes_heads: bool = True,
 ) -> Runtime:
     """Loads `model` and returns an engine that is ready for requests.
 
     A `drafter` takes the place of those that the options name, and `connect` the place of their addresses.
-    With `service`, the engine also drafts for remote targets. Without `auto_takes_heads`, `auto` means a draft model.
+    With `service`, the engine also drafts for remote targets.
     """
     if options.draft_key:  # a bad file is reported before the long load
         from paceline.spec_decode.remote.keys import read_keys
@@ -139,15 +137,7 @@ def build(
             tp_group = start_driver(model, options, rank_info, backend)
             runner_class = DriverModelRunner
             on_failure.callback(tp_group.close)
-        loaded = load_models(
-            checkpoints,
-            options,
-            backend,
-            tp_group,
-            runner_class=runner_class,
-            store=store,
-            auto_takes_heads=auto_takes_heads,
-        )
+        loaded = load_models(checkpoints, options, backend, tp_group, runner_class=runner_class, store=store)
         if disk_cache:
             use_disk_cache(disk_cache, loaded, options)
         runtime = replace(

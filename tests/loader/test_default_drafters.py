@@ -117,6 +117,7 @@ def test_no_download_is_announced_for_a_head_whose_config_rules_it_out(published
 
 
 def test_a_remote_benchmark_gets_a_draft_model_and_fetches_no_head(published, tiny, monkeypatch):
+    monkeypatch.setattr(siblings, "default_draft_models", lambda *_: ["lab/absent", SIBLING])
     monkeypatch.setattr(drafter_process, "split_cores", nullcontext)
     monkeypatch.setattr(drafter_process, "start_drafter", lambda name, flags, cores: nullcontext(name))
     with bench_remote._target_and_drafter(str(tiny), EngineOptions(**DEFAULT_OPTIONS), 1, 1) as (_, options, remote):

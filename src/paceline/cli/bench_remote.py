@@ -24,7 +24,7 @@ from paceline.cli.bench_options import (
 )
 from paceline.cli.options import Model, one_model_flags
 from paceline.config import DRAFT_MAX_REQUESTS, MAX_DRAFT_TOKENS, MAX_FANOUT, EngineOptions
-from paceline.errors import OptionError
+from paceline.errors import ModelError, OptionError
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import check_choice, check_number
 from paceline.utils.progress import Reporter
@@ -164,17 +164,33 @@ def _target_and_drafter(
     with split_cores(drafter_cores) as reserved_cores:
         from paceline.build import build
 
-        with closing(build(model, options, auto_takes_heads=False)) as runtime:
+        draft_model = options.draft_model or _default_draft_model(model, options)
+        options = options if options.draft_model else replace(options, draft=(draft_model,))
+        with closing(build(model, options)) as runtime:
             if runtime.loaded.draft_head:
                 raise OptionError("a head drafts only beside its target, so draft must name a model", "draft")
-            if len(runtime.models) < 2:
-                raise OptionError(f"no small sibling of {model} is known, so draft must name a model", "draft")
-            draft_model = runtime.loaded.checkpoints[1].name
             flags = ["--quantization", options.draft_quantization, "--dtype", options.dtype, "--draft", "lookup"]
             flags += ["--backend", options.backend, "--load-format", options.load_format, "--device", options.device]
             flags += ["--draft-max-requests", str(max_requests), "--kv-cache-dtype", options.kv_cache_dtype]
             with start_drafter(draft_model, flags, reserved_cores) as drafter:
-                yield runtime, replace(options, draft=options.draft if options.draft_model else (draft_model,)), drafter
+                yield runtime, options, drafter
+
+
+def _default_draft_model(model: str, options: EngineOptions) -> str:
+    """Returns the first of `auto`'s draft models that can be had. Its heads cannot be served."""
+    from paceline.loader.discovery import open_target
+    from paceline.loader.optional_downloads import OptionalDownloads
+    from paceline.loader.siblings import default_draft_models
+
+    target, downloads = open_target(model, options), OptionalDownloads()
+    for name in default_draft_models(target.spec, target.vocabulary):
+        try:
+            downloads.find(name, has_tokenizer=True)
+        except ModelError as error:
+            Reporter(options.quiet).notice(f"Not drafting with {name}: {error}")
+        else:
+            return name
+    raise OptionError(f"no small sibling of {model} can be had, so draft must name a model", "draft")
 
 
 @output_flags

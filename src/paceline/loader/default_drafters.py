@@ -4,61 +4,42 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import huggingface_hub
 import yaml
 
-from paceline.backends.protocol import Backend
 from paceline.backends.segments import PAGE_TOKENS
-from paceline.config import EngineOptions
 from paceline.errors import ModelError, OptionError
-from paceline.loader.checkpoint import Checkpoint
 from paceline.loader.discovery import has_mtp_layer, open_drafter
+from paceline.loader.fetching import Drafter, FetchedDrafter, FetchedTarget
 from paceline.loader.gguf.beside import HeadBeside, heads_beside, open_head_beside
 from paceline.loader.gguf.source import GgufSource
-from paceline.loader.head_checkpoint import HeadCheckpoint, MtpCheckpoint, check_head_config
+from paceline.loader.head_checkpoint import MtpCheckpoint, check_head_config
 from paceline.loader.memory_plan import MemoryBudget
 from paceline.loader.optional_downloads import OfflineError, OptionalDownloads
 from paceline.loader.published_heads import published_heads
 from paceline.loader.siblings import default_draft_models
 from paceline.loader.source import ModelSource
-from paceline.models.weight_loader import TensorReader
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import format_bytes
 
-Drafter = Checkpoint | HeadCheckpoint
 _Choices = Iterator[tuple[str, Callable[[], Drafter]]]
-
-
-class FetchedDrafter(NamedTuple):
-    drafter: Drafter
-    weights: TensorReader
 
 
 class DefaultDrafters:
     """Goes through the choices in order. One that cannot be used gives way to the next, with a notice."""
 
-    def __init__(
-        self,
-        target: Checkpoint,
-        options: EngineOptions,
-        backend: Backend,
-        fetch: Callable[[Drafter], FetchedDrafter],
-        plan: Callable[[Drafter], MemoryBudget],
-        *,
-        takes_heads: bool,
-    ) -> None:
+    def __init__(self, target: FetchedTarget, plan: Callable[[Drafter], MemoryBudget]) -> None:
         """`plan` gives the memory that is left with a drafter, or raises an error if it does not fit."""
-        self._target = target
-        self._options = options
-        self._open = partial(open_drafter, target=target, options=options, backend=backend)
-        self._fetch = fetch
+        self._target = target.checkpoint
+        self._options = target.options
+        self._open = partial(open_drafter, target=self._target, options=self._options, backend=target.backend)
+        self._fetch = target.fetch_drafter
         self._plan = plan
         self._min_pages = 0
-        self._reporter = Reporter(options.quiet)
+        self._reporter = Reporter(self._options.quiet)
         self._downloads = OptionalDownloads()
-        self._choices = chain(self._heads() if takes_heads else (), self._draft_models())
+        self._choices = chain(self._heads(), self._draft_models())
         self._name = ""  # of the latest choice
 
     def next(self, min_pages: int) -> FetchedDrafter | None:

@@ -59,7 +59,7 @@ class OptionalDownloads:
                     raise
                 except Exception:  # any of the HTTP client's errors, which change between its releases
                     self._is_offline = True
-        raise OfflineError(name)
+        raise OfflineError("the hub cannot be reached, and the cache has no copy")
 
 
 def _missing_weights(source: ModelSource) -> list[str]:

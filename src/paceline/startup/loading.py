@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from paceline.backends.interfaces.kv_memory import KvMover, KvStore
@@ -18,12 +17,12 @@ from paceline.kv_cache.disk_cache import DiskCache, DiskTier, PageMemory
 from paceline.kv_cache.manager import OffloadPool
 from paceline.loader import memory_plan
 from paceline.loader.checkpoint import Checkpoint
-from paceline.loader.default_drafters import DefaultDrafters, Drafter, FetchedDrafter
+from paceline.loader.default_drafters import DefaultDrafters
 from paceline.loader.discovery import Checkpoints, have_same_tokens
-from paceline.loader.head_checkpoint import HeadCheckpoint, HeadFiles, MtpCheckpoint
+from paceline.loader.fetching import Drafter, FetchedDrafter, FetchedTarget
+from paceline.loader.head_checkpoint import HeadCheckpoint
 from paceline.loader.identity import engine_identity, model_identity
 from paceline.loader.lora.adapter import Adapter
-from paceline.loader.weights import DummyWeights
 from paceline.models.draft_head import DraftHead
 from paceline.models.weight_loader import TensorReader
 from paceline.runner.model_runner import ModelRunner
@@ -54,6 +53,22 @@ class LoadedModels:
         return [*self.models, self.draft_head] if self.draft_head else [*self.models]
 
 
+@dataclass(frozen=True)
+class _Memory:
+    """All that the memory plan depends on, but the drafter."""
+
+    checkpoints: Checkpoints
+    options: EngineOptions
+    backend: Backend
+    free_bytes: int
+    workspace_bytes: int = 0
+
+    def budget(self, drafter: Drafter | None) -> memory_plan.MemoryBudget:
+        """Raises an error if the target and this drafter do not fit."""
+        checkpoints = replace(self.checkpoints, drafter=drafter)
+        return memory_plan.MemoryBudget(checkpoints, self.options, self.backend, self.free_bytes, self.workspace_bytes)
+
+
 def load_models(
     checkpoints: Checkpoints,
     options: EngineOptions,
@@ -62,44 +77,25 @@ def load_models(
     *,
     runner_class: type[ModelRunner] = ModelRunner,
     store: KvStore | None = None,
-    auto_takes_heads: bool = True,
 ) -> LoadedModels:
     """Downloads and packs the weights. Only the target is split among `tp_group`, and only it gets `runner_class`."""
-    reporter = Reporter(options.quiet)
     defaults = _generation_defaults(checkpoints.target, checkpoints.target.adapter)
     adapters = {
         name: ServedAdapter(number, one.name, one.digest, one.tokenizer, _generation_defaults(checkpoints.target, one))
         for number, (name, one) in enumerate(checkpoints.target.lora_modules.items(), 1)
     }
-    free_bytes = backend.free_bytes(tp_group.local_ranks)
-    plan = partial(memory_plan.MemoryBudget, options=options, backend=backend, free_bytes=free_bytes)
+    memory = _Memory(checkpoints, options, backend, backend.free_bytes(tp_group.local_ranks))
 
     # The pages are planned once the workspace is measured. A model that cannot fit is refused sooner: by its config
     # before the download, and by the formats in its files before they are read into memory.
-    plan(checkpoints)
+    memory.budget(checkpoints.drafter)
+    fetched_target = FetchedTarget.fetch(checkpoints.target, options, backend)
+    fetched = checkpoints.drafter and fetched_target.fetch_drafter(checkpoints.drafter)
+    target = fetched_target.checkpoint
+    memory = replace(memory, checkpoints=replace(checkpoints, target=target))
+    memory.budget(fetched and fetched.drafter)
 
-    def fetch(checkpoint: Checkpoint) -> tuple[Checkpoint, TensorReader]:
-        if options.load_format == "dummy":
-            return checkpoint, DummyWeights(backend.device)
-        return checkpoint.fetch(reporter, keeps_fp8=backend.traits.keeps_fp8)
-
-    target, target_weights = fetch(checkpoints.target)
-
-    def fetch_drafter(drafter: Drafter) -> FetchedDrafter:
-        if isinstance(drafter, Checkpoint):
-            return FetchedDrafter(*fetch(drafter))
-        if isinstance(drafter, HeadFiles):
-            return FetchedDrafter(
-                drafter, DummyWeights(backend.device) if options.load_format == "dummy" else drafter.weights
-            )
-        # The files have shown which formats the MTP layer has.
-        return FetchedDrafter(MtpCheckpoint.of(target, options.draft_format()), target_weights)
-
-    def with_drafter(drafter: Drafter | None) -> Checkpoints:
-        return replace(checkpoints, target=target, drafter=drafter)
-
-    fetched = checkpoints.drafter and fetch_drafter(checkpoints.drafter)
-    plan(with_drafter(fetched and fetched.drafter))
+    decoder = target.load(fetched_target.weights, backend, Reporter(options.quiet))
     runner_settings: dict[str, Any] = {
         "inventory": target.inventory,
         "backend": backend,
@@ -107,21 +103,18 @@ def load_models(
         "kv_layout": target.kv_layout,
         "max_model_len": checkpoints.max_model_len,
     }
-    decoder = target.load(target_weights, backend, reporter)
 
     def probe() -> None:
         tp_group.all_reduce_min(0)  # This has no timeout, whereas NCCL would give up on a rank that loads slowly.
         runner = ModelRunner(decoder, allocator=PageAllocator(1, prefix_caching=False), **runner_settings)
         run_worst_pass(runner, batched_tokens_limit(options, backend))
 
-    plan = partial(plan, workspace_bytes=backend.workspace_bytes(probe))
+    memory = replace(memory, workspace_bytes=backend.workspace_bytes(probe))
     choices = None
     if "auto" in options.draft and options.draft_tokens != 0:
-        choices = DefaultDrafters(
-            target, options, backend, fetch_drafter, lambda one: plan(with_drafter(one)), takes_heads=auto_takes_heads
-        )
-        fetched = choices.next(plan(with_drafter(None)).min_pages_beside_drafter())
-    budget = plan(with_drafter(fetched and fetched.drafter))
+        choices = DefaultDrafters(fetched_target, memory.budget)
+        fetched = choices.next(memory.budget(None).min_pages_beside_drafter())
+    budget = memory.budget(fetched and fetched.drafter)
     target_pools = budget.target_pools
     num_pages = tp_group.all_reduce_min(budget.target_pages())
     num_offload_pages = memory_plan.offload_pages(budget.checkpoints, options)
@@ -133,14 +126,21 @@ def load_models(
         num_layers, page_bytes = target.kv_layout.num_layers, runner.kv_cache.page_bytes
         offload_pool = OffloadPool(store, target_pools.new_allocator(num_offload_pages), num_layers, page_bytes)
         loaded = replace(loaded, offload_pool=offload_pool, offload_mover=runner.kv_cache.new_mover(store))
+    return _with_first_that_loads(loaded, fetched, choices, options)
+
+
+def _with_first_that_loads(
+    loaded: LoadedModels, fetched: FetchedDrafter | None, choices: DefaultDrafters | None, options: EngineOptions
+) -> LoadedModels:
+    """Some damage shows only as a drafter's weights are read. One that `auto` chose then gives way to the next."""
     while fetched:
         try:
             return load_drafter(loaded, *fetched, options)
-        except ModelError as error:  # Some damage shows only as the weights are read.
+        except ModelError as error:
             if not choices:
                 raise
             choices.give_way(error)
-        fetched = choices.next(num_pages)  # The target's KV cache now has its size.
+        fetched = choices.next(loaded.models[0].allocator.pool.size)  # The target's KV cache now has its size.
     return loaded
 
 
