@@ -1,5 +1,6 @@
 """Lets `paceline serve` run its engine's side on a thread, which spares a test the import of torch."""
 
+import os
 import threading
 
 from paceline.hosting.__main__ import Progress, host
@@ -7,7 +8,7 @@ from paceline.hosting.channel import Channel
 
 
 class _ThreadAsProcess(threading.Thread):
-    pid = None
+    pid = os.getpid()
 
     def __init__(self, ends):
         super().__init__(daemon=True)
@@ -24,8 +25,8 @@ class _ThreadAsProcess(threading.Thread):
         self.join()
         return self._status
 
-    poll = kill = wait
+    kill = wait
 
 
 def keep_engines_in_this_process(patch):
-    patch.setattr("paceline.hosting.process._spawn", _ThreadAsProcess)
+    patch.setattr("paceline.hosting.process.spawn", _ThreadAsProcess)

@@ -56,6 +56,7 @@ from paceline.spec_decode.policy.views import ViewPolicy
 from paceline.spec_decode.protocol import Drafter
 from paceline.startup.description import describe, describe_drafters
 from paceline.startup.loading import LoadedModels, batched_tokens_limit, load_models, tokenizer_data, use_disk_cache
+from paceline.startup.sharing import Neighbours, claim_memory
 from paceline.utils.progress import Reporter
 from paceline.utils.resources import usable_cores
 
@@ -110,11 +111,12 @@ def build(
     drafter: Drafter | None = None,
     service: ServiceOptions | None = None,
     connect: Connect | None = None,
+    neighbours: Neighbours | None = None,
 ) -> Runtime:
     """Loads `model` and returns an engine that is ready for requests.
 
     A `drafter` takes the place of those that the options name, and `connect` the place of their addresses.
-    With `service`, the engine also drafts for remote targets.
+    With `service`, the engine also drafts for remote targets. With `neighbours`, it leaves memory for them.
     """
     if options.draft_key:  # a bad file is reported before the long load
         from paceline.spec_decode.remote.keys import read_keys
@@ -127,6 +129,7 @@ def build(
     folder = options.prefix_cache_dir
     disk_cache = DiskCache(Path(folder), options.prefix_cache_disk_bytes) if folder else None
     checkpoints = find_checkpoints(model, options, backend)
+    max_pages = claim_memory(checkpoints, options, backend, rank_info.local_size, neighbours) if neighbours else None
     tp_group = TensorParallelGroup()
     runner_class = ModelRunner
     with ExitStack() as on_failure:
@@ -137,7 +140,9 @@ def build(
             tp_group = start_driver(model, options, rank_info, backend)
             runner_class = DriverModelRunner
             on_failure.callback(tp_group.close)
-        loaded = load_models(checkpoints, options, backend, tp_group, runner_class=runner_class, store=store)
+        loaded = load_models(
+            checkpoints, options, backend, tp_group, runner_class=runner_class, store=store, max_pages=max_pages
+        )
         if disk_cache:
             use_disk_cache(disk_cache, loaded, options)
         runtime = replace(

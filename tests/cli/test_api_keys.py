@@ -1,12 +1,13 @@
 """However a key is given, the server has it as it was typed or does not start, and no message shows it."""
 
 import traceback
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from paceline.errors import PacelineError
 from paceline.fleet import build_app
-from paceline.server.options import ServerOptions
 
 
 @pytest.fixture
@@ -14,8 +15,8 @@ def serve(cli, tmp_path, monkeypatch):
     """Runs `serve` up to the point where it has its options, which `started` then holds."""
     started = []
 
-    def stop(**settings):
-        started.append(ServerOptions(**settings))
+    def stop(names, process, options, listener):
+        started.append(SimpleNamespace(**vars(options), model_names=names))
         raise PacelineError("started")
 
     def run(config=None, *flags, environment=None):
@@ -29,7 +30,9 @@ def serve(cli, tmp_path, monkeypatch):
         return done
 
     monkeypatch.delenv("PACELINE_API_KEY", raising=False)
-    monkeypatch.setattr("paceline.cli.serve.ServerOptions", stop)
+    monkeypatch.setattr("paceline.cli.serve.bind", lambda *_: nullcontext())
+    monkeypatch.setattr("paceline.cli.serve.EngineProcess", lambda load: None)
+    monkeypatch.setattr("paceline.server.modes.serve_one", stop)
     return run
 
 
@@ -84,7 +87,7 @@ def test_a_config_file_whose_key_cannot_be_read(serve, config, words):
         (["--api-key", "${Xy9}"], "variable"),
         (["--api-key", "--quiet"], "another flag"),
         (["--api-key Xy9"], "--api-key must be followed"),
-        (["--api-key", "one", "Xy9"], "once for each key"),
+        (["--api-key", "one", "Xy9"], "once for each"),
         (["--config", ""], "cannot read"),
         (["--config", "a", "--config=b"], "more than once"),
     ],

@@ -110,7 +110,7 @@ def test_the_spellings_of_vllm():
         "--lora_modules=e=w",
     ]
     assert modules_of(arguments) == (
-        "m",
+        ["m"],
         {"a": "x", "b": "y", "c=d": "z", "e": "w"},
         ["--enable-lora", "--max-lora-rank"],
     )

@@ -1,21 +1,28 @@
 """Runs servers on loopback, and inspects them."""
 
+import asyncio
 import json
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from paceline.hosting.client import EngineClient
-from paceline.hosting.thread import HostThread
-from paceline.server.app import Service
+from paceline.hosting.channel import AsyncChannel, Channel
+from paceline.hosting.host import EngineHost
+from paceline.hosting.messages import Ready
+from paceline.server.generation_service import GenerationService
 from paceline.server.listener import bind
 from paceline.server.options import ServerOptions
+from paceline.server.pool import Pool
+from paceline.server.router import Router
 from paceline.server.run import Server
+from paceline.server.service import Front, ModelEntry
+from paceline.server.slot import Loaded, Slot
 
 NAME = "test-model"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -55,11 +62,19 @@ def events(response):
 class Running:
     """A running server, with HTTP clients for it."""
 
-    def __init__(self, runtime, service, server, port):
-        self.runtime, self.dispatcher, self.server, self.port = runtime, service.dispatcher, server, port
-        self.service, self.url = service, f"http://127.0.0.1:{port}"
+    def __init__(self, runtime, front, slots, server, port):
+        self.runtime, self.front, self.slots, self.server, self.port = runtime, front, slots, server, port
+        self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    @property
+    def service(self):
+        return self.slots[0].loaded.service
+
+    @property
+    def dispatcher(self):
+        return self.service.dispatcher
 
     def complete(self, prompt="abc", **fields):
         return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0} | fields)
@@ -83,17 +98,49 @@ class Running:
         eventually(lambda: not self.dispatcher.num_open_requests and is_idle(self.http))
 
 
-@contextmanager
+@asynccontextmanager
+async def open_on_thread(runtime, front, metrics, make_room):
+    """Hosts an engine that is already loaded, so that a test can reach into it. The channel is the real one."""
+    own, theirs = socket.socketpair()
+    host = threading.Thread(target=EngineHost(runtime, Channel(theirs)).run, daemon=True)
+    host.start()
+    channel = await AsyncChannel.open(own)
+    service = GenerationService(channel, Ready(runtime.input_processor, runtime.description), front, metrics)
+    try:
+        yield Loaded(service)
+    finally:
+        service.engine.close()
+        channel.close()
+        await asyncio.to_thread(host.join)
+        theirs.close()
+
+
+def slot_on_thread(runtime, front, name=NAME, **settings):
+    adapters = {name: adapter.source for name, adapter in runtime.input_processor.adapters.items()}
+    entry = ModelEntry((name,), "/the/root", adapters)
+    return Slot(entry, partial(open_on_thread, runtime, front), front, Pool(), **settings)
+
+
 def serving(runtime, **settings):
-    options = ServerOptions(model_names=(NAME,), **settings)
-    host = HostThread(runtime)
-    service = Service(EngineClient(host.socket), host.ready, "/the/root", options)
-    server = Server(service, options)
-    with bind("127.0.0.1", 0, options.client_timeout) as listener:
+    front = Front(ServerOptions(**settings))
+    return serving_slots(front, [slot_on_thread(runtime, front, reloads=False)], runtime)
+
+
+@contextmanager
+def serving_slots(front, slots, runtime=None):
+    """A slot that does not reload is loaded first."""
+    server = Server(Router(slots, front), slots)
+
+    async def serve():
+        await asyncio.gather(*(slot.load() for slot in slots if not slot.reloads))
+        await server.serve([listener])
+        await asyncio.gather(*(slot.close("the test has ended") for slot in slots))
+
+    with bind("127.0.0.1", 0, front.options.client_timeout) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
         listener.listen()
-        running = Running(runtime, service, server, listener.getsockname()[1])
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        running = Running(runtime, front, slots, server, listener.getsockname()[1])
+        thread = threading.Thread(target=asyncio.run, args=[serve()], daemon=True)
         thread.start()
         try:
             eventually(lambda: server.started)
@@ -102,7 +149,6 @@ def serving(runtime, **settings):
         finally:
             server.should_exit = True
             thread.join(60)
-            host.close()
 
 
 class Turnstile:

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from paceline.hosting import client
-from paceline.hosting.channel import Channel
+from paceline.hosting.channel import AsyncChannel, Channel
 from paceline.hosting.messages import EngineStats, Failed
 from tests.engines import assert_idle, endless, runtime_with
 from tests.server.servers import eventually, read_metrics, serving
@@ -80,8 +80,8 @@ def test_large_messages_cross_in_both_directions_at_once(server):
 
 def test_a_silent_engine_leaves_its_last_stats_and_a_lost_one_fails_once(monkeypatch):
     async def run(own, theirs):
-        engine, listener = client.EngineClient(own), mock.Mock()
-        await engine.connect(listener)
+        engine, listener = client.EngineClient(channel := await AsyncChannel.open(own)), mock.Mock()
+        engine.listen(listener)
         asking = asyncio.ensure_future(engine.stats())
         await asyncio.to_thread(Channel(theirs).receive)
         Channel(theirs).send(EngineStats(kv_usage=0.5))
@@ -93,6 +93,7 @@ def test_a_silent_engine_leaves_its_last_stats_and_a_lost_one_fails_once(monkeyp
         theirs.shutdown(socket.SHUT_WR)
         assert (await engine.stats()).kv_usage == 0.5
         engine.close()
+        channel.close()
         assert listener.mock_calls == [mock.call.on_failure(Failed("first", ""))]
 
     own, theirs = socket.socketpair()

@@ -142,12 +142,12 @@ def test_a_request_that_is_being_prepared_ends_at_once_if_its_client_leaves_or_t
         stuck = pool.submit(server.complete, "a" * 10**5)
         eventually(lambda: entered)
         with server.send_raw({"prompt": "b" * 10**5}):
-            eventually(lambda: len(server.service.preparer._jobs) == 2)
+            eventually(lambda: len(server.front.preparer._jobs) == 2)
         eventually(lambda: read_metrics(server.http).get("http_requests_total[/v1/completions][499]"))
         server.server.handle_exit(signal.SIGTERM, None)
         assert stuck.result().status_code == 503
     release.set()
-    eventually(lambda: not server.service.preparer.is_busy)
+    eventually(lambda: not server.front.preparer.is_busy)
     assert entered == ["a"]
 
 
@@ -184,7 +184,7 @@ def test_shutting_down_refuses_new_requests_and_gives_open_ones_their_time(tiny,
         running = pool.submit(server.complete)
         eventually(lambda: server.dispatcher.num_open_requests)
         server.server.handle_exit(signal.SIGTERM, None)
-        eventually(lambda: server.dispatcher.unavailable_reason)
+        eventually(server.front.preparer._closed.is_set)
         if shutdown_timeout:
             assert [server.http.get("/health").status_code, server.complete().headers["Retry-After"]] == [503, "5"]
         else:

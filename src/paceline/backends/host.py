@@ -30,7 +30,7 @@ from paceline.backends.kv_file import KvFile
 from paceline.backends.sampling import Logprobs
 from paceline.backends.segments import Ints, ints
 from paceline.errors import OptionError
-from paceline.utils.resources import available_memory
+from paceline.utils.resources import available_memory, total_memory
 
 
 class HostBackend(
@@ -65,6 +65,9 @@ class HostBackend(
 
     def free_bytes(self, local_ranks: int) -> int:
         return available_memory() // local_ranks
+
+    def total_bytes(self, local_ranks: int) -> int:
+        return total_memory() // local_ranks
 
     def new_store(self, place: str) -> KvFile:
         if place == "cpu":

@@ -75,7 +75,7 @@ def _flags(name: str, value: object, option: Any) -> Iterator[str]:
         ).lora_modules
         yield from (f"--{name}={json.dumps({'name': one, 'path': path})}" for one, path in (modules or {}).items())
         return
-    for item in value if isinstance(value, list) and option and option.multiple else [value]:
+    for item in value if isinstance(value, list) and (option.multiple if option else name == "model") else [value]:
         if isinstance(item, dict) and (name == "hf-overrides" or not option):
             item = json.dumps(item, default=str)
         if (option or name == "model") and isinstance(item, bool | list | dict | None):

@@ -1,15 +1,20 @@
 """The `paceline fleet` command."""
 
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from paceline.cli.serve import ApiKeys, Host, warn_if_open
+from paceline.cli.serve import ApiKeys, Host
 from paceline.errors import PacelineError
+from paceline.hosting.forks import ForkServer
+from paceline.server.listener import bind, warn_if_open
+from paceline.server.options import ServerOptions
 from paceline.utils.api_keys import server_keys
 from paceline.utils.imports import import_quickly
+from paceline.utils.logs import configure_logging
 
 
 def fleet(
@@ -21,27 +26,32 @@ def fleet(
     address: Annotated[
         str | None,
         typer.Option(
-            help="HOST:PORT of a running Ray cluster, or auto to find one. Default: start a private cluster on "
-            "this machine."
+            help="Run on Ray Serve, on the cluster at this HOST:PORT, or auto to find one. Default: run on this "
+            "machine, with no Ray."
         ),
     ] = None,
 ) -> None:
-    """Serve several models behind one endpoint, on Ray Serve.
+    """Serve several models behind one endpoint, on this machine or on a Ray cluster.
 
     Small models can serve their own clients and draft for the large ones at the same time.
     """
     keys = server_keys(api_key or ())
-    if not (find_spec("ray") and find_spec("aiohttp")):  # aiohttp shows that Ray was installed with Serve.
-        raise PacelineError("a fleet needs Ray Serve; pip install 'paceline[ray]'")
     from paceline.fleet.file import read_fleet
 
     members = read_fleet(file)
+    if address is None:
+        options = ServerOptions(api_keys=keys)
+        configure_logging("text", quiet=False)
+        with bind(host, port, options.client_timeout) as listener, closing(ForkServer()) as forks:
+            import_quickly("paceline.fleet.local")
+            from paceline.fleet.local import run_locally
 
+            run_locally(members, forks, options, listener)
+        return
+    if not (find_spec("ray") and find_spec("aiohttp")):  # aiohttp shows that Ray was installed with Serve.
+        raise PacelineError("--address needs Ray Serve; pip install 'paceline[ray]'")
     import_quickly("paceline.fleet.cluster")
-    from paceline.fleet.cluster import run_fleet
-    from paceline.server.listener import bind
+    from paceline.fleet.cluster import run_on_ray
 
-    if address is None:  # A port that is in use is reported before Ray's slow start.
-        bind(host, port, client_timeout=1).close()
     warn_if_open(host, keys)
-    run_fleet(members, address, host, port, keys)
+    run_on_ray(members, address, host, port, keys)

@@ -7,7 +7,18 @@ from typer.core import TyperCommand
 
 from paceline.config import EngineOptions
 
-_COMMON = ("config", "host", "port", "api_key", "served_model_name", "quantization", "draft", "max_model_len", "help")
+_COMMON = (
+    "models_dir",
+    "config",
+    "host",
+    "port",
+    "api_key",
+    "served_model_name",
+    "quantization",
+    "draft",
+    "max_model_len",
+    "help",
+)
 # The option with which each group begins, in the order of EngineOptions.
 _GROUP_STARTS = {
     "draft": "Speculative decoding",

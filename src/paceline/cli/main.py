@@ -21,6 +21,7 @@ from paceline.cli.keys import draft_keys
 from paceline.cli.options import name_flags
 from paceline.cli.other_engines import flag_of, translate_serve_arguments
 from paceline.cli.serve import serve
+from paceline.cli.served_models import check_lists
 from paceline.cli.terminal import one_line
 from paceline.cli.train import train_draft
 from paceline.errors import OptionError, PacelineError
@@ -70,6 +71,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
                 flags, ignored_keys = with_config_file(typer.main.get_group(app).commands["serve"], flags)
                 ignored += ignored_keys
+            check_lists(typer.main.get_group(app).commands["serve"], flags)
             arguments = ["serve", *flags]
             if ignored:
                 print(one_line(f"Ignoring what has no meaning here: {', '.join(ignored)}."), file=sys.stderr)

@@ -1,26 +1,26 @@
 """The `paceline serve` command."""
 
-import logging
-import os
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from paceline.cli.options import Model, engine_flags
+from paceline.cli.options import engine_flags
+from paceline.cli.served_models import served_models
 from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS, EngineOptions
-from paceline.errors import OptionError, PacelineError
+from paceline.errors import OptionError
+from paceline.hosting.forks import ForkServer
 from paceline.hosting.messages import DraftListen, Load
 from paceline.hosting.process import EngineProcess
-from paceline.server.listener import base_url, bind, listen
+from paceline.server.listener import bind
 from paceline.server.options import ReasoningParserName, ServerOptions, ToolParserName
-from paceline.utils.addresses import check_address, is_loopback
+from paceline.utils.addresses import check_address
 from paceline.utils.api_keys import server_keys
+from paceline.utils.checks import check_number
 from paceline.utils.imports import import_quickly
 from paceline.utils.logs import LogFormat, configure_logging
 from paceline.utils.paths import expand_home
-from paceline.utils.progress import Reporter
 
 _SECONDS_PER_DAY = 86400
 
@@ -36,8 +36,28 @@ ApiKeys = Annotated[
 
 @engine_flags
 def serve(
-    model: Model,
+    model: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="A model on the Hugging Face Hub, a local folder, a GGUF file, or REPO:TYPE for GGUF on the Hub. If "
+            "there are several, each is loaded when a request first names it."
+        ),
+    ] = None,
     *,
+    models_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Serve every GGUF file and model folder in this folder, under its name without .gguf."
+        ),
+    ] = None,
+    max_loaded_models: Annotated[
+        int | None,
+        typer.Option(min=1, help="Keep at most this many models in memory. Default: as many as there is memory for."),
+    ] = None,
+    idle_unload_seconds: Annotated[
+        float | None,
+        typer.Option(help="Unload a model that has had no request for this long. Default: only to make room."),
+    ] = None,
     config: Annotated[
         Path | None,
         typer.Option(
@@ -130,11 +150,12 @@ def serve(
     if draft_listen is not None:
         draft_listen = expand_home(draft_listen)
         check_address("--draft-listen", draft_listen, listens=True, may_leave_host=options.may_draft_off_host)
-    for name in served_model_name or [model]:
-        if name in (options.lora_modules or ()):
-            raise OptionError(f"{name!r} names both the model and an adapter; give --lora-modules another name")
+    if idle_unload_seconds is not None:
+        check_number("--idle-unload-seconds", idle_unload_seconds, 0, 365 * _SECONDS_PER_DAY)
+        if draft_listen:
+            raise OptionError("a drafter must stay loaded; leave out --idle-unload-seconds or --draft-listen")
+    sources = served_models(model or [], models_dir, served_model_name or [], options, draft_listen)
     server_options = ServerOptions(
-        model_names=tuple(served_model_name or [model]),
         api_keys=server_keys(api_key or ()),
         allowed_origins=tuple(allowed_origins or ()),
         max_num_queued_reqs=max_num_queued_reqs,
@@ -144,37 +165,23 @@ def serve(
         logs_request_text=enable_log_requests,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
+        quiet=options.quiet,
     )
 
     configure_logging(log_format, quiet=options.quiet)
     listens = None if draft_listen is None else DraftListen(draft_listen, draft_fairness, draft_max_requests)
-    with (
-        bind(host, port, client_timeout) as listener,
-        closing(EngineProcess(Load(model, options, log_format, listens))) as engine,
-    ):
-        import_quickly("paceline.server.run")  # while the engine loads
-        from paceline.hosting.client import EngineClient
-        from paceline.server.app import Service
-        from paceline.server.run import Server, tune_interpreter_for_serving
+    loads = {names: Load(source, options, log_format, listens) for names, source in sources.items()}
+    with bind(host, port, client_timeout) as listener:
+        if len(loads) == 1 and not models_dir and idle_unload_seconds is None:
+            ((names, load),) = loads.items()
+            process = EngineProcess(load)
+            import_quickly("paceline.server.modes")  # while the engine loads
+            from paceline.server.modes import serve_one
 
-        ready = engine.wait_until_ready()
-        service = Service(EngineClient(engine.socket), ready, model, server_options, engine.pid)
-        server = Server(service, server_options)
-        tune_interpreter_for_serving()
-        listen(listener)
-        if ready.draft_address:
-            Reporter(options.quiet).notice(f"Drafting for others at {ready.draft_address}")
-        warn_if_open(listener.getsockname()[0], server_options.api_keys)
-        Reporter(options.quiet).notice(f"Serving at {base_url(*listener.getsockname()[:2])}")
-        server.run([listener])
-    engine.check()
-    if failure := service.engine.failure:
-        raise PacelineError(failure.last_words)
-    if service.preparer.is_busy:  # Python would wait for that thread at exit, and overrun --shutdown-timeout.
-        os._exit(0)
+            serve_one(names, process, server_options, listener)
+        else:
+            with closing(ForkServer()) as forks:
+                import_quickly("paceline.server.modes")
+                from paceline.server.modes import serve_on_demand
 
-
-def warn_if_open(host: str, keys: tuple[str, ...]) -> None:
-    """Warns if the server is reachable from other hosts without an API key."""
-    if not keys and not is_loopback(host):
-        logging.getLogger("paceline").warning("anyone who reaches this address can use the model; see --api-key")
+                serve_on_demand(loads, forks, server_options, listener, max_loaded_models, idle_unload_seconds)

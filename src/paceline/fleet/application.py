@@ -10,6 +10,7 @@ from paceline.fleet.file import FleetModel
 from paceline.fleet.ingress import Ingress
 from paceline.fleet.replica import Replica
 from paceline.server.options import ServerOptions
+from paceline.server.service import ModelEntry
 from paceline.spec_decode.remote.keys import new_keys
 
 # Ray's access log is off, because it would record paths, which the client wrote.
@@ -22,7 +23,7 @@ def application(members: Sequence[FleetModel], api_keys: tuple[str, ...]) -> App
     """Makes a deployment for each model, and an ingress before them. Each target gets a handle to its drafter."""
     by_name = {member.name: member for member in members}
     draft_keys = new_keys()
-    options = ServerOptions(model_names=tuple(by_name), api_keys=api_keys)
+    options = ServerOptions(api_keys=api_keys)
     deployments: dict[str, Application] = {}
 
     def bind(member: FleetModel) -> Application:
@@ -46,8 +47,8 @@ def application(members: Sequence[FleetModel], api_keys: tuple[str, ...]) -> App
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         logging_config=LOGGING,
     )
-    names = {name: member.name for member in members for name in member.names}
-    return ingress(Ingress).bind({member.name: bind(member) for member in members}, names, options)
+    entries = [ModelEntry.of((member.name,), member.model, member.options) for member in members]
+    return ingress(Ingress).bind(entries, {member.name: bind(member) for member in members}, options)
 
 
 def deployment_name(name: str) -> str:

@@ -1,25 +1,28 @@
-"""The fleet's HTTP endpoint."""
+"""The HTTP endpoint of a fleet on Ray. It has the server's own application, with Ray's replicas as the deployments."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
+from functools import partial
+from itertools import chain
 from typing import Any
 
-import msgspec
-from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
-from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client import Metric
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline.fleet.calls import RAY_ERRORS, Replicas, call_all_replicas
-from paceline.server.app import add_middleware_and_error_handlers
+from paceline.server.app import create_app
 from paceline.server.choices import ChoicesWriter
 from paceline.server.errors import ApiError
 from paceline.server.messages import MessagesWriter
 from paceline.server.middleware import key_digest
 from paceline.server.options import ServerOptions
-from paceline.server.reply import Json, cancel_on_disconnect, event
+from paceline.server.reply import AsgiResponse, Json, cancel_on_disconnect, event
+from paceline.server.request_log import log_fields
+from paceline.server.router import Router
+from paceline.server.service import Front, ModelEntry
+from paceline.utils.logs import configure_logging
 
 # How each route's stream ends if its replica is lost.
 _STREAM_FAILURES: dict[str, Callable[[ApiError], bytes]] = {
@@ -32,124 +35,61 @@ _STREAM_FAILURES: dict[str, Callable[[ApiError], bytes]] = {
 logger = logging.getLogger("paceline")
 
 
-class _ModelField(msgspec.Struct):
-    """The only field of a request's body that the ingress needs."""
-
-    model: str | None = None
-
-
 class Ingress:
-    """Checks the API key and the limits, and forwards each request to a replica of the model that it names."""
-
-    def __init__(self, models: Mapping[str, Replicas], names: Mapping[str, str], options: ServerOptions) -> None:
-        """`names` has the model that serves each name, which is its own or that of one of its adapters."""
-        self._models = models
-        self._names = names
-        self._app = app = FastAPI(openapi_url=None)
-        for path in *_STREAM_FAILURES, "/v1/messages/count_tokens", "/tokenize", "/detokenize":
-            app.post(path)(self._forward)
-        app.get("/v1/models")(self._list_models)
-        app.get("/v1/models/")(self._list_models)
-        app.get("/v1/models/{name:path}")(self._retrieve_model)
-        app.api_route("/health", methods=["GET", "HEAD"])(self._health)
-        app.get("/metrics")(self._metrics)
-        add_middleware_and_error_handlers(app, options)
+    def __init__(self, entries: list[ModelEntry], handles: Mapping[str, Replicas], options: ServerOptions) -> None:
+        configure_logging("text", quiet=False)
+        deployments = [_RayDeployment(entry, handles[entry.names[0]]) for entry in entries]
+        self._app = create_app(Router(deployments, Front(options), is_fleet=True))
 
     async def __call__(self, http_request: Request) -> Response:
-        return _AsgiResponse(self._app)
-
-    async def _forward(self, http_request: Request) -> Response:
-        body = bytes(http_request.state.body)
-        try:
-            name = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=_ModelField).model
-        except (msgspec.DecodeError, RecursionError, UnicodeError):
-            name = None  # The first model's replica will say what is wrong with the body.
-        replicas = self._replicas_of(name or next(iter(self._models)))
-        return _AsgiResponse(_Relay(replicas, http_request.scope["path"], body))
-
-    async def _list_models(self) -> Json:
-        """Lists the models that have a live replica."""
-        return {"object": "list", "data": [card for cards in (await self._model_cards()).values() for card in cards]}
-
-    async def _retrieve_model(self, name: str) -> Json:
-        for cards in await call_all_replicas(self._replicas_of(name), "model_cards"):
-            return next(dict(card) for card in cards if card["id"] == name)
-        raise ApiError(503, f"{name!r} has no replica now; try again shortly")
-
-    async def _health(self) -> Json:
-        """Fails only if no model has a replica, so that one model's failure does not take the others out of service."""
-        has_replica = {name: bool(cards) for name, cards in (await self._model_cards()).items()}
-        if not any(has_replica.values()):
-            raise ApiError(503, "no model has a replica now")
-        return {"status": "ok", "models": has_replica}
-
-    async def _metrics(self) -> Response:
-        """Merges the metrics of all replicas, and labels each sample with its replica."""
-        families: dict[str, Metric] = {}
-        for results in await asyncio.gather(
-            *(call_all_replicas(replicas, "metrics") for replicas in self._models.values())
-        ):
-            for replica_id, text in results:
-                for family in text_string_to_metric_families(text):
-                    merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                    merged.samples += [
-                        sample._replace(labels=sample.labels | {"replica": replica_id}) for sample in family.samples
-                    ]
-        registry: Any = SimpleNamespace(collect=families.values)
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    async def _model_cards(self) -> dict[str, list[Json]]:
-        """Returns each model's entries for /v1/models, with its adapters'. It has none if no replica responds."""
-        results = await asyncio.gather(
-            *(call_all_replicas(replicas, "model_cards") for replicas in self._models.values())
-        )
-        return {name: next(iter(cards), []) for name, cards in zip(self._models, results, strict=True)}
-
-    def _replicas_of(self, name: str) -> Replicas:
-        if name not in self._names:
-            message = f"this fleet has the models {', '.join(map(repr, self._names))}, not {name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return self._models[self._names[name]]
+        return AsgiResponse(self._app)
 
 
-class _AsgiResponse(Response):
-    """A response that an ASGI application writes."""
-
-    def __init__(self, app: Any) -> None:
-        super().__init__()
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
-
-
-class _Relay:
-    """An ASGI application that sends one request to a replica, and relays the replica's response to the client."""
-
-    def __init__(self, replicas: Replicas, path: str, body: bytes) -> None:
+class _RayDeployment:
+    def __init__(self, entry: ModelEntry, replicas: Replicas) -> None:
+        self.entry = entry
         self._replicas = replicas
-        self._path = path
-        self._body = body
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await cancel_on_disconnect(self._relay(scope, receive, send), receive)
+    async def respond(self, http_request: Request) -> Response:
+        return AsgiResponse(partial(self._relay_until_disconnect, http_request))
 
-    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def status(self) -> Json:
+        return await self._ask_first({"loaded": False, "max_model_len": None}, "status")
+
+    async def metrics(self) -> list[Metric]:
+        return list(chain(*await call_all_replicas(self._replicas, "metrics")))
+
+    async def page_state(self, name: str) -> Json:
+        return await self._ask_first({"loaded": False}, "page_state", name)
+
+    async def _ask_first(self, default: Json, method: str, *arguments: object) -> Json:
+        """Each answer comes with its replica's id, so that the page keeps seeing the same replica's counters."""
+        answers: dict[str, Json] = dict(await call_all_replicas(self._replicas, method, *arguments))
+        return answers[min(answers)] if answers else default
+
+    async def _relay_until_disconnect(self, http_request: Request, scope: Scope, receive: Receive, send: Send) -> None:
+        await cancel_on_disconnect(self._relay(http_request, send), receive)
+
+    async def _relay(self, http_request: Request, send: Send) -> None:
+        scope, state = http_request.scope, http_request.state
         messages: Any = self._replicas.options(stream=True).handle_post.remote(
-            self._path, self._body, key_digest(scope)
+            scope["path"], state.model, bytes(state.body), key_digest(scope)
         )
         start_message = None
         try:
             async for message in messages:
-                start_message = start_message or message
-                await send(message)
+                log_fields(scope).update(message.pop("log_fields"))
+                if "type" in message:
+                    start_message = start_message or message
+                    await send(message)
         except RAY_ERRORS as cause:
             logger.warning("a replica failed a request: %s", type(cause).__name__)
             error = ApiError(503, "the model's replica was lost; send the request again")
             if start_message is None:
-                await error.response(scope)(scope, receive, send)
-            elif (b"content-type", b"text/event-stream") in start_message["headers"]:
-                await send({"type": "http.response.body", "body": _STREAM_FAILURES[self._path](error)})
+                raise error from None
+            error.log(scope)
+            if (b"content-type", b"text/event-stream") in start_message["headers"]:
+                await send({"type": "http.response.body", "body": _STREAM_FAILURES[scope["path"]](error)})
         except BaseException:
             messages.cancel()
             raise

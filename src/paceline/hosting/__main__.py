@@ -1,4 +1,7 @@
-"""The entry point of an engine's process. Its arguments are the descriptors of its channel and of its lifeline."""
+"""The entry point of an engine's process, whose arguments are the descriptors of its channel and of its lifeline.
+
+With only one argument, it is the server that forks such processes.
+"""
 
 import errno
 import gc
@@ -10,11 +13,14 @@ import threading
 import time
 import traceback
 from contextlib import ExitStack, closing, suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
-from paceline.errors import OptionError, PacelineError
+from paceline.errors import ModelError, OptionError, PacelineError
 from paceline.hosting.channel import Channel
+from paceline.hosting.forks import serve_forks
 from paceline.hosting.messages import Load, Ready
+from paceline.hosting.room import Neighbours
 from paceline.utils.imports import import_quickly
 from paceline.utils.logs import configure_logging
 
@@ -42,39 +48,61 @@ def host(channel: Channel, progress: Progress) -> None:
     configure_logging(load.log_format, quiet=load.options.quiet)
     with ExitStack() as stack:
         try:
-            runtime, draft_address = _load(load, stack)
+            runtime, ready = _load(load, channel, stack)
         except Exception as error:
             channel.send(_for_the_command(error))
             return
         finally:
             progress.has_loaded.set()
-        channel.send(Ready(runtime.input_processor, runtime.description, draft_address))
-        with suppress(OptionError):  # The server does the same meanwhile, and reports the error.
-            runtime.input_processor.byte_vocabulary.warm_up()
+        channel.send(ready)
+        if not load.num_sharing:
+            with suppress(OptionError):  # The server does the same meanwhile, and reports the error.
+                runtime.input_processor.byte_vocabulary.warm_up()
         gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
         EngineHost(runtime, channel).run()
         progress.may_close.wait()
 
 
-def _load(load: Load, stack: ExitStack) -> "tuple[Runtime, str | None]":
+def _load(load: Load, channel: Channel, stack: ExitStack) -> "tuple[Runtime, Ready]":
     from paceline.build import build
 
-    service = None
+    if load.gpus:
+        _use_only(load.gpus)
+    service = connect = None
     if listen := load.draft_listen:
         from paceline.draft_service.sessions import ServiceOptions
         from paceline.spec_decode.remote.keys import read_keys
         from paceline.spec_decode.remote.sockets import Listener
 
-        listener = stack.enter_context(closing(Listener(listen.address, read_keys(load.options.draft_key))))
+        keys = load.fleet.keys.drafter if load.fleet else read_keys(load.options.draft_key)
+        listener = stack.enter_context(closing(Listener(listen.address, keys)))
         service = ServiceOptions(listener, listen.fairness, listen.max_requests)
-    runtime = stack.enter_context(closing(build(load.model, load.options, service=service)))
-    return runtime, service.listener.address if service else None
+    if load.fleet and load.fleet.is_drafted:
+        from paceline.spec_decode.remote.client.pool import DrafterPool
+
+        connect = partial(DrafterPool, (), load.fleet.keys.target)
+    neighbours = Neighbours(channel, load.num_sharing) if load.num_sharing else None
+    runtime = build(load.model, load.options, service=service, connect=connect, neighbours=neighbours)
+    stack.callback(runtime.close)
+    draft_address = service.listener.address if service else None
+    peak_bytes = neighbours.peak_bytes if neighbours else 0
+    return runtime, Ready(runtime.input_processor, runtime.description, draft_address, peak_bytes)
+
+
+def _use_only(gpus: tuple[int, ...]) -> None:
+    """CUDA reads the variable when it is first used, which counting the GPUs does not do."""
+    import torch
+
+    if max(gpus) >= (count := torch.cuda.device_count()):
+        raise ModelError(f"the fleet asks for more gpus than the {count} of this machine; lower gpus or replicas")
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[index] for index in gpus)
 
 
 def _for_the_command(error: Exception) -> Exception:
     """Returns an error that the command line reports in one line, in a class that needs no import. Raises any other."""
-    if isinstance(error, PacelineError):
-        return error
+    if isinstance(error, PacelineError):  # A subclass with further arguments could not be unpickled.
+        return (OptionError if isinstance(error, OptionError) else PacelineError)(str(error))
     if isinstance(error, MemoryError):
         return MemoryError()
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -92,8 +120,7 @@ def _end_with_the_server(lifeline: socket.socket, progress: Progress) -> None:
     os._exit(1)
 
 
-def main() -> None:
-    end, lifeline = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
+def run_engine(end: socket.socket, lifeline: socket.socket) -> NoReturn:
     for one in end, lifeline:
         one.set_inheritable(False)
     progress, status = Progress(), 1
@@ -108,6 +135,15 @@ def main() -> None:
         traceback.print_exc()
     finally:
         os._exit(status)  # All is closed, and the server would have to wait for Python to take torch apart.
+
+
+def main() -> None:
+    ends = [socket.socket(fileno=int(argument)) for argument in sys.argv[1:]]
+    if len(ends) > 1:
+        run_engine(*ends)
+    import_quickly("paceline.hosting.host")
+    serve_forks(ends[0], run_engine)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -7,22 +7,43 @@ import asyncio
 import pickle
 import socket
 import threading
+from contextlib import suppress
 
 _LENGTH_BYTES = 8
 
 
-def frame(message: object) -> bytes:
+def _frame(message: object) -> bytes:
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return len(payload).to_bytes(_LENGTH_BYTES) + payload
 
 
-async def read_message(reader: asyncio.StreamReader) -> object:
-    """Returns None once the other side has gone."""
-    try:
-        payload = await reader.readexactly(int.from_bytes(await reader.readexactly(_LENGTH_BYTES)))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return None
-    return pickle.loads(payload)
+class AsyncChannel:
+    """The end that is on an event loop. Sending never waits."""
+
+    def __init__(self, end: socket.socket, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._socket, self._reader, self._writer = end, reader, writer
+
+    @classmethod
+    async def open(cls, end: socket.socket) -> "AsyncChannel":
+        """The channel takes over the socket."""
+        return cls(end, *await asyncio.open_unix_connection(sock=end))
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(_frame(message))
+
+    async def receive(self) -> object:
+        """Returns None once the other side has gone."""
+        try:
+            payload = await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+        return pickle.loads(payload)
+
+    def close(self) -> None:
+        with suppress(OSError):  # This takes effect at once, even if the loop never runs again.
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._writer.transport.abort()
 
 
 class Channel:
@@ -34,7 +55,7 @@ class Channel:
 
     def send(self, message: object) -> None:
         """A message to a side that has gone is dropped, since `receive` reports that."""
-        data = frame(message)
+        data = _frame(message)
         try:
             with self._send_lock:
                 self._socket.sendall(data)

@@ -2,16 +2,14 @@
 
 import asyncio
 import logging
-import socket
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Protocol
 
 from paceline.engine.request_spec import RequestSpec
 from paceline.engine.step_output import StepOutput
-from paceline.hosting.channel import frame, read_message
-from paceline.hosting.messages import Add, AskForStats, EngineStats, Failed, NotAdded, Remove
+from paceline.hosting.channel import AsyncChannel
+from paceline.hosting.messages import Add, AskForStats, EngineStats, Failed, NotAdded, Remove, UseDrafters
 
 _STATS_SECONDS = 5.0  # Prometheus gives up a scrape after ten.
 
@@ -30,47 +28,45 @@ class EngineListener(Protocol):
 class EngineClient:
     """No method waits for a step. The host waits for the client only if that has left many steps unread."""
 
-    def __init__(self, end: socket.socket) -> None:
-        """The client takes over the socket, whose host must be ready."""
-        self.failure: Failed | None = None
-        self._socket = end
+    def __init__(self, channel: AsyncChannel) -> None:
+        """The host must be ready."""
+        self._channel = channel
+        self._failure: asyncio.Future[Failed] = asyncio.get_running_loop().create_future()
         self._stats = EngineStats()
         self._awaited_stats: deque[asyncio.Future[None]] = deque()
 
-    async def connect(self, listener: EngineListener) -> None:
+    def listen(self, listener: EngineListener) -> None:
         self._listener = listener
-        reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        self._reading = asyncio.create_task(self._read(reader))
+        self._reading = asyncio.create_task(self._read())
 
     def close(self) -> None:
-        """Makes the host stop, once its current step is done."""
+        """Call this before the channel is closed, which would look like the loss of the host."""
         self._reading.cancel()
-        with suppress(OSError):  # This takes effect at once, even if the loop never runs again.
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._writer.transport.abort()
+
+    async def wait_for_failure(self) -> Failed:
+        return await asyncio.shield(self._failure)
+
+    def use_drafters(self, addresses: Sequence[str]) -> None:
+        self._channel.send(UseDrafters(addresses))
 
     def add(self, specs: Sequence[RequestSpec]) -> None:
-        self._send(Add(specs))
+        self._channel.send(Add(specs))
 
     def remove(self, request_ids: Sequence[int]) -> None:
         """Steps that have these requests' tokens may still arrive."""
-        self._send(Remove(request_ids))
+        self._channel.send(Remove(request_ids))
 
     async def stats(self) -> EngineStats:
         """Returns the last ones if the host does not answer, since a monitor needs the other metrics most then."""
         if not self._reading.done():
             self._awaited_stats.append(answered := asyncio.get_running_loop().create_future())
-            self._send(AskForStats())
+            self._channel.send(AskForStats())
             await asyncio.wait([answered, self._reading], timeout=_STATS_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         return self._stats
 
-    def _send(self, message: object) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(frame(message))
-
-    async def _read(self, reader: asyncio.StreamReader) -> None:
+    async def _read(self) -> None:
         try:
-            while (message := await read_message(reader)) is not None:
+            while (message := await self._channel.receive()) is not None:
                 match message:
                     case StepOutput():
                         self._listener.on_step(message)
@@ -81,7 +77,7 @@ class EngineClient:
                         self._listener.on_not_added(request_ids)
                     case Failed():
                         self._fail(message)
-            if not self.failure:
+            if not self._failure.done():
                 logger.error("the engine failed: its process has ended")
         except asyncio.CancelledError:
             raise
@@ -90,6 +86,6 @@ class EngineClient:
         self._fail(Failed())
 
     def _fail(self, failure: Failed) -> None:
-        if not self.failure:
-            self.failure = failure
+        if not self._failure.done():
+            self._failure.set_result(failure)
             self._listener.on_failure(failure)

@@ -12,7 +12,7 @@ from paceline.engine.request import Request
 from paceline.engine.request_spec import RequestSpec
 from paceline.errors import ModelError, PacelineError
 from paceline.hosting.channel import Channel
-from paceline.hosting.messages import Add, AskForStats, EngineStats, Failed, NotAdded, Remove
+from paceline.hosting.messages import Add, AskForStats, EngineStats, Failed, NotAdded, Remove, UseDrafters
 from paceline.hosting.stats import read_stats
 
 _RANK_CHECK_SECONDS = 0.1
@@ -101,6 +101,8 @@ class EngineHost:
                 for job in self._compiling.copy():  # It may be about to add these very requests.
                     job.add_done_callback(lambda _: self._queue(remove))
                 self._queue(remove)
+            case UseDrafters(addresses) if self._runtime.remote:  # The engine may hold the clients' lock for a while.
+                self._compiler.submit(self._runtime.remote.clients.update_addresses, addresses)
             case AskForStats():
                 self._channel.send(self._stats())
 

@@ -5,20 +5,28 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from paceline.config import EngineOptions
+from paceline.config import DRAFT_FAIRNESS, DRAFT_MAX_REQUESTS, EngineOptions
 from paceline.utils.logs import LogFormat
 
 if TYPE_CHECKING:  # An engine's process is started before anything heavy is imported.
     from paceline.engine.input_processor import InputProcessor
     from paceline.engine.request_spec import RequestSpec
+    from paceline.spec_decode.remote.keys import KeyPair
 
 
 class DraftListen(NamedTuple):
     """The values of --draft-listen and of the flags that go with it."""
 
     address: str
-    fairness: int
-    max_requests: int
+    fairness: int = DRAFT_FAIRNESS
+    max_requests: int = DRAFT_MAX_REQUESTS
+
+
+class FleetLink(NamedTuple):
+    """What a replica on Ray needs for drafting. A drafted one learns its drafters' addresses from `UseDrafters`."""
+
+    keys: KeyPair
+    is_drafted: bool
 
 
 class Load(NamedTuple):
@@ -26,8 +34,22 @@ class Load(NamedTuple):
 
     model: str
     options: EngineOptions
-    log_format: LogFormat
+    log_format: LogFormat = "text"
     draft_listen: DraftListen | None = None
+    fleet: FleetLink | None = None
+    gpus: tuple[int, ...] = ()  # the only ones that it may use, as indices among the visible ones
+    num_sharing: int | None = None  # If it is loaded on demand, the most models that may be in memory at once.
+
+
+class NeedsRoom(NamedTuple):
+    """A model that is loaded on demand sends this before it reads its weights, and waits for `Room`."""
+
+    is_short: bool  # whether the last `Room` left it too little memory, so that another model must go
+
+
+class Room(NamedTuple):
+    promised_bytes: int  # what the loaded models may yet take of the host's free memory
+    has_neighbours: bool
 
 
 class Ready(NamedTuple):
@@ -36,6 +58,7 @@ class Ready(NamedTuple):
     input_processor: InputProcessor
     description: str  # the line that is printed at start
     draft_address: str | None = None  # at which the engine drafts for others
+    peak_bytes: int = 0  # the most host memory that a model which is loaded on demand will come to hold
 
 
 class Add(NamedTuple):
@@ -44,6 +67,10 @@ class Add(NamedTuple):
 
 class Remove(NamedTuple):
     request_ids: Sequence[int]
+
+
+class UseDrafters(NamedTuple):
+    addresses: Sequence[str]
 
 
 class AskForStats(NamedTuple):

@@ -5,67 +5,74 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
 
 from paceline.errors import PacelineError
 from paceline.hosting.channel import Channel
-from paceline.hosting.messages import Load, Ready
+from paceline.hosting.messages import Load
+
+
+class Child(Protocol):
+    """What is needed of `subprocess.Popen`."""
+
+    @property
+    def pid(self) -> int: ...
+
+    def wait(self) -> int: ...
+
+    def kill(self) -> None: ...
 
 
 class EngineProcess:
-    """A child process that loads a model and hosts its engine. It ends when this process does, however that ends."""
+    """A process that loads a model and hosts its engine. It ends when this process does, however that ends."""
 
-    def __init__(self, load: Load) -> None:
-        self._is_ready = False
+    def __init__(self, load: Load, launch: Callable[[list[socket.socket]], Child] | None = None) -> None:
+        """`launch` starts the process with its ends of the two socket pairs. By default it is spawned."""
+        self.load = load
+        self.has_loaded = False
+        self._status = 0
         self.socket, their_socket = socket.socketpair()
         # A byte on this pair lets the child close in good order. Its closing ends the child, whatever that is doing.
         self._lifeline, their_lifeline = socket.socketpair()
         with their_socket, their_lifeline:
-            self._process = _spawn([their_socket, their_lifeline])
-        self.pid = self._process.pid
+            self._child = (launch or spawn)([their_socket, their_lifeline])
         Channel(self.socket).send(load)
 
-    def wait_until_ready(self) -> Ready:
-        """Raises the error that kept the model from loading, as if it had been loaded here."""
-        answer = Channel(self.socket).receive()
-        if isinstance(answer, Exception):
-            raise answer
-        if not isinstance(answer, Ready):
-            raise self._unexpected_end(self._process.wait())
-        self._is_ready = True
-        return answer
+    @property
+    def pid(self) -> int:
+        return self._child.pid
 
-    def close(self) -> None:
-        """Waits until the engine has written its disk cache and ended its workers. Ctrl-C cuts that short."""
-        with ExitStack() as stack:
-            stack.callback(self._process.wait)
-            stack.callback(self._process.kill)
-            stack.callback(self._lifeline.close)
-            self.socket.close()
-            if self._is_ready:
-                with suppress(ConnectionError):
-                    self._lifeline.send(b".")
-            else:
-                self._lifeline.close()
-            self._process.wait()
+    def stop(self) -> None:
+        """A loaded engine ends once its channel is closed too, after writing its disk cache. A load ends at once."""
+        if self.has_loaded:
+            with suppress(ConnectionError):
+                self._lifeline.send(b".")
+        else:
+            self._lifeline.close()
 
-    def check(self) -> None:
-        """Raises an error if the process has been killed or has crashed."""
-        if status := self._process.poll():
-            raise self._unexpected_end(status)
+    def wait(self) -> None:
+        with self._lifeline:
+            self._status = self._child.wait()
 
-    @staticmethod
-    def _unexpected_end(status: int) -> PacelineError:
-        if status == -signal.SIGKILL:
+    def kill(self) -> None:
+        self._child.kill()
+
+    def crash(self) -> PacelineError | None:
+        """After `wait`, returns an error if a signal has ended the process. It reports any other cause by itself."""
+        if self._status == -signal.SIGKILL:
             return PacelineError(
                 "the engine's process was killed, perhaps for lack of memory; if so, try quantization int8, or a lower "
                 "kv_cache_memory_bytes"
             )
-        cause = signal.strsignal(-status) if status < 0 else f"status {status}"
-        return PacelineError(f"the engine's process has ended ({cause}); see the log above")
+        if self._status < 0:
+            return PacelineError(f"the engine's process has ended ({signal.strsignal(-self._status)})")
+        return None
 
 
-def _spawn(ends: list[socket.socket]) -> "subprocess.Popen[bytes]":
+def spawn(ends: list[socket.socket]) -> "subprocess.Popen[bytes]":
+    """Runs this package's `__main__` with these sockets."""
     for end in ends:
         end.set_inheritable(True)
     # A terminal and systemd signal every process, but the engine must go on while the server drains its requests.

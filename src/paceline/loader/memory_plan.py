@@ -17,7 +17,7 @@ from paceline.loader.head_checkpoint import HeadCheckpoint
 from paceline.utils.resources import format_bytes
 
 _DRAFT_PAGES = 4  # what a request needs for its draft, beyond the pages of its tokens
-_USABLE_SHARE = 0.9  # of the memory that the weights leave, for a KV cache whose size is not given
+USABLE_SHARE = 0.9  # of the memory that the weights leave, for a KV cache whose size is not given
 # The offload store holds this many full contexts. Without a limit, cached prefixes would grow it for ever.
 _OFFLOADED_CONTEXTS = 2
 # A draft model reads compressed prompts. So its KV cache takes only this share of the target's bytes, once it has the
@@ -103,6 +103,8 @@ class MemoryBudget:
         fixed_bytes += drafter.borrowed_bytes(target, backend) if isinstance(drafter, HeadCheckpoint) else 0
         num_seats = options.max_num_seqs or backend.traits.default_max_num_seqs
         fixed_bytes += backend.seat_table_bytes(num_seats, checkpoints.max_model_len)
+        self._fixed_bytes = fixed_bytes
+        self.context_pages = _context_pages(checkpoints)
         self._spare_bytes = free_bytes - fixed_bytes
         if self._kv_bytes(1) > self._spare_bytes:
             if drafter:
@@ -128,20 +130,24 @@ class MemoryBudget:
         options, pools = self._options, self.target_pools
         if options.kv_cache_memory_bytes is not None:
             return _pages_within(options.kv_cache_memory_bytes, pools.num_bytes)
-        one_context = _context_pages(self.checkpoints)
+        one_context = self.context_pages
         max_num_seqs = options.max_num_seqs or self._traits.default_max_num_seqs
         most_useful = max(one_context, pools.pages_per_window) * max_num_seqs
         wanted = min(max(one_context, _pages_within(self._traits.default_max_kv_bytes, self._kv_bytes)), most_useful)
         return min(wanted, self.max_pages())
 
+    def num_bytes(self, num_pages: int) -> int:
+        """All the memory of these models, if the target's KV cache has this many pages."""
+        return self._fixed_bytes + self._kv_bytes(num_pages)
+
     def max_pages(self) -> int:
         """The most pages that there is memory for. A size that the user gives may use all of it."""
-        share = _USABLE_SHARE if self._options.kv_cache_memory_bytes is None else 1
+        share = USABLE_SHARE if self._options.kv_cache_memory_bytes is None else 1
         return max(1, _pages_within(int(share * self._spare_bytes), self._kv_bytes))
 
     def min_pages_beside_drafter(self) -> int:
         """What a drafter that nobody asked for must leave of this budget's pages: a whole context, or else half."""
-        return min(_context_pages(self.checkpoints), self.target_pages() // 2)
+        return min(self.context_pages, self.target_pages() // 2)
 
     def _check_given_size(self, num_bytes: int) -> None:
         pools = self.target_pools

@@ -1,9 +1,11 @@
 """The server's listening socket. This imports nothing heavy, so that a port in use is reported at once."""
 
+import logging
 import socket
 from contextlib import ExitStack
 
 from paceline.errors import OptionError
+from paceline.utils.addresses import is_loopback
 
 
 def bind(host: str, port: int, client_timeout: float) -> socket.socket:
@@ -29,6 +31,12 @@ def listen(listener: socket.socket) -> None:
         raise OptionError(
             f"cannot listen on port {listener.getsockname()[1]} ({error}); choose another --port"
         ) from error
+
+
+def warn_if_open(host: str, keys: tuple[str, ...]) -> None:
+    """Warns if the server is reachable from other hosts without an API key."""
+    if not keys and not is_loopback(host):
+        logging.getLogger("paceline").warning("anyone who reaches this address can use the model; see --api-key")
 
 
 def base_url(host: str, port: int) -> str:

@@ -1,17 +1,19 @@
 """The server's Prometheus metrics, under vLLM's names."""
 
 import math
-import os
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain
 
+import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from paceline.engine.outputs import RequestOutput
-from paceline.hosting.messages import EngineStats, Reading
+from paceline.hosting.messages import Reading
 from paceline.kv_cache.partial.drift import PartialMetrics
 
 _SECONDS_BUCKETS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
@@ -24,7 +26,6 @@ _VLLM_METRICS = {
     *("time_to_first_token_seconds", "inter_token_latency_seconds", "request_time_per_output_token_seconds"),
     *("e2e_request_latency_seconds", "request_prompt_tokens", "request_generation_tokens"),
 }
-_SUMMED_OVER_PROCESSES = {"process_cpu_seconds", "process_resident_memory_bytes", "process_virtual_memory_bytes"}
 
 
 class _Progress:
@@ -57,12 +58,10 @@ class _Progress:
 class Metrics:
     """The metrics of one model. As in vLLM, a request here is an engine request: one choice of one prompt."""
 
-    def __init__(self, model_name: str, engine_pid: int | None) -> None:
-        """`engine_pid` is None if the engine is in this process."""
+    def __init__(self, model_name: str) -> None:
         self.progress = _Progress()
         self._model_name = model_name
         self._registry = registry = CollectorRegistry()
-        self._processes = [_process_collector(pid) for pid in (os.getpid(), engine_pid) if pid]
 
         def counter(name: str, description: str) -> Counter:
             return Counter(f"paceline:{name}", description, ["model_name"], registry=registry).labels(model_name)
@@ -114,41 +113,75 @@ class Metrics:
         self.finished_requests = {
             reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")
         }
+
+    def families(self, engine_readings: Sequence[Reading]) -> list[Metric]:
+        readings = [_family(self._model_name, reading) for reading in (*engine_readings, *self.progress.readings())]
+        return [*readings, self.progress.inter_token_latency(self._model_name), *self._registry.collect()]
+
+
+class ServerMetrics:
+    """The metrics that belong to no one model, and the text of them all."""
+
+    def __init__(self, default_model_name: str) -> None:
+        self._default_model_name = default_model_name
         self._http_requests = Counter(
             "paceline:http_requests",
             "Number of HTTP requests, by route and status.",
             ["model_name", "route", "status"],
-            registry=registry,
+            registry=None,
         )
 
-    def count_http_request(self, route: str, status: int) -> None:
-        self._http_requests.labels(self._model_name, route, status).inc()
+    def count_http_request(self, model_name: str | None, route: str, status: int) -> None:
+        self._http_requests.labels(model_name or self._default_model_name, route, status).inc()
 
-    def text(self, stats: EngineStats) -> bytes:
-        """Returns all metrics in Prometheus's text format."""
-        readings = [self._family(reading) for reading in (*stats.readings, *self.progress.readings())]
-        latencies = self.progress.inter_token_latency(self._model_name)
-        return generate_latest(_Scrape([*self._process_families(), *readings, latencies, *self._registry.collect()]))
+    def text(self, of_models: Iterable[Metric]) -> bytes:
+        """Returns all metrics in Prometheus's text format, in which a family may appear only once."""
+        merged: dict[str, Metric] = {}
+        for family in chain(process_families(), self._http_requests.collect(), of_models):
+            own = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            own.samples += family.samples
+        return generate_latest(_Scrape(list(merged.values())))
 
-    def _family(self, reading: Reading) -> Metric:
-        kind, name, description, values, label = reading
-        family_type = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
-        family = family_type(f"paceline:{name}", description, labels=["model_name", label] if label else ["model_name"])
-        if isinstance(values, Mapping):
-            for label_value, value in values.items():
-                family.add_metric([self._model_name, label_value], value)
-        else:
-            family.add_metric([self._model_name], values)
-        return family
 
-    def _process_families(self) -> list[Metric]:
-        """The memory and the CPU time are those of the server and its engine together."""
-        own, *others = (list(process.collect()) for process in self._processes)
-        more = {family.name: family.samples[0].value for families in others for family in families}
-        for family in own:
-            if family.name in _SUMMED_OVER_PROCESSES:
-                family.samples = [one._replace(value=one.value + more.get(family.name, 0)) for one in family.samples]
-        return own
+def loading_families(model_name: str, is_loaded: bool, num_loads: int) -> list[Metric]:
+    readings = [
+        Reading("gauge", "model_loaded", "Whether the model is in memory.", is_loaded),
+        Reading("counter", "model_loads", "Number of times that the model was loaded.", num_loads),
+    ]
+    return [_family(model_name, reading) for reading in readings]
+
+
+def process_families() -> list[Metric]:
+    """The memory and the CPU time are those of this process and of all below it."""
+    own, totals = psutil.Process(), defaultdict[str, float](float)
+    for process in own, *own.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            memory = process.memory_info()
+            totals["process_resident_memory_bytes"] += memory.rss
+            totals["process_virtual_memory_bytes"] += memory.vms
+            totals["process_cpu_seconds"] += sum(process.cpu_times()[:4])  # with that of its children that have ended
+    families = list(ProcessCollector(registry=None).collect())
+    for family in families:
+        family.samples = [one._replace(value=totals.get(family.name, one.value)) for one in family.samples]
+    return families
+
+
+def with_label(families: list[Metric], name: str, value: str) -> list[Metric]:
+    for family in families:
+        family.samples = [sample._replace(labels=sample.labels | {name: value}) for sample in family.samples]
+    return families
+
+
+def _family(model_name: str, reading: Reading) -> Metric:
+    kind, name, description, values, label = reading
+    family_type = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
+    family = family_type(f"paceline:{name}", description, labels=["model_name", label] if label else ["model_name"])
+    if isinstance(values, Mapping):
+        for label_value, value in values.items():
+            family.add_metric([model_name, label_value], value)
+    else:
+        family.add_metric([model_name], values)
+    return family
 
 
 class _Scrape:
@@ -211,10 +244,6 @@ class RequestRecorder:
             metrics.output_length.observe(self._num_output_tokens)
             if self._num_output_tokens > 1:
                 metrics.time_per_output_token.observe((now - self._first_token_time) / (self._num_output_tokens - 1))
-
-
-def _process_collector(pid: int) -> ProcessCollector:
-    return ProcessCollector(pid=lambda: pid, registry=None)
 
 
 def _vllm_name(name: str) -> str:

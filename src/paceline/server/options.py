@@ -13,7 +13,6 @@ ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "openai_gpto
 class ServerOptions:
     """The values of the flags that `paceline serve` adds to the engine options. Timeouts are in seconds."""
 
-    model_names: tuple[str, ...]  # A request that names no model is answered under the first name.
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     max_num_queued_reqs: int = 1024
@@ -23,3 +22,4 @@ class ServerOptions:
     logs_request_text: bool = False
     tool_call_parser: ToolParserName = "auto"
     reasoning_parser: ReasoningParserName = "auto"
+    quiet: bool = False

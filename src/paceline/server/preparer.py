@@ -1,7 +1,7 @@
 """Parses and tokenizes requests on worker threads, so that this never blocks the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -28,12 +28,16 @@ class Preparer:
         return bool(self._jobs)
 
     async def run(self, http_request: Request, prepare: Callable[[], _Result]) -> _Result:
-        """Raises an ApiError as soon as the client leaves or the server shuts down. A queued job is dropped."""
+        """A job that is still queued when `wait` gives up is dropped."""
         is_large = len(http_request.state.body) > SMALL_BODY_BYTES
         job = (self._large_body_thread if is_large else self._threads).submit(prepare)
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
-        result = asyncio.wrap_future(job)
+        return await self.wait(http_request, asyncio.wrap_future(job))
+
+    async def wait(self, http_request: Request, awaitable: Awaitable[_Result]) -> _Result:
+        """Cancels `awaitable` and raises an ApiError as soon as the client leaves or the server shuts down."""
+        result = asyncio.ensure_future(awaitable)
         waits: list[asyncio.Future[Any]] = [
             result,
             asyncio.ensure_future(self._closed.wait()),
@@ -43,12 +47,15 @@ class Preparer:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             if result.done():
                 return result.result()
-            if self._closed.is_set():
-                raise ApiError(503, "the server is shutting down")
+            self.check_open()
             raise ApiError(CLIENT_LEFT, "the client has left", code="client_left")
         finally:
             for wait in waits:
                 wait.cancel()
+
+    def check_open(self) -> None:
+        if self._closed.is_set():
+            raise ApiError(503, "the server is shutting down")
 
     def close(self) -> None:
         self._closed.set()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.engine.outputs import RequestOutput
 from paceline.engine.request_spec import RequestSpec
@@ -58,6 +58,17 @@ class PreparedRequest:
     specs: list[RequestSpec]  # The `n` choices of the first prompt come first, then those of the next.
     writer: ResponseWriter
     is_streamed: bool
+
+
+class AsgiResponse(Response):
+    """A response that an ASGI application writes."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
 
 class GenerationResponse(Response):

@@ -29,9 +29,14 @@ class RequestLogMiddleware:
     """Logs and counts every request, once its response has ended."""
 
     def __init__(
-        self, app: ASGIApp, routes: Sequence[BaseRoute], count: Callable[[str, int], object], *, logs_text: bool
+        self,
+        app: ASGIApp,
+        routes: Sequence[BaseRoute],
+        count: Callable[[str | None, str, int], object],
+        *,
+        logs_text: bool,
     ) -> None:
-        """`count` gets the route and the status. Only with `logs_text` does a line have the request's body."""
+        """`count` gets the model, the route and the status. Only with `logs_text` does a line have the body."""
         self._app = app
         self._routes = [route for route in routes if isinstance(route, Route)]
         self._count = count
@@ -54,7 +59,7 @@ class RequestLogMiddleware:
             raise
         finally:
             route = next((one.path for one in self._routes if one.matches(scope)[0] != Match.NONE), None)
-            self._count(route or "other", status)
+            self._count(fields.get("model"), route or "other", status)
             if status >= 400 or route not in _POLLED_ROUTES:
                 text = fields.pop("text", {})
                 line = {"method": scope["method"], "route": route or quote(scope["path"][:_MAX_PATH_CHARACTERS])}

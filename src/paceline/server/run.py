@@ -2,18 +2,25 @@
 
 import asyncio
 import gc
+import os
 import socket
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from types import FrameType
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from paceline.server.app import Service, create_app
+from paceline.server.app import create_app
+from paceline.server.listener import base_url, listen, warn_if_open
 from paceline.server.middleware import ABORT_CONNECTION
-from paceline.server.options import ServerOptions
+from paceline.server.router import Router
+from paceline.server.slot import Slot
+from paceline.utils.progress import Reporter
 
+_SHUT_DOWN = "the server shut down before the answer was finished"
 # Clients and load balancers drop idle connections sooner than this, so they never reuse one that is being closed.
 _KEEP_ALIVE_SECONDS = 120
 # At shutdown, requests that did not finish get this long to send their errors.
@@ -39,31 +46,55 @@ class _Connection(H11Protocol):
         self.app_state = {**self.app_state, ABORT_CONNECTION: transport.abort}
 
 
+def run_server(
+    router: Router, slots: Sequence[Slot], listener: socket.socket, running: AbstractAsyncContextManager[None]
+) -> None:
+    """Serves within `running`, which loads what must be loaded first. Raises the error of a slot that is lost."""
+    options = router.front.options
+    server = Server(router, slots)
+
+    async def serve() -> None:
+        try:
+            async with running:
+                tune_interpreter_for_serving()
+                listen(listener)
+                warn_if_open(listener.getsockname()[0], options.api_keys)
+                Reporter(options.quiet).notice(f"Serving at {base_url(*listener.getsockname()[:2])}")
+                await server.serve([listener])
+        finally:
+            await asyncio.gather(*(slot.close(_SHUT_DOWN) for slot in slots))
+
+    asyncio.run(serve())
+    for slot in slots:
+        if slot.failure and not slot.reloads:
+            raise slot.failure
+    if router.front.preparer.is_busy:  # Python would wait for that thread at exit, and overrun --shutdown-timeout.
+        os._exit(0)
+
+
 class Server(uvicorn.Server):
     """A uvicorn server that drains its requests at shutdown, and exits if it can serve no more."""
 
-    def __init__(self, service: Service, options: ServerOptions) -> None:
+    def __init__(self, router: Router, slots: Sequence[Slot]) -> None:
         config = uvicorn.Config(
-            create_app(service, options),
+            create_app(router),
             loop="asyncio",  # The server behaves the same whether or not uvloop is installed.
             http=_Connection,  # h11 bounds the size of headers.
             ws="none",
-            lifespan="on",
+            lifespan="off",
             log_config=None,
             access_log=False,  # The access log would record paths and queries, which the client wrote.
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=2 * _FINAL_SEND_SECONDS,
         )
         super().__init__(config)
-        self._dispatcher = service.dispatcher
-        self._engine = service.engine
-        self._preparer = service.preparer
-        self._shutdown_timeout = options.shutdown_timeout
+        self._slots = slots
+        self._front = router.front
         self._skip_draining = False
 
     async def on_tick(self, counter: int) -> bool:
-        """Ends the server if the engine fails or a rank is lost. It cannot recover, so a supervisor must restart it."""
-        return self._engine.failure is not None or await super().on_tick(counter)
+        """Ends the server if its one model has failed, so that a supervisor restarts it."""
+        return any(not (slot.loaded or slot.reloads) for slot in self._slots) or await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal starts a graceful shutdown, and a second stops waiting for open requests."""
@@ -72,12 +103,15 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Keeps listening while open requests finish, so that health checks and new requests get a 503."""
-        self._dispatcher.unavailable_reason = "the server is shutting down"
-        self._preparer.close()
-        deadline = time.monotonic() + self._shutdown_timeout
-        while self._dispatcher.num_open_requests and time.monotonic() < deadline and not self._skip_draining:
+        self._front.preparer.close()
+        deadline = time.monotonic() + self._front.options.shutdown_timeout
+        while any(slot.num_open_requests for slot in self._slots) and time.monotonic() < deadline:
+            if self._skip_draining:
+                break
             await asyncio.sleep(0.05)
-        self._dispatcher.fail_all("the server shut down before the answer was finished")
+        for slot in self._slots:
+            if slot.loaded:
+                slot.loaded.service.fail_all(_SHUT_DOWN)
         asyncio.get_running_loop().call_later(_FINAL_SEND_SECONDS, self._drop_clients)
         await super().shutdown(sockets)
 

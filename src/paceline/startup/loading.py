@@ -77,6 +77,7 @@ def load_models(
     *,
     runner_class: type[ModelRunner] = ModelRunner,
     store: KvStore | None = None,
+    max_pages: int | None = None,
 ) -> LoadedModels:
     """Downloads and packs the weights. Only the target is split among `tp_group`, and only it gets `runner_class`."""
     defaults = _generation_defaults(checkpoints.target, checkpoints.target.adapter)
@@ -116,7 +117,7 @@ def load_models(
         fetched = choices.next(memory.budget(None).min_pages_beside_drafter())
     budget = memory.budget(fetched and fetched.drafter)
     target_pools = budget.target_pools
-    num_pages = tp_group.all_reduce_min(budget.target_pages())
+    num_pages = tp_group.all_reduce_min(min(budget.target_pages(), max_pages or memory_plan.MAX_PAGES))
     num_offload_pages = memory_plan.offload_pages(budget.checkpoints, options)
     runner = runner_class(decoder, allocator=target_pools.new_allocator(num_pages), **runner_settings)
     loaded = LoadedModels(

@@ -27,7 +27,7 @@ def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process can still allocate, within both the host's memory and the cgroup's limit."""
     available = _available_to_host(root)
     for folder in _cgroup_folders(root, "memory"):
-        if limit := _read_numbers(folder / "memory.max") or _read_numbers(folder / "memory.limit_in_bytes"):
+        if limit := _memory_limit(folder):
             # Only anonymous memory counts as used, since the kernel evicts the page cache when memory is short.
             words = _read(folder / "memory.stat").split()
             usage = dict(zip(words[::2], words[1::2], strict=False))
@@ -35,11 +35,21 @@ def available_memory(root: Path = Path("/")) -> int:
     return available
 
 
+def total_memory(root: Path = Path("/")) -> int:
+    """The bytes that the host has, or the cgroup's limit if that is less."""
+    limits = (limit for folder in _cgroup_folders(root, "memory") for limit in _memory_limit(folder))
+    return min([psutil.virtual_memory().total, *limits])
+
+
 def format_bytes(num_bytes: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if num_bytes >= size:
             return f"{num_bytes / size:.1f} {unit}"
     return f"{num_bytes:.0f} bytes"
+
+
+def _memory_limit(folder: Path) -> list[int]:
+    return _read_numbers(folder / "memory.max") or _read_numbers(folder / "memory.limit_in_bytes")
 
 
 def _available_to_host(root: Path) -> int:

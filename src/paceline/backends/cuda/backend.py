@@ -90,6 +90,9 @@ class CudaBackend(
     def free_bytes(self, local_ranks: int) -> int:
         return self._device.free_bytes()
 
+    def total_bytes(self, local_ranks: int) -> int:
+        return self._device.total_bytes()
+
     def linear_bytes(self, shape: LinearShape) -> int:
         return self.linears_bytes([shape])
 

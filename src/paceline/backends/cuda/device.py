@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline.utils.resources import available_memory
+from paceline.utils.resources import available_memory, total_memory
 
 Work = Callable[[], object]  # a function that queues operations on the device
 _FP8_CAPABILITY = (8, 9)  # Ada
@@ -62,6 +62,9 @@ class Device:
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch)[0]
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.torch)[1]
 
     def peak_bytes(self, work: Work) -> int:
         """Runs `work`, and returns the most memory that it took from torch's allocator.
@@ -185,6 +188,9 @@ class InterpretedDevice(Device):
 
     def free_bytes(self) -> int:
         return available_memory()
+
+    def total_bytes(self) -> int:
+        return total_memory()
 
     def peak_bytes(self, work: Work) -> int:
         return 0

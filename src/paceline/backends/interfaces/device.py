@@ -66,6 +66,9 @@ class DeviceOps(Protocol[ActivationsT, TimeMarkT]):
     def free_bytes(self, local_ranks: int) -> int:
         """Returns the memory that this process may take, if `local_ranks` ranks on its host are about to load."""
 
+    def total_bytes(self, local_ranks: int) -> int:
+        """Returns what `free_bytes` would if nothing else ran."""
+
     def workspace_bytes(self, worst_pass: Callable[[], None]) -> int:
         """Returns the memory to set aside for activations. A back end may run `worst_pass` to find out."""
         return self.traits.workspace_bytes

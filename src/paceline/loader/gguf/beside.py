@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.errors import ModelError
-from paceline.loader.gguf.hub import HEAD_KINDS, head_kind, head_preference
+from paceline.loader.gguf.file_names import HEAD_KINDS, head_kind
+from paceline.loader.gguf.hub import head_preference
 from paceline.loader.gguf.source import GgufSource
 
 _TYPE = r"(?:B?F\d+|[IT]?Q\d\w*|[MN][XV]FP\d\w*)"

@@ -9,15 +9,11 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from paceline.errors import ModelError
+from paceline.loader.gguf.file_names import DRAFTER, HEAD_KINDS, NO_MODEL, SUFFIX, head_kind
 from paceline.loader.source import HiddenProgressBar, hub_errors
 from paceline.models.registry import find_gguf_family
 
-_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
-_NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
-# What the name of a draft head's file begins with, in the order of the tokens a round that their authors report.
-HEAD_KINDS = ("dflash2", "dspark", "dflash", "mtp", "eagle3")
 HEAD_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")  # An MTP layer's file has that of its model.
-_DRAFTER = re.compile(rf"(?:^|/)({'|'.join(HEAD_KINDS)})-[^/]*$", re.IGNORECASE)
 
 
 class Listing(NamedTuple):
@@ -29,21 +25,14 @@ class Listing(NamedTuple):
 
     def missing_parts(self, filename: str) -> list[str]:
         """Returns the parts of a file that are not in the cache."""
-        stem = _SUFFIX.sub("", filename)
-        parts = [name for name in self.sizes if _SUFFIX.sub("", name) == stem and len(name) == len(filename)]
+        stem = SUFFIX.sub("", filename)
+        parts = [name for name in self.sizes if SUFFIX.sub("", name) == stem and len(name) == len(filename)]
         return [part for part in parts if not (self.folder / part).is_file()]
 
     def download(self, filename: str, *, quiet: bool) -> Path:
         """Gives the local path of a file of this commit. One that is in the cache costs no request."""
         _download(self.repository, self.missing_parts(filename), self.folder.name, quiet)
         return self.folder / filename
-
-
-def head_kind(filename: str) -> str | None:
-    """Returns None unless this is the name of a draft head's file, or of the first part of one."""
-    match = _DRAFTER.search(filename)
-    is_first = (suffix := _SUFFIX.search(filename)) and (suffix[1] or "-00001-").startswith("-00001-")
-    return match[1].lower() if match and is_first else None
 
 
 def head_preference(file_type: str, model_type: str) -> int:
@@ -94,7 +83,7 @@ def download(
     # The hub has read the header of one of the files, so a model that cannot run need not be downloaded.
     # That file may have been a drafter's, which has an architecture of its own.
     architecture = (info.gguf or {}).get("architecture")
-    if architecture not in (None, "clip", *HEAD_ARCHITECTURES * bool(target)) and not any(map(_DRAFTER.search, listed)):
+    if architecture not in (None, "clip", *HEAD_ARCHITECTURES * bool(target)) and not any(map(DRAFTER.search, listed)):
         find_gguf_family(name, architecture)
     path = Path(_download(repository, filenames, revision, quiet)[0])
     return path, Listing(repository, path.parents[filenames[0].count("/")], listed)
@@ -126,10 +115,8 @@ def _head_meant(filenames: Collection[str], file_type: str, *, is_targets_own: b
     """
     named_kind, _, rest = file_type.lower().partition("-")
     kinds, own_type = ([named_kind], rest) if named_kind in HEAD_KINDS else (list(HEAD_KINDS), file_type)
-    matches = [name for name in filenames if not own_type or _ending(own_type).search(_SUFFIX.sub("", name))]
-    has_model = any(
-        _SUFFIX.search(name) and not _DRAFTER.search(name) and not _NO_MODEL.search(name) for name in matches
-    )
+    matches = [name for name in filenames if not own_type or _ending(own_type).search(SUFFIX.sub("", name))]
+    has_model = any(SUFFIX.search(name) and not DRAFTER.search(name) and not NO_MODEL.search(name) for name in matches)
     if has_model and len(kinds) > 1 and not is_targets_own:
         return None
     heads = [
@@ -139,24 +126,24 @@ def _head_meant(filenames: Collection[str], file_type: str, *, is_targets_own: b
 
 
 def _ending(file_type: str) -> re.Pattern[str]:
-    return re.compile(rf"(^|[-._/]){re.escape(_SUFFIX.sub('', file_type))}$", re.IGNORECASE)
+    return re.compile(rf"(^|[-._/]){re.escape(SUFFIX.sub('', file_type))}$", re.IGNORECASE)
 
 
 def _choose(place: str, filenames: Iterable[str], file_type: str) -> list[str]:
     """Returns the parts, in order, of the one model whose name ends in `file_type`. Errors name the `place`."""
     parts_by_stem: dict[str, list[str]] = {}
     for filename in sorted(filenames):
-        if _SUFFIX.search(filename) and not _NO_MODEL.search(filename):
-            parts_by_stem.setdefault(_SUFFIX.sub("", filename), []).append(filename)
+        if SUFFIX.search(filename) and not NO_MODEL.search(filename):
+            parts_by_stem.setdefault(SUFFIX.sub("", filename), []).append(filename)
     if not parts_by_stem:
         raise ModelError(f"{place} has no GGUF model; leave out :{file_type}, or name a repository of GGUF files")
 
     ending = _ending(file_type)
     matches = [stem for stem in parts_by_stem if ending.search(stem)]
     # A file that only looks like a drafter's can be had by its whole name.
-    stems = sorted((stem for stem in matches if _DRAFTER.search(file_type) or not _DRAFTER.search(stem)), key=len)
+    stems = sorted((stem for stem in matches if DRAFTER.search(file_type) or not DRAFTER.search(stem)), key=len)
     if not stems:
-        types = sorted({re.split(r"[-./]", stem)[-1] for stem in parts_by_stem if not _DRAFTER.search(stem)})
+        types = sorted({re.split(r"[-./]", stem)[-1] for stem in parts_by_stem if not DRAFTER.search(stem)})
         aside = f" but the drafter {min(matches)}" if matches else ""
         raise ModelError(
             f"{place} has no GGUF file of the type {file_type}{aside}; it has {', '.join(types) or 'no model'}"

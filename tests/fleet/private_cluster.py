@@ -1,20 +1,27 @@
-"""Starts a Ray cluster that stays on loopback. Ray has settings for only part of that, so the rest is patched."""
+"""Runs a `paceline` command on a Ray cluster that stays on loopback. Ray has settings for only part of that."""
 
 import logging
 import os
 from importlib import import_module
-from typing import Any
 from unittest import mock
 
 _OBJECT_STORE_BYTES = 2**28  # Only requests and responses pass through the object store.
 
 
-def start() -> None:
-    """Starts the cluster. Call this before Ray is first imported, because Ray reads its environment on import."""
+def keep_replicas_on_loopback():
+    """Binds the gRPC port of each replica to loopback. Ray would open it on every interface."""
+    replica = import_module("ray.serve._private.replica")
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, f"127.0.0.1:{address.split(':')[-1]}")
+
+
+if __name__ == "__main__":
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     # Ray gives its workers a niceness of 15. On a busy host the proxy would then fail its health checks as it starts.
     os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
+
+    from paceline.cli.main import main
 
     # Ray's API server is not started. It would query the cloud's metadata service and contact Ray's makers, even with
     # usage statistics off.
@@ -24,12 +31,7 @@ def start() -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
             object_store_memory=_OBJECT_STORE_BYTES,
-            runtime_env={"worker_process_setup_hook": f"{__name__}.{keep_replicas_on_loopback.__name__}"},
+            runtime_env={"worker_process_setup_hook": f"{__spec__.name}.keep_replicas_on_loopback"},
         )
-
-
-def keep_replicas_on_loopback() -> None:
-    """Binds the gRPC port of each replica to loopback. Ray would open it on every interface."""
-    replica: Any = import_module("ray.serve._private.replica")
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: add_port(server, f"127.0.0.1:{address.split(':')[-1]}")
+    with mock.patch("ray.init"):
+        main()

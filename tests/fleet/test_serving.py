@@ -1,7 +1,8 @@
-"""`paceline fleet` on a real Ray cluster. The tests share one fleet, and the last stops it."""
+"""`paceline fleet` by itself and on a real Ray cluster. The tests share each fleet, and the last stops it."""
 
 import ipaddress
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from paceline.fleet.file import read_fleet
+from paceline.fleet.local import replica_loads
 from tests.engines import endless, greedy, load
 from tests.server.servers import HELLO, events, eventually
 from tests.spec_decode.remote.fleet import free_port
@@ -28,8 +31,8 @@ def write_fleet(folder, **models):
     return path
 
 
-@pytest.fixture(scope="module")
-def fleet(tiny, adapters, tmp_path_factory):
+@pytest.fixture(scope="module", params=["local", "ray"])
+def fleet(request, tiny, adapters, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("fleet"), free_port()
     options = {"draft": "none", "draft_tokens": 4, "draft_mode": "ordinary"}
     file = write_fleet(
@@ -37,7 +40,9 @@ def fleet(tiny, adapters, tmp_path_factory):
         **{"org/large": {"model": tiny, "cpus": 0.1, "replicas": 2, "drafted_by": "small", "options": options}},
         small={"model": tiny, "cpus": 0.1, "options": {"lora_modules": {"tuned": adapters["a"]}}},
     )
-    command = [sys.executable, "-m", "paceline", "fleet", file, "--port", str(port), "--api-key", "secret"]
+    is_on_ray = request.param == "ray"
+    command = [sys.executable, "-m", "tests.fleet.private_cluster" if is_on_ray else "paceline", "fleet", file]
+    command += ["--port", str(port), "--api-key", "secret", *["--address=auto"] * is_on_ray]
     url, log = f"http://127.0.0.1:{port}", folder / "log"
     with (
         log.open("w") as output,
@@ -47,7 +52,7 @@ def fleet(tiny, adapters, tmp_path_factory):
         try:
             eventually(lambda: "Serving at" in log.read_text() or process.poll() is not None, seconds=240)
             assert process.poll() is None, log.read_text()
-            yield SimpleNamespace(http=http, url=url, log=log, process=process)
+            yield SimpleNamespace(http=http, url=url, log=log, process=process, is_on_ray=is_on_ray)
         finally:
             process.terminate()
 
@@ -74,8 +79,17 @@ def processes(fleet):
     return psutil.Process(fleet.process.pid).children(recursive=True)
 
 
-def replica(fleet, name):
-    (found,) = [one for one in processes(fleet) if f"model-{name}" in "".join(one.cmdline())]
+def drafter(fleet):
+    """Returns the actor on Ray, and otherwise the engine's process, which alone listens for targets."""
+    (found,) = [
+        one
+        for one in processes(fleet)
+        if (
+            "model-small" in "".join(one.cmdline())
+            if fleet.is_on_ray
+            else any("paceline-" in link.laddr for link in one.net_connections("unix"))
+        )
+    ]
     return found
 
 
@@ -89,6 +103,12 @@ def test_the_official_client_reaches_every_model(fleet, plain):
             )
             text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
             assert (chunks[0].model, text) == (model, plain.chat(HELLO, greedy(20))[0].text)
+
+
+def test_the_page_and_the_health_check_know_every_model(fleet):
+    assert "<html" in fleet.http.get("/").text
+    assert fleet.http.get("/page/state", params={"model": "tuned"}).json()["has_chat_template"]
+    assert fleet.http.get("/health").json()["models"] == {"org/large": True, "small": True}
 
 
 def test_an_adapter_is_chosen_by_its_name(fleet, adapters):
@@ -129,14 +149,14 @@ def test_a_client_that_leaves_frees_its_request(fleet):
     eventually(
         lambda: any(one.value for one in series(fleet, "request_success_total") if "abort" in one.labels.values())
     )
-    assert len({one.labels["replica"] for one in series(fleet, "num_requests_running")}) == 3
+    assert len({tuple(one.labels.values()) for one in series(fleet, "num_requests_running")}) == 3
 
 
 def test_all_its_sockets_are_on_loopback(fleet):
     ends = [
         end.ip for one in processes(fleet) for link in one.net_connections() for end in (link.laddr, link.raddr) if end
     ]
-    assert len(ends) > 10
+    assert len(ends) > 10 if fleet.is_on_ray else not ends
     assert {end for end in ends if not ipaddress.ip_address(end.removeprefix("::ffff:")).is_loopback} == set()
 
 
@@ -145,12 +165,12 @@ def test_killing_the_drafter_fails_no_request_and_speculation_resumes(fleet, pla
     with ThreadPoolExecutor(4) as pool:
         under_way = [pool.submit(accepted, fleet, plain) for _ in range(12)]
         under_way[0].result()
-        replica(fleet, "small").kill()
+        drafter(fleet).kill()
         for request in under_way:
             request.result()
-    assert accepted(fleet, plain) == 0
+    assert not fleet.is_on_ray or accepted(fleet, plain) == 0  # Without Ray, it may be back already.
     eventually(lambda: time.sleep(0.5) or accepted(fleet, plain) > 10, seconds=180)
-    eventually(lambda: len(series(fleet, "remote_draft_failures_total")) == 2)  # the old address is forgotten
+    eventually(lambda: len(series(fleet, "remote_draft_failures_total")) == 2)  # An old address is forgotten.
 
 
 def test_a_stream_whose_replica_dies_ends_with_an_error(fleet):
@@ -158,8 +178,9 @@ def test_a_stream_whose_replica_dies_ends_with_an_error(fleet):
     with fleet.http.stream("POST", "/v1/completions", json=body) as response:
         parts = response.iter_text()
         first = next(parts)
-        replica(fleet, "small").kill()
-        assert "was lost" in events(SimpleNamespace(text=first + "".join(parts)))[-1]["error"]["message"]
+        drafter(fleet).kill()
+        message = events(SimpleNamespace(text=first + "".join(parts)))[-1]["error"]["message"]
+    assert ("was lost" if fleet.is_on_ray else "engine has failed") in message
 
 
 def test_sigterm_leaves_no_process_and_no_prompt_in_the_log(fleet):
@@ -167,7 +188,9 @@ def test_sigterm_leaves_no_process_and_no_prompt_in_the_log(fleet):
     fleet.process.send_signal(signal.SIGTERM)
     assert fleet.process.wait(120) == 0
     eventually(lambda: not any(map(is_alive, started)))
-    assert PROMPT not in fleet.log.read_text()
+    assert PROMPT not in (log := fleet.log.read_text())
+    assert re.search(r"route=/v1/completions status=200 .* model=org/large .* output_tokens=40 outcome=finished", log)
+    assert re.search(r"route=/v1/completions status=400 .* field=temperature", log)
 
 
 def is_alive(process):
@@ -176,7 +199,16 @@ def is_alive(process):
     return False
 
 
-def test_a_missing_model_is_refused_before_ray_starts(cli, tmp_path):
-    done = cli("fleet", write_fleet(tmp_path, large={"model": tmp_path / "missing"}), "--port", free_port())
-    assert (done.status, done.err.count("\n")) == (1, 1)
-    assert "missing" in done.err
+def test_a_missing_model_ends_the_start(tmp_path):
+    file = write_fleet(tmp_path, large={"model": tmp_path / "missing"})
+    command = [sys.executable, "-m", "paceline", "fleet", file, "--port", str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert re.match("error: .*missing", done.stderr.splitlines()[-1])
+
+
+def test_each_replica_gets_gpus_of_its_own_unless_it_asks_for_a_share(tmp_path):
+    share = {"gpus": 0.4, "replicas": 3, "options": {"kv_cache_memory_bytes": 10**9}}
+    file = write_fleet(tmp_path, a=share, b={"gpus": 2, "options": {"tensor_parallel_size": 2}}, c={"gpus": 1}, d={})
+    gpus = [load.gpus for loads in replica_loads(read_fleet(file), "folder").values() for load in loads]
+    assert gpus == [(0,), (0,), (1,), (2, 3), (4,), ()]
