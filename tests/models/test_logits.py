@@ -158,3 +158,11 @@ def test_smollm2():
     assert result.token_ids == expected.argmax(1)[len(result.prompt_token_ids) - 1 : -1].tolist()
     assert "Paris" in result.text
     assert result.finish_reason == "stop"
+
+
+def test_a_granite_mixture_with_float_weights_keeps_its_kv_unrounded(tmp_path):
+    folder, tokens = write_checkpoint(tmp_path, **FAMILIES["granite-moe"], dtype=torch.bfloat16), random_prompt(150)
+    exact = our_logits(folder, tokens)
+    assert np.array_equal(our_logits(folder, tokens, kv_cache_dtype="auto"), exact)
+    assert not np.array_equal(our_logits(folder, tokens, kv_cache_dtype="float16"), exact)
+    assert runtime_with(folder, draft="none", quantization="int8").loaded.checkpoints[0].kv_format == "float16"

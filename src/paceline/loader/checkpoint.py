@@ -88,7 +88,10 @@ class Checkpoint:
                 formats = replace(formats, by_tensor=quantization_config.smallest_formats(names))
         dtype = spec.dtype if dtype == "auto" else dtype
         if kv_cache_dtype == "auto":
-            kv_cache_dtype = dtype if dtype == "float32" or kv_follows_weights else "float16"
+            # Quantized weights bring larger errors of their own, so there the KV's bytes would buy nothing.
+            has_float_weights = quantization == "none" and not _has_quantized_files(source, quantization_config)
+            needs_float32 = dtype == "float32" or (spec.magnifies_kv_rounding and has_float_weights)
+            kv_cache_dtype = dtype if kv_follows_weights else "float32" if needs_float32 else "float16"
         base_tokenizer = tokenizer or Tokenizer(source)
         base = Base(
             source.name, spec, source.get("general.architecture", str) if isinstance(source, GgufSource) else None
@@ -135,9 +138,7 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         """Whether the files have quantized weights."""
-        if isinstance(self.source, GgufSource):
-            return any(tensor.ggml_type not in FLOAT_TYPES for tensor in self.source.tensors.values())
-        return self.quantization_config is not None
+        return _has_quantized_files(self.source, self.quantization_config)
 
     def weight_bytes(self, backend: ModelOps) -> int:
         """Each rank is charged all of an adapter's file. It keeps one of A and B whole, and a part of the other."""
@@ -217,6 +218,12 @@ def list_weights(spec: ModelSpec, formats: WeightFormats, shard: Shard = UNSHARD
     inventory = WeightInventory(formats, shard)
     Decoder(spec, inventory)
     return inventory
+
+
+def _has_quantized_files(source: ModelSource | GgufSource, config: QuantizationConfig | None) -> bool:
+    if isinstance(source, GgufSource):
+        return any(tensor.ggml_type not in FLOAT_TYPES for tensor in source.tensors.values())
+    return config is not None
 
 
 def _tensor_shapes(spec: ModelSpec) -> dict[str, list[int]]:

@@ -72,6 +72,10 @@ class GraniteMoe(Granite):
         further_keys=("attention.scale",),
     )
 
+    def describe(self) -> ModelSpec:
+        # With 16-bit KV, a logprob of Granite 3.1 1B-A400M can be off by more than 2.
+        return replace(super().describe(), magnifies_kv_rounding=True)
+
     def mlp(self, index: int) -> MoeSpec:
         num_experts = self.size("num_local_experts", 1024)
         return MoeSpec(

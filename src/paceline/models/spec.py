@@ -136,6 +136,7 @@ class ModelSpec:
     # Multiplies each block's output. The decoder instead keeps the residual divided by it, which costs no operation.
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    magnifies_kv_rounding: bool = False  # so much that float weights get float32 KV on a CPU
     logit_cap: float | None = None
     per_layer_input_size: int = 0  # the width of a further embedding that each layer gets
     mtp_layer: LayerSpec | None = None  # a layer that the checkpoint has for drafting
