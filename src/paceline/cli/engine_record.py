@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config import EngineOptions
-from paceline.errors import FileError
+from paceline.errors import FileError, ModelError
+from paceline.loader.source import ModelSource
 from paceline.utils.paths import expand_home
 from paceline.utils.textfiles import read_text
 
@@ -53,9 +54,8 @@ def _local_digest(source: str) -> str | None:
 
 def _base_of(model: str) -> str | None:
     """Returns the base that an adapter's folder names. Loading the model reports whatever is wrong with it."""
-    with suppress(FileError, ValueError, RecursionError, AttributeError):
-        base = json.loads(read_text(Path(expand_home(model), "adapter_config.json"))).get("base_model_name_or_path")
-        return base if isinstance(base, str) else None
+    with suppress(ModelError, OSError):
+        return ModelSource(model, Path(expand_home(model))).adapter_base
     return None
 
 

@@ -98,6 +98,14 @@ class ModelSource:
         """transformers applies an adapter that lies beside a model, so the weights alone are another model."""
         return os.path.lexists(self.folder / ADAPTER_CONFIG)
 
+    @property
+    def adapter_base(self) -> str | None:
+        """The model that an adapter says it was trained on."""
+        base = (self.read_json(ADAPTER_CONFIG) or {}).get("base_model_name_or_path")
+        if not isinstance(base, str | None):
+            raise ModelError(f"{ADAPTER_CONFIG} of {self.name} is not valid: base_model_name_or_path must be text")
+        return base
+
     def generation_config(self) -> dict[str, Any]:
         """Returns generation_config.json. If that names no end tokens, those of config.json are filled in."""
         config = self.read_json("generation_config.json") or {}

@@ -60,21 +60,20 @@ class PeftConfig:
                 known_as = f" ({_KNOWN_AS[key]})" if key in _KNOWN_AS else ""
                 raise unsupported(source.name, f"{key} = {reprlib.repr(value)}{known_as}")
         try:
-            return cls._parse({key: value for key, value in config.items() if value is not None})
+            return cls._parse({key: value for key, value in config.items() if value is not None}, source.adapter_base)
         except OptionError as error:
             raise ModelError(f"{ADAPTER_CONFIG} of {source.name} is not valid: {error}") from error
 
     @classmethod
-    def _parse(cls, config: Mapping[str, Any]) -> Self:
-        for key in "base_model_name_or_path", "revision":
-            if not isinstance(config.get(key, ""), str):
-                refuse(key, config[key], "text")
+    def _parse(cls, config: Mapping[str, Any], base_model: str | None) -> Self:
+        if not isinstance(config.get("revision", ""), str):
+            refuse("revision", config["revision"], "text")
         check_flag("use_rslora", config.get("use_rslora", False))
         targets, layers = config.get("target_modules"), config.get("layers_to_transform", [])
         layers = check_list("layers_to_transform", [layers] if isinstance(layers, int) else layers, "a list of numbers")
         ranks, alphas = _by_pattern(config, "rank_pattern", "r"), _by_pattern(config, "alpha_pattern", "lora_alpha")
         return cls(
-            base_model=config.get("base_model_name_or_path"),
+            base_model=base_model,
             revision=config.get("revision"),
             ranks={pattern: check_integer(key, value, 1) for pattern, key, value in ranks},
             alphas={pattern: check_number(key, value, -_MAX_ALPHA, _MAX_ALPHA) for pattern, key, value in alphas},
