@@ -43,7 +43,7 @@ def test_every_dense_matrix_of_a_family(tmp_path, family):
     [
         {"use_rslora": True, "rank_pattern": {"q_proj": 7, r"layers\.1\..*": 2}, "alpha_pattern": {"^lm_head": 1.5}},
         {"target_modules": r".*\.[vu]p?_proj", "exclude_modules": ["layers.0.mlp.up_proj"], "pickled": True},
-        {"target_modules": ["k_proj", "gate_proj"], "layers_to_transform": 1},
+        {"target_modules": ["k_proj", "gate_proj", "lm_head", "model.layers.0.mlp.up_proj"], "layers_to_transform": 1},
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     ],
 )

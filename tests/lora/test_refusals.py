@@ -57,6 +57,7 @@ BAD_ADAPTERS = {
     "is int8": {"tensors": {A: torch.ones(4, 64, dtype=torch.int8)}},
     "r and rank_pattern give 8": {"rank_pattern": {"v_proj": 8}},
     "exclude_modules leave out": {"exclude_modules": ["v_proj"]},
+    "layers_to_transform and exclude_modules leave out": {"layers_to_transform": [1]},
     "lora_alpha must be a number": {"lora_alpha": "16"},
     "alpha_pattern must be made of regular expressions": {"alpha_pattern": {"(": 1}},
     "the limit is 1,024": {"rank": 1025},

@@ -31,6 +31,7 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
 }
 _KNOWN_AS = {"use_dora": "DoRA", "trainable_token_indices": "trained or added tokens"}
 _MAX_ALPHA = 1e9
+_LAYER_INDEX = re.compile(r"\.(\d+)\.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class PeftConfig:
     targets: re.Pattern[str] | None  # None if peft chooses them as it loads the adapter
     excluded: re.Pattern[str] | None
     layers: frozenset[int]  # Empty stands for all.
+    listed_targets: frozenset[str]  # A module that is listed by its whole name is adapted in any layer.
     parameters: re.Pattern[str] | None  # such as a router's weight, which is in no linear layer
     ties_embeddings: bool  # whether a tied LM head gets the embedding's adapter, which is then saved for both
 
@@ -81,6 +83,7 @@ class PeftConfig:
             targets=None if targets == "all-linear" else _modules("target_modules", targets),
             excluded=_modules("exclude_modules", config.get("exclude_modules")),
             layers=frozenset(check_integer("layers_to_transform", layer, 0) for layer in layers),
+            listed_targets=frozenset(map(str, targets) if isinstance(targets, list) else ()),
             parameters=_modules("target_parameters", config.get("target_parameters")),
             ties_embeddings=bool(config.get("ensure_weight_tying")),
         )
@@ -92,10 +95,10 @@ class PeftConfig:
         alpha = next(alpha for pattern, alpha in self.alphas.items() if pattern.match(self._key(module)))
         return alpha / (math.sqrt(self.rank(module)) if self.is_rank_stabilized else self.rank(module))
 
-    def needs(self, module: str, layer: int | None) -> bool:
-        """Whether peft would surely give this module an adapter. One outside the layers has no `layer`."""
+    def needs(self, module: str) -> bool:
+        """Whether peft would surely give this module an adapter."""
         is_named = bool(self.targets and self.targets.fullmatch(module))
-        return is_named and not self.leaves_out(module) and (not self.layers or layer in self.layers)
+        return is_named and not self.leaves_out(module) and self._is_in_layers(module)
 
     def leaves_out(self, module: str) -> bool:
         """Whether it would surely not."""
@@ -105,7 +108,12 @@ class PeftConfig:
             return True
         if self.ties_embeddings and module.endswith(LM_HEAD):
             return False
-        return bool(self.targets and not self.targets.fullmatch(module))
+        return bool(self.targets and not self.targets.fullmatch(module)) or not self._is_in_layers(module)
+
+    def _is_in_layers(self, module: str) -> bool:
+        if not self.layers or module in self.listed_targets:
+            return True
+        return bool((match := _LAYER_INDEX.search(module)) and int(match[1]) in self.layers)
 
     def _key(self, module: str) -> str:
         """What the patterns of ranks and alphas are matched with."""

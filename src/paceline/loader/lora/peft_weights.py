@@ -113,7 +113,8 @@ def _pairs_of(
             adapter, f"{module} has the rank {rank}, where r and rank_pattern give {config.rank(module)}"
         )
     if config.leaves_out(module):
-        raise _disagreement(adapter, f"it updates {module}, which target_modules and exclude_modules leave out")
+        settings = "target_modules, layers_to_transform" if config.layers else "target_modules"
+        raise _disagreement(adapter, f"it updates {module}, which {settings} and exclude_modules leave out")
     for index, matrix in enumerate(matrices):
         rows = slice(index * num_outputs, (index + 1) * num_outputs)
         yield matrix, StoredPair(0, partial(_read, weights, a, b, rows), config.scale(module))
@@ -134,7 +135,7 @@ def _check_is_whole(adapter: str, modules: Collection[str], pairs: Pairs, config
         if match and base.gguf_architecture == "granite" and match[3].startswith("mlp.") and match[3] not in kinds:
             continue
         module = matrix if matrix == LM_HEAD else prefix + matrix.removeprefix("model.")
-        if config.needs(module, int(match[2]) if match else None):
+        if config.needs(module):
             raise base.mismatch(adapter, f"it lacks {module}, which its target_modules cover, unless it is damaged")
 
 
