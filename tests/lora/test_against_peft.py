@@ -10,14 +10,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from paceline import ModelError
 from paceline.config import EngineOptions
 from paceline.loader.discovery import open_target
 from paceline.training.draft import TargetWeights
 from paceline.utils.progress import Reporter
 from tests.adapters import CONFIG, PREFIX, WEIGHTS, peft_logits, write_adapter, write_with_peft
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import VOCAB, write_checkpoint
 from tests.engines import greedy, load, random_prompt
 from tests.gguf_files import ARCHITECTURES, convert, encode, with_weights, write_gguf
+from tests.loader.test_gguf_families import CONVERTED, write_source
 from tests.models.logits import oracle_logits, oracle_model, our_logits
 from tests.models.test_logits import FAMILIES
 
@@ -122,6 +124,27 @@ def test_a_gguf_file_has_the_a_of_any_embedding_transposed(tmp_path):
     file = write_gguf(tmp_path / "a.gguf", "gemma4", {"general.type": "adapter", "adapter.type": "lora"}, tensors)
     expected = torch.from_numpy(peft_logits(model, folder, TOKENS)).log_softmax(1)[range(39), TOKENS[1:]].numpy()
     np.testing.assert_allclose(prompt_logprobs(model, file), expected, atol=1e-3)
+
+
+def test_the_padding_that_a_gguf_file_of_gemma_3_has_dropped_is_dropped_from_an_adapter(tmp_path):
+    write_source("gemma3", model := tmp_path / "model", None)
+    folder = write_with_peft(tmp_path / "adapter", model, target_modules=["embed_tokens", "lm_head"])
+    expected = torch.from_numpy(peft_logits(model, folder, TOKENS)).log_softmax(1)[range(39), TOKENS[1:]].numpy()
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"vocab_size": 320}))
+    stored = load_file(folder / WEIGHTS)
+
+    def over_the_file(num_rows):
+        def padded(one):
+            sizes = [num_rows - size if size == VOCAB else 0 for size in one.shape]
+            return torch.nn.functional.pad(one, (0, sizes[1], 0, sizes[0]), value=9)
+
+        save_file({name: padded(one) for name, one in stored.items()}, folder / WEIGHTS)
+        return prompt_logprobs(CONVERTED / "gemma3.gguf", folder, tokenizer=model)
+
+    np.testing.assert_allclose(over_the_file(320), expected, atol=1e-3)
+    with pytest.raises(ModelError, match="added tokens"):
+        over_the_file(VOCAB + 1)
 
 
 def test_a_quantized_base_whose_stacked_matrices_differ_in_format(tmp_path):

@@ -52,7 +52,7 @@ class Adapter:
     def check_copies(self, base: StoredWeights, spec: ModelSpec) -> None:
         for copy in self.copies:
             matrix = spec.names.embedding if spec.tied_embeddings or copy.matrix == EMBEDDING else copy.matrix
-            if not copy.equals(base, matrix, is_quantized=f"{matrix}.weight" in base.quantized):
+            if not copy.equals(base, matrix, spec.vocab_size, is_quantized=f"{matrix}.weight" in base.quantized):
                 reason = "as added tokens, modules_to_save or another base give"
                 raise unsupported(self.name, f"weights of its own for {copy.matrix} ({reason})")
 
@@ -131,6 +131,8 @@ def _check_named_base(adapter: str, name: str, base: Base) -> None:
     own: dict[str, object] = {"vocab_size": base.spec.vocab_size, "num_hidden_layers": len(base.spec.layers)}
     if not (base.gguf_architecture or "text_config" in config):  # GGUF has one name for several families.
         own["model_type"] = base.spec.model_type
+    if isinstance(vocab_size := config.get("vocab_size"), int) and base.has_vocab_size(vocab_size):
+        del own["vocab_size"]
     for key, value in own.items():
         if config.get(key, value) != value:
             raise base.mismatch(adapter, f"it is for {name}, whose {key} is {config[key]} and not {value}")

@@ -14,6 +14,7 @@ from paceline.models.spec import ModelSpec
 from paceline.models.weight_loader import WeightFormats, WeightInventory
 
 MAX_RANK = 1024
+_GEMMA3_ROW_MULTIPLE = 64
 
 
 class StoredPair(NamedTuple):
@@ -54,6 +55,12 @@ class Base:
         """Layers that share KV are often published with projections of their own, which nothing uses."""
         names = self.spec.names
         return {names.layer_prefix(i) + one for i in self.spec.shared_kv_layers for one in (names.key, names.value)}
+
+    def has_vocab_size(self, num_rows: int) -> bool:
+        """Gemma 3's checkpoints pad their embedding with rows that no token has, which llama.cpp's converter drops."""
+        num_dropped = num_rows - self.spec.vocab_size
+        is_padding = 0 < num_dropped <= _GEMMA3_ROW_MULTIPLE and num_rows % _GEMMA3_ROW_MULTIPLE == 0
+        return not num_dropped or (is_padding and self.gguf_architecture == "gemma3")
 
     def checked_rank(self, adapter: str, matrix: str, a: list[int], b: list[int], sides: tuple[int, int]) -> int:
         """Takes the shapes of the A and the B that are to update a matrix with these outputs and inputs."""

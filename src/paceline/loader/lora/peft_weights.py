@@ -42,10 +42,10 @@ class BaseCopy(NamedTuple):
     weights: StoredWeights
     tensor: str
 
-    def equals(self, base: TensorReader, matrix: str, *, is_quantized: bool) -> bool:
+    def equals(self, base: TensorReader, matrix: str, vocab_size: int, *, is_quantized: bool) -> bool:
         num_rows, num_columns = self.weights.shapes[self.tensor]
         tolerance, first = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT_TOLERANCE, 0
-        for block in base.matrix(f"{matrix}.weight", num_rows, num_columns):
+        for block in base.matrix(f"{matrix}.weight", vocab_size, num_columns):
             rows = range(first, first := first + len(block))
             own = torch.cat(list(self.weights.matrix(self.tensor, num_rows, num_columns, rows))).float()
             if ((own - block).norm(dim=1) > tolerance * own.norm(dim=1) + 1e-5).any():
@@ -69,9 +69,9 @@ def read_peft_weights(
         if match := _FACTOR.fullmatch(name):
             factors.setdefault(match[1], {})[match[2] or match[3]] = tensor
         elif (match := _COPY.fullmatch(name)) and (matrix := text_model_name(match[1])) in (EMBEDDING, LM_HEAD):
-            if shape != [base.spec.vocab_size, base.spec.hidden_size]:
-                if shape[1:] != [base.spec.hidden_size]:
-                    raise base.mismatch(source.name, f"its {matrix} has the shape {shape}")
+            if shape[1:] != [base.spec.hidden_size]:
+                raise base.mismatch(source.name, f"its {matrix} has the shape {shape}")
+            if not base.has_vocab_size(shape[0]):
                 tokens = f"{shape[0]:,} rows in {matrix}, and {base.name} has {base.spec.vocab_size:,}"
                 raise unsupported(source.name, f"added tokens ({tokens})")
             copies.append(BaseCopy(matrix, weights, tensor))
@@ -108,6 +108,10 @@ def _pairs_of(
     num_outputs, num_inputs = base.shapes[matrices[0]]
     a, b = tensors["A"], tensors["B"]
     sides = num_outputs * len(matrices), num_inputs
+    if matrices == [EMBEDDING] and weights.shapes[a] and base.has_vocab_size(weights.shapes[a][-1]):
+        sides = num_outputs, weights.shapes[a][-1]
+    elif matrices == [LM_HEAD] and weights.shapes[b] and base.has_vocab_size(weights.shapes[b][0]):
+        sides = weights.shapes[b][0], num_inputs
     if (rank := base.checked_rank(adapter, module, weights.shapes[a], weights.shapes[b], sides)) != config.rank(module):
         raise _disagreement(
             adapter, f"{module} has the rank {rank}, where r and rank_pattern give {config.rank(module)}"
@@ -117,11 +121,11 @@ def _pairs_of(
         raise _disagreement(adapter, f"it updates {module}, which {settings} and exclude_modules leave out")
     for index, matrix in enumerate(matrices):
         rows = slice(index * num_outputs, (index + 1) * num_outputs)
-        yield matrix, StoredPair(0, partial(_read, weights, a, b, rows), config.scale(module))
+        yield matrix, StoredPair(0, partial(_read, weights, a, b, rows, num_inputs), config.scale(module))
 
 
-def _read(weights: StoredWeights, a: str, b: str, rows: slice) -> tuple[Tensor, Tensor]:
-    return weights.tensor(a, weights.shapes[a]), weights.tensor(b, weights.shapes[b])[rows]
+def _read(weights: StoredWeights, a: str, b: str, rows: slice, num_inputs: int) -> tuple[Tensor, Tensor]:
+    return weights.tensor(a, weights.shapes[a])[:, :num_inputs], weights.tensor(b, weights.shapes[b])[rows]
 
 
 def _check_is_whole(adapter: str, modules: Collection[str], pairs: Pairs, config: PeftConfig, base: Base) -> None:
