@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import ModelError
+from paceline.backends.cpu.backend import CpuBackend
 from paceline.config import EngineOptions
 from paceline.loader.discovery import open_target
 from paceline.training.draft import TargetWeights
@@ -100,6 +101,10 @@ def convert_adapter(folder, path, type_name="F32", head_dim=16):
     )
 
 
+def peft_logprobs(model, adapter):
+    return torch.from_numpy(peft_logits(model, adapter, TOKENS)).log_softmax(1)[range(39), TOKENS[1:]].numpy()
+
+
 def prompt_logprobs(model, adapter, **options):
     llm = load(model, lora_modules={"one": adapter}, draft="none", kv_cache_dtype="float32", **options)
     (result,) = llm.generate(TOKENS, greedy(1, lora="one", prompt_logprobs=0))
@@ -109,10 +114,28 @@ def prompt_logprobs(model, adapter, **options):
 def test_either_kind_of_file_goes_with_either_kind_of_base(tiny, tmp_path):
     folder, base_file = write_with_peft(tmp_path / "adapter", tiny), tmp_path / "base.gguf"
     convert(tiny, base_file)
-    expected = torch.from_numpy(peft_logits(tiny, folder, TOKENS)).log_softmax(1)[range(39), TOKENS[1:]].numpy()
+    expected = peft_logprobs(tiny, folder)
     file, halved = (convert_adapter(folder, tmp_path / f"{kind}.gguf", kind) for kind in ("F32", "F16"))
     for model, adapter, tolerance in (tiny, file, 1e-3), (base_file, folder, 1e-3), (base_file, halved, 0.02):
         np.testing.assert_allclose(prompt_logprobs(model, adapter), expected, atol=tolerance)
+
+
+def test_an_embedding_adapter_reads_only_the_ranks_of_its_group(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline.models.lora._MAX_GROUP_RANKS", 8)
+    inputs, new_lora = [], CpuBackend.new_lora
+
+    def spy(self, weight, adapters):
+        inputs.extend(part.a.shape[1] for parts in adapters for part in parts)
+        return new_lora(self, weight, adapters)
+
+    monkeypatch.setattr(CpuBackend, "new_lora", spy)
+    folders = {str(seed): write_adapter(tmp_path / str(seed), tiny, seed, ends_too=True) for seed in range(3)}
+    llm = load(tiny, lora_modules=folders, draft="none", kv_cache_dtype="float32")
+    assert [size for size in inputs if size < 64] == [8, 8, 4]  # The others are the layers' own inputs.
+    results = llm.generate([TOKENS] * 3, [greedy(1, lora=name, prompt_logprobs=0) for name in folders])
+    for result, folder in zip(results, folders.values(), strict=True):
+        logprobs = [entry.logprob for entry in result.prompt_logprobs[1:]]
+        np.testing.assert_allclose(logprobs, peft_logprobs(tiny, folder), atol=1e-3)
 
 
 def test_a_gguf_file_has_the_a_of_any_embedding_transposed(tmp_path):
@@ -122,14 +145,14 @@ def test_a_gguf_file_has_the_a_of_any_embedding_transposed(tmp_path):
     factors = {"a": stored[stem + "A"].T.contiguous(), "b": stored[stem + "B"]}
     tensors = {f"per_layer_token_embd.weight.lora_{name}": one.numpy() for name, one in factors.items()}
     file = write_gguf(tmp_path / "a.gguf", "gemma4", {"general.type": "adapter", "adapter.type": "lora"}, tensors)
-    expected = torch.from_numpy(peft_logits(model, folder, TOKENS)).log_softmax(1)[range(39), TOKENS[1:]].numpy()
+    expected = peft_logprobs(model, folder)
     np.testing.assert_allclose(prompt_logprobs(model, file), expected, atol=1e-3)
 
 
 def test_the_padding_that_a_gguf_file_of_gemma_3_has_dropped_is_dropped_from_an_adapter(tmp_path):
     write_source("gemma3", model := tmp_path / "model", None)
     folder = write_with_peft(tmp_path / "adapter", model, target_modules=["embed_tokens", "lm_head"])
-    expected = torch.from_numpy(peft_logits(model, folder, TOKENS)).log_softmax(1)[range(39), TOKENS[1:]].numpy()
+    expected = peft_logprobs(model, folder)
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"vocab_size": 320}))
     stored = load_file(folder / WEIGHTS)

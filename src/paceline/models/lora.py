@@ -20,6 +20,8 @@ from paceline.models.weight_loader import Projection, WeightLoader
 
 # What adapters call these two matrices, even where a checkpoint has one tensor for both.
 EMBEDDING, LM_HEAD = "model.embed_tokens", "lm_head"
+# An embedding's adapters each select their own columns from all of their group's, so a group's memory is quadratic.
+_MAX_GROUP_RANKS = 1024
 
 
 class LoraReader(Protocol):
@@ -31,7 +33,7 @@ class LoraReader(Protocol):
 
 
 class _EmbeddingLora(NamedTuple):
-    """A lookup gives a token's column of every adapter's A. A product with zeros as its base then expands its own."""
+    """A lookup gives a token's column of each A in a group. A product with zeros as its base then expands its own."""
 
     table: Linear
     expansion: Lora
@@ -46,13 +48,13 @@ class Adapters:
         self.has_first = readers[0] is not None
         # Both are by the identity of the base's handle.
         self.products: dict[int, Lora] = {}
-        self.embeddings: dict[int, _EmbeddingLora] = {}
+        self.embeddings: dict[int, list[_EmbeddingLora]] = {}
         self._backend = loader.backend
         for projection, handle in loader.dense:
             if projection.is_embedding:
                 name = EMBEDDING if projection.parts[0].name == LM_HEAD else projection.parts[0].name
                 if any(updates := [reader.parts(name) if reader else [] for reader in readers]):
-                    self.embeddings[id(handle)] = self._new_embedding(projection, updates)
+                    self.embeddings[id(handle)] = [self._new_embedding(projection, one) for one in _groups(updates)]
             if projection.is_embedding and not projection.is_lm_head:
                 continue
             if any(updates := [_local_parts(reader, projection) if reader else [] for reader in readers]):
@@ -106,13 +108,29 @@ class AdaptedOps:
         return self._looked_up(table, lambda one: self._backend.embed_part(one, token_ids, token_range))
 
     def _looked_up(self, table: Linear, look_up: Callable[[Linear], Activations]) -> Activations:
-        if (lora := self._adapters.embeddings.get(id(table))) is None:
-            return look_up(table)
-        return self._backend.lora_linear(look_up(lora.table), lora.expansion, self._row_adapters, None, look_up(table))
+        x = look_up(table)
+        for lora in self._adapters.embeddings.get(id(table), ()):
+            x = self._backend.lora_linear(look_up(lora.table), lora.expansion, self._row_adapters, None, x)
+        return x
 
     @cached_property
     def _row_adapters(self) -> RowAdapters:
         return self._backend.row_adapters(self._plan, self._adapters.count, self._rows)
+
+
+def _groups(updates: Sequence[list[LoraPart]]) -> list[list[list[LoraPart]]]:
+    """Each group has a place for every adapter, which is empty for those of the other groups."""
+    groups: list[list[list[LoraPart]]] = []
+    num_ranks = 0
+    for number, parts in enumerate(updates):
+        if parts:
+            rank = sum(len(part.a) for part in parts)
+            if not groups or num_ranks + rank > _MAX_GROUP_RANKS:
+                groups.append([[] for _ in updates])
+                num_ranks = 0
+            groups[-1][number] = parts
+            num_ranks += rank
+    return groups
 
 
 def _local_parts(reader: LoraReader, projection: Projection) -> list[LoraPart]:
