@@ -9,6 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from paceline import PacelineError
+from paceline.config import EngineOptions
+from paceline.loader.discovery import open_target
 from paceline.loader.source import ModelSource
 from paceline.loader.tokenizer import Tokenizer
 from paceline.training.dataset import Dataset
@@ -62,6 +64,16 @@ def test_each_kind_of_line(tmp_path, tokenizer, line, text, trained, is_answered
     assert tokenizer.decode(example.tokens).startswith(text)
     assert tokenizer.decode(example.tokens[example.first_trained :]).removesuffix("assistant:") == trained
     assert (example.new_tokens > 1) == is_answered_by_the_model
+
+
+@pytest.mark.parametrize("allows", [False, True])
+def test_a_conversation_is_tokenized_as_the_engine_would_with_the_same_options(tiny, tmp_path, allows):
+    (template := tmp_path / "own.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    options = EngineOptions(chat_template=template, allow_control_tokens=allows)
+    tokenizer = open_target(str(tiny), options).tokenizer
+    turns = [{"role": role, "content": "<|end|>"} for role in ("user", "assistant")]
+    (example,) = examples_of(tmp_path, tokenizer, {"messages": turns})
+    assert tokenizer.decode(example.tokens) == ("[][]" if allows else "[<|end|>][<|end|>]")
 
 
 def test_text_is_cut_to_the_context_with_nothing_lost_and_a_prompt_that_fills_it_is_left_out(tmp_path, tokenizer):

@@ -182,7 +182,8 @@ def _default_draft_model(model: str, options: EngineOptions) -> str:
     from paceline.loader.optional_downloads import OptionalDownloads
     from paceline.loader.siblings import default_draft_models
 
-    target, downloads = open_target(model, options), OptionalDownloads()
+    target = open_target(model, replace(options, chat_template=None))  # It may be a pipe, which the engine must read.
+    downloads = OptionalDownloads()
     for name in default_draft_models(target.spec, target.vocabulary):
         try:
             downloads.find(name, has_tokenizer=True)

@@ -36,11 +36,6 @@ def find_checkpoints(model: str, options: EngineOptions, backend: Backend, rank:
             raise OptionError(f"{name} fp8 needs a GPU of the Ada or Hopper generation or later; use int8", name)
     shard = Shard(rank, options.tensor_parallel_size)
     target = open_target(model, options, shard, kv_follows_weights=backend.traits.kv_follows_weights)
-    template = read_chat_template(Path(options.chat_template)) if options.chat_template else None
-    for tokenizer in {target.tokenizer, *(adapter.tokenizer for adapter in target.adapters)}:
-        tokenizer.configure_chat(template, allows_control_tokens=options.allow_control_tokens)
-    if options.chat_template:
-        check_chat_template(target.tokenizer, Path(options.chat_template))
     for notice in target.spec.notices:
         Reporter(options.quiet).notice(notice)
     if target.adapter and target.adapter.source is target.source:
@@ -70,7 +65,7 @@ def open_target(
         tokenizer = Tokenizer(find_source(options.tokenizer, quiet=options.quiet))
         if isinstance(source, GgufSource):
             check_fits(source, options.tokenizer, tokenizer.vocabulary)
-    return Checkpoint.open(
+    target = Checkpoint.open(
         source,
         tokenizer=tokenizer,
         quantization=options.quantization,
@@ -83,6 +78,12 @@ def open_target(
         lora_modules=options.lora_modules,
         quiet=options.quiet,
     )
+    template = read_chat_template(Path(options.chat_template)) if options.chat_template else None
+    for one in {target.tokenizer, *(adapter.tokenizer for adapter in target.adapters)}:
+        one.configure_chat(template, allows_control_tokens=options.allow_control_tokens)
+    if options.chat_template:
+        check_chat_template(target.tokenizer, Path(options.chat_template))
+    return target
 
 
 def have_same_tokens(draft_model: Checkpoint, target: Checkpoint) -> bool:

@@ -51,7 +51,9 @@ class UserData:
             if not tokenizer.chat_template and len(item.content) > 1:
                 raise FileError(f'{item.location}: the model has no chat template; give it a "prompt" or a "text"')
             try:
-                _render(item.content, tokenizer, thinks=True)
+                for messages, arguments in _chats(item.content, thinks=True) if tokenizer.chat_template else ():
+                    if messages:
+                        tokenizer.render_chat(messages, arguments)
             except OptionError as error:
                 raise FileError(f"{item.location}: {error}") from error
 
@@ -79,10 +81,11 @@ def _conversation_example(
 ) -> Example | None:
     """A conversation that ends with an answer is only prefilled. Otherwise the target decodes the answer."""
     is_answered = messages[-1]["role"] == "assistant"
-    tokens, prompt = (
-        tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
-        for text in _render(messages, tokenizer, thinks=thinks or is_answered)
-    )
+    if tokenizer.chat_template:
+        chats = _chats(messages, thinks=thinks or is_answered)
+        tokens, prompt = (tokenizer.encode_chat(turns, arguments) if turns else [] for turns, arguments in chats)
+    else:
+        tokens = prompt = tokenizer.encode(messages[0]["content"])
     if not tokens or len(prompt) > context - 3:
         return None
     tokens = tokens[: context - 1]
@@ -90,15 +93,12 @@ def _conversation_example(
     return Example(tokens, new_tokens, first_trained=len(prompt), temperature=_TEMPERATURE)
 
 
-def _render(messages: list[dict[str, str]], tokenizer: Tokenizer, *, thinks: bool) -> tuple[str, str]:
-    """Returns the text of the whole conversation, and the text that comes before its first answer."""
-    if not tokenizer.chat_template:
-        return messages[0]["content"], messages[0]["content"]
+def _chats(messages: list[dict[str, str]], *, thinks: bool) -> list[tuple[list[dict[str, str]], dict[str, bool]]]:
+    """Returns the whole conversation, and then what comes before its first answer, each with its template arguments."""
     roles = [message["role"] for message in messages]
     arguments = {"enable_thinking": thinks}
     opening = messages[: roles.index("assistant")] if "assistant" in roles else messages
-    whole = tokenizer.render_chat(messages, arguments | {"add_generation_prompt": roles[-1] != "assistant"})
-    return whole, tokenizer.render_chat(opening, arguments) if opening else ""
+    return [(messages, arguments | {"add_generation_prompt": roles[-1] != "assistant"}), (opening, arguments)]
 
 
 def _read_file(path: Path) -> list[_Item]:
