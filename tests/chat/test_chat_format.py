@@ -14,6 +14,7 @@ from paceline.chat.conversation import Call, Conversation, Function, Turn
 from paceline.chat.reply import Reply
 from paceline.loader.thinking import Thinking
 from paceline.sampling.constraints import Constraint
+from paceline.sampling.stop_strings import StopStrings
 from tests.chat.models import processor_with
 from tests.checkpoints import word_tokenizer, write_checkpoint
 from tests.engines import greedy, load
@@ -196,6 +197,19 @@ def test_calls_that_a_template_drops_go_back_in_the_familys_own_form(models, tmp
     assert f"<|turn|>assistant:{calls}<|turn|>{role}:Rain.<|turn|>{role}:Sun.<|turn|>" in text
     assert str(processor.tokenizer.encode(calls))[1:-1] in str(prompt)  # with the markers as tokens
     assert (text.count("weather"), "no functions" in text, reply_format.thinking_mode) == (3, False, mode)
+
+
+def test_granite_3_3_has_a_switch_of_its_own_and_no_stop_matches_the_tag_before_its_answer(models, tmp_path):
+    source = "{{ 'Use <think></think> and <response></response>.' if thinking }}" + GRANITE
+    processor = processor_with(models[0], source, tmp_path)
+    for effort in "none", "high":
+        prompt, (spec,), _ = ChatFormat(processor).prepare(
+            Conversation(turns=HELLO, reasoning_effort=effort), greedy(1)
+        )
+        assert processor.tokenizer.decode(prompt).startswith("Use") == (effort == "high")
+    stops = StopStrings(["s"], {}, spec.thinking)
+    matches = [stops.add(letter, None, may_stop=True) for letter in "<think>s</think> <response>as"]
+    assert (any(matches[:-1]), matches[-1]) == (False, "s")
 
 
 LOOSE = [

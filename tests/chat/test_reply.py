@@ -38,6 +38,7 @@ KINDS = {
     "mistral": ("mistral", "[ARGS]", "mistral", Thinking.OPTIONAL),
     "nemo": ("mistral", "", "mistral", Thinking.OFF),
     "granite": ("granite", "", "qwen3", Thinking.OPTIONAL),
+    "granite3.3": ("granite", "", "granite3.3", Thinking.OPTIONAL),
     "olmo": ("olmo3", "", "qwen3", Thinking.OPTIONAL),
     "harmony": ("openai", "", "openai_gptoss", Thinking.OPTIONAL),
 }
@@ -84,6 +85,9 @@ def xml(*pairs):
         ("hermes", "<think>cut </thi", [["cut </thi"]]),
         ("hermes", "<thi", ["<thi"]),
         ("open", "a</think>b</think>", [["a"], "b</think>"]),
+        ("granite3.3", "<think>a</think>\n<response>\nb </response> c\n</response>\n", [["a"], "b </response> c"]),
+        ("granite3.3", "<think>a</think><res>b</response>", [["a"], "<res>b</response>"]),
+        ("granite3.3", "<response>b</response>", ["<response>b</response>"]),
         ("hermes", "a < b \n", ["a < b \n"]),
         ("hermes", f"Well.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{F}</tool_call>\n", ["Well.", CALL, CALL]),
         ("hermes", f"<tool_call>[{F}, {F}]", [CALL, CALL]),

@@ -48,6 +48,7 @@ class ReplyParser:
         self._found: list[_Found] = []
         self._ends_inside_call = False
         self._begun_kinds: set[Kind] = set()
+        self._answer_closers: list[str] = []  # The closer is here once the answer has begun with its opener.
         self._format = reply_format
         calls = reply_format.calls
         self._openers = list(filter(None, [calls.opener, *calls.other_openers])) if reply_format.functions else []
@@ -63,6 +64,9 @@ class ReplyParser:
             yield from self._read_thinking(thinking.closer)
             yield from scanner.accept_after_spaces(thinking.closer)
             yield from scanner.skip()
+            if thinking.answer_opener and (yield from scanner.accept(thinking.answer_opener)):
+                self._answer_closers = [thinking.answer_closer]
+                yield from scanner.skip()
         if reply_format.functions and reply_format.calls.accepts_bare_json:
             yield from self._read_bare_calls()
         yield from self._read_answer()
@@ -208,10 +212,17 @@ class ReplyParser:
     def _read_answer(self) -> Parse[None]:
         scanner, reply_format = self.scanner, self._format
         emit, prose = partial(scanner.emit, "text"), _Prose(scanner)
-        while marker := (yield from scanner.stream_until(self._openers, emit, trims=True)):
+        while marker := (yield from scanner.stream_until(self._openers + self._answer_closers, emit, trims=True)):
             start = scanner.position
             yield from scanner.skip()
             after_marker = scanner.position + len(marker)
+            if marker in self._answer_closers:  # It is markup only at the reply's end.
+                scanner.position = after_marker
+                yield from scanner.skip()
+                if (yield from scanner.peek()):
+                    emit(scanner.text[start:after_marker])
+                    scanner.position = after_marker
+                continue
             is_quoted, is_mid_line = prose.is_quoting(), prose.is_mid_line()
             is_unchecked = reply_format.has_grammar and is_mid_line and marker != reply_format.calls.opener
             if not (is_quoted or is_unchecked or (prose.has_text and not reply_format.allows_text_before_calls)):

@@ -14,7 +14,7 @@ class Thinking(Enum):
     OFF = auto()  # The model does not think, or its answer has begun.
     OPTIONAL = auto()  # The model may open a block itself, as Qwen3 and SmolLM3 do.
     OPEN = auto()  # A block is open. The prompt opens one for Qwen3.5, OLMo 3 Think and the DeepSeek-R1 distils.
-    CLOSED = auto()  # The model has closed its block, and has written only white space since.
+    CLOSED = auto()  # The model has closed its block, and has not begun its answer.
 
 
 class ThinkingFormat(NamedTuple):
@@ -25,10 +25,15 @@ class ThinkingFormat(NamedTuple):
     # In Harmony the opener and the label are a part of a header, and another header follows the closer.
     has_headers: bool = False
     efforts: tuple[str, ...] = ()  # that the models know, if their template does not show that
+    switch: str = "enable_thinking"  # the template's argument
+    # The answer that follows the thinking may have tags of its own.
+    answer_opener: str = ""
+    answer_closer: str = ""
 
     def is_taught_by(self, template: str) -> bool:
         """OLMo 3 Think's names only the opener. Harmony's closer also ends the turns of models that do not think."""
-        return self.opener in template or (self.closer in template and not self.has_headers)
+        has_markers = self.opener in template or (self.closer in template and not self.has_headers)
+        return has_markers and self.answer_opener + self.answer_closer in template
 
     def mode_after(self, prompt_end: str) -> Thinking:
         """Goes by the rendered prompt, so it holds however the request switched thinking on or off."""
@@ -62,8 +67,10 @@ class ThinkingState(NamedTuple):
             if markers.closer not in text:
                 return ThinkingState(markers, mode, text[-len(markers.closer) :]), ""
             mode, text = Thinking.CLOSED, text.partition(markers.closer)[2]
-        if mode is Thinking.CLOSED and not (text := text.lstrip(SPACES)):
-            return ThinkingState(markers, mode), ""
+        if mode is Thinking.CLOSED:
+            if markers.answer_opener.startswith(text := text.lstrip(SPACES)):
+                return ThinkingState(markers, mode, text), ""
+            text = text.removeprefix(markers.answer_opener)
         return ThinkingState(markers, Thinking.OFF), text
 
     def _after_messages(self, text: str) -> tuple["ThinkingState", str]:
@@ -82,7 +89,7 @@ class ThinkingState(NamedTuple):
         return ThinkingState(markers, Thinking.OFF), text[start:]
 
 
-# By vLLM's names for their parsers.
+# By vLLM's names for their parsers. Its `granite` is the format of Granite 3.2, which differs from 3.3's.
 THINKING_FORMATS = {
     "openai_gptoss": ThinkingFormat(
         harmony.CHANNEL,
@@ -91,6 +98,14 @@ THINKING_FORMATS = {
         closes_on_new_line=False,
         has_headers=True,
         efforts=harmony.EFFORTS,
+    ),
+    "granite3.3": ThinkingFormat(
+        "<think>",
+        "</think>",
+        closes_on_new_line=False,
+        switch="thinking",
+        answer_opener="<response>",
+        answer_closer="</response>",
     ),
     "qwen3": ThinkingFormat("<think>", "</think>"),
     "gemma4": ThinkingFormat("<|channel>", "<channel|>", "thought"),

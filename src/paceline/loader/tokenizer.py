@@ -286,6 +286,8 @@ class Tokenizer:
         _check_messages(messages)
         messages = [{**message, "role": message["role"].strip().lower()} for message in messages]
         arguments = {"add_generation_prompt": True, **self._template_tokens, **(template_arguments or {})}
+        if self.thinking_format and "enable_thinking" in arguments:
+            arguments.setdefault(self.thinking_format.switch, arguments["enable_thinking"])
         # The other parameters would let a request change what is returned, or supply a template to run.
         for name in arguments.keys() & inspect.signature(self._tokenizer.apply_chat_template).parameters.keys():
             if name not in _ALLOWED_PARAMETERS:

@@ -6,7 +6,7 @@ from typing import Literal
 ToolParserName = Literal[
     "auto", "hermes", "llama3_json", "qwen3_coder", "gemma4", "mistral", "granite", "olmo3", "openai"
 ]
-ReasoningParserName = Literal["auto", "qwen3", "gemma4", "mistral", "openai_gptoss", "none"]
+ReasoningParserName = Literal["auto", "qwen3", "gemma4", "granite3.3", "mistral", "openai_gptoss", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
