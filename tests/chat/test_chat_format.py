@@ -203,9 +203,8 @@ def test_granite_3_3_has_a_switch_of_its_own_and_no_stop_matches_the_tag_before_
     source = "{{ 'Use <think></think> and <response></response>.' if thinking }}" + GRANITE
     processor = processor_with(models[0], source, tmp_path)
     for effort in "none", "high":
-        prompt, (spec,), _ = ChatFormat(processor).prepare(
-            Conversation(turns=HELLO, reasoning_effort=effort), greedy(1)
-        )
+        conversation = Conversation(turns=HELLO, reasoning_effort=effort)
+        prompt, (spec,), _ = ChatFormat(processor).prepare(conversation, greedy(1))
         assert processor.tokenizer.decode(prompt).startswith("Use") == (effort == "high")
     stops = StopStrings(["s"], {}, spec.thinking)
     matches = [stops.add(letter, None, may_stop=True) for letter in "<think>s</think> <response>as"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import anthropic
 import jsonschema
@@ -251,6 +251,16 @@ def test_a_python_program_gets_the_headers_and_may_give_them_back(model):
     (result,) = llm.chat(HELLO, greedy(99, json_schema=FLAG))
     assert result.prompt == FIRST_PROMPT + FINAL
     jsonschema.validate(json.loads(result.text), FLAG)
+
+
+def test_the_terminal_shows_no_headers(model, cli, monkeypatch):
+    llm = load(model, draft="none")
+    monkeypatch.setattr("paceline.llm.LLM", lambda *_, **__: nullcontext(llm))
+    shown = "<think>\nIt is on.\n</think>\n\nDone. Bye\n"
+    with saying(llm._runtime.input_processor, AN_ANSWER) as prompts:
+        assert cli("generate", model, "Hello").out == shown
+        assert cli("chat", model, stdin=b"Hello\nHello\n").out == 2 * shown
+    assert prompts[-1] == f"{FIRST_PROMPT}{FINAL}Done. Bye<|end|>{FIRST_PROMPT}"
 
 
 @pytest.mark.parametrize("parsers", [("hermes", "auto"), ("auto", "none")])

@@ -89,6 +89,8 @@ def _reply(
     llm: LLM, system_messages: _Messages, messages: _Messages, params: SamplingParams, reporter: Reporter
 ) -> _Messages:
     """Streams a reply and returns the new history. The oldest turns are dropped if the context is full."""
+    from paceline.cli.reply_display import reply_display
+
     for num_dropped in range(0, len(messages), 2):
         try:
             pieces = llm.stream(system_messages + messages[num_dropped:], params)
@@ -99,4 +101,5 @@ def _reply(
             break
     if num_dropped:
         reporter.notice(f"The context is full: forgetting the oldest {num_dropped} messages.")
-    return [*messages[num_dropped:], {"role": "assistant", "content": print_stream(pieces, reporter)}]
+    reply = print_stream(pieces, reporter, reply_display(llm))
+    return [*messages[num_dropped:], {"role": "assistant", "content": reply}]

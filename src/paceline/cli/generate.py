@@ -70,10 +70,12 @@ def generate(
     messages.append({"role": "user", "content": text})
 
     import_quickly("paceline.build")
+    from paceline.cli.reply_display import reply_display
     from paceline.llm import LLM
 
     with LLM(model, **vars(options)) as llm:
-        print_stream(llm.stream(text if raw else messages, params), Reporter(options.quiet))
+        pieces = llm.stream(text if raw else messages, params)
+        print_stream(pieces, Reporter(options.quiet), str if raw else reply_display(llm))
 
 
 def _read_prompt(argument: str | None, file: Path | None) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -26,8 +26,8 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.splitlines()))
 
 
-def print_stream(pieces: Generator[Piece, None, None], reporter: Reporter) -> str:
-    """Streams generated text to stdout, reports its speed on stderr, and returns the text."""
+def print_stream(pieces: Generator[Piece, None, None], reporter: Reporter, display: Callable[[Piece], str]) -> str:
+    """Streams generated text to stdout, reports its speed on stderr, and returns the text as the model wrote it."""
     shown: list[Piece] = []
     start_time = first_token_time = time.perf_counter()
     try:
@@ -36,7 +36,8 @@ def print_stream(pieces: Generator[Piece, None, None], reporter: Reporter) -> st
                 if not shown:
                     first_token_time = time.perf_counter()
                 shown.append(piece)
-                print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                text = display(piece)
+                print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
     finally:
         if shown:
             print(flush=True)
