@@ -25,10 +25,14 @@ if(PACELINE_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(paceline_core STATIC csrc/attention_plan.cpp csrc/device.cpp csrc/dispatch.cpp csrc/coded_packing.cpp
+set(DEVICE_SOURCES csrc/device.cpp csrc/rows.cpp csrc/linear.cpp csrc/attention.cpp)
+add_library(paceline_core STATIC ${DEVICE_SOURCES} csrc/attention_plan.cpp csrc/dispatch.cpp csrc/coded_packing.cpp
                                  csrc/experts.cpp csrc/growth.cpp csrc/lora.cpp csrc/memory.cpp csrc/program.cpp
                                  csrc/recurrence.cpp csrc/retrieval.cpp csrc/sampler.cpp csrc/tensors.cpp
                                  csrc/thread_pool.cpp)
+# These compile as one unit, so that their headers are parsed only once.
+set_source_files_properties(${DEVICE_SOURCES} PROPERTIES UNITY_GROUP device)
+set_target_properties(paceline_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(paceline_core PUBLIC csrc)
 target_link_libraries(paceline_core PUBLIC Threads::Threads)
 

@@ -1,5 +1,8 @@
 // The checked boundary of the native code. Like a GPU stream, it queues operations and runs them when a result
 // is read. A whole pass then runs with no interpreter between its kernels, and takes the GIL back only once.
+//
+// device.cpp has the queue, transfers and sampling. The other operations are in rows.cpp, linear.cpp, attention.cpp,
+// experts.cpp and lora.cpp.
 #pragma once
 
 #include <functional>
@@ -24,6 +27,7 @@ using NormPtr = std::shared_ptr<Norm>;
 using PlanPtr = std::shared_ptr<AttentionPlan>;
 using IndicesPtr = std::shared_ptr<Indices>;
 
+void require_norm(const NormPtr& norm, int size);
 void require_residual(const MatrixPtr& residual, const Matrix& output);
 
 // Mirrors Rankings in backends/sampling.py.
@@ -115,8 +119,15 @@ class Device {
     if (int64_t{rows} * width >= kMinSharedValues) return pool_.for_each(rows, body);
     for (int row = 0; row < rows; ++row) body(row, 0);
   }
+  // Queues body(row) for each row of the output.
   template <class Body>
-  MatrixPtr by_row(MatrixPtr output, Body body);
+  MatrixPtr by_row(MatrixPtr output, Body body) {
+    enqueue([=, this] {
+      output->allocate();
+      for_each_row(output->rows, output->columns, [&](int row, int) { body(row); });
+    });
+    return output;
+  }
   [[nodiscard]] std::unique_lock<std::mutex> drain();
   void reserve_floats(size_t count);
   void prepare_to_sample(Matrix& logits, int vocab);
