@@ -7,13 +7,14 @@ import argparse
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from benchmarks.timed_steps import timed_steps
 from paceline import SamplingParams
 from paceline.bench.timing import Decoded
 from paceline.build import Runtime, assemble, build
@@ -24,18 +25,6 @@ from paceline.utils.alternation import alternate
 
 _PARAMS = SamplingParams(max_tokens=48, temperature=0)
 _REWORDING = "A colleague asked me this, and I would like your answer. "
-
-
-def _decode(runtime: Runtime, prompt: Sequence[int], steps: list[Decoded]) -> Iterator[int]:
-    """Adds to `steps` each step but the one that ends the prefill."""
-    outputs = runtime.sync_engine.run(runtime.input_processor.create_requests(prompt, _PARAMS))
-    num_tokens = len(next(outputs).token_ids)
-    yield num_tokens
-    started = time.perf_counter()
-    for output in outputs:
-        steps.append(Decoded(len(output.token_ids), time.perf_counter() - started))
-        yield (num_tokens := num_tokens + len(output.token_ids))
-        started = time.perf_counter()
 
 
 def translation_share(runtime: Runtime, prompt: Sequence[int]) -> float:
@@ -53,7 +42,7 @@ def translation_share(runtime: Runtime, prompt: Sequence[int]) -> float:
 
     steps: list[Decoded] = []
     with ExitStack() as stack:
-        next(run := _decode(runtime, prompt, steps))
+        next(run := timed_steps(runtime, prompt, _PARAMS, steps))
         for owner, name in (TranslatingDrafter, "draft"), (ModelDrafter, "grow"), (ModelDrafter, "truncate"):
             stack.enter_context(mock.patch.object(owner, name, timed(owner, getattr(owner, name))))
         list(run)
@@ -64,7 +53,8 @@ def history_gain(usual: Runtime, with_history: Runtime, questions: Sequence[str]
     steps: dict[bool, list[Decoded]] = {False: [], True: []}
     for question in questions:
         prompt = usual.input_processor.encode_chat([{"role": "user", "content": question}], {"enable_thinking": False})
-        list(alternate({has: _decode(with_history if has else usual, prompt, own) for has, own in steps.items()}))
+        runs = {has: timed_steps(with_history if has else usual, prompt, _PARAMS, own) for has, own in steps.items()}
+        list(alternate(runs))
     return Decoded.total(steps[True]).rate / Decoded.total(steps[False]).rate
 
 

@@ -5,14 +5,13 @@ python -m benchmarks.languages HuggingFaceTB/SmolLM3-3B --options '{"quantizatio
 
 import argparse
 import json
-import time
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
+from benchmarks.timed_steps import timed_steps
 from paceline import SamplingParams
 from paceline.bench.timing import Decoded
-from paceline.build import Runtime, assemble, build
+from paceline.build import assemble, build
 from paceline.config import EngineOptions
 from paceline.utils.alternation import alternate
 
@@ -25,20 +24,6 @@ _QUESTIONS = {
 }
 
 
-def _decode(runtime: Runtime, question: str, max_tokens: int, steps: list[Decoded]) -> Iterator[int]:
-    """Adds to `steps` each step but the one that ends the target's prefill. So the drafter's prefill counts."""
-    processor = runtime.input_processor
-    prompt = processor.encode_chat([{"role": "user", "content": question}], {"enable_thinking": False})
-    params = SamplingParams(max_tokens=max_tokens, temperature=0)
-    outputs = runtime.sync_engine.run(processor.create_requests(prompt, params))
-    yield (num_tokens := len(next(outputs).token_ids))
-    started = time.perf_counter()
-    for output in outputs:
-        steps.append(Decoded(len(output.token_ids), time.perf_counter() - started))
-        yield (num_tokens := num_tokens + len(output.token_ids))
-        started = time.perf_counter()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
@@ -47,12 +32,15 @@ def main() -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="engine options, as JSON")
     arguments = parser.parse_args()
     options = EngineOptions(quiet=True, **arguments.options)
+    params = SamplingParams(max_tokens=arguments.max_tokens, temperature=0)
     with closing(build(arguments.model, options)) as drafting:
         plain = assemble(drafting.loaded, replace(options, draft=("none",)))
         for language in arguments.languages:
+            chat = [{"role": "user", "content": _QUESTIONS[language]}]
+            prompt = plain.input_processor.encode_chat(chat, {"enable_thinking": False})
             steps: list[list[Decoded]] = [[], []]
             pairs = zip((plain, drafting), steps, strict=True)
-            runs = [_decode(runtime, _QUESTIONS[language], arguments.max_tokens, own) for runtime, own in pairs]
+            runs = [timed_steps(runtime, prompt, params, own) for runtime, own in pairs]
             list(alternate(dict(enumerate(runs))))
             without, drafted = (Decoded.total(own).rate for own in steps)
             print(f"{language}: {drafted:.2f} tokens/s, {drafted / without:.2f} of no drafter", flush=True)

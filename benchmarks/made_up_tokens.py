@@ -61,9 +61,9 @@ class MadeUpSamples:
 class MadeUpBackend(CudaBackend):
     drift = 0.0
 
-    def __init__(self, acceptance: float = ACCEPTANCE) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        samples, keys = MadeUpSamples(acceptance), ints([seed_key(seed) % 2**32 for seed in range(_NUM_TEXTS.value)])
+        samples, keys = MadeUpSamples(ACCEPTANCE), ints([seed_key(seed) % 2**32 for seed in range(_NUM_TEXTS.value)])
         arrays = keys, samples.first_tokens, samples.true_ranks, samples.probs, samples.drift_draws
         self._rank = partial(_made_up_rank, [self._device.upload(np.ascontiguousarray(one)) for one in arrays])
 

@@ -54,11 +54,11 @@ def timed(scale: Scale, cases: Iterator[Case]) -> Rows:
         yield {**description, "microseconds": 1e6 * device.seconds_between(started, device.mark_time()) / scale.repeats}
 
 
-def product_cases(scale: Scale, formats: Sequence[str] = _PRODUCT_FORMATS) -> Iterator[Case]:
+def product_cases(scale: Scale) -> Iterator[Case]:
     libraries, own = CudaBackend(notify=print), CudaBackend()
     own._device.has_libraries = False
     dummy, hidden, mixture = DummyWeights(own.device), scale.medium["hidden_size"], scale.mixture
-    shapes = [LinearShape(2 * scale.medium["intermediate_size"], hidden, name) for name in formats]
+    shapes = [LinearShape(2 * scale.medium["intermediate_size"], hidden, name) for name in _PRODUCT_FORMATS]
     libraries.prepare_linears([([shape], 0) for shape in shapes])
 
     def rows_of(shape: LinearShape) -> Iterator[Tensor]:

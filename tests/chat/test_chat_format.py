@@ -141,7 +141,7 @@ def test_a_grammar_allows_just_the_calls_that_parse_and_fit(models, tmp_path, na
     forced, reply_format = prepare(requires_call=True)
     for seed in range(6):
         reply = Reply(reply_format)
-        reply.add(random_walk(processor, forced.fresh(), seed), is_last=True)
+        reply.add(random_walk(processor, processor.byte_vocabulary.compile(forced.lark, "test"), seed), is_last=True)
         assert {part.kind for part in reply.parts} == {"call"}
         for part in reply.parts:
             jsonschema.validate(json.loads(part.text), PARAMETERS)

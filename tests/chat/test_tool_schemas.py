@@ -112,11 +112,11 @@ class Tool:
             turns=[Turn("user", "Hi")], functions=[Function("f", None, parameters, is_strict)], **fields
         )
         _, specs, self.reply_format = ChatFormat(processor, name).prepare(conversation, greedy(9))
-        (request,) = processor.requests_for(specs)
-        self.grammar, self.tokenizer = request.sampler.grammar, processor.tokenizer
+        self.new_grammar = lambda: processor.requests_for(specs)[0].sampler.grammar
+        self.tokenizer = processor.tokenizer
 
     def allows_text(self, text):
-        grammar = self.grammar.fresh()
+        grammar = self.new_grammar()
         for token in [*self.tokenizer.encode(text), EOS]:
             if not grammar.allows([token]):
                 return False
@@ -134,7 +134,7 @@ class Tool:
 
     def random_call(self, seed):
         """Takes random tokens that the grammar allows, and is quick to close a free text."""
-        rng, grammar, tokens, plan = random.Random(seed), self.grammar.fresh(), [], []
+        rng, grammar, tokens, plan = random.Random(seed), self.new_grammar(), [], []
         closers = ["\n</parameter>\n", '<|"|>', '"', ">\n", ":", "="]
         exponent, digit = self.tokenizer.encode("E1")
         while not tokens or tokens[-1] != EOS:
@@ -196,7 +196,7 @@ def test_a_strict_tool_is_enforced_however_its_call_opens(processor):
         bare = call.removeprefix("<tool_call>\n")
         assert {tool.allows_text(text) for text in (call, bare, f"So:\n {bare}")} == {number == 5}
     spelled = [token for character in call for token in tool.tokenizer.encode(character)]
-    assert not tool.grammar.allows(spelled)
+    assert not tool.new_grammar().allows(spelled)
     reply = Reply(tool.reply_format)
     reply.add(f"As in {bare}", is_last=True)
     assert not reply.has_calls

@@ -13,6 +13,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from paceline.errors import FileError, ModelError, first_line
+from paceline.utils.paths import expand_home
 from paceline.utils.textfiles import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -59,7 +60,7 @@ class ModelSource:
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
         """Opens the folder `name`. If there is none, downloads the config and tokenizer of that hub repository."""
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+        path = Path(expand_home(name))
         if name and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             return cls(name, path)
         if os.path.exists(path) and name:  # noqa: PTH110

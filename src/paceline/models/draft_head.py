@@ -13,10 +13,10 @@ from paceline.backends.growth import DraftProgram, Grower
 from paceline.backends.handles import Activations, Linear, Shortlist
 from paceline.backends.interfaces.operations import ModelOps
 from paceline.backends.program import Outputs, Rows
-from paceline.backends.segments import PAGE_TOKENS, SegmentBatch, ints
+from paceline.backends.segments import PAGE_TOKENS, SegmentBatch
 from paceline.errors import ModelError
 from paceline.kv_cache.allocator import PageAllocator
-from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache, SlotCopies
+from paceline.kv_cache.groups import KvCacheLayout, PagedKvCache
 from paceline.models.context import ForwardContext
 from paceline.models.decoder import Decoder
 from paceline.models.shortlist import TileCounts, best_tiles, new_shortlist
@@ -208,9 +208,6 @@ class DraftHead(ABC):
     @abstractmethod
     def expand(self, segments: SegmentBatch, hidden_states: Activations | None) -> Sequence[Activations]:
         """Runs a drafting pass. Its first result is the logit rows' logits over the target's tokens."""
-
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.kv_cache.copy_slots(SlotCopies(ints(sources)[None], ints(targets)[None]))
 
     def warm_up(self, max_requests: int) -> None:
         """Compiles kernels and records graphs now, so that the first requests do not wait for that."""

@@ -55,17 +55,13 @@ class Grammar:
     def __init__(self, lark: str, matcher: LLMatcher, end_tokens: Collection[int], vocab_size: int) -> None:
         self.lark = lark
         self.error: str | None = None  # why the last empty mask was empty
-        self._initial_matcher = matcher  # never advanced, so that the `n` choices of a request can share it
+        self._initial_matcher = matcher  # never advanced, so that all requests with this grammar can share it
         self._end_tokens = end_tokens
         self._empty_mask = bytes(-(-vocab_size // 8))
         self._matcher: LLMatcher | None = None  # copied from the initial matcher on first use
         self._committed: list[int] = []
         self._matcher_path: tuple[int, ...] = ()  # the tokens that the matcher has consumed beyond the committed ones
         self._masks: dict[tuple[int, ...], bytes] = {}
-
-    def fresh(self) -> Grammar:
-        """Returns the same grammar at its start, for another output, without compiling it again."""
-        return Grammar(self.lark, self._initial_matcher, self._end_tokens, 8 * len(self._empty_mask))
 
     def allows(self, path: Sequence[int]) -> bool:
         """Whether `path` may follow the committed tokens."""
@@ -158,13 +154,13 @@ class ByteVocabulary:
         """Returns the Lark expression that matches `text`: a token id if it is a special token, or else a string."""
         return json.dumps(text) if (token := self.reserved_token(text)) is None else f"<[{token}]>"
 
-    def compile(self, lark: str, field: str, name: str | None = None) -> Grammar:
-        """Compiles a grammar in Lark syntax. It came from the option `field`, and an error calls it that or `name`."""
+    def compile(self, lark: str, field: str) -> Grammar:
+        """Compiles a grammar in Lark syntax. It came from the option `field`."""
         if not self._end_tokens:
             raise OptionError(f"{field} needs a model with an end token", field)
         matcher = self._cached_matcher(lark)
         if matcher.is_error():
-            raise OptionError(f"{name or field} cannot be enforced: {_summarize_error(matcher.get_error())}", field)
+            raise OptionError(f"{field} cannot be enforced: {_summarize_error(matcher.get_error())}", field)
         return Grammar(lark, matcher, self._end_tokens, self._vocab_size)
 
     def warm_up(self) -> None:

@@ -14,6 +14,7 @@ from paceline.loader.gguf.header import GgufTensor, has_gguf_magic, read_header
 from paceline.loader.gguf.ollama import in_llama_cpp_form
 from paceline.loader.gguf.token_types import NORMAL_TOKEN, corrected_types, end_token_ids
 from paceline.loader.source import ModelSource
+from paceline.utils.paths import expand_home
 
 _Value = TypeVar("_Value")
 _TYPE_NAMES = {int: "whole number", float: "number", str: "string", bool: "boolean"}
@@ -172,7 +173,7 @@ def find_files(
     name: str, revision: str | None = None, *, quiet: bool = False, target: str | None = None
 ) -> ModelSource | GgufPath:
     """Finds a model or an adapter. A GGUF file is known by its content, whatever it is called."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = Path(expand_home(name))
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         if not has_gguf_magic(path):
             raise ModelError(
