@@ -91,7 +91,7 @@ def load_models(
     # before the download, and by the formats in its files before they are read into memory.
     memory.budget(checkpoints.drafter)
     fetched_target = FetchedTarget.fetch(checkpoints.target, options, backend)
-    fetched = checkpoints.drafter and fetched_target.fetch_drafter(checkpoints.drafter)
+    fetched = fetched_target.fetch_drafter(checkpoints.drafter) if checkpoints.drafter else None
     target = fetched_target.checkpoint
     memory = replace(memory, checkpoints=replace(checkpoints, target=target))
     memory.budget(fetched and fetched.drafter)
