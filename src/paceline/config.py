@@ -10,6 +10,7 @@ from typing import Any, Self
 from paceline.errors import OptionError
 from paceline.utils.addresses import check_address
 from paceline.utils.checks import check_choice, check_flag, check_integer, check_known, check_list, check_number, refuse
+from paceline.utils.foreign_names import as_keywords, refuse_foreign
 from paceline.utils.paths import expand_home
 
 _DRAFT_WORDS = ("auto", "none", "lookup", "history", "mtp")  # Any other value of `draft` is a model or an address.
@@ -269,7 +270,9 @@ class EngineOptions:
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """Makes options from keyword arguments. It refuses unknown names, and takes None for an option's default."""
-        check_known(keywords, [option.name for option in fields(cls)], "option")
+        known = [option.name for option in fields(cls)]
+        refuse_foreign("option", keywords, known, as_keywords)
+        check_known(keywords, known, "option")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     @property

@@ -17,6 +17,7 @@ from paceline.errors import OptionError, PacelineError
 from paceline.loader.tokenizer import Message
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import refuse
+from paceline.utils.foreign_names import refusing_foreign
 from paceline.utils.progress import Reporter
 
 Prompt = str | Sequence[int]
@@ -41,6 +42,7 @@ class LLM:
         self._chat_formats: dict[str | None, ChatFormat] = {}  # by adapter
         self._loaded: Runtime | None = build(os.fspath(model), engine_options)
 
+    @refusing_foreign("argument")
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[Result]:
@@ -66,6 +68,7 @@ class LLM:
             for result, prompt in zip(results, batch, strict=True)
         ]
 
+    @refusing_foreign("argument")
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],

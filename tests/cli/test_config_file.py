@@ -30,7 +30,7 @@ def parsed(tmp_path, *flags, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_of_vllms_gives_the_flags(tmp_path, encoding):
     given, ignored = parsed(tmp_path, encoding=encoding)
-    expected = {"model": "a/b", "port": 81, "api_key": ["one", "two"], "max_model_len": 4000, "draft": ["lookup"]}
+    expected = {"model": ["a/b"], "port": 81, "api_key": ["one", "two"], "max_model_len": 4000, "draft": ["lookup"]}
     expected |= {
         "enable_prefix_caching": False,
         "host": "127.0.0.1",
@@ -43,7 +43,7 @@ def test_a_file_of_vllms_gives_the_flags(tmp_path, encoding):
 def test_the_command_line_replaces_a_key_even_if_that_is_a_list(tmp_path):
     given, _ = parsed(tmp_path, "c/d", "--api-key=three", "--enable-prefix-caching", "--draft", "none")
     assert [given[name] for name in ("model", "api_key", "enable_prefix_caching", "draft", "port")] == [
-        "c/d",
+        ["c/d"],
         ["three"],
         True,
         ["none"],

@@ -33,6 +33,7 @@ def test_a_vllm_line_gets_as_far_as_the_model(cli):
     assert len(ignored) == 6
     notice, error = cli("serve", *shlex.split(VLLM.replace("my_model", "/no/model")), "--port=0").err.splitlines()
     assert "--enforce-eager, --seed, num_speculative_tokens in" in notice
+    assert "Here, --gpu-memory-utilization is --kv-cache-memory-bytes" in notice
     assert "/no/model" in error
 
 
@@ -40,17 +41,6 @@ def test_a_vllm_line_gets_as_far_as_the_model(cli):
 def test_a_speculative_config_with_no_drafter_is_refused(config):
     with pytest.raises(OptionError, match="--speculative-config must be"):
         translate_serve_arguments(["model", "--speculative-config", config])
-
-
-def test_a_llama_server_line_gets_one_message_with_every_spelling(cli):
-    (error,) = cli("serve", "-m", "a.gguf", "-c", 4096, "--parallel", 4, "--alias", "a", "--jinja").err.splitlines()
-    for words in (
-        "-c is --max-model-len",
-        "--parallel is --max-num-seqs",
-        "--served-model-name",
-        "--jinja is not needed",
-    ):
-        assert words in error
 
 
 def test_help_has_groups_and_an_example(cli):
@@ -111,3 +101,12 @@ def test_a_batch_line_with_tools_or_a_format(cli, roomy, tmp_path):
 @pytest.mark.parametrize("key", ["-ab_cd", "--ab_cd", "a_b=c_d"])
 def test_a_key_is_passed_on_as_it_is(key):
     assert translate_serve_arguments(["model", "--api_key", key]) == (["model", f"--api-key={key}"], [])
+
+
+def test_allowed_origins_may_be_a_json_list_as_in_vllm():
+    assert translate_serve_arguments(["--allowed-origins", '["a", "*"]'])[0] == [
+        "--allowed-origins=a",
+        "--allowed-origins=*",
+    ]
+    with pytest.raises(OptionError, match="a JSON list of origins"):
+        translate_serve_arguments(["--allowed-origins", "[a]"])

@@ -134,6 +134,41 @@ def test_other_refusals_have_the_same_shape(server):
     assert server.complete("a" * 256).json()["error"]["code"] == "context_length_exceeded"
 
 
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"options": {"num_predict": 3}}, "of Ollama. Here, options is the body's own fields"),
+        ({"format": "json"}, "of Ollama. Here, format is `response_format`"),
+        ({"think": False}, "of Ollama. Here, think is `reasoning_effort`"),
+        ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, "messages[0].images: Paceline lacks this field of Ollama"),
+        ({"n_predict": 3}, "of llama-server. Here, n_predict is `max_tokens`"),
+        ({"use_beam_search": True}, "of vLLM. Here, use_beam_search has no counterpart"),
+        ({"functions": [{"name": "f"}]}, "use tools"),
+    ],
+)
+def test_another_engines_field_is_refused_with_its_owner_and_ours(server, fields, words):
+    response = server.chat(**fields)
+    assert (response.status_code, words in response.json()["error"]["message"]) == (400, True)
+
+
+def test_ollamas_fields_that_change_nothing_are_accepted(server, caplog):
+    messages = [HELLO[0] | {"images": []}]
+    assert server.chat(messages=messages, options={}, format="", keep_alive="5m", max_tokens=1).status_code == 200
+    assert "of Ollama. Here, keep_alive is the server's --idle-unload-seconds" in caplog.text
+
+
+def test_another_engines_route_gets_a_404_that_names_ours(server):
+    for method, path, words in (
+        ("POST", "/api/chat", "of Ollama. Here, /api/chat is POST /v1/chat/completions"),
+        ("GET", "/api/tags", "of Ollama. Here, /api/tags is GET /v1/models"),
+        ("POST", "/api/blobs/sha256:0", "of Ollama. Here, /api/blobs/sha256:0 has no counterpart"),
+        ("POST", "/completion", "of llama-server. Here, /completion is POST /v1/completions"),
+    ):
+        response = server.http.request(method, path)
+        assert_refused(response, 404)
+        assert words in response.json()["error"]["message"]
+
+
 def test_what_real_clients_send_is_accepted(server):
     known = server.http.get("/openapi.json").json()["components"]["schemas"]["ChatRequest"]["properties"]
     nulls = dict.fromkeys([*known, "audio"]) | {"messages": HELLO, "max_tokens": 2}

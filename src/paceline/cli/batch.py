@@ -22,6 +22,7 @@ from paceline.config import EngineOptions
 from paceline.errors import FileError, OptionError, PacelineError
 from paceline.sampling.params import SamplingParams
 from paceline.utils.checks import check_known, refuse
+from paceline.utils.foreign_names import refuse_foreign
 from paceline.utils.imports import import_quickly
 from paceline.utils.progress import Reporter
 from paceline.utils.textfiles import JsonLine, read_json_lines, read_text
@@ -185,7 +186,9 @@ def _prepare(
     if _is_batch_request(line):
         return http_lines().batch_request(line.fields, params.lora)
     given = {name: value for name, value in line.fields.items() if value is not None}
-    check_known(given, ["prompt", "messages", *_COPIED_FIELDS, *_SAMPLING_FIELDS, *_CHAT_FIELDS], "field")
+    known = ["prompt", "messages", *_COPIED_FIELDS, *_SAMPLING_FIELDS, *_CHAT_FIELDS]
+    refuse_foreign("setting", given, known)
+    check_known(given, known, "field")
     if ("prompt" in given) == ("messages" in given):
         raise OptionError('give either "prompt" or "messages"')
     params = replace(params, **{name: given[name] for name in _SAMPLING_FIELDS if name in given})

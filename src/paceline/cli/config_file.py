@@ -13,6 +13,7 @@ from paceline.config import EngineOptions
 from paceline.errors import FileError, OptionError
 from paceline.utils.api_keys import check_key
 from paceline.utils.checks import check_choice, check_flag, check_known, refuse
+from paceline.utils.foreign_names import refuse_foreign
 from paceline.utils.paths import expand_home
 from paceline.utils.yamlfiles import read_yaml
 
@@ -34,10 +35,12 @@ def with_config_file(command: Any, arguments: list[str]) -> tuple[list[str], lis
     overridden = [options[flag] for flag in map(flag_of, arguments) if flag in options]
     added: list[str] = []
     ignored: list[str] = []
+    known = ["model", *(flag[2:] for flag in [*options, *VLLM_FLAGS])]
     try:
+        refuse_foreign("option", [key.replace("_", "-") for key in settings], known)
         for key, value in settings.items():
             name = key.replace("_", "-")
-            check_known([name], ["model", *(flag[2:] for flag in [*options, *VLLM_FLAGS])], "key")
+            check_known([name], known, "key")
             if name == "api-key" and options["--api-key"] not in overridden:
                 _check_api_keys(value)
             if value is None or options.get(f"--{name}") in overridden or (name == "model" and given.get("model")):

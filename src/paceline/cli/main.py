@@ -19,7 +19,7 @@ from paceline.cli.generate import generate
 from paceline.cli.help import GroupedCommand
 from paceline.cli.keys import draft_keys
 from paceline.cli.options import name_flags
-from paceline.cli.other_engines import flag_of, translate_serve_arguments
+from paceline.cli.other_engines import flag_of, ignoring_notice, refuse_foreign_names, translate_serve_arguments
 from paceline.cli.serve import serve
 from paceline.cli.served_models import check_lists
 from paceline.cli.terminal import one_line
@@ -64,17 +64,19 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         _check_key_flags(arguments)
+        group = typer.main.get_group(app)  # for trial parses, after which a command would no longer know -h
+        refuse_foreign_names(group, arguments)
         if arguments[:1] == ["serve"]:
             flags, ignored = translate_serve_arguments(arguments[1:])
             if "--config" in map(flag_of, flags):
                 from paceline.cli.config_file import with_config_file
 
-                flags, ignored_keys = with_config_file(typer.main.get_group(app).commands["serve"], flags)
+                flags, ignored_keys = with_config_file(group.commands["serve"], flags)
                 ignored += ignored_keys
-            check_lists(typer.main.get_group(app).commands["serve"], flags)
+            check_lists(group.commands["serve"], flags)
             arguments = ["serve", *flags]
             if ignored:
-                print(one_line(f"Ignoring what has no meaning here: {', '.join(ignored)}."), file=sys.stderr)
+                print(one_line(ignoring_notice(ignored)), file=sys.stderr)
         command = typer.main.get_command(app)
         _expand_paths(command)
         sys.exit(command(arguments, prog_name="paceline", standalone_mode=False))

@@ -1,14 +1,16 @@
-"""Reads a command line that was written for vLLM or llama-server."""
+"""Reads a command line that was written for vLLM, llama-server or Ollama."""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from typing import Any
 
 from paceline.errors import OptionError
 from paceline.utils.checks import refuse
+from paceline.utils.foreign_names import counterparts, refuse_foreign
 
-_SPELLINGS = {"-tp": "--tensor-parallel-size", "-q": "--quantization"}
+_SPELLINGS = {"-tp": "--tensor-parallel-size", "-q": "--quantization", "-sc": "--speculative-config"}
 # These have no meaning here. The first set takes no value.
 _IGNORED_SWITCHES = {
     *("--enable-auto-tool-choice", "--trust-remote-code", "--enforce-eager", "--enable-chunked-prefill"),
@@ -16,10 +18,11 @@ _IGNORED_SWITCHES = {
     *("--disable-custom-all-reduce", "--enable-prompt-tokens-details", "--language-model-only", "--enable-reasoning"),
     *("--enable-lora", "--fully-sharded-loras"),
 }
+_IGNORED_SWITCHES |= {flag.replace("--", "--no-") for flag in {*_IGNORED_SWITCHES, "--enable-log-requests"}}
 _IGNORED_FLAGS = {
     *("--gpu-memory-utilization", "--seed", "--swap-space", "--block-size", "--distributed-executor-backend"),
     *("--limit-mm-per-prompt", "--compilation-config", "--attention-backend", "--uvicorn-log-level"),
-    *("--max-lora-rank", "--max-loras", "--max-cpu-loras", "--lora-dtype"),
+    *("--max-lora-rank", "--max-loras", "--max-cpu-loras", "--lora-dtype", "--task", "--runner"),
 }
 VLLM_FLAGS = sorted({*_IGNORED_SWITCHES, *_IGNORED_FLAGS, "--speculative-config"})
 _VALUES = {
@@ -33,35 +36,54 @@ _VALUES = {
 _SIZE_FLAGS = ("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes", "--prefix-cache-disk-bytes")
 _SIZE_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 _DRAFT_METHODS = {"ngram": "lookup", "suffix": "history", "mtp": "mtp"}
-_LLAMA_SERVER = {
-    "the first argument": ("-m", "-hf", "--hf-repo"),
-    "--max-model-len": ("-c", "--ctx-size"),
-    "--max-num-seqs": ("-np", "--parallel"),
-    "--served-model-name": ("-a", "--alias"),
-    "--threads": ("-t",),
-    "--max-num-batched-tokens": ("-b", "-ub", "--batch-size", "--ubatch-size"),
-    "--draft": ("-md", "--model-draft"),
-    "--kv-cache-dtype": ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"),
-    "--chat-template": ("--chat-template-file",),
-    "--prefix-cache-dir": ("--slot-save-path",),
-    "--lora-modules NAME=PATH": ("--lora", "--lora-scaled"),
-    "not needed": ("--jinja", "-ngl", "--n-gpu-layers", "--gpu-layers", "-fa", "--flash-attn", "--no-mmap", "--mlock"),
+_TRANSLATED_FLAGS = {
+    *(*_IGNORED_FLAGS, *_VALUES, *_SIZE_FLAGS),
+    *("--speculative-config", "--model", "--api-key", "--allowed-origins"),
 }
+
+
+def refuse_foreign_names(group: Any, arguments: list[str]) -> None:
+    """Refuses another engine's command, or all of its flags at once, before the parser can take one for a typo."""
+    refuse_foreign("command", arguments[:1], group.commands)
+    if not arguments or arguments[0] not in ("serve", "generate", "chat"):
+        return
+    options = [one for one in group.commands[arguments[0]].params if one.param_type_name == "option"]
+    takes_value = {flag: not one.is_flag for one in options for flag in one.opts + one.secondary_opts}
+    if arguments[0] == "serve":
+        takes_value |= dict.fromkeys(_TRANSLATED_FLAGS, True) | dict.fromkeys(_IGNORED_SWITCHES, False)
+    unknown = []
+    remaining = takewhile(lambda argument: argument != "--", arguments[1:])
+    for argument in remaining:
+        flag = flag_of(argument) if arguments[0] == "serve" else argument.partition("=")[0]
+        if takes_value.get(flag) and "=" not in argument:
+            next(remaining, None)  # A value, such as a key, may look like a flag.
+        elif flag.startswith("-"):
+            unknown.append(flag)
+
+    def as_flag(setting: re.Match[str]) -> str:
+        return flag if (flag := flag_of(f"--{setting[1]}")) in takes_value else setting[0]
+
+    refuse_foreign("option", unknown, takes_value, lambda text: re.sub(r"a request's `(\w+)`", as_flag, text))
+
+
+def ignoring_notice(ignored: list[str]) -> str:
+    """Words what `translate_serve_arguments` has left out."""
+    texts = {flag: counterparts("option", flag).get("vLLM", "is not needed") for flag in ignored}
+    clauses = "; ".join(f"{flag} {text}" for flag, text in texts.items() if text != "is not needed")
+    notice = f"Ignoring the options of vLLM that Paceline lacks and runs without: {', '.join(ignored)}."
+    return f"{notice} Here, {clauses}." if clauses else notice
 
 
 def translate_serve_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Takes what follows `serve`. Returns it in Paceline's spelling, and the flags that were left out."""
-    ours = {theirs: name for name, spellings in _LLAMA_SERVER.items() for theirs in spellings}
-    if found := [f"{flag} is {ours[flag]}" for flag in dict.fromkeys(map(flag_of, arguments)) if flag in ours]:
-        raise OptionError(f"these are llama-server's flags. Here, {'; '.join(found)}")
     translated: list[str] = []
     ignored: list[str] = []
     remaining = iter(_with_one_module_each(arguments))
     for argument in remaining:
         flag = flag_of(argument)
-        if flag in _IGNORED_SWITCHES or flag.replace("--no-", "--") in _IGNORED_SWITCHES:
+        if flag in _IGNORED_SWITCHES:
             ignored.append(flag)
-        elif flag in {*_IGNORED_FLAGS, *_VALUES, *_SIZE_FLAGS, "--speculative-config", "--model", "--api-key"}:
+        elif flag in _TRANSLATED_FLAGS:
             value = argument.partition("=")[2] if "=" in argument else next(remaining, None)
             if value is None:
                 raise OptionError(f"{flag} needs a value")
@@ -95,6 +117,11 @@ def _translate(flag: str, value: str, ignored: list[str]) -> Iterator[str]:
         yield value
     elif flag == "--speculative-config":
         yield from _draft_flags(value, ignored)
+    elif flag == "--allowed-origins" and value.startswith("["):  # vLLM takes a JSON list.
+        origins = _json(value)
+        if not (isinstance(origins, list) and all(isinstance(origin, str) for origin in origins)):
+            refuse(flag, value, "an origin, or a JSON list of origins")
+        yield from (f"{flag}={origin}" for origin in origins)
     elif flag in _SIZE_FLAGS and (size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kmgKMG])", value)):
         yield f"{flag}={round(float(size[1]) * _SIZE_UNITS[size[2]])}"
     else:
@@ -103,10 +130,7 @@ def _translate(flag: str, value: str, ignored: list[str]) -> Iterator[str]:
 
 def _draft_flags(text: str, ignored: list[str]) -> Iterator[str]:
     """Only the drafter is taken over. The policy chooses the size of each draft by itself."""
-    try:
-        config = json.loads(text)
-    except ValueError:
-        config = None
+    config = _json(text)
     if not isinstance(config, dict):
         refuse("--speculative-config", text, "a JSON object")
     method, model = str(config.pop("method", "")), config.pop("model", None)
@@ -115,3 +139,11 @@ def _draft_flags(text: str, ignored: list[str]) -> Iterator[str]:
         refuse("--speculative-config", text, f"an object with a model, or with a method of {', '.join(_DRAFT_METHODS)}")
     ignored += [f"{key} in --speculative-config" for key in config]
     yield f"--draft={draft}"
+
+
+def _json(text: str) -> Any:
+    """Returns None if the text is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None

@@ -7,6 +7,7 @@ from pathlib import Path
 from paceline.errors import FileError
 from paceline.loader.gguf import file_names
 from paceline.loader.gguf.header import has_gguf_magic
+from paceline.loader.ollama_names import refuse_ollama_store
 
 _CONFIGS = ("config.json", "adapter_config.json", "modules.json")
 
@@ -16,6 +17,7 @@ def list_models(folder: Path) -> list[tuple[str, Path]]:
 
     GGUF files may also lie one folder down, as a download of a repository leaves them.
     """
+    refuse_ollama_store(folder)
     try:
         models = sorted(_models_in(folder.absolute(), may_descend=True))
     except OSError as error:

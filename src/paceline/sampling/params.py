@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from paceline.sampling.schema import checked_schema
 from paceline.utils.checks import check_flag, check_integer, check_list, check_number, refuse
+from paceline.utils.foreign_names import refusing_foreign
 
 MAX_LOGPROBS = 256
 MAX_CHOICES = 1024
@@ -76,6 +77,9 @@ class SamplingParams:
             object.__setattr__(self, name, default if value is None else _checked(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             refuse("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
+
+
+SamplingParams.__init__ = refusing_foreign("setting")(SamplingParams.__init__)  # type: ignore[method-assign]
 
 
 def setting_range(name: str) -> dict[str, float]:

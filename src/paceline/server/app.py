@@ -17,6 +17,7 @@ from paceline.server.reply import Json
 from paceline.server.request_log import RequestLogMiddleware
 from paceline.server.responses import ResponsesRequest
 from paceline.server.router import Router
+from paceline.utils.foreign_names import explain_foreign
 
 _SCHEMAS = "#/components/schemas/"
 # Each route's path, its name and description in /openapi.json, and its body.
@@ -87,6 +88,7 @@ def _add_error_handlers(app: FastAPI) -> None:
     async def handle_unknown_route(http_request: Request, error: HTTPException) -> Response:
         path = http_request.scope["path"]
         hint = "Paceline does not implement that" if path.startswith("/v1/") else "the API's routes are under /v1"
+        hint = explain_foreign("route", [path]) or hint
         return ApiError(error.status_code, f"{error.detail}: {http_request.method} {path}; {hint}").response(
             http_request.scope, error.headers
         )

@@ -6,6 +6,8 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field
 
+from paceline.utils.foreign_names import explain_foreign
+
 _MAX_LOGGED_NAMES = 256
 
 logger = logging.getLogger("paceline")
@@ -36,7 +38,8 @@ def note_passed_over(kind: str, name: object) -> None:
     line = f"{kind} {str(name)[:64]!r}"
     if line not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
         _logged_names.add(line)
-        logger.warning("passing over the %s, which Paceline does not have", line)
+        foreign = kind == "field" and explain_foreign("field", [str(name)])
+        logger.warning("passing over the %s%s", line, f". {foreign}" if foreign else ", which Paceline does not have")
 
 
 def stated_type(member: object) -> str | None:

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Tag, ValidationError
+from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from paceline.sampling.params import setting_range
 from paceline.server.body_limits import check_num_pieces
@@ -19,6 +20,7 @@ from paceline.server.fields import (
     note_passed_over,
     only_of_types,
 )
+from paceline.utils.foreign_names import explain_foreign
 
 MAX_TOOLS = 512
 
@@ -50,19 +52,19 @@ _NO_OP_VALUES: dict[str, object] = {
     "top_n_sigma": -1,
     "tfs_z": 1,
     **{name: [] for name in ("documents", "lora", "logits_processors")},
-    **dict.fromkeys(("prompt_embeds", "structural_tag")),
+    **dict.fromkeys(("prompt_embeds", "structural_tag", "n_predict", "repeat_penalty", "n_probs", "json_schema")),
+    **dict.fromkeys(("grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+    **dict.fromkeys(("think", "num_predict")),
+    **dict.fromkeys(("format", "system", "template"), ""),
+    "options": {},
+    "images": [],
 }
 
 # These fields of completions would change the output of the other APIs too, which do not have them.
 _COMPLETION_FIELDS = ("stop", "stop_token_ids", "min_tokens", "response_format", "structured_outputs")
 
-# The error for one of these unsupported fields names the field to use instead.
-_REPLACEMENT_FIELDS = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty", "n_probs": "logprobs"}
-_REPLACEMENT_FIELDS |= dict.fromkeys(("json_schema", "guided_json"), "response_format")
-_REPLACEMENT_FIELDS |= dict.fromkeys(
-    ("grammar", "guided_regex", "guided_choice", "guided_grammar"), "structured_outputs"
-)
-_REPLACEMENT_FIELDS |= {"lora": "model", "functions": "tools", "function_call": "tool_choice"}
+# The error for one of these fields of OpenAI names the field to use instead.
+_REPLACEMENT_FIELDS = {"functions": "tools", "function_call": "tool_choice"}
 
 
 def _describe_limits(schema: dict[str, Any]) -> None:
@@ -107,6 +109,12 @@ _AnyCall = Annotated[
 ]
 
 
+def _refuse_images(images: object) -> None:
+    """Ollama's clients put a message's images beside its content, where they would be dropped unseen."""
+    if images:
+        raise PydanticCustomError("unsupported", "{why}", {"why": explain_foreign("field", ["images"])})
+
+
 class Message(NestedObject):
     role: Role
     content: Content | None = None
@@ -115,6 +123,7 @@ class Message(NestedObject):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    images: SkipJsonSchema[Annotated[object, AfterValidator(_refuse_images)]] = Field(None, exclude=True)
 
 
 class Function(NestedObject):
@@ -285,11 +294,12 @@ def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
         if name in _COMPLETION_FIELDS and value and isinstance(body, Sampled):
             message = f"the field {name!r} is not supported on this route; use this API's own, or /v1/chat/completions"
             raise bad_request(name, message, "unsupported_parameter")
-        if name not in _NO_OP_VALUES and name not in _REPLACEMENT_FIELDS:
+        if name not in _NO_OP_VALUES:
             note_passed_over("field", name)
-        elif value != _NO_OP_VALUES.get(name):
+        elif value != _NO_OP_VALUES[name]:
             remedy = f"use {_REPLACEMENT_FIELDS[name]}" if name in _REPLACEMENT_FIELDS else "leave it out"
-            raise bad_request(name, f"the field {name!r} is not supported; {remedy}", "unsupported_parameter")
+            message = explain_foreign("field", [name]) or f"the field {name!r} is not supported; {remedy}"
+            raise bad_request(name, message, "unsupported_parameter")
     return body
 
 

@@ -13,6 +13,7 @@ from paceline.loader.gguf import hub
 from paceline.loader.gguf.header import GgufTensor, has_gguf_magic, read_header
 from paceline.loader.gguf.ollama import in_llama_cpp_form
 from paceline.loader.gguf.token_types import NORMAL_TOKEN, corrected_types, end_token_ids
+from paceline.loader.ollama_names import explaining_ollama_names, refuse_modelfile, refuse_ollama_store
 from paceline.loader.source import ModelSource
 from paceline.utils.paths import expand_home
 
@@ -176,17 +177,21 @@ def find_files(
     path = Path(expand_home(name))
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         if not has_gguf_magic(path):
+            refuse_modelfile(name, path)
             raise ModelError(
                 f"{name} is a file, but not a GGUF file; give one, or the folder that holds config.json and safetensors"
             )
         return GgufPath(name, path)
-    if not os.path.exists(path):  # noqa: PTH110
+    if os.path.exists(path):  # noqa: PTH110
+        refuse_ollama_store(path)
+        return ModelSource.find(name, revision)
+    with explaining_ollama_names(name):
         if match := re.fullmatch(r"(\w[\w.-]*/[\w.-]+):([\w./-]+)", name):
             repository, file_type = match.groups()
             return GgufPath(name, *hub.download(repository, file_type, revision, quiet=quiet, target=target))
         if name.endswith(".gguf"):
             raise ModelError(f"there is no file {name}; check the path, or give REPO:TYPE for a file on the hub")
-    return ModelSource.find(name, revision)
+        return ModelSource.find(name, revision)
 
 
 def _has_type(value: object, value_type: type) -> bool:
