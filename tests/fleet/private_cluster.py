@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from importlib import import_module
 from unittest import mock
 
@@ -17,6 +18,7 @@ def keep_replicas_on_loopback():
 
 if __name__ == "__main__":
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # Ray's workers import this module too.
     # Ray gives its workers a niceness of 15. On a busy host the proxy would then fail its health checks as it starts.
     os.environ.setdefault("RAY_worker_niceness", "0")
     import ray

@@ -48,8 +48,9 @@ def read_metrics(http):
 
 def is_idle(http):
     gauges = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "draft_kv_cache_usage_perc"
-    metrics = read_metrics(http)
-    return not any(metrics[name] for name in gauges)
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = [one for family in families for one in family.samples if one.name.removeprefix("paceline:") in gauges]
+    return len(samples) >= len(gauges) and not any(one.value for one in samples)
 
 
 def events(response):

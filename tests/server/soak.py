@@ -1,6 +1,8 @@
 """Mixed traffic over every API, a tenth aborted and a tenth malformed.
 
-For a long run: python -m tests.server.soak URL REQUESTS
+Each request goes to a random one of the server's models.
+
+For a long run: python -m tests.server.soak URL REQUESTS [CLIENTS]
 """
 
 import json
@@ -40,11 +42,13 @@ class Outcome:
 def soak(url, requests, clients):
     outcome = Outcome()
     with httpx.Client(base_url=url, timeout=120, trust_env=False) as http, ThreadPoolExecutor(clients) as pool:
-        for number, sent in enumerate([pool.submit(send, http, number) for number in range(requests)], 1):
+        names = [card["id"] for card in http.get("/v1/models").json()["data"]]
+        models = random.Random(0).choices(names, k=requests)
+        for number, sent in enumerate([pool.submit(send, http, *one) for one in enumerate(models)], 1):
             try:
                 outcome.counts[sent.result()] += 1
             except Exception as error:
-                outcome.problems.append(f"request {number}: {error!r}")
+                outcome.problems.append(f"request {number}, to {models[number - 1]}: {error!r}")
             if number % (requests // 10) == 0:
                 outcome.resident_megabytes.append(
                     round(read_metrics(http).get("process_resident_memory_bytes", 0) / 1e6)
@@ -53,7 +57,7 @@ def soak(url, requests, clients):
     return outcome
 
 
-def send(http, number):
+def send(http, number, model):
     dice = random.Random(number)
     text = " ".join(dice.choices(WORDS, k=dice.randint(1, 25)))
     chat = {"messages": [{"role": "user", "content": text}]}
@@ -61,6 +65,7 @@ def send(http, number):
     body = {"/v1/completions": {"prompt": text}, "/v1/responses": {"input": text}}.get(path, chat)
     length_field = "max_output_tokens" if "input" in body else "max_tokens"
     body |= {length_field: dice.randint(1, 24), "temperature": dice.choice([0, 1]), "stream": dice.random() < 0.5}
+    body["model"] = model
     if number % 10 == 3:
         assert (
             http.post(
@@ -99,6 +104,6 @@ def send(http, number):
 
 
 if __name__ == "__main__":
-    result = soak(sys.argv[1], int(sys.argv[2]), clients=16)
+    result = soak(sys.argv[1], int(sys.argv[2]), clients=int([*sys.argv, 16][3]))
     print(result)
     sys.exit(bool(result.problems))
