@@ -210,12 +210,14 @@ def assemble(
     policy = _policy(options, predictor, scheduler.max_num_seqs, traits.max_draft_tokens)
     aux_layers = tuple(layer for one in all_drafters for layer in one.aux_layers)
     pool, mover = loaded.offload_pool, loaded.offload_mover
+    local_sources = {name: one.sources for name, one in drafters.items() if one is not remote}
     engine = Engine(
         table=table,
         scheduler=scheduler,
         speculator=Speculator(
             all_drafters,
             policy,
+            local_sources=local_sources,
             table=table,
             backend=runner.backend,
             vocab_size=runner.vocab_size,
@@ -236,7 +238,7 @@ def assemble(
         max_model_len=runner.max_model_len,
     )
     text_engine = TextEngine(engine, target.tokenizer)
-    local_drafters = [name for name, candidate in drafters.items() if candidate is not remote]
+    local_drafters = list(local_sources)
     drafting = describe_drafters(local_drafters, remote)
     kv_tokens = kv_manager.max_tokens(new_view(None).footprint)
     return Runtime(

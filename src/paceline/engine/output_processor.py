@@ -1,11 +1,12 @@
 """The caller's side of a step: turns the engine's tokens into text, finds stop strings, and keeps the counts."""
 
+from collections import Counter
 from functools import partial
 
 from paceline.backends.rounds.tree import Source
 from paceline.engine.outputs import PredictionUse, RequestOutput
 from paceline.engine.request_spec import RequestSpec
-from paceline.engine.step_output import RowDetails, StepOutput
+from paceline.engine.step_output import DrafterSources, RowDetails, StepOutput
 from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.loader.tokenizer import Tokenizer
 from paceline.sampling.output_state import Detokenizer, OutputState
@@ -15,7 +16,17 @@ from paceline.sampling.stop_strings import StopStrings
 class _Answer:
     """An unfinished request's text and running totals."""
 
-    __slots__ = ("cached_tokens", "partial", "prediction_use", "speculation_counts", "speculation_seconds", "state")
+    __slots__ = (
+        "accepted_per_drafter",
+        "cached_tokens",
+        "drafters",
+        "partial",
+        "prediction_use",
+        "sources",
+        "speculation_counts",
+        "speculation_seconds",
+        "state",
+    )
 
     def __init__(self, state: OutputState) -> None:
         self.state = state
@@ -24,6 +35,16 @@ class _Answer:
         self.cached_tokens = 0
         self.partial: PartialMetrics | None = None
         self.prediction_use = PredictionUse()
+        self.drafters: DrafterSources = {}
+        self.sources: list[int] = []  # of the tokens for which `drafters` have not been credited yet
+        self.accepted_per_drafter: Counter[str] = Counter()
+
+    def credit_drafters(self) -> None:
+        """A token that two drafters proposed counts for both."""
+        for name, sources in self.drafters.items():
+            if count := sum(map(self.sources.count, sources)):
+                self.accepted_per_drafter[name] += count
+        self.sources = []
 
 
 class OutputProcessor:
@@ -76,6 +97,7 @@ class OutputProcessor:
             if num_drafted or num_accepted:
                 steps, drafted, accepted = answer.speculation_counts
                 answer.speculation_counts = steps + (num_drafted > 0), drafted + num_drafted, accepted + num_accepted
+                answer.sources += sources
             seconds = answer.speculation_seconds = (
                 (before[0] + round_seconds, before[1] + count * plain_seconds + other_seconds)
                 if (before := answer.speculation_seconds)
@@ -103,6 +125,8 @@ class OutputProcessor:
                     continue
             outputs.append(output)
             if output.finish_reason or output.error:
+                answer.credit_drafters()
+                output.accepted_per_drafter = answer.accepted_per_drafter
                 del answers[request_id]
         return outputs
 
@@ -117,6 +141,9 @@ def _add_details(answer: _Answer, output: RequestOutput, details: RowDetails) ->
         num_hits = output.token_sources.count(Source.PREDICTION)
         answer.prediction_use += PredictionUse(accepted=num_hits, rejected=details.num_predicted_tokens - num_hits)
         output.prediction_use = answer.prediction_use
+    if details.drafters is not None:
+        answer.credit_drafters()
+        answer.drafters = details.drafters
     if details.logprobs is not None:
         output.logprobs = details.logprobs[:count]
     output.prompt_logprobs = details.prompt_logprobs

@@ -1,6 +1,6 @@
 """What a step has added to one request, with its text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -83,6 +83,7 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprob] | None = None
     error: str | None = None  # why the request failed; a failed request is over
     is_engines_fault: bool = False  # whether the failed request may succeed if it is sent again
+    accepted_per_drafter: Mapping[str, int] | None = None  # Only a finished request's last output has it.
 
     @property
     def speculation(self) -> SpeculationMetrics:
@@ -142,4 +143,5 @@ def join_outputs(outputs: Sequence[RequestOutput]) -> RequestOutput:
         outputs[0].prompt_logprobs,
         last.error,
         last.is_engines_fault,
+        last.accepted_per_drafter,
     )

@@ -17,6 +17,7 @@ from paceline.backends.segments import NO_TOKEN, ROOT
 from paceline.engine.batch import Accepted, Batch, Round
 from paceline.engine.request import Request
 from paceline.engine.speedup import SpeedupMeter
+from paceline.engine.step_output import DrafterSources, RowDetails, StepOutput
 from paceline.spec_decode.policy.budget import Budget
 from paceline.spec_decode.policy.policies import Load, Measurement, Policy
 from paceline.spec_decode.policy.round_size import RoundSizer
@@ -59,6 +60,7 @@ class Speculator:
         drafters: Sequence[Drafter],
         policy: Policy,
         *,
+        local_sources: DrafterSources,
         table: SeatTable,
         backend: Backend,
         vocab_size: int,
@@ -68,6 +70,7 @@ class Speculator:
         """Each of the `drafters` finds the candidates of those before it in the table."""
         self.drafters = drafters
         self.meter = meter
+        self._local_sources = local_sources
         self._accepted_by_source = np.zeros(max(Source) + 1, np.int64)
         self._has_remote_drafter = any(drafter.is_remote for drafter in drafters)
         self._policy = policy
@@ -241,12 +244,22 @@ class Speculator:
         times = draft_seconds if was_asked else None, accepted.seconds, round_seconds
         output.times = self.meter.observe(proposal.load or _SHARED_LOAD, draft_rows, *times)
         prefilled = [row for row, details in output.details.items() if details.cached_tokens is not None]
+        if prefilled or self._has_remote_drafter:
+            self._name_drafters(output, prefilled)
         decoded = np.delete(output.tokens, prefilled, 0) if prefilled else output.tokens
         self.meter.count(output.times, len(decoded), int(np.count_nonzero(decoded >= 0)))
         if was_asked or proposal.num_forced:
             self._accepted_by_source += np.bincount(output.sources.ravel(), minlength=len(self._accepted_by_source))
             if self._has_remote_drafter:
                 self._call(lambda drafter: drafter.credit(output.request_ids, output.sources))
+
+    def _name_drafters(self, output: StepOutput, prefilled: list[int]) -> None:
+        """A request's first row names its drafters, and so does a later one if a remote drafter has taken it on."""
+        for row in prefilled:
+            output.details[row].drafters = self._local_sources
+        for drafter in self.drafters:
+            for row, name in drafter.take_new_names(output.request_ids).items():
+                output.details.setdefault(row, RowDetails()).drafters = {**self._local_sources, name: drafter.sources}
 
     @property
     def _working_drafters(self) -> Sequence[Drafter]:

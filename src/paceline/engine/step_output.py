@@ -1,14 +1,17 @@
 """What the engine tells its caller after each step. It has tokens, and no text."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.backends.rounds.tree import Source
 from paceline.kv_cache.partial.drift import PartialMetrics
 from paceline.sampling.logprobs import TokenLogprob
+
+DrafterSources = Mapping[str, Sequence[Source]]  # the sources of each drafter's tokens, by the name that users see
 
 _NO_ROWS = np.empty((0, 1), np.int64)
 
@@ -36,6 +39,7 @@ class RowDetails:
     is_partial: bool = False  # whether the tokens were verified against only a part of the KV cache
     is_held: bool = False  # whether the tokens wait for a refresh, so that the row has only its draft to count
     num_predicted_tokens: int | None = None  # the verified draft tokens that came from the request's prediction
+    drafters: DrafterSources | None = None  # of the request's tokens after this row
     error: str | None = None  # why the request has failed, after the row's tokens
     is_engines_fault: bool = False  # whether it may succeed if it is sent again
 
@@ -52,7 +56,7 @@ class StepOutput:
     tokens: NDArray[np.integer]  # [rows, width], padded with NO_TOKEN
     sources: NDArray[np.integer]  # the same shape: the `Source` of each accepted draft token, and otherwise 0
     num_draft_tokens: NDArray[np.integer]  # the size of the tree that was verified
-    details: Mapping[int, RowDetails]  # by row
+    details: dict[int, RowDetails]  # by row
     times: RoundTimes = _NO_TIMES
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from paceline.engine.outputs import PredictionUse, RequestOutput, SpeculationMetrics
@@ -101,7 +102,11 @@ class ChoicesWriter(ResponseWriter):
                 "rejected_prediction_tokens": prediction_use.rejected,
             }
         speculation = sum((output.speculation for output in latest_outputs.values()), SpeculationMetrics())
-        metrics: Json = {"speculative_decoding": {name: getattr(speculation, name) for name in _SPECULATION_FIELDS}}
+        figures = {name: getattr(speculation, name) for name in _SPECULATION_FIELDS}
+        per_drafter: Counter[str] = Counter()
+        for output in latest_outputs.values():
+            per_drafter.update(output.accepted_per_drafter)
+        metrics: Json = {"speculative_decoding": {**figures, "num_accepted_tokens_per_drafter": per_drafter}}
         if partial := [output.partial for output in latest_outputs.values() if output.partial]:
             metrics["partial_verification"] = partial_figures(sum(partial, PartialMetrics()))
         return {"usage": usage, "metrics": metrics}

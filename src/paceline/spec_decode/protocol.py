@@ -1,6 +1,6 @@
 """The interface between the engine and a drafter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -121,6 +121,10 @@ class Drafter(Protocol):
     def credit(self, request_ids: NDArray[np.integer], sources: NDArray[np.integer]) -> None:
         """Tells a remote drafter the source of each token that a round has given these requests, or 0."""
         return
+
+    def take_new_names(self, request_ids: NDArray[np.integer]) -> Mapping[int, str]:
+        """Names, by index, the remote drafter of each of these requests that has got a new one since it was asked."""
+        return {}
 
     def observe(self, hidden_states: Sequence[Activations], rows: PassRows) -> None:
         """Receives a matrix for each of `aux_layers` from a pass that may still be running.

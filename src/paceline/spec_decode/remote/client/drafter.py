@@ -64,6 +64,7 @@ class RemoteDrafter(Drafter):
         self.predrafts = PredraftCounts()
         self.wait_seconds = 0.0  # The total time that the target has spent waiting for replies.
         self.accepted_tokens: Counter[tuple[str, str]] = Counter()  # by the drafter's model and address
+        self._new_names: dict[int, str] = {}  # of the drafters' models, by the request whose session has been opened
         self._is_own_source = np.isin(range(max(Source) + 1), self.sources)
         self.close = weakref.finalize(self, clients.close)
         self._vocab_size = vocab_size
@@ -131,6 +132,10 @@ class RemoteDrafter(Drafter):
                 if count := sum([counts.get(request_id, 0) for request_id in client.sessions]):
                     self.accepted_tokens[client.model, client.address] += count
 
+    def take_new_names(self, request_ids: NDArray[np.integer]) -> Mapping[int, str]:
+        names = self._new_names
+        return {row: names.pop(one) for row, one in enumerate(request_ids.tolist() if names else ()) if one in names}
+
     def take_back(self, request: DraftRequest, tokens: list[int]) -> None:
         """The protocol can only append tokens. So the session stays only if the same tokens come back."""
         start = len(request.tokens)
@@ -142,6 +147,7 @@ class RemoteDrafter(Drafter):
 
     def release(self, request: DraftRequest) -> None:
         self._taken_back.pop(request.request_id, None)
+        self._new_names.pop(request.request_id, None)
         with self.clients.lock:
             for client in self.clients:
                 client.close_session(request.request_id)
@@ -253,6 +259,7 @@ class RemoteDrafter(Drafter):
                 salt_digest=request.salt and hmac.digest(self._salt_key, request.salt, "sha256"),
             )
             client.open_session(message)
+            self._new_names[request.request_id] = client.model
 
     def _rows_by_client(self, batch: DraftBatch, *, only_ready: bool = False) -> _RowsByClient:
         """Groups the requests by the drafter that holds their session. Those without a session are left out.
