@@ -305,7 +305,7 @@ def test_a_huge_text_is_refused_after_about_one_context(tiny):
     tokenizer._backend = SimpleNamespace(
         encode_batch_fast=lambda texts, **settings: lengths.append(len(texts[0])) or encode(texts, **settings)
     )
-    with pytest.raises(OptionError, match="exceed the context of 40,000"):
+    with pytest.raises(OptionError, match="has more than 40,000 tokens"):
         tokenizer.encode("a" * 2 * 10**5 + "é" * 10**5, limit=40_000)
     assert sum(lengths) < 2 * 40_000
     assert len(tokenizer.encode("<|turn|>" * 40_000, limit=40_000)) == 40_000

@@ -227,7 +227,7 @@ class Tokenizer:
             counts = accumulate(len(backend.encode_batch_fast([part], add_special_tokens=False)[0]) for part in slices)
             if any(count > limit * _SLICING_MARGIN for count in counts):
                 raise ContextLengthError(
-                    f"the {field}'s {len(text):,} characters exceed the context of {limit:,} tokens; shorten it", field
+                    f"the {field} has more than {limit:,} tokens, which is the whole context; shorten it", field
                 )
         token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return token_ids
