@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from paceline.backends.rounds.tree import Source
 from paceline.build import Runtime
 from paceline.hosting.messages import EngineStats, Reading
 from paceline.spec_decode.remote.client.breaker import State
@@ -59,19 +58,19 @@ def _drafters(runtime: Runtime) -> tuple[list[dict[str, str | int | None]], Coun
     rows: list[dict[str, str | int | None]] = []
     accepted_tokens: Counter[str] = Counter()
 
-    def add_row(name: str, origin: str, health: str, problem: str | None, count: int) -> None:
-        rows.append({"name": name, "origin": origin, "health": health, "problem": problem, "accepted": count})
+    def add_row(name: str, health: str, problem: str | None, count: int) -> None:
+        rows.append({"name": name, "health": health, "problem": problem, "accepted": count})
 
     local = (drafter for drafter in speculator.drafters if drafter is not remote)
     for name, drafter in zip(runtime.local_drafters, local, strict=False):  # One that a caller gave has no name.
         accepted_tokens[name] = speculator.num_accepted_tokens(drafter)
-        origin = "lookup" if Source.LOOKUP in drafter.sources else "model"
-        add_row(name, origin, "down" if speculator.is_resting else "in use", None, accepted_tokens[name])
+        add_row(name, "down" if speculator.is_resting else "in use", None, accepted_tokens[name])
     if remote:
         counts = remote.accepted_tokens.copy()
         for client in remote.clients:
             count = counts.setdefault((client.model, client.address), 0)
-            add_row(client.name, "model", _HEALTH[client.breaker.state], client.problem, count)
+            name = client.name if client.model else f"a remote drafter at {client.address}"
+            add_row(name, _HEALTH[client.breaker.state], client.problem, count)
         for (model, _), count in counts.items():
             if model:
                 accepted_tokens[model] += count

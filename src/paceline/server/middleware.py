@@ -15,7 +15,8 @@ from paceline.server.options import ServerOptions
 from paceline.server.request_log import log_fields
 from paceline.server.watchdog import Watchdog
 
-PAGE_FILES = {"/": "index.html", **{f"/page/{name}": name for name in ("page.css", "page.js", "charts.js")}}
+_PAGE_SCRIPTS = [f"{name}.js" for name in ("page", "api", "key", "models", "ask", "turn", "figures", "charts", "dom")]
+PAGE_FILES = {"/": "index.html", **{f"/page/{name}": name for name in ("page.css", *_PAGE_SCRIPTS)}}
 # These paths need no API key. The page's files hold no data, and the page asks the user for the key.
 _PUBLIC_PATHS = ("/health", "/metrics", *PAGE_FILES)
 # Open bodies share a budget of this many times --max-body-bytes. When it is used up, a large body gets a 429.

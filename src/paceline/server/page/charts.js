@@ -49,11 +49,11 @@ export function drawHistory(figure, values, { caption, span, least, label }) {
 }
 
 export function drawRounds(figure, rounds) {
-  const last = rounds?.at(-1);
+  const last = rounds.at(-1);
   const caption = last
     ? `round ${last.number}: ${last.mode}, r ${last.rollback_ratio.toFixed(2)}, r* ${last.threshold.toFixed(2)}`
-    : rounds ? "none yet" : "this server has no remote drafter";
-  const shown = (rounds ?? []).slice(-POINTS);
+    : "none yet";
+  const shown = rounds.slice(-POINTS);
   const axes = frame(figure, { caption, top: 1, count: shown.length, span: `${POINTS} rounds ago` });
   line(axes, shown.map((round) => round.threshold), "dashes");
   shown.forEach((round, index) => {
