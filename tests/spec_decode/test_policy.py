@@ -138,6 +138,20 @@ def test_a_stall_does_not_end_good_drafts():
     assert simulate(1, 0.8, 0.01, policy, 100)[0] > 2
 
 
+def test_a_few_unlucky_rounds_after_a_long_prefill_do_not_end_good_drafts():
+    policy = AdaptivePolicy(measured(), SEATS)
+    simulate(1, 0.0, 0.03, policy, 6, prefill=1.2)
+    assert simulate(1, 0.8, 0.03, policy, 100)[0] > 1.8
+
+
+def test_one_long_text_that_drafts_badly_does_not_end_the_drafts_for_later_ones():
+    policy = AdaptivePolicy(measured(), SEATS)
+    for acceptance in 0.8, 0.0:
+        simulate(1, acceptance, 0.03, policy, 150, prefill=1.2)
+        policy.release(0)
+    assert simulate(1, 0.8, 0.03, policy, 200)[0] > 1.5
+
+
 def ask_in_vain(policy, load, asking_share, steps):
     """Returns the time of each step, in plain passes, if the drafter never has a draft."""
     times, plain = [], machine(load.requests)
