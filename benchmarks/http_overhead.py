@@ -30,7 +30,7 @@ _END_OF_RESPONSE = b"\r\n0\r\n\r\n"
 
 
 @contextmanager
-def _server(model: str, options: dict[str, Any]) -> Iterator[tuple[int, list[psutil.Process]]]:
+def running_server(model: str, options: dict[str, Any]) -> Iterator[tuple[int, list[psutil.Process]]]:
     """Yields the port, and the front process followed by the engine's."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command = [sys.executable, "-m", "paceline", "serve", model, "--port=0", *flags]
@@ -90,7 +90,7 @@ def main() -> None:
     with ExitStack() as stack:
         shape = TINY | {"max_position_embeddings": arguments.tokens + 16}
         model = arguments.model or write_model(Path(stack.enter_context(tempfile.TemporaryDirectory())), shape)
-        port, processes = stack.enter_context(_server(model, options))
+        port, processes = stack.enter_context(running_server(model, options))
         processes.append(psutil.Process())
         llm = stack.enter_context(LLM(model, quiet=True, **options))
         print("tokens/s: LLM     HTTP  ratio | CPU us a token: LLM  front engine client others | tokens a chunk")

@@ -3,8 +3,9 @@
 import os
 import threading
 
-from paceline.hosting.__main__ import Progress, host
+from paceline.hosting.__main__ import host
 from paceline.hosting.channel import Channel
+from paceline.hosting.child import Progress
 
 
 class _ThreadAsProcess(threading.Thread):

@@ -89,7 +89,7 @@ def commands(command, label, shown):
 
 
 def http_names(tiny):
-    shown = words_in_code("serving.md", "agents.md")
+    shown = words_in_code("serving.md", "agents.md", "embeddings.md")
     with drafter_thread(tiny) as drafter, target_of(tiny, drafter.address) as target, serving(target) as server:
         description = server.http.get("/openapi.json").json()
         metrics = server.http.get("/metrics").text + drafter.http.get("/metrics").text

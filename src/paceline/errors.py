@@ -23,6 +23,10 @@ class ModelError(PacelineError):
     """A model cannot be found, read or run."""
 
 
+class EncoderModelError(ModelError):
+    """A model is for embedding or reranking, so the engine cannot run it."""
+
+
 class FileError(PacelineError):
     """An input or output file cannot be used."""
 

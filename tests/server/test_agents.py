@@ -276,7 +276,7 @@ def test_errors_have_each_apis_shape(server):
         server.http.post("/v1/responses", json={"input": "a", "background": True}).json()["error"]["param"]
         == "background"
     )
-    assert "does not implement" in server.http.post("/v1/embeddings", json={}).text
+    assert "does not implement" in server.http.post("/v1/moderations", json={}).text
 
 
 def test_an_unknown_field_is_logged_once(server, caplog):

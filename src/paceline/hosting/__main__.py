@@ -3,21 +3,17 @@
 With only one argument, it is the server that forks such processes.
 """
 
-import errno
 import gc
 import os
-import signal
 import socket
 import sys
-import threading
-import time
-import traceback
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from paceline.errors import ModelError, OptionError, PacelineError
+from paceline.errors import EncoderModelError, ModelError, OptionError
 from paceline.hosting.channel import Channel
+from paceline.hosting.child import Progress, for_the_command, run_child
 from paceline.hosting.forks import serve_forks
 from paceline.hosting.messages import Load, Ready
 from paceline.hosting.room import Neighbours
@@ -26,16 +22,6 @@ from paceline.utils.logs import configure_logging
 
 if TYPE_CHECKING:
     from paceline.build import Runtime
-
-_UNWINDING_SECONDS = 5.0
-
-
-class Progress:
-    """What the main thread and the thread that watches the lifeline tell each other."""
-
-    def __init__(self) -> None:
-        self.has_loaded = threading.Event()
-        self.may_close = threading.Event()
 
 
 def host(channel: Channel, progress: Progress) -> None:
@@ -49,8 +35,10 @@ def host(channel: Channel, progress: Progress) -> None:
     with ExitStack() as stack:
         try:
             runtime, ready = _load(load, channel, stack)
+        except EncoderModelError:
+            raise  # for `run_child`
         except Exception as error:
-            channel.send(_for_the_command(error))
+            channel.send(for_the_command(error))
             return
         finally:
             progress.has_loaded.set()
@@ -99,50 +87,12 @@ def _use_only(gpus: tuple[int, ...]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[index] for index in gpus)
 
 
-def _for_the_command(error: Exception) -> Exception:
-    """Returns an error that the command line reports in one line, in a class that needs no import. Raises any other."""
-    if isinstance(error, PacelineError):  # A subclass with further arguments could not be unpickled.
-        return (OptionError if isinstance(error, OptionError) else PacelineError)(str(error))
-    if isinstance(error, MemoryError):
-        return MemoryError()
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return OSError(error.errno, error.strerror, error.filename)
-    raise error
-
-
-def _end_with_the_server(lifeline: socket.socket, progress: Progress) -> None:
-    """A server that is killed takes its engine with it at once, so that other ranks report a loss, not a stop."""
-    while lifeline.recv(1):
-        progress.may_close.set()
-    if not progress.has_loaded.is_set():  # This unwinds the load, which ends any workers and restores the terminal.
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
-        time.sleep(_UNWINDING_SECONDS)
-    os._exit(1)
-
-
-def run_engine(end: socket.socket, lifeline: socket.socket) -> NoReturn:
-    for one in end, lifeline:
-        one.set_inheritable(False)
-    progress, status = Progress(), 1
-    try:
-        signal.signal(signal.SIGUSR1, signal.default_int_handler)
-        threading.Thread(target=_end_with_the_server, args=(lifeline, progress), daemon=True).start()
-        host(Channel(end), progress)
-        status = 0
-    except KeyboardInterrupt:
-        pass
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)  # All is closed, and the server would have to wait for Python to take torch apart.
-
-
 def main() -> None:
     ends = [socket.socket(fileno=int(argument)) for argument in sys.argv[1:]]
     if len(ends) > 1:
-        run_engine(*ends)
+        run_child(host, *ends)
     import_quickly("paceline.hosting.host")
-    serve_forks(ends[0], run_engine)
+    serve_forks(ends[0], partial(run_child, host))
     os._exit(0)
 
 

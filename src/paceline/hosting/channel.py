@@ -62,6 +62,14 @@ class Channel:
         except ConnectionError:
             pass
 
+    def can_receive(self) -> bool:
+        """Whether a message has begun to arrive, or the other side has gone."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
     def receive(self) -> object:
         """Returns None once the other side has gone. It reads nothing past the message."""
         try:

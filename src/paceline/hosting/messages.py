@@ -41,6 +41,10 @@ class Load(NamedTuple):
     num_sharing: int | None = None  # If it is loaded on demand, the most models that may be in memory at once.
 
 
+class SendLoadAgain(NamedTuple):
+    """The model is for embedding or reranking, so its process starts anew. It will answer with `EncoderReady`."""
+
+
 class NeedsRoom(NamedTuple):
     """A model that is loaded on demand sends this before it reads its weights, and waits for `Room`."""
 

@@ -9,6 +9,7 @@ from paceline.errors import ModelError, OptionError
 from paceline.kv_cache.groups import KvCacheLayout
 from paceline.loader.chat_template import check_chat_template, read_chat_template
 from paceline.loader.checkpoint import Checkpoint, is_head
+from paceline.loader.encoders import refuse_encoder
 from paceline.loader.gguf.source import GgufSource, find_source
 from paceline.loader.gguf.tokenizer import check_fits
 from paceline.loader.head_checkpoint import HeadCheckpoint, HeadFiles, MtpCheckpoint
@@ -58,6 +59,7 @@ def open_target(
     model: str, options: EngineOptions, shard: Shard = UNSHARDED, *, kv_follows_weights: bool = False
 ) -> Checkpoint:
     source = find_source(model, options.revision, quiet=options.quiet)
+    refuse_encoder(source)
     if isinstance(source, GgufSource) and options.load_format == "safetensors":
         raise OptionError(f"{model} is a GGUF model, not safetensors; leave out load_format", "load_format")
     tokenizer = None

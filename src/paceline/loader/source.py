@@ -17,10 +17,14 @@ from paceline.utils.paths import expand_home
 from paceline.utils.textfiles import read_text
 
 ADAPTER_CONFIG = "adapter_config.json"
+ENCODER_MODULES = "modules.json"
+ENCODER_CONFIG = "config_sentence_transformers.json"
 # Everything that the config and the tokenizer read from a folder. Weights are downloaded later, as they are needed.
 _METADATA_PATTERNS = [
     "config.json",
     ADAPTER_CONFIG,
+    ENCODER_MODULES,
+    ENCODER_CONFIG,
     "generation_config.json",
     "*.index.json",
     "tokenizer*",

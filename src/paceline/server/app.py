@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 
 from paceline import __version__
 from paceline.server import page
+from paceline.server.encoder_requests import EmbeddingRequest, RerankRequest
+from paceline.server.encoder_service import RERANK_PATHS
 from paceline.server.errors import ApiError, server_error
 from paceline.server.messages import MessagesRequest
 from paceline.server.middleware import AuthAndLimitsMiddleware
@@ -27,6 +29,8 @@ _POST_ROUTES: list[tuple[str, str, str, type[Body]]] = [
     ("/v1/responses", "create_response", "Generate the next items, as OpenAI's Responses API does.", ResponsesRequest),
     ("/v1/messages", "create_message", "Generate the next message, as Anthropic's API does.", MessagesRequest),
     ("/v1/messages/count_tokens", "count_message_tokens", "Count the tokens of a message's prompt.", MessagesRequest),
+    ("/v1/embeddings", "create_embedding", "Compute a vector for each text.", EmbeddingRequest),
+    *((path, "rerank", "Sort documents by their relevance to a query.", RerankRequest) for path in RERANK_PATHS),
     ("/tokenize", "tokenize", "Convert a prompt or a conversation to token ids.", TokenizeRequest),
     ("/detokenize", "detokenize", "Convert token ids to text.", DetokenizeRequest),
 ]

@@ -7,10 +7,12 @@ from functools import partial
 
 import psutil
 
+from paceline.encoders.messages import EncoderReady
 from paceline.errors import PacelineError
 from paceline.hosting.channel import AsyncChannel
-from paceline.hosting.messages import NeedsRoom, Ready
+from paceline.hosting.messages import Load, NeedsRoom, Ready, SendLoadAgain
 from paceline.hosting.process import EngineProcess
+from paceline.server.encoder_service import EncoderService
 from paceline.server.generation_service import GenerationService
 from paceline.server.metrics import Metrics
 from paceline.server.pool import MakeRoom
@@ -31,26 +33,31 @@ async def open_in_process(
             stack.push_async_callback(_end, process)
             channel = await AsyncChannel.open(process.socket)
             stack.callback(channel.close)
-            ready = await _wait_until_ready(channel, make_room)
+            ready = await _wait_until_ready(channel, process.load, make_room)
             process.has_loaded = True
-            service = GenerationService(channel, ready, front, metrics)
-            stack.callback(service.engine.close)
-            if not process.load.num_sharing:  # Otherwise a request is waiting, and most never need this.
-                service.warm_up()
-            yield Loaded(service, partial(_promised_bytes, process.pid, ready.peak_bytes))
+            if isinstance(ready, EncoderReady):
+                encoder = EncoderService(channel, ready, front, metrics)
+                stack.callback(encoder.client.close)
+                yield Loaded(encoder)
+            else:
+                service = GenerationService(channel, ready, front, metrics)
+                stack.callback(service.engine.close)
+                if not process.load.num_sharing:  # Otherwise a request is waiting, and most never need this.
+                    service.warm_up()
+                yield Loaded(service, partial(_promised_bytes, process.pid, ready.peak_bytes))
     except PacelineError as error:
         raise process.crash() or error from None
     if crash := process.crash():
         raise crash
 
 
-async def _wait_until_ready(channel: AsyncChannel, make_room: MakeRoom) -> Ready:
+async def _wait_until_ready(channel: AsyncChannel, load: Load, make_room: MakeRoom) -> Ready | EncoderReady:
     """Raises the error that kept the model from loading, as if it had been loaded here."""
-    while isinstance(answer := await channel.receive(), NeedsRoom):
-        channel.send(await make_room(answer))
+    while isinstance(answer := await channel.receive(), NeedsRoom | SendLoadAgain):
+        channel.send(await make_room(answer) if isinstance(answer, NeedsRoom) else load)
     if isinstance(answer, Exception):
         raise answer
-    if not isinstance(answer, Ready):
+    if not isinstance(answer, Ready | EncoderReady):
         raise PacelineError("the engine's process has ended; see the log above")
     return answer
 

@@ -1,6 +1,6 @@
 """The schemas of request bodies. `SamplingParams` checks the ranges, as it does for Python and the command line."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Tag, ValidationError
 from pydantic.json_schema import SkipJsonSchema
@@ -79,6 +79,7 @@ class Body(BaseModel):
     """The base of all request bodies. A null stands for a field's default."""
 
     model_config = ConfigDict(strict=True, extra="allow", json_schema_extra=_describe_limits)
+    no_op_values: ClassVar[dict[str, object]] = _NO_OP_VALUES
 
     model: str | None = None
 
@@ -294,9 +295,9 @@ def parse_body(body_type: type[AnyBody], raw: bytes) -> AnyBody:
         if name in _COMPLETION_FIELDS and value and isinstance(body, Sampled):
             message = f"the field {name!r} is not supported on this route; use this API's own, or /v1/chat/completions"
             raise bad_request(name, message, "unsupported_parameter")
-        if name not in _NO_OP_VALUES:
+        if name not in body.no_op_values:
             note_passed_over("field", name)
-        elif value != _NO_OP_VALUES[name]:
+        elif value != body.no_op_values[name]:
             remedy = f"use {_REPLACEMENT_FIELDS[name]}" if name in _REPLACEMENT_FIELDS else "leave it out"
             message = explain_foreign("field", [name]) or f"the field {name!r} is not supported; {remedy}"
             raise bad_request(name, message, "unsupported_parameter")
