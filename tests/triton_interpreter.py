@@ -42,6 +42,7 @@ def speed_up():
     _cache_numpy_types()
     _share_block_types()
     _shorten_operators()
+    _shorten_functions()
 
 
 def _patch_the_language_once():
@@ -98,6 +99,105 @@ def _shorten_operators():
     """An operator checks, casts and broadcasts its operands in many calls, with the same outcome for equal types."""
     for name, function in _OPERATORS.items():
         setattr(tl.tensor, name, _shortened(getattr(tl.tensor, name), function))
+
+
+def _shorten_functions():
+    """So do the functions that the kernels call most."""
+    for owner, name, make_shortcut in (
+        (tl, "load", _load_shortcut),
+        (tl, "where", _where_shortcut),
+        (tl, "arange", _arange_shortcut),
+        (tl.tensor, "to", _cast_shortcut),
+        (tl.tensor, "__getitem__", _index_shortcut),
+    ):
+        setattr(owner, name, _with_shortcuts(getattr(owner, name), make_shortcut))
+
+
+def _with_shortcuts(builtin, make_shortcut):
+    """As `_shortened`, for any arguments. `make_shortcut` takes the first result and its arguments."""
+    shortcuts = {}
+
+    def apply(*arguments, _semantic=None, **keywords):
+        values = (*arguments, *keywords.values())
+        key = (*keywords, *[value.type.name if type(value) is tl.tensor else repr(value) for value in values])
+        if shortcut := shortcuts.get(key):
+            return shortcut(*arguments, **keywords)
+        result = builtin(*arguments, **keywords)
+        if key not in shortcuts:
+            shortcuts[key] = shortcut = make_shortcut(result, *arguments, **keywords)
+            if shortcut:
+                data = shortcut(*arguments, **keywords).handle.data
+                np.testing.assert_array_equal(data, result.handle.data, strict=True)
+        return result
+
+    return apply
+
+
+def _like(result):
+    """Returns a function that makes a tensor of this one's type from an array."""
+    result_type, scalar_type = result.type, result.type.scalar
+    return lambda values: tl.tensor(interpreter.TensorHandle(values, scalar_type), result_type)
+
+
+def _reader(operand, result):
+    """Returns a function that gives such an operand's values in the result's type, or None if that is not plain."""
+    if type(operand) is tl.tensor:
+        return (lambda tensor: tensor.handle.data) if operand.dtype == result.dtype else None
+    if result.dtype not in _PLAIN_TYPES:
+        return None
+    semantic = interpreter.interpreter_semantic
+    constant = semantic.cast(semantic.to_tensor(operand), result.dtype).handle.data
+    return lambda _: constant
+
+
+def _load_shortcut(result, pointer, mask=None, other=None, **hints):
+    read_other = _reader(0 if other is None else other, result)
+    if hints or not read_other or result.dtype == tl.int1 or not (mask is None or type(mask) is tl.tensor):
+        return None
+    like, shape, numpy_type = _like(result), result.handle.data.shape, result.handle.data.dtype
+    everywhere = np.ones(shape, bool)
+
+    def spread(values):
+        if values.shape == shape:
+            return values
+        (whole := np.empty(shape, values.dtype))[:] = values
+        return whole
+
+    def load(pointer, mask=None, other=None):
+        loaded = everywhere if mask is None else spread(mask.handle.data)
+        return like(
+            interpreter._interpreter.load(spread(pointer.handle.data), loaded, spread(read_other(other)), numpy_type)
+        )
+
+    return load
+
+
+def _where_shortcut(result, condition, x, y):
+    like, read_x, read_y = _like(result), _reader(x, result), _reader(y, result)
+    # A constant is made in the type of the other operand, which for these is the same as casting it.
+    if not (read_x and read_y and type(condition) is tl.tensor and condition.dtype == tl.int1):
+        return None
+    if result.dtype not in (tl.int1, tl.int32, tl.int64, tl.float32):
+        return None
+    return lambda condition, x, y: like(np.where(condition.handle.data, read_x(x), read_y(y)))
+
+
+def _arange_shortcut(result, start, end):
+    like, values = _like(result), result.handle.data.copy()
+    return None if tl.tensor in (type(start), type(end)) else lambda start, end: like(values.copy())
+
+
+def _cast_shortcut(result, x, dtype, *modes, **named_modes):
+    if modes or named_modes or x.dtype not in _PLAIN_TYPES or result.dtype not in _PLAIN_TYPES:
+        return None
+    like, numpy_type = _like(result), result.handle.data.dtype
+    return lambda x, dtype: like(x.handle.data.astype(numpy_type, copy=False))
+
+
+def _index_shortcut(result, x, index):
+    """An index only adds axes of length 1."""
+    like, shape = _like(result), result.handle.data.shape
+    return lambda x, index: like(x.handle.data.reshape(shape))
 
 
 def _shortened(operator, function):
