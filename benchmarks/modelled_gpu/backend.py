@@ -4,6 +4,7 @@ Plans, layouts, graphs, and the host's side of the sampler, the seat table and t
 only its size, and an activation is a few columns with the right number of rows.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,7 @@ from paceline.backends.weight_formats import FLOAT_DTYPES
 
 _LOGIT_TRANSFERS = 3  # A graph's result is copied once, and the sampler reads it.
 _KEEP_LARGEST_KERNELS = 16  # an estimate for torch's radix selection, and the comparison after it
+_samples_at = functools.cache(MadeUpSamples)  # They depend only on the acceptance, and are slow to draw.
 
 
 class _TrustedLibraries(Libraries):
@@ -52,7 +54,7 @@ class ModelledBackend(cuda.CudaBackend):
         self.device = device.torch
         self._vocab_size = vocab_size
         self._libraries = _TrustedLibraries(device, print)
-        self._samples = MadeUpSamples(acceptance)
+        self._samples = _samples_at(acceptance)
 
     def new_seat_table(self, *sizes: int) -> ModelledTable:
         return ModelledTable(self._device, self._samples, lambda: self.drift, *sizes)

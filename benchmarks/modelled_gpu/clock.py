@@ -42,7 +42,7 @@ class Host:
         self._pauses: list[bool] = []  # whether the clock was running at each of the nested ones
 
     def now(self) -> float:
-        if self._resumed_at is None:
+        if self._resumed_at is None or not self._python_share:  # Reading the thread's time is a system call.
             return self._seconds
         return self._seconds + self._scale * (time.thread_time() - self._resumed_at)
 
@@ -83,7 +83,10 @@ class Host:
             Host._running = other
 
     def _resume(self) -> None:
-        if self._python_share and time.thread_time() >= self._next_probe_at:
+        if not self._python_share:
+            self._resumed_at = 0.0
+            return
+        if time.thread_time() >= self._next_probe_at:
             self._probes.append(probe())
             self._scale = self._python_share * ENGINE_SLOWDOWN * PROBE_SECONDS / statistics.median(self._probes)
             self._next_probe_at = time.thread_time() + _PROBE_INTERVAL
