@@ -42,7 +42,7 @@ with suppress(ModuleNotFoundError):  # `make gpu-check` does without it
     settings.load_profile("seeded")
 
 # The folders with the longest files run first, so that no worker is left alone with one at the end.
-SLOWEST_FOLDERS = ["native", "cuda", "distributed", "training", "backends", "fleet", "bench"]
+SLOWEST_FOLDERS = ["native", "cuda", "remote", "distributed", "fleet", "server", "engine", "training", "bench"]
 
 
 @pytest.hookimpl(trylast=True)
@@ -82,9 +82,10 @@ def drafter_failure_records(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _end_module(drafter_failure_records):
+def _between_modules(drafter_failure_records):
+    gc.collect()  # frees the last module's engines, with their threads and memory
+    gc.freeze()  # The rest, such as what that module imported, stays for good.
     yield
-    gc.collect()  # frees the module's engines, with their threads and memory
     fail_on_drafter_failures(drafter_failure_records)
 
 
@@ -154,11 +155,11 @@ def self_drafting(tiny):
 
 
 @pytest.fixture(scope="session")
-def real_pair():
-    """SmolLM2-135M with no drafter, and as its own drafter."""
-    from tests.engines import REAL_MODEL, load, load_self_drafting
+def real_plain():
+    """SmolLM2-135M with no drafter."""
+    from tests.engines import REAL_MODEL, load
 
-    return load(REAL_MODEL, draft="none", quantization="int8"), load_self_drafting(REAL_MODEL, quantization="int8")
+    return load(REAL_MODEL, draft="none", quantization="int8")
 
 
 @pytest.fixture

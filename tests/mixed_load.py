@@ -95,13 +95,17 @@ def run(runtime, prompts, params, seed=0):
     return joined
 
 
-def assert_each_is_its_answer_alone(outputs, plain_runtime, prompts, params, *, has_same_bits):
-    for output, prompt, one in zip(outputs, prompts, params, strict=True):
-        (alone,) = complete(plain_runtime, [prompt], [replace(one, speculative=False)])
+def answers_alone(plain_runtime, prompts, params):
+    pairs = zip(prompts, params, strict=True)
+    return [complete(plain_runtime, [prompt], [replace(one, speculative=False)])[0] for prompt, one in pairs]
+
+
+def assert_each_is_its_answer_alone(outputs, answers):
+    for output, alone in zip(outputs, answers, strict=True):
         count = len(output.token_ids) if output and not output.finish_reason else None
         assert output is None or output.token_ids == alone.token_ids[:count]
         if output and output.finish_reason:
             assert (output.text, output.finish_reason) == (alone.text, alone.finish_reason)
-        if output and has_same_bits:
+        if output:
             assert output.logprobs == (alone.logprobs and alone.logprobs[:count])
             assert output.prompt_logprobs == (alone.prompt_logprobs and alone.prompt_logprobs[1:])

@@ -251,6 +251,12 @@ def visible_rows(context, parents):
     return seen
 
 
+@pytest.fixture(scope="module")
+def known():
+    """The results of slow formulas, which are the same for every back end."""
+    return {}
+
+
 @pytest.mark.parametrize(
     ("kv_format", "tolerance"), [("float32", 2e-5), ("float16", 4e-3), ("bfloat16", 3e-2), ("int8", 6e-2)]
 )
@@ -258,7 +264,7 @@ def visible_rows(context, parents):
     ("heads", "kv_heads", "dim", "sinks"),
     [(2, 2, 64, None), (9, 3, 10, [3.0, -200.0, 0.0, 200.0, 5.0, 1.0, 4.0, -1.0, 2.0]), (7, 1, 80, None)],
 )
-def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, heads, kv_heads, dim, sinks):
+def test_tree_attention_over_scattered_pages(backend, known, kv_format, tolerance, heads, kv_heads, dim, sinks):
     context, parents = 77, [-1, -1, 0, 1, 1, 4, -1, 5, 2]
     seen = visible_rows(context, parents)
     positions = [len(rows) - 1 for rows in seen]
@@ -271,8 +277,9 @@ def test_tree_attention_over_scattered_pages(backend, kv_format, tolerance, head
     for start, end in [(0, 30), (30, 31), (31, 81), (81, 86)]:  # the last pass extends a tree that the third began
         segment = Segment([0] * (end - start), positions[start:end], end, table, parents[: max(0, end - context)])
         actual.extend(attend(backend, cache, heads, rope, [segment], qkv[start:end], 1, norms, dim=dim, sinks=sinks))
-    expected = [attention(qkv, heads, kv_heads, rows, positions, rope, gains, sinks=sinks) for rows in seen]
-    np.testing.assert_allclose(actual, expected, atol=tolerance)
+    if (case := (heads, kv_heads, dim)) not in known:
+        known[case] = [attention(qkv, heads, kv_heads, rows, positions, rope, gains, sinks=sinks) for rows in seen]
+    np.testing.assert_allclose(actual, known[case], atol=tolerance)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # in Triton's interpreter

@@ -1,5 +1,7 @@
 """The gated delta rule on every back end, against a float64 recurrence over each row's whole path."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -28,9 +30,15 @@ CONTEXT, PARENTS, PAGES = 20, [-1, -1, 0, 2, 1, 3, 0], [2, 1]
 
 def expected_output(inputs):
     """That of the last of these rows, which are a whole text."""
+    return recurrence_over(inputs.astype(np.float64).tobytes())
+
+
+@cache  # Every back end is given the same texts.
+def recurrence_over(data):
+    inputs = np.frombuffer(data).reshape(-1, SHAPE.input_width)
     padded = np.vstack([np.zeros((3, SHAPE.num_channels)), inputs[:, : SHAPE.num_channels]])
     states = np.zeros((2, 6, 35))
-    for row, (*_, b0, b1, a0, a1) in enumerate(inputs.astype(np.float64)):
+    for row, (*_, b0, b1, a0, a1) in enumerate(inputs):
         mixed = (padded[row : row + 4] * CONV.T).sum(0)
         query, key, *values = np.split(mixed / (1 + np.exp(-mixed)), [6, 12, 47])
         query, key = (vector / np.sqrt(vector @ vector + 1e-6) for vector in (query, key))

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.checkpoints import EOS
-from tests.engines import endless, greedy, load_self_drafting, outcome, random_prompt
+from tests.engines import REAL_MODEL, endless, greedy, load_self_drafting, outcome, random_prompt
 
 COUNT = "1, 2, 3, 4,"
 
@@ -12,6 +12,12 @@ def same_with_drafts(pair, prompt, params):
     expected, actual = (llm.generate(prompt, params)[0] for llm in pair)
     assert outcome(actual) == outcome(expected)
     return actual
+
+
+@pytest.fixture(scope="module")
+def real_pair(real_plain):
+    """SmolLM2-135M with no drafter, and as its own drafter."""
+    return real_plain, load_self_drafting(REAL_MODEL, quantization="int8")
 
 
 @pytest.mark.real_model

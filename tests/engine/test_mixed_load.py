@@ -16,28 +16,41 @@ PROMPTS, PARAMS = mixed_load.some_requests(24, max_prompt=170, max_answer=60)
 HYBRID_BYTES = {"windows": 2**17, "recurrent": 2**19, "deferred and recurrent": 2**20}
 
 
-def check(runtime, model, seed):
+@pytest.fixture(scope="module")
+def answers_of():
+    """Returns a target's answers to the requests alone. Many set-ups write the same target."""
+    known = {}
+
+    def answers(model):
+        files = tuple((model / name).read_bytes() for name in ("config.json", "model.safetensors"))
+        if files not in known:
+            known[files] = mixed_load.answers_alone(runtime_with(model, draft="none"), PROMPTS, PARAMS)
+        return known[files]
+
+    return answers
+
+
+def check(runtime, answers, seed):
     outputs = mixed_load.run(runtime, PROMPTS, PARAMS, seed)
-    plain = runtime_with(model, draft="none")
-    mixed_load.assert_each_is_its_answer_alone(outputs, plain, PROMPTS, PARAMS, has_same_bits=True)
+    mixed_load.assert_each_is_its_answer_alone(outputs, answers)
     assert sum(output.speculation.num_accepted_draft_tokens for output in outputs if output) > 10
 
 
 @pytest.mark.parametrize("name", mixed_load.SETUPS)
-def test_each_answer_is_that_of_the_request_alone(tmp_path, name):
+def test_each_answer_is_that_of_the_request_alone(answers_of, tmp_path, name):
     model, options = mixed_load.set_up(name, tmp_path)
     page_bytes = runtime_with(model, draft="none").engine.runner.kv_cache.page_bytes
     for seed, (is_behind, num_pages) in enumerate([(False, 24), (True, 24), (True, 500)]):
         memory = {"kv_cache_memory_bytes": num_pages * page_bytes + HYBRID_BYTES.get(name, 0)}
         with closing(runtime_with(model, is_behind=is_behind, **options, **memory)) as runtime:
-            check(runtime, model, seed)
+            check(runtime, answers_of(model), seed)
             assert runtime.engine.scheduler.preemptions
 
 
 @pytest.mark.usefixtures("patient_target")
 @pytest.mark.parametrize("mode", ["ordinary", "parallel", "hybrid"])
-def test_with_a_remote_drafter_that_a_gpu_would_have(tiny, mode):
+def test_with_a_remote_drafter_that_a_gpu_would_have(answers_of, tiny, mode):
     options = {"is_behind": True, "draft_mode": mode, "max_num_seqs": 5}
     options |= mixed_load.DEFERRED if mode == "hybrid" else {}
     with drafter_thread(tiny) as drafter, target_of(tiny, drafter.address, **options) as target:
-        check(target, tiny, 0)
+        check(target, answers_of(tiny), 0)

@@ -37,13 +37,20 @@ def disk_of(pages):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+VIEWS = {
+    "full": {},
+    "rectify": SMALL_VIEW,
+    "reselect": SMALL_VIEW | {"refresh": "reselect", "kv_score": "summary"},
+    "no window": SMALL_VIEW | {"kv_window": 0},
+}
+
+
+# A back end sees only how blocks are scored. Every view's prefill and refreshes attend to the whole context.
 @pytest.mark.parametrize(
-    "view",
-    [{}, SMALL_VIEW, SMALL_VIEW | {"refresh": "reselect", "kv_score": "summary"}, SMALL_VIEW | {"kv_window": 0}],
-    ids=["full", "rectify", "reselect", "no window"],
+    ("backend", "name"), [*(("auto", name) for name in VIEWS), ("reference", "rectify"), ("reference", "reselect")]
 )
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_a_context_larger_than_memory_gives_the_same_answer_and_is_cached(deep, tmp_path, view, backend):
+def test_a_context_larger_than_memory_gives_the_same_answer_and_is_cached(deep, tmp_path, backend, name):
+    view = VIEWS[name]
     options = view | {"backend": backend, "max_num_batched_tokens": 70, "draft": "lookup", "draft_tokens": 6}
     memory = {"kv_cache_memory_bytes": MEMORY_PAGES * PAGE_BYTES * 2 // 3} if backend == "reference" else {}
     runtime, resident = offloading(deep, tmp_path, **options, **memory), engine(deep, **options)

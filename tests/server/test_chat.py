@@ -28,8 +28,8 @@ class Pet(pydantic.BaseModel):
     tags: list[pydantic.constr(max_length=8)] = pydantic.Field(max_length=2)
 
 
-def test_whole_and_streamed_answers_match_the_python_api(real, real_pair):
-    (expected,) = real_pair[0].chat(HELLO, greedy(40))
+def test_whole_and_streamed_answers_match_the_python_api(real, real_plain):
+    (expected,) = real_plain.chat(HELLO, greedy(40))
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
     arguments = {"model": NAME, "messages": parts, "temperature": 0, "max_completion_tokens": 40}
     whole = real.openai.chat.completions.create(**arguments)

@@ -302,7 +302,7 @@ def test_cuda_is_refused_where_there_is_none(deep, tmp_path):
 
 
 @pytest.mark.real_model
-def test_the_real_model(tmp_path, real_pair, monkeypatch):
+def test_the_real_model(tmp_path, real_plain, monkeypatch):
     scores, evaluate = [], Trainer.evaluate
     monkeypatch.setattr(Trainer, "evaluate", lambda *arguments: scores.append(evaluate(*arguments)) or scores[-1])
     options = {"quantization": "int8", "max_num_seqs": 8}
@@ -311,5 +311,5 @@ def test_the_real_model(tmp_path, real_pair, monkeypatch):
     assert score.loss < math.log(1024) - 0.8  # what a uniform guess would score
     messages, params = [{"role": "user", "content": "Name three rivers."}], endless(24)
     (result,) = load(REAL_MODEL, draft=tmp_path, draft_tokens=8, quantization="int8").chat(messages, params)
-    assert outcome(result) == outcome(real_pair[0].chat(messages, params)[0])
+    assert outcome(result) == outcome(real_plain.chat(messages, params)[0])
     assert result.speculation.num_draft_tokens > 0

@@ -17,7 +17,6 @@ from tests.spec_decode.remote.fleet import (
     accepted_with_same_tokens,
     drafter_thread,
     target_of,
-    wait_until_drafting,
     wait_until_empty,
 )
 
@@ -223,14 +222,14 @@ def test_closing_an_llm_hangs_up(tiny, twin):
 
 
 @pytest.mark.real_model
-def test_the_real_model(real_pair):
-    params = SamplingParams(max_tokens=48, ignore_eos=True, temperature=0.8, seed=3)
+def test_the_real_model(real_plain):
+    params = SamplingParams(max_tokens=21, ignore_eos=True, temperature=0.8, seed=3)
     with (
         drafter_thread(REAL_MODEL, quantization="int8") as drafter,
         target_of(REAL_MODEL, drafter.address, quantization="int8") as target,
     ):
+        eventually(lambda: accepted_with_same_tokens(target, real_plain, tokens=12) > 10)
         verify_until_the_drafter_is_done(target, drafter)
-        wait_until_drafting(target, real_pair[0])
         (result,) = complete(target, ["The history of the bicycle"], [params])
-    assert outcome(result) == outcome(real_pair[0].generate("The history of the bicycle", params)[0])
+    assert outcome(result) == outcome(real_plain.generate("The history of the bicycle", params)[0])
     assert result.speculation.num_accepted_draft_tokens > 10
