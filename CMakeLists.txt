@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.20)
 project(paceline LANGUAGES CXX)
 
 option(PACELINE_PYTHON "Build the Python extension" ON)
-option(PACELINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(PACELINE_QUICK "Compile quickly and optimize little, for a build that only runs tests" OFF)
+option(PACELINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer, which implies PACELINE_QUICK" OFF)
 option(PACELINE_EMULATE_AVX512 "Run the AVX-512 kernels on any AVX2 machine, through SIMDe" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -13,12 +14,16 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-if(PACELINE_SANITIZE)
-  add_compile_definitions(PACELINE_SANITIZE)
+if(PACELINE_QUICK OR PACELINE_SANITIZE)
+  add_compile_options(-O0)
   # Only the kernels run for long enough to repay the time that optimizing them takes. -O1 takes three times as long to compile.
   set_source_files_properties(csrc/kernels.cpp PROPERTIES COMPILE_OPTIONS -Og)
+endif()
+
+if(PACELINE_SANITIZE)
+  add_compile_definitions(PACELINE_SANITIZE)
   # Undefined behavior traps, which compiles a third faster than reporting it. ASAN_OPTIONS=handle_sigill=1 prints the line.
-  add_compile_options(-fsanitize=address,undefined -fsanitize-undefined-trap-on-error -fno-omit-frame-pointer -g1 -O0)
+  add_compile_options(-fsanitize=address,undefined -fsanitize-undefined-trap-on-error -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=address,undefined)
   # The bindings are nearly all nanobind's templates, which take long to instrument for undefined behavior.
   set_source_files_properties(csrc/module.cpp csrc/seat_table_bindings.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=undefined)
@@ -33,6 +38,11 @@ add_library(paceline_core STATIC ${DEVICE_SOURCES} csrc/attention_plan.cpp csrc/
 # These compile as one unit, so that their headers are parsed only once.
 set_source_files_properties(${DEVICE_SOURCES} PROPERTIES UNITY_GROUP device)
 set_target_properties(paceline_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+if(PACELINE_QUICK OR PACELINE_SANITIZE)
+  # So do the others, but for one whose private names clash.
+  set_target_properties(paceline_core PROPERTIES UNITY_BUILD_MODE BATCH UNITY_BUILD_BATCH_SIZE 0)
+  set_source_files_properties(csrc/thread_pool.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 target_include_directories(paceline_core PUBLIC csrc)
 target_link_libraries(paceline_core PUBLIC Threads::Threads)
 
@@ -76,6 +86,9 @@ if(PACELINE_PYTHON)
   install(TARGETS _kernels LIBRARY DESTINATION paceline/backends/cpu)
   if(TARGET nanobind-static)
     set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # Python.h is parsed once
+    if(PACELINE_SANITIZE)
+      target_compile_options(nanobind-static PRIVATE -fno-sanitize=undefined)
+    endif()
   endif()
 endif()
 

@@ -41,7 +41,8 @@ def build_kernel_check(folder):
 def wheel(tmp_path_factory):
     """A wheel of the checkout. It has the same flags as the editable install, so it reuses that build's objects."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(*PIP, "wheel", "--no-deps", "--no-build-isolation", f"-Cbuild-dir={EDITABLE_BUILD}", "-w", folder, ".")
+    in_place = "--no-build-isolation", f"--config-settings=build-dir={EDITABLE_BUILD}"
+    run(*PIP, "wheel", "--no-deps", *in_place, "-w", folder, ".")
     return next(folder.glob("*.whl"))
 
 
@@ -73,7 +74,7 @@ def test_the_back_end_tests_pass_under_address_sanitizer_with_avx512_emulated():
 def test_arm_kernels_under_emulation():
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     cross = "CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++"
-    program = build_kernel_check(configure("aarch64", "PACELINE_PYTHON=OFF", "CMAKE_CXX_FLAGS_RELEASE=-O1", *cross))
+    program = build_kernel_check(configure("aarch64", "PACELINE_PYTHON=OFF", "PACELINE_QUICK=ON", *cross))
     emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"
     assert run(*emulator, "neoverse-n1", program).split() == ["neon", "portable"]
     assert run(*emulator, "cortex-a72", program).split() == ["portable"]
