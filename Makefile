@@ -11,14 +11,23 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 ORACLE := speculators==0.9.0
 # Outside the lock, since a CUDA build of torch brings the one that it needs.
 TRITON := 'triton>=3.6,<3.10; sys_platform == "linux"'
-LIST_REQUIREMENTS := import tomllib; toml = tomllib.load(open("pyproject.toml", "rb")); \
-	print(*toml["build-system"]["requires"], *toml["project"]["dependencies"], sep="\n")
+# Prints one list of pyproject.toml, given its table and its key.
+LIST := $(BIN)/python -c 'import sys, tomllib; table, key = sys.argv[1:]; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))[table][key], sep="\n")'
+WITH_TOOLS := PATH="$(abspath $(BIN)):$$PATH"
+BUILD_OPTIONS := --no-deps --no-build-isolation --config-settings=build-dir=build/editable
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run packages setup test gpu-check lint format lock
+.PHONY: run tools kernels packages setup test gpu-check lint format lock
 
 run: $(VENV)/.built
 	$(BIN)/paceline generate $(MODEL) "$(PROMPT)" --quantization int8 --temperature 0 --max-tokens 400
+
+tools: $(VENV)/.tools
+
+# Compiles what setup will install. It changes nothing in the environment, so it may run beside `make packages`.
+kernels: tools
+	$(WITH_TOOLS) $(BIN)/pip wheel --quiet --disable-pip-version-check $(BUILD_OPTIONS) --wheel-dir build/wheel .
 
 # Everything that test and lint download from the package index.
 packages: $(VENV)/.dev
@@ -46,21 +55,27 @@ format: packages
 
 # Keeps the versions in the lock, and adds what pyproject.toml now needs. Delete a line to upgrade it.
 lock: packages
-	$(INSTALL) --constraint requirements.lock --no-build-isolation -Cbuild-dir=build/editable --editable '.[dev]'
+	$(INSTALL) --constraint requirements.lock --no-build-isolation --config-settings=build-dir=build/editable --editable '.[dev]'
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -Ev '^(nvidia-|cuda-|triton|speculators)' > $(VENV)/lock
 	mv $(VENV)/lock requirements.lock
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# What building and running need, in the lock's versions.
-$(VENV)/.installed: requirements.lock | $(BIN)/pip
-	@echo "Installing Paceline's requirements into $(VENV)"
-	$(BIN)/python -c '$(LIST_REQUIREMENTS)' > $(VENV)/requirements
+# What building needs, in the lock's versions.
+$(VENV)/.tools: requirements.lock | $(BIN)/pip
+	$(LIST) build-system requires > $(VENV)/requirements
 	$(INSTALL) --constraint requirements.lock --requirement $(VENV)/requirements cmake ninja
 	touch $@
 
-$(VENV)/.dev: requirements.lock | $(BIN)/pip
+# What running needs.
+$(VENV)/.installed: $(VENV)/.tools
+	@echo "Installing Paceline's requirements into $(VENV)"
+	$(LIST) project dependencies > $(VENV)/requirements
+	$(INSTALL) --constraint requirements.lock --requirement $(VENV)/requirements
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.tools
 	@echo "Installing the locked packages into $(VENV)"
 	$(INSTALL) --requirement requirements.lock
 	$(INSTALL) $(TRITON)
@@ -69,5 +84,5 @@ $(VENV)/.dev: requirements.lock | $(BIN)/pip
 
 $(VENV)/.built: $(VENV)/.installed pyproject.toml $(NATIVE)
 	@echo "Compiling the kernels"
-	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-deps --no-build-isolation -Cbuild-dir=build/editable --editable .
+	$(WITH_TOOLS) $(INSTALL) $(BUILD_OPTIONS) --editable .
 	touch $@
