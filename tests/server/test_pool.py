@@ -154,6 +154,25 @@ def test_a_held_model_serves_again_if_another_becomes_idle_first(run):
     run(scenario)
 
 
+def test_no_model_is_held_or_unloaded_for_a_client_that_has_left(run):
+    async def scenario():
+        machine = Machine(dict.fromkeys("ab", 1), max_loaded=1)
+        requests = []
+        for name in "aba":
+            requests.append(machine.ask(name))
+            await settle()
+        requests[1].leave()
+        await settle()
+        assert (requests[1].task.exception().status, machine.services["a"].num_running) == (499, 2)
+        for request in requests:
+            request.finish()
+        await settle()
+        assert set(machine.services) == {"a"}
+        await machine.use("b")  # It has not failed, so it loads at once.
+
+    run(scenario)
+
+
 def test_a_broken_model_fails_alone_unloads_no_other_and_is_tried_again_later(run, monkeypatch):
     async def scenario():
         machine = Machine(dict.fromkeys("ab", 1), max_loaded=1)

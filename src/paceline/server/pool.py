@@ -12,6 +12,10 @@ MakeRoom = Callable[[NeedsRoom], Awaitable[Room]]
 _MAX_STARTING = 4
 
 
+class UnwantedError(Exception):
+    """Another model would have to give way to this load, and no request waits for it any more."""
+
+
 class Resident(Protocol):
     """A model that holds memory."""
 
@@ -38,11 +42,11 @@ class Pool:
         self._changed = asyncio.Event()
 
     def note_change(self) -> None:
-        """A resident calls this when it has become idle, and when it has left."""
+        """A model calls this when its last request has ended, and when it has left."""
         self._changed.set()
 
     @asynccontextmanager
-    async def admission(self) -> AsyncIterator[MakeRoom]:
+    async def admission(self, is_wanted: Callable[[], bool]) -> AsyncIterator[MakeRoom]:
         """Spans one load. Its turn begins when it first asks for room, so a broken model unloads no other."""
         async with self._starting, AsyncExitStack() as stack:
             has_turn = False
@@ -53,14 +57,14 @@ class Pool:
                     await stack.enter_async_context(self._turn)
                     has_turn = True
                 if need.is_short:
-                    await self._unload_one("another model needs its memory")
+                    await self._unload_one("another model needs its memory", is_wanted)
                 elif len(self.residents) == self._max_loaded:
-                    await self._unload_one("--max-loaded-models was reached")
+                    await self._unload_one("--max-loaded-models was reached", is_wanted)
                 return Room(sum(one.promised_bytes() for one in self.residents), bool(self.residents))
 
             yield make_room
 
-    async def _unload_one(self, reason: str) -> None:
+    async def _unload_one(self, reason: str, is_wanted: Callable[[], bool]) -> None:
         """Waits until one resident has left.
 
         If all are busy, the oldest takes no new requests meanwhile. So the wait ends with its open ones at the latest.
@@ -69,6 +73,8 @@ class Pool:
         with ExitStack() as stack:
             while 0 < len(self.residents) == num_residents:
                 if not any(one.is_unloading for one in self.residents):
+                    if not is_wanted():
+                        raise UnwantedError
                     if idle := [one for one in self.residents if not one.num_open_requests]:
                         min(idle, key=lambda one: one.last_used).unload(reason)
                     elif held is None:

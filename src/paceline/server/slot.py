@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from paceline.errors import PacelineError, first_line
 from paceline.server.errors import ApiError, bad_request
 from paceline.server.metrics import Metrics, loading_families
-from paceline.server.pool import MakeRoom, Pool
+from paceline.server.pool import MakeRoom, Pool, UnwantedError
 from paceline.server.reply import AsgiResponse, Json
 from paceline.server.service import Front, ModelEntry, Service
 
@@ -177,6 +177,8 @@ class Slot:
                 service = await self._open(stack)
                 has_loaded = True
                 await self._wait_for_the_end(service)
+        except UnwantedError:
+            logger.info("not loading %s: no request waits for it any more", self.entry.names[0])
         except Exception as error:
             self.failure = error
             self._retry_time = time.monotonic() + (RETRY_SECONDS * (not has_loaded) if self.reloads else math.inf)
@@ -191,7 +193,7 @@ class Slot:
 
     async def _open(self, stack: AsyncExitStack) -> Service:
         started = time.monotonic()
-        async with self._pool.admission() as make_room:
+        async with self._pool.admission(lambda: self.num_open_requests > 0) as make_room:
             self.loaded = await stack.enter_async_context(self._opener(self._metrics, make_room))
             self._pool.residents.append(self)
         if self.reloads:
