@@ -13,6 +13,8 @@ from paceline.backends.reference import ReferenceBackend
 from paceline.cli.served_models import served_models
 from paceline.config import EngineOptions
 from paceline.errors import FileError, ModelError, OptionError
+from paceline.hosting.messages import Load
+from paceline.hosting.process import EngineProcess
 from paceline.loader.discovery import find_checkpoints
 from paceline.loader.memory_plan import MemoryBudget
 from paceline.loader.models_dir import list_models
@@ -123,6 +125,29 @@ def test_a_folder_lists_what_people_keep_in_one(tmp_path):
     (tmp_path / "hf.gguf").touch()
     with pytest.raises(OptionError, match="would both be served as 'hf'"):
         served_models([], tmp_path, [], EngineOptions(), None)
+
+
+def test_a_config_beside_gguf_files_makes_a_model_only_with_safetensors(tmp_path):
+    for name in "both/config.json", "both/x.gguf", "both/model.safetensors", "only/config.json", "only/x.gguf":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert list_models(tmp_path) == [("both", tmp_path / "both"), ("only", tmp_path / "only/x.gguf")]
+
+
+@pytest.mark.parametrize(("rest", "models"), [("model: [a, b]", []), ("", ["a", "b"])])
+def test_several_models_may_follow_the_key_of_a_config_file(cli, tmp_path, rest, models):
+    (tmp_path / "config").write_text(f"api-key: Xy9\n{rest}")
+    done = cli("serve", *models, "--config", str(tmp_path / "config"), "--revision=x")
+    assert "--revision is for a single MODEL" in done.err  # It got as far as that check.
+
+
+def test_a_process_that_the_server_killed_is_not_blamed_on_memory():
+    child = SimpleNamespace(wait=lambda: -signal.SIGKILL, kill=int)
+    process = EngineProcess(Load("a", EngineOptions()), lambda _: child)
+    with process.socket:
+        process.kill()
+        process.wait()
+    assert "did not end when it was told to" in str(process.crash())
 
 
 @pytest.mark.parametrize(

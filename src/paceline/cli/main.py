@@ -68,12 +68,13 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         refuse_foreign_names(group, arguments)
         if arguments[:1] == ["serve"]:
             flags, ignored = translate_serve_arguments(arguments[1:])
+            typed = flags
             if "--config" in map(flag_of, flags):
                 from paceline.cli.config_file import with_config_file
 
                 flags, ignored_keys = with_config_file(group.commands["serve"], flags)
                 ignored += ignored_keys
-            check_lists(group.commands["serve"], flags)
+            check_lists(group.commands["serve"], flags, typed)
             arguments = ["serve", *flags]
             if ignored:
                 print(one_line(ignoring_notice(ignored)), file=sys.stderr)

@@ -9,14 +9,17 @@ from paceline.errors import OptionError
 _LIST_FLAGS = ("--api-key", "--allowed-origins", "--served-model-name")
 
 
-def check_lists(command: Any, arguments: list[str]) -> None:
-    """vLLM takes several values after one of these flags. Here the second would be published as a model's name."""
+def check_lists(command: Any, arguments: list[str], typed: list[str]) -> None:
+    """vLLM takes several values after one of these flags. Here the second would be published as a model's name.
+
+    `typed` are the arguments without those of a config file, in which the models may well follow a key.
+    """
     given = command.make_context("serve", list(arguments), resilient_parsing=True).params
     if len(given.get("model") or ()) + bool(given.get("models_dir")) < 2:
         return
-    for index, argument in enumerate(arguments):
+    for index, argument in enumerate(typed):
         flag, has_value, _ = argument.partition("=")
-        following = arguments[index + (1 if has_value else 2) :][:1]
+        following = typed[index + (1 if has_value else 2) :][:1]
         if flag in _LIST_FLAGS and following and not following[0].startswith("-"):
             raise OptionError(f"there are extra arguments; give {flag} once for each value, after the models")
 

@@ -1,6 +1,7 @@
 """Runs a fleet on this machine, with a process for each replica and no Ray."""
 
 import asyncio
+import signal
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -64,6 +65,7 @@ def run_locally(
         opener = partial(open_in_process, partial(EngineProcess, load, forks.launch), front)
         return Slot(ModelEntry.of((name,), load.model, load.options), opener, front, pool)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # During the loads it would leave the folder behind.
     # Only this user can open the folder, so the drafters' sockets in it need no keys.
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
         loads = replica_loads(members, folder)

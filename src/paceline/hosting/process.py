@@ -33,6 +33,7 @@ class EngineProcess:
         self.load = load
         self.has_loaded = False
         self._status = 0
+        self._has_overstayed = False
         self.socket, their_socket = socket.socketpair()
         # A byte on this pair lets the child close in good order. Its closing ends the child, whatever that is doing.
         self._lifeline, their_lifeline = socket.socketpair()
@@ -57,10 +58,14 @@ class EngineProcess:
             self._status = self._child.wait()
 
     def kill(self) -> None:
+        """For a process that has not ended after `stop`."""
+        self._has_overstayed = True
         self._child.kill()
 
     def crash(self) -> PacelineError | None:
         """After `wait`, returns an error if a signal has ended the process. It reports any other cause by itself."""
+        if self._status == -signal.SIGKILL and self._has_overstayed:
+            return PacelineError("the engine's process did not end when it was told to, and was killed")
         if self._status == -signal.SIGKILL:
             return PacelineError(
                 "the engine's process was killed, perhaps for lack of memory; if so, try quantization int8, or a lower "

@@ -36,11 +36,16 @@ def _models_in(folder: Path, *, may_descend: bool) -> Iterator[tuple[str, Path]]
         if not path.is_dir():
             if _is_gguf_model(path):
                 yield file_names.SUFFIX.sub("", path.name), path
-        elif may_descend and any((path / name).is_file() for name in _CONFIGS):
-            yield path.name, path
         elif may_descend:
-            inner = list(_models_in(path, may_descend=False))
-            yield from [(path.name, inner[0][1])] if len(inner) == 1 else inner
+            yield from _models_of_subfolder(path)
+
+
+def _models_of_subfolder(folder: Path) -> list[tuple[str, Path]]:
+    """Many repositories of GGUF files have a config.json too, but no safetensors to go with it."""
+    files = list(_models_in(folder, may_descend=False))
+    if any((folder / name).is_file() for name in _CONFIGS) and (not files or any(folder.glob("*.safetensors"))):
+        return [(folder.name, folder)]
+    return [(folder.name, files[0][1])] if len(files) == 1 else files
 
 
 def _is_gguf_model(path: Path) -> bool:
