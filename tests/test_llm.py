@@ -93,7 +93,7 @@ def test_the_model_works_after_an_interrupt_in_mid_step(tiny, plain, monkeypatch
     [
         ("", {}, "empty"),
         ("a" * 256, {}, "256 tokens leave no room in the context of 256"),
-        ("a" * 10**7, {}, "10,000,000 characters"),
+        ("a" * 10**7, {}, "more than 256 tokens"),
         ("a\ud800", {}, "not valid Unicode"),
         ([5, 258], {}, "0 to 257, not 258"),
         ([5, "a"], {}, "token id in prompt"),

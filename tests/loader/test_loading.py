@@ -28,7 +28,8 @@ def refusal(model, kind=ModelError, **options):
     ("changes", "words"),
     [
         ({"model_type": "gpt2"}, "(model_type 'gpt2'); Paceline runs Gemma3ForCausalLM, Gemma4ForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "is for reranking"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta must be a number above 0"),
         ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta must be a number above 0"),

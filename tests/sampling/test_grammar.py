@@ -43,8 +43,7 @@ def test_any_drafter_gives_the_same_valid_json(tiny, plain, moods):
 
 def test_masks_do_not_depend_on_the_paths_that_were_tried(plain):
     input_processor, dice = plain._runtime.input_processor, random.Random(0)
-    wanderer = input_processor.grammar(SamplingParams(json_schema=SCHEMA))
-    steady = wanderer.fresh()
+    wanderer, steady = (input_processor.grammar(SamplingParams(json_schema=SCHEMA)) for _ in range(2))
     answer = input_processor.tokenizer.encode('{"n": 77, "s": "é"}')
     for position, token in enumerate([*answer, EOS]):
         for _ in range(5):

@@ -112,7 +112,7 @@ def test_a_folder_lists_what_people_keep_in_one(tmp_path):
         "two/q.gguf",
     ]
     others = ["big-00002-of-00002.gguf", "mmproj-f16.gguf", "mtp-One.gguf", "._One.gguf", "new.gguf.part", "hf/z.gguf"]
-    for name in [*models, *others, "repo/mmproj.gguf", ".cache/y.gguf"]:
+    for name in [*models, *others, "hf/model.safetensors", "repo/mmproj.gguf", ".cache/y.gguf"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(b"GGUF")
     (tmp_path / "README.md").write_text("# Models")

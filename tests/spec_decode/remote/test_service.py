@@ -169,9 +169,12 @@ def test_local_requests_come_first_for_memory(tiny, plain):
 def test_a_target_that_cancels_every_predraft_still_hears_that_a_prefill_has_ended(bench):
     """Its passes are as short as the drafter's, and a pre-draft takes at least two."""
     bench.open(0, random_prompt(70))
-    assert bench.ask(bench.order(70), wire.ArrayReply).prefilling == [0]
-    eventually(lambda: bench.step() or not bench.sessions.prefilling)
+    eventually(lambda: bench.step() or bench.sessions.open_requests)
     (identity,) = bench.sessions.targets
+    # Through the socket, the order could arrive after the prefill's last step.
+    bench.sessions._handle(identity, bench.order(70), time.monotonic())
+    assert bench.expect(wire.ArrayReply).prefilling == [0]
+    eventually(lambda: bench.step() or not bench.sessions.prefilling)
     for start in range(70, 73):
         bench.sessions._handle(identity, bench.order(start, [5], is_predraft=True), time.monotonic())
         bench.step()
