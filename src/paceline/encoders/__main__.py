@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _ENVIRONMENT = {
     "OMP_WAIT_POLICY": "PASSIVE",  # A thread that spins would take a core from the front, or from another model.
+    "GOMP_SPINCOUNT": "3000",  # But within a pass, the next operation comes sooner than a sleeping thread would wake.
     "TOKENIZERS_PARALLELISM": "false",  # Its threads would be beyond --threads.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",  # What matters in its reports is checked, and raised as an error.
