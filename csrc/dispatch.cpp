@@ -7,7 +7,7 @@
 namespace paceline {
 
 namespace isa {
-extern const Kernels avx512, avx512bw, avx2, neon, portable;
+extern const Kernels zen5, avx512, avx512bw, avx2, neon, portable;
 }
 
 std::vector<const Kernels*> runnable_kernels() {
@@ -20,7 +20,9 @@ std::vector<const Kernels*> runnable_kernels() {
 #else
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&isa::avx512);
+    // Of AMD's cores, Zen 5 is the first with VP2INTERSECT.
+    const bool is_zen5 = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(is_zen5 ? &isa::zen5 : &isa::avx512);
     found.push_back(&isa::avx512bw);
   }
 #endif

@@ -25,8 +25,8 @@
 
 namespace paceline::isa {
 
-extern const Kernels PACELINE_ISA;
-const Kernels PACELINE_ISA{
+extern const Kernels PACELINE_TABLE;
+const Kernels PACELINE_TABLE{
     PACELINE_QUOTE(PACELINE_ISA),
     pack_row,
     quantize_k,

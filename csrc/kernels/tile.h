@@ -56,9 +56,14 @@ struct TwoStreamPrefetcher {
   }
 };
 
-// A Zen 5 core reads about a tenth faster from one place, straight into its L1 cache.
+// Cores with AVX-512 read faster from one place.
 struct OneStreamPrefetcher {
   static constexpr size_t kLead = 10240;  // With 6 KB, passes of 5 to 16 rows wait. With 16 KB, nothing is faster.
+#ifdef PACELINE_TUNE_ZEN5
+  static constexpr int kLocality = 3;  // into L1, which a Zen 5 fills about a tenth faster
+#else
+  static constexpr int kLocality = 2;  // into L2, with which a Zen 4's small passes take up to a third less time
+#endif
 
   const std::byte* next;
   size_t step;
@@ -66,8 +71,8 @@ struct OneStreamPrefetcher {
   OneStreamPrefetcher(const std::byte* reading, size_t step) : next(reading + kLead), step(step) {}
 
   PACELINE_INLINE void advance() {
-    __builtin_prefetch(next);
-    __builtin_prefetch(next + step);
+    __builtin_prefetch(next, 0, kLocality);
+    __builtin_prefetch(next + step, 0, kLocality);
     next += 2 * step;
   }
 };
