@@ -254,7 +254,10 @@ struct CodedProduct {
 };
 
 // The prefetches that a tile makes for each block of each panel.
-constexpr int tile_prefetches(Codes codes) { return unpacks_to_8_bits(codes) ? 4 : 2; }
+constexpr int tile_prefetches(Codes codes, Codes stored) {
+  if (stored == Codes::bits5) return 3;
+  return unpacks_to_8_bits(codes) || stored == Codes::bits6 ? 4 : 2;
+}
 
 // Multiplies by codes that have the arithmetic of `kCodes`, and lie as `kStored`.
 template <Codes kCodes, Codes kStored, int kRows, int kPanels>
@@ -262,7 +265,7 @@ __attribute__((noinline)) PACELINE_FLATTEN void multiply_codes(const CodedProduc
                                                                WeightPrefetcher& shared_prefetcher) {
   using Shape = Tile<kRows, kPanels>;
   constexpr int kQuads = group_inputs(kCodes) / 4, kGroupsPerBlock = kBlock / group_inputs(kCodes);
-  constexpr int kPrefetches = tile_prefetches(kCodes) * kPanels / kGroupsPerBlock;  // for each group
+  constexpr int kPrefetches = tile_prefetches(kCodes, kStored) * kPanels / kGroupsPerBlock;  // for each group
   constexpr bool kTotalsInMemory = (2 * kRows + 1) * Shape::kColumns + 3 > kRegisters;
   WeightPrefetcher prefetcher = shared_prefetcher;
   const GroupedChunk* x = product.activations;
@@ -343,6 +346,21 @@ void multiply_coded_tile(CodedProduct& product, int rows, WeightPrefetcher& pref
 constexpr int max_tiles_in_registers(Codes codes) { return block_lines(codes) != 3 ? 3 : kPanelVectors == 1 ? 2 : 1; }
 constexpr bool may_unpack_once(Codes codes) { return codes != Codes::bits2 && codes != Codes::bits8; }
 
+// The step at which a chunk's prefetches, which come in pairs, cover as many bytes as the chunk has.
+constexpr size_t prefetch_step(CodedLayout layout, int tiles, bool unpacks) {
+  const int per_tile = tile_prefetches(layout.codes, unpacks ? Codes::bits8 : layout.codes);
+  const int prefetches = kScalePrefetches + kChunk / kBlock * ((unpacks ? 2 : 0) + tiles * per_tile);
+  return ceil_div(int(coded_panel_bytes(layout, kChunk)), 2 * prefetches);
+}
+
+constexpr bool prefetches_every_line() {
+  for (int format = int(Format::q4_0); format <= int(Format::w8_g128); ++format) {
+    if (prefetch_step(coded_layout(Format(format)), 1, false) > kLine) return false;
+  }
+  return true;
+}
+static_assert(prefetches_every_line(), "a kernel would wait for memory at each line that is skipped");
+
 // Adds the product of the input rows and one strip to `sums`.
 void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
   const CodedLayout layout = coded_layout(args.weight.format);
@@ -359,9 +377,7 @@ void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
     }
   });
 
-  const int prefetches_per_block = (unpacks ? 2 : 0) + tiles.count * tile_prefetches(layout.codes);
-  const int prefetches = kScalePrefetches + kChunk / kBlock * prefetches_per_block;
-  const size_t prefetch_step = ceil_div(int(coded_panel_bytes(layout, kChunk)), 2 * prefetches);
+  const size_t step = prefetch_step(layout, tiles.count, unpacks);
   const std::byte* weights = args.weight.data + coded_chunk_offset(layout, args.weight.inputs, 2 * strip, 0);
   const auto* activations = reinterpret_cast<const GroupedChunk*>(args.input.data);
   const Ints table = repeated_table(layout);
@@ -369,7 +385,7 @@ void multiply_coded_strip(const LinearArgs& args, int strip, float* sums) {
   for (int start = 0; start < args.weight.inputs; start += kChunk, activations += args.input.rows) {
     const int inputs = round_up(lesser(kChunk, args.weight.inputs - start), kBlock);
     const ptrdiff_t panel_size = coded_panel_bytes(layout, inputs);
-    WeightPrefetcher prefetcher(weights, prefetch_step);
+    WeightPrefetcher prefetcher(weights, step);
     for (int p = 0; p < 2; ++p)
       expand(layout.scales, table, weights + p * panel_size, inputs / kBlock, unpacks, expanded[p], prefetcher);
     for (int t = 0; t < tiles.count; ++t) {
