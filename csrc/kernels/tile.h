@@ -56,14 +56,9 @@ struct TwoStreamPrefetcher {
   }
 };
 
-// Cores with AVX-512 read faster from one place.
+// A Zen 5 core reads about a tenth faster from one place, straight into its L1 cache.
 struct OneStreamPrefetcher {
   static constexpr size_t kLead = 10240;  // With 6 KB, passes of 5 to 16 rows wait. With 16 KB, nothing is faster.
-#ifdef PACELINE_TUNE_ZEN5
-  static constexpr int kLocality = 3;  // into L1, which a Zen 5 fills about a tenth faster
-#else
-  static constexpr int kLocality = 2;  // into L2, with which a Zen 4's small passes take up to a third less time
-#endif
 
   const std::byte* next;
   size_t step;
@@ -71,14 +66,35 @@ struct OneStreamPrefetcher {
   OneStreamPrefetcher(const std::byte* reading, size_t step) : next(reading + kLead), step(step) {}
 
   PACELINE_INLINE void advance() {
-    __builtin_prefetch(next, 0, kLocality);
-    __builtin_prefetch(next + step, 0, kLocality);
+    __builtin_prefetch(next);
+    __builtin_prefetch(next + step);
     next += 2 * step;
   }
 };
 
-#ifdef __AVX512F__
+// A Zen 4 core is up to a third faster with the L2 cache. It seems to drop prefetches when memory is saturated:
+// asking for each line a second time takes a tenth off a pass of one row.
+struct RepeatingPrefetcher {
+  static constexpr size_t kFirstLead = 20480, kSecondLead = 8192;
+
+  const std::byte* reading;
+  size_t step;
+
+  RepeatingPrefetcher(const std::byte* reading, size_t step) : reading(reading), step(step) {}
+
+  PACELINE_INLINE void advance() {
+    prefetch(reading + kFirstLead);
+    prefetch(reading + kFirstLead + step);
+    prefetch(reading + kSecondLead);
+    prefetch(reading + kSecondLead + step);
+    reading += 2 * step;
+  }
+};
+
+#if defined(PACELINE_TUNE_ZEN5)
 using WeightPrefetcher = OneStreamPrefetcher;
+#elif defined(__AVX512F__)
+using WeightPrefetcher = RepeatingPrefetcher;
 #else
 using WeightPrefetcher = TwoStreamPrefetcher;
 #endif
