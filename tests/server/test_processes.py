@@ -99,15 +99,18 @@ def test_when_the_server_is_killed_its_engine_ends_quietly(tiny):
         assert server.front.stderr.read() == ""
 
 
-@pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
-def test_a_load_ends_with_the_server(tiny, tmp_path, signal_number, status):
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_a_load_ends_with_the_server(tiny, tmp_path, signal_number):
     """The engine would wait for ever to read its template from the pipe."""
     os.mkfifo(tmp_path / "template")
     with command(tiny, "--chat-template", tmp_path / "template") as front:
         eventually(lambda: [child for child in psutil.Process(front.pid).children() if child.num_threads() > 1])
         (engine,) = psutil.Process(front.pid).children()
         front.send_signal(signal_number)
-        assert (front.wait(60), front.stderr.read()) == (status, "")
+        # A shell reports both as one status. If an interrupt has passed through `exec`, as in an import that defines
+        # a dataclass, Python ends by that signal even though it was handled.
+        assert front.wait(60) in (128 + signal_number, -signal_number)
+        assert front.stderr.read() == ""
         eventually(lambda: has_ended(engine))
 
 
